@@ -1,0 +1,1 @@
+//! Everything in Davit that talks to a Kubernetes cluster.

@@ -1,0 +1,171 @@
+//! One cached object: its JSON bytes beside the few fields that the host acts on.
+
+use std::{borrow::Cow, collections::BTreeMap, ops::Range};
+
+use serde::{Deserialize, de::DeserializeOwned, de::IgnoredAny};
+use serde_json::value::RawValue;
+
+use crate::{Key, ResourceType};
+
+/// An API object that has not been decoded.
+#[derive(Debug)]
+pub struct Object {
+    key: Key,
+    uid: Box<str>,
+    resource_version: Box<str>,
+    generation: Option<i64>,
+    labels: Box<[(Box<str>, Box<str>)]>,
+    owner: Option<Box<Owner>>,
+    finalized: bool,
+    json: Box<[u8]>,
+}
+
+/// The owner reference that has `controller: true`.
+#[derive(Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Owner {
+    /// The owner's API group.
+    pub group: String,
+    /// The owner's kind.
+    pub kind: String,
+    /// The owner's name.
+    pub name: String,
+}
+
+#[derive(Deserialize)]
+struct Head<'a> {
+    kind: Option<IgnoredAny>,
+    #[serde(borrow)]
+    metadata: Metadata<'a>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata<'a> {
+    #[serde(borrow)]
+    namespace: Cow<'a, str>,
+    #[serde(borrow)]
+    name: Cow<'a, str>,
+    uid: Box<str>,
+    resource_version: Box<str>,
+    generation: Option<i64>,
+    labels: Option<BTreeMap<Box<str>, Box<str>>>,
+    owner_references: Option<Vec<OwnerReference>>,
+    deletion_timestamp: Option<IgnoredAny>,
+    deletion_grace_period_seconds: Option<i64>,
+    finalizers: Option<Vec<IgnoredAny>>,
+    #[serde(borrow)]
+    managed_fields: Option<&'a RawValue>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct OwnerReference {
+    api_version: String,
+    kind: String,
+    name: String,
+    controller: Option<bool>,
+}
+
+impl Object {
+    /// Reads an object of `resource` without building a tree. It gains `apiVersion` and `kind` if
+    /// it lacks them, as list items do, and loses `managedFields` unless they are to be kept.
+    pub fn parse(json: &[u8], resource: &ResourceType, keep_managed_fields: bool) -> serde_json::Result<Self> {
+        let json = json.trim_ascii();
+        let Head { kind, metadata } = serde_json::from_slice(json)?;
+        let Some(members) = json.strip_prefix(b"{") else {
+            return Err(serde::de::Error::custom("expected a JSON object"));
+        };
+        let opening = match kind {
+            Some(_) => Cow::Borrowed("{"),
+            None => format!(r#"{{"apiVersion":"{}","kind":"{}","#, resource.api_version(), resource.kind).into(),
+        };
+        let unwanted = metadata.managed_fields.filter(|_| !keep_managed_fields);
+        let cut = unwanted.and_then(|value| managed_fields_span(members, value)).unwrap_or(0..0);
+        let json = [opening.as_bytes(), &members[..cut.start], &members[cut.end..]].concat();
+
+        let owner = metadata.owner_references.into_iter().flatten().find(|it| it.controller == Some(true));
+        Ok(Self {
+            key: Key::new(&metadata.namespace, &metadata.name),
+            uid: metadata.uid,
+            resource_version: metadata.resource_version,
+            generation: metadata.generation,
+            labels: metadata.labels.into_iter().flatten().collect(),
+            owner: owner.map(|it| {
+                let group = it.api_version.split_once('/').map_or("", |(group, _)| group).to_owned();
+                Box::new(Owner { group, kind: it.kind, name: it.name })
+            }),
+            finalized: metadata.deletion_timestamp.is_some()
+                && metadata.deletion_grace_period_seconds == Some(0)
+                && metadata.finalizers.is_none_or(|it| it.is_empty()),
+            json: json.into(),
+        })
+    }
+
+    /// Its namespace and name.
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+
+    /// `metadata.uid`.
+    pub fn uid(&self) -> &str {
+        &self.uid
+    }
+
+    /// `metadata.resourceVersion`.
+    pub fn resource_version(&self) -> &str {
+        &self.resource_version
+    }
+
+    /// `metadata.generation`, which not every kind has.
+    pub fn generation(&self) -> Option<i64> {
+        self.generation
+    }
+
+    /// The value of one label.
+    pub fn label(&self, name: &str) -> Option<&str> {
+        self.labels.iter().find(|(key, _)| &**key == name).map(|(_, value)| &**value)
+    }
+
+    pub(super) fn same_labels(&self, other: &Self) -> bool {
+        self.labels == other.labels
+    }
+
+    /// Its controlling owner.
+    pub fn owner(&self) -> Option<&Owner> {
+        self.owner.as_deref()
+    }
+
+    /// Whether it is being deleted and nothing holds it back, so that this is its last state.
+    pub fn is_finalized(&self) -> bool {
+        self.finalized
+    }
+
+    /// The whole object.
+    pub fn json(&self) -> &[u8] {
+        &self.json
+    }
+
+    /// Decodes the object. The error names the field that does not fit.
+    pub fn decode<T: DeserializeOwned>(&self) -> Result<T, crate::BoxError> {
+        Ok(serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(&self.json))?)
+    }
+
+    /// Whether both are the same object in the same state.
+    pub fn same_version(&self, other: &Self) -> bool {
+        self.uid == other.uid && self.resource_version == other.resource_version
+    }
+}
+
+/// Where the member that holds `value` lies in `json`, with the comma that joins it to the rest.
+fn managed_fields_span(json: &[u8], value: &RawValue) -> Option<Range<usize>> {
+    let value_start = value.get().as_ptr().addr().checked_sub(json.as_ptr().addr())?;
+    let value_end = value_start + value.get().len();
+    let before_colon = json.get(..value_start)?.trim_ascii_end().strip_suffix(b":")?;
+    let before = before_colon.trim_ascii_end().strip_suffix(br#""managedFields""#)?.trim_ascii_end();
+    if let Some(before_comma) = before.strip_suffix(b",") {
+        return Some(before_comma.len()..value_end);
+    }
+    let after = json.get(value_end..)?.trim_ascii_start();
+    Some(before.len()..json.len() - after.strip_prefix(b",").unwrap_or(after).len())
+}

@@ -1,0 +1,236 @@
+//! Label and field selectors, in the API server's syntax.
+
+use std::{fmt, str::FromStr};
+
+use serde_json::Value;
+
+use super::Object;
+use crate::text::quoted;
+
+const MAX_SELECTOR_BYTES: usize = 4096;
+
+/// A label selector such as `app=web,tier in (a,b),!legacy`. The default selects everything.
+#[derive(Clone, Debug, Default, Eq, Hash, PartialEq)]
+pub struct LabelSelector {
+    /// Sorted, so that two spellings of one selector share an informer.
+    requirements: Vec<(String, Test)>,
+}
+
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+enum Test {
+    Exists,
+    Absent,
+    In(Vec<String>),
+    NotIn(Vec<String>),
+    Above(i64),
+    Below(i64),
+}
+
+impl LabelSelector {
+    /// Whether it selects everything.
+    pub fn is_empty(&self) -> bool {
+        self.requirements.is_empty()
+    }
+
+    /// Whether it selects `object`.
+    pub fn matches(&self, object: &Object) -> bool {
+        self.requirements.iter().all(|(label, test)| {
+            let value = object.label(label);
+            let among = |values: &[String]| value.is_some_and(|value| values.iter().any(|it| it == value));
+            let number = || value?.parse::<i64>().ok();
+            match test {
+                Test::Exists => value.is_some(),
+                Test::Absent => value.is_none(),
+                Test::In(values) => among(values),
+                Test::NotIn(values) => !among(values),
+                Test::Above(bound) => number().is_some_and(|it| it > *bound),
+                Test::Below(bound) => number().is_some_and(|it| it < *bound),
+            }
+        })
+    }
+}
+
+impl FromStr for LabelSelector {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.len() > MAX_SELECTOR_BYTES {
+            return Err(format!("a label selector has at most {MAX_SELECTOR_BYTES} bytes"));
+        }
+        if text.trim().is_empty() {
+            return Ok(Self::default());
+        }
+        let mut in_set = false;
+        let terms = text.split(|c| {
+            in_set = (in_set || c == '(') && c != ')';
+            c == ',' && !in_set
+        });
+        let parse = |term: &str| {
+            requirement(term.trim()).ok_or_else(|| {
+                format!(
+                    "label selector: {} is not like `a`, `!a`, `a=b`, `a!=b`, `a in (b,c)` or `a notin (b,c)`",
+                    quoted(term.trim())
+                )
+            })
+        };
+        let mut requirements = terms.map(parse).collect::<Result<Vec<_>, _>>()?;
+        requirements.sort();
+        Ok(Self { requirements })
+    }
+}
+
+fn requirement(term: &str) -> Option<(String, Test)> {
+    if let Some(label) = term.strip_prefix('!') {
+        return Some((label_name(label.trim_start())?, Test::Absent));
+    }
+    let (label, rest) = term.split_at(term.find([' ', '\t', '=', '!', '<', '>']).unwrap_or(term.len()));
+    let rest = rest.trim_start();
+    let set = |text: &str| {
+        let members = text.trim().strip_prefix('(')?.strip_suffix(')')?.split(',');
+        let mut values = members.map(label_value).collect::<Option<Vec<_>>>()?;
+        values.sort();
+        Some(values)
+    };
+    let test = if rest.is_empty() {
+        Test::Exists
+    } else if let Some(value) = rest.strip_prefix("==").or(rest.strip_prefix('=')) {
+        Test::In(vec![label_value(value)?])
+    } else if let Some(value) = rest.strip_prefix("!=") {
+        Test::NotIn(vec![label_value(value)?])
+    } else if let Some(bound) = rest.strip_prefix('>') {
+        Test::Above(label_value(bound)?.parse().ok()?)
+    } else if let Some(bound) = rest.strip_prefix('<') {
+        Test::Below(label_value(bound)?.parse().ok()?)
+    } else if let Some(values) = rest.strip_prefix("notin") {
+        Test::NotIn(set(values)?)
+    } else {
+        Test::In(set(rest.strip_prefix("in")?)?)
+    };
+    Some((label_name(label)?, test))
+}
+
+fn label_name(text: &str) -> Option<String> {
+    let name = match text.split_once('/') {
+        Some((prefix, name)) => crate::resource::check_dns_name("prefix", prefix).ok().map(|()| name)?,
+        None => text,
+    };
+    (!name.is_empty() && label_value(name)? == name).then(|| text.to_owned())
+}
+
+fn label_value(text: &str) -> Option<String> {
+    let text = text.trim();
+    let plain = |c: char| c.is_ascii_alphanumeric();
+    let well_formed =
+        text.starts_with(plain) && text.ends_with(plain) && text.chars().all(|c| plain(c) || "-_.".contains(c));
+    (text.is_empty() || (well_formed && text.len() <= 63)).then(|| text.to_owned())
+}
+
+impl fmt::Display for LabelSelector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let terms = self.requirements.iter().map(|(label, test)| match test {
+            Test::Exists => label.clone(),
+            Test::Absent => format!("!{label}"),
+            Test::In(values) if values.len() == 1 => format!("{label}={}", values[0]),
+            Test::NotIn(values) if values.len() == 1 => format!("{label}!={}", values[0]),
+            Test::In(values) => format!("{label} in ({})", values.join(",")),
+            Test::NotIn(values) => format!("{label} notin ({})", values.join(",")),
+            Test::Above(bound) => format!("{label}>{bound}"),
+            Test::Below(bound) => format!("{label}<{bound}"),
+        });
+        f.write_str(&terms.collect::<Vec<_>>().join(","))
+    }
+}
+
+/// A field selector such as `metadata.name=a,type!=Opaque`. The default selects everything.
+#[derive(Clone, Debug, Default, Eq, Hash, PartialEq)]
+pub struct FieldSelector {
+    terms: Vec<FieldTerm>,
+}
+
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+struct FieldTerm {
+    path: String,
+    equal: bool,
+    value: String,
+}
+
+impl FieldSelector {
+    /// Whether it selects everything.
+    pub fn is_empty(&self) -> bool {
+        self.terms.is_empty()
+    }
+
+    /// Narrows the selector to the object called `name`.
+    #[must_use]
+    pub fn and_name(mut self, name: &str) -> Self {
+        self.terms.push(FieldTerm { path: "metadata.name".into(), equal: true, value: name.into() });
+        self
+    }
+
+    /// Whether the API server would select `object`, taking each field's name for its JSON path.
+    pub(crate) fn matches(&self, object: &Object) -> bool {
+        if self.is_empty() {
+            return true;
+        }
+        let tree: Value = serde_json::from_slice(object.json()).unwrap_or_default();
+        self.terms.iter().all(|term| {
+            let same = match term.path.split('.').fold(&tree, |node, field| &node[field]) {
+                Value::String(text) => *text == term.value,
+                Value::Null => matches!(term.value.as_str(), "" | "false" | "0"),
+                other => term.value.parse::<Value>().is_ok_and(|it| it == *other),
+            };
+            same == term.equal
+        })
+    }
+}
+
+impl FromStr for FieldSelector {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.len() > MAX_SELECTOR_BYTES {
+            return Err(format!("a field selector has at most {MAX_SELECTOR_BYTES} bytes"));
+        }
+        let mut escaped = false;
+        let terms = text.split(|c| {
+            let separates = c == ',' && !escaped;
+            escaped = c == '\\' && !escaped;
+            separates
+        });
+        let parse = |term: &str| {
+            field_term(term).ok_or_else(|| format!("field selector: {} is not like `a.b=c` or `a.b!=c`", quoted(term)))
+        };
+        let mut terms = terms.filter(|term| !term.trim().is_empty()).map(parse).collect::<Result<Vec<_>, _>>()?;
+        terms.sort();
+        Ok(Self { terms })
+    }
+}
+
+fn field_term(term: &str) -> Option<FieldTerm> {
+    let (left, right) = term.split_once('=')?;
+    let (path, equal, right) = match left.strip_suffix('!') {
+        Some(path) => (path.trim(), false, right),
+        None => (left.trim(), true, right.strip_prefix('=').unwrap_or(right)),
+    };
+    let mut value = String::new();
+    let mut chars = right.chars();
+    while let Some(c) = chars.next() {
+        value.push(match c {
+            '\\' => chars.next().filter(|c| r"\,=".contains(*c))?,
+            '=' => return None,
+            plain => plain,
+        });
+    }
+    let well_formed = !path.is_empty() && path.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+    well_formed.then(|| FieldTerm { path: path.into(), equal, value })
+}
+
+impl fmt::Display for FieldSelector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let terms = self.terms.iter().map(|term| {
+            let value = term.value.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");
+            format!("{}{}{value}", term.path, if term.equal { "=" } else { "!=" })
+        });
+        f.write_str(&terms.collect::<Vec<_>>().join(","))
+    }
+}

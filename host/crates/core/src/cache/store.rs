@@ -1,0 +1,249 @@
+//! The objects of one informer.
+//!
+//! Handlers run under the store's lock. So whoever sees a state of the store knows that every
+//! handler has heard of it, and a handler hears of every state that anyone could have read.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Weak},
+};
+
+use parking_lot::RwLock;
+use tokio::sync::watch;
+
+use super::Object;
+use crate::Key;
+
+/// What happened to one object. An object that is replaced under its name is deleted, then added.
+#[derive(Clone, Debug)]
+pub enum Change {
+    /// It entered the cache.
+    Added(Arc<Object>),
+    /// It changed, or was listed or resynced again unchanged.
+    Updated {
+        /// Its earlier state.
+        old: Arc<Object>,
+        /// Its present state.
+        new: Arc<Object>,
+    },
+    /// It left the cache; this is its last known state.
+    Deleted(Arc<Object>),
+}
+
+impl Change {
+    /// The newest known state.
+    pub fn object(&self) -> &Arc<Object> {
+        match self {
+            Self::Added(object) | Self::Updated { new: object, .. } | Self::Deleted(object) => object,
+        }
+    }
+
+    /// The newest known state, then the earlier one if there is one.
+    pub fn states(&self) -> impl Iterator<Item = &Arc<Object>> {
+        let old = if let Self::Updated { old, .. } = self { Some(old) } else { None };
+        std::iter::once(self.object()).chain(old)
+    }
+
+    /// Whether this is an update in which nothing changed.
+    pub fn is_repeat(&self) -> bool {
+        matches!(self, Self::Updated { old, new } if old.same_version(new))
+    }
+}
+
+/// Hears of changes. It must be quick, and must not use the store.
+pub trait Handler: Send + Sync {
+    /// `routine` marks what is no news: the first list, and repeats.
+    fn changed(&self, change: &Change, routine: bool);
+}
+
+/// Why an informer is not following the cluster.
+#[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Problem {
+    /// The API server does not serve the kind.
+    #[error("the cluster does not serve this kind; install its CustomResourceDefinition")]
+    NotServed,
+    /// A list or watch fails.
+    #[error("{0}")]
+    Failing(String),
+}
+
+/// How far an informer has come.
+#[derive(Clone, Debug, Default, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct SyncState {
+    /// Whether the store holds a complete list, however old.
+    pub synced: bool,
+    /// What is wrong now.
+    pub problem: Option<Problem>,
+}
+
+/// Objects by key, with one writer.
+#[derive(Default)]
+pub struct Store {
+    contents: RwLock<Contents>,
+    /// Signals every change of the contents too.
+    state: watch::Sender<SyncState>,
+}
+
+#[derive(Default)]
+struct Contents {
+    objects: BTreeMap<Key, Arc<Object>>,
+    version: u64,
+    listed: bool,
+    handlers: Vec<Arc<dyn Handler>>,
+}
+
+impl Contents {
+    fn tell(&self, old: Option<Arc<Object>>, new: Option<Arc<Object>>, first_list: bool) {
+        let tell = |change: Change| {
+            let routine = first_list || change.is_repeat();
+            self.handlers.iter().for_each(|handler| handler.changed(&change, routine));
+        };
+        match (old, new) {
+            (Some(old), Some(new)) if old.uid() == new.uid() => tell(Change::Updated { old, new }),
+            (old, new) => old.map(Change::Deleted).into_iter().chain(new.map(Change::Added)).for_each(tell),
+        }
+    }
+}
+
+/// Keeps a handler subscribed until it is dropped.
+pub struct Subscription {
+    store: Weak<Store>,
+    handler: Arc<dyn Handler>,
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        if let Some(store) = self.store.upgrade() {
+            let handlers = &mut store.contents.write().handlers;
+            if let Some(position) = handlers.iter().position(|it| Arc::ptr_eq(it, &self.handler)) {
+                handlers.remove(position);
+            }
+        }
+    }
+}
+
+impl Store {
+    /// One object.
+    pub fn get(&self, key: &Key) -> Option<Arc<Object>> {
+        self.contents.read().objects.get(key).cloned()
+    }
+
+    /// A snapshot of one namespace, or of all, in key order.
+    pub fn list(&self, namespace: Option<&str>) -> Vec<Arc<Object>> {
+        let contents = self.contents.read();
+        let from_start = contents.objects.range(Key::new(namespace.unwrap_or(""), "")..);
+        let within = from_start.take_while(|(key, _)| namespace.is_none_or(|it| key.namespace() == it));
+        within.map(|(_, object)| object.clone()).collect()
+    }
+
+    /// Tells `handler` of every later change.
+    pub fn subscribe(self: &Arc<Self>, handler: Arc<dyn Handler>) -> Subscription {
+        self.contents.write().handlers.push(handler.clone());
+        Subscription { store: Arc::downgrade(self), handler }
+    }
+
+    /// How far the informer has come.
+    pub fn state(&self) -> SyncState {
+        self.state.borrow().clone()
+    }
+
+    /// Waits until `condition` holds. It is tested again after each change of contents or state.
+    pub async fn wait_until(&self, condition: impl Fn(&Self) -> bool) {
+        let mut changes = self.state.subscribe();
+        while !condition(self) {
+            // Cannot fail: `self` holds the sender.
+            let _ = changes.changed().await;
+        }
+    }
+
+    /// Whether the store has seen everything up to a resource version.
+    pub(crate) fn has_reached(&self, version: u64) -> bool {
+        self.contents.read().version >= version
+    }
+
+    /// Shares the stored copy if `object` is unchanged, so that a relist does not double memory.
+    pub fn share(&self, object: Object) -> Arc<Object> {
+        self.get(object.key()).filter(|known| known.same_version(&object)).unwrap_or_else(|| Arc::new(object))
+    }
+
+    /// Swaps in a complete list, and reports what vanished.
+    pub fn replace(&self, objects: Vec<Arc<Object>>, resource_version: &str) {
+        self.swap(objects, resource_version);
+        self.state.send_replace(SyncState { synced: true, problem: None });
+    }
+
+    /// Empties the store because its kind is not served.
+    pub fn mark_not_served(&self) {
+        if self.state().synced {
+            self.swap(Vec::new(), "");
+        }
+        self.state.send_replace(SyncState { synced: false, problem: Some(Problem::NotServed) });
+    }
+
+    fn swap(&self, objects: Vec<Arc<Object>>, resource_version: &str) {
+        let objects = objects.into_iter().map(|object| (object.key().clone(), object)).collect();
+        let mut contents = self.contents.write();
+        let mut previous = std::mem::replace(&mut contents.objects, objects);
+        let first_list = !std::mem::replace(&mut contents.listed, true);
+        contents.version = resource_version.parse().unwrap_or(0);
+        for (key, object) in &contents.objects {
+            contents.tell(previous.remove(key), Some(object.clone()), first_list);
+        }
+        for vanished in previous.into_values() {
+            contents.tell(Some(vanished), None, false);
+        }
+    }
+
+    /// Adds or updates one object.
+    pub fn apply(&self, object: Object) {
+        let object = Arc::new(object);
+        self.edit(object.resource_version(), |contents| {
+            let old = contents.objects.insert(object.key().clone(), object.clone());
+            contents.tell(old, Some(object.clone()), false);
+        });
+    }
+
+    /// Removes one object, given its last state.
+    pub fn remove(&self, last_state: Object) {
+        let last_state = Arc::new(last_state);
+        self.edit(last_state.resource_version(), |contents| {
+            if let Some(known) = contents.objects.remove(last_state.key()) {
+                // One write can change an object and take it away. Whoever knew it by its old
+                // owner or labels must hear of that too.
+                if known.owner() != last_state.owner() || !known.same_labels(&last_state) {
+                    contents.tell(Some(known), Some(last_state.clone()), false);
+                }
+                contents.tell(Some(last_state.clone()), None, false);
+            }
+        });
+    }
+
+    /// Notes that nothing happened up to a resource version.
+    pub fn bookmark(&self, resource_version: &str) {
+        self.edit(resource_version, |_| {});
+    }
+
+    fn edit(&self, resource_version: &str, change: impl FnOnce(&mut Contents)) {
+        let mut contents = self.contents.write();
+        contents.version = contents.version.max(resource_version.parse().unwrap_or(0));
+        change(&mut contents);
+        drop(contents);
+        self.state.send_modify(|_| {});
+    }
+
+    /// Sets or clears the failure of a list or watch. Returns whether that is news.
+    pub fn set_failure(&self, failure: Option<String>) -> bool {
+        let problem = failure.map(Problem::Failing);
+        self.state.send_if_modified(|state| std::mem::replace(&mut state.problem, problem.clone()) != problem)
+    }
+
+    /// Forgets everything without telling anyone, because the informer has stopped.
+    pub(super) fn reset(&self) {
+        let mut contents = self.contents.write();
+        *contents = Contents { handlers: std::mem::take(&mut contents.handlers), ..Contents::default() };
+        drop(contents);
+        self.state.send_replace(SyncState::default());
+    }
+}

@@ -1,0 +1,43 @@
+//! The identity of one piece of work.
+
+use std::{fmt, sync::Arc};
+
+/// A namespace and a name. The namespace is empty for a cluster-scoped object, and both are empty
+/// for the singleton.
+#[derive(Clone, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub struct Key {
+    namespace: Arc<str>,
+    name: Arc<str>,
+}
+
+impl Key {
+    /// The key of `name` in `namespace`.
+    pub fn new(namespace: &str, name: &str) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+
+    /// The one key of a controller that looks after everything at once.
+    pub fn singleton() -> Self {
+        Self::default()
+    }
+
+    /// The namespace, or the empty string.
+    pub fn namespace(&self) -> &str {
+        &self.namespace
+    }
+
+    /// The name, or the empty string.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.namespace(), self.name()) {
+            ("", "") => f.write_str("(singleton)"),
+            ("", name) => f.write_str(name),
+            (namespace, name) => write!(f, "{namespace}/{name}"),
+        }
+    }
+}

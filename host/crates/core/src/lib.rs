@@ -1,0 +1,25 @@
+//! The parts of Davit that know neither the Kubernetes client nor Wasmtime.
+//!
+//! An [`Informer`](cache::Informer) keeps objects as bytes. A [`Watch`](controller::Watch) turns
+//! their changes into [`Key`]s on a [`Queue`](queue::Queue). A [`Controller`](controller::Controller)
+//! hands each key to a [`Syncer`](controller::Syncer), whose writes pass the [`Gate`](gate::Gate).
+//! A [`Supervisor`](supervisor::Supervisor) runs all of that and stops it in order.
+
+pub mod cache;
+pub mod effects;
+pub mod event;
+pub mod gate;
+mod key;
+pub mod metrics;
+pub mod observer;
+pub mod queue;
+mod resource;
+pub mod task;
+pub mod text;
+pub mod watchdog;
+
+pub use key::Key;
+pub use resource::ResourceType;
+
+/// Any error, where its type is the embedder's choice.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

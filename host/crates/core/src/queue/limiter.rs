@@ -1,0 +1,96 @@
+//! How long a failing key waits.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::Key;
+
+/// Chooses the delay of a retry. The queue keeps the counts, so they outlive a change of limiter.
+pub trait RateLimiter: Send + Sync {
+    /// The delay for a key that has been retried `earlier_retries` times since it last succeeded.
+    fn delay(&self, key: &Key, earlier_retries: u32) -> Duration;
+}
+
+/// Doubles with each retry of a key.
+#[derive(Clone, Copy, Debug)]
+pub struct Exponential {
+    /// The first delay.
+    pub base: Duration,
+    /// The longest delay.
+    pub max: Duration,
+}
+
+impl RateLimiter for Exponential {
+    fn delay(&self, _: &Key, earlier_retries: u32) -> Duration {
+        self.base.saturating_mul(2u32.saturating_pow(earlier_retries)).min(self.max)
+    }
+}
+
+/// Allows a burst, then a steady rate.
+#[derive(Debug)]
+pub struct TokenBucket {
+    interval: Duration,
+    burst_span: Duration,
+    /// When all tokens taken so far will have been replaced.
+    refilled_at: Mutex<Instant>,
+}
+
+impl TokenBucket {
+    /// A full bucket of `burst` tokens that gains one each `interval`.
+    pub fn new(interval: Duration, burst: u32) -> Self {
+        Self { interval, burst_span: interval.saturating_mul(burst), refilled_at: Mutex::new(Instant::now()) }
+    }
+
+    /// Takes a token, borrowing from the future, and returns how long to wait for it.
+    pub fn reserve(&self) -> Duration {
+        let mut refilled_at = self.refilled_at.lock();
+        let debt = self.debt_after_one_more(*refilled_at);
+        *refilled_at = crate::task::after(debt);
+        debt.saturating_sub(self.burst_span)
+    }
+
+    /// Takes a token if there is one now.
+    pub fn try_take(&self) -> bool {
+        let mut refilled_at = self.refilled_at.lock();
+        let debt = self.debt_after_one_more(*refilled_at);
+        let available = debt <= self.burst_span;
+        if available {
+            *refilled_at = crate::task::after(debt);
+        }
+        available
+    }
+
+    fn debt_after_one_more(&self, refilled_at: Instant) -> Duration {
+        refilled_at.saturating_duration_since(Instant::now()).saturating_add(self.interval)
+    }
+}
+
+/// client-go's default: the longer of a per-key backoff and a bucket that all keys share
+/// (10 a second after a burst of 100).
+#[derive(Debug)]
+pub struct DefaultLimiter {
+    per_key: Exponential,
+    shared: TokenBucket,
+}
+
+impl DefaultLimiter {
+    /// The default limiter with another per-key curve.
+    pub fn with_backoff(per_key: Exponential) -> Self {
+        Self { per_key, shared: TokenBucket::new(Duration::from_millis(100), 100) }
+    }
+}
+
+impl Default for DefaultLimiter {
+    /// From 5 ms to 1000 s.
+    fn default() -> Self {
+        Self::with_backoff(Exponential { base: Duration::from_millis(5), max: Duration::from_secs(1000) })
+    }
+}
+
+impl RateLimiter for DefaultLimiter {
+    fn delay(&self, key: &Key, earlier_retries: u32) -> Duration {
+        self.per_key.delay(key, earlier_retries).max(self.shared.reserve())
+    }
+}

@@ -1,0 +1,208 @@
+//! The queue's rules, as a machine that is given the time.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    hash::{DefaultHasher, Hash, Hasher},
+    time::Duration,
+};
+
+use tokio::time::Instant;
+
+use super::{Again, Cause};
+use crate::{Key, cache::Change, metrics::QueueMetrics, task::LONGEST_DELAY};
+
+/// Past this many, changes during a claim are no longer told apart from echoes.
+const MAX_STAMPS: usize = 4096;
+
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub(crate) enum Priority {
+    Normal,
+    /// First lists, resyncs and swaps, which must not delay real changes.
+    Low,
+}
+
+/// Identifies one change of one object, so that a sync's own write is known when it comes back.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) struct Stamp(u64);
+
+impl Stamp {
+    /// `resource_version` is `None` for a deletion.
+    pub(crate) fn new(uid: &str, resource_version: Option<&str>) -> Self {
+        let mut hasher = DefaultHasher::new();
+        (uid, resource_version).hash(&mut hasher);
+        Self(hasher.finish())
+    }
+
+    pub(crate) fn of(change: &Change) -> Self {
+        let object = change.object();
+        Self::new(object.uid(), (!matches!(change, Change::Deleted(_))).then(|| object.resource_version()))
+    }
+}
+
+/// A place in one of the ordered maps; the number breaks ties by arrival.
+type Place<T> = (T, u64);
+
+#[derive(Default)]
+struct Entry {
+    ready: Option<Place<Priority>>,
+    timer: Option<Place<Instant>>,
+    claim: Option<Box<Claimed>>,
+}
+
+#[derive(Default)]
+struct Claimed {
+    working_since: Option<Instant>,
+    again: Option<(Priority, Cause)>,
+    changes: Vec<(Stamp, Cause)>,
+}
+
+pub(super) struct State {
+    entries: HashMap<Key, Entry>,
+    ready: BTreeMap<Place<Priority>, (Key, Cause, Instant)>,
+    timers: BTreeMap<Place<Instant>, (Key, Cause)>,
+    retries: HashMap<Key, u32>,
+    arrivals: u64,
+    metrics: QueueMetrics,
+}
+
+impl State {
+    pub(super) fn new(metrics: QueueMetrics) -> Self {
+        Self {
+            entries: HashMap::new(),
+            ready: BTreeMap::new(),
+            timers: BTreeMap::new(),
+            retries: HashMap::new(),
+            arrivals: 0,
+            metrics,
+        }
+    }
+
+    pub(super) fn add(&mut self, key: Key, cause: Cause, priority: Priority, stamp: Option<Stamp>, now: Instant) {
+        let entry = self.entries.entry(key.clone()).or_default();
+        if let Some(claim) = &mut entry.claim {
+            match stamp {
+                Some(stamp) if claim.changes.len() < MAX_STAMPS => claim.changes.push((stamp, cause)),
+                _ if claim.again.is_some_and(|(earlier, _)| earlier <= priority) => {}
+                _ => claim.again = Some((priority, cause)),
+            }
+            return;
+        }
+        let mut since = now;
+        match entry.ready {
+            Some((earlier, _)) if earlier <= priority => return,
+            Some(place) => {
+                since = self.ready.remove(&place).map_or(now, |(_, _, since)| since);
+                self.metrics.depth(place.0).dec();
+            }
+            None => self.metrics.adds.inc(),
+        }
+        self.arrivals += 1;
+        entry.ready = Some((priority, self.arrivals));
+        self.ready.insert((priority, self.arrivals), (key, cause, since));
+        self.metrics.depth(priority).inc();
+    }
+
+    pub(super) fn add_after(&mut self, key: Key, delay: Duration, cause: Cause, now: Instant) {
+        self.metrics.retries.inc();
+        if delay.is_zero() {
+            return self.add(key, cause, Priority::Normal, None, now);
+        }
+        let due = now + delay.min(LONGEST_DELAY);
+        self.fire_timers(now);
+        let entry = self.entries.entry(key.clone()).or_default();
+        match entry.timer {
+            Some((earlier, _)) if earlier <= due => return,
+            Some(place) => drop(self.timers.remove(&place)),
+            None => {}
+        }
+        self.arrivals += 1;
+        entry.timer = Some((due, self.arrivals));
+        self.timers.insert((due, self.arrivals), (key, cause));
+    }
+
+    pub(super) fn add_all_known(&mut self, cause: Cause, now: Instant) {
+        let not_ready = self.entries.iter().filter(|(_, entry)| entry.ready.is_none());
+        for key in not_ready.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
+            self.add(key, cause, Priority::Low, None, now);
+        }
+    }
+
+    fn fire_timers(&mut self, now: Instant) {
+        while let Some(timer) = self.timers.first_entry().filter(|timer| timer.key().0 <= now) {
+            let ((due, _), (key, cause)) = timer.remove_entry();
+            self.entries.entry(key.clone()).or_default().timer = None;
+            self.add(key, cause, Priority::Normal, None, due);
+        }
+    }
+
+    pub(super) fn take(&mut self, now: Instant) -> Option<(Key, Cause)> {
+        self.fire_timers(now);
+        let ((priority, _), (key, cause, since)) = self.ready.pop_first()?;
+        self.metrics.depth(priority).dec();
+        self.metrics.queue_duration.observe((now - since).as_secs_f64());
+        let entry = self.entries.entry(key.clone()).or_default();
+        entry.ready = None;
+        entry.claim = Some(Box::new(Claimed { working_since: Some(now), ..Claimed::default() }));
+        Some((key, cause))
+    }
+
+    pub(super) fn work_done(&mut self, key: &Key, now: Instant) {
+        if let Some(since) = self.entries.get_mut(key).and_then(|entry| entry.claim.as_mut()?.working_since.take()) {
+            self.metrics.work_duration.observe((now - since).as_secs_f64());
+        }
+    }
+
+    pub(super) fn release(&mut self, key: &Key, own_writes: &[Stamp], now: Instant) -> Again {
+        self.work_done(key, now);
+        let Some(entry) = self.entries.get_mut(key) else { return Again::Nothing };
+        let Some(claim) = entry.claim.take() else { return Again::Nothing };
+        let foreign = claim.changes.iter().find(|(stamp, _)| !own_writes.contains(stamp));
+        if let Some((priority, cause)) = foreign.map(|(_, cause)| (Priority::Normal, *cause)).or(claim.again) {
+            self.add(key.clone(), cause, priority, None, now);
+            return Again::Queued;
+        }
+        if entry.timer.is_none() {
+            self.entries.remove(key);
+        }
+        if claim.changes.is_empty() { Again::Nothing } else { Again::Echo }
+    }
+
+    pub(super) fn count_retry(&mut self, key: &Key) -> u32 {
+        let retries = self.retries.entry(key.clone()).or_default();
+        std::mem::replace(retries, retries.saturating_add(1))
+    }
+
+    pub(super) fn retries(&self, key: &Key) -> u32 {
+        self.retries.get(key).copied().unwrap_or(0)
+    }
+
+    pub(super) fn forget(&mut self, key: &Key) {
+        self.retries.remove(key);
+    }
+
+    pub(super) fn known_len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub(super) fn has_ready(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    pub(super) fn ready_keys(&mut self, now: Instant) -> Vec<Key> {
+        self.fire_timers(now);
+        self.ready.values().map(|(key, ..)| key.clone()).collect()
+    }
+
+    pub(super) fn next_timer(&self) -> Option<Instant> {
+        self.timers.first_key_value().map(|((due, _), _)| *due)
+    }
+
+    pub(super) fn refresh_gauges(&self, now: Instant) {
+        let working = self.entries.values().filter_map(|entry| entry.claim.as_ref()?.working_since);
+        let (sum, longest) = working
+            .map(|since| (now - since).as_secs_f64())
+            .fold((0.0, 0.0_f64), |(sum, longest), it| (sum + it, longest.max(it)));
+        self.metrics.unfinished_work.set(sum);
+        self.metrics.longest_running.set(longest);
+    }
+}

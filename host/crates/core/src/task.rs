@@ -1,0 +1,34 @@
+//! Tasks that have an owner, and deadlines that cannot overflow.
+
+use std::{panic::AssertUnwindSafe, time::Duration};
+
+use futures::FutureExt;
+use tokio::{runtime::Handle, time::Instant};
+use tracing::instrument::WithSubscriber;
+
+use crate::text::panic_message;
+
+pub(crate) const LONGEST_DELAY: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+/// A task that ends when this handle is dropped.
+pub type Task<T = ()> = tokio_util::task::AbortOnDropHandle<T>;
+
+/// Starts an owned task on the current runtime. It logs where its parent logs.
+pub fn spawn<T: Send + 'static>(future: impl Future<Output = T> + Send + 'static) -> Task<T> {
+    spawn_on(&Handle::current(), future)
+}
+
+/// As [`spawn`], on another runtime.
+pub fn spawn_on<T: Send + 'static>(runtime: &Handle, future: impl Future<Output = T> + Send + 'static) -> Task<T> {
+    Task::new(runtime.spawn(future.with_current_subscriber()))
+}
+
+/// The time after `delay`, which saturates at ten years.
+pub fn after(delay: Duration) -> Instant {
+    Instant::now() + delay.min(LONGEST_DELAY)
+}
+
+/// Runs the embedder's code, and turns its panic into the panic's message.
+pub(crate) async fn catch_panic<T>(future: impl Future<Output = T>) -> Result<T, String> {
+    AssertUnwindSafe(future).catch_unwind().await.map_err(|payload| panic_message(&*payload))
+}

@@ -1,0 +1,31 @@
+//! Fitting other people's text into messages.
+
+use std::{any::Any, error::Error};
+
+/// The longest start of `text` that has at most `max_bytes` and ends between two characters.
+pub fn truncate(text: &str, max_bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(max_bytes)]
+}
+
+/// `text` in quotes, escaped and cut short, for an error message.
+pub fn quoted(text: &str) -> String {
+    let short = truncate(text, 100);
+    format!("{short:?}{}", if short.len() < text.len() { "…" } else { "" })
+}
+
+/// An error and its sources on one line. A source that its parent already quotes is left out.
+pub fn chain(error: &(dyn Error + 'static)) -> String {
+    let mut line = error.to_string();
+    for source in std::iter::successors(error.source(), |&error| error.source()) {
+        let source = source.to_string();
+        if !line.contains(&source) {
+            line = format!("{line}: {source}");
+        }
+    }
+    line
+}
+
+pub(crate) fn panic_message(payload: &(dyn Any + Send)) -> String {
+    let literal = payload.downcast_ref::<&str>().copied();
+    literal.or(payload.downcast_ref::<String>().map(String::as_str)).unwrap_or("no message").to_owned()
+}

@@ -1,0 +1,1 @@
+//! Watchdogs: checks that work must pass before it starts and while it runs.

@@ -1,0 +1,1 @@
+//! End-to-end tests: the built binary, compiled guests and a real API server.
