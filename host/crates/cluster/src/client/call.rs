@@ -1,0 +1,192 @@
+//! One call: its attempts, their deadlines, and the words for their failures.
+
+use std::{error::Error, fmt::Display, io, time::Duration};
+
+use bytes::Bytes;
+use davit_core::{
+    effects::ApiError,
+    gate::Permit,
+    task::{self, after},
+};
+use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use kube::client::Body;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::Client;
+
+pub(super) const MAX_BODY_BYTES: usize = 64 << 20;
+const MAX_RETRIES: u32 = 10;
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(10);
+const PAUSE_AFTER_BREAK: Duration = Duration::from_secs(1);
+
+/// How the body of a successful answer is read. That of any other is read whole.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(crate) enum Reading {
+    /// Into memory, within the attempt's deadline.
+    Whole,
+    /// By the caller, as it arrives.
+    List,
+    /// As `List`, but neither throttled nor timed.
+    Watch,
+}
+
+struct Failure {
+    error: ApiError,
+    /// The connection was made, and then reset or closed.
+    broke: bool,
+}
+
+impl Client {
+    /// Runs `work` on the client's runtime, for as long as the returned future lives.
+    pub(super) async fn at_home<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T, ApiError>> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let ended = |error| ApiError::host(ApiError::UNREACHABLE, format!("the API client has stopped: {error}"));
+        task::spawn_on(&self.0.runtime, work).await.map_err(ended)?
+    }
+
+    /// The last answer to a request, whatever its status.
+    pub(super) async fn call(
+        &self,
+        mut request: Request<Bytes>,
+        permit: Option<Permit>,
+        reading: Reading,
+    ) -> Result<Response<Body>, ApiError> {
+        request.headers_mut().entry(header::ACCEPT).or_insert(HeaderValue::from_static("application/json"));
+        request.headers_mut().insert(header::USER_AGENT, self.0.user_agent.clone());
+        let client = self.clone();
+        self.at_home(async move {
+            let attempts = client.attempts(request, permit.as_ref(), reading);
+            let Some(permit) = &permit else { return attempts.await };
+            tokio::select! {
+                biased;
+                cause = permit.ended() => Err(cause.into()),
+                outcome = attempts => outcome,
+            }
+        })
+        .await
+    }
+
+    async fn attempts(
+        &self,
+        request: Request<Bytes>,
+        permit: Option<&Permit>,
+        reading: Reading,
+    ) -> Result<Response<Body>, ApiError> {
+        let mut retries = 0;
+        loop {
+            if let Some(throttle) = self.0.throttle.as_ref().filter(|_| reading != Reading::Watch) {
+                let bucket = throttle.lock().await;
+                let wait = bucket.reserve();
+                if !wait.is_zero() {
+                    sleep(wait).await;
+                }
+            }
+            permit.map_or(Ok(()), Permit::check)?;
+            let outcome = self.counted_attempt(&request, reading).await;
+            let pause = match &outcome {
+                // "Too large resource version": the informer has a quicker remedy than waiting.
+                Ok(response) if reading != Reading::Whole && response.status() == StatusCode::GATEWAY_TIMEOUT => None,
+                Ok(response) => retry_after(response),
+                Err(failure) => (failure.broke && request.method() == Method::GET).then_some(PAUSE_AFTER_BREAK),
+            };
+            match pause {
+                Some(pause) if retries < MAX_RETRIES => sleep(pause).await,
+                _ => return outcome.map_err(|failure| failure.error),
+            }
+            retries += 1;
+        }
+    }
+
+    async fn counted_attempt(&self, request: &Request<Bytes>, reading: Reading) -> Result<Response<Body>, Failure> {
+        let (started, timeout) = (Instant::now(), self.0.options.timeout);
+        let outcome = timeout_at(after(timeout), self.attempt(request, reading))
+            .await
+            .unwrap_or_else(|_| Err(Failure { error: self.timed_out(timeout), broke: false }));
+        let status = outcome.as_ref().ok().map(Response::status);
+        let (method, host) = (request.method().as_str(), self.0.host.as_str());
+        self.0.requests.with_label_values(&[status.as_ref().map_or("<error>", StatusCode::as_str), method, host]).inc();
+        if reading != Reading::Watch {
+            self.0.durations.with_label_values(&[method, host]).observe(started.elapsed().as_secs_f64());
+        }
+        outcome
+    }
+
+    async fn attempt(&self, request: &Request<Bytes>, reading: Reading) -> Result<Response<Body>, Failure> {
+        let response = self.0.transport.send(request.clone().map(Body::from)).await;
+        let response = response.map_err(|error| Failure { error: self.unreachable(&error), broke: broke(&error) })?;
+        if reading != Reading::Whole && response.status().is_success() {
+            return Ok(response);
+        }
+        let (head, body) = response.into_parts();
+        match Limited::new(body, MAX_BODY_BYTES).collect().await {
+            Ok(body) => Ok(Response::from_parts(head, body.to_bytes().into())),
+            Err(error) if error.is::<LengthLimitError>() => {
+                let message = format!(
+                    "the API server's answer is larger than {} MiB; ask for less, with a selector or a limit",
+                    MAX_BODY_BYTES >> 20
+                );
+                Err(Failure { error: ApiError::limit(message), broke: false })
+            }
+            Err(error) => Err(Failure { error: self.unreachable(&*error), broke: true }),
+        }
+    }
+
+    pub(crate) fn unreachable(&self, error: &(dyn Error + 'static)) -> ApiError {
+        self.no_answer(causes(error).last().unwrap_or(error))
+    }
+
+    pub(super) fn timed_out(&self, limit: Duration) -> ApiError {
+        self.no_answer(format_args!("no answer within {limit:?}"))
+    }
+
+    fn no_answer(&self, cause: impl Display) -> ApiError {
+        let server = &self.0.server;
+        let message = format!(
+            "cannot reach the API server at {server}: {cause}; check that it runs, and that the kubeconfig's address, \
+             certificates and credentials are right"
+        );
+        ApiError::host(ApiError::UNREACHABLE, message)
+    }
+
+    /// An answer that cannot be understood is as good as none.
+    pub(crate) fn garbled(&self, cause: &dyn Display) -> ApiError {
+        let server = &self.0.server;
+        let message = format!("cannot read the answer of {server}: {cause}; check that it is a Kubernetes API server");
+        ApiError::host(ApiError::UNREACHABLE, message)
+    }
+}
+
+/// The body of a 2xx answer, or the error in any other.
+pub(super) async fn successful(response: Response<Body>) -> Result<Body, ApiError> {
+    let (head, body) = response.into_parts();
+    if head.status.is_success() {
+        return Ok(body);
+    }
+    Err(ApiError::from_response(head.status.as_u16(), body.collect_bytes().await.unwrap_or_default()))
+}
+
+fn retry_after(response: &Response<Body>) -> Option<Duration> {
+    if response.status() != StatusCode::TOO_MANY_REQUESTS && !response.status().is_server_error() {
+        return None;
+    }
+    let seconds = response.headers().get(header::RETRY_AFTER)?.to_str().ok()?.parse().ok()?;
+    Some(Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER))
+}
+
+fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |&error| error.source())
+}
+
+fn broke(error: &kube::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+    match causes(error).find_map(|it| it.downcast_ref::<io::Error>()) {
+        Some(io) => matches!(io.kind(), BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof),
+        // A clean close before the answer is no I/O error.
+        None => causes(error)
+            .find_map(|it| it.downcast_ref::<hyper_util::client::legacy::Error>())
+            .is_some_and(|it| !it.is_connect()),
+    }
+}
