@@ -1,0 +1,197 @@
+//! Which watchdogs exist, who uses them, and what each must do next.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use tokio::{
+    sync::{Notify, oneshot},
+    time::Instant,
+};
+
+use super::{MAX_WATCHDOGS, Verdict, WatchdogError};
+use crate::{
+    gate::{Interruption, Permit},
+    task::{Task, after},
+};
+
+/// One watchdog, told apart from earlier and later ones of its namespace.
+#[derive(Clone)]
+pub(super) struct Id {
+    pub(super) namespace: Arc<str>,
+    serial: u64,
+}
+
+pub(super) enum Duty {
+    Check,
+    Rest(Instant),
+    End,
+}
+
+/// Work that is guarded, or waits to be.
+pub(super) struct User {
+    key: String,
+    permit: Permit,
+    awaits_verdict: Option<oneshot::Sender<Verdict>>,
+}
+
+impl User {
+    pub(super) fn new(key: &str, permit: Permit, reply: oneshot::Sender<Verdict>) -> Self {
+        Self { key: key.into(), permit, awaits_verdict: Some(reply) }
+    }
+
+    fn hear(&mut self, verdict: &Verdict) {
+        match (self.awaits_verdict.take(), verdict) {
+            (Some(reply), _) => drop(reply.send(verdict.clone())),
+            (None, Ok(())) => {}
+            (None, Err(failure)) => {
+                tracing::warn!(key = self.key, error = %failure, "a watchdog interrupts work");
+                self.permit.revoke(Interruption::Watchdog(failure.to_string()));
+            }
+        }
+    }
+}
+
+struct Watchdog {
+    serial: u64,
+    owner: String,
+    users: HashMap<u64, User>,
+    /// The latest verdict, and when it goes stale.
+    latest: Option<(Verdict, Instant)>,
+    /// Applies only while there are no users.
+    expires: Instant,
+    wake: Arc<Notify>,
+    _task: Task,
+}
+
+impl Watchdog {
+    fn fresh_verdict(&self) -> Option<&(Verdict, Instant)> {
+        self.latest.as_ref().filter(|(_, stale_at)| Instant::now() < *stale_at)
+    }
+}
+
+pub(super) struct State {
+    interval: Duration,
+    idle_timeout: Duration,
+    watchdogs: HashMap<Arc<str>, Watchdog>,
+    serials: u64,
+    shut_down: bool,
+}
+
+impl State {
+    pub(super) fn new(interval: Duration, idle_timeout: Duration) -> Self {
+        Self { interval, idle_timeout, watchdogs: HashMap::new(), serials: 0, shut_down: false }
+    }
+
+    /// Adds a user, who hears a fresh verdict at once, or else the next one.
+    pub(super) fn join(
+        &mut self,
+        namespace: &str,
+        owner: &str,
+        mut user: User,
+        start: impl FnOnce(Id, Arc<Notify>) -> Task,
+    ) -> Result<(Id, u64), WatchdogError> {
+        if self.shut_down {
+            return Err(WatchdogError::ShutDown);
+        }
+        self.make_room(namespace, owner)?;
+        self.serials += 1;
+        let (namespace, serial) = (Arc::<str>::from(namespace), self.serials);
+        let watchdog = self.watchdogs.entry(namespace.clone()).or_insert_with(|| {
+            let wake = Arc::new(Notify::new());
+            Watchdog {
+                serial,
+                owner: owner.into(),
+                users: HashMap::new(),
+                latest: None,
+                expires: after(self.idle_timeout),
+                _task: start(Id { namespace: namespace.clone(), serial }, wake.clone()),
+                wake,
+            }
+        });
+        watchdog.wake.notify_one();
+        if let Some((verdict, _)) = watchdog.fresh_verdict().cloned() {
+            watchdog.expires = after(self.idle_timeout);
+            verdict?;
+            user.hear(&Ok(()));
+        }
+        watchdog.users.insert(serial, user);
+        Ok((Id { namespace, serial: watchdog.serial }, serial))
+    }
+
+    /// Removes an idle watchdog that is in the way: another owner's, or the oldest of too many.
+    fn make_room(&mut self, namespace: &str, owner: &str) -> Result<(), WatchdogError> {
+        let in_the_way = match self.watchdogs.get(namespace) {
+            Some(known) if known.owner == owner => return Ok(()),
+            Some(known) if known.users.is_empty() => namespace.into(),
+            Some(known) => {
+                return Err(WatchdogError::OtherOwner { namespace: namespace.into(), owner: known.owner.clone() });
+            }
+            None if self.watchdogs.len() < MAX_WATCHDOGS => return Ok(()),
+            None => {
+                let idle = self.watchdogs.iter().filter(|(_, it)| it.users.is_empty());
+                idle.min_by_key(|(_, it)| it.expires).ok_or(WatchdogError::TooMany)?.0.clone()
+            }
+        };
+        self.watchdogs.remove(&in_the_way);
+        Ok(())
+    }
+
+    pub(super) fn leave(&mut self, id: &Id, user: u64) {
+        let (expires, shut_down) = (after(self.idle_timeout), self.shut_down);
+        let Some(watchdog) = self.find(id) else { return };
+        watchdog.users.remove(&user);
+        watchdog.expires = expires;
+        watchdog.wake.notify_one();
+        if shut_down && watchdog.users.is_empty() {
+            self.watchdogs.remove(&id.namespace);
+        }
+    }
+
+    pub(super) fn next_duty(&mut self, id: &Id) -> Duty {
+        let Some(watchdog) = self.find(id) else { return Duty::End };
+        if !watchdog.users.is_empty() {
+            watchdog.fresh_verdict().map_or(Duty::Check, |(_, stale_at)| Duty::Rest(*stale_at))
+        } else if Instant::now() < watchdog.expires {
+            Duty::Rest(watchdog.expires)
+        } else {
+            self.watchdogs.remove(&id.namespace);
+            Duty::End
+        }
+    }
+
+    /// Tells every user the result of a check. After a bad one, none is left to guard.
+    pub(super) fn announce(&mut self, id: &Id, verdict: Verdict) {
+        let (stale_at, expires) = (after(self.interval), after(self.idle_timeout));
+        let Some(watchdog) = self.find(id) else { return };
+        watchdog.users.values_mut().for_each(|user| user.hear(&verdict));
+        if verdict.is_err() && !watchdog.users.is_empty() {
+            watchdog.users.clear();
+            watchdog.expires = expires;
+        }
+        watchdog.latest = Some((verdict, stale_at));
+    }
+
+    /// Removes a watchdog that got no checker, and answers those who wait for it.
+    pub(super) fn dissolve(&mut self, id: &Id, verdict: &Verdict) {
+        if let Some(watchdog) = self.find(id) {
+            watchdog.users.values_mut().for_each(|user| user.hear(verdict));
+            self.watchdogs.remove(&id.namespace);
+        }
+    }
+
+    pub(super) fn shut_down(&mut self) {
+        self.shut_down = true;
+        self.watchdogs.retain(|_, watchdog| {
+            watchdog.users.retain(|_, user| user.awaits_verdict.is_none());
+            !watchdog.users.is_empty()
+        });
+    }
+
+    fn find(&mut self, id: &Id) -> Option<&mut Watchdog> {
+        self.watchdogs.get_mut(&id.namespace).filter(|it| it.serial == id.serial)
+    }
+
+    #[cfg(test)]
+    pub(super) fn len(&self) -> usize {
+        self.watchdogs.len()
+    }
+}
