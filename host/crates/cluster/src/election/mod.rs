@@ -1,0 +1,220 @@
+//! Leader election on a Lease, among candidates that may also be client-go's.
+//!
+//! [`campaign`] decides; the [`Elector`] makes its calls and keeps the write gate in step with it.
+
+mod campaign;
+mod lease;
+mod options;
+#[cfg(test)]
+mod tests;
+
+use std::{sync::Arc, time::Duration};
+
+use davit_core::{
+    Key,
+    effects::ApiError,
+    event::{Event, ObjectReference, Recorder},
+    gate::{Gate, Term},
+    metrics::Metrics,
+};
+use http::Method;
+use jiff::Timestamp;
+pub use options::{ElectionError, ElectionOptions, default_identity};
+use prometheus::{IntCounter, IntGauge};
+use tokio::time::{Instant, sleep_until};
+
+use self::{
+    campaign::{Action, Campaign, Outcome},
+    lease::Lease,
+};
+use crate::{Client, deadline::within};
+
+const LONGEST_RELEASE: Duration = Duration::from_secs(5);
+const RELEASE_ATTEMPTS: u32 = 5;
+
+/// One candidate. It needs `get`, `create` and `update` on the Lease.
+pub struct Elector {
+    client: Client,
+    options: ElectionOptions,
+    gate: Gate,
+    recorder: Arc<dyn Recorder>,
+    /// The term that the gate was opened for, and the Lease that it rests on.
+    term: Option<(Term, ObjectReference)>,
+    last_failure: Option<ApiError>,
+    is_leader: IntGauge,
+    slow_renewals: IntCounter,
+}
+
+impl Elector {
+    /// A candidate that opens `gate` while it leads. Give it a `client` of its own, so that
+    /// renewals never queue behind other calls.
+    pub fn new(
+        client: Client,
+        options: ElectionOptions,
+        gate: Gate,
+        recorder: Arc<dyn Recorder>,
+        metrics: &Metrics,
+    ) -> Result<Self, ElectionError> {
+        options.validate()?;
+        let is_leader = metrics
+            .int_gauges("leader_election_master_status", "1 while this process leads, else 0.", &["name"])
+            .with_label_values(&[&options.name]);
+        let slow_renewals = metrics
+            .counters("leader_election_slowpath_total", "Renewals that had to read the Lease first.", &["name"])
+            .with_label_values(&[&options.name]);
+        gate.close();
+        Ok(Self { client, options, gate, recorder, term: None, last_failure: None, is_leader, slow_renewals })
+    }
+
+    /// Campaigns, leads, and after a loss campaigns again. When `until` completes it closes the
+    /// gate and releases the Lease if that is still ours, which takes 5 s at most.
+    ///
+    /// Dropping the future closes the gate too, but leaves the Lease to run out.
+    pub async fn run(mut self, until: impl Future<Output = ()> + Send) {
+        let mut campaign = Campaign::new(self.options.clone(), Instant::now());
+        tokio::select! {
+            biased;
+            () = until => {}
+            () = self.follow(&mut campaign) => {}
+        }
+        self.end_term();
+        if campaign.may_hold() {
+            let patience = self.options.renew_deadline.min(LONGEST_RELEASE);
+            if let Err(error) = within(patience, self.release()).await {
+                tracing::warn!(lease = %self.key(), %error, "cannot release the lease; a successor waits until it runs out");
+            }
+        }
+    }
+
+    async fn follow(&mut self, campaign: &mut Campaign) {
+        let (mut outcome, mut announced_rival) = (Outcome::Waited, String::new());
+        loop {
+            let action = campaign.step(outcome, Instant::now(), Timestamp::now());
+            self.set_gate(campaign);
+            match campaign.rival() {
+                Some(rival) if rival != announced_rival => {
+                    tracing::info!(lease = %self.key(), leader = rival, "standing by");
+                    announced_rival = rival.into();
+                }
+                None if self.term.is_some() => announced_rival.clear(),
+                _ => {}
+            }
+            outcome = match self.term.clone() {
+                Some((term, _)) => tokio::select! {
+                    outcome = self.perform(action) => outcome,
+                    () = term.ended() => Outcome::Failed,
+                },
+                None => self.perform(action).await,
+            };
+        }
+    }
+
+    async fn perform(&mut self, action: Action) -> Outcome {
+        let result = match action {
+            Action::Wait(until) => {
+                sleep_until(until).await;
+                return Outcome::Waited;
+            }
+            Action::Read => {
+                if self.term.is_some() {
+                    self.slow_renewals.inc();
+                }
+                within(self.call_timeout(), self.read()).await.map(Outcome::Read)
+            }
+            Action::Write(lease) => within(self.call_timeout(), self.write(&lease)).await.map(Outcome::Written),
+        };
+        match result {
+            Ok(outcome) => {
+                // A read that works says nothing about a write that is denied in every round.
+                self.last_failure.take_if(|_| matches!(outcome, Outcome::Written(_)));
+                outcome
+            }
+            Err(error) if error.code == 409 => Outcome::Conflict,
+            Err(error) => {
+                if self.last_failure.as_ref() != Some(&error) {
+                    tracing::warn!(lease = %self.key(), %error, "a call for the lease fails; trying again");
+                }
+                self.last_failure = Some(error);
+                Outcome::Failed
+            }
+        }
+    }
+
+    /// Short enough that one call that hangs leaves time for another within the term.
+    fn call_timeout(&self) -> Duration {
+        self.options.renew_deadline / 2
+    }
+
+    fn set_gate(&mut self, campaign: &Campaign) {
+        let Some((lease, term_end)) = campaign.leading() else { return self.end_term() };
+        if self.term.as_ref().is_some_and(|(term, _)| term.extend(*term_end)) {
+            return;
+        }
+        self.end_term();
+        self.is_leader.set(1);
+        self.announce("became leader", lease.reference());
+        self.term = Some((self.gate.open(*term_end), lease.reference()));
+    }
+
+    fn end_term(&mut self) {
+        if let Some((_, lease)) = self.term.take() {
+            self.gate.close();
+            self.is_leader.set(0);
+            self.announce("stopped leading", lease);
+        }
+    }
+
+    fn announce(&self, news: &str, lease: ObjectReference) {
+        let identity = &self.options.identity;
+        tracing::info!(lease = %self.key(), identity, "{news}");
+        self.recorder.record(Event::normal("LeaderElection", format!("{identity} {news}")).about(lease));
+    }
+
+    /// Reads first, since an abandoned renewal may have been applied, or a successor may lead.
+    async fn release(&self) -> Result<(), ApiError> {
+        let attempt = || async {
+            match self.read().await? {
+                Some(lease) if lease.spec.holder() == self.options.identity => {
+                    self.write(&lease.released(Timestamp::now())).await.map(drop)
+                }
+                _ => Ok(()),
+            }
+        };
+        for _ in 1..RELEASE_ATTEMPTS {
+            match within(self.call_timeout().min(LONGEST_RELEASE / 2), attempt()).await {
+                Err(error) if error.code == 409 || error.outcome_is_unknown() => {}
+                settled => return settled,
+            }
+        }
+        attempt().await
+    }
+
+    async fn read(&self) -> Result<Option<Lease>, ApiError> {
+        match self.client.get(&format!("{}/{}", self.collection(), self.options.name)).await {
+            Err(error) if error.is_not_found() => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    async fn write(&self, lease: &Lease) -> Result<Lease, ApiError> {
+        let (method, path) = match lease.is_stored() {
+            true => (Method::PUT, format!("{}/{}", self.collection(), self.options.name)),
+            false => (Method::POST, self.collection()),
+        };
+        self.client.json(method, &path, Some(lease)).await
+    }
+
+    fn collection(&self) -> String {
+        format!("/apis/{}/namespaces/{}/leases", lease::API_VERSION, self.options.namespace)
+    }
+
+    fn key(&self) -> Key {
+        Key::new(&self.options.namespace, &self.options.name)
+    }
+}
+
+impl Drop for Elector {
+    fn drop(&mut self) {
+        self.end_term();
+    }
+}
