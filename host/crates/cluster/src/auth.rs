@@ -218,3 +218,49 @@ impl<T: Clone> Expiring<T> {
         self.entries.lock().put(key, (value, after(self.lifetime)));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn reviews_are_reused_for_their_lifetimes_and_no_longer() {
+        // Nothing is sent: the address only has to parse.
+        let config = kube::Config::new("http://127.0.0.1:0".parse().unwrap());
+        let client = Client::new(config, Default::default(), &Default::default()).unwrap();
+        let Reviewer { users, rejected, allowed, denied, .. } = Reviewer::new(client, AuthOptions::default());
+        assert_lasts(users, Arc::default(), 60).await;
+        assert_lasts(rejected, (), 60).await;
+        assert_lasts(allowed, (), 300).await;
+        assert_lasts(denied, (), 30).await;
+    }
+
+    async fn assert_lasts<T: Clone>(cache: Expiring<T>, value: T, seconds: u64) {
+        cache.put([0; 32], value);
+        tokio::time::advance(Duration::from_millis(seconds * 1000 - 1)).await;
+        assert!(cache.get(&[0; 32]).is_some());
+        tokio::time::advance(Duration::from_millis(1)).await;
+        assert!(cache.get(&[0; 32]).is_none());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_outage_is_tried_five_times_and_a_refusal_once() {
+        for (code, times) in [(503, &[0, 500, 1250, 2375, 4063][..]), (403, &[0])] {
+            let (start, attempts) = (Instant::now(), Mutex::new(Vec::new()));
+            let attempt = || async {
+                attempts.lock().push(start.elapsed().as_millis());
+                Err::<(), _>(ApiError::from_response(code, "".into()))
+            };
+            assert_eq!(with_retries(attempt).await.unwrap_err().code, code);
+            assert_eq!(*attempts.lock(), times);
+        }
+    }
+
+    #[test]
+    fn only_a_bearer_token_is_a_token() {
+        assert_eq!(bearer_token(" bEaReR  abc "), Some("abc"));
+        for header in ["", "abc", "Bearer", "Bearer  ", "Basic abc", &format!("Bearer {}", "a".repeat(70_000))] {
+            assert_eq!(bearer_token(header), None);
+        }
+    }
+}

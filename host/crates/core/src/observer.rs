@@ -212,3 +212,102 @@ fn digest(mut file: File) -> io::Result<[u8; 32]> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, os::unix::fs::symlink};
+
+    use futures::FutureExt;
+    use tokio::time::timeout;
+
+    use super::*;
+
+    const INTERVAL: Duration = Duration::from_secs(5);
+
+    /// The next change within three polls.
+    async fn next(observer: &mut FileObserver) -> Option<ChangeKind> {
+        Some(timeout(3 * INTERVAL, observer.changed()).await.ok()?.unwrap().kind)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn polls_at_once_and_then_each_interval() {
+        let (folder, metrics) = (tempfile::tempdir().unwrap(), Metrics::default());
+        let (path, start) = (folder.path().join("a"), Instant::now());
+        let mut observer = FileObserver::new(INTERVAL).with_metrics(&metrics);
+        observer.observe(&path).unwrap();
+        observer.observe(&path).unwrap();
+        let steps = [(Some(""), "created"), (Some("x"), "modified"), (Some(""), "modified"), (None, "deleted")];
+        for (polls, (content, word)) in (0..).zip(steps) {
+            content.map_or_else(|| fs::remove_file(&path), |content| fs::write(&path, content)).unwrap();
+            assert_eq!(observer.changed().await.unwrap().to_string(), format!("file {} was {word}", path.display()));
+            assert_eq!(start.elapsed(), polls * INTERVAL);
+        }
+        assert_eq!(next(&mut observer).await, None);
+        let sample = format!("davit_observed_file_changes_total{{change=\"modified\",file={path:?}}} 2");
+        assert!(metrics.encode().unwrap().contains(&sample));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_the_content_behind_a_link_counts() {
+        let folder = tempfile::tempdir().unwrap();
+        let at = |name| folder.path().join(name);
+        let point_at = |target| symlink(target, at("new")).and_then(|()| fs::rename(at("new"), at("link"))).unwrap();
+        for (name, content) in [("a", "1"), ("b", "1"), ("c", "2")] {
+            fs::write(at(name), content).unwrap();
+        }
+        point_at("a");
+        let mut observer = FileObserver::new(INTERVAL);
+        observer.observe(at("link")).unwrap();
+        for (target, change) in [("b", None), ("c", Some(ChangeKind::Modified)), ("gone", Some(ChangeKind::Deleted))] {
+            point_at(target);
+            assert_eq!(next(&mut observer).await, change);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn given_content_is_the_baseline() {
+        let cases = [
+            ("1", Some("1"), None),
+            ("1", Some("2"), Some(ChangeKind::Modified)),
+            ("1", None, Some(ChangeKind::Deleted)),
+            ("", Some("1"), Some(ChangeKind::Modified)),
+            ("", Some(""), None),
+            ("", None, None),
+        ];
+        for (given, on_disk, change) in cases {
+            let folder = tempfile::tempdir().unwrap();
+            let path = folder.path().join("a");
+            on_disk.inspect(|content| fs::write(&path, content).unwrap());
+            let mut observer = FileObserver::new(INTERVAL);
+            observer.observe_from(&path, given).unwrap();
+            assert_eq!(next(&mut observer).await, change, "{given:?} against {on_disk:?}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn neither_a_cancellation_nor_another_files_error_loses_a_change() {
+        let folder = tempfile::tempdir().unwrap();
+        let [first, second] = ["a", "b"].map(|name| folder.path().join(name));
+        let mut observer = FileObserver::new(INTERVAL);
+        observer.observe(&first).and_then(|()| observer.observe(&second)).unwrap();
+        fs::create_dir(&first).and_then(|()| fs::write(&second, "")).unwrap();
+        let news = loop {
+            match observer.changed().now_or_never() {
+                Some(news) => break news,
+                None => tokio::task::yield_now().await,
+            }
+        };
+        assert!(matches!(news, Err(ObserverError::NotAFile(path)) if path == first));
+        assert_eq!(observer.changed().await.unwrap(), FileChange { path: second, kind: ChangeKind::Created });
+    }
+
+    #[test]
+    fn what_cannot_be_observed_is_an_error() {
+        let (folder, mut observer) = (tempfile::tempdir().unwrap(), FileObserver::new(INTERVAL));
+        let circle = folder.path().join("circle");
+        symlink(&circle, &circle).unwrap();
+        assert!(matches!(observer.observe(""), Err(ObserverError::EmptyPath)));
+        assert!(matches!(observer.observe(folder.path()), Err(ObserverError::NotAFile(_))));
+        assert!(matches!(observer.observe_from(circle, "x"), Err(ObserverError::Unreadable { .. })));
+    }
+}
