@@ -16,6 +16,16 @@ impl Key {
         Self { namespace: namespace.into(), name: name.into() }
     }
 
+    /// As [`Self::new`], for text that is not trusted: each part has at most 253 bytes.
+    pub fn checked(namespace: &str, name: &str) -> Result<Self, String> {
+        match [namespace, name].into_iter().find(|part| part.len() > 253 || part.contains(char::is_control)) {
+            Some(part) => {
+                Err(format!("{} in a key has more than 253 bytes, or a control character", crate::text::quoted(part)))
+            }
+            None => Ok(Self::new(namespace, name)),
+        }
+    }
+
     /// The one key of a controller that looks after everything at once.
     pub fn singleton() -> Self {
         Self::default()

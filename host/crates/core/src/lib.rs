@@ -6,14 +6,21 @@
 //! A [`Supervisor`](supervisor::Supervisor) runs all of that and stops it in order.
 
 pub mod cache;
+pub mod controller;
+pub mod declaration;
 pub mod effects;
 pub mod event;
 pub mod gate;
+pub mod guest_metrics;
+pub mod health;
 mod key;
 pub mod metrics;
 pub mod observer;
 pub mod queue;
+pub mod reports;
 mod resource;
+pub mod startup;
+pub mod supervisor;
 pub mod task;
 pub mod text;
 pub mod watchdog;

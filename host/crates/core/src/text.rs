@@ -29,3 +29,16 @@ pub(crate) fn panic_message(payload: &(dyn Any + Send)) -> String {
     let literal = payload.downcast_ref::<&str>().copied();
     literal.or(payload.downcast_ref::<String>().map(String::as_str)).unwrap_or("no message").to_owned()
 }
+
+/// Checks a name that will appear in metrics, logs and URLs.
+pub fn check_plain_name(name: &str) -> Result<(), String> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    if name.len() <= 253 && name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(allowed) {
+        Ok(())
+    } else {
+        Err(format!(
+            "the name {} must be 1 to 253 letters, digits, '-', '_' or '.', and start with a letter or digit",
+            quoted(name)
+        ))
+    }
+}

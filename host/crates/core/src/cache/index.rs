@@ -31,7 +31,7 @@ impl<F: Fn(&Object) -> Result<Vec<String>, BoxError> + Send + Sync> Indexer for 
 }
 
 /// Hears of each value whose set of objects changed, with the change behind it if there is just one.
-pub(crate) type Listener = dyn Fn(&str, Option<&Change>) + Send + Sync;
+pub(crate) type IndexListener = dyn Fn(&str, Option<&Change>) + Send + Sync;
 
 pub(crate) struct Index {
     shared: Arc<Shared>,
@@ -51,7 +51,7 @@ struct Shared {
 struct Table {
     objects: HashMap<String, BTreeMap<Key, Arc<Object>>>,
     values: HashMap<Key, Vec<String>>,
-    listeners: Vec<std::sync::Weak<Listener>>,
+    listeners: Vec<std::sync::Weak<IndexListener>>,
 }
 
 impl Index {
@@ -74,7 +74,7 @@ impl Index {
     }
 
     /// Tells `listener` of changes for as long as the caller keeps it alive.
-    pub(crate) fn listen(&self, listener: &Arc<Listener>) {
+    pub(crate) fn listen(&self, listener: &Arc<IndexListener>) {
         let listeners = &mut self.shared.table.lock().listeners;
         listeners.retain(|it| it.strong_count() > 0);
         listeners.push(Arc::downgrade(listener));

@@ -11,6 +11,7 @@ mod selector;
 mod store;
 mod view;
 
+pub(crate) use index::IndexListener;
 pub use index::Indexer;
 pub use informer::{Informer, Started, Target};
 pub use object::{Object, Owner};

@@ -1,0 +1,171 @@
+//! What one sync knows, and what it leaves behind for the controller.
+
+use std::{collections::HashSet, sync::Arc};
+
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    ControllerSpec, PendingWrite, Shared, Watch,
+    own_writes::Writes,
+    readers::{Read, Subject},
+};
+use crate::{
+    Key, ResourceType,
+    cache::{Cache, Object, Query},
+    effects::ApiError,
+    event::Recorder,
+    gate::Permit,
+    queue::{Cause, Queue},
+};
+
+tokio::task_local! {
+    static CURRENT: SyncContext;
+}
+
+/// One sync of one key. Clones share it.
+#[derive(Clone)]
+pub struct SyncContext(Arc<Inner>);
+
+struct Inner {
+    controller: Arc<Shared>,
+    spec: Arc<ControllerSpec>,
+    key: Key,
+    cause: Cause,
+    permit: Permit,
+    stop: CancellationToken,
+    /// Kinds whose caches do not show this key's earlier writes yet.
+    lagging: Vec<ResourceType>,
+    traces: Mutex<Traces>,
+}
+
+#[derive(Default)]
+pub(super) struct Traces {
+    pub(super) reads: HashSet<Read>,
+    pub(super) own_object_gone: bool,
+    pub(super) writes: Writes,
+}
+
+impl SyncContext {
+    pub(super) fn new(
+        controller: Arc<Shared>,
+        key: Key,
+        cause: Cause,
+        permit: impl FnOnce(&ControllerSpec) -> Permit,
+        stop: CancellationToken,
+    ) -> Self {
+        let spec = controller.spec.borrow().clone();
+        let lagging = controller.lagging.lock().kinds_behind(&key);
+        Self(Arc::new(Inner {
+            permit: permit(&spec),
+            controller,
+            spec,
+            key,
+            cause,
+            stop,
+            lagging,
+            traces: Mutex::default(),
+        }))
+    }
+
+    /// The sync that the calling task is running, if any.
+    pub fn current() -> Option<Self> {
+        CURRENT.try_with(Self::clone).ok()
+    }
+
+    pub(super) async fn scope<T>(&self, future: impl Future<Output = T>) -> T {
+        CURRENT.scope(self.clone(), future).await
+    }
+
+    /// The controller's name.
+    pub fn controller(&self) -> &str {
+        &self.0.controller.name
+    }
+
+    /// What is to be synced.
+    pub fn key(&self) -> &Key {
+        &self.0.key
+    }
+
+    /// The first of the causes for which the key was queued.
+    pub fn cause(&self) -> Cause {
+        self.0.cause
+    }
+
+    /// The controller's queue.
+    pub fn queue(&self) -> &Queue {
+        &self.0.controller.queue
+    }
+
+    /// The controller's recorder.
+    pub fn recorder(&self) -> &Arc<dyn Recorder> {
+        &self.0.spec.recorder
+    }
+
+    /// This sync's right to write, and its deadline.
+    pub fn permit(&self) -> &Permit {
+        &self.0.permit
+    }
+
+    /// Whether the process is stopping, so that a long sync should finish early.
+    pub fn should_stop(&self) -> bool {
+        self.0.stop.is_cancelled()
+    }
+
+    /// Reads one cached object, and subscribes this key to it if the watch triggers its readers.
+    pub fn get(&self, cache: &Cache, key: &Key) -> Option<Arc<Object>> {
+        let watch = self.watch(cache);
+        let is_own = key == self.key() && watch.is_some_and(Watch::queues_own_key);
+        if !is_own {
+            self.note_read(watch, || Subject::Object(key.clone()));
+        }
+        let object = cache.get(key);
+        if is_own {
+            // A key may have an object in more than one watch.
+            let mut own_watches = self.0.spec.watches.iter().filter(|watch| watch.queues_own_key());
+            let gone = object.is_none()
+                && !self.must_read_live(cache)
+                && own_watches.all(|watch| watch.cache.get(key).is_none());
+            self.traces().own_object_gone = gone;
+        }
+        object
+    }
+
+    /// Lists cached objects, and subscribes this key to that set if the watch triggers its readers.
+    pub async fn list(&self, cache: &Cache, query: &Query) -> Result<Vec<Arc<Object>>, ApiError> {
+        self.note_read(self.watch(cache), || Subject::of(query));
+        cache.list(query).await
+    }
+
+    /// Whether `cache` may still lack one of this key's earlier writes, although it was waited for.
+    pub fn must_read_live(&self, cache: &Cache) -> bool {
+        let lags = |resource: &ResourceType| self.0.lagging.iter().any(|it| it.same_objects(resource));
+        cache.informers().iter().any(|informer| lags(&informer.target().resource))
+    }
+
+    /// Announces a write, so that this key's next sync waits until the caches show it.
+    pub fn begin_write(&self, resource: &ResourceType, key: &Key) -> PendingWrite {
+        PendingWrite::begin(self.clone(), resource, key)
+    }
+
+    fn watch(&self, cache: &Cache) -> Option<&Watch> {
+        self.0.spec.watches.iter().find(|watch| watch.cache.name() == cache.name())
+    }
+
+    /// Subscribing comes before reading, so no change can fall between the two.
+    fn note_read(&self, watch: Option<&Watch>, subject: impl FnOnce() -> Subject) {
+        if let Some(watch) = watch.filter(|watch| watch.has_readers()) {
+            let read = Read { watch: watch.cache.shared_name().clone(), subject: subject() };
+            let read = self.0.controller.readers.lock().add(self.key(), read);
+            self.traces().reads.insert(read);
+        }
+    }
+
+    pub(super) fn spec(&self) -> &Arc<ControllerSpec> {
+        &self.0.spec
+    }
+
+    pub(super) fn traces(&self) -> parking_lot::MutexGuard<'_, Traces> {
+        self.0.traces.lock()
+    }
+}

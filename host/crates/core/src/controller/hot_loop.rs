@@ -1,0 +1,90 @@
+//! Notices a key that keeps itself busy: each sync succeeds, writes, and is queued by that write.
+
+use std::{collections::HashMap, time::Duration};
+
+use serde_json::Value;
+use tokio::time::Instant;
+
+use crate::{
+    Key,
+    cache::Object,
+    queue::{Exponential, RateLimiter},
+};
+
+/// Rounds that take longer than this to reach the threshold are slow enough to be left alone.
+const WINDOW: Duration = Duration::from_secs(10);
+const THROTTLE: Exponential = Exponential { base: Duration::from_secs(1), max: Duration::from_secs(300) };
+const MAX_REPORTED_FIELDS: usize = 10;
+
+pub(super) enum Verdict {
+    Go,
+    Throttle { delay: Duration, is_news: bool },
+}
+
+struct Streak {
+    rounds: u32,
+    since: Instant,
+}
+
+#[derive(Default)]
+pub(super) struct HotLoops(HashMap<Key, Streak>);
+
+impl HotLoops {
+    /// Counts a sync that only its own writes ask to repeat.
+    pub(super) fn echoed(&mut self, key: &Key, threshold: u32, now: Instant) -> Verdict {
+        let streak = self.0.entry(key.clone()).or_insert(Streak { rounds: 0, since: now });
+        if streak.rounds < threshold && now - streak.since > WINDOW {
+            *streak = Streak { rounds: 0, since: now };
+        }
+        streak.rounds = streak.rounds.saturating_add(1);
+        match streak.rounds.checked_sub(threshold) {
+            None => Verdict::Go,
+            Some(excess) => Verdict::Throttle { delay: THROTTLE.delay(key, excess), is_news: excess == 0 },
+        }
+    }
+
+    /// Something else queued the key. That ends a suspicion, but does not clear a known loop.
+    pub(super) fn interrupted(&mut self, key: &Key, threshold: u32) {
+        if self.0.get(key).is_some_and(|streak| streak.rounds < threshold) {
+            self.0.remove(key);
+        }
+    }
+
+    pub(super) fn settled(&mut self, key: &Key) {
+        self.0.remove(key);
+    }
+}
+
+/// The paths at which two states differ. Values are left out, since they may be secret.
+pub(super) fn changed_fields(before: &Object, after: &Object) -> Vec<String> {
+    let tree = |object: &Object| serde_json::from_slice(object.json()).unwrap_or(Value::Null);
+    let (before, mut after) = (tree(before), tree(after));
+    // A cache of metadata alone says nothing about the rest.
+    if before["kind"] == "PartialObjectMetadata" {
+        after = serde_json::json!({"metadata": after["metadata"]});
+    }
+    let mut paths = Vec::new();
+    compare("", &before, &after, &mut paths);
+    paths
+}
+
+fn compare(path: &str, before: &Value, after: &Value, paths: &mut Vec<String>) {
+    const BOOKKEEPING: [&str; 5] =
+        [".apiVersion", ".kind", ".metadata.resourceVersion", ".metadata.generation", ".metadata.managedFields"];
+    if before == after || paths.len() >= MAX_REPORTED_FIELDS || BOOKKEEPING.contains(&path) {
+        return;
+    }
+    match (before, after) {
+        (Value::Object(old), Value::Object(new)) => {
+            for name in old.keys().chain(new.keys().filter(|name| !old.contains_key(*name))) {
+                compare(&format!("{path}.{name}"), &before[name], &after[name], paths);
+            }
+        }
+        (Value::Array(old), Value::Array(new)) if old.len() == new.len() => {
+            for (position, (old, new)) in old.iter().zip(new).enumerate() {
+                compare(&format!("{path}[{position}]"), old, new, paths);
+            }
+        }
+        _ => paths.push(path.trim_start_matches('.').into()),
+    }
+}

@@ -1,0 +1,212 @@
+//! The controller loop.
+//!
+//! ```text
+//! informer → trigger → queue → worker → Syncer
+//!               ↑                         │
+//!            readers ←── what it read ────┤
+//!            the key's claim ←── what it wrote
+//! ```
+//!
+//! A [`Controller`] owns what belongs to its name: the queue, backoff counts, timers and read sets.
+//! Its [`ControllerSpec`] (the syncer, watches and options) can be replaced while it runs.
+
+mod context;
+mod filter;
+mod hot_loop;
+mod own_writes;
+mod readers;
+mod spec;
+mod syncer;
+pub mod testing;
+#[cfg(test)]
+mod tests;
+mod wiring;
+mod worker;
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
+
+pub use context::SyncContext;
+pub use filter::{Filter, FilterFuncs};
+pub use own_writes::{PendingWrite, WriteOutcome};
+use parking_lot::Mutex;
+pub use spec::{ControllerSpec, DEFAULT_HOT_LOOP_THRESHOLD, Trigger, Watch};
+pub use syncer::{Action, SyncError, Syncer};
+use tokio::sync::watch;
+use tokio_util::task::TaskTracker;
+
+use self::{hot_loop::HotLoops, own_writes::Lagging, readers::Readers, wiring::Wiring};
+use crate::{
+    metrics::{ControllerMetrics, Metrics},
+    queue::Queue,
+    startup::{PrepareError, wait_for_caches},
+    supervisor::RunContext,
+    task,
+};
+
+/// Why a controller cannot be made or run.
+#[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ControllerError {
+    /// Its spec makes no sense.
+    #[error("controller {name}: {problem}")]
+    Invalid {
+        /// The controller.
+        name: String,
+        /// What is wrong.
+        problem: &'static str,
+    },
+    /// It has been run before.
+    #[error("controller {0} has already been run")]
+    AlreadyRun(String),
+    /// Its caches did not sync in time.
+    #[error("controller {name}: {cause}")]
+    Caches {
+        /// The controller.
+        name: String,
+        /// Which caches.
+        cause: PrepareError,
+    },
+}
+
+/// A named queue and the workers that drain it. Clones share one controller.
+#[derive(Clone)]
+pub struct Controller(Arc<Shared>);
+
+struct Shared {
+    name: String,
+    spec: watch::Sender<Arc<ControllerSpec>>,
+    queue: Queue,
+    readers: Arc<Mutex<Readers>>,
+    lagging: Mutex<Lagging>,
+    hot_loops: Mutex<HotLoops>,
+    wiring: Mutex<Option<Arc<Wiring>>>,
+    metrics: ControllerMetrics,
+    has_run: AtomicBool,
+}
+
+impl Controller {
+    /// A controller whose metrics carry `controller="name"`.
+    pub fn new(name: &str, spec: ControllerSpec, metrics: &Metrics) -> Result<Self, ControllerError> {
+        spec.validate(name)?;
+        Ok(Self(Arc::new(Shared {
+            name: name.into(),
+            queue: Queue::new(name, spec.rate_limiter.clone(), metrics),
+            spec: watch::Sender::new(Arc::new(spec)),
+            readers: Arc::default(),
+            lagging: Mutex::default(),
+            hot_loops: Mutex::default(),
+            wiring: Mutex::default(),
+            metrics: ControllerMetrics::new(metrics, name),
+            has_run: AtomicBool::new(false),
+        })))
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Its queue.
+    pub fn queue(&self) -> &Queue {
+        &self.0.queue
+    }
+
+    /// Switches to `spec`, whose caches should have synced, and queues every known key at low
+    /// priority. A sync in flight ends on the old spec before its key starts on the new one.
+    pub fn replace(&self, spec: ControllerSpec) -> Result<(), ControllerError> {
+        spec.validate(self.name())?;
+        self.0.queue.set_limiter(spec.rate_limiter.clone());
+        let spec = Arc::new(spec);
+        let mut wiring = self.0.wiring.lock();
+        self.0.spec.send_replace(spec.clone());
+        if let Some(wiring) = &mut *wiring {
+            // The new watches are connected before the old ones go, so no change falls between.
+            *wiring = self.0.connect(spec, "swap");
+        }
+        Ok(())
+    }
+
+    pub(crate) fn spec(&self) -> Arc<ControllerSpec> {
+        self.0.spec.borrow().clone()
+    }
+
+    /// Starts its informers, waits for them, and syncs keys whenever the gate of `cx` is open. Once
+    /// `cx` stops it takes no more keys, and returns when the syncs in flight have ended.
+    pub async fn run(&self, cx: RunContext) -> Result<(), ControllerError> {
+        let Some(_connected) = self.connect_and_sync(&cx).await? else { return Ok(()) };
+        let mut specs = self.0.spec.subscribe();
+        let holds = TaskTracker::new();
+        let mut workers = Vec::new();
+        let mut term = cx.gate().term();
+        loop {
+            let wanted = specs.borrow_and_update().workers;
+            self.0.metrics.max_workers.set(wanted.try_into().unwrap_or(i64::MAX));
+            while workers.len() < wanted {
+                workers.push(task::spawn(worker::run(self.0.clone(), workers.len(), cx.clone(), holds.clone())));
+            }
+            let next_term = async {
+                if let Some(term) = &term {
+                    term.ended().await;
+                }
+                cx.gate().opened().await
+            };
+            tokio::select! {
+                biased;
+                () = cx.stopping() => break,
+                _ = specs.changed() => {}
+                next = next_term => {
+                    term = Some(next);
+                    self.0.wiring().inspect(|wiring| wiring.queue_all_known("elected"));
+                }
+            }
+        }
+        futures::future::join_all(workers).await;
+        holds.close();
+        holds.wait().await;
+        Ok(())
+    }
+
+    /// Returns `None` if a stop came before the caches had synced.
+    async fn connect_and_sync(&self, cx: &RunContext) -> Result<Option<Connected>, ControllerError> {
+        if self.0.has_run.swap(true, Ordering::SeqCst) {
+            return Err(ControllerError::AlreadyRun(self.name().into()));
+        }
+        let connected = Connected(self.0.clone());
+        let spec = {
+            let mut wiring = self.0.wiring.lock();
+            *wiring = Some(self.0.connect(self.spec(), "initial"));
+            self.spec()
+        };
+        match wait_for_caches(&spec.awaited_caches(), spec.cache_sync_timeout, cx).await {
+            Ok(()) => Ok(Some(connected)),
+            Err(PrepareError::Stopped) => Ok(None),
+            Err(cause) => Err(ControllerError::Caches { name: self.name().into(), cause }),
+        }
+    }
+}
+
+/// Keeps a controller's informers and triggers running.
+struct Connected(Arc<Shared>);
+
+impl Drop for Connected {
+    fn drop(&mut self) {
+        self.0.wiring.lock().take();
+        self.0.metrics.max_workers.set(0);
+    }
+}
+
+impl Shared {
+    fn connect(&self, spec: Arc<ControllerSpec>, cause: &'static str) -> Arc<Wiring> {
+        let _span = tracing::error_span!("watch", controller = self.name).entered();
+        let wiring = Wiring::connect(spec, self.queue.clone(), self.readers.clone());
+        wiring.queue_all_known(cause);
+        wiring
+    }
+
+    fn wiring(&self) -> Option<Arc<Wiring>> {
+        self.wiring.lock().clone()
+    }
+}

@@ -1,0 +1,197 @@
+//! Makes a key's next sync see that key's writes.
+//!
+//! Each write leaves an expectation on every informer that could show it. The key stays claimed,
+//! without a worker, until they are met. Those that are not met in time stay with the key, and its
+//! syncs read those kinds live.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::time::Instant;
+
+use super::SyncContext;
+use crate::{
+    Key, ResourceType,
+    cache::{Informer, Object, Store},
+    queue::Stamp,
+    task,
+};
+
+/// A sync that writes more than this reads live afterwards.
+const MAX_TRACKED_WRITES: usize = 4096;
+/// How long a key reads live after a write that no informer has confirmed.
+const DOUBT_LASTS: Duration = Duration::from_secs(120);
+
+/// What a write did.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum WriteOutcome {
+    /// The server holds this state now.
+    Stored(Object),
+    /// The object with this UID is gone.
+    Removed(String),
+    /// Nothing changed.
+    Refused,
+}
+
+/// A write that has been sent. Unless it is settled, its outcome counts as unknown.
+#[must_use]
+pub struct PendingWrite {
+    cx: SyncContext,
+    key: Key,
+    /// Each informer that could show the write, and the state that it held before.
+    informers: Vec<(Arc<Informer>, Option<Arc<Object>>)>,
+}
+
+impl PendingWrite {
+    pub(super) fn begin(cx: SyncContext, resource: &ResourceType, key: &Key) -> Self {
+        let mut informers: Vec<(Arc<Informer>, _)> = Vec::new();
+        for informer in cx.spec().watches.iter().flat_map(|watch| watch.cache.informers()) {
+            let target = informer.target();
+            let affected = target.resource.same_objects(resource) && target.covers_namespace(key.namespace());
+            if affected && !informers.iter().any(|(it, _)| Arc::ptr_eq(it, informer)) {
+                informers.push((informer.clone(), informer.store().get(key)));
+            }
+        }
+        if let Some((informer, _)) = informers.first() {
+            *cx.traces().writes.unsettled.entry(informer.target().resource.clone()).or_default() += 1;
+        }
+        Self { cx, key: key.clone(), informers }
+    }
+
+    /// Says what the write did.
+    pub fn settle(self, outcome: WriteOutcome) {
+        let Some((first, _)) = self.informers.first() else { return };
+        let writes = &mut self.cx.traces().writes;
+        if writes.expected.len() >= MAX_TRACKED_WRITES {
+            return;
+        }
+        writes.unsettled.retain(|resource, count| {
+            *count -= usize::from(*resource == first.target().resource);
+            *count > 0
+        });
+        let mut expect = |informer: &Arc<Informer>, key: &Key, state| {
+            writes.expected.push_back(Expectation { informer: informer.clone(), key: key.clone(), state });
+        };
+        match outcome {
+            WriteOutcome::Refused => {}
+            WriteOutcome::Removed(uid) => {
+                self.informers
+                    .iter()
+                    .for_each(|(informer, _)| expect(informer, &self.key, Expected::Gone(uid.clone())));
+                writes.stamps.push(Stamp::new(&uid, None));
+            }
+            WriteOutcome::Stored(object) => {
+                let (uid, version) = (object.uid(), object.resource_version());
+                let mut leaves_a_cache = false;
+                for (informer, _) in &self.informers {
+                    let selected = informer.target().selects(&object);
+                    leaves_a_cache |= !selected;
+                    expect(informer, object.key(), Expected::Version { version: version.into(), selected });
+                }
+                // A write that changed nothing returns somebody else's version.
+                let mut states_before = self.informers.iter().filter_map(|(_, before)| before.clone());
+                if !states_before.clone().any(|before| before.same_version(&object)) {
+                    writes.stamps.push(Stamp::new(uid, Some(version)));
+                    writes.stamps.extend(leaves_a_cache.then(|| Stamp::new(uid, None)));
+                    if let Some(before) = states_before.next() {
+                        writes.last_update = Some((before, object));
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The writes of one sync.
+#[derive(Default)]
+pub(super) struct Writes {
+    expected: VecDeque<Expectation>,
+    unsettled: HashMap<ResourceType, usize>,
+    /// How they look when they come back as changes.
+    pub(super) stamps: Vec<Stamp>,
+    /// The last cached object that was changed, before and after.
+    pub(super) last_update: Option<(Arc<Object>, Object)>,
+}
+
+impl Writes {
+    pub(super) fn is_empty(&self) -> bool {
+        self.expected.is_empty() && self.unsettled.is_empty()
+    }
+
+    /// Waits until every cache shows them. The order matters: a deletion may only count as seen
+    /// once the creation before it has been.
+    pub(super) async fn echoed(&mut self) {
+        while let Some(expectation) = self.expected.front() {
+            expectation.informer.store().wait_until(|store| expectation.is_met(store)).await;
+            self.expected.pop_front();
+        }
+    }
+}
+
+struct Expectation {
+    informer: Arc<Informer>,
+    key: Key,
+    state: Expected,
+}
+
+enum Expected {
+    /// `selected` says whether this informer keeps the object in that state.
+    Version {
+        version: String,
+        selected: bool,
+    },
+    Gone(String),
+}
+
+impl Expectation {
+    fn is_met(&self, store: &Store) -> bool {
+        let cached = store.get(&self.key);
+        match &self.state {
+            Expected::Gone(uid) => cached.is_none_or(|it| it.uid() != uid),
+            Expected::Version { version, selected } => {
+                let reached = version.parse().is_ok_and(|version| store.has_reached(version));
+                reached || cached.map_or(!selected, |it| it.resource_version() == version)
+            }
+        }
+    }
+}
+
+/// Writes that the caches had not shown when their key was released.
+#[derive(Default)]
+pub(super) struct Lagging(HashMap<Key, (Writes, Instant)>);
+
+impl Lagging {
+    pub(super) fn keep(&mut self, key: &Key, writes: Writes) {
+        if self.0.len().is_power_of_two() {
+            self.0.retain(|_, (_, until)| Instant::now() < *until);
+        }
+        let (kept, until) = self.0.entry(key.clone()).or_insert_with(|| (Writes::default(), Instant::now()));
+        *until = task::after(DOUBT_LASTS);
+        kept.unsettled.extend(writes.unsettled);
+        for expectation in writes.expected {
+            if kept.expected.len() < MAX_TRACKED_WRITES {
+                kept.expected.push_back(expectation);
+            } else {
+                kept.unsettled.insert(expectation.informer.target().resource.clone(), 1);
+            }
+        }
+    }
+
+    /// The kinds that `key` must read live.
+    pub(super) fn kinds_behind(&mut self, key: &Key) -> Vec<ResourceType> {
+        let Some((writes, until)) = self.0.get_mut(key) else { return Vec::new() };
+        while writes.expected.pop_front_if(|it| it.is_met(it.informer.store())).is_some() {}
+        if writes.is_empty() || Instant::now() >= *until {
+            self.0.remove(key);
+            return Vec::new();
+        }
+        let mut kinds: Vec<_> =
+            writes.expected.iter().map(|it| &it.informer.target().resource).chain(writes.unsettled.keys()).collect();
+        kinds.dedup();
+        kinds.into_iter().cloned().collect()
+    }
+}

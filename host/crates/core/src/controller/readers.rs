@@ -1,0 +1,126 @@
+//! Which keys depend on which cached objects.
+
+use std::{
+    collections::{HashMap, HashSet},
+    hash::Hash,
+    sync::Arc,
+};
+
+use crate::{
+    Key,
+    cache::{Change, LabelSelector, Query},
+};
+
+/// Past this many reads, a key depends on the whole of each further watch that it reads.
+pub(super) const MAX_READS: usize = 4096;
+
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub(super) struct Read {
+    pub(super) watch: Arc<str>,
+    pub(super) subject: Subject,
+}
+
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub(super) enum Subject {
+    Object(Key),
+    Set(Option<String>, LabelSelector),
+    /// An index and a value. A namespace or selector beside them is ignored, which errs towards syncing.
+    Indexed(String, String),
+}
+
+impl Subject {
+    pub(super) fn of(query: &Query) -> Self {
+        match query.index.clone() {
+            Some((index, value)) => Self::Indexed(index, value),
+            None => Self::Set(query.namespace.clone(), query.labels.clone()),
+        }
+    }
+}
+
+type KeysBy<T> = HashMap<T, HashSet<Key>>;
+
+#[derive(Default)]
+struct WatchReaders {
+    objects: KeysBy<Key>,
+    sets: HashMap<Option<String>, KeysBy<LabelSelector>>,
+    indexed: KeysBy<(String, String)>,
+}
+
+#[derive(Default)]
+pub(super) struct Readers {
+    reads: HashMap<Key, HashSet<Read>>,
+    watches: HashMap<Arc<str>, WatchReaders>,
+}
+
+impl Readers {
+    /// Subscribes `reader`, and returns the read that stands for this one.
+    pub(super) fn add(&mut self, reader: &Key, mut read: Read) -> Read {
+        let reads = self.reads.entry(reader.clone()).or_default();
+        if reads.len() >= MAX_READS && !reads.contains(&read) {
+            read.subject = Subject::of(&Query::default());
+        }
+        if reads.insert(read.clone()) {
+            let watch = self.watches.entry(read.watch.clone()).or_default();
+            let keys = match read.subject.clone() {
+                Subject::Object(key) => watch.objects.entry(key).or_default(),
+                Subject::Set(namespace, labels) => watch.sets.entry(namespace).or_default().entry(labels).or_default(),
+                Subject::Indexed(index, value) => watch.indexed.entry((index, value)).or_default(),
+            };
+            keys.insert(reader.clone());
+        }
+        read
+    }
+
+    /// Drops every read of `reader` but those in `keep`.
+    pub(super) fn retain(&mut self, reader: &Key, keep: &HashSet<Read>) {
+        let Some(reads) = self.reads.get_mut(reader) else { return };
+        for read in reads.extract_if(|read| !keep.contains(read)) {
+            let Some(watch) = self.watches.get_mut(&read.watch) else { continue };
+            match read.subject {
+                Subject::Object(key) => unsubscribe(&mut watch.objects, &key, reader),
+                Subject::Indexed(index, value) => unsubscribe(&mut watch.indexed, &(index, value), reader),
+                Subject::Set(namespace, labels) => {
+                    let sets = watch.sets.entry(namespace.clone()).or_default();
+                    unsubscribe(sets, &labels, reader);
+                    if sets.is_empty() {
+                        watch.sets.remove(&namespace);
+                    }
+                }
+            }
+        }
+        if reads.is_empty() {
+            self.reads.remove(reader);
+        }
+    }
+
+    pub(super) fn keys(&self) -> Vec<Key> {
+        self.reads.keys().cloned().collect()
+    }
+
+    /// The keys that read the changed object, or a set that holds its old or its new state.
+    pub(super) fn of_change(&self, watch: &str, change: &Change) -> Vec<Key> {
+        let Some(watch) = self.watches.get(watch) else { return Vec::new() };
+        let key = change.object().key();
+        let sets = [None, Some(key.namespace().to_owned())]
+            .into_iter()
+            .filter_map(|namespace| watch.sets.get(&namespace))
+            .flatten();
+        let touched =
+            sets.filter(|(labels, _)| change.states().any(|state| labels.matches(state))).map(|(_, keys)| keys);
+        touched.chain(watch.objects.get(key)).flatten().cloned().collect()
+    }
+
+    pub(super) fn of_index(&self, watch: &str, index: &str, value: &str) -> Vec<Key> {
+        let keys = self.watches.get(watch).and_then(|watch| watch.indexed.get(&(index.into(), value.into())));
+        keys.into_iter().flatten().cloned().collect()
+    }
+}
+
+fn unsubscribe<T: Eq + Hash>(map: &mut KeysBy<T>, subject: &T, reader: &Key) {
+    if let Some(keys) = map.get_mut(subject) {
+        keys.remove(reader);
+        if keys.is_empty() {
+            map.remove(subject);
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! Connects the watches of one spec to the controller's queue.
+//!
+//! The built-in triggers are cheap, so they run in the informer and see every state. Filters are
+//! other people's code: each gets a mailbox and a task.
+
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tracing::Instrument;
+
+use super::{ControllerSpec, Filter, Trigger, Watch, readers::Readers};
+use crate::{
+    Key,
+    cache::{
+        Change, Handler, IndexListener, Object, Started, Subscription,
+        mailbox::{Mail, Mailbox},
+    },
+    queue::{Cause, Priority, Queue, Stamp},
+    task, text,
+};
+
+pub(super) struct Wiring {
+    spec: Arc<ControllerSpec>,
+    queue: Queue,
+    readers: Arc<Mutex<Readers>>,
+    routers: Vec<Arc<Router>>,
+    mailboxes: Vec<Arc<Mailbox>>,
+    _index_listeners: Vec<Arc<IndexListener>>,
+    _subscriptions: Vec<Subscription>,
+    _informers: Vec<Started>,
+    tasks: Mutex<Vec<task::Task>>,
+}
+
+impl Wiring {
+    pub(super) fn connect(spec: Arc<ControllerSpec>, queue: Queue, readers: Arc<Mutex<Readers>>) -> Arc<Self> {
+        let (mut routers, mut filters, mut subscriptions, mut index_listeners) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for watch in spec.watches.iter().filter(|watch| !watch.triggers.is_empty()) {
+            let mut mailboxes = Vec::new();
+            for trigger in &watch.triggers {
+                if let Trigger::Filter(filter) = trigger {
+                    let mailbox = Arc::new(Mailbox::default());
+                    mailboxes.push(mailbox.clone());
+                    filters.push((watch.clone(), filter.clone(), mailbox));
+                }
+            }
+            let router =
+                Arc::new(Router { watch: watch.clone(), queue: queue.clone(), readers: readers.clone(), mailboxes });
+            subscriptions
+                .extend(watch.cache.informers().iter().map(|informer| informer.store().subscribe(router.clone())));
+            for index in watch.cache.indexes().iter().filter(|_| watch.has_readers()) {
+                let (router, name) = (router.clone(), index.name().to_owned());
+                let listener: Arc<IndexListener> =
+                    Arc::new(move |value, change| router.index_changed(&name, value, change));
+                index.listen(&listener);
+                index_listeners.push(listener);
+            }
+            routers.push(router);
+        }
+        let wiring = Arc::new(Self {
+            _informers: spec.start_informers(),
+            spec,
+            queue,
+            readers,
+            routers,
+            mailboxes: filters.iter().map(|(.., mailbox)| mailbox.clone()).collect(),
+            _index_listeners: index_listeners,
+            _subscriptions: subscriptions,
+            tasks: Mutex::default(),
+        });
+
+        let mut tasks = Vec::new();
+        for (watch, filter, mailbox) in filters {
+            let run =
+                FilterRun { watch, filter, mailbox, queue: wiring.queue.clone(), wiring: Arc::downgrade(&wiring) };
+            tasks.push(task::spawn(run.follow(wiring.spec.clone()).in_current_span()));
+        }
+        if let Some(period) = wiring.spec.resync {
+            let wiring = Arc::downgrade(&wiring);
+            tasks.push(task::spawn(async move {
+                loop {
+                    tokio::time::sleep_until(task::after(period)).await;
+                    let Some(wiring) = wiring.upgrade() else { return };
+                    wiring.replay("resync", true);
+                }
+            }));
+        }
+        *wiring.tasks.lock() = tasks;
+        wiring
+    }
+
+    /// The queued, delayed, failing, initial and reader keys, and the cache through the triggers.
+    pub(super) fn queue_all_known(&self, cause: Cause) {
+        self.queue.add_all_known(cause);
+        let readers = self.readers.lock().keys();
+        readers.into_iter().for_each(|key| self.queue.add_because(key, cause, Priority::Low, None));
+        self.replay(cause, false);
+    }
+
+    fn replay(&self, cause: Cause, as_updates: bool) {
+        for key in &self.spec.initial_keys {
+            self.queue.add_because(key.clone(), cause, Priority::Low, None);
+        }
+        for router in self.routers.iter().filter(|router| router.has_direct_triggers()) {
+            for object in cached_objects(&router.watch) {
+                router.queue_direct(&Change::Added(object), Some(cause), Priority::Low, None);
+            }
+        }
+        self.mailboxes.iter().for_each(|mailbox| mailbox.request_replay(as_updates));
+    }
+
+    /// Waits until the filters and indexes have dealt with every change so far.
+    pub(super) async fn caught_up(&self) {
+        for index in self.spec.watches.iter().flat_map(|watch| watch.cache.indexes()) {
+            index.caught_up().await;
+        }
+        for mailbox in &self.mailboxes {
+            mailbox.caught_up().await;
+        }
+    }
+}
+
+fn cached_objects(watch: &Watch) -> Vec<Arc<Object>> {
+    watch.cache.informers().iter().flat_map(|informer| informer.store().list(None)).collect()
+}
+
+fn priority(routine: bool) -> Priority {
+    if routine { Priority::Low } else { Priority::Normal }
+}
+
+struct Router {
+    watch: Watch,
+    queue: Queue,
+    readers: Arc<Mutex<Readers>>,
+    mailboxes: Vec<Arc<Mailbox>>,
+}
+
+impl Handler for Router {
+    fn changed(&self, change: &Change, routine: bool) {
+        let stamp = (!routine).then(|| Stamp::of(change));
+        if self.watch.has_readers() && !change.is_repeat() {
+            let readers = self.readers.lock().of_change(self.watch.cache.name(), change);
+            readers.into_iter().for_each(|key| self.queue.add_because(key, "read", priority(routine), stamp));
+        }
+        let same_generation = matches!(change, Change::Updated { old, new } if new.generation().is_some() && old.generation() == new.generation());
+        if !(self.watch.only_generation_changes && same_generation) {
+            self.queue_direct(change, routine.then_some("initial"), priority(routine), stamp);
+            self.mailboxes.iter().for_each(|mailbox| mailbox.changed(change, routine));
+        }
+    }
+}
+
+impl Router {
+    fn has_direct_triggers(&self) -> bool {
+        self.watch.triggers.iter().any(|it| !matches!(it, Trigger::Readers | Trigger::Filter(_)))
+    }
+
+    fn queue_direct(&self, change: &Change, cause: Option<Cause>, priority: Priority, stamp: Option<Stamp>) {
+        let add = |key, own_cause| self.queue.add_because(key, cause.unwrap_or(own_cause), priority, stamp);
+        let what_happened = match change {
+            Change::Added(_) => "added",
+            Change::Updated { .. } => "updated",
+            Change::Deleted(_) => "deleted",
+        };
+        for trigger in &self.watch.triggers {
+            match trigger {
+                Trigger::OwnKey => add(change.object().key().clone(), what_happened),
+                Trigger::Singleton => add(Key::singleton(), what_happened),
+                Trigger::Owner(kind) => {
+                    for state in change.states() {
+                        if let Some(owner) =
+                            state.owner().filter(|owner| owner.group == kind.group && owner.kind == kind.kind)
+                        {
+                            add(
+                                Key::new(if kind.namespaced { state.key().namespace() } else { "" }, &owner.name),
+                                "owned",
+                            );
+                        }
+                    }
+                }
+                Trigger::Readers | Trigger::Filter(_) => {}
+            }
+        }
+    }
+
+    fn index_changed(&self, index: &str, value: &str, change: Option<&Change>) {
+        let readers = self.readers.lock().of_index(self.watch.cache.name(), index, value);
+        readers
+            .into_iter()
+            .for_each(|key| self.queue.add_because(key, "read", Priority::Normal, change.map(Stamp::of)));
+    }
+}
+
+struct FilterRun {
+    watch: Watch,
+    filter: Arc<dyn Filter>,
+    mailbox: Arc<Mailbox>,
+    queue: Queue,
+    wiring: Weak<Wiring>,
+}
+
+impl FilterRun {
+    async fn follow(self, spec: Arc<ControllerSpec>) {
+        // A filter may read any of the controller's caches.
+        for cache in spec.awaited_caches() {
+            cache.synced().await;
+        }
+        loop {
+            let keys_were_lost = match self.mailbox.next().await {
+                Mail::Change { change, routine, merged } => {
+                    let stamp = (!merged && !routine).then(|| Stamp::of(&change));
+                    !self.offer(&change, priority(routine), stamp).await
+                }
+                // A failure here asks for no further replay, which would only meet it again.
+                Mail::Replay { as_updates } => {
+                    for new in cached_objects(&self.watch) {
+                        let change =
+                            if as_updates { Change::Updated { old: new.clone(), new } } else { Change::Added(new) };
+                        self.offer(&change, Priority::Low, None).await;
+                    }
+                    false
+                }
+                Mail::Overflow => {
+                    tracing::warn!(
+                        watch = self.watch.cache.name(),
+                        "the filter fell too far behind; queueing every known key"
+                    );
+                    true
+                }
+            };
+            if keys_were_lost && let Some(wiring) = self.wiring.upgrade() {
+                wiring.queue_all_known("filter");
+            }
+        }
+    }
+
+    /// Returns whether the filter gave an answer.
+    async fn offer(&self, change: &Change, priority: Priority, stamp: Option<Stamp>) -> bool {
+        tokio::task::consume_budget().await;
+        match task::catch_panic(self.filter.keys(change)).await.unwrap_or_else(|panic| Err(panic.into())) {
+            Ok(keys) => {
+                keys.into_iter().for_each(|key| self.queue.add_because(key, "filter", priority, stamp));
+                true
+            }
+            Err(error) => {
+                tracing::error!(watch = self.watch.cache.name(), object = %change.object().key(), error = text::chain(&*error), "the filter failed");
+                false
+            }
+        }
+    }
+}

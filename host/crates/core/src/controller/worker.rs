@@ -1,0 +1,227 @@
+//! One worker: claim a key, sync it, and decide what becomes of it.
+
+use std::{collections::HashSet, sync::Arc};
+
+use tokio::time::Instant;
+use tokio_util::task::TaskTracker;
+use tracing::{Instrument, instrument::WithSubscriber};
+
+use super::{
+    Action, ControllerSpec, Shared, SyncContext, SyncError,
+    hot_loop::{Verdict, changed_fields},
+    own_writes::Writes,
+};
+use crate::{
+    Key,
+    cache::Object,
+    event::Event,
+    gate::{Interruption, Permit, Term},
+    queue::{Again, Claim, Priority},
+    supervisor::RunContext,
+    task, text,
+};
+
+const MAX_ERROR_BYTES: usize = 16 << 10;
+
+pub(super) async fn run(controller: Arc<Shared>, number: usize, cx: RunContext, holds: TaskTracker) {
+    let mut specs = controller.spec.subscribe();
+    loop {
+        let wanted = number < specs.borrow_and_update().workers;
+        let next = async {
+            let term = cx.gate().opened().await;
+            tokio::select! {
+                biased;
+                claim = controller.queue.claim() => Some((claim, term)),
+                () = term.ended() => None,
+            }
+        };
+        let claimed = tokio::select! {
+            biased;
+            () = cx.stopping() => return,
+            _ = specs.changed() => None,
+            claimed = next, if wanted => claimed,
+        };
+        match claimed {
+            Some((claim, term)) if term.is_current() => {
+                let span = tracing::error_span!("sync", controller = controller.name, key = %claim.key);
+                work_on(&controller, claim, term, &cx, &holds).instrument(span).await;
+                // A sync that never waits would otherwise keep the thread for as long as keys last.
+                tokio::task::consume_budget().await;
+            }
+            _ => controller.queue.wake_another(),
+        }
+    }
+}
+
+async fn work_on(controller: &Arc<Shared>, claim: Claim, term: Term, run: &RunContext, holds: &TaskTracker) {
+    let permit = |spec: &ControllerSpec| Permit::new(term, task::after(spec.sync_timeout));
+    let cx = SyncContext::new(controller.clone(), claim.key.clone(), claim.cause, permit, run.stop_token().clone());
+    let started = Instant::now();
+    controller.metrics.active_workers.inc();
+    let result = tokio::select! {
+        biased;
+        result = attempt(&cx) => result,
+        () = run.interrupted() => {
+            run.report_interrupted(format!("the sync of {} by {}", claim.key, controller.name));
+            Err(SyncError::Interrupted(Interruption::Shutdown))
+        }
+    };
+    cx.permit().revoke(Interruption::Ended);
+    controller.metrics.active_workers.dec();
+    controller.metrics.duration.observe(started.elapsed().as_secs_f64());
+    claim.work_done();
+
+    let traces = std::mem::take(&mut *cx.traces());
+    let clean = matches!(result, Ok(Action::Done | Action::AgainAfter(_)));
+    if clean {
+        let keep = if traces.own_object_gone { HashSet::new() } else { traces.reads };
+        controller.readers.lock().retain(&claim.key, &keep);
+    }
+    follow_up(controller, &cx, result);
+
+    let spec = cx.spec().clone();
+    if traces.writes.is_empty() {
+        release(controller, &spec, claim, traces.writes, clean);
+    } else {
+        let hold = hold_until_echoed(controller.clone(), spec, claim, traces.writes, clean, run.clone());
+        holds.spawn(hold.in_current_span().with_current_subscriber());
+    }
+}
+
+/// Runs the syncer until it returns, panics or loses its permit.
+pub(super) async fn attempt(cx: &SyncContext) -> Result<Action, SyncError> {
+    let sync = task::catch_panic(cx.scope(async { cx.spec().syncer.sync(cx.clone()).await }));
+    let result = tokio::select! {
+        biased;
+        result = sync => result.unwrap_or_else(|panic| Err(SyncError::Panicked(format!("panicked: {panic}")))),
+        cause = cx.permit().ended() => Err(SyncError::Interrupted(cause)),
+    };
+    match (result, cx.permit().check()) {
+        // The failure is most likely a refused write, and the cause behind that is the better one.
+        (Err(SyncError::Failed(_) | SyncError::Terminal(_)), Err(cause)) => Err(SyncError::Interrupted(cause)),
+        (result, _) => result,
+    }
+}
+
+/// The retry policy.
+fn follow_up(controller: &Shared, cx: &SyncContext, result: Result<Action, SyncError>) {
+    let (queue, metrics, key) = (&controller.queue, &controller.metrics, cx.key());
+    let error = match result {
+        Ok(Action::Done) => {
+            metrics.successes.inc();
+            queue.forget(key);
+            return tracing::debug!(cause = cx.cause(), "synced");
+        }
+        Ok(Action::AgainAfter(delay)) => {
+            metrics.requeues_after.inc();
+            queue.forget(key);
+            queue.add_after(key.clone(), delay);
+            return tracing::debug!(cause = cx.cause(), again_after = ?delay, "synced");
+        }
+        Ok(Action::Requeue) => {
+            metrics.requeues.inc();
+            let retried = retry(controller, cx);
+            return tracing::debug!(retried, "the sync asked to be requeued");
+        }
+        // Neither is the key's fault, so it keeps its retries and waits for the next term.
+        Err(SyncError::Interrupted(cause @ (Interruption::NotLeader | Interruption::Shutdown))) => {
+            queue.add_because(key.clone(), cx.cause(), Priority::Normal, None);
+            return tracing::warn!(%cause, "the sync was interrupted");
+        }
+        Err(error) => error,
+    };
+
+    metrics.failures.inc();
+    metrics.errors.inc();
+    let message = error.to_string();
+    let message = text::truncate(&message, MAX_ERROR_BYTES);
+    match error {
+        SyncError::Terminal(_) => {
+            metrics.terminal_errors.inc();
+            queue.forget(key);
+            return tracing::error!(error = message, "the sync failed for good; it is not retried");
+        }
+        SyncError::Panicked(_) => {
+            metrics.panics.inc();
+            let summary = message.lines().next().unwrap_or_default();
+            cx.recorder().record(Event::warning("SyncPanicked", format!("{} on {key}: {summary}", controller.name)));
+        }
+        SyncError::Interrupted(Interruption::Deadline) => metrics.timeouts.inc(),
+        _ => {}
+    }
+    let attempt = queue.requeues(key).saturating_add(1);
+    if retry(controller, cx) {
+        tracing::error!(error = message, attempt, "the sync failed; it will be retried");
+    } else {
+        tracing::error!(error = message, attempt, "the sync failed; its retries are used up");
+    }
+}
+
+fn retry(controller: &Shared, cx: &SyncContext) -> bool {
+    let (queue, key) = (&controller.queue, cx.key());
+    let allowed = cx.spec().max_retries.is_none_or(|max| queue.requeues(key) < max);
+    if allowed {
+        queue.add_rate_limited(key.clone());
+    } else {
+        queue.forget(key);
+    }
+    allowed
+}
+
+async fn hold_until_echoed(
+    controller: Arc<Shared>,
+    spec: Arc<ControllerSpec>,
+    claim: Claim,
+    mut writes: Writes,
+    clean: bool,
+    run: RunContext,
+) {
+    let echoed = async {
+        writes.echoed().await;
+        // Only once the filters have seen the echoes can the queue tell them from other changes.
+        if let Some(wiring) = controller.wiring() {
+            wiring.caught_up().await;
+        }
+    };
+    tokio::select! {
+        () = echoed => {}
+        () = run.stopping() => {}
+        () = tokio::time::sleep_until(task::after(spec.own_writes_timeout)) => {
+            tracing::warn!(waited = ?spec.own_writes_timeout, "the cache does not show this key's writes; it reads live until it does");
+        }
+    }
+    release(&controller, &spec, claim, writes, clean);
+}
+
+fn release(controller: &Shared, spec: &ControllerSpec, claim: Claim, mut writes: Writes, clean: bool) {
+    let key = claim.key.clone();
+    let (stamps, last_update) = (std::mem::take(&mut writes.stamps), writes.last_update.take());
+    if !writes.is_empty() {
+        controller.lagging.lock().keep(&key, writes);
+    }
+    let mut hot_loops = controller.hot_loops.lock();
+    match claim.release(&stamps) {
+        Again::Queued => hot_loops.interrupted(&key, spec.hot_loop_threshold),
+        Again::Echo if clean => match hot_loops.echoed(&key, spec.hot_loop_threshold, Instant::now()) {
+            Verdict::Go => controller.queue.add_because(key, "own-write", Priority::Normal, None),
+            Verdict::Throttle { delay, is_news } => {
+                drop(hot_loops);
+                controller.queue.add_after_because(key.clone(), delay, "own-write");
+                if is_news {
+                    report_hot_loop(controller, spec, &key, last_update);
+                }
+            }
+        },
+        // After a failure the echo is dropped, or writing a status would cut the backoff short.
+        Again::Echo | Again::Nothing => hot_loops.settled(&key),
+    }
+}
+
+fn report_hot_loop(controller: &Shared, spec: &ControllerSpec, key: &Key, last_update: Option<(Arc<Object>, Object)>) {
+    let what = last_update.map_or("it keeps creating or deleting objects".into(), |(before, after)| {
+        format!("it keeps changing {} of {}", changed_fields(&before, &after).join(", "), after.key())
+    });
+    controller.metrics.hot_loops.inc();
+    tracing::warn!(cause = what, "the key is in a hot loop and is throttled");
+    spec.recorder.record(Event::warning("HotLoop", format!("{} is throttled on {key}: {what}", controller.name)));
+}

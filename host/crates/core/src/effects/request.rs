@@ -1,0 +1,273 @@
+//! A call to the API server that is known to be well formed.
+//!
+//! What a grant is checked against is exactly what is sent: no part of a [`Request`] can stand for
+//! more than one segment of its URL, and its body cannot name another object.
+
+use bytes::Bytes;
+use serde::Deserialize;
+
+use super::ApiError;
+use crate::{
+    ResourceType,
+    declaration::Verb,
+    resource::{check_dns_name, check_object_name},
+    text::quoted,
+};
+
+/// The API server's own limit on a request.
+pub const MAX_BODY_BYTES: usize = 3 << 20;
+const MAX_OPTION_BYTES: usize = 16 << 10;
+
+/// How the body of a patch is read.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum PatchType {
+    /// RFC 7386.
+    Merge,
+    /// RFC 6902.
+    Json,
+    /// Kubernetes's strategic merge.
+    Strategic,
+    /// Server-side apply.
+    Apply,
+}
+
+/// What a request does, with its JSON body.
+#[derive(Clone, Debug, Eq, PartialEq)]
+#[allow(missing_docs)]
+pub enum Operation {
+    Get,
+    List,
+    Create(Bytes),
+    Update(Bytes),
+    Patch(PatchType, Bytes),
+    Delete,
+    DeleteCollection,
+}
+
+impl Operation {
+    /// RBAC's name for it.
+    pub fn verb(&self) -> Verb {
+        match self {
+            Self::Get => Verb::Get,
+            Self::List => Verb::List,
+            Self::Create(_) => Verb::Create,
+            Self::Update(_) => Verb::Update,
+            Self::Patch(..) => Verb::Patch,
+            Self::Delete => Verb::Delete,
+            Self::DeleteCollection => Verb::DeleteCollection,
+        }
+    }
+
+    /// Whether it can change anything.
+    pub fn is_write(&self) -> bool {
+        !matches!(self, Self::Get | Self::List)
+    }
+
+    fn known_options(&self) -> &'static [&'static str] {
+        match self {
+            Self::Get => &["resourceVersion"],
+            Self::List => {
+                &["labelSelector", "fieldSelector", "limit", "continue", "resourceVersion", "resourceVersionMatch"]
+            }
+            Self::Patch(PatchType::Apply, _) => &["fieldManager", "fieldValidation", "dryRun", "force"],
+            Self::Create(_) | Self::Update(_) | Self::Patch(..) => &["fieldManager", "fieldValidation", "dryRun"],
+            Self::Delete => &["uid", "resourceVersion", "propagationPolicy", "gracePeriodSeconds", "dryRun"],
+            Self::DeleteCollection => {
+                &["labelSelector", "fieldSelector", "propagationPolicy", "gracePeriodSeconds", "dryRun"]
+            }
+        }
+    }
+}
+
+/// Names and values, each name known and given once.
+#[derive(Clone, Debug, Default, Eq, PartialEq)]
+pub struct Options(Vec<(String, String)>);
+
+impl Options {
+    /// Refuses a name that is not among `known` or is repeated, and an oversized value.
+    pub fn new(pairs: Vec<(String, String)>, known: &[&str]) -> Result<Self, ApiError> {
+        for (position, (name, value)) in pairs.iter().enumerate() {
+            if !known.contains(&name.as_str()) {
+                return Err(ApiError::invalid(format!(
+                    "unknown option {}; this call takes {}",
+                    quoted(name),
+                    known.join(", ")
+                )));
+            } else if pairs[..position].iter().any(|(earlier, _)| earlier == name) {
+                return Err(ApiError::invalid(format!("the option {name} is given twice")));
+            } else if value.len() > MAX_OPTION_BYTES {
+                return Err(ApiError::limit(format!("the option {name} has more than {MAX_OPTION_BYTES} bytes")));
+            }
+        }
+        Ok(Self(pairs))
+    }
+
+    /// The value of one option.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
+    }
+
+    /// All of them.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+}
+
+/// One call. A part that does not apply is empty.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub struct Request {
+    resource: ResourceType,
+    namespace: String,
+    name: String,
+    subresource: String,
+    operation: Operation,
+    options: Options,
+    name_in_body: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct BodyHead {
+    api_version: Option<String>,
+    kind: Option<String>,
+    metadata: Option<BodyMetadata>,
+}
+
+#[derive(Default, Deserialize)]
+struct BodyMetadata {
+    namespace: Option<String>,
+    name: Option<String>,
+}
+
+impl Request {
+    /// Checks the parts of a call against each other.
+    pub fn new(
+        resource: ResourceType,
+        namespace: String,
+        name: String,
+        subresource: String,
+        operation: Operation,
+        options: Vec<(String, String)>,
+    ) -> Result<Self, ApiError> {
+        let options = Options::new(options, operation.known_options())?;
+        let mut request =
+            Self { resource, namespace, name, subresource, operation, options, name_in_body: String::new() };
+        request.check_target().map_err(ApiError::invalid)?;
+        request.name_in_body = request.check_body()?;
+        Ok(request)
+    }
+
+    fn check_target(&self) -> Result<(), String> {
+        self.resource.validate()?;
+        match (self.resource.namespaced, self.namespace.as_str()) {
+            (true, "") if self.operation != Operation::List => {
+                return Err(format!("{} need a namespace", self.resource));
+            }
+            (_, "") => {}
+            (true, namespace) => check_dns_name("namespace", namespace)?,
+            (false, _) => return Err(format!("{} are cluster-scoped, so the namespace must be empty", self.resource)),
+        }
+        if !self.subresource.is_empty() {
+            check_dns_name("subresource", &self.subresource)?;
+            // Under a namespace, any other word is the path of a whole collection, such as its Secrets.
+            if self.resource.group.is_empty()
+                && self.resource.plural == "namespaces"
+                && !["status", "finalize"].contains(&&*self.subresource)
+            {
+                return Err("a namespace has only the subresources status and finalize".into());
+            }
+        }
+        let on_collection = match self.operation {
+            Operation::List | Operation::DeleteCollection => true,
+            Operation::Create(_) => self.subresource.is_empty(),
+            _ => false,
+        };
+        if !on_collection {
+            check_object_name(&self.name)?;
+        } else if !self.name.is_empty() || !self.subresource.is_empty() {
+            return Err("this call is on a collection, so the name and the subresource must be empty".into());
+        }
+        if matches!(self.operation, Operation::Patch(PatchType::Apply, _))
+            && self.options.get("fieldManager").is_none_or(str::is_empty)
+        {
+            return Err("an apply needs the option fieldManager".into());
+        }
+        match self.options.get("gracePeriodSeconds") {
+            Some(seconds) if seconds.parse::<u32>().is_err() => {
+                Err(format!("gracePeriodSeconds is {}, not a number", quoted(seconds)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn check_body(&self) -> Result<String, ApiError> {
+        let (Operation::Create(body) | Operation::Update(body) | Operation::Patch(_, body)) = &self.operation else {
+            return Ok(String::new());
+        };
+        if body.len() > MAX_BODY_BYTES {
+            return Err(ApiError::limit(format!("the body has {} bytes; the limit is {MAX_BODY_BYTES}", body.len())));
+        }
+        if matches!(self.operation, Operation::Patch(PatchType::Json, _)) {
+            return Ok(String::new());
+        }
+        let head: BodyHead = serde_json::from_slice(body)
+            .map_err(|error| ApiError::invalid(format!("the body is not a JSON object: {error}")))?;
+        let metadata = head.metadata.unwrap_or_default();
+        // Other subresources have kinds of their own, such as Scale.
+        let of_own_kind = self.subresource.is_empty() || self.subresource == "status";
+        let claims = [
+            ("apiVersion", &head.api_version, of_own_kind.then(|| self.resource.api_version())),
+            ("kind", &head.kind, of_own_kind.then(|| self.resource.kind.clone())),
+            ("namespace", &metadata.namespace, Some(self.namespace.clone())),
+            ("name", &metadata.name, Some(self.name.clone()).filter(|name| !name.is_empty())),
+        ];
+        for (field, in_body, in_call) in claims {
+            if let (Some(in_body), Some(in_call)) = (in_body, in_call)
+                && !in_body.is_empty()
+                && *in_body != in_call
+            {
+                return Err(ApiError::invalid(format!(
+                    "the body's {field} is {}, but the call's is {}",
+                    quoted(in_body),
+                    quoted(&in_call)
+                )));
+            }
+        }
+        Ok(metadata.name.unwrap_or_default())
+    }
+
+    /// The kind.
+    pub fn resource(&self) -> &ResourceType {
+        &self.resource
+    }
+
+    /// The namespace; empty for a cluster-scoped kind, and for a list of all namespaces.
+    pub fn namespace(&self) -> &str {
+        &self.namespace
+    }
+
+    /// The name in the URL.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The name of the object that is touched, if it is known: a create has it in its body.
+    pub fn object_name(&self) -> &str {
+        if self.name.is_empty() { &self.name_in_body } else { &self.name }
+    }
+
+    /// The subresource.
+    pub fn subresource(&self) -> &str {
+        &self.subresource
+    }
+
+    /// What is done.
+    pub fn operation(&self) -> &Operation {
+        &self.operation
+    }
+
+    /// Its options.
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+}

@@ -1,0 +1,147 @@
+//! Health checks that a guest reports, so that a probe never has to run one.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::{
+    declaration::{CheckDeclaration, Probe},
+    effects::ApiError,
+    gate::{Gate, Term},
+    health::{Checks, Health},
+    task,
+    text::{quoted, truncate},
+};
+
+/// The reported checks of one component. They outlive a swap.
+pub struct Reports {
+    component: String,
+    health: Health,
+    gate: Gate,
+    checks: Mutex<HashMap<String, (CheckDeclaration, Option<Report>)>>,
+}
+
+struct Report {
+    failure: Option<String>,
+    expires: Option<Instant>,
+    term: Term,
+}
+
+impl Reports {
+    /// No checks yet.
+    pub fn new(component: &str, health: Health, gate: Gate) -> Arc<Self> {
+        Arc::new(Self { component: component.into(), health, gate, checks: Mutex::default() })
+    }
+
+    /// Makes `declared` the component's checks. New code inherits a pass, so that a swap does not
+    /// flap a probe, but not a failure, which it may have come to mend.
+    pub fn declare(self: &Arc<Self>, declared: &[CheckDeclaration]) {
+        let mut checks = self.checks.lock();
+        checks.retain(|_, (check, report)| {
+            report.take_if(|report| report.failure.is_some());
+            let stays = declared.contains(check);
+            if !stays {
+                self.probe(check).remove(&self.full_name(check));
+            }
+            stays
+        });
+        for check in declared {
+            if !checks.contains_key(&check.name) {
+                checks.insert(check.name.clone(), (check.clone(), None));
+                let (reports, name) = (Arc::downgrade(self), check.name.clone());
+                let verdict = move || reports.upgrade().map_or(Ok(()), |reports| reports.verdict(&name));
+                if let Err(error) = self.probe(check).add(&self.full_name(check), Arc::new(verdict)) {
+                    tracing::error!(%error, "a declared check is not served");
+                }
+            }
+        }
+    }
+
+    /// Takes a guest's report. One that is made on a standby is dropped.
+    pub fn report(&self, name: &str, failure: Option<&str>, lifetime: Option<Duration>) -> Result<(), ApiError> {
+        let mut checks = self.checks.lock();
+        let (_, report) =
+            checks.get_mut(name).ok_or_else(|| ApiError::invalid(format!("no check {} is declared", quoted(name))))?;
+        let failure = failure.map(|text| truncate(text, 1024).to_owned());
+        if report.as_ref().and_then(|it| it.failure.as_ref()).is_some() != failure.is_some() {
+            tracing::info!(
+                check = name,
+                failure,
+                "a health check now {}",
+                if failure.is_some() { "fails" } else { "passes" }
+            );
+        }
+        *report = self.gate.term().map(|term| Report { failure, expires: lifetime.map(task::after), term });
+        Ok(())
+    }
+
+    fn verdict(&self, name: &str) -> Result<(), String> {
+        let checks = self.checks.lock();
+        let (Some((check, report)), Some(_)) = (checks.get(name), self.gate.term()) else { return Ok(()) };
+        match report.as_ref().filter(|report| report.term.is_current()) {
+            None if check.await_report => Err("not reported yet".into()),
+            Some(Report { failure: Some(failure), .. }) => Err(failure.clone()),
+            Some(Report { expires: Some(expires), .. }) if Instant::now() >= *expires => {
+                Err("the last report has expired".into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn full_name(&self, check: &CheckDeclaration) -> String {
+        format!("{}/{}", self.component, check.name)
+    }
+
+    fn probe(&self, check: &CheckDeclaration) -> &Checks {
+        match check.probe {
+            Probe::Liveness => &self.health.liveness,
+            Probe::Readiness => &self.health.readiness,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MINUTE: Duration = Duration::from_secs(60);
+
+    fn declared(gate: &Gate, await_report: bool) -> (Arc<Reports>, impl Fn() -> u16 + use<>) {
+        let health = Health::default();
+        let reports = Reports::new("guest", health.clone(), gate.clone());
+        reports.declare(&[CheckDeclaration { name: "fresh".into(), probe: Probe::Readiness, await_report }]);
+        (reports, move || health.readiness.answer_one("guest/fresh").status)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn silence_past_a_lifetime_fails_the_check() {
+        let (reports, status) = declared(&Gate::always_open(), false);
+        reports.report("fresh", None, Some(MINUTE)).unwrap();
+        tokio::time::advance(MINUTE - Duration::from_millis(1)).await;
+        assert_eq!(status(), 200);
+        tokio::time::advance(Duration::from_millis(1)).await;
+        assert_eq!(status(), 500);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_standby_passes_and_each_term_awaits_its_own_report() {
+        let gate = Gate::closed();
+        let (reports, status) = declared(&gate, true);
+        assert_eq!(status(), 200);
+        gate.open(task::after(MINUTE));
+        assert_eq!(status(), 500);
+        reports.report("fresh", None, None).unwrap();
+        assert_eq!(status(), 200);
+        gate.open(task::after(MINUTE));
+        assert_eq!(status(), 500);
+    }
+
+    #[tokio::test]
+    async fn a_check_that_is_no_longer_declared_is_gone() {
+        let (reports, status) = declared(&Gate::always_open(), false);
+        reports.declare(&[]);
+        assert_eq!(status(), 404);
+        assert_eq!(reports.report("fresh", None, None).unwrap_err().reason, ApiError::INVALID_ARGUMENT);
+    }
+}
