@@ -1,1 +1,4 @@
 //! End-to-end tests: the built binary, compiled guests and a real API server.
+
+mod informers;
+mod support;

@@ -3,6 +3,7 @@
 use std::{
     env,
     ffi::OsString,
+    net::IpAddr,
     path::{Path, PathBuf},
 };
 
@@ -113,7 +114,20 @@ async fn load_files(paths: &[PathBuf], context: Option<&str>) -> Result<kube::Co
         });
     }
     let options = KubeConfigOptions { context: wanted.map(Into::into), ..KubeConfigOptions::default() };
-    kube::Config::from_custom_kubeconfig(merged, &options).await.map_err(|error| broken(files, &error))
+    let context = merged.contexts.iter().find(|it| Some(&*it.name) == wanted).and_then(|it| it.context.as_ref());
+    let cluster = merged.clusters.iter().find(|it| context.is_some_and(|context| context.cluster == it.name));
+    let names_proxy = cluster.and_then(|it| it.cluster.as_ref()).is_some_and(|it| it.proxy_url.is_some());
+    let config = kube::Config::from_custom_kubeconfig(merged, &options).await;
+    let mut config = config.map_err(|error| broken(files, &error))?;
+    // As in kubectl, the environment's proxy is not for this machine's own servers.
+    if !names_proxy && config.cluster_url.host().is_some_and(is_loopback) {
+        config.proxy_url = None;
+    }
+    Ok(config)
+}
+
+fn is_loopback(host: &str) -> bool {
+    host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|it: IpAddr| it.is_loopback())
 }
 
 fn broken(files: String, error: &KubeconfigError) -> ConnectError {

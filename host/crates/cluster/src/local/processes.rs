@@ -1,0 +1,164 @@
+//! Child processes and a private folder that do not outlive their owner, however it ends.
+
+use std::{
+    fs::{self, File, Permissions},
+    io::{self, Read, Seek, SeekFrom, Write},
+    os::unix::{fs::PermissionsExt, process::CommandExt},
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+};
+
+use tempfile::TempDir;
+
+use super::LocalClusterError;
+
+/// Reads the living children's ids, a line for each change. Its input ends only if the owner dies.
+const JANITOR: &str = r#"
+trap '' HUP INT TERM
+children=
+while read -r line; do children=$line; done
+[ -z "$children" ] || kill -9 $children
+rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }
+"#;
+const LOG_TAIL_BYTES: u64 = 2048;
+
+/// Needs no async runtime, so it may outlive the one that made it.
+pub(super) struct Processes {
+    dir: TempDir,
+    janitor: Child,
+    children: Vec<(&'static str, Child)>,
+}
+
+impl Processes {
+    pub(super) fn new() -> io::Result<Self> {
+        let dir =
+            tempfile::Builder::new().prefix("davit-cluster-").permissions(Permissions::from_mode(0o700)).tempdir()?;
+        let janitor = Command::new("/bin/sh")
+            .args(["-c", JANITOR, "davit-janitor"])
+            .arg(dir.path())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .process_group(0)
+            .spawn()?;
+        Ok(Self { dir, janitor, children: Vec::new() })
+    }
+
+    pub(super) fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.children.iter().any(|(known, _)| *known == name)
+    }
+
+    /// Starts a child in a process group of its own, where a terminal's Ctrl-C does not reach it.
+    pub(super) fn spawn(&mut self, name: &'static str, command: &mut Command) -> io::Result<()> {
+        let log = File::create(self.log_path(name))?;
+        let child = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(0).spawn()?;
+        self.children.push((name, child));
+        self.tell_janitor()
+    }
+
+    /// The first child that has exited, as an error.
+    pub(super) fn find_exited(&mut self) -> Option<LocalClusterError> {
+        let (program, status) = self.children.iter_mut().find_map(|(name, it)| Some((*name, it.try_wait().ok()??)))?;
+        // Its id may go to another process now.
+        let _ = self.tell_janitor();
+        Some(LocalClusterError::Exited { program, status, log: self.log_tail(program) })
+    }
+
+    fn tell_janitor(&mut self) -> io::Result<()> {
+        let living = self.children.iter_mut().filter_map(|(_, it)| matches!(it.try_wait(), Ok(None)).then(|| it.id()));
+        let line = living.map(|id| id.to_string()).collect::<Vec<_>>().join(" ") + "\n";
+        self.janitor.stdin.as_mut().map_or(Ok(()), |pipe| pipe.write_all(line.as_bytes()))
+    }
+
+    pub(super) fn log_tail(&self, name: &str) -> String {
+        let read = || {
+            let (mut file, mut tail) = (File::open(self.log_path(name))?, Vec::new());
+            file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(LOG_TAIL_BYTES)))?;
+            file.take(LOG_TAIL_BYTES).read_to_end(&mut tail)?;
+            io::Result::Ok(String::from_utf8_lossy(&tail).trim().to_owned())
+        };
+        read().unwrap_or_else(|error| format!("(unreadable: {error})"))
+    }
+
+    fn log_path(&self, name: &str) -> PathBuf {
+        self.dir().join(format!("{name}.log"))
+    }
+}
+
+impl Drop for Processes {
+    fn drop(&mut self) {
+        for (_, child) in &mut self.children {
+            let _ = child.kill();
+        }
+        // Before the children are reaped, or the janitor would hold ids that are free again.
+        let _ = self.janitor.kill();
+        let _ = self.janitor.wait();
+        for (_, child) in &mut self.children {
+            let _ = child.wait();
+        }
+        if let Err(error) = fs::remove_dir_all(self.dir.path()) {
+            tracing::warn!(path = %self.dir.path().display(), %error, "cannot remove the local cluster's folder");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        os::unix::process::ExitStatusExt,
+        time::{Duration, Instant},
+    };
+
+    use rustix::process::{Pid, getpgid, test_kill_process};
+
+    use super::*;
+
+    fn running(script: &str) -> Processes {
+        let mut processes = Processes::new().unwrap();
+        processes.spawn("child", Command::new("/bin/sh").args(["-c", script])).unwrap();
+        processes
+    }
+
+    fn exit_of(processes: &mut Processes) -> LocalClusterError {
+        let deadline = Instant::now() + Duration::from_secs(30);
+        loop {
+            if let Some(exit) = processes.find_exited() {
+                return exit;
+            }
+            assert!(Instant::now() < deadline, "the child still runs");
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+
+    #[test]
+    fn a_drop_leaves_no_process_and_no_folder() {
+        let processes = running("exec sleep 600");
+        let (dir, ids) =
+            (processes.dir().to_owned(), [&processes.janitor, &processes.children[0].1].map(Pid::from_child));
+        assert_eq!(dir.metadata().unwrap().permissions().mode() & 0o777, 0o700);
+        assert!(ids.iter().all(|&id| getpgid(Some(id)) == Ok(id)), "each leads its own group");
+        drop(processes);
+        assert!(!dir.exists());
+        assert!(ids.iter().all(|&id| test_kill_process(id).is_err()));
+    }
+
+    #[test]
+    fn the_janitor_cleans_up_when_its_owners_pipe_closes() {
+        let mut processes = running("exec sleep 600");
+        drop(processes.janitor.stdin.take());
+        let exit = exit_of(&mut processes);
+        assert!(matches!(exit, LocalClusterError::Exited { status, .. } if status.signal() == Some(9)), "{exit}");
+        processes.janitor.wait().unwrap();
+        assert!(!processes.dir().exists());
+    }
+
+    #[test]
+    fn an_exit_is_reported_with_the_end_of_the_log() {
+        let exit = exit_of(&mut running("echo first words; seq 5000; echo last words >&2; exit 3")).to_string();
+        assert!(exit.contains("exit status: 3") && exit.ends_with("last words") && !exit.contains("first"), "{exit}");
+    }
+}

@@ -1,0 +1,175 @@
+//! The one cluster that all tests share.
+
+use std::{
+    path::Path,
+    sync::{
+        OnceLock,
+        atomic::{AtomicU32, Ordering},
+    },
+};
+
+use davit_cluster::{Client, ClientOptions, LocalCluster, LocalClusterError};
+use davit_core::metrics::Metrics;
+use http::Method;
+use k8s_openapi::api::rbac::v1::PolicyRule;
+use kube::config::Kubeconfig;
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
+
+use super::{eventually, skip};
+
+/// A real API server. Tests keep apart by using namespaces and API groups of their own.
+#[derive(Clone, Copy)]
+pub struct Cluster(&'static LocalCluster);
+
+impl Cluster {
+    /// The cluster, started on first use. `None`, with a notice, if its programs are not installed.
+    pub fn shared() -> Option<Self> {
+        // Never dropped: its janitor cleans up when the test binary exits.
+        static CLUSTER: OnceLock<Result<LocalCluster, LocalClusterError>> = OnceLock::new();
+        let start = || tokio::runtime::Runtime::new().unwrap().block_on(LocalCluster::start());
+        unless_missing(CLUSTER.get_or_init(|| std::thread::spawn(start).join().unwrap()).as_ref()).map(Self)
+    }
+
+    /// Starts the garbage collector, which then runs for all tests. `None`, with a notice, if
+    /// kube-controller-manager is not installed.
+    pub fn with_garbage_collector(self) -> Option<Self> {
+        unless_missing(self.0.start_garbage_collector().as_ref()).map(|()| self)
+    }
+
+    /// The administrator's kubeconfig.
+    pub fn kubeconfig(&self) -> &'static Path {
+        self.0.kubeconfig()
+    }
+
+    /// A typed client for the administrator, on the calling test's runtime.
+    pub fn client(&self) -> kube::Client {
+        config_from(self.kubeconfig()).try_into().unwrap()
+    }
+
+    /// An untyped client for the administrator, on the calling test's runtime.
+    pub fn admin(&self) -> Client {
+        Client::new(config_from(self.kubeconfig()), ClientOptions::default(), &Metrics::default()).unwrap()
+    }
+
+    /// Creates an object in the collection at `path`, and returns it.
+    pub async fn create(&self, path: &str, object: Value) -> Value {
+        self.admin().json(Method::POST, path, Some(&object)).await.unwrap_or_else(|error| panic!("{path}: {error}"))
+    }
+
+    /// Creates a namespace that no other test uses, and returns its name.
+    pub async fn namespace(&self) -> String {
+        let name = unique("test");
+        self.create("/api/v1/namespaces", json!({"metadata": {"name": name}})).await;
+        name
+    }
+
+    /// A new service account that may do what `rules` say, in all namespaces.
+    pub async fn user(&self, rules: &[PolicyRule]) -> User {
+        const ACCOUNTS: &str = "/api/v1/namespaces/default/serviceaccounts";
+        let name = unique("user");
+        self.create(ACCOUNTS, json!({"metadata": {"name": name}})).await;
+        let issued = self.create(&format!("{ACCOUNTS}/{name}/token"), json!({"spec": {}})).await;
+        let token = issued["status"]["token"].as_str().unwrap().to_owned();
+
+        let mut config: Value = serde_json::from_slice(&std::fs::read(self.kubeconfig()).unwrap()).unwrap();
+        config["users"][0]["user"]["token"] = token.as_str().into();
+        let user = User { cluster: *self, name, token, kubeconfig: temporary_json(&config) };
+        user.grant(None, rules).await;
+        user
+    }
+}
+
+/// A service account in the namespace `default`.
+pub struct User {
+    cluster: Cluster,
+    name: String,
+    token: String,
+    kubeconfig: NamedTempFile,
+}
+
+impl User {
+    pub fn kubeconfig(&self) -> &Path {
+        self.kubeconfig.path()
+    }
+
+    pub fn token(&self) -> &str {
+        &self.token
+    }
+
+    /// The name that the API server knows it by.
+    pub fn username(&self) -> String {
+        format!("system:serviceaccount:default:{}", self.name)
+    }
+
+    /// Allows more, in one namespace or in all, and waits until the API server has taken it in.
+    pub async fn grant(&self, namespace: Option<&str>, rules: &[PolicyRule]) {
+        const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";
+        let Some(first) = rules.first() else { return };
+        let name = unique("grant");
+        self.cluster.create(&format!("{RBAC}/clusterroles"), json!({"metadata": {"name": name}, "rules": rules})).await;
+        let bindings = namespace.map_or("clusterrolebindings".into(), |it| format!("namespaces/{it}/rolebindings"));
+        let binding = json!({
+            "metadata": {"name": name},
+            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": name},
+            "subjects": [{"kind": "ServiceAccount", "namespace": "default", "name": self.name}],
+        });
+        self.cluster.create(&format!("{RBAC}/{bindings}"), binding).await;
+
+        let one = |list: &Option<Vec<String>>| list.iter().flatten().next().cloned();
+        let (verb, user) = (&first.verbs[0], self.username());
+        let spec = match one(&first.non_resource_urls) {
+            Some(path) => json!({"user": user, "nonResourceAttributes": {"verb": verb, "path": path}}),
+            None => json!({"user": user, "resourceAttributes": {
+                "verb": verb,
+                "namespace": namespace,
+                "group": one(&first.api_groups),
+                "resource": one(&first.resources),
+                "name": one(&first.resource_names),
+            }}),
+        };
+        eventually("a grant to take effect", async || {
+            let review =
+                self.cluster.create("/apis/authorization.k8s.io/v1/subjectaccessreviews", json!({"spec": spec}));
+            review.await["status"]["allowed"] == true
+        })
+        .await;
+    }
+}
+
+/// An RBAC rule. Resources and verbs are set apart by spaces.
+pub fn rule(group: &str, resources: &str, verbs: &str) -> PolicyRule {
+    let words = |text: &str| text.split_whitespace().map(String::from).collect();
+    PolicyRule {
+        api_groups: Some(vec![group.into()]),
+        resources: Some(words(resources)),
+        verbs: words(verbs),
+        ..PolicyRule::default()
+    }
+}
+
+/// The configuration in a kubeconfig, without the environment's proxy.
+pub fn config_from(kubeconfig: &Path) -> kube::Config {
+    let mut config = kube::Config::try_from(Kubeconfig::read_from(kubeconfig).unwrap()).unwrap();
+    config.proxy_url = None;
+    config
+}
+
+pub(super) fn temporary_json(contents: &Value) -> NamedTempFile {
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, contents.to_string()).unwrap();
+    file
+}
+
+fn unique(prefix: &str) -> String {
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    format!("{prefix}-{:04}", NEXT.fetch_add(1, Ordering::Relaxed))
+}
+
+fn unless_missing<T>(outcome: Result<T, &LocalClusterError>) -> Option<T> {
+    let report = |error: &&LocalClusterError| match error {
+        LocalClusterError::Missing(_) => skip(&error.to_string()),
+        _ => panic!("{error}"),
+    };
+    outcome.inspect_err(report).ok()
+}

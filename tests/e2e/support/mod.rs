@@ -1,0 +1,116 @@
+//! What the end-to-end tests share: a real cluster, the built host, and a proxy that injects faults.
+//!
+//! ```ignore
+//! let Some(cluster) = Cluster::shared() else { return };
+//! let namespace = cluster.namespace().await;
+//! let user = cluster.user(&[rule("", "configmaps", "get list watch patch")]).await;
+//! let proxy = Proxy::start(user.kubeconfig()).await;
+//! let host = Host::spawn(args!["--kubeconfig", proxy.kubeconfig(), "--component", guest("misbehave")]);
+//! host.ready().await;
+//! ```
+#![allow(dead_code, unused_imports, unused_macros, reason = "a toolbox, from which each test takes a few things")]
+
+mod cluster;
+mod host;
+mod http;
+mod proxy;
+
+use std::{
+    fmt::Debug,
+    io::Write,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use sha2::{Digest, Sha256};
+use tokio::time::{Instant, sleep, timeout_at};
+
+pub use self::{
+    cluster::{Cluster, User, config_from, rule},
+    host::{Host, metric_in},
+    http::{Reply, http_get},
+    proxy::{Fault, Proxy, Rule, Seen},
+};
+
+/// How long any wait may take, on a slow and busy machine.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Command-line arguments from a mix of strings and paths.
+macro_rules! args {
+    ($($arg:expr),* $(,)?) => { [$(std::ffi::OsString::from(AsRef::<std::ffi::OsStr>::as_ref(&$arg))),*] };
+}
+pub(crate) use args;
+
+/// What [`eventually`] waits for: `true`, `Some` or `Ok`.
+pub trait Attempt {
+    type Output;
+    fn outcome(self) -> Result<Self::Output, String>;
+}
+
+impl Attempt for bool {
+    type Output = ();
+    fn outcome(self) -> Result<(), String> {
+        self.then_some(()).ok_or_else(|| "false".into())
+    }
+}
+
+impl<T> Attempt for Option<T> {
+    type Output = T;
+    fn outcome(self) -> Result<T, String> {
+        self.ok_or_else(|| "None".into())
+    }
+}
+
+impl<T, E: Debug> Attempt for Result<T, E> {
+    type Output = T;
+    fn outcome(self) -> Result<T, String> {
+        self.map_err(|error| format!("{error:?}"))
+    }
+}
+
+/// Repeats `attempt` until it succeeds, and panics if that takes longer than [`PATIENCE`].
+pub async fn eventually<A: Attempt>(what: &str, mut attempt: impl AsyncFnMut() -> A) -> A::Output {
+    let (started, mut last) = (Instant::now(), String::from("no attempt ended"));
+    while started.elapsed() < PATIENCE {
+        match timeout_at(started + PATIENCE, attempt()).await.map(A::outcome) {
+            Ok(Ok(output)) => return output,
+            Ok(Err(why)) => last = why,
+            Err(_) => break,
+        }
+        sleep((started.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_millis(100))).await;
+    }
+    panic!("gave up waiting for {what}; last: {last}");
+}
+
+/// Says that a test is skipped for want of an outside program. Under `CI` that is a failure.
+pub fn skip(why: &str) {
+    assert!(std::env::var_os("CI").is_none(), "{why}");
+    // Written directly, because the test harness hides what a passing test prints.
+    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or_default());
+}
+
+/// A file that cargo has built, by its path within the target folder.
+pub fn built(path: &str) -> PathBuf {
+    let file = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name(path);
+    assert!(file.exists(), "{} is not built; tests/run.sh builds it", file.display());
+    file
+}
+
+/// The compiled guest of a package.
+pub fn guest(name: &str) -> PathBuf {
+    built(&format!("wasm32-wasip2/release/{}.wasm", name.replace('-', "_")))
+}
+
+/// The same guest with another digest: it ends in a custom section named `tag`.
+pub fn another_build(name: &str, tag: &str) -> Vec<u8> {
+    assert!(tag.len() < 127, "each length must fit one LEB128 byte");
+    let mut wasm = std::fs::read(guest(name)).unwrap();
+    wasm.extend([0, tag.len() as u8 + 1, tag.len() as u8]);
+    wasm.extend(tag.as_bytes());
+    wasm
+}
+
+/// The revision that the host reports for these bytes.
+pub fn revision(wasm: &[u8]) -> String {
+    Sha256::digest(wasm).iter().fold("sha256:".into(), |text, byte| format!("{text}{byte:02x}"))
+}
