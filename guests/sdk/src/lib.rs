@@ -1,1 +1,110 @@
-//! x
+//! Write Kubernetes controllers that run in Davit.
+//!
+//! A guest is a `cdylib` built for `wasm32-wasip2`. Its `setup` returns a [`Component`]: the [`Controller`]s, what they
+//! [`Watch`], and what they may do. The host owns watches, caches, queues and retries, and calls a sync with a
+//! [`Context`] for each [`Key`] that needs work.
+//!
+//! ```
+//! use davit_guest::prelude::*;
+//! use k8s_openapi::api::core::v1::ConfigMap;
+//!
+//! davit_guest::export!(setup);
+//!
+//! fn setup(_: &Setup) -> Result<Component> {
+//!     Ok(Controller::new("greeter", sync).manages::<ConfigMap>().into())
+//! }
+//!
+//! fn sync(cx: &Context, key: &Key) -> Result<Action> {
+//!     if let Some(config_map) = cx.get::<ConfigMap>(key)? {
+//!         info!(labels = config_map.labels().len(); "hello");
+//!     }
+//!     Ok(Action::Done)
+//! }
+//! # fn main() {}
+//! ```
+//!
+//! The host makes and drops instances at will, so a guest's memory may serve as a cache and never as state.
+//! On other targets than Wasm, the module `testing` stands in for the host.
+
+mod api;
+mod cache;
+mod conditions;
+mod context;
+mod declare;
+mod error;
+mod helpers;
+pub mod http;
+mod json;
+mod object;
+mod report;
+#[cfg(not(target_family = "wasm"))]
+pub mod testing;
+#[cfg(target_family = "wasm")]
+mod wasm;
+
+#[doc(hidden)]
+#[allow(missing_docs, unsafe_code, clippy::all)]
+pub mod bindings {
+    wit_bindgen::generate!({
+        world: "full-controller",
+        pub_export_macro: true,
+        export_macro_name: "export_bindings",
+        default_bindings_module: "davit_guest::bindings",
+    });
+}
+
+pub use k8s_openapi::jiff;
+/// A duration that configuration spells as Go does: `90s`, `1h30m`.
+pub use kube::core::Duration as GoDuration;
+pub use log;
+pub use serde_json;
+#[cfg(not(target_family = "wasm"))]
+use testing::host::Host;
+#[cfg(target_family = "wasm")]
+use wasm::host::Host;
+#[cfg(target_family = "wasm")]
+#[doc(hidden)]
+pub use wasm::{Entry, Exports};
+
+pub use self::{
+    api::{Api, Page, Patch, Propagation, Validation},
+    cache::{Cache, Listing},
+    conditions::Conditions,
+    context::{Context, Setup},
+    declare::{Change, Component, Controller, Permission, Verb, Watch, Watchdog},
+    error::{Action, Error, Result, ResultExt},
+    object::{Key, Kind, Metadata, Object, ObjectExt, Scope, Typed},
+    report::{Check, EventType, Health, Metric, Series},
+};
+
+/// What nearly every controller uses.
+pub mod prelude {
+    pub use kube::{Resource, ResourceExt, core::ObjectMeta};
+    pub use log::{debug, error, info, trace, warn};
+    pub use serde_json::json;
+
+    pub use crate::{
+        Action, Change, Check, Component, Conditions, Context, Controller, Error, EventType, Key, Kind, Metadata,
+        Metric, ObjectExt, Patch, Permission, Result, ResultExt, Setup, Typed, Verb, Watch, Watchdog,
+    };
+}
+
+/// Makes this crate a guest whose `setup` is the given `fn(&Setup) -> Result<Component>`.
+#[macro_export]
+macro_rules! export {
+    ($setup:expr) => {
+        // Also keeps `setup` in use on targets that export nothing.
+        const __DAVIT_SETUP: fn(&$crate::Setup) -> $crate::Result<$crate::Component> = $setup;
+        const _: fn(&$crate::Setup) -> $crate::Result<$crate::Component> = __DAVIT_SETUP;
+
+        #[cfg(target_family = "wasm")]
+        const _: () = {
+            struct Guest;
+            impl $crate::Entry for Guest {
+                const SETUP: fn(&$crate::Setup) -> $crate::Result<$crate::Component> = __DAVIT_SETUP;
+            }
+            type Exports = $crate::Exports<Guest>;
+    $crate::bindings::export_bindings!(Exports with_types_in $crate::bindings);
+        };
+    };
+}

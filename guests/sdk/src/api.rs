@@ -1,0 +1,306 @@
+//! Typed calls to the API server.
+
+use std::{fmt::Display, marker::PhantomData, time::Duration};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Value, value::RawValue};
+
+use crate::{
+    Context, Key, Kind, Object, ObjectExt, Result, Typed, bindings::davit::controller::client::PatchType,
+    context::Options, json,
+};
+
+/// A change to an object.
+#[derive(Clone, Copy, Debug)]
+pub enum Patch<B> {
+    /// RFC 7386.
+    Merge(B),
+    /// RFC 6902.
+    Json(B),
+    /// Kubernetes's strategic merge, for built-in kinds.
+    Strategic(B),
+    /// Server-side apply. It needs [`Api::field_manager`], and permission to create as well as to patch.
+    Apply(B),
+}
+
+/// What a delete does to dependents.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Propagation {
+    /// They are deleted afterwards.
+    Background,
+    /// They are deleted first.
+    Foreground,
+    /// They stay.
+    Orphan,
+}
+
+/// What the server does about unknown and repeated fields.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Validation {
+    /// Drops them.
+    Ignore,
+    /// Drops them with a warning.
+    Warn,
+    /// Refuses the write.
+    Strict,
+}
+
+/// One answer to a live list.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Page<T> {
+    /// An object that does not fit `T` is one `Err`.
+    pub items: Vec<Result<T>>,
+    /// The version of the list.
+    pub resource_version: String,
+    /// For [`Api::continue_from`]; none on the last page.
+    pub continue_token: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Operation<'a> {
+    Get,
+    List,
+    Create(&'a [u8]),
+    Update(&'a [u8]),
+    Patch(PatchType, &'a [u8]),
+    Delete,
+    DeleteCollection,
+}
+
+pub(crate) struct Request<'a> {
+    pub(crate) operation: Operation<'a>,
+    pub(crate) kind: &'a Kind,
+    pub(crate) key: &'a Key,
+    pub(crate) subresource: &'a str,
+    pub(crate) options: &'a Options,
+}
+
+impl Context<'_> {
+    /// Live calls about objects of type `T`, within the declared permissions.
+    pub fn api<T: Typed>(&self) -> Api<'_, T> {
+        self.api_of(Kind::of::<T>())
+    }
+
+    /// Live calls about a kind that `T` does not state, as with kube's `DynamicObject`.
+    pub fn api_of<T: Object>(&self, kind: Kind) -> Api<'_, T> {
+        let (namespace, subresource, options) = Default::default();
+        Api { cx: self, kind, namespace, subresource, options, object: PhantomData }
+    }
+}
+
+/// Live calls about one kind. Setters give the options; the host refuses one that does not suit the call.
+///
+/// ```
+/// # use davit_guest::{prelude::*, Propagation};
+/// # use k8s_openapi::api::{apps::v1::Deployment, autoscaling::v1::Scale};
+/// # fn sync(cx: &Context, key: &Key) -> Result<()> {
+/// let scale = cx.api::<Deployment>().subresource::<Scale>("scale").get(key)?;
+/// cx.api::<Deployment>().propagation(Propagation::Foreground).dry_run().delete(key)?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Api<'a, T> {
+    cx: &'a Context<'a>,
+    pub(crate) kind: Kind,
+    namespace: String,
+    pub(crate) subresource: String,
+    options: Options,
+    object: PhantomData<fn() -> T>,
+}
+
+impl<'a, T> Api<'a, T> {
+    fn option(mut self, name: &str, value: impl Display) -> Self {
+        self.options.set(name, value.to_string());
+        self
+    }
+
+    /// Aims at a subresource, whose bodies are of type `S`: `T` again for `status`, `Scale` for `scale`.
+    pub fn subresource<S>(self, name: &str) -> Api<'a, S> {
+        let Self { cx, kind, namespace, options, .. } = self;
+        Api { cx, kind, namespace, subresource: name.into(), options, object: PhantomData }
+    }
+
+    /// The namespace of a list or a collection's delete. Without it, a list covers all.
+    pub fn within(self, namespace: &str) -> Self {
+        Self { namespace: namespace.into(), ..self }
+    }
+
+    /// Narrows a list or a collection's delete by label.
+    pub fn labels(self, selector: impl Display) -> Self {
+        self.option("labelSelector", selector)
+    }
+
+    /// Narrows a list or a collection's delete by field.
+    pub fn fields(self, selector: impl Display) -> Self {
+        self.option("fieldSelector", selector)
+    }
+
+    /// The size of a list's pages.
+    pub fn limit(self, objects: u32) -> Self {
+        self.option("limit", objects)
+    }
+
+    /// Goes on with a list after an earlier [`Page`].
+    pub fn continue_from(mut self, token: &str) -> Self {
+        // The token holds the version, and the server refuses to be told twice.
+        self.options.0.retain(|(name, _)| !name.starts_with("resourceVersion"));
+        self.option("continue", token)
+    }
+
+    /// For a read, the oldest version that will do. For a delete, a precondition.
+    pub fn resource_version(self, version: &str) -> Self {
+        self.option("resourceVersion", version)
+    }
+
+    /// Lists at exactly this version.
+    pub fn exactly_at(self, version: &str) -> Self {
+        self.resource_version(version).option("resourceVersionMatch", "Exact")
+    }
+
+    /// Lists at this version or a later one, also in pages.
+    pub fn not_older_than(self, version: &str) -> Self {
+        self.resource_version(version).option("resourceVersionMatch", "NotOlderThan")
+    }
+
+    /// Deletes only the object with this UID.
+    pub fn uid(self, uid: &str) -> Self {
+        self.option("uid", uid)
+    }
+
+    /// What a delete does to dependents.
+    pub fn propagation(self, policy: Propagation) -> Self {
+        self.option("propagationPolicy", format_args!("{policy:?}"))
+    }
+
+    /// How long a deleted object has to end, in whole seconds.
+    pub fn grace_period(self, period: Duration) -> Self {
+        self.option("gracePeriodSeconds", period.as_secs())
+    }
+
+    /// The name under which the server records the written fields, verbatim.
+    pub fn field_manager(self, name: &str) -> Self {
+        self.option("fieldManager", name)
+    }
+
+    /// Lets an apply take fields from other managers.
+    pub fn force(self) -> Self {
+        self.option("force", true)
+    }
+
+    /// What the server does about unknown and repeated fields.
+    pub fn field_validation(self, validation: Validation) -> Self {
+        self.option("fieldValidation", format_args!("{validation:?}"))
+    }
+
+    /// Has the server check a write, and store nothing.
+    pub fn dry_run(self) -> Self {
+        self.option("dryRun", "All")
+    }
+
+    fn call(&self, operation: Operation, key: &Key) -> Result<Vec<u8>> {
+        let Self { kind, subresource, options, .. } = self;
+        self.cx.host.call(Request { operation, kind, key, subresource, options })
+    }
+
+    fn fetch<R: DeserializeOwned>(&self, operation: Operation, key: &Key) -> Result<R> {
+        json::decode_object(&self.kind.kind, &self.call(operation, key)?)
+    }
+
+    /// Posts to a [subresource](Self::subresource) of one object, such as `eviction` or `token`. The answer is an `R`.
+    pub fn post<R: DeserializeOwned>(&self, key: &Key, body: &T) -> Result<R>
+    where
+        T: Serialize,
+    {
+        self.fetch(Operation::Create(&json::encode(body)?), key)
+    }
+
+    /// Deletes an object. Finalizers may keep it for a while.
+    pub fn delete(&self, key: &Key) -> Result<()> {
+        self.call(Operation::Delete, key).map(drop)
+    }
+
+    /// Deletes all objects [within](Self::within) a namespace that match.
+    pub fn delete_collection(&self) -> Result<()> {
+        self.call(Operation::DeleteCollection, &Key::new(&self.namespace, "")).map(drop)
+    }
+}
+
+impl<'a, T: Object> Api<'a, T> {
+    /// Reads one object. [`optional`](crate::ResultExt::optional) turns its absence into `None`.
+    pub fn get(&self, key: &Key) -> Result<T> {
+        self.fetch(Operation::Get, key)
+    }
+
+    /// Makes one list request.
+    pub fn page(&self) -> Result<Page<T>> {
+        #[derive(Deserialize)]
+        struct List {
+            #[serde(default)]
+            metadata: kube::core::ListMeta,
+            items: Option<Vec<Box<RawValue>>>,
+        }
+        let list: List = json::decode(&self.call(Operation::List, &Key::new(&self.namespace, ""))?)?;
+        let items = list.items.into_iter().flatten();
+        Ok(Page {
+            items: items.map(|item| json::decode_object(&self.kind.kind, item.get().as_bytes())).collect(),
+            resource_version: list.metadata.resource_version.unwrap_or_default(),
+            continue_token: list.metadata.continue_.filter(|token| !token.is_empty()),
+        })
+    }
+
+    /// Lists to the end, by default in pages of 500. The list goes on after an object that does not fit `T`, and ends
+    /// with the error of a failed request.
+    pub fn list(self) -> impl Iterator<Item = Result<T>> + use<'a, T> {
+        let mut next = Some(if self.options.get("limit").is_some() { self } else { self.limit(500) });
+        let pages = std::iter::from_fn(move || {
+            let api = next.take()?;
+            Some(match api.page() {
+                Ok(page) => {
+                    next = page.continue_token.map(|token| api.continue_from(&token));
+                    page.items
+                }
+                Err(error) => vec![Err(error)],
+            })
+        });
+        pages.flatten()
+    }
+
+    /// Creates an object, and returns it as stored.
+    pub fn create(&self, object: &T) -> Result<T> {
+        self.fetch(Operation::Create(&json::encode(object)?), &Key::new(object.key().namespace, ""))
+    }
+
+    /// Replaces an object. Its UID and `resourceVersion`, if it has them, are preconditions.
+    ///
+    /// Fields that `T` does not know are lost; [`Self::modify`] keeps them.
+    pub fn update(&self, object: &T) -> Result<T> {
+        self.fetch(Operation::Update(&json::encode(object)?), &object.key())
+    }
+
+    /// Patches an object, and returns it as stored.
+    pub fn patch(&self, key: &Key, patch: Patch<impl Serialize>) -> Result<T> {
+        let (patch_type, body) = match patch {
+            Patch::Merge(body) => (PatchType::Merge, body),
+            Patch::Json(body) => (PatchType::Json, body),
+            Patch::Strategic(body) => (PatchType::Strategic, body),
+            Patch::Apply(body) => (PatchType::Apply, body),
+        };
+        self.fetch(Operation::Patch(patch_type, &json::encode(&body)?), key)
+    }
+
+    /// Applies `object` server-side as `manager`, by force as a controller should: the fields that it sets become
+    /// the manager's, and those that it has stopped setting are removed.
+    pub fn apply(&self, manager: &str, object: &T) -> Result<T> {
+        let mut body = json::tree(object)?;
+        if let Value::Object(fields) = &mut body
+            && self.subresource.is_empty()
+        {
+            // Untyped and metadata-only objects may lack these, or name `PartialObjectMetadata`.
+            fields.insert("apiVersion".into(), self.kind.api_version().into());
+            fields.insert("kind".into(), self.kind.kind.as_str().into());
+        }
+        self.clone().field_manager(manager).force().patch(&object.key(), Patch::Apply(body))
+    }
+}

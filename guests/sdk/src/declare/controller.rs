@@ -1,0 +1,224 @@
+//! One queue, what fills it, and the sync that drains it.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::watch::{Trigger, WatchSpec};
+use crate::{Action, Context, Error, Key, Object, Permission, Result, Typed, Verb, Watch, context::millis};
+
+type SyncFn = Box<dyn Fn(&Context, &Key) -> Result<Action>>;
+type CheckFn = Box<dyn Fn(&Context, &str, &str) -> Result<bool>>;
+
+/// One queue, what fills it, and the sync that drains it.
+///
+/// [`manages`](Self::manages), [`owns`](Self::owns) and [`reads`](Self::reads) add their trigger to an earlier watch of
+/// the same type, unless that was [renamed](Watch::named). So a [`watch`](Self::watch) before them can narrow them.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+#[must_use]
+pub struct Controller {
+    pub(crate) name: String,
+    workers: u32,
+    pub(crate) watches: Vec<WatchSpec>,
+    initial_keys: Vec<Key>,
+    max_retries: Option<u32>,
+    resync_ms: Option<u64>,
+    backoff: Option<Backoff>,
+    watchdog: Option<Watchdog>,
+    #[serde(skip)]
+    pub(super) permissions: Vec<Permission>,
+    #[serde(skip)]
+    pub(super) mistake: Option<&'static str>,
+    #[serde(skip)]
+    pub(crate) sync: SyncFn,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Backoff {
+    base_ms: u64,
+    max_ms: u64,
+}
+
+impl Controller {
+    /// A controller that calls `sync` for each queued key. Its queue outlives a swap under this name.
+    pub fn new(name: &str, sync: impl Fn(&Context, &Key) -> Result<Action> + 'static) -> Self {
+        Self {
+            name: name.into(),
+            workers: 1,
+            watches: vec![],
+            initial_keys: vec![],
+            max_retries: None,
+            resync_ms: None,
+            backoff: None,
+            watchdog: None,
+            permissions: vec![],
+            mistake: None,
+            sync: Box::new(sync),
+        }
+    }
+
+    /// A controller of the objects in `watch`, whose sync is handed the cached object. One that is gone is not synced.
+    pub fn for_each<T: Object>(
+        name: &str,
+        watch: Watch<T>,
+        sync: impl Fn(&Context, T) -> Result<Action> + 'static,
+    ) -> Self {
+        let source = watch.spec.name.clone();
+        Self::new(name, move |cx, key| cx.cache_named(&source).get(key)?.map_or(Ok(Action::Done), |it| sync(cx, it)))
+            .watch(watch.triggers_own_key())
+    }
+
+    /// Adds a watch.
+    pub fn watch<T>(mut self, watch: Watch<T>) -> Self {
+        if self.watches.iter().any(|it| it.name == watch.spec.name) {
+            self.mistake = Some("has two watches of one name; merge them, or tell them apart with `Watch::named`");
+        }
+        self.watches.push(watch.spec);
+        self
+    }
+
+    fn trigger(mut self, mut watch: WatchSpec, trigger: Trigger) -> Self {
+        match self.watches.iter_mut().find(|it| it.name == watch.name) {
+            Some(earlier) => earlier.trigger(trigger),
+            None => {
+                watch.trigger(trigger);
+                self.watches.push(watch);
+            }
+        }
+        self
+    }
+
+    /// The main kind: a change to a `T` queues its key.
+    pub fn manages<T: Typed>(self) -> Self {
+        self.trigger(Watch::<T>::all().spec, Trigger::OwnKey)
+    }
+
+    /// A change to a `T` queues its controlling owner of the main kind. Allows creating, changing and deleting a `T`.
+    pub fn owns<T: Typed>(self) -> Self {
+        let Some(main) = self.watches.iter().find(|it| it.triggers.contains(&Trigger::OwnKey)) else {
+            return Self { mistake: Some("calls `owns` before it has a main kind; call `manages` first"), ..self };
+        };
+        let owner = Trigger::Owner(main.resource.clone());
+        self.trigger(Watch::<T>::all().spec, owner).may::<T>([Verb::Create, Verb::Update, Verb::Patch, Verb::Delete])
+    }
+
+    /// A change to a `T` queues every key whose last sync read it, missed it or listed it.
+    pub fn reads<T: Typed>(self) -> Self {
+        self.trigger(Watch::<T>::all().spec, Trigger::Readers)
+    }
+
+    /// Allows these calls on a `T`.
+    pub fn may<T: Typed>(self, verbs: impl Into<Vec<Verb>>) -> Self {
+        self.permit(Permission::on::<T>(verbs))
+    }
+
+    /// Allows patching the status of a `T`.
+    pub fn writes_status<T: Typed>(self) -> Self {
+        self.permit(Permission::on::<T>([Verb::Patch]).subresource("status"))
+    }
+
+    /// Adds a permission in full detail.
+    pub fn permit(mut self, permission: Permission) -> Self {
+        self.permissions.push(permission);
+        self
+    }
+
+    /// How many keys are synced at once, from 1, the default, to 256.
+    pub fn workers(self, workers: u32) -> Self {
+        Self { workers, ..self }
+    }
+
+    /// Queues a key at the start, after a swap, on gaining leadership and at each resync.
+    pub fn initial_key(mut self, key: Key) -> Self {
+        self.initial_keys.push(key);
+        self
+    }
+
+    /// Drops a key after this many retries. By default they never end.
+    pub fn max_retries(self, retries: u32) -> Self {
+        Self { max_retries: Some(retries), ..self }
+    }
+
+    /// Replays the cache through the triggers this often, at most every second. By default never.
+    pub fn resync(self, period: Duration) -> Self {
+        Self { resync_ms: Some(millis(period)), ..self }
+    }
+
+    /// A failing key's delay doubles from `base` to `max`; by default from 5 ms to 1000 s.
+    pub fn backoff(self, base: Duration, max: Duration) -> Self {
+        Self { backoff: Some(Backoff { base_ms: millis(base), max_ms: millis(max) }), ..self }
+    }
+
+    /// What [`Context::guard`] checks.
+    pub fn watchdog(self, watchdog: Watchdog) -> Self {
+        Self { watchdog: Some(watchdog), ..self }
+    }
+
+    pub(crate) fn watch_named(&self, name: &str) -> Result<&WatchSpec> {
+        let unknown = || Error::invalid_argument(format!("this controller declares no watch named `{name}`"));
+        self.watches.iter().find(|it| it.name == name).ok_or_else(unknown)
+    }
+
+    pub(crate) fn watchdog_applies(&self, cx: &Context, namespace: &str, owner: &str) -> Result<bool> {
+        let applies = self.watchdog.as_ref().and_then(|it| it.applies.as_ref());
+        applies.map_or(Ok(true), |applies| applies(cx, namespace, owner))
+    }
+
+    pub(crate) fn watchdog_check(&self, cx: &Context, namespace: &str, owner: &str) -> Result<bool> {
+        match self.watchdog.as_ref().and_then(|it| it.check.as_ref()) {
+            Some(check) => check(cx, namespace, owner),
+            None => Err(Error::new("this controller declares no watchdog with a check of its own")),
+        }
+    }
+}
+
+/// A check that the host repeats for each namespace in which a sync asks for a [guard](Context::guard).
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+#[must_use]
+pub struct Watchdog {
+    checker: &'static str,
+    interval_ms: Option<u64>,
+    timeout_ms: Option<u64>,
+    idle_timeout_ms: Option<u64>,
+    #[serde(skip)]
+    check: Option<CheckFn>,
+    #[serde(skip)]
+    applies: Option<CheckFn>,
+}
+
+impl Watchdog {
+    /// `check` is given a namespace and an owner, and says whether work may go on. An error stops it too.
+    /// It may read the cache and the cluster, and send HTTP GET and HEAD.
+    pub fn new(check: impl Fn(&Context, &str, &str) -> Result<bool> + 'static) -> Self {
+        Self { checker: "guest", check: Some(Box::new(check)), ..Self::dns_owner() }
+    }
+
+    /// The host's own check, which is Gardener's: the `OWNER-owner` DNSRecord, then a TXT lookup.
+    pub fn dns_owner() -> Self {
+        let (interval_ms, timeout_ms, idle_timeout_ms) = Default::default();
+        Self { checker: "dnsOwner", interval_ms, timeout_ms, idle_timeout_ms, check: None, applies: None }
+    }
+
+    /// With a check of the guest's own: where `applies` is false, work goes on unguarded.
+    pub fn applies(self, applies: impl Fn(&Context, &str, &str) -> Result<bool> + 'static) -> Self {
+        Self { applies: Some(Box::new(applies)), ..self }
+    }
+
+    /// The time between checks; 30 s by default, and at least 100 ms.
+    pub fn interval(self, interval: Duration) -> Self {
+        Self { interval_ms: Some(millis(interval)), ..self }
+    }
+
+    /// How long a check may take; 2 min by default.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout_ms: Some(millis(timeout)), ..self }
+    }
+
+    /// How long an unused watchdog is kept; 10 min by default.
+    pub fn idle_timeout(self, timeout: Duration) -> Self {
+        Self { idle_timeout_ms: Some(millis(timeout)), ..self }
+    }
+}

@@ -1,0 +1,68 @@
+//! What a guest may ask of the API server.
+
+use serde::Serialize;
+
+use crate::{Kind, Typed};
+
+/// What a call does, by RBAC's name for it.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verb {
+    /// A live read. Cached reads need a watch instead.
+    Get,
+    /// A live list.
+    List,
+    /// A create, or a post to a subresource. An apply needs it too.
+    Create,
+    /// A replacement.
+    Update,
+    /// Any patch, and so the helpers that modify an object.
+    Patch,
+    /// A delete of one object.
+    Delete,
+    /// A delete of all that match.
+    DeleteCollection,
+}
+
+/// One rule, as in RBAC.
+#[derive(Clone, Debug, Eq, PartialEq, Serialize)]
+#[must_use]
+pub struct Permission {
+    pub(crate) group: String,
+    pub(crate) resource: String,
+    pub(crate) subresource: String,
+    pub(crate) verbs: Vec<Verb>,
+    pub(crate) names: Vec<String>,
+    pub(crate) namespaces: Vec<String>,
+}
+
+impl Permission {
+    /// Allows these verbs on all objects of type `T`.
+    pub fn on<T: Typed>(verbs: impl Into<Vec<Verb>>) -> Self {
+        let kind = Kind::of::<T>();
+        Self::new(&kind.group, &kind.plural, verbs)
+    }
+
+    /// Allows these verbs on a resource, by its group and plural name. `*` stands for all.
+    pub fn new(group: &str, resource: &str, verbs: impl Into<Vec<Verb>>) -> Self {
+        let (subresource, names, namespaces) = Default::default();
+        Self { group: group.into(), resource: resource.into(), subresource, verbs: verbs.into(), names, namespaces }
+    }
+
+    /// Is about this subresource instead of the object.
+    pub fn subresource(self, name: &str) -> Self {
+        Self { subresource: name.into(), ..self }
+    }
+
+    /// Only objects of this name. Repeat it for several.
+    pub fn named(mut self, name: &str) -> Self {
+        self.names.push(name.into());
+        self
+    }
+
+    /// Only in this namespace. Repeat it for several.
+    pub fn within(mut self, namespace: &str) -> Self {
+        self.namespaces.push(namespace.into());
+        self
+    }
+}

@@ -1,0 +1,291 @@
+//! The imports, served from memory under the host's rules. `wasm::host` has the same methods.
+
+use std::{
+    cell::{Cell, RefCell},
+    time::Duration,
+};
+
+use k8s_openapi::{api::core::v1::ObjectReference, jiff::Timestamp};
+use serde_json::{Value, json};
+
+use super::{Event, Report, State, Write, not_granted, selector};
+use crate::{
+    Component, Context, Error, EventType, Key, Kind, Result, Verb,
+    api::{Operation, Request},
+    bindings::davit::controller::client::PatchType,
+    context::Options,
+    declare::WatchSpec,
+    http, json,
+    report::Measurement,
+};
+
+pub(crate) struct Host<'a> {
+    state: &'a RefCell<State>,
+    component: &'a Component,
+    controller: &'a str,
+    syncing: Cell<bool>,
+}
+
+impl<'a> Host<'a> {
+    pub(super) fn new(state: &'a RefCell<State>, component: &'a Component, controller: &'a str) -> Self {
+        Self { state, component, controller, syncing: false.into() }
+    }
+
+    pub(super) fn syncing(self) -> Self {
+        Self { syncing: true.into(), ..self }
+    }
+
+    fn require_sync(&self) -> Result<()> {
+        if self.syncing.get() { Ok(()) } else { Err(Error::refusal(0, "Interrupted", "only a sync may do this")) }
+    }
+
+    pub(crate) fn config(&self) -> Vec<u8> {
+        self.state.borrow().config.clone()
+    }
+
+    pub(crate) fn component(&self) -> String {
+        "test".into()
+    }
+
+    pub(crate) fn revision(&self) -> String {
+        format!("sha256:{:064}", 0)
+    }
+
+    pub(crate) fn host_namespace(&self) -> String {
+        "default".into()
+    }
+
+    pub(crate) fn secret(&self, name: &str) -> Result<Vec<u8>> {
+        let unknown = || not_granted(format!("there is no secret `{name}`; give it with `Harness::set_secret`"));
+        self.state.borrow().secrets.get(name).cloned().ok_or_else(unknown)
+    }
+
+    pub(crate) fn cause(&self) -> String {
+        if self.syncing.get() { "queued" } else { "" }.into()
+    }
+
+    pub(crate) fn now(&self) -> Timestamp {
+        self.state.borrow().now
+    }
+
+    pub(crate) fn time_left(&self) -> Duration {
+        Duration::from_secs(60)
+    }
+
+    pub(crate) fn should_stop(&self) -> bool {
+        false
+    }
+
+    fn watch(&self, name: &str) -> Result<&WatchSpec> {
+        let controller = self.component.controllers.iter().find(|it| it.name == self.controller);
+        controller.ok_or("only a controller has watches")?.watch_named(name)
+    }
+
+    fn watched(&self, watch: &WatchSpec) -> Result<Vec<Value>> {
+        let namespace = watch.namespace.as_deref().unwrap_or_default();
+        let store = &self.state.borrow().cached;
+        let mut objects = store.list(&watch.resource, namespace, &watch.label_selector, &watch.field_selector)?;
+        if watch.metadata_only {
+            objects.iter_mut().for_each(|it| *it = json!({"metadata": it["metadata"]}));
+        }
+        Ok(objects)
+    }
+
+    pub(crate) fn cache_get(&self, watch: &str, key: &Key) -> Result<Option<Vec<u8>>> {
+        self.watched(self.watch(watch)?)?.iter().find(|it| json::key_of(it) == *key).map(json::encode).transpose()
+    }
+
+    pub(crate) fn cache_list(
+        &self,
+        watch: &str,
+        options: &Options,
+    ) -> Result<impl Iterator<Item = Vec<Vec<u8>>> + use<>> {
+        let watch = self.watch(watch)?;
+        let index = options.get("index").zip(options.get("indexValue"));
+        if let Some((index, _)) = index.filter(|(index, _)| watch.indexes.iter().all(|(name, _)| name != index)) {
+            return Err(Error::invalid_argument(format!("the watch `{}` has no index named `{index}`", watch.name)));
+        }
+        let mut pages = vec![];
+        for object in self.watched(watch)? {
+            let bytes = json::encode(&object)?;
+            let filed = |(index, value)| watch.index(index, &bytes).is_ok_and(|all| all.iter().any(|it| it == value));
+            if options.get("namespace").is_none_or(|it| it.is_empty() || object["metadata"]["namespace"] == it)
+                && selector::matches_labels(options.get("labelSelector").unwrap_or_default(), &object)?
+                && index.is_none_or(filed)
+            {
+                pages.push(vec![bytes]);
+            }
+        }
+        Ok(pages.into_iter())
+    }
+
+    fn permit(&self, verb: Verb, request: &Request) -> Result<()> {
+        let Request { kind, key, subresource, .. } = request;
+        let covers = |pattern: &str, text: &str| pattern == "*" || pattern == text;
+        let lists = |all: &[String], one: &String| all.is_empty() || all.contains(one);
+        let granted = self.component.permissions.iter().any(|it| {
+            covers(&it.group, &kind.group)
+                && covers(&it.resource, &kind.plural)
+                && covers(&it.subresource, subresource)
+                && it.verbs.contains(&verb)
+                && lists(&it.names, &key.name)
+                && lists(&it.namespaces, &key.namespace)
+        });
+        let resource = format!("{kind}/{subresource}");
+        let message = format!("no declared permission allows {verb:?} on {} {key}", resource.trim_end_matches('/'));
+        if granted { Ok(()) } else { Err(not_granted(message)) }
+    }
+
+    pub(crate) fn call(&self, request: Request) -> Result<Vec<u8>> {
+        let (verb, body, suitable) = match request.operation {
+            Operation::Get => (Verb::Get, None, "resourceVersion"),
+            Operation::List => {
+                (Verb::List, None, "labelSelector fieldSelector limit continue resourceVersion resourceVersionMatch")
+            }
+            Operation::Create(body) => (Verb::Create, Some(body), "fieldManager fieldValidation dryRun"),
+            Operation::Update(body) => (Verb::Update, Some(body), "fieldManager fieldValidation dryRun"),
+            Operation::Patch(PatchType::Apply, body) => {
+                self.permit(Verb::Create, &request)?;
+                request
+                    .options
+                    .get("fieldManager")
+                    .ok_or_else(|| Error::invalid_argument("an apply needs a field manager".into()))?;
+                (Verb::Patch, Some(body), "fieldManager fieldValidation dryRun force")
+            }
+            Operation::Patch(_, body) => (Verb::Patch, Some(body), "fieldManager fieldValidation dryRun"),
+            Operation::Delete => {
+                (Verb::Delete, None, "uid resourceVersion propagationPolicy gracePeriodSeconds dryRun")
+            }
+            Operation::DeleteCollection => (
+                Verb::DeleteCollection,
+                None,
+                "labelSelector fieldSelector propagationPolicy gracePeriodSeconds dryRun",
+            ),
+        };
+        if let Some((name, _)) = request.options.0.iter().find(|(name, _)| suitable.split(' ').all(|it| it != name)) {
+            return Err(Error::invalid_argument(format!("the option `{name}` does not suit {verb:?}")));
+        }
+        self.permit(verb, &request)?;
+
+        let body: Value = body.map(json::decode).transpose()?.unwrap_or_default();
+        let state = &mut *self.state.borrow_mut();
+        if !matches!(verb, Verb::Get | Verb::List) {
+            self.require_sync()?;
+            let write = Write {
+                verb,
+                kind: request.kind.kind.clone(),
+                key: if verb == Verb::Create && request.key.name.is_empty() {
+                    json::key_of(&body)
+                } else {
+                    request.key.clone()
+                },
+                subresource: request.subresource.into(),
+                body: body.clone(),
+                options: request.options.0.iter().cloned().collect(),
+            };
+            state.writes.push(write.clone());
+            state.interceptor.as_mut().map_or(Ok(()), |intercept| intercept(&write))?;
+        }
+        json::encode(&match request.options.get("dryRun") {
+            Some(_) => state.live.clone().serve(&request, body, state.now)?,
+            None => state.live.serve(&request, body, state.now)?,
+        })
+    }
+
+    /// Every kind is served.
+    pub(crate) fn serves(&self, _: &Kind) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn note_queued(&self, key: &Key, delay: Option<Duration>) -> Result<()> {
+        self.require_sync()?;
+        self.state.borrow_mut().queued.push((key.clone(), delay));
+        Ok(())
+    }
+
+    pub(crate) fn enqueue(&self, key: &Key) -> Result<()> {
+        self.note_queued(key, None)
+    }
+
+    pub(crate) fn enqueue_after(&self, key: &Key, delay: Duration) -> Result<()> {
+        self.note_queued(key, Some(delay))
+    }
+
+    pub(crate) fn enqueue_rate_limited(&self, key: &Key) -> Result<()> {
+        self.note_queued(key, None)?;
+        *self.state.borrow_mut().requeues.entry((self.controller.into(), key.clone())).or_default() += 1;
+        Ok(())
+    }
+
+    pub(crate) fn requeues(&self, key: &Key) -> u32 {
+        self.state.borrow().requeues.get(&(self.controller.into(), key.clone())).copied().unwrap_or_default()
+    }
+
+    /// Makes the guest's own check, once.
+    pub(crate) fn guard(&self, cx: &Context, namespace: &str, owner: &str, _: &str) -> Result<()> {
+        self.require_sync()?;
+        self.syncing.set(false);
+        let verdict = match cx.controller.watchdog_applies(cx, namespace, owner) {
+            Ok(true) => cx.controller.watchdog_check(cx, namespace, owner),
+            other => other.map(|_| true),
+        };
+        self.syncing.set(true);
+        match verdict {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(Error::refusal(0, "WatchdogRefused", format!("the check of {namespace} is false"))),
+            Err(error) => Err(Error::refusal(0, "WatchdogRefused", error.to_string())),
+        }
+    }
+
+    pub(crate) fn release_guard(&self, _: &str, _: &str) {}
+
+    pub(crate) fn emit(
+        &self,
+        subject: Option<ObjectReference>,
+        type_: EventType,
+        reason: &str,
+        message: &str,
+    ) -> Result<()> {
+        self.require_sync()?;
+        self.state.borrow_mut().events.push(Event { subject, type_, reason: reason.into(), message: message.into() });
+        Ok(())
+    }
+
+    pub(crate) fn report(&self, check: &str, failure: Option<&str>, lifetime: Option<Duration>) -> Result<()> {
+        if self.component.checks.iter().all(|it| it.name != check) {
+            return Err(Error::invalid_argument(format!("the check `{check}` was not declared")));
+        }
+        self.state.borrow_mut().reports.insert(check.into(), Report { failure: failure.map(Into::into), lifetime });
+        Ok(())
+    }
+
+    pub(crate) fn measure(&self, metric: &str, labels: &[String], measurement: Measurement) -> Result<()> {
+        let refused = |problem| Error::invalid_argument(format!("the metric `{metric}` {problem}"));
+        let declared = self.component.metrics.iter().find(|it| it.name == metric && it.labels.len() == labels.len());
+        let declared = declared.ok_or_else(|| refused("was not declared, or has another number of labels"))?;
+        let (series, id) = (&mut self.state.borrow_mut().series, (metric.into(), labels.into()));
+        match (declared.kind, measurement) {
+            ("counter", Measurement::Add(amount @ 0.0..))
+            | ("gauge", Measurement::Add(amount))
+            | ("histogram", Measurement::Observe(amount)) => *series.entry(id).or_default() += amount,
+            ("gauge", Measurement::Set(value)) => _ = series.insert(id, value),
+            (_, Measurement::Remove) => _ = series.remove(&id),
+            _ => return Err(refused("is of a type that cannot change so")),
+        }
+        Ok(())
+    }
+
+    pub(crate) fn send(&self, request: &http::Request, url: &http::Url) -> Result<http::Response> {
+        let usual_port = if url.is_https() { 443 } else { 80 };
+        let host = url.0.host().unwrap_or_default().to_ascii_lowercase();
+        let address = format!("{host}:{}", url.0.port_u16().unwrap_or(usual_port));
+        let mut patterns = self.component.hosts.iter().flat_map(|it| [it.clone(), format!("{it}:{usual_port}")]);
+        if !patterns.any(|it| it.strip_prefix('*').map_or(it == address, |domain| address.ends_with(domain))) {
+            return Err(not_granted(format!("{address} is not a declared host")));
+        }
+        if !matches!(request.method.as_str(), "GET" | "HEAD") {
+            self.require_sync()?;
+        }
+        self.state.borrow_mut().server.as_mut().ok_or("nothing answers; see `Harness::serve_http`")?(request)
+    }
+}

@@ -1,0 +1,234 @@
+//! Runs a guest's real `setup` and syncs under plain `cargo test`, against objects held in memory.
+//!
+//! As in the host, a call outside the declared watches, permissions, hosts, checks or metrics fails, only a sync may
+//! write, and a sync's cache does not show its own writes. The store keeps UIDs, versions, generations, preconditions,
+//! finalizers and the status subresource.
+//!
+//! It is no API server. It does not validate, default or collect garbage, it treats strategic patches and applies as
+//! merge patches, and it only records writes to other subresources. No trigger fires: the test says which key to sync.
+
+pub(crate) mod host;
+mod selector;
+mod store;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
+
+use k8s_openapi::{api::core::v1::ObjectReference, jiff::Timestamp};
+use serde::Serialize;
+use serde_json::Value;
+
+use self::{host::Host, store::Store};
+use crate::{Action, Change, Check, Component, Error, EventType, Key, Kind, Metric, Result, Setup, Typed, Verb};
+use crate::{http, json};
+
+/// A write that the API server was asked for.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Write {
+    /// An apply is a patch.
+    pub verb: Verb,
+    /// Such as `ConfigMap`.
+    pub kind: String,
+    /// The object, also for a create.
+    pub key: Key,
+    /// Empty for the object itself.
+    pub subresource: String,
+    /// The object or the patch; null for a delete.
+    pub body: Value,
+    /// By the API's names, such as `fieldManager`.
+    pub options: BTreeMap<String, String>,
+}
+
+/// An event that a sync recorded.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Event {
+    /// None for the host's own workload.
+    pub subject: Option<ObjectReference>,
+    /// Normal or Warning.
+    pub type_: EventType,
+    /// The reason.
+    pub reason: String,
+    /// The message.
+    pub message: String,
+}
+
+/// A report on a health check.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Report {
+    /// None if it passes.
+    pub failure: Option<String>,
+    /// How long it holds.
+    pub lifetime: Option<Duration>,
+}
+
+/// All that one sync did.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Synced {
+    /// What it returned.
+    pub outcome: Result<Action>,
+    /// In order, those that the store refused included.
+    pub writes: Vec<Write>,
+    /// In order.
+    pub events: Vec<Event>,
+    /// The keys that it queued, each with the delay that it named.
+    pub queued: Vec<(Key, Option<Duration>)>,
+}
+
+type Interceptor = Box<dyn FnMut(&Write) -> Result<()>>;
+type Server = Box<dyn FnMut(&http::Request) -> Result<http::Response>>;
+
+#[derive(Default)]
+struct State {
+    config: Vec<u8>,
+    secrets: HashMap<String, Vec<u8>>,
+    now: Timestamp,
+    live: Store,
+    cached: Store,
+    cache_frozen: bool,
+    interceptor: Option<Interceptor>,
+    server: Option<Server>,
+    writes: Vec<Write>,
+    events: Vec<Event>,
+    queued: Vec<(Key, Option<Duration>)>,
+    requeues: HashMap<(String, Key), u32>,
+    reports: HashMap<String, Report>,
+    series: HashMap<(String, Vec<String>), f64>,
+}
+
+/// A component, and a cluster in memory. Its methods panic where the test itself is wrong.
+///
+/// The host's namespace is `default`, and the clock stands still until it is [advanced](Self::advance).
+pub struct Harness {
+    component: Component,
+    state: RefCell<State>,
+}
+
+impl Harness {
+    /// Runs `setup` with no configuration.
+    pub fn new(setup: impl FnOnce(&Setup) -> Result<Component>) -> Result<Self> {
+        Self::with_config(setup, serde_json::json!({}))
+    }
+
+    /// Runs `setup` with this as the operator's `config`.
+    pub fn with_config(setup: impl FnOnce(&Setup) -> Result<Component>, config: impl Serialize) -> Result<Self> {
+        let now = Timestamp::from_second(Timestamp::now().as_second())?;
+        let state = RefCell::new(State { config: json::encode(&config)?, now, ..State::default() });
+        let component = Component::build(setup, Host::new(&state, &Component::new(), ""))?;
+        Ok(Self { component, state })
+    }
+
+    /// What the host would be told.
+    pub fn declaration(&self) -> Value {
+        json::tree(&self.component).expect("a declaration is JSON")
+    }
+
+    /// Stores an object, status and all, in place of any of its name, whose UID it keeps. Plain JSON with `apiVersion`
+    /// and `kind` will do, also if it fits no Rust type.
+    #[track_caller]
+    pub fn put(&mut self, object: &impl Serialize) {
+        let object = json::tree(object).expect("the object must be JSON");
+        self.state.get_mut().live.put(object).expect("the object cannot be stored");
+    }
+
+    /// A stored object.
+    #[track_caller]
+    pub fn get<T: Typed>(&self, key: &Key) -> Option<T> {
+        let object = self.state.borrow().live.get(&Kind::of::<T>(), key)?.to_string();
+        Some(json::decode(object.as_bytes()).expect("the stored object must fit its type"))
+    }
+
+    /// Changes a stored object, as a user would.
+    #[track_caller]
+    pub fn edit<T: Typed>(&mut self, key: &Key, edit: impl FnOnce(&mut T)) {
+        let mut object = self.get::<T>(key).expect("there is no such object to edit");
+        edit(&mut object);
+        self.put(&object);
+    }
+
+    /// Deletes an object, as a user would: one with finalizers is only marked.
+    #[track_caller]
+    pub fn delete<T: Typed>(&mut self, key: &Key) {
+        let state = self.state.get_mut();
+        state.live.delete(&Kind::of::<T>(), key, state.now).expect("the object cannot be deleted");
+    }
+
+    /// While frozen, the cache lags: it shows the objects as they are now, whatever happens to them.
+    pub fn freeze_cache(&mut self, frozen: bool) {
+        let state = self.state.get_mut();
+        (state.cached, state.cache_frozen) = (state.live.clone(), frozen);
+    }
+
+    /// Shows every permitted write to `interceptor` first. Its error, often an [`Error::refusal`], is the answer.
+    pub fn intercept_writes(&mut self, interceptor: impl FnMut(&Write) -> Result<()> + 'static) {
+        self.state.get_mut().interceptor = Some(Box::new(interceptor));
+    }
+
+    /// Answers HTTP requests to the declared hosts. Nothing is ever sent.
+    pub fn serve_http(&mut self, server: impl FnMut(&http::Request) -> Result<http::Response> + 'static) {
+        self.state.get_mut().server = Some(Box::new(server));
+    }
+
+    /// Sets one of the operator's secrets.
+    pub fn set_secret(&mut self, name: &str, content: impl Into<Vec<u8>>) {
+        self.state.get_mut().secrets.insert(name.into(), content.into());
+    }
+
+    /// Moves [`Context::now`](crate::Context::now) on.
+    pub fn advance(&mut self, by: Duration) {
+        self.state.get_mut().now += by;
+    }
+
+    fn begin(&mut self) {
+        let state = self.state.get_mut();
+        if !state.cache_frozen {
+            state.cached = state.live.clone();
+        }
+    }
+
+    /// Runs one sync of the controller of this name.
+    #[track_caller]
+    pub fn sync(&mut self, controller: &str, key: &Key) -> Synced {
+        self.begin();
+        let host = Host::new(&self.state, &self.component, controller).syncing();
+        let cx = self.component.context(controller, host).expect("the test names an unknown controller");
+        let outcome = (cx.controller.sync)(&cx, key);
+
+        let state = self.state.get_mut();
+        let requeues = state.requeues.entry((controller.into(), key.clone())).or_default();
+        let retried = outcome.as_ref().map_or_else(|error| !error.is_terminal(), |it| *it == Action::Requeue);
+        *requeues = if retried { *requeues + 1 } else { 0 };
+        let State { writes, events, queued, .. } = state;
+        Synced { outcome, writes: writes.split_off(0), events: events.split_off(0), queued: queued.split_off(0) }
+    }
+
+    /// Shows a change to the filter of the watch of this name, and returns the keys that it would queue.
+    pub fn filter(&mut self, controller: &str, watch: &str, change: Change<impl Serialize>) -> Result<Vec<Key>> {
+        self.begin();
+        let cx = self.component.context(controller, Host::new(&self.state, &self.component, controller))?;
+        cx.controller.watch_named(watch)?.filter(&cx, change.try_map(|it| json::encode(&it))?)
+    }
+
+    /// The last report on a check.
+    pub fn health(&self, check: Check) -> Option<Report> {
+        self.state.borrow().reports.get(check.name).cloned()
+    }
+
+    /// The value of one series; for a histogram, the sum of its observations.
+    pub fn metric(&self, metric: Metric, labels: &[&str]) -> Option<f64> {
+        let labels = labels.iter().map(|it| (*it).into()).collect();
+        self.state.borrow().series.get(&(metric.name.into(), labels)).copied()
+    }
+}
+
+fn not_granted(message: String) -> Error {
+    Error::refusal(0, "NotGranted", message)
+}

@@ -1,0 +1,182 @@
+//! Objects in memory, with as much of the API server's bookkeeping as a sync can notice.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::selector;
+use crate::{
+    Error, Key, Kind, Result,
+    api::{Operation, Request},
+    bindings::davit::controller::client::PatchType,
+    json,
+};
+
+/// The API version, the kind and the key.
+type Id = (String, String, Key);
+
+#[derive(Clone, Default)]
+pub(super) struct Store {
+    objects: BTreeMap<Id, Value>,
+    version: u64,
+}
+
+fn id(kind: &Kind, key: &Key) -> Id {
+    (kind.api_version(), kind.kind.clone(), key.clone())
+}
+
+fn has_finalizers(object: &Value) -> bool {
+    object["metadata"]["finalizers"].as_array().is_some_and(|it| !it.is_empty())
+}
+
+/// Sets a field, or removes it for null.
+fn set(object: &mut Value, field: &str, value: &Value) {
+    json_patch::merge(object, &json!({field: null}));
+    json_patch::merge(object, &json!({field: value}));
+}
+
+fn check_preconditions(old: &Value, uid: Option<&str>, version: Option<&str>) -> Result<()> {
+    let holds = |field, wanted: Option<&str>| wanted.is_none_or(|it| old["metadata"][field] == it);
+    if holds("uid", uid) && holds("resourceVersion", version) {
+        return Ok(());
+    }
+    Err(Error::refusal(409, "Conflict", format!("{} has been modified", json::key_of(old))))
+}
+
+impl Store {
+    pub(super) fn get(&self, kind: &Kind, key: &Key) -> Option<&Value> {
+        self.objects.get(&id(kind, key))
+    }
+
+    fn require(&self, kind: &Kind, key: &Key) -> Result<Value> {
+        self.get(kind, key).cloned().ok_or_else(|| Error::refusal(404, "NotFound", format!("{kind} {key} not found")))
+    }
+
+    pub(super) fn list(&self, kind: &Kind, namespace: &str, labels: &str, fields: &str) -> Result<Vec<Value>> {
+        let mut found = vec![];
+        for ((api_version, name, key), object) in &self.objects {
+            if (api_version, name) == (&kind.api_version(), &kind.kind)
+                && (namespace.is_empty() || namespace == key.namespace)
+                && selector::matches_labels(labels, object)?
+                && selector::matches_fields(fields, object)?
+            {
+                found.push(object.clone());
+            }
+        }
+        Ok(found)
+    }
+
+    pub(super) fn put(&mut self, mut object: Value) -> Result<Value> {
+        let key = json::key_of(&object);
+        let (Some(api_version), Some(kind), false) =
+            (object["apiVersion"].as_str(), object["kind"].as_str(), key.name.is_empty())
+        else {
+            return Err(Error::refusal(422, "Invalid", "an object needs apiVersion, kind and a name"));
+        };
+        let id = (api_version.into(), kind.into(), key);
+        self.version += 1;
+        if let Some(old) = self.objects.get(&id) {
+            for field in ["uid", "resourceVersion", "generation", "deletionTimestamp"] {
+                set(&mut object["metadata"], field, &old["metadata"][field]);
+            }
+            let Some(Value::Object(changes)) = json::diff(old, &object) else { return Ok(old.clone()) };
+            if changes.keys().any(|it| it != "metadata" && it != "status") {
+                object["metadata"]["generation"] = json!(old["metadata"]["generation"].as_i64().unwrap_or(0) + 1);
+            }
+        } else {
+            object["metadata"]["uid"] = format!("00000000-0000-4000-8000-{:012}", self.version).into();
+            object["metadata"]["generation"] = 1.into();
+        }
+        object["metadata"]["resourceVersion"] = self.version.to_string().into();
+        if self.objects.insert(id.clone(), object.clone()).is_some()
+            && !object["metadata"]["deletionTimestamp"].is_null()
+            && !has_finalizers(&object)
+        {
+            self.objects.remove(&id);
+        }
+        Ok(object)
+    }
+
+    pub(super) fn delete(&mut self, kind: &Kind, key: &Key, now: Timestamp) -> Result<Value> {
+        let mut object = self.require(kind, key)?;
+        if !has_finalizers(&object) {
+            self.objects.remove(&id(kind, key));
+        } else if object["metadata"]["deletionTimestamp"].is_null() {
+            self.version += 1;
+            object["metadata"]["deletionTimestamp"] = format!("{now:.0}").into();
+            object["metadata"]["resourceVersion"] = self.version.to_string().into();
+            self.objects.insert(id(kind, key), object.clone());
+        }
+        Ok(object)
+    }
+
+    fn create(&mut self, kind: &Kind, mut object: Value) -> Result<Value> {
+        if let (None, Some(prefix)) = (object["metadata"].get("name"), object["metadata"]["generateName"].as_str()) {
+            object["metadata"]["name"] = format!("{prefix}{:05}", self.version).into();
+        }
+        let key = json::key_of(&object);
+        if self.get(kind, &key).is_some() {
+            return Err(Error::refusal(409, "AlreadyExists", format!("{kind} {key} already exists")));
+        }
+        set(&mut object, "status", &Value::Null);
+        self.put(object)
+    }
+
+    fn replace(&mut self, request: &Request, mut old: Value, mut new: Value) -> Result<Value> {
+        check_preconditions(&old, new["metadata"]["uid"].as_str(), new["metadata"]["resourceVersion"].as_str())?;
+        if request.subresource == "status" {
+            set(&mut old, "status", &new["status"]);
+            return self.put(old);
+        }
+        set(&mut new, "status", &old["status"]);
+        self.put(new)
+    }
+
+    pub(super) fn serve(&mut self, request: &Request, body: Value, now: Timestamp) -> Result<Value> {
+        let Request { kind, key, options, operation, .. } = *request;
+        let option = |name| options.get(name).unwrap_or_default();
+        let matching = || self.list(kind, &key.namespace, option("labelSelector"), option("fieldSelector"));
+        if !matches!(request.subresource, "" | "status") {
+            self.require(kind, key)?;
+            return if body.is_null() { Err("the harness cannot read this subresource".into()) } else { Ok(body) };
+        }
+        match operation {
+            Operation::Get => self.require(kind, key),
+            Operation::List => {
+                let mut items: Vec<_> = matching()?.into_iter().skip(option("continue").parse().unwrap_or(0)).collect();
+                let mut metadata = json!({"resourceVersion": self.version.to_string()});
+                if let Some(limit) = option("limit").parse().ok().filter(|it| (1..items.len()).contains(it)) {
+                    items.truncate(limit);
+                    metadata["continue"] = (option("continue").parse().unwrap_or(0) + limit).to_string().into();
+                }
+                Ok(json!({"metadata": metadata, "items": items}))
+            }
+            Operation::Create(_) => self.create(kind, body),
+            Operation::Update(_) => self.replace(request, self.require(kind, key)?, body),
+            Operation::Patch(PatchType::Apply, _)
+                if self.get(kind, key).is_none() && request.subresource.is_empty() =>
+            {
+                self.create(kind, body)
+            }
+            Operation::Patch(patch_type, _) => {
+                let old = self.require(kind, key)?;
+                let mut new = old.clone();
+                match patch_type {
+                    PatchType::Json => json_patch::patch(&mut new, &serde_json::from_value::<json_patch::Patch>(body)?)
+                        .map_err(|error| Error::refusal(422, "Invalid", error.to_string()))?,
+                    _ => json_patch::merge(&mut new, &body),
+                }
+                self.replace(request, old, new)
+            }
+            Operation::Delete => {
+                check_preconditions(&self.require(kind, key)?, options.get("uid"), options.get("resourceVersion"))?;
+                self.delete(kind, key, now)
+            }
+            Operation::DeleteCollection => {
+                let deleted = matching()?.into_iter().map(|it| self.delete(kind, &json::key_of(&it), now));
+                Ok(json!({"items": deleted.collect::<Result<Vec<_>>>()?}))
+            }
+        }
+    }
+}
