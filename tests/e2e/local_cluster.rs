@@ -1,0 +1,58 @@
+//! The throwaway control plane.
+
+use std::time::{Duration, Instant};
+
+use davit_cluster::{Client, ClientOptions, LocalCluster};
+use davit_core::{effects::ApiError, metrics::Metrics};
+use http::Method;
+use serde_json::{Value, json};
+
+use crate::support::{Cluster, config_from, eventually};
+
+fn client(config: kube::Config) -> Client {
+    Client::new(config, ClientOptions::default(), &Metrics::default()).unwrap()
+}
+
+#[tokio::test]
+async fn a_dropped_cluster_is_gone_at_once_and_its_clients_say_where_it_was() {
+    let Some(_installed) = Cluster::shared() else { return };
+    let cluster = LocalCluster::start().await.unwrap();
+    let (url, folder) = (cluster.url().to_owned(), cluster.kubeconfig().parent().unwrap().to_owned());
+    let client = client(config_from(cluster.kubeconfig()));
+    client.get::<Value>("/api/v1/namespaces/default").await.unwrap();
+
+    let started = Instant::now();
+    drop(cluster);
+    assert!(started.elapsed() < Duration::from_secs(5));
+    assert!(!folder.exists());
+    let error = client.get::<Value>("/version").await.unwrap_err();
+    assert_eq!(error.reason, ApiError::UNREACHABLE);
+    assert!(error.message.contains(&url) && error.message.contains("Connection refused"), "{error}");
+}
+
+#[tokio::test]
+async fn only_known_tokens_pass_and_only_as_far_as_rbac_allows() {
+    let Some(cluster) = Cluster::shared() else { return };
+    let user = cluster.user(&[]).await;
+    let review = json!({"spec": {"token": user.token()}});
+    let review = cluster.create("/apis/authentication.k8s.io/v1/tokenreviews", review).await;
+    assert_eq!(review["status"]["user"]["username"], user.username());
+
+    let mut config = config_from(user.kubeconfig());
+    assert!(config.root_cert.is_some() && !config.accept_invalid_certs);
+    assert_eq!(client(config.clone()).get::<Value>("/api/v1/secrets").await.unwrap_err().code, 403);
+    config.auth_info.token = Some("unknown".into());
+    assert_eq!(client(config).get::<Value>("/api/v1/secrets").await.unwrap_err().code, 401);
+}
+
+#[tokio::test]
+async fn the_garbage_collector_removes_what_a_deleted_object_owned() {
+    let Some(cluster) = Cluster::shared().and_then(Cluster::with_garbage_collector) else { return };
+    let (admin, path) = (cluster.admin(), format!("/api/v1/namespaces/{}/configmaps", cluster.namespace().await));
+    let owner = cluster.create(&path, json!({"metadata": {"name": "owner"}})).await;
+    let reference = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "owner", "uid": owner["metadata"]["uid"]});
+    cluster.create(&path, json!({"metadata": {"name": "child", "ownerReferences": [reference]}})).await;
+    admin.json::<Value>(Method::DELETE, &format!("{path}/owner"), None::<&()>).await.unwrap();
+    let child = format!("{path}/child");
+    eventually("the child to go", async || admin.get::<Value>(&child).await.is_err_and(|it| it.is_not_found())).await;
+}

@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Sets the machine up, builds everything and runs all tests. Arguments go to `cargo test` for the
+# host's packages, as in: tests/run.sh --test e2e informers
+set -euo pipefail
+
+guests=(replicator misbehave)
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+# shellcheck source=/dev/null
+source examples/setup.sh
+
+step() {
+    printf '\n==> %s\n' "$*" >&2
+    "$@"
+}
+
+packages=("${guests[@]/#/--package=}")
+step cargo build --release --target wasm32-wasip2 "${packages[@]}"
+step cargo build --release --bins --tests --examples
+step cargo test --release "$@"
+# On their own: beside the host's packages, their features would rebuild Wasmtime.
+step cargo test --release --package=davit-guest "${packages[@]}"
