@@ -3,7 +3,7 @@
 # host's packages, as in: tests/run.sh --test e2e informers
 set -euo pipefail
 
-guests=(replicator misbehave)
+guests=(replicator labeler misbehave)
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 # shellcheck source=/dev/null
