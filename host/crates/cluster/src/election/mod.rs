@@ -11,7 +11,8 @@ mod tests;
 use std::{sync::Arc, time::Duration};
 
 use davit_core::{
-    Key,
+    Key, ResourceType,
+    cache::{FieldSelector, Informer, Started, Store, Target},
     effects::ApiError,
     event::{Event, ObjectReference, Recorder},
     gate::{Gate, Term},
@@ -21,18 +22,21 @@ use http::Method;
 use jiff::Timestamp;
 pub use options::{ElectionError, ElectionOptions, default_identity};
 use prometheus::{IntCounter, IntGauge};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use self::{
     campaign::{Action, Campaign, Outcome},
     lease::Lease,
 };
-use crate::{Client, deadline::within};
+use crate::{Client, Informers, deadline::within};
 
 const LONGEST_RELEASE: Duration = Duration::from_secs(5);
 const RELEASE_ATTEMPTS: u32 = 5;
+/// Keeps a Lease that changes without pause from making a standby read without pause.
+const SHORTEST_STANDBY_ROUND: Duration = Duration::from_millis(50);
 
-/// One candidate. It needs `get`, `create` and `update` on the Lease.
+/// One candidate. It needs `get`, `create` and `update` on the Lease; with `list` and `watch` as
+/// well, it takes over at once instead of at its next poll.
 pub struct Elector {
     client: Client,
     options: ElectionOptions,
@@ -87,7 +91,7 @@ impl Elector {
     }
 
     async fn follow(&mut self, campaign: &mut Campaign) {
-        let (mut outcome, mut announced_rival) = (Outcome::Waited, String::new());
+        let (mut outcome, mut watch, mut announced_rival) = (Outcome::Waited, None, String::new());
         loop {
             let action = campaign.step(outcome, Instant::now(), Timestamp::now());
             self.set_gate(campaign);
@@ -95,24 +99,28 @@ impl Elector {
                 Some(rival) if rival != announced_rival => {
                     tracing::info!(lease = %self.key(), leader = rival, "standing by");
                     announced_rival = rival.into();
+                    watch.get_or_insert_with(|| LeaseWatch::start(&self.client, self.key()));
                 }
-                None if self.term.is_some() => announced_rival.clear(),
+                None if self.term.is_some() => (watch, announced_rival) = (None, String::new()),
                 _ => {}
             }
             outcome = match self.term.clone() {
                 Some((term, _)) => tokio::select! {
-                    outcome = self.perform(action) => outcome,
+                    outcome = self.perform(action, None) => outcome,
                     () = term.ended() => Outcome::Failed,
                 },
-                None => self.perform(action).await,
+                None => self.perform(action, watch.as_mut()).await,
             };
         }
     }
 
-    async fn perform(&mut self, action: Action) -> Outcome {
+    async fn perform(&mut self, action: Action, watch: Option<&mut LeaseWatch>) -> Outcome {
         let result = match action {
             Action::Wait(until) => {
-                sleep_until(until).await;
+                match watch {
+                    Some(watch) => drop(timeout(until - Instant::now(), watch.changed()).await),
+                    None => sleep_until(until).await,
+                }
                 return Outcome::Waited;
             }
             Action::Read => {
@@ -216,5 +224,32 @@ impl Elector {
 impl Drop for Elector {
     fn drop(&mut self) {
         self.end_term();
+    }
+}
+
+/// Tells a standby when to read. Nothing is decided from its cache, so one that lags, is denied or
+/// is frozen costs only time.
+struct LeaseWatch {
+    informer: Arc<Informer>,
+    key: Key,
+    version: Option<String>,
+    _started: Started,
+}
+
+impl LeaseWatch {
+    fn start(client: &Client, key: Key) -> Self {
+        let leases = ResourceType::namespaced(lease::API_VERSION, "Lease", "leases");
+        let mut target = Target::new(leases).in_namespace(key.namespace());
+        target.fields = FieldSelector::default().and_name(key.name());
+        // Metrics of its own keep it out of the figures of the controllers' caches.
+        let informer = Informers::new(client.clone(), &Metrics::default()).informer(target);
+        Self { _started: informer.start(), informer, key, version: None }
+    }
+
+    async fn changed(&mut self) {
+        sleep(SHORTEST_STANDBY_ROUND).await;
+        let version = |store: &Store| store.get(&self.key).map(|lease| lease.resource_version().to_owned());
+        self.informer.store().wait_until(|store| version(store) != self.version).await;
+        self.version = version(self.informer.store());
     }
 }
