@@ -158,8 +158,6 @@ impl QueueMetrics {
 impl Drop for QueueMetrics {
     /// A controller that a swap has removed must not look stuck for ever.
     fn drop(&mut self) {
-        self.normal_depth.set(0);
-        self.low_depth.set(0);
         self.unfinished_work.set(0.0);
         self.longest_running.set(0.0);
     }

@@ -61,6 +61,10 @@ impl ResourceType {
         }
         check_dns_name("version", &self.version)?;
         check_dns_name("plural", &self.plural)?;
+        // The API server reads these as verbs, and the next segment as the resource.
+        if ["watch", "proxy"].contains(&self.plural.as_str()) {
+            return Err(format!("plural {} is reserved by the API server", quoted(&self.plural)));
+        }
         check_dns_name("kind", &self.kind.to_ascii_lowercase())
     }
 }

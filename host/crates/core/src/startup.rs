@@ -45,12 +45,27 @@ pub fn unsynced<'a>(caches: impl IntoIterator<Item = &'a Cache>) -> Vec<String> 
     names
 }
 
+fn unbuilt_indexes(caches: &[Cache]) -> Vec<String> {
+    let mut names = std::collections::BTreeSet::new();
+    for cache in caches {
+        let behind = cache.indexes().iter().filter(|index| !index.is_caught_up());
+        names.extend(behind.map(|index| format!("the index {} of {}", index.name(), cache.name())));
+    }
+    names.into_iter().collect()
+}
+
 pub(crate) async fn wait_for_caches(caches: &[Cache], timeout: Duration, cx: &RunContext) -> Result<(), PrepareError> {
     tokio::select! {
         biased;
         () = cx.stopping() => Err(PrepareError::Stopped),
         _ = join_all(caches.iter().map(Cache::synced)) => Ok(()),
-        () = tokio::time::sleep_until(task::after(timeout)) => Err(PrepareError::Unsynced { timeout, unsynced: unsynced(caches) }),
+        () = tokio::time::sleep_until(task::after(timeout)) => {
+            let mut unsynced = unsynced(caches);
+            if unsynced.is_empty() {
+                unsynced = unbuilt_indexes(caches);
+            }
+            Err(PrepareError::Unsynced { timeout, unsynced })
+        }
     }
 }
 
@@ -63,21 +78,21 @@ pub async fn prepare(
     cx: &RunContext,
 ) -> Result<Runner, PrepareError> {
     let mut awaited: Vec<Cache> = extra.iter().cloned().map(Cache::from).collect();
-    let mut informers: Vec<Started> = extra.iter().map(|it| it.start()).collect();
-    for controller in &controllers {
+    let mut runner = Runner { controllers: Vec::new(), _extra: extra.iter().map(|it| it.start()).collect() };
+    for controller in controllers {
         let spec = controller.spec();
-        informers.extend(spec.start_informers());
+        runner.controllers.push((controller, spec.start_informers()));
         awaited.extend(spec.awaited_caches());
     }
     wait_for_caches(&awaited, timeout, cx).await?;
-    Ok(Runner { controllers, _informers: informers })
+    Ok(runner)
 }
 
 /// Controllers with warm caches. Dropping it stops the informers.
 #[must_use]
 pub struct Runner {
-    controllers: Vec<Controller>,
-    _informers: Vec<Started>,
+    controllers: Vec<(Controller, Vec<Started>)>,
+    _extra: Vec<Started>,
 }
 
 impl Runner {
@@ -85,10 +100,10 @@ impl Runner {
     /// So a wrapper that awaits this, and then releases a lease, never releases it under a sync.
     pub async fn run(self, cx: RunContext) -> Result<(), ControllerError> {
         let (cx, stop) = cx.child();
-        let runs = self
-            .controllers
-            .iter()
-            .map(|controller| async { controller.run(cx.clone()).await.inspect_err(|_| stop.cancel()) });
+        let runs = self.controllers.into_iter().map(|(controller, informers)| {
+            let (cx, stop) = (cx.clone(), &stop);
+            async move { controller.run_prepared(cx, informers).await.inspect_err(|_| stop.cancel()) }
+        });
         join_all(runs).await.into_iter().collect::<Result<(), _>>()?;
         cx.stopping().await;
         Ok(())

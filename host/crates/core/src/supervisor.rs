@@ -251,6 +251,11 @@ impl Supervisor {
         impl Drop for AbortAll<'_> {
             fn drop(&mut self) {
                 self.0.stop_requested.cancel();
+                // If the run is dropped midway, tasks that the runnables spawned must end too.
+                for cx in &self.0.contexts {
+                    cx.gate.close();
+                    cx.stop.cancel();
+                }
                 let _tasks = std::mem::take(&mut self.0.state.lock().running);
             }
         }

@@ -14,7 +14,7 @@ use super::{
     Change, Informer, Object, Subscription,
     mailbox::{Mail, Mailbox},
 };
-use crate::{BoxError, Key, task, text};
+use crate::{BoxError, Key, queue::Stamp, task, text};
 
 /// Computes the index values of an object, from that object alone.
 #[async_trait]
@@ -30,8 +30,8 @@ impl<F: Fn(&Object) -> Result<Vec<String>, BoxError> + Send + Sync> Indexer for 
     }
 }
 
-/// Hears of each value whose set of objects changed, with the change behind it if there is just one.
-pub(crate) type IndexListener = dyn Fn(&str, Option<&Change>) + Send + Sync;
+/// Hears of each value whose set of objects changed, with the changes behind that if they are known.
+pub(crate) type IndexListener = dyn Fn(&str, &[Stamp]) + Send + Sync;
 
 pub(crate) struct Index {
     shared: Arc<Shared>,
@@ -58,7 +58,9 @@ impl Index {
     pub(super) fn start(name: &str, informers: &[Arc<Informer>], indexer: Arc<dyn Indexer>) -> Self {
         let mailbox = Arc::new(Mailbox::default());
         let subscriptions = informers.iter().map(|it| it.store().subscribe(mailbox.clone())).collect();
-        mailbox.request_replay(false);
+        if informers.iter().any(|it| !it.store().is_empty()) {
+            mailbox.request_replay(false);
+        }
         let shared = Arc::new(Shared {
             name: name.into(),
             indexer,
@@ -80,6 +82,10 @@ impl Index {
         listeners.push(Arc::downgrade(listener));
     }
 
+    pub(crate) fn is_caught_up(&self) -> bool {
+        self.shared.mailbox.is_caught_up()
+    }
+
     pub(crate) async fn caught_up(&self) {
         self.shared.mailbox.caught_up().await;
     }
@@ -97,13 +103,14 @@ impl Index {
 impl Shared {
     async fn follow(self: Arc<Self>) {
         loop {
+            tokio::task::consume_budget().await;
             match self.mailbox.next().await {
                 Mail::Change { change, .. } if change.is_repeat() => {}
-                Mail::Change { change, merged, .. } => {
-                    let (object, cause) = (change.object(), (!merged).then_some(&change));
+                Mail::Change { change, stamps, .. } => {
+                    let object = change.object();
                     match change {
-                        Change::Deleted(_) => self.set(object.key(), None, cause),
-                        _ => self.set(object.key(), Some((object, self.values_of(object).await)), cause),
+                        Change::Deleted(_) => self.set(object.key(), None, &stamps),
+                        _ => self.set(object.key(), Some((object, self.values_of(object).await)), &stamps),
                     }
                 }
                 Mail::Replay { .. } | Mail::Overflow => self.rebuild().await,
@@ -115,10 +122,10 @@ impl Shared {
         let mut vanished = self.table.lock().values.clone();
         for object in self.informers.iter().flat_map(|it| it.store().list(None)).collect::<Vec<_>>() {
             vanished.remove(object.key());
-            self.set(object.key(), Some((&object, self.values_of(&object).await)), None);
+            self.set(object.key(), Some((&object, self.values_of(&object).await)), &[]);
             tokio::task::consume_budget().await;
         }
-        vanished.keys().for_each(|key| self.set(key, None, None));
+        vanished.keys().for_each(|key| self.set(key, None, &[]));
     }
 
     async fn values_of(&self, object: &Arc<Object>) -> Vec<String> {
@@ -129,7 +136,7 @@ impl Shared {
         })
     }
 
-    fn set(&self, key: &Key, entry: Option<(&Arc<Object>, Vec<String>)>, cause: Option<&Change>) {
+    fn set(&self, key: &Key, entry: Option<(&Arc<Object>, Vec<String>)>, stamps: &[Stamp]) {
         let table = &mut *self.table.lock();
         let mut touched = table.values.remove(key).unwrap_or_default();
         for value in &touched {
@@ -148,7 +155,7 @@ impl Shared {
             table.values.insert(key.clone(), values);
         }
         for listener in table.listeners.iter().filter_map(std::sync::Weak::upgrade) {
-            touched.iter().for_each(|value| listener(value, cause));
+            touched.iter().for_each(|value| listener(value, stamps));
         }
     }
 }

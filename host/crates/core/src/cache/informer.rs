@@ -97,6 +97,8 @@ pub struct Informer {
     running: Mutex<Weak<task::Task>>,
     /// Keeps a restarted feed from writing before the stopped one has been cleared away.
     writer: Arc<tokio::sync::Mutex<()>>,
+    /// Counts the starts, so that a feed which is slow to stop does not empty its successor's store.
+    starts: Arc<Mutex<u64>>,
 }
 
 /// Keeps an informer running. The last one to be dropped stops it and frees its objects.
@@ -119,6 +121,7 @@ impl Informer {
             feed,
             running: Mutex::default(),
             writer: Arc::default(),
+            starts: Arc::default(),
         })
     }
 
@@ -139,22 +142,39 @@ impl Informer {
 
     /// Starts it, unless it runs already.
     pub fn start(&self) -> Started {
-        struct ResetOnDrop(Arc<Store>);
+        struct ResetOnDrop {
+            store: Arc<Store>,
+            starts: Arc<Mutex<u64>>,
+            start: u64,
+        }
         impl Drop for ResetOnDrop {
             fn drop(&mut self) {
-                self.0.reset();
+                let starts = self.starts.lock();
+                if *starts == self.start {
+                    self.store.reset();
+                }
             }
         }
 
         let mut running = self.running.lock();
         let task = running.upgrade().unwrap_or_else(|| {
             // The stopped feed may not have been dropped yet, and its state must not pass for ours.
-            self.store.reset();
-            let (store, writer, feed) = (self.store.clone(), self.writer.clone(), (self.feed)(self.store.clone()));
+            let start = {
+                let mut starts = self.starts.lock();
+                *starts += 1;
+                self.store.reset();
+                *starts
+            };
+            let (store, starts, writer) = (self.store.clone(), self.starts.clone(), self.writer.clone());
+            let (feed, target) = ((self.feed)(self.store.clone()), self.target.to_string());
             Arc::new(task::spawn_on(&self.runtime, async move {
                 let _writer = writer.lock().await;
-                let _reset = ResetOnDrop(store);
-                feed.await;
+                let _reset = ResetOnDrop { store: store.clone(), starts, start };
+                // The objects stay: to a running controller, an empty store means that all are gone.
+                if let Err(panic) = task::catch_panic(feed).await {
+                    tracing::error!(informer = target, panic, "the informer panicked; its cache is no longer updated");
+                    store.set_failure(Some(format!("the informer panicked: {panic}")));
+                }
                 std::future::pending::<()>().await;
             }))
         });

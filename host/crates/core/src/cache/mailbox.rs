@@ -9,20 +9,21 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::{Change, Handler};
-use crate::Key;
+use crate::{Key, queue::Stamp};
 
 pub(crate) const CAPACITY: usize = 100_000;
+/// Past this many merged changes, a mail no longer says which they were.
+const MAX_STAMPS: usize = 16;
 
 pub(crate) enum Mail {
     Change {
         change: Change,
         routine: bool,
-        merged: bool,
+        /// The changes that it stands for, or none if it cannot be anybody's echo.
+        stamps: Vec<Stamp>,
     },
     /// Look at every cached object, as an addition or as a repeated update.
-    Replay {
-        as_updates: bool,
-    },
+    Replay { as_updates: bool },
     /// Changes were lost.
     Overflow,
 }
@@ -47,7 +48,8 @@ struct Pending {
     mail: BTreeMap<u64, Mail>,
     /// The mail that later updates of an object merge into.
     open: HashMap<Identity, u64>,
-    replay_pending: bool,
+    /// As additions, and as updates: a filter may pass one and not the other.
+    replay_pending: [bool; 2],
     posted: u64,
 }
 
@@ -73,26 +75,35 @@ impl Handler for Mailbox {
             && let Some(Mail::Change {
                 change: Change::Added(new) | Change::Updated { new, .. },
                 routine: all_routine,
-                merged,
+                stamps,
             }) = pending.mail.get_mut(number)
         {
             *new = newest.clone();
             *all_routine &= routine;
-            *merged = true;
+            if routine || !(1..MAX_STAMPS).contains(&stamps.len()) {
+                stamps.clear();
+            } else {
+                stamps.push(Stamp::of(change));
+            }
             return;
         }
-        let number = pending.post(Mail::Change { change: change.clone(), routine, merged: false });
+        let stamps = Vec::from_iter((!routine).then(|| Stamp::of(change)));
+        let number = pending.post(Mail::Change { change: change.clone(), routine, stamps });
         pending.open.insert(identity, number);
         self.arrived.notify_one();
+    }
+
+    fn emptied(&self) {
+        self.request_replay(false);
     }
 }
 
 impl Mailbox {
     pub(crate) fn request_replay(&self, as_updates: bool) {
         let mut pending = self.pending.lock();
-        if !pending.replay_pending {
+        // Marked first, so that an overflow in place of this mail clears the mark.
+        if !std::mem::replace(&mut pending.replay_pending[usize::from(as_updates)], true) {
             pending.post(Mail::Replay { as_updates });
-            pending.replay_pending = true;
             self.arrived.notify_one();
         }
     }
@@ -119,10 +130,15 @@ impl Mailbox {
                     pending.open.remove(&identity);
                 }
             }
-            Mail::Replay { .. } => pending.replay_pending = false,
+            Mail::Replay { as_updates } => pending.replay_pending[usize::from(*as_updates)] = false,
             Mail::Overflow => {}
         }
         Some(mail)
+    }
+
+    pub(crate) fn is_caught_up(&self) -> bool {
+        let posted = self.pending.lock().posted;
+        *self.handled.borrow() >= posted
     }
 
     /// Waits until all mail posted before this call has been dealt with.

@@ -33,7 +33,9 @@ pub struct Owner {
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Head<'a> {
+    api_version: Option<IgnoredAny>,
     kind: Option<IgnoredAny>,
     #[serde(borrow)]
     metadata: Metadata<'a>,
@@ -72,14 +74,17 @@ impl Object {
     /// it lacks them, as list items do, and loses `managedFields` unless they are to be kept.
     pub fn parse(json: &[u8], resource: &ResourceType, keep_managed_fields: bool) -> serde_json::Result<Self> {
         let json = json.trim_ascii();
-        let Head { kind, metadata } = serde_json::from_slice(json)?;
+        let Head { api_version, kind, metadata } = serde_json::from_slice(json)?;
         let Some(members) = json.strip_prefix(b"{") else {
             return Err(serde::de::Error::custom("expected a JSON object"));
         };
-        let opening = match kind {
-            Some(_) => Cow::Borrowed("{"),
-            None => format!(r#"{{"apiVersion":"{}","kind":"{}","#, resource.api_version(), resource.kind).into(),
-        };
+        let mut opening = Cow::Borrowed("{");
+        if api_version.is_none() {
+            opening.to_mut().extend([r#""apiVersion":""#, &resource.api_version(), r#"","#]);
+        }
+        if kind.is_none() {
+            opening.to_mut().extend([r#""kind":""#, &resource.kind, r#"","#]);
+        }
         let unwanted = metadata.managed_fields.filter(|_| !keep_managed_fields);
         let cut = unwanted.and_then(|value| managed_fields_span(members, value)).unwrap_or(0..0);
         let json = [opening.as_bytes(), &members[..cut.start], &members[cut.end..]].concat();

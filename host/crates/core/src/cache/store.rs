@@ -54,6 +54,9 @@ impl Change {
 pub trait Handler: Send + Sync {
     /// `routine` marks what is no news: the first list, and repeats.
     fn changed(&self, change: &Change, routine: bool);
+
+    /// The informer has stopped, and its objects are forgotten without a change for each.
+    fn emptied(&self) {}
 }
 
 /// Why an informer is not following the cluster.
@@ -128,6 +131,10 @@ impl Store {
     /// One object.
     pub fn get(&self, key: &Key) -> Option<Arc<Object>> {
         self.contents.read().objects.get(key).cloned()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.contents.read().objects.is_empty()
     }
 
     /// A snapshot of one namespace, or of all, in key order.
@@ -239,10 +246,14 @@ impl Store {
         self.state.send_if_modified(|state| std::mem::replace(&mut state.problem, problem.clone()) != problem)
     }
 
-    /// Forgets everything without telling anyone, because the informer has stopped.
+    /// Forgets everything without reporting deletions, because the informer has stopped.
     pub(super) fn reset(&self) {
         let mut contents = self.contents.write();
+        let had_objects = !contents.objects.is_empty();
         *contents = Contents { handlers: std::mem::take(&mut contents.handlers), ..Contents::default() };
+        if had_objects {
+            contents.handlers.iter().for_each(|handler| handler.emptied());
+        }
         drop(contents);
         self.state.send_replace(SyncState::default());
     }

@@ -114,10 +114,9 @@ impl SyncContext {
 
     /// Reads one cached object, and subscribes this key to it if the watch triggers its readers.
     pub fn get(&self, cache: &Cache, key: &Key) -> Option<Arc<Object>> {
-        let watch = self.watch(cache);
-        let is_own = key == self.key() && watch.is_some_and(Watch::queues_own_key);
+        let is_own = key == self.key() && self.watches_of(cache).any(Watch::queues_own_key);
         if !is_own {
-            self.note_read(watch, || Subject::Object(key.clone()));
+            self.note_read(cache, || Subject::Object(key.clone()));
         }
         let object = cache.get(key);
         if is_own {
@@ -133,7 +132,7 @@ impl SyncContext {
 
     /// Lists cached objects, and subscribes this key to that set if the watch triggers its readers.
     pub async fn list(&self, cache: &Cache, query: &Query) -> Result<Vec<Arc<Object>>, ApiError> {
-        self.note_read(self.watch(cache), || Subject::of(query));
+        self.note_read(cache, || Subject::of(query));
         cache.list(query).await
     }
 
@@ -148,14 +147,15 @@ impl SyncContext {
         PendingWrite::begin(self.clone(), resource, key)
     }
 
-    fn watch(&self, cache: &Cache) -> Option<&Watch> {
-        self.0.spec.watches.iter().find(|watch| watch.cache.name() == cache.name())
+    /// One cache may be watched more than once, with different triggers.
+    fn watches_of(&self, cache: &Cache) -> impl Iterator<Item = &Watch> {
+        self.0.spec.watches.iter().filter(|watch| watch.cache.name() == cache.name())
     }
 
     /// Subscribing comes before reading, so no change can fall between the two.
-    fn note_read(&self, watch: Option<&Watch>, subject: impl FnOnce() -> Subject) {
-        if let Some(watch) = watch.filter(|watch| watch.has_readers()) {
-            let read = Read { watch: watch.cache.shared_name().clone(), subject: subject() };
+    fn note_read(&self, cache: &Cache, subject: impl FnOnce() -> Subject) {
+        if self.watches_of(cache).any(Watch::has_readers) {
+            let read = Read { watch: cache.shared_name().clone(), subject: subject() };
             let read = self.0.controller.readers.lock().add(self.key(), read);
             self.traces().reads.insert(read);
         }

@@ -39,6 +39,7 @@ use tokio_util::task::TaskTracker;
 
 use self::{hot_loop::HotLoops, own_writes::Lagging, readers::Readers, wiring::Wiring};
 use crate::{
+    cache::Started,
     metrics::{ControllerMetrics, Metrics},
     queue::Queue,
     startup::{PrepareError, wait_for_caches},
@@ -124,7 +125,8 @@ impl Controller {
         self.0.spec.send_replace(spec.clone());
         if let Some(wiring) = &mut *wiring {
             // The new watches are connected before the old ones go, so no change falls between.
-            *wiring = self.0.connect(spec, "swap");
+            let old = std::mem::replace(wiring, self.0.connect(spec, "swap"));
+            wiring.succeed(old);
         }
         Ok(())
     }
@@ -136,7 +138,13 @@ impl Controller {
     /// Starts its informers, waits for them, and syncs keys whenever the gate of `cx` is open. Once
     /// `cx` stops it takes no more keys, and returns when the syncs in flight have ended.
     pub async fn run(&self, cx: RunContext) -> Result<(), ControllerError> {
+        self.run_prepared(cx, Vec::new()).await
+    }
+
+    /// Takes over from `prepared`, which would otherwise keep informers running past a swap.
+    pub(crate) async fn run_prepared(&self, cx: RunContext, prepared: Vec<Started>) -> Result<(), ControllerError> {
         let Some(_connected) = self.connect_and_sync(&cx).await? else { return Ok(()) };
+        drop(prepared);
         let mut specs = self.0.spec.subscribe();
         let holds = TaskTracker::new();
         let mut workers = Vec::new();
@@ -175,15 +183,25 @@ impl Controller {
             return Err(ControllerError::AlreadyRun(self.name().into()));
         }
         let connected = Connected(self.0.clone());
-        let spec = {
+        {
             let mut wiring = self.0.wiring.lock();
             *wiring = Some(self.0.connect(self.spec(), "initial"));
-            self.spec()
-        };
-        match wait_for_caches(&spec.awaited_caches(), spec.cache_sync_timeout, cx).await {
-            Ok(()) => Ok(Some(connected)),
-            Err(PrepareError::Stopped) => Ok(None),
-            Err(cause) => Err(ControllerError::Caches { name: self.name().into(), cause }),
+        }
+        let mut specs = self.0.spec.subscribe();
+        loop {
+            let spec = specs.borrow_and_update().clone();
+            let caches = spec.awaited_caches();
+            let waited = tokio::select! {
+                biased;
+                // The informers of a replaced spec stop, and would never sync.
+                _ = specs.changed() => continue,
+                waited = wait_for_caches(&caches, spec.cache_sync_timeout, cx) => waited,
+            };
+            return match waited {
+                Ok(()) => Ok(Some(connected)),
+                Err(PrepareError::Stopped) => Ok(None),
+                Err(cause) => Err(ControllerError::Caches { name: self.name().into(), cause }),
+            };
         }
     }
 }

@@ -76,6 +76,11 @@ impl PendingWrite {
         let mut expect = |informer: &Arc<Informer>, key: &Key, state| {
             writes.expected.push_back(Expectation { informer: informer.clone(), key: key.clone(), state });
         };
+        // Removing the last finalizer is answered with an object that no cache will ever hold.
+        let outcome = match outcome {
+            WriteOutcome::Stored(object) if object.is_finalized() => WriteOutcome::Removed(object.uid().into()),
+            other => other,
+        };
         match outcome {
             WriteOutcome::Refused => {}
             WriteOutcome::Removed(uid) => {
@@ -87,9 +92,9 @@ impl PendingWrite {
             WriteOutcome::Stored(object) => {
                 let (uid, version) = (object.uid(), object.resource_version());
                 let mut leaves_a_cache = false;
-                for (informer, _) in &self.informers {
+                for (informer, before) in &self.informers {
                     let selected = informer.target().selects(&object);
-                    leaves_a_cache |= !selected;
+                    leaves_a_cache |= before.is_some() && !selected;
                     expect(informer, object.key(), Expected::Version { version: version.into(), selected });
                 }
                 // A write that changed nothing returns somebody else's version.

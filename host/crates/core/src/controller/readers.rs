@@ -13,6 +13,8 @@ use crate::{
 
 /// Past this many reads, a key depends on the whole of each further watch that it reads.
 pub(super) const MAX_READS: usize = 4096;
+/// A list by longer names than this depends on the whole watch, so that they need not be kept.
+const MAX_NAME_BYTES: usize = 1024;
 
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub(super) struct Read {
@@ -30,6 +32,10 @@ pub(super) enum Subject {
 
 impl Subject {
     pub(super) fn of(query: &Query) -> Self {
+        let index_names = query.index.iter().flat_map(|(index, value)| [index, value]);
+        if index_names.chain(&query.namespace).any(|name| name.len() > MAX_NAME_BYTES) {
+            return Self::of(&Query::default());
+        }
         match query.index.clone() {
             Some((index, value)) => Self::Indexed(index, value),
             None => Self::Set(query.namespace.clone(), query.labels.clone()),

@@ -3,7 +3,10 @@
 //! The built-in triggers are cheap, so they run in the informer and see every state. Filters are
 //! other people's code: each gets a mailbox and a task.
 
-use std::sync::{Arc, Weak};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tracing::Instrument;
@@ -19,6 +22,9 @@ use crate::{
     task, text,
 };
 
+/// How long the filters of a replaced spec get for the changes that they still hold.
+const RETIREMENT: Duration = Duration::from_secs(10);
+
 pub(super) struct Wiring {
     spec: Arc<ControllerSpec>,
     queue: Queue,
@@ -26,9 +32,11 @@ pub(super) struct Wiring {
     routers: Vec<Arc<Router>>,
     mailboxes: Vec<Arc<Mailbox>>,
     _index_listeners: Vec<Arc<IndexListener>>,
-    _subscriptions: Vec<Subscription>,
-    _informers: Vec<Started>,
+    subscriptions: Mutex<Vec<Subscription>>,
+    informers: Arc<[Started]>,
     tasks: Mutex<Vec<task::Task>>,
+    /// Each keeps an earlier wiring until its filters have finished.
+    predecessors: Mutex<Vec<task::Task>>,
 }
 
 impl Wiring {
@@ -51,22 +59,23 @@ impl Wiring {
             for index in watch.cache.indexes().iter().filter(|_| watch.has_readers()) {
                 let (router, name) = (router.clone(), index.name().to_owned());
                 let listener: Arc<IndexListener> =
-                    Arc::new(move |value, change| router.index_changed(&name, value, change));
+                    Arc::new(move |value, stamps| router.index_changed(&name, value, stamps));
                 index.listen(&listener);
                 index_listeners.push(listener);
             }
             routers.push(router);
         }
         let wiring = Arc::new(Self {
-            _informers: spec.start_informers(),
+            informers: spec.start_informers().into(),
             spec,
             queue,
             readers,
             routers,
             mailboxes: filters.iter().map(|(.., mailbox)| mailbox.clone()).collect(),
             _index_listeners: index_listeners,
-            _subscriptions: subscriptions,
+            subscriptions: Mutex::new(subscriptions),
             tasks: Mutex::default(),
+            predecessors: Mutex::default(),
         });
 
         let mut tasks = Vec::new();
@@ -81,7 +90,7 @@ impl Wiring {
                 loop {
                     tokio::time::sleep_until(task::after(period)).await;
                     let Some(wiring) = wiring.upgrade() else { return };
-                    wiring.replay("resync", true);
+                    wiring.replay("resync", true, None);
                 }
             }));
         }
@@ -89,15 +98,38 @@ impl Wiring {
         wiring
     }
 
+    /// Keeps the informers running without keeping the triggers connected.
+    pub(super) fn informers(&self) -> Arc<[Started]> {
+        self.informers.clone()
+    }
+
+    /// Disconnects `old`, but lets its filters finish: no replay would bring back a deletion that they hold.
+    pub(super) fn succeed(&self, old: Arc<Self>) {
+        old.subscriptions.lock().clear();
+        let mut tasks = self.predecessors.lock();
+        tasks.extend(old.predecessors.lock().drain(..).filter(|task| !task.is_finished()));
+        if old.mailboxes.iter().any(|mailbox| !mailbox.is_caught_up()) {
+            tasks.push(task::spawn(async move {
+                let finished = futures::future::join_all(old.mailboxes.iter().map(|mailbox| mailbox.caught_up()));
+                let _ = tokio::time::timeout(RETIREMENT, finished).await;
+            }));
+        }
+    }
+
     /// The queued, delayed, failing, initial and reader keys, and the cache through the triggers.
     pub(super) fn queue_all_known(&self, cause: Cause) {
+        self.queue_all_known_except(cause, None);
+    }
+
+    /// `replaying` is the mailbox of a filter that goes through its cache by itself.
+    fn queue_all_known_except(&self, cause: Cause, replaying: Option<&Arc<Mailbox>>) {
         self.queue.add_all_known(cause);
         let readers = self.readers.lock().keys();
         readers.into_iter().for_each(|key| self.queue.add_because(key, cause, Priority::Low, None));
-        self.replay(cause, false);
+        self.replay(cause, false, replaying);
     }
 
-    fn replay(&self, cause: Cause, as_updates: bool) {
+    fn replay(&self, cause: Cause, as_updates: bool, replaying: Option<&Arc<Mailbox>>) {
         for key in &self.spec.initial_keys {
             self.queue.add_because(key.clone(), cause, Priority::Low, None);
         }
@@ -106,7 +138,14 @@ impl Wiring {
                 router.queue_direct(&Change::Added(object), Some(cause), Priority::Low, None);
             }
         }
-        self.mailboxes.iter().for_each(|mailbox| mailbox.request_replay(as_updates));
+        // What an empty cache gains later reaches its filters as changes, and need not do so twice.
+        let has_objects =
+            |router: &&Arc<Router>| router.watch.cache.informers().iter().any(|it| !it.store().is_empty());
+        for mailbox in self.routers.iter().filter(has_objects).flat_map(|router| &router.mailboxes) {
+            if replaying.is_none_or(|it| !Arc::ptr_eq(it, mailbox)) {
+                mailbox.request_replay(as_updates);
+            }
+        }
     }
 
     /// Waits until the filters and indexes have dealt with every change so far.
@@ -183,11 +222,9 @@ impl Router {
         }
     }
 
-    fn index_changed(&self, index: &str, value: &str, change: Option<&Change>) {
+    fn index_changed(&self, index: &str, value: &str, stamps: &[Stamp]) {
         let readers = self.readers.lock().of_index(self.watch.cache.name(), index, value);
-        readers
-            .into_iter()
-            .for_each(|key| self.queue.add_because(key, "read", Priority::Normal, change.map(Stamp::of)));
+        readers.into_iter().for_each(|key| self.queue.add_for_changes(key, "read", Priority::Normal, stamps));
     }
 }
 
@@ -205,41 +242,47 @@ impl FilterRun {
         for cache in spec.awaited_caches() {
             cache.synced().await;
         }
+        // Made good at the next replay, so that a run of failures costs one pass over the keys.
+        let mut keys_were_lost = false;
         loop {
-            let keys_were_lost = match self.mailbox.next().await {
-                Mail::Change { change, routine, merged } => {
-                    let stamp = (!merged && !routine).then(|| Stamp::of(&change));
-                    !self.offer(&change, priority(routine), stamp).await
+            match self.mailbox.next().await {
+                Mail::Change { change, routine, stamps } => {
+                    keys_were_lost |= !self.offer(&change, priority(routine), &stamps).await;
                 }
                 // A failure here asks for no further replay, which would only meet it again.
                 Mail::Replay { as_updates } => {
+                    if !as_updates
+                        && std::mem::take(&mut keys_were_lost)
+                        && let Some(wiring) = self.wiring.upgrade()
+                    {
+                        wiring.queue_all_known_except("filter", Some(&self.mailbox));
+                    }
                     for new in cached_objects(&self.watch) {
                         let change =
                             if as_updates { Change::Updated { old: new.clone(), new } } else { Change::Added(new) };
-                        self.offer(&change, Priority::Low, None).await;
+                        self.offer(&change, Priority::Low, &[]).await;
                     }
-                    false
                 }
                 Mail::Overflow => {
                     tracing::warn!(
                         watch = self.watch.cache.name(),
                         "the filter fell too far behind; queueing every known key"
                     );
-                    true
+                    keys_were_lost = true;
                 }
-            };
-            if keys_were_lost && let Some(wiring) = self.wiring.upgrade() {
-                wiring.queue_all_known("filter");
+            }
+            if keys_were_lost {
+                self.mailbox.request_replay(false);
             }
         }
     }
 
     /// Returns whether the filter gave an answer.
-    async fn offer(&self, change: &Change, priority: Priority, stamp: Option<Stamp>) -> bool {
+    async fn offer(&self, change: &Change, priority: Priority, stamps: &[Stamp]) -> bool {
         tokio::task::consume_budget().await;
         match task::catch_panic(self.filter.keys(change)).await.unwrap_or_else(|panic| Err(panic.into())) {
             Ok(keys) => {
-                keys.into_iter().for_each(|key| self.queue.add_because(key, "filter", priority, stamp));
+                keys.into_iter().for_each(|key| self.queue.add_for_changes(key, "filter", priority, stamps));
                 true
             }
             Err(error) => {

@@ -1,7 +1,8 @@
 //! One worker: claim a key, sync it, and decide what becomes of it.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
+use prometheus::IntGauge;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 use tracing::{Instrument, instrument::WithSubscriber};
@@ -22,6 +23,7 @@ use crate::{
 };
 
 const MAX_ERROR_BYTES: usize = 16 << 10;
+const PAUSE_AFTER_PANIC: Duration = Duration::from_secs(1);
 
 pub(super) async fn run(controller: Arc<Shared>, number: usize, cx: RunContext, holds: TaskTracker) {
     let mut specs = controller.spec.subscribe();
@@ -44,7 +46,13 @@ pub(super) async fn run(controller: Arc<Shared>, number: usize, cx: RunContext, 
         match claimed {
             Some((claim, term)) if term.is_current() => {
                 let span = tracing::error_span!("sync", controller = controller.name, key = %claim.key);
-                work_on(&controller, claim, term, &cx, &holds).instrument(span).await;
+                // The embedder's rate limiter and recorder run here too, and must not cost a worker.
+                if let Err(panic) =
+                    task::catch_panic(work_on(&controller, claim, term, &cx, &holds)).instrument(span).await
+                {
+                    tracing::error!(controller = controller.name, panic, "a worker panicked; its key is queued again");
+                    let _ = tokio::time::timeout(PAUSE_AFTER_PANIC, cx.stopping()).await;
+                }
                 // A sync that never waits would otherwise keep the thread for as long as keys last.
                 tokio::task::consume_budget().await;
             }
@@ -53,21 +61,43 @@ pub(super) async fn run(controller: Arc<Shared>, number: usize, cx: RunContext, 
     }
 }
 
+/// Counts a worker as active, until it is dropped.
+struct Active<'a>(&'a IntGauge);
+
+impl<'a> Active<'a> {
+    fn among(workers: &'a IntGauge) -> Self {
+        workers.inc();
+        Self(workers)
+    }
+}
+
+impl Drop for Active<'_> {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
 async fn work_on(controller: &Arc<Shared>, claim: Claim, term: Term, run: &RunContext, holds: &TaskTracker) {
     let permit = |spec: &ControllerSpec| Permit::new(term, task::after(spec.sync_timeout));
-    let cx = SyncContext::new(controller.clone(), claim.key.clone(), claim.cause, permit, run.stop_token().clone());
+    // A swap must not empty the caches under a sync, so the sync keeps its spec's informers running.
+    let (cx, informers) = {
+        let wiring = controller.wiring.lock();
+        let cx = SyncContext::new(controller.clone(), claim.key.clone(), claim.cause, permit, run.stop_token().clone());
+        (cx, wiring.as_ref().map(|wiring| wiring.informers()))
+    };
     let started = Instant::now();
-    controller.metrics.active_workers.inc();
+    let active = Active::among(&controller.metrics.active_workers);
     let result = tokio::select! {
         biased;
         result = attempt(&cx) => result,
         () = run.interrupted() => {
+            cx.permit().revoke(Interruption::Shutdown);
             run.report_interrupted(format!("the sync of {} by {}", claim.key, controller.name));
             Err(SyncError::Interrupted(Interruption::Shutdown))
         }
     };
     cx.permit().revoke(Interruption::Ended);
-    controller.metrics.active_workers.dec();
+    drop(active);
     controller.metrics.duration.observe(started.elapsed().as_secs_f64());
     claim.work_done();
 
@@ -84,6 +114,10 @@ async fn work_on(controller: &Arc<Shared>, claim: Claim, term: Term, run: &RunCo
         release(controller, &spec, claim, traces.writes, clean);
     } else {
         let hold = hold_until_echoed(controller.clone(), spec, claim, traces.writes, clean, run.clone());
+        let hold = async move {
+            hold.await;
+            drop(informers);
+        };
         holds.spawn(hold.in_current_span().with_current_subscriber());
     }
 }
@@ -197,6 +231,7 @@ fn release(controller: &Shared, spec: &ControllerSpec, claim: Claim, mut writes:
     let key = claim.key.clone();
     let (stamps, last_update) = (std::mem::take(&mut writes.stamps), writes.last_update.take());
     if !writes.is_empty() {
+        claim.expect_late_echoes(&stamps);
         controller.lagging.lock().keep(&key, writes);
     }
     let mut hot_loops = controller.hot_loops.lock();
@@ -219,7 +254,10 @@ fn release(controller: &Shared, spec: &ControllerSpec, claim: Claim, mut writes:
 
 fn report_hot_loop(controller: &Shared, spec: &ControllerSpec, key: &Key, last_update: Option<(Arc<Object>, Object)>) {
     let what = last_update.map_or("it keeps creating or deleting objects".into(), |(before, after)| {
-        format!("it keeps changing {} of {}", changed_fields(&before, &after).join(", "), after.key())
+        match changed_fields(&before, &after).join(", ").as_str() {
+            "" => format!("it keeps rewriting {}", after.key()),
+            fields => format!("it keeps changing {fields} of {}", after.key()),
+        }
     });
     controller.metrics.hot_loops.inc();
     tracing::warn!(cause = what, "the key is in a hot loop and is throttled");

@@ -259,6 +259,11 @@ pub enum MetricKind {
     Histogram,
 }
 
+/// Serde quotes the guest's text in full.
+fn fitted(text: &impl ToString) -> String {
+    crate::text::truncate(&text.to_string(), 1024).into()
+}
+
 fn one() -> u32 {
     1
 }
@@ -288,7 +293,7 @@ impl Declaration {
         }
         let mut deserializer = serde_json::Deserializer::from_slice(json);
         let declaration: Self = serde_path_to_error::deserialize(&mut deserializer)
-            .map_err(|error| DeclarationError { path: error.path().to_string(), problem: error.inner().to_string() })?;
+            .map_err(|error| DeclarationError { path: fitted(error.path()), problem: fitted(error.inner()) })?;
         deserializer.end().map_err(|error| at_root(error.to_string()))?;
         declaration.validate()?;
         Ok(declaration)

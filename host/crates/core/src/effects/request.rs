@@ -11,7 +11,7 @@ use crate::{
     ResourceType,
     declaration::Verb,
     resource::{check_dns_name, check_object_name},
-    text::quoted,
+    text::{quoted, truncate},
 };
 
 /// The API server's own limit on a request.
@@ -170,10 +170,8 @@ impl Request {
         if !self.subresource.is_empty() {
             check_dns_name("subresource", &self.subresource)?;
             // Under a namespace, any other word is the path of a whole collection, such as its Secrets.
-            if self.resource.group.is_empty()
-                && self.resource.plural == "namespaces"
-                && !["status", "finalize"].contains(&&*self.subresource)
-            {
+            // That holds in every API group.
+            if self.resource.plural == "namespaces" && !["status", "finalize"].contains(&&*self.subresource) {
                 return Err("a namespace has only the subresources status and finalize".into());
             }
         }
@@ -210,8 +208,13 @@ impl Request {
         if matches!(self.operation, Operation::Patch(PatchType::Json, _)) {
             return Ok(String::new());
         }
-        let head: BodyHead = serde_json::from_slice(body)
-            .map_err(|error| ApiError::invalid(format!("the body is not a JSON object: {error}")))?;
+        // Serde would also read the fields from an array.
+        if !body.trim_ascii_start().starts_with(b"{") {
+            return Err(ApiError::invalid("the body is not a JSON object"));
+        }
+        let head: BodyHead = serde_json::from_slice(body).map_err(|error| {
+            ApiError::invalid(format!("the body is not a JSON object: {}", truncate(&error.to_string(), 512)))
+        })?;
         let metadata = head.metadata.unwrap_or_default();
         // Other subresources have kinds of their own, such as Scale.
         let of_own_kind = self.subresource.is_empty() || self.subresource == "status";

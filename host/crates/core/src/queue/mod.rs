@@ -86,6 +86,14 @@ impl Queue {
         self.edit(|state, now| state.add(key, cause, priority, stamp, now));
     }
 
+    /// Queues `key` for changes that were merged. Without a stamp, they are nobody's echo.
+    pub(crate) fn add_for_changes(&self, key: Key, cause: Cause, priority: Priority, stamps: &[Stamp]) {
+        self.edit(|state, now| match stamps {
+            [] => state.add(key, cause, priority, None, now),
+            _ => stamps.iter().for_each(|stamp| state.add(key.clone(), cause, priority, Some(*stamp), now)),
+        });
+    }
+
     pub(crate) fn add_after_because(&self, key: Key, delay: Duration, cause: Cause) {
         self.edit(|state, now| state.add_after(key, delay, cause, now));
     }
@@ -163,6 +171,11 @@ impl Claim {
     /// Notes that the worker is free, although the key stays claimed.
     pub(crate) fn work_done(&self) {
         self.queue.0.state.lock().work_done(&self.key, Instant::now());
+    }
+
+    /// Keeps `own_writes` from cutting the key's backoff short if they come back after the release.
+    pub(crate) fn expect_late_echoes(&self, own_writes: &[Stamp]) {
+        self.queue.0.state.lock().expect_late_echoes(&self.key, own_writes);
     }
 
     pub(crate) fn release(mut self, own_writes: &[Stamp]) -> Again {

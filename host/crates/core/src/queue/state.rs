@@ -13,6 +13,7 @@ use crate::{Key, cache::Change, metrics::QueueMetrics, task::LONGEST_DELAY};
 
 /// Past this many, changes during a claim are no longer told apart from echoes.
 const MAX_STAMPS: usize = 4096;
+const MAX_LATE_ECHOES: usize = 64;
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(crate) enum Priority {
@@ -61,8 +62,17 @@ pub(super) struct State {
     ready: BTreeMap<Place<Priority>, (Key, Cause, Instant)>,
     timers: BTreeMap<Place<Instant>, (Key, Cause)>,
     retries: HashMap<Key, u32>,
+    /// Writes of a failing key that had not come back when it was released.
+    late_echoes: HashMap<Key, Vec<Stamp>>,
     arrivals: u64,
     metrics: QueueMetrics,
+}
+
+impl Drop for State {
+    /// A newer queue of the same name may share the gauge, so only this one's share is taken back.
+    fn drop(&mut self) {
+        self.ready.keys().for_each(|(priority, _)| self.metrics.depth(*priority).dec());
+    }
 }
 
 impl State {
@@ -72,12 +82,16 @@ impl State {
             ready: BTreeMap::new(),
             timers: BTreeMap::new(),
             retries: HashMap::new(),
+            late_echoes: HashMap::new(),
             arrivals: 0,
             metrics,
         }
     }
 
     pub(super) fn add(&mut self, key: Key, cause: Cause, priority: Priority, stamp: Option<Stamp>, now: Instant) {
+        if stamp.is_some_and(|stamp| self.late_echoes.get(&key).is_some_and(|it| it.contains(&stamp))) {
+            return;
+        }
         let entry = self.entries.entry(key.clone()).or_default();
         if let Some(claim) = &mut entry.claim {
             match stamp {
@@ -178,6 +192,15 @@ impl State {
 
     pub(super) fn forget(&mut self, key: &Key) {
         self.retries.remove(key);
+        self.late_echoes.remove(key);
+    }
+
+    pub(super) fn expect_late_echoes(&mut self, key: &Key, stamps: &[Stamp]) {
+        if self.retries.contains_key(key) {
+            let expected = self.late_echoes.entry(key.clone()).or_default();
+            expected.extend(stamps.iter().rev().take(MAX_LATE_ECHOES));
+            expected.drain(..expected.len().saturating_sub(MAX_LATE_ECHOES));
+        }
     }
 
     pub(super) fn known_len(&self) -> usize {
