@@ -3,7 +3,7 @@
 # host's packages, as in: tests/run.sh --test e2e informers
 set -euo pipefail
 
-guests=(replicator labeler misbehave)
+guests=(labeler mirror misbehave reloader replicator rotator webapp)
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 # shellcheck source=/dev/null

@@ -19,3 +19,6 @@ fn sync(cx: &Context, mut config_map: ConfigMap) -> Result<Action> {
     }
     Ok(Action::Done)
 }
+
+#[cfg(test)]
+mod tests;

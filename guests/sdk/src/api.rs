@@ -19,7 +19,7 @@ pub enum Patch<B> {
     Json(B),
     /// Kubernetes's strategic merge, for built-in kinds.
     Strategic(B),
-    /// Server-side apply. It needs [`Api::field_manager`], and permission to create as well as to patch.
+    /// Server-side apply. It needs [`Api::field_manager`], and on the object itself permission to create as well.
     Apply(B),
 }
 

@@ -77,6 +77,11 @@ pub use self::{
     report::{Check, EventType, Health, Metric, Series},
 };
 
+/// Compiles the snippets of the guide.
+#[cfg(doctest)]
+#[doc = include_str!("../guide.md")]
+struct Guide;
+
 /// What nearly every controller uses.
 pub mod prelude {
     pub use kube::{Resource, ResourceExt, core::ObjectMeta};

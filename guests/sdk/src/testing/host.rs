@@ -119,8 +119,8 @@ impl<'a> Host<'a> {
         Ok(pages.into_iter())
     }
 
-    fn permit(&self, verb: Verb, request: &Request) -> Result<()> {
-        let Request { kind, key, subresource, .. } = request;
+    fn permit(&self, verb: Verb, request: &Request, key: &Key) -> Result<()> {
+        let Request { kind, subresource, .. } = request;
         let covers = |pattern: &str, text: &str| pattern == "*" || pattern == text;
         let lists = |all: &[String], one: &String| all.is_empty() || all.contains(one);
         let granted = self.component.permissions.iter().any(|it| {
@@ -145,7 +145,9 @@ impl<'a> Host<'a> {
             Operation::Create(body) => (Verb::Create, Some(body), "fieldManager fieldValidation dryRun"),
             Operation::Update(body) => (Verb::Update, Some(body), "fieldManager fieldValidation dryRun"),
             Operation::Patch(PatchType::Apply, body) => {
-                self.permit(Verb::Create, &request)?;
+                if request.subresource.is_empty() {
+                    self.permit(Verb::Create, &request, request.key)?;
+                }
                 request
                     .options
                     .get("fieldManager")
@@ -165,20 +167,20 @@ impl<'a> Host<'a> {
         if let Some((name, _)) = request.options.0.iter().find(|(name, _)| suitable.split(' ').all(|it| it != name)) {
             return Err(Error::invalid_argument(format!("the option `{name}` does not suit {verb:?}")));
         }
-        self.permit(verb, &request)?;
-
         let body: Value = body.map(json::decode).transpose()?.unwrap_or_default();
+        let mut key = request.key.clone();
+        if verb == Verb::Create && key.name.is_empty() {
+            key.name = json::key_of(&body).name;
+        }
+        self.permit(verb, &request, &key)?;
+
         let state = &mut *self.state.borrow_mut();
         if !matches!(verb, Verb::Get | Verb::List) {
             self.require_sync()?;
             let write = Write {
                 verb,
                 kind: request.kind.kind.clone(),
-                key: if verb == Verb::Create && request.key.name.is_empty() {
-                    json::key_of(&body)
-                } else {
-                    request.key.clone()
-                },
+                key,
                 subresource: request.subresource.into(),
                 body: body.clone(),
                 options: request.options.0.iter().cloned().collect(),

@@ -1,0 +1,133 @@
+//! Rolls a Deployment or StatefulSet when the content of a ConfigMap or Secret that it uses changes.
+//!
+//! What a workload was last seen to use is recorded on it, outside its pod template. A sync rolls it only if the record
+//! and the content differ, so the reason for the sync, be it a start or a swap, never matters.
+
+mod content;
+#[cfg(test)]
+mod tests;
+mod uses;
+
+use std::collections::BTreeMap;
+
+use davit_guest::prelude::*;
+use k8s_openapi::api::{
+    apps::v1::{Deployment, StatefulSet},
+    core::v1::{ConfigMap, PodTemplateSpec, Secret},
+};
+use serde::Deserialize;
+
+use self::{content::Content, uses::Use};
+
+const OPTED_IN: &str = "davit.example/reload=true";
+/// On a workload: a JSON map from each use to its fingerprint.
+const SEEN: &str = "davit.example/reloader-seen";
+/// On a pod template: changing it rolls the pods.
+const RELOADED_AT: &str = "davit.example/reloaded-at";
+const BY_USED_OBJECT: &str = "uses";
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Config {
+    /// The name of one of the operator's `secrets`.
+    hash_key_secret: Option<String>,
+}
+
+davit_guest::export!(setup);
+
+fn setup(cx: &Setup) -> Result<Component> {
+    let config: Config = cx.config()?;
+    Ok(Component::new()
+        .controller(controller::<Deployment>(config.clone()))
+        .controller(controller::<StatefulSet>(config)))
+}
+
+fn controller<W: Workload>(config: Config) -> Controller {
+    let objects = |workload: &W| workload.uses().iter().map(|it| it.source.object(it.name)).collect();
+    let workloads = Watch::all().labels(OPTED_IN).index(BY_USED_OBJECT, objects);
+    Controller::for_each(&W::plural(&()), workloads, move |cx, workload| sync(cx, workload, &config))
+        .watch(Watch::all().filter(users::<W, ConfigMap>))
+        .watch(Watch::all().filter(users::<W, Secret>))
+        .may::<W>([Verb::Patch])
+        .workers(2)
+}
+
+/// The workloads that a change may concern. A change of metadata, or a deletion, concerns none.
+fn users<W: Workload, C: Content>(cx: &Context, change: Change<C>) -> Result<Vec<Key>> {
+    let object = match &change {
+        Change::Updated(old, new) if old.entries() == new.entries() => return Ok(vec![]),
+        Change::Deleted(_) => return Ok(vec![]),
+        _ => change.object().key(),
+    };
+    let users =
+        cx.cache::<Metadata<W>>().within(&object.namespace).index(BY_USED_OBJECT, C::SOURCE.object(&object.name));
+    users.list()?.map(|it| Ok(it?.key())).collect()
+}
+
+fn sync(cx: &Context, mut workload: impl Workload, config: &Config) -> Result<Action> {
+    if workload.is_deleting() {
+        return Ok(Action::Done);
+    }
+    let hash_key = config.hash_key_secret.as_ref().map(|name| cx.secret(name)).transpose()?;
+    if hash_key.as_ref().is_some_and(|it| it.len() < 16) {
+        return Err(Error::new("the secret that `hashKeySecret` names must hold at least 16 random bytes"));
+    }
+    // A damaged record counts as none: it is written anew, and nothing rolls.
+    let record = workload.annotation(SEEN).and_then(|it| serde_json::from_str(it).ok());
+    let before: BTreeMap<String, String> = record.unwrap_or_default();
+
+    let (mut seen, mut changed) = (BTreeMap::new(), vec![]);
+    for used in workload.uses() {
+        let old = before.get(&used.to_string());
+        // A deleted object keeps its fingerprint, since new pods could not start without it.
+        let new = content::fingerprint(cx, &workload.key(), &used, hash_key.as_deref())?;
+        let new = new.or(old.cloned()).unwrap_or(content::ABSENT.into());
+        if old.is_some_and(|old| content::has_changed(old, &new)) {
+            changed.push(used.to_string());
+        }
+        seen.insert(used.to_string(), new);
+    }
+
+    let record = serde_json::to_string(&seen)?;
+    cx.modify(&mut workload, |it| {
+        it.annotations_mut().insert(SEEN.into(), record);
+        if !changed.is_empty() {
+            let annotations = it.template_mut().metadata.get_or_insert_default().annotations.get_or_insert_default();
+            annotations.insert(RELOADED_AT.into(), cx.now().to_string());
+        }
+    })?;
+    if !changed.is_empty() {
+        cx.normal(&workload, "Reloaded", format_args!("Rolled for a change of {}", changed.join(", ")));
+    }
+    Ok(Action::Done)
+}
+
+trait Workload: Typed {
+    fn template(&self) -> Option<&PodTemplateSpec>;
+
+    fn template_mut(&mut self) -> &mut PodTemplateSpec;
+
+    fn uses(&self) -> Vec<Use<'_>> {
+        self.template().and_then(|it| it.spec.as_ref()).into_iter().flat_map(uses::of).collect()
+    }
+}
+
+impl Workload for Deployment {
+    fn template(&self) -> Option<&PodTemplateSpec> {
+        Some(&self.spec.as_ref()?.template)
+    }
+
+    fn template_mut(&mut self) -> &mut PodTemplateSpec {
+        &mut self.spec.get_or_insert_default().template
+    }
+}
+
+impl Workload for StatefulSet {
+    fn template(&self) -> Option<&PodTemplateSpec> {
+        Some(&self.spec.as_ref()?.template)
+    }
+
+    fn template_mut(&mut self) -> &mut PodTemplateSpec {
+        &mut self.spec.get_or_insert_default().template
+    }
+}

@@ -1,0 +1,164 @@
+use std::time::Duration;
+
+use davit_guest::testing::Harness;
+use k8s_openapi::ByteString;
+use serde_json::Value;
+
+use super::*;
+
+fn key(name: &str) -> Key {
+    Key::new("ns", name)
+}
+
+fn settings(value: &str) -> ConfigMap {
+    ConfigMap {
+        metadata: key("settings").metadata(),
+        data: Some([("k".into(), value.into())].into()),
+        ..Default::default()
+    }
+}
+
+fn db(password: &str, unused: &str) -> Secret {
+    let data = [("password", password), ("unused", unused)].map(|(key, value)| (key.into(), ByteString(value.into())));
+    Secret { metadata: key("db").metadata(), data: Some(data.into()), ..Default::default() }
+}
+
+fn workload(kind: &str) -> Value {
+    json!({
+        "apiVersion": "apps/v1",
+        "kind": kind,
+        "metadata": {"namespace": "ns", "name": "web", "labels": {"davit.example/reload": "true"}},
+        "spec": {"selector": {}, "template": {"spec": {"containers": [{
+            "name": "app",
+            "envFrom": [{"configMapRef": {"name": "settings"}}, {"configMapRef": {"name": "later", "optional": true}}],
+            "env": [{"name": "P", "valueFrom": {"secretKeyRef": {"name": "db", "key": "password"}}}],
+        }]}}},
+    })
+}
+
+/// A Deployment that has been seen once.
+fn cluster(config: Value) -> Harness {
+    let mut cluster = Harness::with_config(setup, config).unwrap();
+    cluster.set_secret("key", "0123456789abcdef");
+    cluster.put(&settings("1"));
+    cluster.put(&db("one", "x"));
+    cluster.put(&workload("Deployment"));
+    assert!(!rolls(&mut cluster));
+    cluster
+}
+
+fn rolls_as(cluster: &mut Harness, controller: &str) -> bool {
+    cluster.advance(Duration::from_secs(1));
+    let synced = cluster.sync(controller, &key("web"));
+    synced.outcome.unwrap();
+    let rolled = synced.writes.iter().any(|it| it.body.get("spec").is_some());
+    assert_eq!(synced.events.len(), usize::from(rolled));
+    assert_eq!(cluster.sync(controller, &key("web")).writes, [], "a further sync, as after a start or a swap");
+    rolled
+}
+
+fn rolls(cluster: &mut Harness) -> bool {
+    rolls_as(cluster, "deployments")
+}
+
+#[test]
+fn only_used_content_rolls_a_workload() {
+    let mut cluster = cluster(json!({}));
+    cluster.put(&db("one", "y"));
+    cluster.edit(&key("settings"), |it: &mut ConfigMap| _ = it.labels_mut().insert("a".into(), "b".into()));
+    assert!(!rolls(&mut cluster));
+    cluster.put(&db("two", "y"));
+    assert!(rolls(&mut cluster));
+    cluster.put(&settings("2"));
+    assert!(rolls(&mut cluster));
+}
+
+#[test]
+fn a_stateful_set_rolls_too() {
+    let mut cluster = cluster(json!({}));
+    cluster.put(&workload("StatefulSet"));
+    assert!(!rolls_as(&mut cluster, "statefulsets"));
+    cluster.put(&settings("2"));
+    assert!(rolls_as(&mut cluster, "statefulsets"));
+}
+
+#[test]
+fn a_deletion_rolls_nothing_but_a_first_appearance_does() {
+    let mut cluster = cluster(json!({}));
+    cluster.delete::<ConfigMap>(&key("settings"));
+    assert!(!rolls(&mut cluster));
+    cluster.put(&settings("1"));
+    assert!(!rolls(&mut cluster));
+    cluster.put(&ConfigMap { metadata: key("later").metadata(), ..settings("1") });
+    assert!(rolls(&mut cluster));
+}
+
+#[test]
+fn a_newly_used_key_causes_no_second_roll() {
+    let mut cluster = cluster(json!({}));
+    let volume = serde_json::from_value(json!({"name": "v", "secret": {"secretName": "db"}})).unwrap();
+    cluster
+        .edit(&key("web"), |it: &mut Deployment| it.template_mut().spec.as_mut().unwrap().volumes = Some(vec![volume]));
+    assert!(!rolls(&mut cluster));
+    cluster.put(&db("one", "y"));
+    assert!(rolls(&mut cluster));
+}
+
+fn record(cluster: &Harness) -> String {
+    cluster.get::<Deployment>(&key("web")).unwrap().annotation(SEEN).unwrap().into()
+}
+
+#[test]
+fn without_a_key_a_fingerprint_depends_on_the_secrets_uid() {
+    let mut cluster = cluster(json!({}));
+    let before = record(&cluster);
+    cluster.delete::<Secret>(&key("db"));
+    cluster.put(&db("one", "x"));
+    assert!(rolls(&mut cluster));
+    assert_ne!(record(&cluster), before);
+}
+
+#[test]
+fn with_a_key_neither_a_recreated_secret_nor_a_new_key_rolls() {
+    let mut cluster = cluster(json!({"hashKeySecret": "key"}));
+    let before = record(&cluster);
+    cluster.delete::<Secret>(&key("db"));
+    cluster.put(&db("one", "x"));
+    assert!(!rolls(&mut cluster));
+    cluster.set_secret("key", "fedcba9876543210");
+    assert!(!rolls(&mut cluster));
+    assert_ne!(record(&cluster), before);
+    cluster.put(&db("two", "x"));
+    assert!(rolls(&mut cluster));
+    cluster.set_secret("key", "short");
+    assert!(cluster.sync("deployments", &key("web")).outcome.is_err());
+}
+
+#[test]
+fn the_filter_queues_only_the_users_of_changed_content() {
+    let mut cluster = cluster(json!({}));
+    let mut queued = |change| cluster.filter("deployments", "configmaps", change).unwrap();
+    assert_eq!(queued(Change::Updated(settings("1"), settings("2"))), [key("web")]);
+    assert_eq!(queued(Change::Updated(settings("1"), settings("1"))), []);
+    for other in [key("db"), Key::new("other", "settings")] {
+        assert_eq!(queued(Change::Added(ConfigMap { metadata: other.metadata(), ..settings("1") })), []);
+    }
+}
+
+#[test]
+fn init_containers_and_every_form_of_volume_count_as_uses() {
+    let pod = serde_json::from_value(json!({
+        "containers": [],
+        "initContainers": [{
+            "name": "init",
+            "envFrom": [{"secretRef": {"name": "a"}}],
+            "env": [{"name": "B", "valueFrom": {"configMapKeyRef": {"name": "b", "key": "k"}}}],
+        }],
+        "volumes": [
+            {"name": "c", "configMap": {"name": "c", "items": [{"key": "k", "path": "p"}]}},
+            {"name": "d", "projected": {"sources": [{"configMap": {"name": "d"}}, {"secret": {"name": "e"}}]}},
+        ],
+    }));
+    let uses: Vec<_> = uses::of(&pod.unwrap()).iter().map(Use::to_string).collect();
+    assert_eq!(uses, ["ConfigMap/b/k", "ConfigMap/c/k", "ConfigMap/d", "Secret/a", "Secret/e"]);
+}

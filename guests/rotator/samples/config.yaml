@@ -1,0 +1,9 @@
+# For `host --config`, run from the top of the repository.
+components:
+  - name: rotator
+    source: target/wasm32-wasip2/release/rotator.wasm
+    config:
+      namespace: default
+      name: session-key
+      period: 30s
+      overlap: 10s

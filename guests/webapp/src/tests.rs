@@ -1,0 +1,104 @@
+use davit_guest::testing::{Harness, Synced};
+use k8s_openapi::api::apps::v1::DeploymentStatus;
+use kube::CustomResourceExt;
+
+use super::*;
+
+fn key() -> Key {
+    Key::new("default", "hello")
+}
+
+fn cluster() -> Harness {
+    let mut cluster = Harness::new(setup).unwrap();
+    cluster.put(&serde_saphyr::from_str::<WebApp>(include_str!("../samples/webapp.yaml")).unwrap());
+    cluster
+}
+
+fn sync(cluster: &mut Harness) -> Synced {
+    cluster.sync("webapps", &key())
+}
+
+/// Its status, reason and generation.
+fn condition(cluster: &Harness, type_: &str) -> String {
+    let conditions = cluster.get::<WebApp>(&key()).unwrap().status.unwrap().conditions;
+    let it = conditions.find(type_).unwrap();
+    format!("{} {} {}", it.status, it.reason, it.observed_generation.unwrap())
+}
+
+#[test]
+fn the_committed_crd_is_current() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/crd.yaml");
+    let generated = serde_saphyr::to_string(&WebApp::crd()).unwrap();
+    if std::env::var_os("UPDATE_CRD").is_some() {
+        std::fs::write(path, &generated).unwrap();
+    }
+    assert_eq!(std::fs::read_to_string(path).unwrap(), generated, "run this test with UPDATE_CRD=1");
+}
+
+#[test]
+fn a_webapp_owns_its_children_and_writes_its_status_once() {
+    let mut cluster = cluster();
+    sync(&mut cluster).outcome.unwrap();
+    let app = cluster.get::<WebApp>(&key()).unwrap();
+    let deployment = cluster.get::<Deployment>(&key()).unwrap();
+    assert!(deployment.is_controlled_by(&app) && cluster.get::<Service>(&key()).unwrap().is_controlled_by(&app));
+    assert_eq!(deployment.spec.unwrap().replicas, Some(2));
+    assert_eq!(condition(&cluster, "Reconciled"), "True Applied 1");
+    assert!(sync(&mut cluster).writes.iter().all(|it| it.subresource.is_empty()));
+}
+
+#[test]
+fn it_is_ready_only_while_the_current_spec_is_rolled_out() {
+    let mut cluster = cluster();
+    sync(&mut cluster).outcome.unwrap();
+    assert_eq!(condition(&cluster, "Ready"), "False RollingOut 1");
+
+    let (replicas, ready_replicas, updated_replicas) = (Some(2), Some(2), Some(2));
+    let status = DeploymentStatus {
+        observed_generation: Some(1),
+        replicas,
+        ready_replicas,
+        updated_replicas,
+        ..Default::default()
+    };
+    cluster.edit(&key(), |it: &mut Deployment| it.status = Some(status));
+    sync(&mut cluster).outcome.unwrap();
+    assert_eq!(condition(&cluster, "Ready"), "True RolledOut 1");
+
+    cluster.edit(&key(), |it: &mut WebApp| it.spec.image = "nginx:next".into());
+    sync(&mut cluster).outcome.unwrap();
+    assert_eq!(condition(&cluster, "Ready"), "False RollingOut 2");
+}
+
+#[test]
+fn a_renumbered_port_is_put_back_before_the_apply() {
+    let mut cluster = cluster();
+    sync(&mut cluster).outcome.unwrap();
+    cluster.edit(&key(), |it: &mut Service| it.spec.as_mut().unwrap().ports.as_mut().unwrap()[0].port = 81);
+    let writes: Vec<_> = sync(&mut cluster).writes.into_iter().filter(|it| it.kind == "Service").collect();
+    assert_eq!(writes.iter().map(|it| it.options.contains_key("force")).collect::<Vec<_>>(), [false, true]);
+    assert_eq!(writes[0].body["spec"]["ports"][0]["port"], 80);
+}
+
+#[test]
+fn a_foreign_object_is_never_taken_over() {
+    let mut cluster = cluster();
+    cluster.put(&Service { metadata: key().metadata(), ..Default::default() });
+    assert!(sync(&mut cluster).writes.iter().all(|it| it.kind == "WebApp"));
+    assert_eq!(condition(&cluster, "Reconciled"), "False NameTaken 1");
+    cluster.delete::<Service>(&key());
+    sync(&mut cluster).outcome.unwrap();
+    assert_eq!(condition(&cluster, "Reconciled"), "True Applied 1");
+}
+
+#[test]
+fn a_refused_child_is_reported_and_retried_unless_it_is_invalid() {
+    for (code, reason, terminal) in [(422, "Invalid", true), (403, "Forbidden", false)] {
+        let mut cluster = cluster();
+        cluster.intercept_writes(
+            move |it| if it.kind == "Service" { Err(Error::refusal(code, reason, "no")) } else { Ok(()) },
+        );
+        assert_eq!(sync(&mut cluster).outcome.unwrap_err().is_terminal(), terminal);
+        assert_eq!(condition(&cluster, "Ready"), "False ApplyFailed 1");
+    }
+}
