@@ -36,6 +36,11 @@ impl Gate {
         self.replace(None);
     }
 
+    /// Opens this gate for a term of another one.
+    pub(crate) fn admit(&self, term: Term) {
+        self.0.send_replace(Some(term));
+    }
+
     fn replace(&self, next: Option<Term>) {
         if let Some(previous) = self.0.send_replace(next) {
             previous.0.closed.cancel();

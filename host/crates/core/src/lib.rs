@@ -22,6 +22,8 @@ mod resource;
 pub mod startup;
 pub mod supervisor;
 pub mod task;
+#[cfg(test)]
+mod test_support;
 pub mod text;
 pub mod watchdog;
 

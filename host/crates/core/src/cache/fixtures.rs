@@ -46,3 +46,16 @@ pub(crate) fn never_syncing(plural: &str) -> Arc<Informer> {
         |_| async {},
     )
 }
+
+pub(crate) fn labelled(name: &str, version: u64, app: &str) -> Object {
+    object_with(name, version, json!({"labels": {"app": app}}))
+}
+
+/// Indexes by the label `app`.
+pub(crate) fn by_app(object: &Object) -> Result<Vec<String>, crate::BoxError> {
+    Ok(Vec::from_iter(object.label("app").map(String::from)))
+}
+
+pub(crate) fn with_app(app: &str) -> super::Query {
+    super::Query { index: Some(("app".into(), app.into())), ..Default::default() }
+}

@@ -40,6 +40,7 @@ use tokio_util::task::TaskTracker;
 use self::{hot_loop::HotLoops, own_writes::Lagging, readers::Readers, wiring::Wiring};
 use crate::{
     cache::Started,
+    gate::Gate,
     metrics::{ControllerMetrics, Metrics},
     queue::Queue,
     startup::{PrepareError, wait_for_caches},
@@ -125,7 +126,8 @@ impl Controller {
         self.0.spec.send_replace(spec.clone());
         if let Some(wiring) = &mut *wiring {
             // The new watches are connected before the old ones go, so no change falls between.
-            let old = std::mem::replace(wiring, self.0.connect(spec, "swap"));
+            let old = std::mem::replace(wiring, self.0.connect(spec));
+            wiring.queue_all_known("swap");
             wiring.succeed(old);
         }
         Ok(())
@@ -149,11 +151,20 @@ impl Controller {
         let holds = TaskTracker::new();
         let mut workers = Vec::new();
         let mut term = cx.gate().term();
+        // Workers learn of a term once its keys are queued, or they would sync the first ones twice.
+        let gate = Gate::closed();
+        term.iter().for_each(|term| gate.admit(term.clone()));
         loop {
             let wanted = specs.borrow_and_update().workers;
             self.0.metrics.max_workers.set(wanted.try_into().unwrap_or(i64::MAX));
             while workers.len() < wanted {
-                workers.push(task::spawn(worker::run(self.0.clone(), workers.len(), cx.clone(), holds.clone())));
+                workers.push(task::spawn(worker::run(
+                    self.0.clone(),
+                    workers.len(),
+                    cx.clone(),
+                    gate.clone(),
+                    holds.clone(),
+                )));
             }
             let next_term = async {
                 if let Some(term) = &term {
@@ -166,8 +177,9 @@ impl Controller {
                 () = cx.stopping() => break,
                 _ = specs.changed() => {}
                 next = next_term => {
-                    term = Some(next);
                     self.0.wiring().inspect(|wiring| wiring.queue_all_known("elected"));
+                    gate.admit(next.clone());
+                    term = Some(next);
                 }
             }
         }
@@ -185,7 +197,7 @@ impl Controller {
         let connected = Connected(self.0.clone());
         {
             let mut wiring = self.0.wiring.lock();
-            *wiring = Some(self.0.connect(self.spec(), "initial"));
+            wiring.insert(self.0.connect(self.spec())).queue_initial();
         }
         let mut specs = self.0.spec.subscribe();
         loop {
@@ -217,11 +229,9 @@ impl Drop for Connected {
 }
 
 impl Shared {
-    fn connect(&self, spec: Arc<ControllerSpec>, cause: &'static str) -> Arc<Wiring> {
+    fn connect(&self, spec: Arc<ControllerSpec>) -> Arc<Wiring> {
         let _span = tracing::error_span!("watch", controller = self.name).entered();
-        let wiring = Wiring::connect(spec, self.queue.clone(), self.readers.clone());
-        wiring.queue_all_known(cause);
-        wiring
+        Wiring::connect(spec, self.queue.clone(), self.readers.clone())
     }
 
     fn wiring(&self) -> Option<Arc<Wiring>> {

@@ -116,6 +116,11 @@ impl Wiring {
         }
     }
 
+    /// The initial keys, and the cache through the triggers.
+    pub(super) fn queue_initial(&self) {
+        self.replay("initial", false, None);
+    }
+
     /// The queued, delayed, failing, initial and reader keys, and the cache through the triggers.
     pub(super) fn queue_all_known(&self, cause: Cause) {
         self.queue_all_known_except(cause, None);

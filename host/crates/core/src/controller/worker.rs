@@ -16,7 +16,7 @@ use crate::{
     Key,
     cache::Object,
     event::Event,
-    gate::{Interruption, Permit, Term},
+    gate::{Gate, Interruption, Permit, Term},
     queue::{Again, Claim, Priority},
     supervisor::RunContext,
     task, text,
@@ -25,12 +25,12 @@ use crate::{
 const MAX_ERROR_BYTES: usize = 16 << 10;
 const PAUSE_AFTER_PANIC: Duration = Duration::from_secs(1);
 
-pub(super) async fn run(controller: Arc<Shared>, number: usize, cx: RunContext, holds: TaskTracker) {
+pub(super) async fn run(controller: Arc<Shared>, number: usize, cx: RunContext, gate: Gate, holds: TaskTracker) {
     let mut specs = controller.spec.subscribe();
     loop {
         let wanted = number < specs.borrow_and_update().workers;
         let next = async {
-            let term = cx.gate().opened().await;
+            let term = gate.opened().await;
             tokio::select! {
                 biased;
                 claim = controller.queue.claim() => Some((claim, term)),

@@ -1,1 +1,235 @@
+use serde_json::json;
 
+use super::*;
+use crate::{
+    cache::fixtures::{config_maps, key},
+    controller::{Action, Controller, ControllerSpec, testing::sync_once},
+    declaration::Declaration,
+    event::ObjectReference,
+    metrics::Metrics,
+    test_support::metric,
+};
+
+/// `path` is `namespace|name|subresource`; parts that are left out are empty.
+fn request(resource: ResourceType, path: &str, operation: Operation) -> Result<Request, ApiError> {
+    let mut parts = path.split('|');
+    let mut part = || parts.next().unwrap_or_default().to_owned();
+    let applies = matches!(operation, Operation::Patch(PatchType::Apply, _));
+    let options = Vec::from_iter(applies.then(|| ("fieldManager".into(), "me".into())));
+    Request::new(resource, part(), part(), part(), operation, options)
+}
+
+#[track_caller]
+fn assert_refused<T: std::fmt::Debug>(result: Result<T, ApiError>, reason: &str, text: &str) {
+    let error = result.unwrap_err();
+    assert!(error.reason == reason && error.message.contains(text), "{error}");
+}
+
+#[track_caller]
+fn assert_invalid(result: Result<Request, ApiError>, text: &str) {
+    assert_refused(result, ApiError::INVALID_ARGUMENT, text);
+}
+
+#[test]
+fn no_part_of_a_call_stands_for_more_than_one_segment() {
+    for bad in ["a/b", "..", ".", "../secrets/a", "a?watch=1", "a%2Fb", "a#b", "a\n", &"a".repeat(254)] {
+        for (part, path) in [("name", "ns|@"), ("namespace", "@|a"), ("subresource", "ns|a|@")] {
+            assert_invalid(request(config_maps(), &path.replace('@', bad), Operation::Get), part);
+        }
+        let resources = [
+            ResourceType { group: bad.into(), ..config_maps() },
+            ResourceType { version: bad.into(), ..config_maps() },
+            ResourceType { plural: bad.into(), ..config_maps() },
+        ];
+        resources.into_iter().for_each(|it| assert_invalid(request(it, "ns|a", Operation::Get), "must be"));
+    }
+    assert_eq!(request(config_maps(), "ns|system:node|status", Operation::Get).unwrap().name(), "system:node");
+}
+
+#[test]
+fn a_call_on_one_object_cannot_reach_a_collection() {
+    assert_invalid(request(config_maps(), "ns", Operation::Delete), "name");
+    assert_invalid(request(config_maps(), "", Operation::DeleteCollection), "need a namespace");
+    assert_invalid(request(config_maps(), "ns|a", Operation::List), "on a collection");
+    for api_version in ["v1", "apps/v1"] {
+        let kind = |plural| ResourceType::cluster_scoped(api_version, "Any", plural);
+        assert_invalid(request(kind("namespaces"), "|other|deployments", Operation::Get), "only the subresources");
+        assert_invalid(request(kind("watch"), "|deployments", Operation::Get), "reserved");
+        assert_invalid(request(kind("nodes"), "ns|a", Operation::Get), "cluster-scoped");
+    }
+}
+
+#[test]
+fn a_body_cannot_name_another_object() {
+    let update = |path, body: &'static str| request(config_maps(), path, Operation::Update(body.into()));
+    for (body, text) in [
+        (r#"{"kind":"Secret"}"#, "kind"),
+        (r#"{"apiVersion":"apps/v1"}"#, "apiVersion"),
+        (r#"{"metadata":{"namespace":"other"}}"#, "namespace"),
+        (r#"{"metadata":{"name":"b"}}"#, "name"),
+        (r#"{"metadata":{"name":"a","name":"b"}}"#, "duplicate"),
+        ("[]", "not a JSON object"),
+        ("kind: Secret", "not a JSON object"),
+    ] {
+        assert_invalid(update("ns|a", body), text);
+    }
+    assert!(update("ns|a", r#" {"kind":"ConfigMap","metadata":{"namespace":"ns","name":"a"}}"#).is_ok());
+    assert!(update("ns|a|scale", r#"{"kind":"Scale"}"#).is_ok());
+}
+
+#[test]
+fn unknown_options_and_oversized_arguments_are_errors() {
+    let with = |operation, options: &[(&str, &str)]| {
+        let options = options.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+        Request::new(config_maps(), "ns".into(), "a".into(), String::new(), operation, options)
+    };
+    assert_invalid(with(Operation::Get, &[("watch", "1")]), "this call takes resourceVersion");
+    assert_invalid(with(Operation::Delete, &[("uid", "a"), ("uid", "b")]), "twice");
+    assert_invalid(with(Operation::Delete, &[("gracePeriodSeconds", "-1")]), "not a number");
+    assert_invalid(with(Operation::Patch(PatchType::Apply, "{}".into()), &[]), "fieldManager");
+    assert_refused(with(Operation::Delete, &[("uid", &"a".repeat(20_000))]), ApiError::LIMIT_EXCEEDED, "uid");
+    let patch = |bytes| with(Operation::Patch(PatchType::Json, vec![b' '; bytes].into()), &[]);
+    assert!(patch(MAX_BODY_BYTES).is_ok());
+    assert_refused(patch(MAX_BODY_BYTES + 1), ApiError::LIMIT_EXCEEDED, "body");
+}
+
+#[test]
+fn an_error_keeps_the_servers_status_and_knows_when_a_write_is_in_doubt() {
+    let status = Bytes::from(r#"{"reason":"Conflict","message":"changed"}"#);
+    let conflict = ApiError::from_response(409, status.clone());
+    assert_eq!((conflict.to_string(), conflict.status.clone()), ("changed (Conflict)".into(), Some(status)));
+    let gateway = ApiError::from_response(502, "bad gateway\n".into());
+    assert_eq!(gateway.to_string(), "HTTP 502: bad gateway (Unknown)");
+    let errors = [conflict, ApiError::invalid(""), gateway, ApiError::host(ApiError::UNREACHABLE, "")];
+    assert_eq!(errors.map(|it| it.outcome_is_unknown()), [false, false, true, true]);
+}
+
+/// Lets every call succeed, so that any error is a refusal.
+struct Open;
+
+#[async_trait]
+impl Effects for Open {
+    async fn cached_get(&self, _: Option<&SyncContext>, _: &str, _: &Key) -> Result<Option<Arc<Object>>, ApiError> {
+        Ok(None)
+    }
+
+    async fn cached_list(&self, _: Option<&SyncContext>, _: &str, _: &Query) -> Result<Vec<Arc<Object>>, ApiError> {
+        Ok(Vec::new())
+    }
+
+    async fn call(&self, _: Option<&SyncContext>, _: Request) -> Result<Bytes, ApiError> {
+        Ok(Bytes::new())
+    }
+
+    async fn serves(&self, _: &ResourceType) -> Result<bool, ApiError> {
+        Ok(true)
+    }
+
+    fn record(&self, _: &SyncContext, _: Event) -> Result<(), ApiError> {
+        Ok(())
+    }
+
+    async fn http(&self, _: Option<&SyncContext>, _: http::Request<Bytes>) -> Result<http::Response<Bytes>, ApiError> {
+        Ok(http::Response::default())
+    }
+
+    async fn secret(&self, _: &str) -> Result<Vec<u8>, ApiError> {
+        Ok(Vec::new())
+    }
+}
+
+fn granted(metrics: &Metrics) -> Granted<Open> {
+    let declaration = json!({
+        "controllers": [{"name": "c"}],
+        "hosts": ["api.example", "*.cdn.example", "db.example:8443"],
+        "permissions": [
+            {"resource": "configmaps", "verbs": ["get", "list", "patch"]},
+            {"resource": "secrets", "verbs": ["get", "list", "create"], "names": ["a"], "namespaces": ["ns"]},
+        ],
+    });
+    let declaration = Declaration::parse(declaration.to_string().as_bytes()).unwrap();
+    let grants = Grants::new(&declaration, &["ns".into(), "second".into()]);
+    Granted::new(Open, Arc::new(grants), vec!["maps".into()], "guest", metrics)
+}
+
+#[tokio::test]
+async fn a_call_needs_its_verb_resource_name_and_namespace_granted() {
+    use Operation::{Create, Delete, Get, List, Patch};
+    let metrics = Metrics::default();
+    let effects = granted(&metrics);
+    let (maps, secrets) = (config_maps, || ResourceType::namespaced("v1", "Secret", "secrets"));
+    let calls = [
+        (maps(), "second|b", Get, ""),
+        (maps(), "ns|a", Patch(PatchType::Merge, "{}".into()), ""),
+        (secrets(), "ns", Create(r#"{"metadata":{"name":"a"}}"#.into()), ""),
+        (maps(), "ns|a", Delete, r#""verbs":["delete"]"#),
+        (maps(), "ns|a", Patch(PatchType::Apply, "{}".into()), "may not create"),
+        (maps(), "ns|a|status", Get, r#""subresource":"status""#),
+        (maps(), "other|a", Get, "outside the component's `namespaces`"),
+        (maps(), "", List, "all namespaces"),
+        (ResourceType { group: "x.example".into(), ..maps() }, "ns|a", Get, "may not get"),
+        (secrets(), "ns|b", Get, "may not get"),
+        (secrets(), "second|a", Get, "may not get"),
+        (secrets(), "ns", List, "may not list"),
+        (secrets(), "ns", Create(r#"{"metadata":{"generateName":"a"}}"#.into()), "may not create"),
+    ];
+    for (resource, path, operation, refusal) in calls {
+        let result = effects.call(None, request(resource, path, operation).unwrap()).await;
+        match refusal {
+            "" => drop(result.unwrap()),
+            _ => assert_refused(result, ApiError::NOT_GRANTED, refusal),
+        }
+    }
+    assert_eq!(metric(&metrics, "davit_grant_refusals_total"), 10.0);
+}
+
+#[tokio::test]
+async fn only_declared_watches_can_be_read() {
+    let effects = granted(&Metrics::default());
+    assert!(effects.cached_get(None, "maps", &key("a")).await.is_ok());
+    assert_refused(effects.cached_get(None, "secrets", &key("a")).await, ApiError::NOT_GRANTED, "are [maps]");
+    assert_refused(effects.cached_list(None, "secrets", &Query::default()).await, ApiError::NOT_GRANTED, "secrets");
+}
+
+#[tokio::test]
+async fn http_goes_only_to_declared_hosts_and_ports() {
+    let effects = granted(&Metrics::default());
+    for (uri, allowed) in [
+        ("https://API.example/x", true),
+        ("http://api.example:80", true),
+        ("https://a.b.cdn.example", true),
+        ("https://db.example:8443", true),
+        ("https://db.example", false),
+        ("https://api.example:8443", false),
+        ("https://a.api.example", false),
+        ("https://cdn.example", false),
+        ("https://notcdn.example", false),
+        ("https://api.example@other.example", false),
+        ("/no-host", false),
+    ] {
+        let result = effects.http(None, http::Request::get(uri).body(Bytes::new()).unwrap()).await;
+        assert_eq!(result.is_ok(), allowed, "{uri}");
+    }
+}
+
+#[tokio::test]
+async fn an_event_stays_within_the_components_namespaces() {
+    let syncer = |cx: SyncContext| async move {
+        let record = |namespace: &str, name: &str| {
+            let subject = ObjectReference {
+                kind: "Pod".into(),
+                namespace: namespace.into(),
+                name: name.into(),
+                ..Default::default()
+            };
+            granted(&Metrics::default()).record(&cx, Event::normal("Seen", "").about(subject))
+        };
+        assert_refused(record("other", "a"), ApiError::NOT_GRANTED, "other");
+        assert_refused(record("ns/..", "a"), ApiError::INVALID_ARGUMENT, "namespace");
+        assert_refused(record("ns", ""), ApiError::INVALID_ARGUMENT, "name");
+        record("ns", "a")?;
+        Ok(Action::Done)
+    };
+    let controller = Controller::new("c", ControllerSpec::new(syncer), &Metrics::default()).unwrap();
+    sync_once(&controller, key("a")).await.unwrap();
+}

@@ -357,3 +357,6 @@ impl Shared {
         self.task_ended.notify_one();
     }
 }
+
+#[cfg(test)]
+mod tests;
