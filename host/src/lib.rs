@@ -1,1 +1,42 @@
-//! x
+//! Davit as a library: run Wasm components and native controllers in one process.
+//!
+//! [`Builder`] is the way in. It connects to the cluster, serves probes and metrics, elects a
+//! leader, runs components, and hands a [`StartContext`] to your own start function. Beneath it,
+//! [`Manager`] runs tasks and servers without knowing Kubernetes, and [`core`] has the controller
+//! loop.
+//!
+//! ```no_run
+//! use davit_host::{Builder, ComponentConfig, Options};
+//!
+//! # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+//! let guest = ComponentConfig::new("replicator", "replicator.wasm".parse()?);
+//! let host = Builder::new(Options::default()).component(guest).build().await?;
+//! host.manager().stop_on_signals()?;
+//! host.serve().await?;
+//! # Ok(())
+//! # }
+//! ```
+
+mod builder;
+mod components;
+mod config;
+mod error;
+mod manager;
+mod options;
+mod server;
+mod start;
+pub mod units;
+
+pub use builder::{Builder, Host};
+pub use config::{ComponentConfig, ConfigError, Limits, Source};
+/// The API client, informers, leader election, events and the local cluster.
+pub use davit_cluster as cluster;
+/// The controller loop, caches, queues, watchdogs and the supervisor.
+pub use davit_core as core;
+/// The Wasm engine.
+pub use davit_wasm as wasm;
+pub use error::Error;
+pub use manager::{Manager, ManagerError, ManagerOptions};
+pub use options::{Election, Options};
+pub use server::{BindAddress, Certificate};
+pub use start::StartContext;

@@ -4,6 +4,7 @@ mod auth;
 mod client;
 mod connection;
 mod deadline;
+mod effects;
 mod election;
 mod events;
 mod informer;
@@ -14,8 +15,18 @@ mod owner_check;
 pub use auth::{AuthOptions, Refusal, Reviewer};
 pub use client::{Client, ClientOptions, resource_path};
 pub use connection::{ConnectError, ConnectOptions, detect_namespace, load_config};
+pub use effects::{LiveEffects, Outbound};
 pub use election::{ElectionError, ElectionOptions, Elector, default_identity};
 pub use events::{EventOptions, EventSink, Events};
 pub use informer::Informers;
 pub use local::{LocalCluster, LocalClusterError};
 pub use owner_check::OwnerCheck;
+
+/// The process's rustls provider. If it has none yet, ring becomes it.
+pub fn crypto_provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
+    #[allow(deprecated, reason = "ring is the one provider in this build")]
+    let ring = rustls::crypto::ring::default_provider();
+    // Fails if there is a provider already, which is as good.
+    let _ = ring.clone().install_default();
+    rustls::crypto::CryptoProvider::get_default().cloned().unwrap_or_else(|| ring.into())
+}

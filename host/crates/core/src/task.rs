@@ -29,6 +29,6 @@ pub fn after(delay: Duration) -> Instant {
 }
 
 /// Runs the embedder's code, and turns its panic into the panic's message.
-pub(crate) async fn catch_panic<T>(future: impl Future<Output = T>) -> Result<T, String> {
+pub async fn catch_panic<T>(future: impl Future<Output = T>) -> Result<T, String> {
     AssertUnwindSafe(future).catch_unwind().await.map_err(|payload| panic_message(&*payload))
 }

@@ -42,3 +42,8 @@ pub fn check_plain_name(name: &str) -> Result<(), String> {
         ))
     }
 }
+
+/// Checks the name of a namespace.
+pub fn check_namespace(name: &str) -> Result<(), String> {
+    crate::resource::check_dns_name("the namespace", name)
+}

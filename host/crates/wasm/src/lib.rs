@@ -1,1 +1,24 @@
 //! Runs WebAssembly components as controllers.
+//!
+//! An [`Engine`] turns a file's bytes into [`Code`]. With its [`Settings`] and a trial `setup` that
+//! becomes a [`Guest`], whose exports serve as a syncer, filters, indexers and a watchdog's checker.
+//! A guest reaches the world only through the [`Effects`](davit_core::effects::Effects) that it is given.
+
+mod bindings;
+mod code;
+mod compile;
+mod engine;
+mod exports;
+mod guest;
+mod imports;
+mod instance;
+mod limiter;
+mod output;
+mod pool;
+mod ticker;
+
+pub use code::{Code, LoadError, MAX_COMPONENT_BYTES, digest};
+pub use compile::{CompileOptions, compile_as_child};
+pub use engine::Engine;
+pub use exports::GuestController;
+pub use guest::{Guest, Settings};

@@ -12,9 +12,8 @@ use tower::{BoxError, ServiceBuilder};
 /// kube's own stack leaves Nagle's algorithm on and logs each failed attempt as an error, so it is
 /// used only where a proxy needs it.
 pub(super) fn connect(mut config: kube::Config) -> kube::Result<kube::Client> {
-    // Fails if there is a provider already, which is as good.
-    #[allow(deprecated, reason = "ring is the one provider in this build")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    // kube takes the process's provider, so there must be one.
+    crate::crypto_provider();
     config.default_retry = false;
     if config.proxy_url.is_some() {
         return config.try_into();

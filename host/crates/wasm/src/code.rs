@@ -1,0 +1,149 @@
+//! A compiled component that fits this host, and the reasons why a file may not be one.
+
+use std::{fmt::Write, sync::Arc, time::Duration};
+
+use davit_core::declaration::DeclarationError;
+use sha2::{Digest, Sha256};
+use wasmtime::component::{Component, InstancePre, Linker};
+
+use crate::{Engine, bindings::exported, instance::State};
+
+/// The size of the largest component that is loaded.
+pub const MAX_COMPONENT_BYTES: u64 = 256 << 20;
+
+const HOW_TO_BUILD: &str = "build the guest with `cargo build --release --target wasm32-wasip2`";
+
+/// Why a file cannot serve as a controller.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum LoadError {
+    /// Wasmtime or its threads could not be set up.
+    #[error("cannot start the Wasm engine: {0}")]
+    Engine(String),
+    /// It has no bytes.
+    #[error("the file is empty; {HOW_TO_BUILD}")]
+    Empty,
+    /// It lacks Wasm's magic number.
+    #[error("the file is not WebAssembly; {HOW_TO_BUILD} and name the .wasm file that this makes")]
+    NotWasm,
+    /// It is a module, not a component.
+    #[error(
+        "the file is a core module, as wasm32-wasip1 and wasm32-unknown-unknown give, and not a component; {HOW_TO_BUILD}"
+    )]
+    CoreModule,
+    /// It does not validate.
+    #[error("the component is damaged or incomplete ({0}); copy or build it again")]
+    Invalid(String),
+    /// The compiler could not be run, or died.
+    #[error("the compiler failed: {0}")]
+    Compiler(String),
+    /// The compiler took too long.
+    #[error("compiling took more than {0:?}; give the host more CPU, or a longer --compile-timeout")]
+    CompileTimeout(Duration),
+    /// It is a component of another world.
+    #[error(
+        "the component is not a Davit controller: it exports {exports}, and {problem}; build a library (cdylib) against the world davit:controller/controller, as `davit_guest::export!` does"
+    )]
+    OtherWorld {
+        /// What it does export.
+        exports: String,
+        /// What is missing or different.
+        problem: String,
+    },
+    /// It imports something that this host lacks.
+    #[error(
+        "the component needs an import that this host lacks ({0}); upgrade the host, or build against this host's WIT"
+    )]
+    Imports(String),
+    /// Its start-up code or its `setup` trapped, ran too long, or returned an error.
+    #[error("the guest's `setup` failed: {0}")]
+    Setup(String),
+    /// Its declaration is invalid.
+    #[error(transparent)]
+    Declaration(#[from] DeclarationError),
+    /// Its declaration needs an optional export that it lacks.
+    #[error(
+        "the declaration uses {feature}, but the component does not export davit:controller/{export}; export it, or declare less"
+    )]
+    MissingExport {
+        /// What the declaration uses.
+        feature: &'static str,
+        /// The interface that serves it.
+        export: &'static str,
+    },
+}
+
+/// `sha256:` and the hexadecimal SHA-256 of `bytes`.
+pub fn digest(bytes: &[u8]) -> String {
+    format!("sha256:{}", hex(&Sha256::digest(bytes)))
+}
+
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().fold(String::new(), |mut text, byte| {
+        let _ = write!(text, "{byte:02x}");
+        text
+    })
+}
+
+/// Tells the common mistakes apart without starting a compiler.
+pub(crate) fn check_header(wasm: &[u8]) -> Result<(), LoadError> {
+    match wasm {
+        [] => Err(LoadError::Empty),
+        [0, b'a', b's', b'm', _, _, 0, 0, ..] => Err(LoadError::CoreModule),
+        [0, b'a', b's', b'm', ..] => Ok(()),
+        _ => Err(LoadError::NotWasm),
+    }
+}
+
+/// Machine code, linked and ready to be instantiated. Clones share it.
+#[derive(Clone)]
+pub struct Code(pub(crate) Arc<Linked>);
+
+pub(crate) struct Linked {
+    pub(crate) engine: Engine,
+    pub(crate) digest: String,
+    pub(crate) pre: InstancePre<State>,
+    pub(crate) setup: exported::setup::GuestIndices,
+    pub(crate) reconciler: exported::reconciler::GuestIndices,
+    pub(crate) filter: Option<exported::filter::GuestIndices>,
+    pub(crate) indexer: Option<exported::indexer::GuestIndices>,
+    pub(crate) checker: Option<exported::checker::GuestIndices>,
+}
+
+impl Code {
+    pub(crate) fn link(
+        engine: Engine,
+        linker: &Linker<State>,
+        component: &Component,
+        digest: &str,
+    ) -> Result<Self, LoadError> {
+        let kind = component.component_type();
+        let names: Vec<&str> = kind.exports(linker.engine()).map(|(name, _)| name).collect();
+        let other_world = |problem: String| {
+            let exports = if names.is_empty() { "nothing".into() } else { names[..names.len().min(8)].join(", ") };
+            LoadError::OtherWorld { exports: davit_core::text::truncate(&exports, 512).into(), problem }
+        };
+        // Before linking, since a component of another world usually has other imports as well.
+        if !names.iter().any(|name| name.starts_with("davit:controller/setup@")) {
+            return Err(other_world("lacks davit:controller/setup".into()));
+        }
+        let pre = linker.instantiate_pre(component).map_err(|error| LoadError::Imports(format!("{error:#}")))?;
+        Ok(Self(Arc::new(Linked {
+            engine,
+            digest: digest.into(),
+            setup: exported::setup::GuestIndices::new(&pre)
+                .map_err(|error| other_world(format!("there is {error}")))?,
+            reconciler: exported::reconciler::GuestIndices::new(&pre)
+                .map_err(|error| other_world(format!("there is {error}")))?,
+            filter: exported::filter::GuestIndices::new(&pre).ok(),
+            indexer: exported::indexer::GuestIndices::new(&pre).ok(),
+            checker: exported::checker::GuestIndices::new(&pre).ok(),
+            pre,
+        })))
+    }
+
+    /// The [`digest`] of the file that it was compiled from.
+    pub fn digest(&self) -> &str {
+        &self.0.digest
+    }
+}

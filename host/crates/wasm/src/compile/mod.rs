@@ -1,0 +1,130 @@
+//! From Wasm to machine code.
+//!
+//! Cranelift keeps tens of megabytes after a compile, and a bug in it would take the process down.
+//! So the host compiles in a child process when it is given a command for one.
+
+mod cache;
+mod child;
+
+use std::{ffi::OsString, path::PathBuf, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+pub use child::compile_as_child;
+use davit_core::{metrics::Metrics, task};
+use prometheus::IntCounter;
+use tokio::sync::Semaphore;
+use wasmtime::component::Component;
+
+use self::cache::CodeCache;
+use crate::LoadError;
+
+/// Two, so that one large component does not hold up every small one.
+const CONCURRENT_COMPILES: usize = 2;
+
+/// How components are compiled.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CompileOptions {
+    /// A program and its arguments that run [`compile_as_child`]. Without one, the default,
+    /// components are compiled in this process.
+    pub command: Option<(PathBuf, Vec<OsString>)>,
+    /// Where machine code is kept between runs. By default it is not.
+    pub cache_dir: Option<PathBuf>,
+    /// Past this size the least recently used code is removed from the cache; 512 MiB by default.
+    pub cache_bytes: u64,
+    /// How long one compile may take; 5 min by default.
+    pub timeout: Duration,
+}
+
+impl Default for CompileOptions {
+    fn default() -> Self {
+        Self { command: None, cache_dir: None, cache_bytes: 512 << 20, timeout: Duration::from_secs(300) }
+    }
+}
+
+pub(crate) struct Compiler {
+    engine: wasmtime::Engine,
+    cache: Option<Arc<CodeCache>>,
+    options: CompileOptions,
+    slots: Semaphore,
+    compiles: IntCounter,
+}
+
+impl Compiler {
+    pub(crate) fn new(engine: wasmtime::Engine, options: CompileOptions, metrics: &Metrics) -> Self {
+        let cache = options.cache_dir.as_deref().and_then(|dir| {
+            let opened = CodeCache::open(dir, &engine, options.cache_bytes);
+            opened.inspect_err(|error| tracing::warn!(dir = %dir.display(), %error, "compiled code is not cached; see --cache-dir")).ok()
+        });
+        let compiles = metrics.counters(
+            "davit_compiles_total",
+            "Components that were compiled rather than found in the cache.",
+            &[],
+        );
+        Self {
+            engine,
+            cache: cache.map(Arc::new),
+            options,
+            slots: Semaphore::new(CONCURRENT_COMPILES),
+            compiles: compiles.with_label_values::<&str>(&[]),
+        }
+    }
+
+    pub(crate) async fn compile(&self, wasm: Bytes, digest: &str) -> Result<Component, LoadError> {
+        if let Some(component) = self.cached(digest).await {
+            return Ok(component);
+        }
+        let _slot = self.slots.acquire().await;
+        // The same file may have been compiled under another name meanwhile.
+        if let Some(component) = self.cached(digest).await {
+            return Ok(component);
+        }
+        self.compiles.inc();
+        let compiled = tokio::time::timeout_at(task::after(self.options.timeout), self.precompile(wasm)).await;
+        let machine_code = compiled.map_err(|_| LoadError::CompileTimeout(self.options.timeout))??;
+
+        let (engine, cache, digest) = (self.engine.clone(), self.cache.clone(), digest.to_owned());
+        let (loaded, not_stored) = blocking(move || {
+            let not_stored = cache.as_ref().and_then(|cache| cache.store(&digest, &machine_code).err());
+            // Mapped from the cache, only the pages that run become resident.
+            let loaded =
+                cache.and_then(|cache| cache.load(&digest)).map_or_else(|| deserialize(&engine, &machine_code), Ok);
+            (loaded, not_stored)
+        })
+        .await?;
+        if let Some(error) = not_stored {
+            tracing::warn!(%error, "compiled code was not cached; see --cache-dir");
+        }
+        loaded.map_err(|error| LoadError::Compiler(format!("its output does not load: {error:#}")))
+    }
+
+    async fn cached(&self, digest: &str) -> Option<Component> {
+        let (cache, digest) = (self.cache.clone()?, digest.to_owned());
+        blocking(move || cache.load(&digest)).await.ok()?
+    }
+
+    async fn precompile(&self, wasm: Bytes) -> Result<Vec<u8>, LoadError> {
+        if let Some((program, arguments)) = &self.options.command {
+            return child::run(program, arguments, wasm).await;
+        }
+        let engine = self.engine.clone();
+        blocking(move || engine.precompile_component(&wasm))
+            .await?
+            .map_err(|error| LoadError::Invalid(describe(&error)))
+    }
+}
+
+fn describe(error: &wasmtime::Error) -> String {
+    davit_core::text::truncate(&error.root_cause().to_string(), 512).into()
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, LoadError> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| LoadError::Compiler(error.to_string()))
+}
+
+#[allow(unsafe_code)]
+fn deserialize(engine: &wasmtime::Engine, machine_code: &[u8]) -> wasmtime::Result<Component> {
+    // SAFETY: these bytes are Wasmtime's own output: straight from our compiler, or from a file
+    // that only this user can write and whose checksum matches.
+    unsafe { Component::deserialize(engine, machine_code) }
+}

@@ -1,0 +1,96 @@
+//! Wasmtime, and the threads on which guests run.
+//!
+//! Guests have a runtime to themselves, so that however many spin, the lease, the probes and API
+//! traffic never wait for a thread.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use davit_core::{metrics::Metrics, task};
+use tokio::runtime::{Handle, Runtime};
+use tracing::Instrument;
+use wasmtime::component::{HasSelf, Linker};
+
+use crate::{
+    Code, CompileOptions, LoadError, bindings::FullController, code::check_header, compile::Compiler, instance::State,
+    ticker::Ticker,
+};
+
+const STACK_BYTES: usize = 1 << 20;
+
+/// Compiles and runs guests. Clones share everything.
+#[derive(Clone)]
+pub struct Engine(Arc<Shared>);
+
+struct Shared {
+    linker: Linker<State>,
+    compiler: Compiler,
+    ticker: Ticker,
+    threads: Handle,
+    runtime: Option<Runtime>,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // A plain drop would block, which is a panic inside another runtime.
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+/// The compiler process and the host must agree on this, or the host refuses the code.
+pub(crate) fn wasmtime_engine() -> wasmtime::Result<wasmtime::Engine> {
+    let mut config = wasmtime::Config::new();
+    config.epoch_interruption(true).max_wasm_stack(STACK_BYTES).async_stack_size(2 * STACK_BYTES);
+    wasmtime::Engine::new(&config)
+}
+
+impl Engine {
+    /// Starts the guest threads, one a core.
+    pub fn new(options: CompileOptions, metrics: &Metrics) -> Result<Self, LoadError> {
+        let start = || -> wasmtime::Result<Shared> {
+            let engine = wasmtime_engine()?;
+            let mut linker = Linker::new(&engine);
+            wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
+            wasmtime_wasi_http::p2::add_only_http_to_linker_async(&mut linker)?;
+            FullController::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| state)?;
+            let ticker = Ticker::start(engine.clone())?;
+            // A spinning guest is one 10 ms poll, so by default timers and new work would be looked
+            // at only every few dozen of them.
+            let runtime = tokio::runtime::Builder::new_multi_thread()
+                .thread_name("davit-guest")
+                .event_interval(1)
+                .global_queue_interval(1)
+                .enable_time()
+                .build()?;
+            let compiler = Compiler::new(engine, options, metrics);
+            Ok(Shared { linker, compiler, ticker, threads: runtime.handle().clone(), runtime: Some(runtime) })
+        };
+        start().map(|shared| Self(Arc::new(shared))).map_err(|error| LoadError::Engine(format!("{error:#}")))
+    }
+
+    /// Compiles a component, or finds it in the cache, and checks its imports and exports.
+    /// `digest` is the [`digest`](crate::digest) of `wasm`.
+    pub async fn load(&self, wasm: Bytes, digest: &str) -> Result<Code, LoadError> {
+        check_header(&wasm)?;
+        let component = self.0.compiler.compile(wasm, digest).await?;
+        Code::link(self.clone(), &self.0.linker, &component, digest)
+    }
+
+    /// The runtime of the guests. A controller that runs on it calls its guest without a change of thread.
+    pub fn threads(&self) -> &Handle {
+        &self.0.threads
+    }
+
+    /// Runs guest code on the guest threads, wherever it is awaited. Returns `None` if it panicked.
+    pub(crate) async fn run<T: Send + 'static>(&self, future: impl Future<Output = T> + Send + 'static) -> Option<T> {
+        if Handle::current().id() == self.0.threads.id() {
+            return Some(self.0.ticker.during(future).await);
+        }
+        let engine = self.clone();
+        task::spawn_on(&self.0.threads, async move { engine.0.ticker.during(future).await }.in_current_span())
+            .await
+            .ok()
+    }
+}

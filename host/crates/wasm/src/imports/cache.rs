@@ -1,0 +1,104 @@
+//! `davit:controller/cache`.
+
+use std::{collections::HashMap, sync::Arc, vec};
+
+use davit_core::{
+    cache::{Object, Query},
+    effects::{ApiError, Options},
+};
+use wasmtime::component::Resource;
+
+use super::Answer;
+use crate::{
+    bindings::wit::{
+        cache::{Host, HostListing, Listing},
+        types::Key,
+    },
+    instance::State,
+};
+
+const PAGE_BYTES: usize = 256 << 10;
+const MAX_OPEN_LISTINGS: usize = 64;
+const MAX_LEAKED_HANDLES: usize = 1024;
+
+/// The snapshots that a guest is paging through.
+#[derive(Default)]
+pub(crate) struct Listings {
+    open: HashMap<u32, vec::IntoIter<Arc<Object>>>,
+    last_id: u32,
+    handles: usize,
+}
+
+impl Listings {
+    /// A snapshot pins old objects, so it does not outlive its call.
+    pub(crate) fn end_call(&mut self) {
+        self.open.clear();
+    }
+
+    /// Whether the guest keeps so many dead handles that its instance should go.
+    pub(crate) fn leaks(&self) -> bool {
+        self.handles > MAX_LEAKED_HANDLES
+    }
+
+    fn get(&mut self, listing: &Resource<Listing>) -> wasmtime::Result<&mut vec::IntoIter<Arc<Object>>> {
+        self.open
+            .get_mut(&listing.rep())
+            .ok_or_else(|| wasmtime::format_err!("a cache listing was used after the call that made it"))
+    }
+}
+
+fn query(options: Vec<(String, String)>) -> Result<Query, ApiError> {
+    let options = Options::new(options, &["namespace", "labelSelector", "index", "indexValue"])?;
+    let mut query = Query::default();
+    query.namespace = options.get("namespace").filter(|it| !it.is_empty()).map(Into::into);
+    query.labels = options.get("labelSelector").unwrap_or_default().parse().map_err(ApiError::invalid)?;
+    query.index = match (options.get("index"), options.get("indexValue")) {
+        (Some(index), Some(value)) => Some((index.into(), value.into())),
+        (None, None) => None,
+        _ => return Err(ApiError::invalid("the options index and indexValue go together")),
+    };
+    Ok(query)
+}
+
+impl Host for State {
+    async fn get(&mut self, watch: String, key: Key) -> Answer<Option<Vec<u8>>> {
+        let object = self.scope.effects()?.cached_get(self.scope.sync.as_ref(), &watch, &key.checked()?).await?;
+        Ok(object.map(|object| object.json().into()))
+    }
+
+    async fn list(&mut self, watch: String, options: Vec<(String, String)>) -> Answer<Resource<Listing>> {
+        if self.listings.open.len() >= MAX_OPEN_LISTINGS {
+            return Err(ApiError::limit(format!("{MAX_OPEN_LISTINGS} listings are open; drop one first")).into());
+        }
+        let objects = self.scope.effects()?.cached_list(self.scope.sync.as_ref(), &watch, &query(options)?).await?;
+        let listings = &mut self.listings;
+        listings.last_id = listings.last_id.wrapping_add(1);
+        listings.handles += 1;
+        listings.open.insert(listings.last_id, objects.into_iter());
+        Ok(Resource::new_own(listings.last_id))
+    }
+}
+
+impl HostListing for State {
+    fn next_page(&mut self, listing: Resource<Listing>) -> wasmtime::Result<Vec<Vec<u8>>> {
+        let objects = self.listings.get(&listing)?;
+        let (mut page, mut bytes) = (Vec::new(), 0);
+        while bytes < PAGE_BYTES
+            && let Some(object) = objects.next()
+        {
+            bytes += object.json().len();
+            page.push(object.json().into());
+        }
+        Ok(page)
+    }
+
+    fn remaining(&mut self, listing: Resource<Listing>) -> wasmtime::Result<u64> {
+        Ok(self.listings.get(&listing)?.len() as u64)
+    }
+
+    fn drop(&mut self, listing: Resource<Listing>) -> wasmtime::Result<()> {
+        self.listings.open.remove(&listing.rep());
+        self.listings.handles = self.listings.handles.saturating_sub(1);
+        Ok(())
+    }
+}

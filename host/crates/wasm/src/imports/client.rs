@@ -1,0 +1,72 @@
+//! `davit:controller/client`.
+
+use davit_core::effects::{self, Operation, Request};
+
+use super::Answer;
+use crate::{
+    bindings::wit::{
+        client::{Host, PatchType, Target},
+        types::{Options, ResourceType},
+    },
+    instance::State,
+};
+
+impl State {
+    async fn call_api(&mut self, target: Target, operation: Operation, options: Options) -> Answer<Vec<u8>> {
+        let request = Request::new(
+            target.resource.into(),
+            target.namespace,
+            target.name,
+            target.subresource,
+            operation,
+            options,
+        )?;
+        Ok(self.scope.effects()?.call(self.scope.sync.as_ref(), request).await?.into())
+    }
+}
+
+impl Host for State {
+    async fn get(&mut self, target: Target, options: Options) -> Answer<Vec<u8>> {
+        self.call_api(target, Operation::Get, options).await
+    }
+
+    async fn list(&mut self, target: Target, options: Options) -> Answer<Vec<u8>> {
+        self.call_api(target, Operation::List, options).await
+    }
+
+    async fn create(&mut self, target: Target, body: Vec<u8>, options: Options) -> Answer<Vec<u8>> {
+        self.call_api(target, Operation::Create(body.into()), options).await
+    }
+
+    async fn update(&mut self, target: Target, body: Vec<u8>, options: Options) -> Answer<Vec<u8>> {
+        self.call_api(target, Operation::Update(body.into()), options).await
+    }
+
+    async fn patch(
+        &mut self,
+        target: Target,
+        patch_type: PatchType,
+        body: Vec<u8>,
+        options: Options,
+    ) -> Answer<Vec<u8>> {
+        let patch_type = match patch_type {
+            PatchType::Merge => effects::PatchType::Merge,
+            PatchType::Json => effects::PatchType::Json,
+            PatchType::Strategic => effects::PatchType::Strategic,
+            PatchType::Apply => effects::PatchType::Apply,
+        };
+        self.call_api(target, Operation::Patch(patch_type, body.into()), options).await
+    }
+
+    async fn delete(&mut self, target: Target, options: Options) -> Answer<Vec<u8>> {
+        self.call_api(target, Operation::Delete, options).await
+    }
+
+    async fn delete_collection(&mut self, target: Target, options: Options) -> Answer<Vec<u8>> {
+        self.call_api(target, Operation::DeleteCollection, options).await
+    }
+
+    async fn serves(&mut self, resource: ResourceType) -> Answer<bool> {
+        Ok(self.scope.effects()?.serves(&resource.into()).await?)
+    }
+}

@@ -1,0 +1,81 @@
+//! `wasi:http/outgoing-handler`. Both bodies are held whole, so that a request passes the effects
+//! seam and the write gate as one piece.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use davit_core::effects::{ApiError, MAX_BODY_BYTES};
+use http::{Request, Response};
+use http_body_util::{BodyExt, Full, Limited};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tracing::{Instrument, instrument::WithSubscriber};
+use wasmtime_wasi_http::{Error, RequestOptions, WasiBody, WasiHttpHooks};
+
+use crate::instance::Scope;
+
+/// Requests in flight and unread responses of one instance.
+const MAX_EXCHANGES: usize = 8;
+
+type Completion = Box<dyn Future<Output = Result<(), Error>> + Send>;
+
+pub(crate) struct Outbound {
+    pub(crate) scope: Scope,
+    exchanges: Arc<Semaphore>,
+}
+
+impl Default for Outbound {
+    fn default() -> Self {
+        Self { scope: Scope::default(), exchanges: Arc::new(Semaphore::new(MAX_EXCHANGES)) }
+    }
+}
+
+/// Holds a slot for as long as the host holds the body.
+struct CountedBody {
+    bytes: Bytes,
+    _slot: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for CountedBody {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl WasiHttpHooks for Outbound {
+    fn send_request(
+        &mut self,
+        request: Request<WasiBody>,
+        options: Option<RequestOptions>,
+        _: Completion,
+    ) -> Box<dyn Future<Output = Result<(Response<WasiBody>, Completion), Error>> + Send> {
+        let (scope, slot) = (self.scope.clone(), self.exchanges.clone().try_acquire_owned());
+        let exchange = async move {
+            let slot = slot.map_err(|_| Error::ConnectionLimitReached)?;
+            let (head, body) = request.into_parts();
+            let body =
+                Limited::new(body, MAX_BODY_BYTES).collect().await.map_err(|_| Error::HttpRequestBodySize(None))?;
+            let sent = scope
+                .effects()
+                .map_err(translate)?
+                .http(scope.sync.as_ref(), Request::from_parts(head, body.to_bytes()));
+            let response = match options.and_then(|options| options.first_byte_timeout) {
+                Some(timeout) => tokio::time::timeout_at(davit_core::task::after(timeout), sent)
+                    .await
+                    .map_err(|_| Error::HttpResponseTimeout)?,
+                None => sent.await,
+            };
+            let counted = |bytes| Full::new(Bytes::from_owner(CountedBody { bytes, _slot: slot }));
+            let response =
+                response.map_err(translate)?.map(|bytes| counted(bytes).map_err(|never| match never {}).boxed_unsync());
+            Ok((response, Box::new(async { Ok(()) }) as Completion))
+        };
+        Box::new(exchange.in_current_span().with_current_subscriber())
+    }
+}
+
+fn translate(error: ApiError) -> Error {
+    match error.reason.as_str() {
+        ApiError::NOT_GRANTED => Error::HttpRequestDenied,
+        _ => Error::InternalError(Some(error.to_string())),
+    }
+}

@@ -1,0 +1,33 @@
+//! `davit:controller/recorder`.
+
+use davit_core::{
+    event::{self, Event},
+    text::truncate,
+};
+
+use super::Answer;
+use crate::{
+    bindings::wit::recorder::{EventType, Host, ObjectReference},
+    instance::State,
+    output::MAX_LINE_BYTES,
+};
+
+impl Host for State {
+    fn emit(
+        &mut self,
+        subject: Option<ObjectReference>,
+        event_type: EventType,
+        reason: String,
+        message: String,
+    ) -> Answer<()> {
+        let (reason, message) = (truncate(&reason, MAX_LINE_BYTES), truncate(&message, MAX_LINE_BYTES));
+        let mut event = match event_type {
+            EventType::Normal => Event::normal(reason, message),
+            EventType::Warning => Event::warning(reason, message),
+        };
+        event.subject = subject.map(|ObjectReference { api_version, kind, namespace, name, uid }| {
+            event::ObjectReference { api_version, kind, namespace, name, uid }
+        });
+        Ok(self.scope.effects()?.record(self.scope.sync()?, event)?)
+    }
+}

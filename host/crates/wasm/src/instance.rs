@@ -1,0 +1,198 @@
+//! One instance of a guest, and the state behind its imports.
+
+use std::sync::Arc;
+
+use davit_core::{
+    controller::SyncContext,
+    effects::{ApiError, Effects},
+    gate::Interruption,
+    watchdog::Watchdogs,
+};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use wasmtime::{
+    Store, Trap, UpdateDeadline, WasmBacktrace,
+    component::{Resource, ResourceTable},
+};
+use wasmtime_wasi::{WasiCtx, WasiCtxView, WasiView};
+use wasmtime_wasi_http::{WasiHttpCtx, WasiHttpCtxView, WasiHttpView};
+
+use crate::{
+    Code, Settings,
+    bindings::{exported, wit},
+    imports::{Guards, Listings, Outbound},
+    limiter::Limiter,
+    output::{Channel, Output, Stream},
+};
+
+/// WASI's streams, pollables and HTTP objects.
+const MAX_WASI_HANDLES: usize = 1024;
+
+/// What a call may reach. An import that needs a part which is absent fails.
+#[derive(Clone, Default)]
+pub(crate) struct Scope {
+    pub(crate) controller: Option<Arc<str>>,
+    pub(crate) effects: Option<Arc<dyn Effects>>,
+    pub(crate) watchdogs: Option<Watchdogs>,
+    pub(crate) sync: Option<SyncContext>,
+}
+
+impl Scope {
+    pub(crate) fn effects(&self) -> Result<&Arc<dyn Effects>, ApiError> {
+        self.effects
+            .as_ref()
+            .ok_or_else(|| ApiError::host(ApiError::UNAVAILABLE, "`setup` and indexers cannot reach outside the guest"))
+    }
+
+    pub(crate) fn sync(&self) -> Result<&SyncContext, ApiError> {
+        self.sync.as_ref().ok_or_else(|| ApiError::host(ApiError::INTERRUPTED, "this is possible only in a sync"))
+    }
+}
+
+pub(crate) struct State {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) revision: String,
+    pub(crate) scope: Scope,
+    pub(crate) deadline: Instant,
+    pub(crate) output: Arc<Mutex<Output>>,
+    pub(crate) panic_message: Option<String>,
+    pub(crate) listings: Listings,
+    pub(crate) guards: Guards,
+    outbound: Outbound,
+    limiter: Limiter,
+    wasi: WasiCtx,
+    http: WasiHttpCtx,
+    table: ResourceTable,
+}
+
+impl State {
+    fn interruption(&self) -> Option<Interruption> {
+        let revoked = self.scope.sync.as_ref().and_then(|sync| sync.permit().check().err());
+        revoked.or((Instant::now() >= self.deadline).then_some(Interruption::Deadline))
+    }
+}
+
+impl WasiView for State {
+    fn ctx(&mut self) -> WasiCtxView<'_> {
+        WasiCtxView { ctx: &mut self.wasi, table: &mut self.table }
+    }
+}
+
+impl WasiHttpView for State {
+    fn http(&mut self) -> WasiHttpCtxView<'_> {
+        self.outbound.scope = self.scope.clone();
+        WasiHttpCtxView { hooks: &mut self.outbound, table: &mut self.table, ctx: &mut self.http }
+    }
+}
+
+/// Why a call did not return. Its instance is gone.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum CallError {
+    #[error("it ran past its deadline; see --sync-timeout")]
+    Deadline,
+    #[error(transparent)]
+    Interrupted(Interruption),
+    /// The first line is the cause, and the rest a backtrace.
+    #[error("{0}")]
+    Trapped(String),
+}
+
+pub(crate) struct Exports {
+    pub(crate) reconciler: exported::reconciler::Guest,
+    pub(crate) filter: Option<exported::filter::Guest>,
+    pub(crate) indexer: Option<exported::indexer::Guest>,
+    pub(crate) checker: Option<exported::checker::Guest>,
+}
+
+pub(crate) struct Instance {
+    pub(crate) store: Store<State>,
+    pub(crate) exports: Exports,
+}
+
+/// The `call` that exports borrow. Its methods read the store, so it needs no identity.
+pub(crate) fn call_handle() -> Resource<wit::context::Call> {
+    Resource::new_borrow(0)
+}
+
+impl Instance {
+    /// Instantiates and runs `setup`, whose answer is returned too.
+    pub(crate) async fn start(
+        code: &Code,
+        settings: Arc<Settings>,
+        deadline: Instant,
+    ) -> Result<(Self, Result<Vec<u8>, String>), CallError> {
+        let code = &*code.0;
+        let output = Arc::new(Mutex::new(Output::default()));
+        let mut wasi = WasiCtx::builder();
+        wasi.stdout(Stream(output.clone(), Channel::Stdout)).stderr(Stream(output.clone(), Channel::Stderr));
+        wasi.allow_tcp(false).allow_udp(false).allow_ip_name_lookup(false).max_random_size(1 << 20);
+        let mut table = ResourceTable::new();
+        table.set_max_capacity(MAX_WASI_HANDLES);
+        let state = State {
+            limiter: Limiter::new(settings.memory_limit),
+            settings,
+            revision: code.digest.clone(),
+            scope: Scope::default(),
+            deadline,
+            output,
+            panic_message: None,
+            listings: Listings::default(),
+            guards: Guards::default(),
+            outbound: Outbound::default(),
+            wasi: wasi.build(),
+            http: WasiHttpCtx::new(),
+            table,
+        };
+        let mut store = Store::new(code.pre.engine(), state);
+        store.limiter(|state| &mut state.limiter);
+        store.epoch_deadline_callback(|store| match store.data().interruption() {
+            Some(cause) => Err(cause.into()),
+            None => Ok(UpdateDeadline::Yield(1)),
+        });
+        store.set_epoch_deadline(1);
+
+        let started = async {
+            let instance = code.pre.instantiate_async(&mut store).await?;
+            let exports = Exports {
+                reconciler: code.reconciler.load(&mut store, &instance)?,
+                filter: code.filter.as_ref().map(|it| it.load(&mut store, &instance)).transpose()?,
+                indexer: code.indexer.as_ref().map(|it| it.load(&mut store, &instance)).transpose()?,
+                checker: code.checker.as_ref().map(|it| it.load(&mut store, &instance)).transpose()?,
+            };
+            let declaration = code.setup.load(&mut store, &instance)?.call_setup(&mut store, call_handle()).await?;
+            Ok((exports, declaration))
+        };
+        let result = started.await;
+        let (exports, declaration) = end_call(store.data_mut(), result)?;
+        Ok((Self { store, exports }, declaration))
+    }
+
+    pub(crate) fn begin_call(&mut self, scope: Scope, deadline: Instant) {
+        let state = self.store.data_mut();
+        (state.scope, state.deadline) = (scope, deadline);
+        self.store.set_epoch_deadline(1);
+    }
+}
+
+/// Lets go of all that belonged to the call, and explains a trap.
+pub(crate) fn end_call<T>(state: &mut State, result: wasmtime::Result<T>) -> Result<T, CallError> {
+    state.output.lock().end_call();
+    state.listings.end_call();
+    state.guards.clear();
+    state.scope = Scope::default();
+    state.outbound.scope = Scope::default();
+    let panic_message = state.panic_message.take();
+    result.map_err(|error| match error.downcast_ref::<Interruption>() {
+        Some(Interruption::Deadline) => CallError::Deadline,
+        Some(cause) => CallError::Interrupted(cause.clone()),
+        None => {
+            let cause = match (panic_message, error.downcast_ref::<Trap>()) {
+                (Some(message), _) => message.replace('\n', " "),
+                (None, Some(trap)) => trap.to_string(),
+                (None, None) => error.root_cause().to_string(),
+            };
+            let backtrace = error.downcast_ref::<WasmBacktrace>().map(|it| format!("\n{it}")).unwrap_or_default();
+            CallError::Trapped(format!("{cause}{}", davit_core::text::truncate(&backtrace, 8 << 10)))
+        }
+    })
+}

@@ -1,0 +1,152 @@
+//! What a guest says, on its way into the log: bounded, line by line, and unable to forge a line.
+
+use std::{
+    borrow::Cow,
+    io,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use davit_core::text::truncate;
+use parking_lot::Mutex;
+use tracing::Level;
+use wasmtime_wasi::{
+    cli::{IsTerminal, StdoutStream},
+    p2::{OutputStream, Pollable, StreamResult},
+};
+
+pub(crate) const MAX_LINE_BYTES: usize = 8 << 10;
+const MAX_CALL_BYTES: usize = 256 << 10;
+/// About what the log adds to each line, so that short lines count too.
+const LINE_OVERHEAD: usize = 128;
+
+/// The log of one instance.
+#[derive(Default)]
+pub(crate) struct Output {
+    spent: usize,
+    unfinished: [Vec<u8>; 2],
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Channel {
+    Stdout,
+    Stderr,
+}
+
+impl Output {
+    pub(crate) fn log(&mut self, level: Level, message: &str, fields: Option<&str>, stream: Option<&str>) {
+        if self.is_cut() {
+            return;
+        }
+        let message = printable(truncate(message, MAX_LINE_BYTES));
+        let fields = fields.map(|fields| printable(truncate(fields, MAX_LINE_BYTES)));
+        self.spent += message.len() + fields.as_deref().map_or(0, str::len) + LINE_OVERHEAD;
+        let fields = fields.as_deref().map(tracing::field::display);
+        match level {
+            Level::ERROR => tracing::error!(target: "guest", fields, stream, "{message}"),
+            Level::WARN => tracing::warn!(target: "guest", fields, stream, "{message}"),
+            Level::INFO => tracing::info!(target: "guest", fields, stream, "{message}"),
+            Level::DEBUG => tracing::debug!(target: "guest", fields, stream, "{message}"),
+            Level::TRACE => tracing::trace!(target: "guest", fields, stream, "{message}"),
+        }
+        if self.is_cut() {
+            tracing::warn!(limit_bytes = MAX_CALL_BYTES, "the guest's output is cut for the rest of this call");
+        }
+    }
+
+    fn is_cut(&self) -> bool {
+        self.spent > MAX_CALL_BYTES
+    }
+
+    fn write(&mut self, channel: Channel, bytes: &[u8]) {
+        for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
+            if self.is_cut() {
+                return;
+            }
+            let line = &mut self.unfinished[channel as usize];
+            line.extend_from_slice(&piece[..piece.len().min(MAX_LINE_BYTES - line.len())]);
+            if piece.ends_with(b"\n") {
+                self.finish_line(channel);
+            }
+        }
+    }
+
+    fn finish_line(&mut self, channel: Channel) {
+        let line = std::mem::take(&mut self.unfinished[channel as usize]);
+        if !line.trim_ascii().is_empty() {
+            let stream = if matches!(channel, Channel::Stdout) { "stdout" } else { "stderr" };
+            self.log(Level::INFO, &String::from_utf8_lossy(line.trim_ascii_end()), None, Some(stream));
+        }
+    }
+
+    pub(crate) fn end_call(&mut self) {
+        self.finish_line(Channel::Stdout);
+        self.finish_line(Channel::Stderr);
+        self.spent = 0;
+    }
+}
+
+fn printable(text: &str) -> Cow<'_, str> {
+    if !text.contains(char::is_control) {
+        return text.into();
+    }
+    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
+    text.chars().map(escape).collect::<String>().into()
+}
+
+/// WASI's stdout or stderr. It is always ready, and never fails.
+#[derive(Clone)]
+pub(crate) struct Stream(pub(crate) Arc<Mutex<Output>>, pub(crate) Channel);
+
+impl IsTerminal for Stream {
+    fn is_terminal(&self) -> bool {
+        false
+    }
+}
+
+impl StdoutStream for Stream {
+    fn async_stream(&self) -> Box<dyn tokio::io::AsyncWrite + Send + Sync> {
+        Box::new(self.clone())
+    }
+
+    fn p2_stream(&self) -> Box<dyn OutputStream> {
+        Box::new(self.clone())
+    }
+}
+
+#[async_trait::async_trait]
+impl Pollable for Stream {
+    async fn ready(&mut self) {}
+}
+
+impl OutputStream for Stream {
+    fn write(&mut self, bytes: Bytes) -> StreamResult<()> {
+        self.0.lock().write(self.1, &bytes);
+        Ok(())
+    }
+
+    fn flush(&mut self) -> StreamResult<()> {
+        Ok(())
+    }
+
+    fn check_write(&mut self) -> StreamResult<usize> {
+        Ok(64 << 10)
+    }
+}
+
+impl tokio::io::AsyncWrite for Stream {
+    fn poll_write(self: Pin<&mut Self>, _: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.0.lock().write(self.1, bytes);
+        Poll::Ready(Ok(bytes.len()))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+}

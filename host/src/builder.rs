@@ -1,0 +1,253 @@
+//! Wires a manager, a cluster and components into one host.
+
+use std::{path::PathBuf, sync::Arc};
+
+use davit_cluster::{Client, ClientOptions, ElectionOptions, Elector, Events, Informers, LocalCluster, Reviewer};
+use davit_core::{
+    BoxError,
+    event::{Event, LogRecorder, Recorder},
+    gate::Gate,
+    observer::FileObserver,
+    supervisor::{RunContext, Stage},
+    text,
+};
+use parking_lot::Mutex;
+
+use crate::{
+    ComponentConfig, Election, Error, Manager, Options, StartContext,
+    components::Components,
+    config::{self, Desired},
+    start::{Cluster, Environment},
+};
+
+/// Makes a [`Host`].
+#[must_use]
+pub struct Builder {
+    options: Options,
+    desired: Desired,
+    name: String,
+    version: String,
+}
+
+impl Builder {
+    /// A host without components.
+    pub fn new(options: Options) -> Self {
+        Self { options, desired: Desired::default(), name: "davit".into(), version: env!("CARGO_PKG_VERSION").into() }
+    }
+
+    /// The program's name and version, for its events and `davit_build_info`. By default, Davit's.
+    pub fn program(self, name: impl Into<String>, version: impl Into<String>) -> Self {
+        Self { name: name.into(), version: version.into(), ..self }
+    }
+
+    /// Adds a component.
+    pub fn component(mut self, component: ComponentConfig) -> Self {
+        self.desired.fixed.push(component);
+        self
+    }
+
+    /// Adds the components of a configuration file.
+    pub fn config_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.desired.file = Some(path.into());
+        self
+    }
+
+    /// Checks the configuration, opens the listeners and prepares the client. Nothing runs yet.
+    pub async fn build(self) -> Result<Host, Error> {
+        match self.options.manager.logger.clone() {
+            Some(logger) => tracing::instrument::WithSubscriber::with_subscriber(self.assemble(), logger).await,
+            None => self.assemble().await,
+        }
+    }
+
+    async fn assemble(self) -> Result<Host, Error> {
+        let Self { options, desired, name, version } = self;
+        let components = config::resolve(&desired).await?;
+        let identity = options.identity.clone().unwrap_or_else(davit_cluster::default_identity);
+        if let Some(namespace) = &options.namespace {
+            text::check_namespace(namespace).map_err(Error::Options)?;
+        }
+        if let Some(election) = &options.election {
+            election_options(election, "default", &identity).validate()?;
+        }
+        let mut observer = FileObserver::new(options.observer_interval);
+        options.restart_on_change.iter().try_for_each(|path| observer.observe(path))?;
+
+        let gate = if options.election.is_some() { Gate::closed() } else { Gate::always_open() };
+        let manager = Manager::with_gate(options.manager.clone(), gate.clone()).await?;
+        let metrics = manager.metrics();
+        let build_info = metrics.int_gauges(
+            "davit_build_info",
+            "Always 1; the labels say what runs.",
+            &["name", "version", "davit_version"],
+        );
+        build_info.with_label_values(&[&name, &version, env!("CARGO_PKG_VERSION")]).set(1);
+
+        let mut connect = options.connect.clone();
+        if options.local_cluster {
+            connect.kubeconfig = Some(start_local_cluster(&manager).await?);
+        }
+        let config = davit_cluster::load_config(&connect).await?;
+        let namespace = match &options.namespace {
+            Some(namespace) => namespace.clone(),
+            None if options.local_cluster => "default".into(),
+            None => davit_cluster::detect_namespace(config.as_ref()),
+        };
+        let cluster = match config {
+            Some(config) => {
+                let client = Client::new(config.clone(), options.client.clone(), metrics)?;
+                let (events, sink) =
+                    Events::new(client.clone(), options.events.clone(), &namespace, &identity, metrics);
+                manager.add_at("events", Stage::Events, |cx: RunContext| async move {
+                    sink.run(cx.stopping()).await;
+                    Ok(())
+                })?;
+                Some(Cluster { config, informers: Informers::new(client.clone(), metrics), client, events })
+            }
+            None => None,
+        };
+        let recorder: Arc<dyn Recorder> =
+            cluster.as_ref().map_or(Arc::new(LogRecorder), |cluster| cluster.events.recorder(&name));
+        let environment = Arc::new(Environment {
+            options,
+            namespace,
+            identity,
+            gate,
+            cluster,
+            recorder,
+            metrics: metrics.clone(),
+            health: manager.health().clone(),
+        });
+        add_election(&manager, &environment)?;
+        add_metrics_auth(&manager, &environment)?;
+        add_restart_on_change(&manager, &environment, observer)?;
+        Components::install(&manager, environment.clone(), desired, components)?;
+        tracing::info!(name, version, identity = environment.identity, namespace = environment.namespace, "starting");
+        Ok(Host { manager, environment })
+    }
+}
+
+/// Returns its kubeconfig. The cluster lives as long as the manager's last stage.
+async fn start_local_cluster(manager: &Manager) -> Result<PathBuf, Error> {
+    tracing::info!("starting a local cluster");
+    let cluster = LocalCluster::start().await?;
+    let kubeconfig = cluster.kubeconfig().to_owned();
+    tracing::info!(kubeconfig = %kubeconfig.display(), url = cluster.url(), "the local cluster is ready");
+    println!("{}", kubeconfig.display());
+    manager.add_at("local cluster", Stage::Servers, |cx: RunContext| async move {
+        tokio::select! {
+            error = cluster.exited() => Err(error.into()),
+            () = cx.stopping() => Ok(()),
+        }
+    })?;
+    Ok(kubeconfig)
+}
+
+fn election_options(election: &Election, own_namespace: &str, identity: &str) -> ElectionOptions {
+    let mut options =
+        ElectionOptions::new(&election.id, election.namespace.as_deref().unwrap_or(own_namespace), identity);
+    options.lease_duration = election.lease_duration;
+    options.renew_deadline = election.renew_deadline;
+    options.retry_period = election.retry_period;
+    options
+}
+
+/// A client with connections of its own and no throttle, so that controllers cannot starve its user.
+fn own_client(environment: &Environment, purpose: &str) -> Result<Client, Error> {
+    let mut options = ClientOptions::default();
+    options.user_agent.clone_from(&environment.options.client.user_agent);
+    Ok(Client::new(
+        environment.cluster(purpose).map_err(Error::Options)?.config.clone(),
+        options,
+        &environment.metrics,
+    )?)
+}
+
+fn add_election(manager: &Manager, environment: &Environment) -> Result<(), Error> {
+    let Some(election) = &environment.options.election else { return Ok(()) };
+    let options = election_options(election, &environment.namespace, &environment.identity);
+    let client = own_client(environment, "leader election")?;
+    let elector =
+        Elector::new(client, options, environment.gate.clone(), environment.recorder.clone(), &environment.metrics)?;
+    Ok(manager.add_at("leader election", Stage::Lease, |cx: RunContext| async move {
+        elector.run(cx.stopping()).await;
+        Ok(())
+    })?)
+}
+
+fn add_metrics_auth(manager: &Manager, environment: &Environment) -> Result<(), Error> {
+    let Options { manager: servers, metrics_auth: auth, .. } = &environment.options;
+    if servers.metrics_certificate.is_some()
+        && servers.metrics_address.is_some()
+        && (auth.authenticate || auth.authorize)
+    {
+        manager.protect_metrics(Reviewer::new(
+            own_client(environment, "checking the callers of secure metrics")?,
+            auth.clone(),
+        ))?;
+    }
+    Ok(())
+}
+
+fn add_restart_on_change(manager: &Manager, environment: &Environment, observer: FileObserver) -> Result<(), Error> {
+    if environment.options.restart_on_change.is_empty() {
+        return Ok(());
+    }
+    let (mut observer, recorder, stopper) =
+        (observer.with_metrics(&environment.metrics), environment.recorder.clone(), manager.stopper());
+    Ok(manager.add("file observer", |cx: RunContext| async move {
+        tokio::select! {
+            change = observer.changed() => {
+                let message = format!("Restarted because {}", change?);
+                tracing::warn!("{message}");
+                recorder.record(Event::warning("OperatorRestart", message));
+                stopper();
+            }
+            () = cx.stopping() => {}
+        }
+        Ok(())
+    })?)
+}
+
+/// A host that is ready to run.
+pub struct Host {
+    manager: Manager,
+    environment: Arc<Environment>,
+}
+
+impl Host {
+    /// Its manager, for adding checks, handlers and runnables, and for stopping it.
+    pub fn manager(&self) -> &Manager {
+        &self.manager
+    }
+
+    /// Runs the components until the manager is stopped.
+    pub async fn serve(self) -> Result<(), Error> {
+        Ok(self.manager.start().await?)
+    }
+
+    /// As [`Self::serve`], with `start` beside the components.
+    ///
+    /// `start` is called at once, on a standby too, so that caches are warm; controllers and writes
+    /// wait for leadership by themselves. It must run until [`StartContext::stopping`]. It is an
+    /// error if it returns before that, fails, or outlasts the grace period.
+    pub async fn run<F>(self, start: impl FnOnce(StartContext) -> F + Send + 'static) -> Result<(), Error>
+    where
+        F: Future<Output = Result<(), BoxError>> + Send,
+    {
+        let make_context = StartContext::factory(&self.manager, self.environment.clone())?;
+        let late_failure = Arc::new(Mutex::new(None));
+        let report = late_failure.clone();
+        self.manager.add("the start function", |cx: RunContext| async move {
+            match davit_core::task::catch_panic(async { start(make_context(cx.clone())).await })
+                .await
+                .unwrap_or_else(|panic| Err(format!("panicked: {panic}").into()))
+            {
+                Ok(()) if !cx.is_stopping() => Err("it returned before the host was asked to stop".into()),
+                result => result.inspect_err(|error| *report.lock() = Some(text::chain(&**error))),
+            }
+        })?;
+        self.serve().await?;
+        late_failure.lock().take().map_or(Ok(()), |failure| Err(Error::Start(failure)))
+    }
+}

@@ -1,0 +1,111 @@
+//! Follows a local file, however it is replaced: in place, by rename, or behind a symlink.
+//!
+//! Polling its metadata works on every file system, which notifications do not.
+
+use std::{
+    fs::Metadata,
+    io::{self, Read},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use davit_wasm::MAX_COMPONENT_BYTES;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// A file must stand still this long before it is read. That outlasts the clock tick behind its
+/// timestamps, so no later write can look like the version that was read.
+const SETTLE_TIME: Duration = Duration::from_millis(30);
+
+/// A component's bytes, read once.
+#[derive(Clone)]
+pub(super) struct Content {
+    pub(super) wasm: Bytes,
+    pub(super) digest: String,
+}
+
+type Fingerprint = Result<[i128; 5], io::ErrorKind>;
+
+pub(super) struct FileFollower {
+    path: PathBuf,
+    seen: Option<Fingerprint>,
+}
+
+impl FileFollower {
+    pub(super) fn new(path: PathBuf) -> Self {
+        Self { path, seen: None }
+    }
+
+    /// What the file holds: at once the first time, and then whenever it may have changed.
+    /// Dropping the future loses nothing.
+    pub(super) async fn next(&mut self) -> Result<Content, String> {
+        loop {
+            let before = self.fingerprint().await;
+            if self.seen == Some(before) {
+                tokio::time::sleep(POLL_INTERVAL).await;
+                continue;
+            }
+            if self.seen.is_some() || self.is_fresh(before) {
+                tokio::time::sleep(SETTLE_TIME).await;
+                if self.fingerprint().await != before {
+                    continue;
+                }
+            }
+            let path = self.path.clone();
+            let content =
+                tokio::task::spawn_blocking(move || read(&path)).await.unwrap_or_else(|error| Err(error.to_string()));
+            if self.fingerprint().await == before {
+                self.seen = Some(before);
+                return content;
+            }
+        }
+    }
+
+    fn is_fresh(&self, fingerprint: Fingerprint) -> bool {
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+        fingerprint.is_ok_and(|[.., changed_at]| now.saturating_sub(SETTLE_TIME).as_nanos() < changed_at.unsigned_abs())
+    }
+
+    async fn fingerprint(&self) -> Fingerprint {
+        let nanos = |seconds: i64, nanos: i64| i128::from(seconds) * 1_000_000_000 + i128::from(nanos);
+        let describe = |it: Metadata| {
+            [
+                it.dev().into(),
+                it.ino().into(),
+                it.len().into(),
+                nanos(it.mtime(), it.mtime_nsec()),
+                nanos(it.ctime(), it.ctime_nsec()),
+            ]
+        };
+        tokio::fs::metadata(&self.path).await.map(describe).map_err(|error| error.kind())
+    }
+}
+
+fn read(path: &Path) -> Result<Content, String> {
+    let unreadable = |error: io::Error| {
+        let remedy = match error.kind() {
+            io::ErrorKind::NotFound => {
+                "check the path, or build the guest with `cargo build --release --target wasm32-wasip2`"
+            }
+            _ => "let the host's user read it",
+        };
+        format!("cannot read {}: {error}; {remedy}", path.display())
+    };
+    // Opening a pipe would wait for ever.
+    if !std::fs::metadata(path).map_err(unreadable)?.is_file() {
+        return Err(format!("{} is not a regular file; name a .wasm file", path.display()));
+    }
+    let mut wasm = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_COMPONENT_BYTES + 1).read_to_end(&mut wasm))
+        .map_err(unreadable)?;
+    if wasm.len() as u64 > MAX_COMPONENT_BYTES {
+        return Err(format!(
+            "{} has more than {} MiB; build it in release mode",
+            path.display(),
+            MAX_COMPONENT_BYTES >> 20
+        ));
+    }
+    Ok(Content { digest: davit_wasm::digest(&wasm), wasm: wasm.into() })
+}

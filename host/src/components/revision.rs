@@ -1,0 +1,187 @@
+//! Turns a guest's declaration into controller specs, with their caches, grants and effects.
+
+use std::{sync::Arc, time::Duration};
+
+use davit_cluster::{LiveEffects, OwnerCheck};
+use davit_core::{
+    Key,
+    cache::{Cache, Target},
+    controller::{ControllerSpec, Trigger, Watch},
+    declaration::{CheckerKind, ControllerDeclaration, TriggerDeclaration, WatchDeclaration, WatchdogDeclaration},
+    effects::{Granted, Grants},
+    event::LogRecorder,
+    queue::{DefaultLimiter, Exponential},
+    watchdog::{CheckerFactory, WatchdogOptions, Watchdogs},
+};
+use davit_wasm::{Guest, GuestController};
+
+use super::Services;
+use crate::{ComponentConfig, start::Cluster};
+
+/// A guest that is ready to be switched to. Its informers and indexes run for as long as it lives.
+pub(super) struct Revision {
+    pub(super) guest: Guest,
+    /// By the controllers' declared names.
+    pub(super) specs: Vec<(String, ControllerSpec)>,
+    pub(super) awaited: Vec<Cache>,
+}
+
+impl Revision {
+    pub(super) fn assemble(guest: Guest, config: &ComponentConfig, services: &Services) -> Result<Self, String> {
+        let declaration = guest.declaration();
+        let cluster = declaration.needs_cluster().then(|| services.environment.cluster("the component")).transpose()?;
+        let assembly = Assembly {
+            guest: &guest,
+            config,
+            services,
+            cluster,
+            grants: Arc::new(Grants::new(declaration, &config.namespaces)),
+        };
+        let specs: Vec<_> = declaration
+            .controllers
+            .iter()
+            .map(|it| Ok((it.name.clone(), assembly.spec(it)?)))
+            .collect::<Result<_, String>>()?;
+        Ok(Self { awaited: specs.iter().flat_map(|(_, spec)| spec.awaited_caches()).collect(), specs, guest })
+    }
+
+    pub(super) fn digest(&self) -> &str {
+        self.guest.code().digest()
+    }
+}
+
+struct Assembly<'a> {
+    guest: &'a Guest,
+    config: &'a ComponentConfig,
+    services: &'a Services,
+    cluster: Option<&'a Cluster>,
+    grants: Arc<Grants>,
+}
+
+impl Assembly<'_> {
+    fn spec(&self, declared: &ControllerDeclaration) -> Result<ControllerSpec, String> {
+        let environment = &self.services.environment;
+        let caches =
+            declared.watches.iter().map(|watch| self.cache(&declared.name, watch)).collect::<Result<Vec<_>, _>>()?;
+        let client = self.cluster.map(|cluster| cluster.client.clone());
+        let effects = LiveEffects::new(client, caches.clone(), self.services.outbound.clone())
+            .with_secrets(self.config.secrets.clone());
+        let watch_names = declared.watches.iter().map(|watch| watch.name.clone()).collect();
+        let effects = Granted::new(effects, self.grants.clone(), watch_names, &self.config.name, &environment.metrics);
+        let controller = GuestController::new(self.guest, &declared.name, Arc::new(effects));
+
+        let watchdogs = declared.watchdog.map(|watchdog| self.watchdogs(watchdog, &controller)).transpose()?;
+        let mut spec = environment
+            .spec(controller.syncer(watchdogs))
+            .sync_timeout(self.config.limits.sync_timeout.unwrap_or(environment.options.sync_timeout))
+            // The component has awaited the caches, and knows better what to do if they go again.
+            .cache_sync_timeout(Duration::MAX)
+            .workers(self.config.workers.unwrap_or(declared.workers) as usize)
+            .recorder(self.cluster.map_or(Arc::new(LogRecorder), |cluster| cluster.events.recorder(&self.config.name)));
+        for (watch, cache) in declared.watches.iter().zip(caches) {
+            spec = spec.watch(triggers(watch, cache, &controller));
+        }
+        for key in &declared.initial_keys {
+            spec = spec.initial_key(Key::new(&key.namespace, &key.name));
+        }
+        if let Some(retries) = declared.max_retries {
+            spec = spec.max_retries(retries);
+        }
+        if let Some(period) = declared.resync_ms {
+            spec = spec.resync(Duration::from_millis(period));
+        }
+        if let Some(backoff) = declared.backoff {
+            let curve = Exponential {
+                base: Duration::from_millis(backoff.base_ms),
+                max: Duration::from_millis(backoff.max_ms),
+            };
+            spec = spec.rate_limiter(DefaultLimiter::with_backoff(curve));
+        }
+        Ok(spec)
+    }
+
+    fn cache(&self, controller: &str, watch: &WatchDeclaration) -> Result<Cache, String> {
+        let mut namespaces = match &watch.namespace {
+            Some(namespace) => {
+                self.grants.check_namespace(namespace).map_err(|refusal| format!("watch {}: {refusal}", watch.name))?;
+                vec![Some(namespace.clone())]
+            }
+            None if watch.resource.namespaced && !self.config.namespaces.is_empty() => {
+                self.config.namespaces.iter().cloned().map(Some).collect()
+            }
+            None => vec![None],
+        };
+        namespaces.sort();
+        namespaces.dedup();
+        let cluster = self.services.environment.cluster("a watch")?;
+        let informer = |namespace| {
+            let mut target = Target::new(watch.resource.clone());
+            target.namespace = namespace;
+            target.labels = watch.label_selector.clone();
+            target.fields = watch.field_selector.clone();
+            target.metadata_only = watch.metadata_only;
+            target.managed_fields = watch.managed_fields;
+            cluster.informers.informer(target)
+        };
+        let mut cache = Cache::new(&watch.name, namespaces.into_iter().map(informer).collect());
+        let _guest_threads = self.services.engine.threads().enter();
+        for index in &watch.indexes {
+            cache = cache.with_index(index, self.guest.indexer(controller, &watch.name, index));
+        }
+        Ok(if watch.optional { cache.optional() } else { cache })
+    }
+
+    fn watchdogs(&self, declared: WatchdogDeclaration, controller: &GuestController) -> Result<Watchdogs, String> {
+        let mut options = WatchdogOptions::default();
+        options.interval = declared.interval_ms.map_or(options.interval, Duration::from_millis);
+        options.timeout = declared.timeout_ms.map_or(options.timeout, Duration::from_millis);
+        options.idle_timeout = declared.idle_timeout_ms.map_or(options.idle_timeout, Duration::from_millis);
+        let environment = &self.services.environment;
+        let factory: Arc<dyn CheckerFactory> = match declared.checker {
+            CheckerKind::Guest => Arc::new(controller.checkers(options.timeout)),
+            CheckerKind::DnsOwner => Arc::new(WithinGrants {
+                grants: self.grants.clone(),
+                factory: OwnerCheck::new(
+                    environment.cluster("the owner check")?.client.clone(),
+                    environment.options.watchdog_name_server,
+                ),
+            }),
+        };
+        Ok(Watchdogs::new(factory, options))
+    }
+}
+
+/// The owner check reads a record for the guest, so it too is held to the guest's namespaces.
+struct WithinGrants {
+    grants: Arc<Grants>,
+    factory: OwnerCheck,
+}
+
+#[async_trait::async_trait]
+impl CheckerFactory for WithinGrants {
+    async fn checker(
+        &self,
+        namespace: &str,
+        owner: &str,
+    ) -> Result<Option<Arc<dyn davit_core::watchdog::Checker>>, davit_core::BoxError> {
+        self.grants.check_namespace(namespace)?;
+        self.factory.checker(namespace, owner).await
+    }
+}
+
+fn triggers(declared: &WatchDeclaration, cache: Cache, controller: &GuestController) -> Watch {
+    let mut watch = Watch::new(cache);
+    for trigger in &declared.triggers {
+        watch = match trigger {
+            TriggerDeclaration::OwnKey => watch.trigger(Trigger::OwnKey),
+            TriggerDeclaration::Owner(owner) => watch.trigger(Trigger::Owner(owner.clone())),
+            TriggerDeclaration::Singleton => watch.trigger(Trigger::Singleton),
+            TriggerDeclaration::Readers => watch.trigger(Trigger::Readers),
+            TriggerDeclaration::Filter => watch.filter(controller.filter(&declared.name)),
+        };
+    }
+    if declared.skip_sync {
+        watch = watch.skip_sync();
+    }
+    if declared.only_generation_changes { watch.only_generation_changes() } else { watch }
+}

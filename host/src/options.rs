@@ -1,0 +1,104 @@
+//! Everything about a host that is not about one component.
+
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
+
+use davit_cluster::{AuthOptions, ClientOptions, ConnectOptions, EventOptions};
+use davit_core::controller::DEFAULT_HOT_LOOP_THRESHOLD;
+use davit_wasm::CompileOptions;
+
+use crate::ManagerOptions;
+
+/// The settings of a host. The defaults are those of the flags.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// Listeners, endpoints, the grace period, the base context and the logger.
+    pub manager: ManagerOptions,
+    /// Where the cluster is.
+    pub connect: ConnectOptions,
+    /// Starts a throwaway cluster instead.
+    pub local_cluster: bool,
+    /// The API client's rate, user agent and deadlines.
+    pub client: ClientOptions,
+    /// The host's own namespace; by default the service account's, else the kubeconfig's, else `default`.
+    pub namespace: Option<String>,
+    /// This process in leases and events; by default the host name and a UUID.
+    pub identity: Option<String>,
+    /// Leader election; off by default.
+    pub election: Option<Election>,
+    /// How events are merged and limited.
+    pub events: EventOptions,
+    /// Who may call the metrics listener, when it has a certificate.
+    pub metrics_auth: AuthOptions,
+    /// Files whose change stops the host cleanly, so that it is started again.
+    pub restart_on_change: Vec<PathBuf>,
+    /// How often those files are read; 5 s by default.
+    pub observer_interval: Duration,
+    /// How long informers get at the start; 1 min by default.
+    pub cache_sync_timeout: Duration,
+    /// The deadline of each call into a guest; 1 min by default.
+    pub sync_timeout: Duration,
+    /// The bytes of one guest instance; 128 MiB by default.
+    pub memory_limit: usize,
+    /// How long a key waits for the caches to show its writes before it reads live; 10 s by default.
+    pub own_writes_timeout: Duration,
+    /// How often a key may queue itself by its own writes, in a row and within 10 s; 20 by default.
+    pub hot_loop_threshold: u32,
+    /// How components are compiled and cached.
+    pub compile: CompileOptions,
+    /// The name server of the DNS owner check; by default the system's.
+    pub watchdog_name_server: Option<SocketAddr>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            manager: ManagerOptions::default(),
+            connect: ConnectOptions::default(),
+            local_cluster: false,
+            client: ClientOptions::default(),
+            namespace: None,
+            identity: None,
+            election: None,
+            events: EventOptions::default(),
+            metrics_auth: AuthOptions::default(),
+            restart_on_change: Vec::new(),
+            observer_interval: Duration::from_secs(5),
+            cache_sync_timeout: Duration::from_secs(60),
+            sync_timeout: Duration::from_secs(60),
+            memory_limit: 128 << 20,
+            own_writes_timeout: Duration::from_secs(10),
+            hot_loop_threshold: DEFAULT_HOT_LOOP_THRESHOLD,
+            compile: CompileOptions::default(),
+            watchdog_name_server: None,
+        }
+    }
+}
+
+/// Leader election on a Lease.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Election {
+    /// The Lease's name; `davit` by default.
+    pub id: String,
+    /// The Lease's namespace; by default the host's own.
+    pub namespace: Option<String>,
+    /// How long a standby waits for a silent leader; 15 s by default.
+    pub lease_duration: Duration,
+    /// How long a leader goes on without a renewal; 10 s by default.
+    pub renew_deadline: Duration,
+    /// The time between attempts; 2 s by default.
+    pub retry_period: Duration,
+}
+
+impl Default for Election {
+    fn default() -> Self {
+        Self {
+            id: "davit".into(),
+            namespace: None,
+            lease_duration: Duration::from_secs(15),
+            renew_deadline: Duration::from_secs(10),
+            retry_period: Duration::from_secs(2),
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Addresses to listen on, as Go programs take them.
+
+use std::{
+    fmt, io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    str::FromStr,
+};
+
+use socket2::{Domain, Socket, Type};
+use tokio::net::TcpListener;
+
+/// `HOST:PORT`, or `:PORT` for every interface, IPv4 and IPv6. Port 0 takes a free one.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub struct BindAddress {
+    host: String,
+    port: u16,
+}
+
+impl BindAddress {
+    /// `:port`.
+    pub fn all_interfaces(port: u16) -> Self {
+        Self { host: String::new(), port }
+    }
+
+    pub(super) async fn bind(&self) -> io::Result<TcpListener> {
+        if !self.host.is_empty() {
+            return TcpListener::bind(self.to_string()).await;
+        }
+        match self.bind_dual_stack() {
+            // Any other failure means that the machine has no IPv6.
+            Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
+                TcpListener::bind((Ipv4Addr::UNSPECIFIED, self.port)).await
+            }
+            result => result,
+        }
+    }
+
+    fn bind_dual_stack(&self) -> io::Result<TcpListener> {
+        let socket = Socket::new(Domain::IPV6, Type::STREAM, None)?;
+        socket.set_only_v6(false)?;
+        socket.set_reuse_address(true)?;
+        socket.set_nonblocking(true)?;
+        socket.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, self.port)).into())?;
+        socket.listen(1024)?;
+        TcpListener::from_std(socket.into())
+    }
+}
+
+impl FromStr for BindAddress {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parts = text
+            .rsplit_once(':')
+            .filter(|(host, _)| !host.contains(':') || (host.starts_with('[') && host.ends_with(']')));
+        let address = parts.and_then(|(host, port)| Some(Self { host: host.into(), port: port.parse().ok()? }));
+        address.ok_or_else(|| format!("{text:?} is not an address; write :8080, 127.0.0.1:8080 or [::1]:8080"))
+    }
+}
+
+impl fmt::Display for BindAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.host, self.port)
+    }
+}

@@ -1,0 +1,112 @@
+//! Accepts connections, within bounds that `axum::serve` does not have.
+
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use axum::{Extension, Router, extract::ConnectInfo};
+use davit_core::{BoxError, supervisor::RunContext};
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpStream},
+    task::{AbortHandle, JoinSet},
+};
+use tower::Layer;
+use tracing::instrument::WithSubscriber;
+
+use super::{BindAddress, Tls};
+
+const MAX_CONNECTIONS: usize = 256;
+/// It also bounds a TLS handshake, and the idle time between requests.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(32);
+const MAX_HEADER_BYTES: usize = 256 << 10;
+/// At the end, answers in progress get this long.
+const LAST_ANSWERS: Duration = Duration::from_millis(50);
+
+pub(crate) struct Listener {
+    name: &'static str,
+    socket: TcpListener,
+    address: SocketAddr,
+    tls: Option<Arc<Tls>>,
+}
+
+impl Listener {
+    pub(crate) async fn bind(name: &'static str, address: &BindAddress, tls: Option<Tls>) -> io::Result<Self> {
+        let socket = address.bind().await?;
+        Ok(Self { name, address: socket.local_addr()?, socket, tls: tls.map(Arc::new) })
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        self.name
+    }
+
+    pub(crate) fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub(crate) async fn serve(self, routes: Router, cx: RunContext) -> Result<(), BoxError> {
+        tracing::info!(server = self.name, address = %self.address, tls = self.tls.is_some(), "listening");
+        let mut connections = JoinSet::new();
+        let mut by_age: Vec<AbortHandle> = Vec::new();
+        loop {
+            let accepted = tokio::select! {
+                accepted = self.socket.accept() => accepted,
+                Some(_) = connections.join_next() => continue,
+                () = cx.stopping() => break,
+            };
+            match accepted {
+                Ok((stream, peer)) => {
+                    by_age.retain(|connection| !connection.is_finished());
+                    // The oldest makes way, so that idle connections cannot shut the kubelet out.
+                    if by_age.len() >= MAX_CONNECTIONS {
+                        by_age.remove(0).abort();
+                    }
+                    let connection = handle(stream, peer, self.tls.clone(), routes.clone(), cx.clone());
+                    by_age.push(connections.spawn(connection.with_current_subscriber()));
+                }
+                Err(error) => {
+                    tracing::warn!(server = self.name, %error, "cannot accept a connection");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+        drop(self.socket);
+        let _ = tokio::time::timeout(LAST_ANSWERS, connections.join_all()).await;
+        Ok(())
+    }
+}
+
+async fn handle(stream: TcpStream, peer: SocketAddr, tls: Option<Arc<Tls>>, routes: Router, cx: RunContext) {
+    let served = async {
+        stream.set_nodelay(true)?;
+        match tls {
+            Some(tls) => {
+                let handshake = tls.acceptor().await.accept(stream);
+                answer(tokio::time::timeout(HEADER_TIMEOUT, handshake).await??, peer, routes, cx).await
+            }
+            None => answer(stream, peer, routes, cx).await,
+        }
+    };
+    if let Err(error) = served.await {
+        tracing::debug!(%peer, %error, "a connection failed");
+    }
+}
+
+async fn answer(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    peer: SocketAddr,
+    routes: Router,
+    cx: RunContext,
+) -> Result<(), BoxError> {
+    let service = TowerToHyperService::new(Extension(ConnectInfo(peer)).layer(routes));
+    let mut http = hyper::server::conn::http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).max_buf_size(MAX_HEADER_BYTES);
+    let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(stream), service));
+    tokio::select! {
+        result = connection.as_mut() => return Ok(result?),
+        () = cx.stopping() => connection.as_mut().graceful_shutdown(),
+    }
+    Ok(connection.await?)
+}

@@ -1,0 +1,15 @@
+//! The probe server and the metrics server.
+
+mod address;
+mod listener;
+mod metrics;
+mod probes;
+mod tls;
+
+pub use self::{address::BindAddress, tls::Certificate};
+pub(crate) use self::{
+    listener::Listener,
+    metrics::{METRICS_PATH, STATUS_PATH, metrics_routes},
+    probes::probe_routes,
+    tls::Tls,
+};

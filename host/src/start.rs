@@ -1,0 +1,177 @@
+//! What the parts of a host share, and an embedder's view of it.
+
+use std::sync::{Arc, Weak};
+
+use davit_cluster::{Client, Events, Informers};
+use davit_core::{
+    BoxError,
+    cache::{Informer, Target},
+    controller::{Controller, ControllerError, ControllerSpec, SyncContext, Syncer},
+    event::Recorder,
+    gate::{Gate, Interruption, Permit},
+    health::Health,
+    metrics::Metrics,
+    startup::{self, PrepareError},
+    supervisor::RunContext,
+    task,
+};
+use parking_lot::Mutex;
+
+use crate::{Error, Manager, Options};
+
+pub(crate) struct Environment {
+    pub(crate) options: Options,
+    pub(crate) namespace: String,
+    pub(crate) identity: String,
+    pub(crate) gate: Gate,
+    pub(crate) cluster: Option<Cluster>,
+    /// For the host's own events.
+    pub(crate) recorder: Arc<dyn Recorder>,
+    pub(crate) metrics: Metrics,
+    pub(crate) health: Health,
+}
+
+pub(crate) struct Cluster {
+    pub(crate) config: kube::Config,
+    pub(crate) client: Client,
+    pub(crate) informers: Informers,
+    pub(crate) events: Events,
+}
+
+impl Environment {
+    pub(crate) fn cluster(&self, needed_by: &str) -> Result<&Cluster, String> {
+        self.cluster.as_ref().ok_or_else(|| {
+            format!("{needed_by} needs a cluster, and none is configured; pass --kubeconfig or --local-cluster, set KUBECONFIG, or run in a pod")
+        })
+    }
+
+    /// A spec with the host's deadlines and thresholds.
+    pub(crate) fn spec(&self, syncer: impl Syncer + 'static) -> ControllerSpec {
+        ControllerSpec::new(syncer)
+            .sync_timeout(self.options.sync_timeout)
+            .cache_sync_timeout(self.options.cache_sync_timeout)
+            .own_writes_timeout(self.options.own_writes_timeout)
+            .hot_loop_threshold(self.options.hot_loop_threshold)
+    }
+}
+
+/// What a start function is given. Clones share it.
+#[derive(Clone)]
+pub struct StartContext {
+    environment: Arc<Environment>,
+    manager: Manager,
+    run: RunContext,
+    informers: Arc<Mutex<Vec<Weak<Informer>>>>,
+}
+
+impl StartContext {
+    /// Adds the readiness check now, since the context itself exists only once that is too late.
+    pub(crate) fn factory(
+        manager: &Manager,
+        environment: Arc<Environment>,
+    ) -> Result<impl FnOnce(RunContext) -> Self + use<>, Error> {
+        let informers = Arc::<Mutex<Vec<Weak<Informer>>>>::default();
+        let checked = informers.clone();
+        manager.add_readiness_check("informer-sync", move || {
+            let mut informers = checked.lock().iter().filter_map(Weak::upgrade).collect::<Vec<_>>().into_iter();
+            let unsynced = informers.find(|informer| informer.is_running() && !informer.store().state().synced);
+            unsynced.map_or(Ok(()), |informer| Err(format!("{} has not synced", informer.target())))
+        })?;
+        let manager = manager.clone();
+        Ok(move |run| Self { environment, manager, run, informers })
+    }
+
+    /// The host's options.
+    pub fn options(&self) -> &Options {
+        &self.environment.options
+    }
+
+    /// The host's own namespace.
+    pub fn namespace(&self) -> &str {
+        &self.environment.namespace
+    }
+
+    /// This process's name in leases and events.
+    pub fn identity(&self) -> &str {
+        &self.environment.identity
+    }
+
+    /// Records events; without a cluster, in the log.
+    pub fn recorder(&self) -> &Arc<dyn Recorder> {
+        &self.environment.recorder
+    }
+
+    /// The manager: the servers' addresses, the metrics, and a place for further runnables.
+    pub fn manager(&self) -> &Manager {
+        &self.manager
+    }
+
+    /// The stop, the gate and the base context's values.
+    pub fn run_context(&self) -> &RunContext {
+        &self.run
+    }
+
+    /// Waits until the start function should finish.
+    pub async fn stopping(&self) {
+        self.run.stopping().await;
+    }
+
+    fn cluster(&self) -> Result<&Cluster, Error> {
+        self.environment.cluster("the start function").map_err(Error::Options)
+    }
+
+    /// The cluster's address and credentials. A client made from them does not pass the write gate.
+    pub fn kube_config(&self) -> Result<&kube::Config, Error> {
+        Ok(&self.cluster()?.config)
+    }
+
+    /// A kube client that passes the write gate: within a sync it writes under that sync's permit,
+    /// and elsewhere only while this process leads.
+    pub fn client(&self) -> Result<kube::Client, Error> {
+        let gate = self.environment.gate.clone();
+        Ok(self.cluster()?.client.kube(move || match SyncContext::current() {
+            Some(sync) => Ok(sync.permit().clone()),
+            None => Ok(Permit::new(gate.term().ok_or(Interruption::NotLeader)?, task::after(std::time::Duration::MAX))),
+        }))
+    }
+
+    /// The host's own client, over bytes, for [`LiveEffects`](davit_cluster::LiveEffects) and
+    /// [`OwnerCheck`](davit_cluster::OwnerCheck).
+    pub fn raw_client(&self) -> Result<&Client, Error> {
+        Ok(&self.cluster()?.client)
+    }
+
+    /// The informer of `target`, shared with guests that watch the same. Readiness waits for it.
+    pub fn informer(&self, target: Target) -> Result<Arc<Informer>, Error> {
+        let informer = self.cluster()?.informers.informer(target);
+        let mut informers = self.informers.lock();
+        informers.retain(|known| known.strong_count() > 0 && known.as_ptr() != Arc::as_ptr(&informer));
+        informers.push(Arc::downgrade(&informer));
+        Ok(informer)
+    }
+
+    /// A controller of `syncer` with the host's recorder, deadlines and metrics, further set up by `configure`.
+    pub fn controller(
+        &self,
+        name: &str,
+        syncer: impl Syncer + 'static,
+        configure: impl FnOnce(ControllerSpec) -> ControllerSpec,
+    ) -> Result<Controller, ControllerError> {
+        // A source of its own gives it its own budget of events.
+        let recorder = self
+            .environment
+            .cluster
+            .as_ref()
+            .map_or_else(|| self.recorder().clone(), |cluster| cluster.events.recorder(name));
+        Controller::new(name, configure(self.environment.spec(syncer).recorder(recorder)), &self.environment.metrics)
+    }
+
+    /// [Prepares](startup::prepare) `controllers`, and runs them until the stop.
+    pub async fn run_controllers(&self, controllers: Vec<Controller>) -> Result<(), BoxError> {
+        match startup::prepare(controllers, &[], self.options().cache_sync_timeout, &self.run).await {
+            Ok(runner) => Ok(runner.run(self.run.clone()).await?),
+            Err(PrepareError::Stopped) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+}

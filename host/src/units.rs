@@ -1,0 +1,91 @@
+//! Durations and sizes as people write them for Kubernetes.
+
+use std::time::Duration;
+
+/// Reads a duration such as `30s`, `1m30s`, `1.5h` or `500ms`.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    if text.trim() == "0" {
+        return Ok(Duration::ZERO);
+    }
+    let parsed =
+        jiff::fmt::friendly::SpanParser::new().parse_duration(text.trim()).ok().and_then(|it| it.try_into().ok());
+    parsed.ok_or_else(|| {
+        format!("{text:?} is not a duration; write a number and a unit (h, m, s, ms), such as 30s or 1m30s")
+    })
+}
+
+/// As [`parse_duration`], for a time that must not be zero.
+pub fn parse_positive_duration(text: &str) -> Result<Duration, String> {
+    Some(parse_duration(text)?)
+        .filter(|it| !it.is_zero())
+        .ok_or_else(|| "it must be longer than zero, such as 30s".into())
+}
+
+/// Reads a number of bytes such as `128Mi`, `1.5Gi`, `128M` or `1048576`.
+pub fn parse_bytes(text: &str) -> Result<u64, String> {
+    let trimmed = text.trim();
+    let (number, suffix) =
+        trimmed.split_at(trimmed.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(trimmed.len()));
+    let unit: Option<u64> = match suffix.trim_start() {
+        "" => Some(1),
+        "k" => Some(1000),
+        "M" => Some(1000_u64.pow(2)),
+        "G" => Some(1000_u64.pow(3)),
+        "T" => Some(1000_u64.pow(4)),
+        "Ki" => Some(1 << 10),
+        "Mi" => Some(1 << 20),
+        "Gi" => Some(1 << 30),
+        "Ti" => Some(1 << 40),
+        _ => None,
+    };
+    let bytes = number.parse::<f64>().ok().zip(unit).map(|(number, unit)| (number * unit as f64).ceil());
+    let bytes = bytes.filter(|bytes| *bytes < u64::MAX as f64).map(|bytes| bytes as u64);
+    bytes.ok_or_else(|| {
+        format!("{text:?} is not a size; write a number and a unit (Ki, Mi, Gi, k, M, G), such as 128Mi")
+    })
+}
+
+/// As [`parse_bytes`], for the memory of an instance.
+pub fn parse_memory_limit(text: &str) -> Result<usize, String> {
+    let bytes = parse_bytes(text)?;
+    if bytes < 64 << 10 {
+        return Err(format!("{bytes} bytes are less than one Wasm page (64Ki); add a unit, such as 128Mi"));
+    }
+    Ok(bytes.try_into().unwrap_or(usize::MAX))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_are_read_as_go_reads_them() {
+        for (text, millis) in [
+            ("0", 0),
+            ("0s", 0),
+            ("90s", 90_000),
+            ("1m30s", 90_000),
+            ("1.5m", 90_000),
+            ("500ms", 500),
+            ("2h", 7_200_000),
+        ] {
+            assert_eq!(parse_duration(text), Ok(Duration::from_millis(millis)), "{text}");
+        }
+        for text in ["", "30", "-1s", "soon", "1d", "1s1m", "99999999999999999999h"] {
+            assert!(parse_duration(text).unwrap_err().contains("such as 30s"), "{text}");
+        }
+    }
+
+    #[test]
+    fn sizes_are_read_as_kubernetes_quantities() {
+        for (text, bytes) in
+            [("128Mi", 128 << 20), ("128M", 128_000_000), ("1.5Gi", 3 << 29), ("1024", 1024), ("2k", 2000)]
+        {
+            assert_eq!(parse_bytes(text), Ok(bytes), "{text}");
+        }
+        for text in ["", "Mi", "128MB", "128m", "-1", "1.2.3", "99999999999Ti"] {
+            assert!(parse_bytes(text).unwrap_err().contains("such as 128Mi"), "{text}");
+        }
+        assert!(parse_memory_limit("128").unwrap_err().contains("add a unit"));
+    }
+}
