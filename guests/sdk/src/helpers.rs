@@ -1,6 +1,6 @@
 //! The writes that every operator makes, each tied to the very object that was read.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::{Action, Api, Context, Error, Object, ObjectExt, Patch, Result, ResultExt, Typed, json};
 
@@ -13,7 +13,7 @@ impl<T: Object> Api<'_, T> {
     pub fn modify(&self, object: &mut T, edit: impl FnOnce(&mut T)) -> Result<bool> {
         let mut edited = object.clone();
         edit(&mut edited);
-        let [old, new] = [json::tree(object)?, json::tree(&edited)?];
+        let [old, new] = [json::tree(object)?, json::tree(&edited)?].map(without_empty_metadata);
         let Some(patch) = tied_patch(&old, &new, self.subresource == "status")? else { return Ok(false) };
         *object = self.patch(&object.key(), Patch::Merge(patch)).requeue_if_stale()?;
         Ok(true)
@@ -61,6 +61,15 @@ impl<T: Object> Api<'_, T> {
 
 fn has_finalizer(object: &impl Object, name: &str) -> bool {
     object.meta().finalizers.iter().flatten().any(|it| it == name)
+}
+
+/// `labels_mut` and its kin leave empty collections behind, which the server drops: they are no change.
+fn without_empty_metadata(mut object: Value) -> Value {
+    if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
+        metadata
+            .retain(|_, it| !it.as_object().is_some_and(Map::is_empty) && !it.as_array().is_some_and(Vec::is_empty));
+    }
+    object
 }
 
 fn tied_patch(old: &Value, new: &Value, status_only: bool) -> Result<Option<Value>> {

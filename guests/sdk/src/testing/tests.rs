@@ -159,6 +159,15 @@ fn untyped_objects_are_read_and_modified() {
     assert_eq!(harness.get::<Widget>(&key("a")).unwrap().spec.size, 7);
 }
 
+#[test]
+fn removing_an_absent_annotation_writes_nothing() {
+    let mut harness = harness(Controller::manages::<Widget>, |cx, key| {
+        cx.modify(&mut cx.get::<Widget>(key)?.unwrap(), |it| _ = it.annotations_mut().remove("absent")).map(drop)
+    });
+    // It may not patch, so a write would fail.
+    sync(&mut harness).outcome.unwrap();
+}
+
 fn reporter() -> Harness {
     harness(
         |it| it.manages::<Widget>().writes_status::<Widget>(),
