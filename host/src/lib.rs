@@ -24,6 +24,7 @@ mod error;
 mod manager;
 mod options;
 mod server;
+mod sources;
 mod start;
 pub mod units;
 

@@ -15,13 +15,11 @@ use davit_wasm::{Guest, LoadError, Settings};
 use futures::future::{BoxFuture, OptionFuture, join_all};
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    Services,
-    fetch::{Content, FileFollower},
-    revision::Revision,
-    status::Standing,
+use super::{Services, revision::Revision, status::Standing};
+use crate::{
+    ComponentConfig,
+    sources::{Content, SourceFollower},
 };
-use crate::{ComponentConfig, Source};
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LAST_RETRY: Duration = Duration::from_secs(300);
@@ -71,8 +69,7 @@ impl Component {
     }
 
     pub(super) async fn run(mut self, cx: RunContext) {
-        let Source::Path(path) = &self.loader.config.source;
-        let mut source = FileFollower::new(path.clone());
+        let mut source = SourceFollower::new(&self.loader.config, &self.loader.services.environment);
         let mut candidate: Option<(String, BoxFuture<'static, Option<Arc<Revision>>>)> = None;
         loop {
             tokio::select! {

@@ -1,7 +1,6 @@
 //! The life of the components: load, serve, swap, stop.
 
 mod component;
-mod fetch;
 mod revision;
 mod status;
 

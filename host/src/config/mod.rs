@@ -20,6 +20,12 @@ pub struct ComponentConfig {
     pub name: String,
     /// Where its code comes from.
     pub source: Source,
+    /// `sha256:` and the digest that its file must have; any other is refused.
+    pub digest: Option<String>,
+    /// While set, it follows its source and its watches but syncs nothing.
+    pub paused: bool,
+    /// The most detailed level of the guest's own log lines, in place of the host's.
+    pub log_level: Option<tracing::level_filters::LevelFilter>,
     /// Handed to the guest as JSON; an empty object by default.
     pub config: serde_json::Value,
     /// The only namespaces whose objects it sees and touches. Empty, the default, means all.
@@ -70,6 +76,9 @@ impl ComponentConfig {
         Self {
             name: name.into(),
             source,
+            digest: None,
+            paused: false,
+            log_level: None,
             config: serde_json::Value::Object(serde_json::Map::new()),
             namespaces: Vec::new(),
             workers: None,

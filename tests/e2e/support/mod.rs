@@ -14,6 +14,7 @@ mod cluster;
 mod host;
 mod http;
 mod proxy;
+mod scenario;
 
 use std::{
     fmt::Debug,
@@ -30,6 +31,7 @@ pub use self::{
     host::{Host, metric_in},
     http::{Reply, http_get},
     proxy::{Fault, Proxy, Rule, Seen},
+    scenario::{SYNCED_BY, Scenario},
 };
 
 /// How long any wait may take, on a slow and busy machine.

@@ -16,7 +16,8 @@ use crate::{LoadError, MAX_COMPONENT_BYTES, engine::wasmtime_engine};
 
 /// The exit status that blames the input.
 const INVALID_INPUT: u8 = 65;
-const NICENESS: i32 = 10;
+/// Low, yet with a fair share beside spinning guests, which the new code may have come to mend.
+const NICENESS: i32 = 5;
 
 /// The whole of a compiler process. Call it from `main`, before any thread is started.
 pub fn compile_as_child() -> ExitCode {

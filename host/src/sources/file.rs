@@ -10,20 +10,14 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
 use davit_wasm::MAX_COMPONENT_BYTES;
+
+use super::Content;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// A file must stand still this long before it is read. That outlasts the clock tick behind its
 /// timestamps, so no later write can look like the version that was read.
 const SETTLE_TIME: Duration = Duration::from_millis(30);
-
-/// A component's bytes, read once.
-#[derive(Clone)]
-pub(super) struct Content {
-    pub(super) wasm: Bytes,
-    pub(super) digest: String,
-}
 
 type Fingerprint = Result<[i128; 5], io::ErrorKind>;
 

@@ -1,0 +1,100 @@
+//! A namespace, a user and a folder for one test's hosts.
+
+use std::{ffi::OsString, path::PathBuf};
+
+use k8s_openapi::api::{core::v1::ConfigMap, rbac::v1::PolicyRule};
+use kube::api::{Api, Patch, PatchParams};
+use serde_json::{Value, json};
+
+use super::{Cluster, Host, User, args, eventually, guest, rule};
+
+pub const SYNCED_BY: &str = "davit.example/synced-by";
+
+/// Tests share one cluster, so the hosts of a scenario see only its namespace.
+pub struct Scenario {
+    pub cluster: Cluster,
+    pub namespace: String,
+    pub user: User,
+    pub dir: tempfile::TempDir,
+}
+
+impl Scenario {
+    /// The user may do `rules`, and record events.
+    pub async fn new(rules: &[PolicyRule]) -> Option<Self> {
+        let cluster = Cluster::shared()?;
+        let user = cluster.user(&[rules, &[rule("", "events", "create patch")]].concat()).await;
+        Some(Self { namespace: cluster.namespace().await, cluster, user, dir: tempfile::tempdir().unwrap() })
+    }
+
+    /// With what `misbehave` needs.
+    pub async fn for_misbehave() -> Option<Self> {
+        Self::new(&[rule("", "configmaps", "list watch patch")]).await
+    }
+
+    /// An entry of the configuration file for a copy of a guest, at [`Self::path`]`("NAME.wasm")`.
+    pub fn component(&self, name: &str) -> Value {
+        let source = self.path(&format!("{name}.wasm"));
+        if !source.exists() {
+            std::fs::copy(guest(name), &source).unwrap();
+        }
+        json!({"name": name, "source": source, "namespaces": [self.namespace]})
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    /// Replaces a file of the scenario by a rename.
+    pub fn put(&self, name: &str, content: impl AsRef<[u8]>) {
+        std::fs::write(self.path(".next"), content).unwrap();
+        std::fs::rename(self.path(".next"), self.path(name)).unwrap();
+    }
+
+    pub fn configure(&self, components: &[Value]) {
+        self.put("config.yaml", json!({"components": components}).to_string());
+    }
+
+    /// Starts a host on `components`, as the scenario's user unless `flags` name a kubeconfig.
+    pub fn host(&self, components: &[Value], flags: impl IntoIterator<Item = impl Into<OsString>>) -> Host {
+        self.configure(components);
+        let mut flags: Vec<OsString> = flags.into_iter().map(Into::into).collect();
+        if !flags.iter().any(|flag| flag == "--kubeconfig") {
+            flags.extend(args!["--kubeconfig", self.user.kubeconfig()]);
+        }
+        flags.extend(args!["--config", self.path("config.yaml"), "--namespace", self.namespace]);
+        Host::spawn(flags)
+    }
+
+    pub fn config_maps(&self) -> Api<ConfigMap> {
+        Api::namespaced(self.cluster.client(), &self.namespace)
+    }
+
+    /// Creates or replaces the ConfigMap that tells `misbehave` what to do.
+    pub async fn tell(&self, name: &str, data: Value) -> ConfigMap {
+        let metadata = json!({"name": name, "labels": {"davit.example/misbehave": "true"}});
+        let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data});
+        self.config_maps().patch(name, &PatchParams::apply("tests").force(), &Patch::Apply(object)).await.unwrap()
+    }
+
+    /// The revision of `misbehave` that last synced a ConfigMap.
+    pub async fn synced_by(&self, name: &str) -> Option<String> {
+        self.config_maps().get(name).await.unwrap().metadata.annotations?.remove(SYNCED_BY)
+    }
+
+    pub async fn wait_synced_by(&self, name: &str, revision: &str) {
+        eventually(&format!("{name} to be synced by {revision}"), async || {
+            self.synced_by(name).await.is_some_and(|it| it == revision)
+        })
+        .await;
+    }
+
+    /// Waits for an event with this reason in the namespace.
+    pub async fn event(&self, reason: &str) -> Value {
+        let path = format!("/api/v1/namespaces/{}/events?fieldSelector=reason%3D{reason}", self.namespace);
+        let admin = self.cluster.admin();
+        eventually(&format!("an event {reason}"), async || {
+            admin.get::<Value>(&path).await.unwrap()["items"].get(0).cloned()
+        })
+        .await
+    }
+}
