@@ -3,20 +3,18 @@
 # host's packages, as in: tests/run.sh --test e2e informers
 set -euo pipefail
 
-guests=(labeler mirror misbehave reloader replicator rotator webapp)
-
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-# shellcheck source=/dev/null
 source examples/setup.sh
+source tests/tools.sh
+source tests/guests.sh
 
 step() {
     printf '\n==> %s\n' "$*" >&2
     "$@"
 }
 
-packages=("${guests[@]/#/--package=}")
-step cargo build --release --target wasm32-wasip2 "${packages[@]}"
+step cargo build --release --target wasm32-wasip2 "${guests[@]}"
 step cargo build --release --bins --tests --examples
 step cargo test --release "$@"
 # On their own: beside the host's packages, their features would rebuild Wasmtime.
-step cargo test --release --package=davit-guest "${packages[@]}"
+step cargo test --release --package=davit-guest "${guests[@]}"
