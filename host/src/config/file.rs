@@ -19,7 +19,7 @@ struct File {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Entry {
-    name: String,
+    name: Option<String>,
     source: String,
     config: Option<serde_json::Value>,
     #[serde(default)]
@@ -38,12 +38,13 @@ struct LimitsEntry {
     sync_timeout: Option<String>,
 }
 
-pub(super) async fn read(path: &Path) -> Result<Vec<ComponentConfig>, String> {
-    let text = tokio::fs::read_to_string(path).await.map_err(|error| format!("cannot read it: {error}"))?;
+pub(super) fn read(path: &Path) -> Result<Vec<ComponentConfig>, String> {
+    let text = std::fs::read_to_string(path).map_err(|error| format!("cannot read it: {error}"))?;
     let file: File = serde_saphyr::from_str(&text).map_err(|error| error.to_string())?;
     let base = path.parent().unwrap_or(Path::new(""));
     let convert = |entry: Entry| {
-        let mut component = ComponentConfig::new(entry.name, entry.source.parse::<Source>()?.relative_to(base));
+        let mut component =
+            ComponentConfig::with_optional_name(entry.name, entry.source.parse::<Source>()?.relative_to(base));
         component.config = entry.config.unwrap_or(component.config);
         component.namespaces = entry.namespaces;
         component.workers = entry.workers;

@@ -1,15 +1,15 @@
 //! Which components a host runs, and with what.
 
+mod directory;
 mod file;
+mod follower;
 mod source;
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    path::PathBuf,
-    time::Duration,
-};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use davit_core::text;
+#[allow(unused_imports)]
+pub(crate) use follower::DesiredFollower;
 pub use source::Source;
 
 /// One component, as the operator wants it.
@@ -36,6 +36,8 @@ pub struct ComponentConfig {
     pub limits: Limits,
     /// Files that the guest can read as secrets, by name.
     pub secrets: BTreeMap<String, PathBuf>,
+    /// Whether the operator chose the name, which then prefixes the names of a directory's files.
+    pub(crate) has_own_name: bool,
 }
 
 /// A component's own limits; each is the host's by default.
@@ -84,11 +86,15 @@ impl ComponentConfig {
             workers: None,
             limits: Limits::default(),
             secrets: BTreeMap::new(),
+            has_own_name: true,
         }
     }
 
+    fn with_optional_name(name: Option<String>, source: Source) -> Self {
+        Self { has_own_name: name.is_some(), ..Self::new(name.unwrap_or_else(|| source.default_name()), source) }
+    }
+
     fn validate(&self) -> Result<(), String> {
-        text::check_plain_name(&self.name).map_err(|problem| format!("{problem}; name it with NAME=SOURCE"))?;
         self.namespaces.iter().try_for_each(|namespace| text::check_namespace(namespace))?;
         if self.workers.is_some_and(|workers| !(1..=256).contains(&workers)) {
             return Err("`workers` is 1 to 256".into());
@@ -107,7 +113,7 @@ impl std::str::FromStr for ComponentConfig {
             Some((name, source)) => (Some(name), source.parse::<Source>()?),
             None => (None, text.parse()?),
         };
-        Ok(Self::new(name.map_or_else(|| source.default_name(), Into::into), source))
+        Ok(Self::with_optional_name(name.map(Into::into), source))
     }
 }
 
@@ -118,22 +124,20 @@ pub(crate) struct Desired {
     pub(crate) file: Option<PathBuf>,
 }
 
+impl Desired {
+    /// The entries as they are written, directories among them. Blocks.
+    fn entries(&self) -> Result<Vec<ComponentConfig>, ConfigError> {
+        let mut entries = self.fixed.clone();
+        if let Some(path) = &self.file {
+            entries.extend(file::read(path).map_err(|problem| ConfigError::File { path: path.clone(), problem })?);
+        }
+        Ok(entries)
+    }
+}
+
 /// The components that `desired` stands for now.
 pub(crate) async fn resolve(desired: &Desired) -> Result<Vec<ComponentConfig>, ConfigError> {
-    let mut components = desired.fixed.clone();
-    if let Some(path) = &desired.file {
-        components.extend(file::read(path).await.map_err(|problem| ConfigError::File { path: path.clone(), problem })?);
-    }
-    let mut names = HashSet::new();
-    for component in &components {
-        let unique = names
-            .insert(&component.name)
-            .then_some(())
-            .ok_or("the name is used twice; give one another, as in NAME=SOURCE".to_owned());
-        component
-            .validate()
-            .and(unique)
-            .map_err(|problem| ConfigError::Component { name: component.name.clone(), problem })?;
-    }
-    Ok(components)
+    let desired = desired.clone();
+    let expand = move || Ok(directory::expand(&desired.entries()?, directory::list)?.components);
+    tokio::task::spawn_blocking(expand).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }

@@ -15,6 +15,11 @@ pub enum Source {
 }
 
 impl Source {
+    pub(super) fn path(&self) -> Option<&Path> {
+        let Self::Path(path) = self;
+        Some(path)
+    }
+
     /// The file's stem.
     pub(super) fn default_name(&self) -> String {
         let Self::Path(path) = self;

@@ -19,7 +19,37 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// timestamps, so no later write can look like the version that was read.
 const SETTLE_TIME: Duration = Duration::from_millis(30);
 
-type Fingerprint = Result<[i128; 5], io::ErrorKind>;
+/// Differs whenever a file may have changed.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Fingerprint(Result<[i128; 5], io::ErrorKind>);
+
+impl Fingerprint {
+    /// Blocks.
+    pub(crate) fn of(path: &Path) -> Self {
+        Self::from(std::fs::metadata(path))
+    }
+
+    fn is_fresh(self) -> bool {
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+        self.0.is_ok_and(|[.., changed_at]| now.saturating_sub(SETTLE_TIME).as_nanos() < changed_at.unsigned_abs())
+    }
+}
+
+impl From<io::Result<Metadata>> for Fingerprint {
+    fn from(metadata: io::Result<Metadata>) -> Self {
+        let nanos = |seconds: i64, nanos: i64| i128::from(seconds) * 1_000_000_000 + i128::from(nanos);
+        let describe = |it: Metadata| {
+            [
+                it.dev().into(),
+                it.ino().into(),
+                it.len().into(),
+                nanos(it.mtime(), it.mtime_nsec()),
+                nanos(it.ctime(), it.ctime_nsec()),
+            ]
+        };
+        Self(metadata.map(describe).map_err(|error| error.kind()))
+    }
+}
 
 pub(super) struct FileFollower {
     path: PathBuf,
@@ -40,7 +70,7 @@ impl FileFollower {
                 tokio::time::sleep(POLL_INTERVAL).await;
                 continue;
             }
-            if self.seen.is_some() || self.is_fresh(before) {
+            if self.seen.is_some() || before.is_fresh() {
                 tokio::time::sleep(SETTLE_TIME).await;
                 if self.fingerprint().await != before {
                     continue;
@@ -56,23 +86,8 @@ impl FileFollower {
         }
     }
 
-    fn is_fresh(&self, fingerprint: Fingerprint) -> bool {
-        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
-        fingerprint.is_ok_and(|[.., changed_at]| now.saturating_sub(SETTLE_TIME).as_nanos() < changed_at.unsigned_abs())
-    }
-
     async fn fingerprint(&self) -> Fingerprint {
-        let nanos = |seconds: i64, nanos: i64| i128::from(seconds) * 1_000_000_000 + i128::from(nanos);
-        let describe = |it: Metadata| {
-            [
-                it.dev().into(),
-                it.ino().into(),
-                it.len().into(),
-                nanos(it.mtime(), it.mtime_nsec()),
-                nanos(it.ctime(), it.ctime_nsec()),
-            ]
-        };
-        tokio::fs::metadata(&self.path).await.map(describe).map_err(|error| error.kind())
+        tokio::fs::metadata(&self.path).await.into()
     }
 }
 

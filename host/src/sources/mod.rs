@@ -5,6 +5,7 @@ mod file;
 use bytes::Bytes;
 
 use self::file::FileFollower;
+pub(crate) use self::file::Fingerprint;
 use crate::{ComponentConfig, Source, start::Environment};
 
 /// A component's bytes, read once.
