@@ -14,6 +14,8 @@ step() {
 }
 
 step cargo build --release --target wasm32-wasip2 "${guests[@]}"
+# Without Python its test is skipped, except under CI.
+step examples/python/build.sh || [[ -z ${CI+set} ]]
 step cargo build --release --bins --tests --examples
 step cargo test --release "$@"
 # On their own: beside the host's packages, their features would rebuild Wasmtime.

@@ -7,5 +7,6 @@ mod events;
 mod informers;
 mod local_cluster;
 mod owner_check;
+mod python;
 mod setup;
 mod support;

@@ -1,0 +1,103 @@
+//! The guest in `examples/python`, which uses the WIT without the Rust SDK.
+
+use std::{path::Path, time::Duration};
+
+use k8s_openapi::{api::core::v1::ConfigMap, jiff::Timestamp};
+use kube::api::{Patch, PatchParams};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use crate::support::{Host, Proxy, Scenario, Seen, args, eventually, rule, skip};
+
+const EXPIRES_AT: &str = "davit.example/expires-at";
+const PAST: &str = "2020-01-01T00:00:00Z";
+const FUTURE: &str = "9999-12-31T23:59:59-08:00";
+/// The host's own limit for a compile, and some more. CPython is large.
+const COMPILE_PATIENCE: Duration = Duration::from_secs(330);
+
+#[tokio::test]
+async fn a_python_guest_deletes_config_maps_when_they_expire_and_no_others() {
+    if !Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("wasm32-wasip2/release/expirer.wasm").exists() {
+        return skip("the Python guest is not built; run examples/python/build.sh");
+    }
+    let Some(scenario) = Scenario::new(&[rule("", "configmaps", "list watch")]).await else { return };
+    let proxy = Proxy::start(scenario.user.kubeconfig()).await;
+    let api = scenario.config_maps();
+    let exists = async |name| api.get_opt(name).await.unwrap().is_some();
+    let gone = async |name| eventually(&format!("{name} to expire"), async || !exists(name).await).await;
+
+    put(&scenario, "plain", None).await;
+    put(&scenario, "lasting", Some(FUTURE)).await;
+    put(&scenario, "malformed", Some("next Tuesday")).await;
+    put(&scenario, "zoneless", Some("2020-01-01T00:00:00")).await;
+    let host = scenario.host(&[scenario.component("expirer")], args!["--kubeconfig", proxy.kubeconfig()]);
+    ready_after_compiling(&host).await;
+
+    // A malformed time is explained.
+    host.wait_for_log(&["/malformed", "is 'next Tuesday'; write a time with its zone"]).await;
+    host.wait_for_log(&["/zoneless", "write a time with its zone"]).await;
+    assert_eq!(scenario.event("InvalidExpiry").await["type"], "Warning");
+
+    // The user may not delete yet. The exception is not caught, so the sync fails and is retried.
+    let expired = put(&scenario, "expired", Some(PAST)).await;
+    for name in ["replaced", "extended"] {
+        put(&scenario, name, Some(PAST)).await;
+        host.wait_for_log(&[name, "Traceback", "expirer.py", "client.delete(key", "ApiError: Forbidden"]).await;
+    }
+
+    // With the watch frozen, the retries act on objects that have changed since.
+    let watch = |it: &Seen| it.is("watch", "configmaps");
+    proxy.freeze(watch).await;
+    api.delete("replaced", &Default::default()).await.unwrap();
+    put(&scenario, "replaced", None).await;
+    put(&scenario, "extended", Some(FUTURE)).await;
+    scenario.user.grant(Some(&scenario.namespace), &[rule("", "configmaps", "delete")]).await;
+    for name in ["replaced", "extended"] {
+        host.wait_for_log(&[name, "not deleted, since it has changed (Conflict)"]).await;
+    }
+    gone("expired").await;
+    let subject = &scenario.event("Expired").await["involvedObject"];
+    assert_eq!((&subject["kind"], &subject["uid"]), (&json!("ConfigMap"), &json!(expired.metadata.uid)));
+    let deletes = proxy.requests(|it| it.is("delete", "configmaps") && it.path.ends_with("/expired"));
+    let options: Value = serde_json::from_slice(&deletes[0].body).unwrap();
+    assert_eq!(options["preconditions"]["uid"], subject["uid"]);
+    proxy.cut(watch).await;
+
+    // A time that is mended takes effect.
+    put(&scenario, "malformed", Some(PAST)).await;
+    gone("malformed").await;
+
+    // Nothing but the guest's timer queues this one again, and its clock is not that of the build.
+    let expiry = Timestamp::now() + Duration::from_secs(5);
+    put(&scenario, "soon", Some(&expiry.to_string())).await;
+    gone("soon").await;
+    assert!(Timestamp::now() >= expiry, "deleted before {expiry}");
+
+    assert!(host.stop().await.success());
+    for name in ["plain", "lasting", "zoneless", "replaced", "extended"] {
+        assert!(exists(name).await, "{name} was deleted");
+    }
+    assert_eq!(host.logged(&["/zoneless", "write a time with its zone"]).len(), 1, "a terminal error was retried");
+
+    // What expires while no host runs goes at the next start.
+    put(&scenario, "lasting", Some(PAST)).await;
+    let host = scenario.host(&[scenario.component("expirer")], args!["--kubeconfig", proxy.kubeconfig()]);
+    ready_after_compiling(&host).await;
+    gone("lasting").await;
+}
+
+async fn put(scenario: &Scenario, name: &str, expires_at: Option<&str>) -> ConfigMap {
+    let annotations = expires_at.map_or(json!({}), |time| json!({EXPIRES_AT: time}));
+    let metadata = json!({"name": name, "annotations": annotations});
+    let object = Patch::Apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata}));
+    scenario.config_maps().patch(name, &PatchParams::apply("tests"), &object).await.unwrap()
+}
+
+/// Waits longer than `eventually` would.
+async fn ready_after_compiling(host: &Host) {
+    let deadline = Instant::now() + COMPILE_PATIENCE;
+    while host.probe("/readyz").await.status != 200 {
+        assert!(Instant::now() < deadline, "the host did not get ready");
+        sleep(Duration::from_millis(250)).await;
+    }
+}
