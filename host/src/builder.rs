@@ -9,9 +9,10 @@ use davit_core::{
     gate::Gate,
     observer::FileObserver,
     supervisor::{RunContext, Stage},
-    text,
+    task, text,
 };
 use parking_lot::Mutex;
+use tokio_util::task::TaskTracker;
 
 use crate::{
     ComponentConfig, Election, Error, Manager, Options, StartContext,
@@ -67,6 +68,9 @@ impl Builder {
         if let Some(namespace) = &options.namespace {
             text::check_namespace(namespace).map_err(Error::Options)?;
         }
+        if options.without_cluster && (options.local_cluster || options.connect.kubeconfig.is_some()) {
+            return Err(Error::Options("without_cluster excludes local_cluster and a kubeconfig; set only one".into()));
+        }
         if let Some(election) = &options.election {
             election_options(election, "default", &identity).validate()?;
         }
@@ -87,7 +91,7 @@ impl Builder {
         if options.local_cluster {
             connect.kubeconfig = Some(start_local_cluster(&manager).await?);
         }
-        let config = davit_cluster::load_config(&connect).await?;
+        let config = if options.without_cluster { None } else { davit_cluster::load_config(&connect).await? };
         let namespace = match &options.namespace {
             Some(namespace) => namespace.clone(),
             None if options.local_cluster => "default".into(),
@@ -117,6 +121,7 @@ impl Builder {
             recorder,
             metrics: metrics.clone(),
             health: manager.health().clone(),
+            warming_up: TaskTracker::new(),
         });
         add_election(&manager, &environment)?;
         add_metrics_auth(&manager, &environment)?;
@@ -169,8 +174,15 @@ fn add_election(manager: &Manager, environment: &Environment) -> Result<(), Erro
     let client = own_client(environment, "leader election")?;
     let elector =
         Elector::new(client, options, environment.gate.clone(), environment.recorder.clone(), &environment.metrics)?;
+    let warming_up = environment.warming_up.clone();
+    warming_up.close();
     Ok(manager.add_at("leader election", Stage::Lease, |cx: RunContext| async move {
-        elector.run(cx.stopping()).await;
+        // A host that cannot sync yet must not keep the Lease from one that can.
+        tokio::select! {
+            biased;
+            () = cx.stopping() => {}
+            () = warming_up.wait() => elector.run(cx.stopping()).await,
+        }
         Ok(())
     })?)
 }
@@ -238,12 +250,18 @@ impl Host {
         let make_context = StartContext::factory(&self.manager, self.environment.clone())?;
         let late_failure = Arc::new(Mutex::new(None));
         let report = late_failure.clone();
+        let not_yet_called = self.environment.warming_up.token();
         self.manager.add("the start function", |cx: RunContext| async move {
-            match davit_core::task::catch_panic(async { start(make_context(cx.clone())).await })
-                .await
-                .unwrap_or_else(|panic| Err(format!("panicked: {panic}").into()))
-            {
-                Ok(()) if !cx.is_stopping() => Err("it returned before the host was asked to stop".into()),
+            let cx = make_context(cx);
+            // Once it has run up to its first wait, it holds the campaign back by itself if it needs to.
+            let (outcome, ()) =
+                futures::join!(task::catch_panic(async { start(cx.clone()).await }), async { drop(not_yet_called) });
+            let result = outcome.unwrap_or_else(|panic| {
+                cx.recorder().record(Event::warning("StartPanicked", format!("the start function panicked: {panic}")));
+                Err(format!("panicked: {panic}").into())
+            });
+            match result {
+                Ok(()) if !cx.manager().is_stopping() => Err("it returned before the host was asked to stop".into()),
                 result => result.inspect_err(|error| *report.lock() = Some(text::chain(&**error))),
             }
         })?;

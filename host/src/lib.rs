@@ -40,4 +40,20 @@ pub use error::Error;
 pub use manager::{Manager, ManagerError, ManagerOptions};
 pub use options::{Election, Options};
 pub use server::{BindAddress, Certificate};
-pub use start::StartContext;
+pub use start::{StartContext, target};
+/// The versions of the crates whose types appear in this one's interface.
+#[doc(no_inline)]
+pub use {axum, k8s_openapi, kube, prometheus};
+
+/// What a program with native controllers mostly needs.
+pub mod prelude {
+    pub use davit_core::{
+        BoxError, Key,
+        cache::{Cache, Query},
+        controller::{Action, FilterFuncs, SyncContext, SyncError, Syncer, Trigger, Watch},
+        event::Event,
+        supervisor::RunContext,
+    };
+
+    pub use crate::{Builder, ComponentConfig, Election, Options, StartContext, target};
+}

@@ -230,6 +230,10 @@ impl Manager {
         &self.0.health
     }
 
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.0.supervisor.is_stopping()
+    }
+
     /// Begins a clean stop.
     pub fn stop(&self) {
         self.0.supervisor.stop();

@@ -18,6 +18,8 @@ pub struct Options {
     pub connect: ConnectOptions,
     /// Starts a throwaway cluster instead.
     pub local_cluster: bool,
+    /// Looks for no cluster, even if the environment names one.
+    pub without_cluster: bool,
     /// The API client's rate, user agent and deadlines.
     pub client: ClientOptions,
     /// The host's own namespace; by default the service account's, else the kubeconfig's, else `default`.
@@ -56,6 +58,7 @@ impl Default for Options {
             manager: ManagerOptions::default(),
             connect: ConnectOptions::default(),
             local_cluster: false,
+            without_cluster: false,
             client: ClientOptions::default(),
             namespace: None,
             identity: None,

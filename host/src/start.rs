@@ -1,11 +1,14 @@
 //! What the parts of a host share, and an embedder's view of it.
 
-use std::sync::{Arc, Weak};
+use std::{
+    any::TypeId,
+    sync::{Arc, Weak},
+};
 
 use davit_cluster::{Client, Events, Informers};
 use davit_core::{
-    BoxError,
-    cache::{Informer, Target},
+    BoxError, ResourceType,
+    cache::{Cache, Informer, Target},
     controller::{Controller, ControllerError, ControllerSpec, SyncContext, Syncer},
     event::Recorder,
     gate::{Gate, Interruption, Permit},
@@ -16,6 +19,7 @@ use davit_core::{
     task,
 };
 use parking_lot::Mutex;
+use tokio_util::task::TaskTracker;
 
 use crate::{Error, Manager, Options};
 
@@ -29,6 +33,8 @@ pub(crate) struct Environment {
     pub(crate) recorder: Arc<dyn Recorder>,
     pub(crate) metrics: Metrics,
     pub(crate) health: Health,
+    /// The campaign for leadership begins once nobody holds a token of this.
+    pub(crate) warming_up: TaskTracker,
 }
 
 pub(crate) struct Cluster {
@@ -53,6 +59,13 @@ impl Environment {
             .own_writes_timeout(self.options.own_writes_timeout)
             .hot_loop_threshold(self.options.hot_loop_threshold)
     }
+}
+
+/// All objects of a Rust type's kind, as in `target::<Secret>().in_namespace("team")`.
+pub fn target<K: kube::Resource<DynamicType = (), Scope: 'static>>() -> Target {
+    let mut resource = ResourceType::namespaced(&K::api_version(&()), &K::kind(&()), &K::plural(&()));
+    resource.namespaced = TypeId::of::<K::Scope>() == TypeId::of::<kube::core::NamespaceResourceScope>();
+    Target::new(resource)
 }
 
 /// What a start function is given. Clones share it.
@@ -127,6 +140,9 @@ impl StartContext {
 
     /// A kube client that passes the write gate: within a sync it writes under that sync's permit,
     /// and elsewhere only while this process leads.
+    ///
+    /// Unlike a guest's, its writes are not announced to the controller, so a key's next sync may
+    /// read a cache that lacks them. [`SyncContext::begin_write`] announces one.
     pub fn client(&self) -> Result<kube::Client, Error> {
         let gate = self.environment.gate.clone();
         Ok(self.cluster()?.client.kube(move || match SyncContext::current() {
@@ -150,6 +166,11 @@ impl StartContext {
         Ok(informer)
     }
 
+    /// [`Self::informer`], as a cache to watch and to read in a sync.
+    pub fn cache(&self, target: Target) -> Result<Cache, Error> {
+        self.informer(target).map(Cache::from)
+    }
+
     /// A controller of `syncer` with the host's recorder, deadlines and metrics, further set up by `configure`.
     pub fn controller(
         &self,
@@ -166,12 +187,30 @@ impl StartContext {
         Controller::new(name, configure(self.environment.spec(syncer).recorder(recorder)), &self.environment.metrics)
     }
 
-    /// [Prepares](startup::prepare) `controllers`, and runs them until the stop.
+    /// [Prepares](startup::prepare) `controllers`, and runs them until the stop. If the start
+    /// function gets here before its first wait, the host campaigns only once their caches are warm.
     pub async fn run_controllers(&self, controllers: Vec<Controller>) -> Result<(), BoxError> {
+        let cold = self.environment.warming_up.token();
         match startup::prepare(controllers, &[], self.options().cache_sync_timeout, &self.run).await {
-            Ok(runner) => Ok(runner.run(self.run.clone()).await?),
+            Ok(runner) => {
+                drop(cold);
+                Ok(runner.run(self.run.clone()).await?)
+            }
             Err(PrepareError::Stopped) => Ok(()),
             Err(error) => Err(error.into()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::{apps::v1::Deployment, core::v1::Node};
+
+    use super::*;
+
+    #[test]
+    fn a_target_has_its_types_group_and_scope() {
+        assert_eq!(target::<Deployment>().resource, ResourceType::namespaced("apps/v1", "Deployment", "deployments"));
+        assert_eq!(target::<Node>().resource, ResourceType::cluster_scoped("v1", "Node", "nodes"));
     }
 }

@@ -68,3 +68,27 @@ async fn admit(
     response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, header::HeaderValue::from_static("nosniff"));
     response
 }
+
+#[cfg(test)]
+mod tests {
+    use axum::body::Body;
+    use tower::ServiceExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn without_reviews_status_is_for_loopback_callers_and_metrics_for_all() {
+        let routes = metrics_routes(Metrics::default(), [(STATUS_PATH.into(), get(async || "{}"))].into(), None);
+        for (peer, path, status) in [
+            ("127.0.0.1:1", STATUS_PATH, 200),
+            ("[::1]:1", STATUS_PATH, 200),
+            ("[::ffff:127.0.0.1]:1", STATUS_PATH, 200),
+            ("192.0.2.1:1", STATUS_PATH, 403),
+            ("192.0.2.1:1", METRICS_PATH, 200),
+        ] {
+            let peer: SocketAddr = peer.parse().unwrap();
+            let request = Request::get(path).extension(ConnectInfo(peer)).body(Body::empty()).unwrap();
+            assert_eq!(routes.clone().oneshot(request).await.unwrap().status(), status, "{peer} {path}");
+        }
+    }
+}

@@ -240,6 +240,11 @@ impl Supervisor {
         self.0.state.lock().runtime.is_some()
     }
 
+    /// Whether a stop has been asked for, which runnables learn a moment later.
+    pub fn is_stopping(&self) -> bool {
+        self.0.stop_requested.is_cancelled()
+    }
+
     /// Begins a clean stop.
     pub fn stop(&self) {
         self.0.stop_requested.cancel();
