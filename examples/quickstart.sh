@@ -58,7 +58,7 @@ kube() { "$KUBEBUILDER_ASSETS/kubectl" --cache-dir "$work/kubectl" --request-tim
 
 # Shows a kubectl command, and runs it.
 show() {
-    echo "    \$ kubectl $*"
+    echo "    \$ kubectl $*" | sed "s/{.*}/'&'/"
     kube "$@" | sed 's/^/    /' || fail "kubectl $* failed"
 }
 

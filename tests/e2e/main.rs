@@ -1,7 +1,9 @@
 //! End-to-end tests: the built binary, compiled guests and a real API server.
 
 mod auth;
+mod bad_input;
 mod builder;
+mod deadlines;
 mod dns;
 mod election;
 mod embedding;
@@ -10,9 +12,14 @@ mod informers;
 mod leadership;
 mod local_cluster;
 mod manager;
+mod obstacles;
 mod owner_check;
+mod probes;
 mod process;
 mod python;
+mod replicator;
 mod secure_metrics;
 mod setup;
+mod shutdown;
 mod support;
+mod swap;

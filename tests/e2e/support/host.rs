@@ -126,6 +126,41 @@ impl Host {
         status["components"].as_array().unwrap().iter().find(|it| it["name"] == name).cloned().unwrap_or_default()
     }
 
+    /// Waits until a component serves this revision.
+    pub async fn wait_for_revision(&self, name: &str, revision: &str) {
+        eventually(&format!("{name} to serve {revision}"), async || {
+            let status = self.component(name).await;
+            if status["revision"] == revision { Ok(()) } else { Err(status) }
+        })
+        .await;
+    }
+
+    /// Waits until a component is in `state`, with an error that holds all of `parts`. Returns its entry.
+    pub async fn wait_for_trouble(&self, name: &str, state: &str, parts: &[&str]) -> Value {
+        eventually(&format!("{name} to be {state} with {parts:?}"), async || {
+            let status = self.component(name).await;
+            let named = status["error"].as_str().is_some_and(|error| parts.iter().all(|part| error.contains(part)));
+            if named && status["state"] == state { Ok(status) } else { Err(status) }
+        })
+        .await
+    }
+
+    /// How many syncs of `COMPONENT/CONTROLLER` have succeeded.
+    pub async fn successes(&self, controller: &str) -> u32 {
+        let labels = [("controller", controller), ("result", "success")];
+        self.metric("controller_runtime_reconcile_total", &labels).await.unwrap_or(0.0) as u32
+    }
+
+    pub async fn wait_for_successes(&self, controller: &str, count: u32) {
+        eventually(&format!("{count} syncs by {controller}"), async || self.successes(controller).await >= count).await;
+    }
+
+    /// Waits until exactly `count` syncs are running.
+    pub async fn wait_for_active_syncs(&self, count: u32) {
+        let active = async || self.metric("controller_runtime_active_workers", &[]).await == Some(count.into());
+        eventually(&format!("{count} syncs to be running"), active).await;
+    }
+
     /// `/metrics`.
     pub async fn metrics(&self) -> String {
         self.read("/metrics").await

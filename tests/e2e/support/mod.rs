@@ -13,8 +13,10 @@
 mod cluster;
 mod host;
 mod http;
+mod processes;
 mod proxy;
 mod scenario;
+pub mod wat_guests;
 
 use std::{
     fmt::Debug,
@@ -30,6 +32,7 @@ pub use self::{
     cluster::{Cluster, User, config_from, rule},
     host::{Host, metric_in},
     http::{Reply, http_get},
+    processes::Process,
     proxy::{Fault, Proxy, Rule, Seen},
     scenario::{SYNCED_BY, Scenario},
 };

@@ -65,6 +65,18 @@ impl Scenario {
         Host::spawn(flags)
     }
 
+    /// Starts a host on `misbehave` alone, and waits until it is ready.
+    pub async fn misbehave(&self, flags: impl IntoIterator<Item = impl Into<OsString>>) -> Host {
+        let host = self.host(&[self.component("misbehave")], flags);
+        host.ready().await;
+        host
+    }
+
+    /// The revision of what a [component](Self::component)'s file holds now.
+    pub fn revision(&self, name: &str) -> String {
+        super::revision(&std::fs::read(self.path(&format!("{name}.wasm"))).unwrap())
+    }
+
     pub fn config_maps(&self) -> Api<ConfigMap> {
         Api::namespaced(self.cluster.client(), &self.namespace)
     }
