@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Builds the host and the replicator, runs them against a throwaway cluster, and shows a copy, a repair and a swap.
+# Builds the host and the replicator, runs them against a throwaway cluster, and shows a copy, a repair,
+# a swap and a rollback.
 set -euo pipefail
 
 usage() {
@@ -69,23 +70,25 @@ revision_of() {
 # kubectl stands in for curl, which not every machine has.
 status() { kube --kubeconfig /dev/null --server "http://$metrics_address" get --raw /status; }
 serves() { [[ $(status) == *"\"revision\":\"$(revision_of "$1")\""* ]]; }
+has_rolled_back() { [[ $(status) == *'"outcome":"rolledBack"'* ]]; }
 copy_says() { [ "$(kube get configmap shared --namespace "$1" --output 'jsonpath={.data.greeting}')" = "$2" ]; }
 
 # Replaces the file that the host runs.
 deploy() { cp "$1" "$work/next" && mv "$work/next" "$work/replicator.wasm"; }
 
 build() {
-    local guest=(--release --target wasm32-wasip2 -p replicator)
+    local guest=(--release --target wasm32-wasip2 -p replicator -p broken-replicator)
     say "Building the host. The first time, this compiles Wasmtime: about 15 minutes on 2 cores"
     cargo build --release -p davit-host
     target=$(cargo metadata --no-deps --format-version 1 | sed 's/.*"target_directory":"\([^"]*\)".*/\1/')
 
     # The usual build comes last, so that it is the one left in the target folder.
-    say "Building the replicator twice, with different optimisation, to have something to swap"
+    say "Building the replicator twice, with different optimisation, to have something to swap, and a broken one"
     cargo build "${guest[@]}" --config profile.release.package.replicator.opt-level=1
     cp "$target/wasm32-wasip2/release/replicator.wasm" "$work/second.wasm"
     cargo build "${guest[@]}"
     cp "$target/wasm32-wasip2/release/replicator.wasm" "$work/first.wasm"
+    cp "$target/wasm32-wasip2/release/broken_replicator.wasm" "$work/broken.wasm"
     ! cmp -s "$work/first.wasm" "$work/second.wasm" || fail "the two builds are the same file, so a swap would not show"
 }
 
@@ -130,6 +133,16 @@ show_swap() {
     await "the same process, $host_pid, runs $(revision_of "$work/second.wasm")" serves "$work/second.wasm"
     show patch configmap shared --patch '{"data":{"greeting":"bonjour"}}'
     await "the new code has copied the edit" copy_says team-a bonjour
+}
+
+show_rollback() {
+    say "The file is replaced with a build that panics, and the host brings the last one back"
+    deploy "$work/broken.wasm"
+    await "the host has rolled back $(revision_of "$work/broken.wasm")" has_rolled_back
+    await "it runs $(revision_of "$work/second.wasm") again" serves "$work/second.wasm"
+    status | sed 's/.*"error":"\([^"]*\)".*/    \/status says: \1/'
+    show patch configmap shared --patch '{"data":{"greeting":"hallo"}}'
+    await "edits are still copied" copy_says team-a hallo
 }
 
 stay() {
@@ -182,5 +195,6 @@ start_host
 show_copy
 show_repair
 show_swap
+show_rollback
 if [ "$*" = --stay ]; then stay; fi
 finish

@@ -46,6 +46,8 @@ pub struct Options {
     pub own_writes_timeout: Duration,
     /// How often a key may queue itself by its own writes, in a row and within 10 s; 20 by default.
     pub hot_loop_threshold: u32,
+    /// How long a swapped-in revision can be rolled back, from its first sync; 1 min by default. Zero means never.
+    pub probation: Duration,
     /// How components are compiled and cached.
     pub compile: CompileOptions,
     /// The name server of the DNS owner check; by default the system's.
@@ -72,6 +74,7 @@ impl Default for Options {
             memory_limit: 128 << 20,
             own_writes_timeout: Duration::from_secs(10),
             hot_loop_threshold: DEFAULT_HOT_LOOP_THRESHOLD,
+            probation: Duration::from_secs(60),
             compile: CompileOptions::default(),
             watchdog_name_server: None,
         }

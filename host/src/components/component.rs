@@ -1,185 +1,214 @@
-//! One component: follows its source, prepares each new revision aside, and switches to it.
+//! One component: follows its source and its configuration, and decides which revision serves.
 //!
-//! Whatever goes wrong before the switch, the revision that is serving goes on.
+//! ```text
+//! source or configuration changes → candidate → switch → probation → passed
+//!                                       ↓                     ↓
+//!                                    refused             rolled back
+//! ```
+//!
+//! A newer change always replaces a candidate, so swaps in quick succession end on the last file.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use davit_core::{
-    controller::Controller,
-    guest_metrics::GuestMetrics,
-    reports::Reports,
-    supervisor::RunContext,
-    task::{self, Task},
+use davit_core::supervisor::RunContext;
+use futures::future::{BoxFuture, OptionFuture};
+use tokio::sync::watch;
+
+use super::{
+    candidate::Workshop,
+    controllers::Controllers,
+    journal::Outcome,
+    probation::{Charge, Verdict},
+    revision::{Identity, Revision},
 };
-use davit_wasm::{Guest, LoadError, Settings};
-use futures::future::{BoxFuture, OptionFuture, join_all};
-use tokio_util::sync::CancellationToken;
-
-use super::{Services, revision::Revision, status::Standing};
 use crate::{
     ComponentConfig,
     sources::{Content, SourceFollower},
 };
 
-const FIRST_RETRY: Duration = Duration::from_secs(2);
-const LAST_RETRY: Duration = Duration::from_secs(300);
-
 pub(super) struct Component {
-    loader: Loader,
-    serving: Option<Arc<Revision>>,
-    controllers: HashMap<String, Running>,
-}
-
-/// A controller, or what is left of one that a swap has dropped.
-struct Running {
-    controller: Option<Controller>,
-    stop: CancellationToken,
-    task: Task,
-}
-
-#[derive(Clone)]
-struct Loader {
+    workshop: Workshop,
     config: Arc<ComponentConfig>,
-    settings: Arc<Settings>,
-    standing: Arc<Standing>,
-    services: Arc<Services>,
+    source: SourceFollower,
+    controllers: Controllers,
+    serving: Option<Arc<Revision>>,
+    /// What a rollback would restore. It keeps its watches and indexes until probation ends.
+    fallback: Option<Arc<Revision>>,
+    candidate: Option<Candidate>,
+    /// The revision that was rolled back, and why. A file that does not load, such as half a copy
+    /// of this one, does not pardon it.
+    condemned: Option<(Identity, String)>,
+}
+
+struct Candidate {
+    identity: Identity,
+    prepared: BoxFuture<'static, Option<Arc<Revision>>>,
 }
 
 impl Component {
-    pub(super) fn new(config: ComponentConfig, standing: Arc<Standing>, services: Arc<Services>) -> Self {
-        let environment = &services.environment;
-        let settings = Settings {
-            component: config.name.clone(),
-            config: config.config.to_string().into(),
-            host_namespace: environment.namespace.clone(),
-            memory_limit: config.limits.memory.unwrap_or(environment.options.memory_limit),
-            call_timeout: config.limits.sync_timeout.unwrap_or(environment.options.sync_timeout),
-            reports: Reports::new(&config.name, environment.health.clone(), environment.gate.clone()),
-            metrics: GuestMetrics::new(&config.name, &environment.metrics),
-        };
-        Self {
-            loader: Loader { config: Arc::new(config), settings: Arc::new(settings), standing, services },
+    pub(super) async fn run(workshop: Workshop, mut configs: watch::Receiver<Arc<ComponentConfig>>, cx: RunContext) {
+        let config = configs.borrow_and_update().clone();
+        let source = SourceFollower::new(&config, &workshop.services.environment);
+        let mut this = Self {
+            workshop,
+            config,
+            source,
+            controllers: Controllers::default(),
             serving: None,
-            controllers: HashMap::new(),
-        }
-    }
-
-    pub(super) fn name(&self) -> &str {
-        &self.loader.config.name
-    }
-
-    pub(super) async fn run(mut self, cx: RunContext) {
-        let mut source = SourceFollower::new(&self.loader.config, &self.loader.services.environment);
-        let mut candidate: Option<(String, BoxFuture<'static, Option<Arc<Revision>>>)> = None;
+            fallback: None,
+            candidate: None,
+            condemned: None,
+        };
+        this.apply_pause();
         loop {
             tokio::select! {
                 biased;
                 () = cx.stopping() => break,
-                Some(prepared) = OptionFuture::from(candidate.as_mut().map(|(_, prepare)| prepare)) => {
-                    candidate = None;
-                    prepared.into_iter().for_each(|revision| self.switch_to(revision, &cx));
+                Some(verdict) = OptionFuture::from(this.serving.as_ref().map(|it| it.record.verdict())) => this.follow(verdict, &cx),
+                Ok(()) = configs.changed() => this.reconfigure(configs.borrow_and_update().clone(), &cx),
+                Some(prepared) = OptionFuture::from(this.candidate.as_mut().map(|it| &mut it.prepared)) => {
+                    this.candidate = None;
+                    prepared.into_iter().for_each(|revision| this.swap_to(revision, &cx));
                 }
-                content = source.next() => match (content, &self.serving) {
-                    (Ok(content), _) if candidate.as_ref().is_some_and(|(digest, _)| *digest == content.digest) => {}
-                    (Ok(content), Some(serving)) if serving.digest() == content.digest => {
-                        candidate = None;
-                        self.loader.standing.set_serving(serving);
-                    }
-                    (Ok(content), _) => candidate = Some((content.digest.clone(), Box::pin(self.loader.clone().prepare(content)))),
-                    (Err(error), _) => {
-                        candidate = None;
-                        self.loader.refuse(&error);
-                    }
-                },
+                content = this.source.next() => this.consider(content),
             }
         }
-        drop(candidate);
-        join_all(self.controllers.into_values().map(|running| running.task)).await;
+        let Self { workshop, controllers, source, candidate, .. } = this;
+        drop((source, candidate));
+        controllers.ended().await;
+        workshop.reports.declare(&[]);
+    }
+
+    fn reconfigure(&mut self, config: Arc<ComponentConfig>, cx: &RunContext) {
+        let old = std::mem::replace(&mut self.config, config);
+        if old.paused != self.config.paused {
+            tracing::info!("{}", if self.config.paused { "paused" } else { "resumed" });
+            if let Some(serving) = self.serving.as_ref().filter(|_| old.paused) {
+                // As on gaining leadership, every known key is synced, so checks are reported anew.
+                self.controllers.switch_to(serving, &self.workshop.services, cx);
+            }
+            self.apply_pause();
+        }
+        if (ComponentConfig { paused: self.config.paused, ..ComponentConfig::clone(&old) }) != *self.config {
+            // It was made for settings that are no longer wanted.
+            self.candidate = None;
+            self.read_source_again();
+        }
+    }
+
+    fn apply_pause(&mut self) {
+        self.controllers.set_paused(self.config.paused);
+        self.workshop.reports.set_paused(self.config.paused);
+    }
+
+    fn read_source_again(&mut self) {
+        self.source = SourceFollower::new(&self.config, &self.workshop.services.environment);
+    }
+
+    fn consider(&mut self, content: Result<Content, String>) {
+        let content = match content {
+            Ok(content) => content,
+            Err(error) => {
+                self.candidate = None;
+                return self.workshop.refuse(None, "source", &error);
+            }
+        };
+        let identity = Identity::new(&content.digest, &self.config);
+        self.candidate.take_if(|candidate| candidate.identity != identity);
+        if self.candidate.is_some() {
+            return;
+        }
+        if let Some((_, why)) = self.condemned.as_ref().filter(|(condemned, _)| *condemned == identity) {
+            self.workshop.standing.set_refusal(why);
+            return;
+        }
+        match &self.serving {
+            Some(serving) if serving.identity() == identity => {
+                self.condemned = None;
+                self.workshop.standing.set_serving(serving);
+            }
+            serving => {
+                let compiled = serving.as_ref().map(|it| it.guest.code().clone());
+                let prepared = Box::pin(self.workshop.clone().prepare(content, compiled, self.config.clone()));
+                self.candidate = Some(Candidate { identity, prepared });
+            }
+        }
+    }
+
+    fn swap_to(&mut self, revision: Arc<Revision>, cx: &RunContext) {
+        let Some(previous) = self.serving.clone() else {
+            tracing::info!(revision = revision.digest(), "serving");
+            return self.switch_to(revision, cx);
+        };
+        self.condemned = None;
+        // A revision that is doing badly on its own probation is nothing to fall back on.
+        let fallback =
+            self.fallback.take().filter(|_| previous.record.is_suspect()).unwrap_or_else(|| previous.clone());
+        previous.record.end_duty();
+        let length = self.workshop.services.environment.options.probation;
+        // Without clean keys, nothing could ever bring it back.
+        if !length.is_zero() && fallback.record.has_clean_keys() && fallback.reaches_no_further_than(&revision) {
+            revision.record.begin_probation(fallback.record.clone(), length);
+            self.fallback = Some(fallback);
+        }
+        let (cause, message) = if previous.digest() == revision.digest() {
+            ("configuration", "its configuration changed")
+        } else {
+            ("source", "its source changed")
+        };
+        self.switch_to(revision.clone(), cx);
+        self.workshop.standing.journal.write(
+            Outcome::Swapped,
+            Some(&previous),
+            Some(revision.digest()),
+            cause,
+            message,
+        );
+    }
+
+    fn follow(&mut self, verdict: Verdict, cx: &RunContext) {
+        match verdict {
+            Verdict::Passed => {
+                tracing::info!(revision = self.serving.as_ref().map(|it| it.digest()), "passed probation");
+                self.fallback = None;
+            }
+            Verdict::Condemned(charge) => self.roll_back(&charge, cx),
+            Verdict::Cleared => {
+                if let Some((identity, _)) = self.condemned.take() {
+                    tracing::warn!(
+                        revision = identity.digest,
+                        "the restored revision fails on the same keys; trying the newer one again"
+                    );
+                    self.read_source_again();
+                }
+            }
+        }
+    }
+
+    fn roll_back(&mut self, charge: &Charge, cx: &RunContext) {
+        let (Some(bad), Some(restored)) = (self.serving.clone(), self.fallback.take()) else { return };
+        restored.record.begin_retrial(charge);
+        self.switch_to(restored.clone(), cx);
+        let standing = &self.workshop.standing;
+        standing.journal.write(
+            Outcome::RolledBack,
+            Some(&bad),
+            Some(restored.digest()),
+            charge.cause,
+            &charge.explanation,
+        );
+        let why = format!("{} was rolled back after {}", bad.digest(), charge.explanation);
+        standing.set_refusal(&why);
+        self.condemned = Some((bad.identity(), why));
     }
 
     fn switch_to(&mut self, revision: Arc<Revision>, cx: &RunContext) {
-        let Loader { settings, standing, services, .. } = &self.loader;
-        let declaration = revision.guest.declaration();
-        settings.reports.declare(&declaration.checks);
-        settings.metrics.declare(&declaration.metrics);
-
-        for (name, running) in &mut self.controllers {
-            if !revision.specs.iter().any(|(declared, _)| declared == name) {
-                running.controller = None;
-                running.stop.cancel();
-            }
-        }
-        self.controllers.retain(|_, running| !running.task.is_finished());
-
-        let _guest_threads = services.engine.threads().enter();
-        for (name, spec) in revision.specs.iter().cloned() {
-            let result = match self.controllers.get(&name).and_then(|running| running.controller.as_ref()) {
-                Some(controller) => controller.replace(spec),
-                None => Controller::new(&format!("{}/{name}", settings.component), spec, &services.environment.metrics)
-                    .map(|controller| {
-                        let predecessor = self.controllers.remove(&name).map(|running| running.task);
-                        self.controllers.insert(name, Running::start(controller, predecessor, cx));
-                    }),
-            };
-            if let Err(error) = result {
-                tracing::error!(%error, "a controller was not started");
-            }
-        }
+        let Workshop { reports, metrics, standing, services } = &self.workshop;
+        reports.declare(&revision.guest.declaration().checks);
+        metrics.declare(&revision.guest.declaration().metrics);
+        self.controllers.switch_to(&revision, services, cx);
         standing.set_serving(&revision);
         services.progress.notify_one();
-        match self.serving.replace(revision.clone()) {
-            Some(previous) => tracing::info!(revision = revision.digest(), previous = previous.digest(), "swapped"),
-            None => tracing::info!(revision = revision.digest(), "serving"),
-        }
-    }
-}
-
-impl Running {
-    fn start(controller: Controller, predecessor: Option<Task>, cx: &RunContext) -> Self {
-        let ((cx, stop), run) = (cx.child(), controller.clone());
-        let task = task::spawn(async move {
-            // An earlier controller of this name may still have a key in flight.
-            OptionFuture::from(predecessor).await;
-            if let Err(error) = run.run(cx).await {
-                tracing::error!(%error, "a controller has ended");
-            }
-        });
-        Self { controller: Some(controller), stop, task }
-    }
-}
-
-impl Loader {
-    /// Compiles, runs the trial `setup`, and waits for the caches. `None` means refused for good.
-    async fn prepare(self, content: Content) -> Option<Arc<Revision>> {
-        let mut retry_after = FIRST_RETRY;
-        let guest = loop {
-            let code = self.services.engine.load(content.wasm.clone(), &content.digest).await;
-            let error = match async { Guest::set_up(code?, self.settings.clone()).await }.await {
-                Ok(guest) => break guest,
-                Err(error) => error,
-            };
-            self.refuse(&format!("{} ({}): {error}", self.config.source, content.digest));
-            // These can be the machine's fault rather than the file's.
-            if !matches!(error, LoadError::Compiler(_) | LoadError::CompileTimeout(_) | LoadError::Setup(_)) {
-                return None;
-            }
-            tokio::time::sleep(retry_after).await;
-            retry_after = (retry_after * 2).min(LAST_RETRY);
-        };
-        drop(content);
-        let revision = Arc::new(
-            Revision::assemble(guest, &self.config, &self.services).inspect_err(|error| self.refuse(error)).ok()?,
-        );
-        self.standing.set_candidate(&revision);
-        self.services.progress.notify_one();
-        join_all(revision.awaited.iter().map(|cache| cache.synced())).await;
-        Some(revision)
-    }
-
-    fn refuse(&self, error: &str) {
-        if self.standing.set_refusal(error) {
-            tracing::error!(error, "not loaded");
-        }
-        self.services.progress.notify_one();
+        self.serving = Some(revision);
     }
 }

@@ -1,40 +1,66 @@
-//! The life of the components: load, serve, swap, stop.
+//! The set of components: those that the configuration names are started, told of changes, and stopped.
 
+mod candidate;
 mod component;
+mod controllers;
+mod first_start;
+mod journal;
+mod probation;
 mod revision;
 mod status;
+mod within_grants;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
 use axum::{Json, routing::get};
 use davit_cluster::Outbound;
-use davit_core::{BoxError, supervisor::RunContext, task};
+use davit_core::{
+    BoxError,
+    event::Event,
+    supervisor::RunContext,
+    task::{self, Task},
+};
 use davit_wasm::Engine;
-use parking_lot::Mutex;
-use tokio::sync::Notify;
+use futures::future::{OptionFuture, try_join_all};
+use prometheus::IntCounterVec;
+use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use self::{
+    candidate::Workshop,
     component::Component,
-    status::{HostStatus, Progress, Standing},
+    status::{Board, Standing},
 };
-use crate::{ComponentConfig, Error, Manager, config::Desired, server::STATUS_PATH, start::Environment};
+use crate::{
+    ComponentConfig, ConfigError, Error, Manager, ManagerError,
+    config::{Desired, DesiredFollower},
+    server::STATUS_PATH,
+    start::Environment,
+};
 
 /// What all components share.
 struct Services {
     environment: Arc<Environment>,
     engine: Engine,
     outbound: Outbound,
-    /// Signalled when a component loads, fails to, or starts to serve.
+    /// Signalled when a component loads, fails to, starts to serve, or is removed.
     progress: Notify,
 }
 
-type Standings = Arc<Mutex<BTreeMap<String, Arc<Standing>>>>;
-
 pub(crate) struct Components {
     services: Arc<Services>,
-    standings: Standings,
-    components: Vec<Component>,
+    board: Arc<Board>,
+    members: HashMap<String, Member>,
+    /// Removed components whose last syncs may still be in flight.
+    leaving: HashMap<String, Task>,
+    reloads: IntCounterVec,
+}
+
+struct Member {
+    config: watch::Sender<Arc<ComponentConfig>>,
+    stop: CancellationToken,
+    task: Task,
 }
 
 impl Components {
@@ -42,92 +68,104 @@ impl Components {
     pub(crate) fn install(
         manager: &Manager,
         environment: Arc<Environment>,
-        _desired: Desired,
+        desired: Desired,
         configs: Vec<ComponentConfig>,
     ) -> Result<(), Error> {
-        let standings = Standings::default();
-        let (shown, gate) = (standings.clone(), environment.gate.clone());
-        manager.add_metrics_handler(
-            STATUS_PATH,
-            get(move || async move { Json(HostStatus::of(&gate, shown.lock().values())) }),
-        )?;
-        if configs.is_empty() {
+        let board = Board::new(environment.clone());
+        let shown = board.clone();
+        manager.add_metrics_handler(STATUS_PATH, get(move || async move { Json(shown.status()) }))?;
+        if desired.fixed.is_empty() && desired.file.is_none() {
             return Ok(());
         }
+        // Now, so that the host is never ready before its components are on the board.
+        configs.iter().try_for_each(|config| board.enter(config).map(drop)).map_err(ManagerError::from)?;
+        let reloads = environment.metrics.counters(
+            "davit_config_reloads_total",
+            "Changes of the list of components.",
+            &["result"],
+        );
         let services = Arc::new(Services {
             engine: Engine::new(environment.options.compile.clone(), &environment.metrics)?,
             outbound: Outbound::new(environment.options.client.timeout),
             environment,
             progress: Notify::new(),
         });
-        let mut components = Vec::new();
+        let this = Self { services, board, members: HashMap::new(), leaving: HashMap::new(), reloads };
+        Ok(manager.add("components", |cx| this.run(desired, configs, cx))?)
+    }
+
+    async fn run(mut self, desired: Desired, configs: Vec<ComponentConfig>, cx: RunContext) -> Result<(), BoxError> {
+        let (cx, stop) = cx.child();
+        let mut changes = DesiredFollower::new(desired, configs.clone());
+        self.apply(configs, &cx);
+        let (board, services) = (self.board.clone(), self.services.clone());
+        let mut first_start = Some(Box::pin(first_start::judge(&board, &services)));
+        let result = loop {
+            tokio::select! {
+                biased;
+                () = cx.stopping() => break Ok(()),
+                Some(verdict) = OptionFuture::from(first_start.as_mut()) => match verdict {
+                    Ok(()) => first_start = None,
+                    Err(error) => break Err(error.into()),
+                },
+                change = changes.next() => self.reload(change, &cx),
+            }
+        };
+        stop.cancel();
+        try_join_all(self.members.into_values().map(|member| member.task).chain(self.leaving.into_values())).await?;
+        result
+    }
+
+    fn reload(&mut self, change: Result<Vec<ComponentConfig>, ConfigError>, cx: &RunContext) {
+        self.reloads.with_label_values(&[if change.is_ok() { "applied" } else { "refused" }]).inc();
+        self.board.set_config_error(change.as_ref().err().map(ToString::to_string));
+        match change {
+            Ok(configs) => {
+                tracing::info!(components = configs.len(), "reloaded the list of components");
+                self.apply(configs, cx);
+            }
+            Err(error) => {
+                tracing::error!(%error, "the changed configuration is refused; nothing changes");
+                self.services.environment.recorder.record(Event::warning("ConfigRefused", error.to_string()));
+            }
+        }
+    }
+
+    fn apply(&mut self, configs: Vec<ComponentConfig>, cx: &RunContext) {
+        self.leaving.retain(|_, task| !task.is_finished());
+        for (name, member) in self.members.extract_if(|name, _| !configs.iter().any(|config| config.name == *name)) {
+            tracing::info!(component = name, "removed; its objects are left as they are");
+            member.stop.cancel();
+            self.board.remove(&name);
+            self.leaving.insert(name, member.task);
+        }
         for config in configs {
-            let standing = Standing::new(&config, &services.environment);
-            let checked = standing.clone();
-            manager.add_readiness_check(&config.name, move || checked.readiness())?;
-            standings.lock().insert(config.name.clone(), standing.clone());
-            components.push(Component::new(config, standing, services.clone()));
-        }
-        let this = Self { services, standings, components };
-        Ok(manager.add("components", |cx| this.run(cx))?)
-    }
-
-    async fn run(mut self, cx: RunContext) -> Result<(), BoxError> {
-        let (own_cx, stop) = cx.child();
-        let start = |component: Component| {
-            let span = tracing::error_span!("component", name = component.name());
-            task::spawn(component.run(own_cx.clone()).instrument(span))
-        };
-        let tasks: Vec<_> = std::mem::take(&mut self.components).into_iter().map(start).collect();
-        let started = tokio::select! {
-            verdict = self.judge_start() => verdict.inspect_err(|_| stop.cancel()),
-            () = cx.stopping() => Ok(()),
-        };
-        futures::future::try_join_all(tasks).await?;
-        Ok(started?)
-    }
-
-    /// Fails if no component loads, or if none of those that do has its caches in time.
-    async fn judge_start(&self) -> Result<(), String> {
-        let timeout = self.services.environment.options.cache_sync_timeout;
-        let mut deadline = None;
-        loop {
-            let all: Vec<_> =
-                self.standings.lock().iter().map(|(name, standing)| (name.clone(), standing.progress())).collect();
-            let (mut failures, mut unsynced, mut loading, mut stuck) = (Vec::new(), Vec::new(), false, false);
-            for (name, progress) in &all {
-                match progress {
-                    Progress::Serving => return Ok(()),
-                    Progress::Loading => loading = true,
-                    Progress::Failed(error) => failures.push(format!("{name}: {error}")),
-                    Progress::Syncing { informers, only_awaits_kinds } => {
-                        deadline.get_or_insert_with(|| task::after(timeout));
-                        unsynced.extend(informers.iter().cloned());
-                        stuck |= !only_awaits_kinds;
-                    }
+            match (self.board.enter(&config), self.members.get(&config.name)) {
+                (Err(error), _) => {
+                    tracing::error!(component = config.name, %error, "not started; give it another name")
                 }
-            }
-            if failures.len() == all.len() {
-                return Err(format!("none could be loaded: {}", failures.join("; ")));
-            }
-            let overdue = deadline.is_some_and(|deadline| tokio::time::Instant::now() >= deadline);
-            if overdue && !loading {
-                // One that only awaits a kind is healthy, and keeps the host up for the others too.
-                if !stuck || all.iter().any(|(_, it)| matches!(it, Progress::Syncing { only_awaits_kinds: true, .. })) {
-                    return Ok(());
-                }
-                unsynced.sort();
-                unsynced.dedup();
-                return Err(format!(
-                    "informers did not sync within {timeout:?} (--cache-sync-timeout): {}",
-                    unsynced.join("; ")
-                ));
-            }
-            let changed = self.services.progress.notified();
-            match deadline.filter(|_| !overdue) {
-                Some(deadline) => drop(tokio::time::timeout_at(deadline, changed).await),
-                None => changed.await,
+                (Ok(_), Some(member)) => drop(
+                    member
+                        .config
+                        .send_if_modified(|current| *std::mem::replace(current, Arc::new(config)) != **current),
+                ),
+                (Ok(standing), None) => self.start(config, standing, cx),
             }
         }
+        self.services.progress.notify_one();
+    }
+
+    fn start(&mut self, config: ComponentConfig, standing: Arc<Standing>, cx: &RunContext) {
+        let (name, (cx, stop)) = (config.name.clone(), cx.child());
+        let (config, configs) = watch::channel(Arc::new(config));
+        let (predecessor, workshop) =
+            (self.leaving.remove(&name), Workshop::new(&name, standing, self.services.clone()));
+        let run = async move {
+            // A removed component of this name may still have a key in flight.
+            OptionFuture::from(predecessor).await;
+            Component::run(workshop, configs, cx).await;
+        };
+        let task = task::spawn(run.instrument(tracing::error_span!("component", name)));
+        self.members.insert(name, Member { config, stop, task });
     }
 }

@@ -1,6 +1,6 @@
 //! Turns a guest's declaration into controller specs, with their caches, grants and effects.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use davit_cluster::{LiveEffects, OwnerCheck};
 use davit_core::{
@@ -15,8 +15,12 @@ use davit_core::{
 };
 use davit_wasm::{Guest, GuestController};
 
-use super::Services;
-use crate::{ComponentConfig, start::Cluster};
+use super::{
+    Services,
+    probation::{Record, Recorded},
+    within_grants::WithinGrants,
+};
+use crate::{ComponentConfig, Source, start::Cluster};
 
 /// A guest that is ready to be switched to. Its informers and indexes run for as long as it lives.
 pub(super) struct Revision {
@@ -24,15 +28,34 @@ pub(super) struct Revision {
     /// By the controllers' declared names.
     pub(super) specs: Vec<(String, ControllerSpec)>,
     pub(super) awaited: Vec<Cache>,
+    pub(super) config: Arc<ComponentConfig>,
+    pub(super) record: Arc<Record>,
+}
+
+/// What makes two revisions the same: the content, and the settings that bear on how it runs.
+#[derive(PartialEq)]
+pub(super) struct Identity {
+    pub(super) digest: String,
+    settings: ComponentConfig,
+}
+
+impl Identity {
+    pub(super) fn new(digest: &str, config: &ComponentConfig) -> Self {
+        let settings =
+            ComponentConfig { source: Source::Path(PathBuf::new()), digest: None, paused: false, ..config.clone() };
+        Self { digest: digest.into(), settings }
+    }
 }
 
 impl Revision {
-    pub(super) fn assemble(guest: Guest, config: &ComponentConfig, services: &Services) -> Result<Self, String> {
+    pub(super) fn assemble(guest: Guest, config: Arc<ComponentConfig>, services: &Services) -> Result<Self, String> {
         let declaration = guest.declaration();
         let cluster = declaration.needs_cluster().then(|| services.environment.cluster("the component")).transpose()?;
+        let record = Arc::<Record>::default();
         let assembly = Assembly {
             guest: &guest,
-            config,
+            record: &record,
+            config: &config,
             services,
             cluster,
             grants: Arc::new(Grants::new(declaration, &config.namespaces)),
@@ -42,7 +65,26 @@ impl Revision {
             .iter()
             .map(|it| Ok((it.name.clone(), assembly.spec(it)?)))
             .collect::<Result<_, String>>()?;
-        Ok(Self { awaited: specs.iter().flat_map(|(_, spec)| spec.awaited_caches()).collect(), specs, guest })
+        Ok(Self {
+            awaited: specs.iter().flat_map(|(_, spec)| spec.awaited_caches()).collect(),
+            specs,
+            guest,
+            config,
+            record,
+        })
+    }
+
+    /// A rollback must never hand back what the operator has taken away.
+    pub(super) fn reaches_no_further_than(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.config, &other.config);
+        let within = |namespace| theirs.namespaces.contains(namespace);
+        let namespaces =
+            theirs.namespaces.is_empty() || (!ours.namespaces.is_empty() && ours.namespaces.iter().all(within));
+        namespaces && ours.secrets.values().all(|path| theirs.secrets.values().any(|kept| kept == path))
+    }
+
+    pub(super) fn identity(&self) -> Identity {
+        Identity::new(self.digest(), &self.config)
     }
 
     pub(super) fn digest(&self) -> &str {
@@ -52,6 +94,7 @@ impl Revision {
 
 struct Assembly<'a> {
     guest: &'a Guest,
+    record: &'a Arc<Record>,
     config: &'a ComponentConfig,
     services: &'a Services,
     cluster: Option<&'a Cluster>,
@@ -71,8 +114,9 @@ impl Assembly<'_> {
         let controller = GuestController::new(self.guest, &declared.name, Arc::new(effects));
 
         let watchdogs = declared.watchdog.map(|watchdog| self.watchdogs(watchdog, &controller)).transpose()?;
+        let syncer = WithinGrants { grants: self.grants.clone(), inner: controller.syncer(watchdogs) };
         let mut spec = environment
-            .spec(controller.syncer(watchdogs))
+            .spec(Recorded { syncer, record: self.record.clone() })
             .sync_timeout(self.config.limits.sync_timeout.unwrap_or(environment.options.sync_timeout))
             // The component has awaited the caches, and knows better what to do if they go again.
             .cache_sync_timeout(Duration::MAX)
@@ -141,31 +185,13 @@ impl Assembly<'_> {
             CheckerKind::Guest => Arc::new(controller.checkers(options.timeout)),
             CheckerKind::DnsOwner => Arc::new(WithinGrants {
                 grants: self.grants.clone(),
-                factory: OwnerCheck::new(
+                inner: OwnerCheck::new(
                     environment.cluster("the owner check")?.client.clone(),
                     environment.options.watchdog_name_server,
                 ),
             }),
         };
         Ok(Watchdogs::new(factory, options))
-    }
-}
-
-/// The owner check reads a record for the guest, so it too is held to the guest's namespaces.
-struct WithinGrants {
-    grants: Arc<Grants>,
-    factory: OwnerCheck,
-}
-
-#[async_trait::async_trait]
-impl CheckerFactory for WithinGrants {
-    async fn checker(
-        &self,
-        namespace: &str,
-        owner: &str,
-    ) -> Result<Option<Arc<dyn davit_core::watchdog::Checker>>, davit_core::BoxError> {
-        self.grants.check_namespace(namespace)?;
-        self.factory.checker(namespace, owner).await
     }
 }
 

@@ -1,28 +1,78 @@
 //! How each component stands, for `/status` and readiness.
 
 use std::{
+    collections::BTreeMap,
     sync::{Arc, Weak},
     time::Duration,
 };
 
-use davit_core::{cache::Problem, gate::Gate, startup::unsynced};
+use davit_core::{cache::Problem, gate::Gate, health::CheckError, startup::unsynced};
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::revision::Revision;
+use super::{
+    journal::{Entry, Journal},
+    revision::Revision,
+};
 use crate::{ComponentConfig, start::Environment};
 
-#[derive(Serialize)]
-pub(super) struct HostStatus {
-    leader: bool,
-    components: Vec<ComponentStatus>,
+/// The standings of all components, each with its readiness check.
+pub(super) struct Board {
+    environment: Arc<Environment>,
+    standings: Mutex<BTreeMap<String, Arc<Standing>>>,
+    config_error: Mutex<Option<String>>,
 }
 
-impl HostStatus {
-    pub(super) fn of<'a>(gate: &Gate, standings: impl Iterator<Item = &'a Arc<Standing>>) -> Self {
-        Self { leader: gate.term().is_some(), components: standings.map(|standing| standing.status()).collect() }
+impl Board {
+    pub(super) fn new(environment: Arc<Environment>) -> Arc<Self> {
+        Arc::new(Self { environment, standings: Mutex::default(), config_error: Mutex::default() })
     }
+
+    /// Adds a component, or notes its new configuration.
+    pub(super) fn enter(&self, config: &ComponentConfig) -> Result<Arc<Standing>, CheckError> {
+        let mut standings = self.standings.lock();
+        if let Some(standing) = standings.get(&config.name) {
+            *standing.config.lock() = config.clone();
+            return Ok(standing.clone());
+        }
+        let standing = Standing::new(config, &self.environment);
+        let checked = standing.clone();
+        self.environment.health.readiness.add(&config.name, Arc::new(move || checked.readiness()))?;
+        standings.insert(config.name.clone(), standing.clone());
+        Ok(standing)
+    }
+
+    pub(super) fn remove(&self, name: &str) {
+        if let Some(standing) = self.standings.lock().remove(name) {
+            self.environment.health.readiness.remove(name);
+            standing.journal.close();
+        }
+    }
+
+    pub(super) fn set_config_error(&self, error: Option<String>) {
+        *self.config_error.lock() = error;
+    }
+
+    pub(super) fn progress(&self) -> Vec<(String, Progress)> {
+        self.standings.lock().iter().map(|(name, standing)| (name.clone(), standing.progress())).collect()
+    }
+
+    pub(super) fn status(&self) -> HostStatus {
+        HostStatus {
+            leader: self.environment.gate.term().is_some(),
+            config_error: self.config_error.lock().clone(),
+            components: self.standings.lock().values().map(|standing| standing.status()).collect(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct HostStatus {
+    leader: bool,
+    config_error: Option<String>,
+    components: Vec<ComponentStatus>,
 }
 
 #[derive(Serialize)]
@@ -32,6 +82,9 @@ struct ComponentStatus {
     state: State,
     revision: Option<String>,
     error: Option<String>,
+    paused: bool,
+    probation: bool,
+    history: Vec<Entry>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -53,8 +106,8 @@ pub(super) enum Progress {
 
 /// Written by a component's task and read by the servers. It keeps no revision alive.
 pub(super) struct Standing {
-    name: String,
-    source: String,
+    pub(super) journal: Journal,
+    config: Mutex<ComponentConfig>,
     gate: Gate,
     cache_sync_timeout: Duration,
     facts: Mutex<Facts>,
@@ -75,10 +128,10 @@ impl Facts {
 }
 
 impl Standing {
-    pub(super) fn new(config: &ComponentConfig, environment: &Environment) -> Arc<Self> {
+    fn new(config: &ComponentConfig, environment: &Environment) -> Arc<Self> {
         Arc::new(Self {
-            name: config.name.clone(),
-            source: config.source.to_string(),
+            journal: Journal::new(&config.name, environment),
+            config: Mutex::new(config.clone()),
             gate: environment.gate.clone(),
             cache_sync_timeout: environment.options.cache_sync_timeout,
             facts: Mutex::default(),
@@ -91,7 +144,15 @@ impl Standing {
     }
 
     pub(super) fn set_serving(&self, revision: &Arc<Revision>) {
-        *self.facts.lock() = Facts { serving: Arc::downgrade(revision), ..Facts::default() };
+        let mut facts = self.facts.lock();
+        (facts.serving, facts.refusal) = (Arc::downgrade(revision), None);
+        // After a rollback, another revision may still be on its way.
+        facts.candidate.take_if(|(candidate, _)| candidate.as_ptr() == Arc::as_ptr(revision));
+        self.journal.set_serving(Some(revision.digest()));
+    }
+
+    pub(super) fn serving(&self) -> Option<Arc<Revision>> {
+        self.facts.lock().serving.upgrade()
     }
 
     /// Returns whether that is news.
@@ -99,7 +160,7 @@ impl Standing {
         self.facts.lock().refusal.replace(refusal.into()).as_deref() != Some(refusal)
     }
 
-    pub(super) fn progress(&self) -> Progress {
+    fn progress(&self) -> Progress {
         let facts = self.facts.lock();
         if facts.serving.strong_count() > 0 {
             Progress::Serving
@@ -113,7 +174,7 @@ impl Standing {
         }
     }
 
-    pub(super) fn readiness(&self) -> Result<(), String> {
+    fn readiness(&self) -> Result<(), String> {
         let status = self.status();
         match status.state {
             State::Running | State::Standby => Ok(()),
@@ -122,12 +183,12 @@ impl Standing {
     }
 
     fn status(&self) -> ComponentStatus {
-        let facts = self.facts.lock();
+        let (facts, config) = (self.facts.lock(), self.config.lock());
         let (serving, candidate) = (facts.serving.upgrade(), facts.candidate());
         let state = match (&serving, &candidate) {
             (Some(serving), _) if serving.guest.failure().is_some() => State::Failed,
             (Some(serving), _) if !serving.awaited.iter().all(|cache| cache.is_synced()) => State::Waiting,
-            (Some(_), _) if self.gate.term().is_none() => State::Standby,
+            (Some(_), _) if config.paused || self.gate.term().is_none() => State::Standby,
             (Some(_), _) => State::Running,
             (None, Some((candidate, since)))
                 if since.elapsed() >= self.cache_sync_timeout && !only_awaits_kinds(candidate) =>
@@ -150,8 +211,11 @@ impl Standing {
         let errors: Vec<String> =
             [serving_trouble, candidate_trouble, facts.refusal.clone()].into_iter().flatten().collect();
         ComponentStatus {
-            name: self.name.clone(),
-            source: self.source.clone(),
+            name: config.name.clone(),
+            source: config.source.to_string(),
+            paused: config.paused,
+            probation: serving.as_ref().is_some_and(|it| it.record.is_on_probation()),
+            history: self.journal.entries(),
             state,
             revision: serving.map(|it| it.digest().into()),
             error: (!errors.is_empty()).then(|| errors.join("; ")),

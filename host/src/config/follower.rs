@@ -26,14 +26,12 @@ const ABSENCE_GRACE: Duration = Duration::from_secs(2);
 type Answer = Result<Vec<ComponentConfig>, ConfigError>;
 
 /// Tells when the list of components changes.
-#[allow(dead_code)]
 pub(crate) struct DesiredFollower {
     answers: watch::Receiver<Answer>,
     last: Answer,
     _task: Task,
 }
 
-#[allow(dead_code)]
 impl DesiredFollower {
     /// `current` is what `desired` last stood for.
     pub(crate) fn new(desired: Desired, current: Vec<ComponentConfig>) -> Self {

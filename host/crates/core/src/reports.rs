@@ -1,6 +1,13 @@
 //! Health checks that a guest reports, so that a probe never has to run one.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -19,6 +26,7 @@ pub struct Reports {
     component: String,
     health: Health,
     gate: Gate,
+    paused: AtomicBool,
     checks: Mutex<HashMap<String, (CheckDeclaration, Option<Report>)>>,
 }
 
@@ -31,7 +39,13 @@ struct Report {
 impl Reports {
     /// No checks yet.
     pub fn new(component: &str, health: Health, gate: Gate) -> Arc<Self> {
-        Arc::new(Self { component: component.into(), health, gate, checks: Mutex::default() })
+        Arc::new(Self {
+            component: component.into(),
+            health,
+            gate,
+            paused: AtomicBool::new(false),
+            checks: Mutex::default(),
+        })
     }
 
     /// Makes `declared` the component's checks. New code inherits a pass, so that a swap does not
@@ -58,6 +72,14 @@ impl Reports {
         }
     }
 
+    /// A paused component cannot report, so its checks pass, as on a standby. Earlier reports lapse.
+    pub fn set_paused(&self, paused: bool) {
+        let mut checks = self.checks.lock();
+        if self.paused.swap(paused, Ordering::Relaxed) != paused {
+            checks.values_mut().for_each(|(_, report)| *report = None);
+        }
+    }
+
     /// Takes a guest's report. One that is made on a standby is dropped.
     pub fn report(&self, name: &str, failure: Option<&str>, lifetime: Option<Duration>) -> Result<(), ApiError> {
         let mut checks = self.checks.lock();
@@ -78,7 +100,8 @@ impl Reports {
 
     fn verdict(&self, name: &str) -> Result<(), String> {
         let checks = self.checks.lock();
-        let (Some((check, report)), Some(_)) = (checks.get(name), self.gate.term()) else { return Ok(()) };
+        let is_syncing = self.gate.term().is_some() && !self.paused.load(Ordering::Relaxed);
+        let Some((check, report)) = checks.get(name).filter(|_| is_syncing) else { return Ok(()) };
         match report.as_ref().filter(|report| report.term.is_current()) {
             None if check.await_report => Err("not reported yet".into()),
             Some(Report { failure: Some(failure), .. }) => Err(failure.clone()),

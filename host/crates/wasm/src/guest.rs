@@ -38,6 +38,8 @@ pub struct Settings {
     pub memory_limit: usize,
     /// The deadline of start-up code with `setup`, of a filter and of an indexer.
     pub call_timeout: Duration,
+    /// The most detailed level of its own log lines, if that is not left to the subscriber.
+    pub log_level: Option<tracing::level_filters::LevelFilter>,
     /// Where its health reports go.
     pub reports: Arc<Reports>,
     /// Where its metrics go.

@@ -122,7 +122,7 @@ impl Instance {
         deadline: Instant,
     ) -> Result<(Self, Result<Vec<u8>, String>), CallError> {
         let code = &*code.0;
-        let output = Arc::new(Mutex::new(Output::default()));
+        let output = Arc::new(Mutex::new(Output::new(settings.log_level)));
         let mut wasi = WasiCtx::builder();
         wasi.stdout(Stream(output.clone(), Channel::Stdout)).stderr(Stream(output.clone(), Channel::Stderr));
         wasi.allow_tcp(false).allow_udp(false).allow_ip_name_lookup(false).max_random_size(1 << 20);

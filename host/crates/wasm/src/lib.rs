@@ -22,3 +22,4 @@ pub use compile::{CompileOptions, compile_as_child};
 pub use engine::Engine;
 pub use exports::GuestController;
 pub use guest::{Guest, Settings};
+pub use output::OWN_LEVEL_TARGET;

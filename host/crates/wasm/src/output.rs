@@ -11,7 +11,7 @@ use std::{
 use bytes::Bytes;
 use davit_core::text::truncate;
 use parking_lot::Mutex;
-use tracing::Level;
+use tracing::{Level, level_filters::LevelFilter};
 use wasmtime_wasi::{
     cli::{IsTerminal, StdoutStream},
     p2::{OutputStream, Pollable, StreamResult},
@@ -22,9 +22,32 @@ const MAX_CALL_BYTES: usize = 256 << 10;
 /// About what the log adds to each line, so that short lines count too.
 const LINE_OVERHEAD: usize = 128;
 
+/// The tracing target of a guest that has a log level of its own. A subscriber should pass all of
+/// it. Other guests log under `guest`.
+pub const OWN_LEVEL_TARGET: &str = "guest::own_level";
+
+/// Runs a tracing macro, whose target and level must be constants, for ones known only now.
+macro_rules! at_level {
+    ($own_level:expr, $level:expr, $action:ident!($($arguments:tt)*)) => {
+        match $own_level {
+            Some(_) => at_level!(@target OWN_LEVEL_TARGET, $level, $action!($($arguments)*)),
+            None => at_level!(@target "guest", $level, $action!($($arguments)*)),
+        }
+    };
+    (@target $target:expr, $level:expr, $action:ident!($($arguments:tt)*)) => {
+        match $level {
+            Level::ERROR => tracing::$action!(target: $target, Level::ERROR $($arguments)*),
+            Level::WARN => tracing::$action!(target: $target, Level::WARN $($arguments)*),
+            Level::INFO => tracing::$action!(target: $target, Level::INFO $($arguments)*),
+            Level::DEBUG => tracing::$action!(target: $target, Level::DEBUG $($arguments)*),
+            Level::TRACE => tracing::$action!(target: $target, Level::TRACE $($arguments)*),
+        }
+    };
+}
+
 /// The log of one instance.
-#[derive(Default)]
 pub(crate) struct Output {
+    own_level: Option<LevelFilter>,
     spent: usize,
     unfinished: [Vec<u8>; 2],
 }
@@ -36,21 +59,23 @@ pub(crate) enum Channel {
 }
 
 impl Output {
+    pub(crate) fn new(own_level: Option<LevelFilter>) -> Self {
+        Self { own_level, spent: 0, unfinished: Default::default() }
+    }
+
+    pub(crate) fn keeps(&self, level: Level) -> bool {
+        self.own_level.is_none_or(|own| level <= own) && at_level!(self.own_level, level, enabled!())
+    }
+
     pub(crate) fn log(&mut self, level: Level, message: &str, fields: Option<&str>, stream: Option<&str>) {
-        if self.is_cut() {
+        if self.is_cut() || !self.keeps(level) {
             return;
         }
         let message = printable(truncate(message, MAX_LINE_BYTES));
         let fields = fields.map(|fields| printable(truncate(fields, MAX_LINE_BYTES)));
         self.spent += message.len() + fields.as_deref().map_or(0, str::len) + LINE_OVERHEAD;
         let fields = fields.as_deref().map(tracing::field::display);
-        match level {
-            Level::ERROR => tracing::error!(target: "guest", fields, stream, "{message}"),
-            Level::WARN => tracing::warn!(target: "guest", fields, stream, "{message}"),
-            Level::INFO => tracing::info!(target: "guest", fields, stream, "{message}"),
-            Level::DEBUG => tracing::debug!(target: "guest", fields, stream, "{message}"),
-            Level::TRACE => tracing::trace!(target: "guest", fields, stream, "{message}"),
-        }
+        at_level!(self.own_level, level, event!(, fields, stream, "{message}"));
         if self.is_cut() {
             tracing::warn!(limit_bytes = MAX_CALL_BYTES, "the guest's output is cut for the rest of this call");
         }

@@ -9,7 +9,7 @@ use std::{
 use clap::{ArgAction, Args, Parser, builder::BoolishValueParser};
 use davit_host::{
     BindAddress, Builder, Certificate, ComponentConfig, Election, Error, Options,
-    units::{parse_duration, parse_memory_limit, parse_positive_duration},
+    units::{parse_bytes, parse_duration, parse_memory_limit, parse_positive_duration},
 };
 
 use crate::logging::{LogFormat, parse_level};
@@ -117,12 +117,18 @@ struct GuestFlags {
     /// A key is throttled once its own writes have queued it this many times in a row within 10 s
     #[arg(long, env = "DAVIT_HOT_LOOP_THRESHOLD", value_name = "NUMBER", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
     hot_loop_threshold: u32,
+    /// How long a swapped-in revision can be rolled back, from its first sync; 0s for never
+    #[arg(long, env = "DAVIT_PROBATION", value_name = "DURATION", default_value = "1m", value_parser = parse_duration)]
+    probation: Duration,
     /// The name server of the DNS owner check [default: the system's]
     #[arg(long, env = "DAVIT_WATCHDOG_NAME_SERVER", value_name = "IP[:PORT]", value_parser = parse_name_server)]
     watchdog_name_server: Option<SocketAddr>,
     /// Where compiled code is kept [default: davit in the user's cache folder]
     #[arg(long, env = "DAVIT_CACHE_DIR", value_name = "DIR")]
     cache_dir: Option<PathBuf>,
+    /// Past this size, the least recently used compiled code is removed
+    #[arg(long, env = "DAVIT_CACHE_SIZE", value_name = "SIZE", default_value = "512Mi", value_parser = parse_bytes)]
+    cache_size: u64,
     /// The deadline of compiling one component
     #[arg(long, env = "DAVIT_COMPILE_TIMEOUT", value_name = "DURATION", default_value = "5m", value_parser = parse_positive_duration)]
     compile_timeout: Duration,
@@ -278,9 +284,11 @@ impl GuestFlags {
         options.memory_limit = self.memory_limit;
         options.own_writes_timeout = self.own_writes_timeout;
         options.hot_loop_threshold = self.hot_loop_threshold;
+        options.probation = self.probation;
         options.watchdog_name_server = self.watchdog_name_server;
         options.compile.command = own_program().map(|program| (program, vec![COMPILE_COMMAND.into()]));
         options.compile.cache_dir = self.cache_dir.or_else(default_cache_dir);
+        options.compile.cache_bytes = self.cache_size;
         options.compile.timeout = self.compile_timeout;
     }
 }

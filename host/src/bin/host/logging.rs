@@ -2,6 +2,7 @@
 
 use std::io::IsTerminal;
 
+use davit_host::wasm::OWN_LEVEL_TARGET;
 use tracing_subscriber::EnvFilter;
 
 /// How lines are written.
@@ -29,7 +30,7 @@ pub(crate) fn parse_level(text: &str) -> Result<String, String> {
 }
 
 pub(crate) fn init(format: LogFormat, level: &str) {
-    let filter = EnvFilter::new(format!("{QUIET_LIBRARIES},{level}"));
+    let filter = EnvFilter::new(format!("{QUIET_LIBRARIES},{level},{OWN_LEVEL_TARGET}=trace"));
     let subscriber =
         tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).log_internal_errors(false);
     match format {

@@ -112,7 +112,7 @@ impl Effects for LiveEffects {
         let live = self.read_live(cache, Some(key.namespace()), |target| {
             target.fields = target.fields.clone().and_name(key.name())
         });
-        Ok(live.await?.into_iter().find(|object| object.key() == key))
+        Ok(sync.call_cluster(live).await?.into_iter().find(|object| object.key() == key))
     }
 
     async fn cached_list(
@@ -132,11 +132,15 @@ impl Effects for LiveEffects {
                 target.labels = query.labels.clone();
             }
         });
-        cache.select(query, live.await?).await
+        cache.select(query, sync.call_cluster(live).await?).await
     }
 
     async fn call(&self, sync: Option<&SyncContext>, request: Request) -> Result<Bytes, ApiError> {
-        api_call::send(self.client()?, sync, &request).await
+        let call = api_call::send(self.client()?, sync, &request);
+        match sync {
+            Some(sync) => sync.call_cluster(call).await,
+            None => call.await,
+        }
     }
 
     async fn serves(&self, resource: &ResourceType) -> Result<bool, ApiError> {

@@ -3,6 +3,7 @@
 use std::{collections::HashSet, sync::Arc};
 
 use parking_lot::Mutex;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -44,6 +45,7 @@ pub(super) struct Traces {
     pub(super) reads: HashSet<Read>,
     pub(super) own_object_gone: bool,
     pub(super) writes: Writes,
+    cluster_failed: bool,
 }
 
 impl SyncContext {
@@ -140,6 +142,29 @@ impl SyncContext {
     pub fn must_read_live(&self, cache: &Cache) -> bool {
         let lags = |resource: &ResourceType| self.0.lagging.iter().any(|it| it.same_objects(resource));
         cache.informers().iter().any(|informer| lags(&informer.target().resource))
+    }
+
+    /// Awaits a call to the API server, and notes for [`Self::cluster_failed`] how it went.
+    pub async fn call_cluster<T>(&self, call: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
+        /// Also runs when the sync is dropped in the middle of the call.
+        struct Stopwatch<'a>(&'a SyncContext, Instant);
+        impl Drop for Stopwatch<'_> {
+            fn drop(&mut self) {
+                self.0.traces().cluster_failed |= self.1.elapsed() >= self.0.spec().sync_timeout / 2;
+            }
+        }
+
+        let _stopwatch = Stopwatch(self, Instant::now());
+        call.await.inspect_err(|error| {
+            self.traces().cluster_failed |=
+                error.code >= 500 || matches!(error.code, 401 | 429) || error.reason == ApiError::UNREACHABLE;
+        })
+    }
+
+    /// Whether the cluster let this sync down: a call got a 5xx, a 401, a 429 or no answer, or
+    /// took half of the sync's time.
+    pub fn cluster_failed(&self) -> bool {
+        self.traces().cluster_failed
     }
 
     /// Announces a write, so that this key's next sync waits until the caches show it.

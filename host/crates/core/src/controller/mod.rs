@@ -87,6 +87,7 @@ struct Shared {
     wiring: Mutex<Option<Arc<Wiring>>>,
     metrics: ControllerMetrics,
     has_run: AtomicBool,
+    paused: AtomicBool,
 }
 
 impl Controller {
@@ -103,6 +104,7 @@ impl Controller {
             wiring: Mutex::default(),
             metrics: ControllerMetrics::new(metrics, name),
             has_run: AtomicBool::new(false),
+            paused: AtomicBool::new(false),
         })))
     }
 
@@ -131,6 +133,13 @@ impl Controller {
             wiring.succeed(old);
         }
         Ok(())
+    }
+
+    /// While paused it takes no keys. Syncs in flight end, and its triggers go on queueing.
+    pub fn set_paused(&self, paused: bool) {
+        self.0.paused.store(paused, Ordering::SeqCst);
+        // Workers look at the flag whenever the spec is announced.
+        self.0.spec.send_modify(|_| {});
     }
 
     pub(crate) fn spec(&self) -> Arc<ControllerSpec> {

@@ -28,7 +28,8 @@ const PAUSE_AFTER_PANIC: Duration = Duration::from_secs(1);
 pub(super) async fn run(controller: Arc<Shared>, number: usize, cx: RunContext, gate: Gate, holds: TaskTracker) {
     let mut specs = controller.spec.subscribe();
     loop {
-        let wanted = number < specs.borrow_and_update().workers;
+        let wanted =
+            number < specs.borrow_and_update().workers && !controller.paused.load(std::sync::atomic::Ordering::SeqCst);
         let next = async {
             let term = gate.opened().await;
             tokio::select! {

@@ -160,6 +160,11 @@ impl<E> Granted<E> {
         })
     }
 
+    /// The cache has nothing from other namespaces, but to say so would tell the guest that objects are gone.
+    fn enforce_cached_namespace(&self, namespace: &str) -> Result<(), ApiError> {
+        if namespace.is_empty() { Ok(()) } else { self.enforce(self.grants.check_namespace(namespace)) }
+    }
+
     fn enforce_watch(&self, watch: &str) -> Result<(), ApiError> {
         if self.watches.iter().any(|it| it == watch) {
             return Ok(());
@@ -181,6 +186,7 @@ impl<E: Effects> Effects for Granted<E> {
         key: &Key,
     ) -> Result<Option<Arc<Object>>, ApiError> {
         self.enforce_watch(watch)?;
+        self.enforce_cached_namespace(key.namespace())?;
         self.inner.cached_get(sync, watch, key).await
     }
 
@@ -191,6 +197,7 @@ impl<E: Effects> Effects for Granted<E> {
         query: &Query,
     ) -> Result<Vec<Arc<Object>>, ApiError> {
         self.enforce_watch(watch)?;
+        self.enforce_cached_namespace(query.namespace.as_deref().unwrap_or_default())?;
         self.inner.cached_list(sync, watch, query).await
     }
 

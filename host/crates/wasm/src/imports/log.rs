@@ -10,34 +10,32 @@ use crate::{
 
 const MAX_FIELDS: usize = 32;
 
+fn to_tracing(level: Level) -> tracing::Level {
+    match level {
+        Level::Error => tracing::Level::ERROR,
+        Level::Warn => tracing::Level::WARN,
+        Level::Info => tracing::Level::INFO,
+        Level::Debug => tracing::Level::DEBUG,
+        Level::Trace => tracing::Level::TRACE,
+    }
+}
+
 impl Host for State {
     fn max_level(&mut self) -> Option<Level> {
-        [
-            (tracing::enabled!(target: "guest", tracing::Level::TRACE), Level::Trace),
-            (tracing::enabled!(target: "guest", tracing::Level::DEBUG), Level::Debug),
-            (tracing::enabled!(target: "guest", tracing::Level::INFO), Level::Info),
-            (tracing::enabled!(target: "guest", tracing::Level::WARN), Level::Warn),
-            (tracing::enabled!(target: "guest", tracing::Level::ERROR), Level::Error),
-        ]
-        .into_iter()
-        .find_map(|(enabled, level)| enabled.then_some(level))
+        let output = self.output.lock();
+        [Level::Trace, Level::Debug, Level::Info, Level::Warn, Level::Error]
+            .into_iter()
+            .find(|level| output.keeps(to_tracing(*level)))
     }
 
     fn write(&mut self, level: Level, message: String, fields: Vec<(String, String)>) {
-        let level = match level {
-            Level::Error => tracing::Level::ERROR,
-            Level::Warn => tracing::Level::WARN,
-            Level::Info => tracing::Level::INFO,
-            Level::Debug => tracing::Level::DEBUG,
-            Level::Trace => tracing::Level::TRACE,
-        };
         // tracing's field names are fixed at compile time, so a guest's go into one, as a JSON object.
         let entries = fields
             .iter()
             .take(MAX_FIELDS)
             .map(|(name, value)| (truncate(name, 64).into(), truncate(value, 1024).into()));
         let fields = (!fields.is_empty()).then(|| serde_json::Value::Object(entries.collect()).to_string());
-        self.output.lock().log(level, &message, fields.as_deref(), None);
+        self.output.lock().log(to_tracing(level), &message, fields.as_deref(), None);
     }
 
     fn panicking(&mut self, message: String) {

@@ -1,0 +1,100 @@
+//! Prepares a revision aside, while the one that serves goes on.
+
+use std::{sync::Arc, time::Duration};
+
+use davit_core::{guest_metrics::GuestMetrics, reports::Reports};
+use davit_wasm::{Code, Guest, LoadError, Settings};
+use futures::future::join_all;
+
+use super::{Services, revision::Revision, status::Standing};
+use crate::{ComponentConfig, sources::Content};
+
+const FIRST_RETRY: Duration = Duration::from_secs(2);
+const LAST_RETRY: Duration = Duration::from_secs(300);
+
+/// What all revisions of one component share.
+#[derive(Clone)]
+pub(super) struct Workshop {
+    pub(super) standing: Arc<Standing>,
+    pub(super) services: Arc<Services>,
+    pub(super) reports: Arc<Reports>,
+    pub(super) metrics: Arc<GuestMetrics>,
+}
+
+impl Workshop {
+    pub(super) fn new(name: &str, standing: Arc<Standing>, services: Arc<Services>) -> Self {
+        let environment = &services.environment;
+        let reports = Reports::new(name, environment.health.clone(), environment.gate.clone());
+        Self { reports, metrics: GuestMetrics::new(name, &environment.metrics), standing, services }
+    }
+
+    /// Compiles, unless `compiled` is that content already, runs the trial `setup`, and waits for
+    /// caches and indexes for as long as that takes. `None` means refused for good.
+    pub(super) async fn prepare(
+        self,
+        content: Content,
+        compiled: Option<Code>,
+        config: Arc<ComponentConfig>,
+    ) -> Option<Arc<Revision>> {
+        let Content { wasm, digest } = content;
+        let settings = Arc::new(self.settings(&config));
+        let mut retry_after = FIRST_RETRY;
+        let guest = loop {
+            let code = match compiled.clone().filter(|code| code.digest() == digest) {
+                Some(code) => Ok(code),
+                None => self.services.engine.load(wasm.clone(), &digest).await,
+            };
+            let error = match async { Guest::set_up(code?, settings.clone()).await }.await {
+                Ok(guest) => break guest,
+                Err(error) => error,
+            };
+            let (cause, may_be_the_machine) = match error {
+                LoadError::Compiler(_) | LoadError::CompileTimeout(_) => ("compiler", true),
+                LoadError::Setup(_) => ("setup", true),
+                LoadError::Declaration(_) | LoadError::MissingExport { .. } => ("declaration", false),
+                _ => ("file", false),
+            };
+            self.refuse(Some(&digest), cause, &format!("{} ({digest}): {error}", config.source));
+            if !may_be_the_machine {
+                return None;
+            }
+            tokio::time::sleep(retry_after).await;
+            retry_after = (retry_after * 2).min(LAST_RETRY);
+        };
+        drop(wasm);
+        let assembled = Revision::assemble(guest, config, &self.services);
+        let revision = Arc::new(assembled.inspect_err(|error| self.refuse(Some(&digest), "grants", error)).ok()?);
+        self.standing.set_candidate(&revision);
+        self.services.progress.notify_one();
+        join_all(revision.awaited.iter().map(|cache| cache.synced())).await;
+        Some(revision)
+    }
+
+    fn settings(&self, config: &ComponentConfig) -> Settings {
+        let environment = &self.services.environment;
+        Settings {
+            component: config.name.clone(),
+            config: config.config.to_string().into(),
+            host_namespace: environment.namespace.clone(),
+            memory_limit: config.limits.memory.unwrap_or(environment.options.memory_limit),
+            call_timeout: config.limits.sync_timeout.unwrap_or(environment.options.sync_timeout),
+            log_level: config.log_level,
+            reports: self.reports.clone(),
+            metrics: self.metrics.clone(),
+        }
+    }
+
+    /// Reports a refusal, unless it is the one that stands already.
+    pub(super) fn refuse(&self, digest: Option<&str>, cause: &'static str, error: &str) {
+        if self.standing.set_refusal(error) {
+            self.standing.journal.write(
+                super::journal::Outcome::Refused,
+                self.standing.serving().as_deref(),
+                digest,
+                cause,
+                error,
+            );
+        }
+        self.services.progress.notify_one();
+    }
+}

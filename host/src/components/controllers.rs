@@ -1,0 +1,84 @@
+//! The running controllers of one component. They belong to their names, and outlive revisions.
+
+use std::collections::HashMap;
+
+use davit_core::{
+    controller::Controller,
+    supervisor::RunContext,
+    task::{self, Task},
+};
+use futures::future::{OptionFuture, join_all};
+use tokio_util::sync::CancellationToken;
+
+use super::{Services, revision::Revision};
+
+#[derive(Default)]
+pub(super) struct Controllers {
+    running: HashMap<String, Running>,
+    paused: bool,
+}
+
+struct Running {
+    /// `None` once a revision has dropped it; its last syncs may still be in flight.
+    controller: Option<Controller>,
+    stop: CancellationToken,
+    task: Task,
+}
+
+impl Controllers {
+    /// Starts, switches and stops controllers so that they are those of `revision`.
+    pub(super) fn switch_to(&mut self, revision: &Revision, services: &Services, cx: &RunContext) {
+        for (name, running) in &mut self.running {
+            if !revision.specs.iter().any(|(declared, _)| declared == name) {
+                running.controller = None;
+                running.stop.cancel();
+            }
+        }
+        self.running.retain(|_, running| !running.task.is_finished());
+
+        let _guest_threads = services.engine.threads().enter();
+        for (name, spec) in revision.specs.iter().cloned() {
+            let result = match self.running.get(&name).and_then(|running| running.controller.as_ref()) {
+                Some(controller) => controller.replace(spec),
+                None => {
+                    Controller::new(&format!("{}/{name}", revision.config.name), spec, &services.environment.metrics)
+                        .map(|controller| {
+                            controller.set_paused(self.paused);
+                            let predecessor = self.running.remove(&name).map(|running| running.task);
+                            self.running.insert(name, Running::start(controller, predecessor, cx));
+                        })
+                }
+            };
+            if let Err(error) = result {
+                tracing::error!(%error, "a controller was not started");
+            }
+        }
+    }
+
+    pub(super) fn set_paused(&mut self, paused: bool) {
+        self.paused = paused;
+        self.running
+            .values()
+            .filter_map(|running| running.controller.as_ref())
+            .for_each(|controller| controller.set_paused(paused));
+    }
+
+    /// Waits for the end of the controllers, once their context has stopped.
+    pub(super) async fn ended(self) {
+        join_all(self.running.into_values().map(|running| running.task)).await;
+    }
+}
+
+impl Running {
+    fn start(controller: Controller, predecessor: Option<Task>, cx: &RunContext) -> Self {
+        let ((cx, stop), run) = (cx.child(), controller.clone());
+        let task = task::spawn(async move {
+            // An earlier controller of this name may still have a key in flight.
+            OptionFuture::from(predecessor).await;
+            if let Err(error) = run.run(cx).await {
+                tracing::error!(%error, "a controller has ended");
+            }
+        });
+        Self { controller: Some(controller), stop, task }
+    }
+}

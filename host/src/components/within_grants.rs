@@ -1,0 +1,41 @@
+//! Holds to a component's `namespaces` what does not pass the effects seam.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use davit_core::{
+    BoxError,
+    controller::{Action, SyncContext, SyncError, Syncer},
+    effects::Grants,
+    watchdog::{Checker, CheckerFactory},
+};
+
+pub(super) struct WithinGrants<T> {
+    pub(super) grants: Arc<Grants>,
+    pub(super) inner: T,
+}
+
+/// The owner check reads a record for the guest.
+#[async_trait]
+impl<T: CheckerFactory> CheckerFactory for WithinGrants<T> {
+    async fn checker(&self, namespace: &str, owner: &str) -> Result<Option<Arc<dyn Checker>>, BoxError> {
+        self.grants.check_namespace(namespace)?;
+        self.inner.checker(namespace, owner).await
+    }
+}
+
+/// The queue outlives a change of `namespaces`, and would retry the keys that it left out for ever.
+#[async_trait]
+impl<T: Syncer> Syncer for WithinGrants<T> {
+    async fn sync(&self, cx: SyncContext) -> Result<Action, SyncError> {
+        let key = cx.key().clone();
+        match self.inner.sync(cx).await {
+            Err(SyncError::Failed(error))
+                if !key.namespace().is_empty() && self.grants.check_namespace(key.namespace()).is_err() =>
+            {
+                Err(SyncError::Terminal(error))
+            }
+            result => result,
+        }
+    }
+}
