@@ -24,7 +24,7 @@ use davit_wasm::Engine;
 use futures::future::{OptionFuture, try_join_all};
 use prometheus::IntCounterVec;
 use tokio::sync::{Notify, watch};
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
 use tracing::Instrument;
 
 use self::{
@@ -91,20 +91,28 @@ impl Components {
             progress: Notify::new(),
         });
         let this = Self { services, board, members: HashMap::new(), leaving: HashMap::new(), reloads };
-        Ok(manager.add("components", |cx| this.run(desired, configs, cx))?)
+        let warming_up = this.services.environment.warming_up.token();
+        Ok(manager.add("components", |cx| this.run(desired, configs, warming_up, cx))?)
     }
 
-    async fn run(mut self, desired: Desired, configs: Vec<ComponentConfig>, cx: RunContext) -> Result<(), BoxError> {
+    /// `warming_up` holds the campaign for leadership back until the first start has succeeded.
+    async fn run(
+        mut self,
+        desired: Desired,
+        configs: Vec<ComponentConfig>,
+        warming_up: TaskTrackerToken,
+        cx: RunContext,
+    ) -> Result<(), BoxError> {
         let (cx, stop) = cx.child();
         let mut changes = DesiredFollower::new(desired, configs.clone());
         self.apply(configs, &cx);
         let (board, services) = (self.board.clone(), self.services.clone());
-        let mut first_start = Some(Box::pin(first_start::judge(&board, &services)));
+        let mut first_start = Some((Box::pin(first_start::judge(&board, &services)), warming_up));
         let result = loop {
             tokio::select! {
                 biased;
                 () = cx.stopping() => break Ok(()),
-                Some(verdict) = OptionFuture::from(first_start.as_mut()) => match verdict {
+                Some(verdict) = OptionFuture::from(first_start.as_mut().map(|(verdict, _)| verdict)) => match verdict {
                     Ok(()) => first_start = None,
                     Err(error) => break Err(error.into()),
                 },
