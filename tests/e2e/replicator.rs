@@ -209,17 +209,22 @@ async fn measure_latency_and_idle_memory() {
     };
     let idle = resident().await;
 
-    let (sources, copies) = (it.api::<ConfigMap>(&it.home), it.api::<ConfigMap>(&it.a));
-    let mut changes = Box::pin(copies.watch(&WatchParams::default(), "0").await.unwrap());
+    // Edits go through our own client, since kube's leaves Nagle's algorithm on, which could hold them back.
+    let (admin, copies) = (it.scenario.cluster.admin(), it.api::<ConfigMap>(&it.a));
+    let path = format!("/api/v1/namespaces/{}/configmaps/shared", it.home);
+    let version = copies.get("shared").await.unwrap().resource_version().unwrap();
+    let mut changes = Box::pin(copies.watch(&WatchParams::default(), &version).await.unwrap());
     let mut times = Vec::new();
     for edit in 1..=EDITS {
         let (value, started) = (edit.to_string(), Instant::now());
-        let (patch, parameters) = (Patch::Merge(json!({"data": {"value": value}})), PatchParams::default());
-        sources.patch("shared", &parameters, &patch).await.unwrap();
+        let source =
+            json!({"metadata": {"name": "shared", "annotations": {REPLICATE_TO: it.a}}, "data": {"value": value}});
+        admin.json::<Value>(http::Method::PUT, &path, Some(&source)).await.unwrap();
         loop {
-            match timeout(PATIENCE, changes.try_next()).await.unwrap().unwrap().expect("the watch ended") {
-                WatchEvent::Added(copy) | WatchEvent::Modified(copy) if json!(copy)["data"]["value"] == value => break,
-                _ => {}
+            match timeout(PATIENCE, changes.try_next()).await.unwrap().unwrap() {
+                Some(WatchEvent::Modified(copy)) if json!(copy)["data"]["value"] == value => break,
+                Some(WatchEvent::Bookmark(_)) => {}
+                other => panic!("edit {edit} was followed by {other:?}"),
             }
         }
         times.push(started.elapsed());
