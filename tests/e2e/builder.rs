@@ -330,3 +330,12 @@ async fn an_embedders_checks_and_values_reach_both_probes_and_the_start_function
     };
     host.run(start).await.unwrap();
 }
+
+#[tokio::test]
+async fn having_no_cluster_and_a_kubeconfig_is_refused() {
+    let mut options = without_cluster();
+    options.connect.kubeconfig = Some("no-such-file".into());
+    let error = Builder::new(options).build().await.err().unwrap();
+    assert!(error.to_string().contains("without_cluster excludes"), "{error}");
+    assert_eq!(error.exit_code(), 2);
+}

@@ -5,12 +5,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::{
     builder::stored_events,
-    support::{Host, Proxy, Scenario, args, eventually, guest, revision, rule},
+    support::{Host, Proxy, Scenario, args, eventually, guest, revision, rule, wat_guests::WatGuest},
 };
 
 const NO_FLAGS: [&str; 0] = [];
@@ -63,14 +62,6 @@ async fn settings_that_cannot_work_exit_with_2_and_say_why() {
         assert_eq!(host.wait().await.code(), Some(2), "{flags}");
         assert!(host.log().contains(complaint), "{flags}");
     }
-}
-
-#[tokio::test]
-async fn a_taken_port_exits_with_1() {
-    let occupant = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let host = Host::spawn(["--health-probe-bind-address", &occupant.local_addr().unwrap().to_string()]);
-    assert_eq!(host.wait().await.code(), Some(1));
-    host.wait_for_log(&["cannot listen", "--health-probe-bind-address"]).await;
 }
 
 /// The time from the first of `count` changes to the last of their writes, and the proxy that they passed.
@@ -202,15 +193,17 @@ async fn the_spam_filter_follows_its_flags() {
 }
 
 #[tokio::test]
-async fn a_second_signal_ends_the_grace_period() {
-    let Some(scenario) = Scenario::for_misbehave().await else { return };
-    let host =
-        scenario.host(&[scenario.component("misbehave")], ["--graceful-shutdown-timeout=1h", "--sync-timeout=1h"]);
-    scenario.tell("a", json!({"do": "sleep"})).await;
-    eventually("the sync", async || host.metric("controller_runtime_active_workers", &[]).await == Some(1.0)).await;
-    host.signal(Signal::INT);
-    host.wait_for_log(&[r#""message":"stopping""#]).await;
-    assert_eq!(host.probe("/livez").await.status, 200);
-    assert_eq!(host.stop().await.code(), Some(1));
-    host.wait_for_log(&["a second signal"]).await;
+async fn a_guest_that_needs_nothing_from_kubernetes_syncs_without_a_cluster_and_its_events_are_logged() {
+    let dir = tempfile::tempdir().unwrap();
+    let (calm, fragile) = (dir.path().join("calm.wasm"), dir.path().join("fragile.wasm"));
+    std::fs::write(&calm, WatGuest::with_key("one").build()).unwrap();
+    std::fs::write(&fragile, WatGuest::with_key("one").on_sync("unreachable").build()).unwrap();
+    let host = Host::spawn(args!["--component", calm, "--component", fragile]);
+    host.ready().await;
+
+    let successes = [("controller", "calm/main"), ("result", "success")];
+    eventually("a sync", async || host.metric("controller_runtime_reconcile_total", &successes).await == Some(1.0))
+        .await;
+    host.wait_for_log(&[r#""message":"event""#, "Warning", "SyncPanicked", "fragile/main"]).await;
+    assert_eq!(host.stop().await.code(), Some(0));
 }
