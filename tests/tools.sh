@@ -53,3 +53,5 @@ davit_tool() {
 }
 
 davit_tool promtool prometheus prometheus promtool
+davit_tool docker-registry "" docker-registry
+davit_tool oras oras

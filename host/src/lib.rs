@@ -29,7 +29,7 @@ mod start;
 pub mod units;
 
 pub use builder::{Builder, Host};
-pub use config::{ComponentConfig, ConfigError, Limits, Source};
+pub use config::{ComponentConfig, ConfigError, Limits, OciReference, Source};
 /// The API client, informers, leader election, events and the local cluster.
 pub use davit_cluster as cluster;
 /// The controller loop, caches, queues, watchdogs and the supervisor.
@@ -38,7 +38,7 @@ pub use davit_core as core;
 pub use davit_wasm as wasm;
 pub use error::Error;
 pub use manager::{Manager, ManagerError, ManagerOptions};
-pub use options::{Election, Options};
+pub use options::{Election, OciOptions, Options};
 pub use server::{BindAddress, Certificate};
 pub use start::{StartContext, target};
 /// The versions of the crates whose types appear in this one's interface.

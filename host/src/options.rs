@@ -50,6 +50,8 @@ pub struct Options {
     pub probation: Duration,
     /// How components are compiled and cached.
     pub compile: CompileOptions,
+    /// How `oci://` sources are pulled. Pulls are cached in the folder of `compile`.
+    pub oci: OciOptions,
     /// The name server of the DNS owner check; by default the system's.
     pub watchdog_name_server: Option<SocketAddr>,
 }
@@ -76,7 +78,44 @@ impl Default for Options {
             hot_loop_threshold: DEFAULT_HOT_LOOP_THRESHOLD,
             probation: Duration::from_secs(60),
             compile: CompileOptions::default(),
+            oci: OciOptions::default(),
             watchdog_name_server: None,
+        }
+    }
+}
+
+/// How components are pulled from registries.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct OciOptions {
+    /// How often a tag is checked, give or take a fifth; 1 min by default.
+    pub poll_interval: Duration,
+    /// The deadline of one pull; 2 min by default.
+    pub timeout: Duration,
+    /// The bytes of the largest component that is pulled; by default, and at most, 256 MiB.
+    pub size_limit: u64,
+    /// PEM certificates to trust beside the system's.
+    pub ca_file: Option<PathBuf>,
+    /// Registries that are reached without TLS, each as `HOST[:PORT]`.
+    pub plain_http: Vec<String>,
+    /// Docker's credential file; by default `config.json` in `DOCKER_CONFIG`, else in `~/.docker`.
+    pub docker_config: Option<PathBuf>,
+    /// Draws each download's progress on stderr, which must be a terminal.
+    pub show_progress: bool,
+}
+
+impl Default for OciOptions {
+    fn default() -> Self {
+        let configured = std::env::var_os("DOCKER_CONFIG").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+        let folder = configured.or_else(|| Some(std::env::home_dir()?.join(".docker")));
+        Self {
+            poll_interval: Duration::from_secs(60),
+            timeout: Duration::from_secs(120),
+            size_limit: davit_wasm::MAX_COMPONENT_BYTES,
+            ca_file: None,
+            plain_http: Vec::new(),
+            docker_config: folder.map(|folder| folder.join("config.json")),
+            show_progress: false,
         }
     }
 }

@@ -51,6 +51,7 @@ pub(super) fn expand(
             Source::Path(path) => list(path).map_err(|error| {
                 fault(format!("cannot list {}: {error}; let the host's user read it", path.display()))
             })?,
+            Source::Oci(_) => None,
         };
         if files.is_none() || entry.has_own_name {
             text::check_plain_name(&entry.name)

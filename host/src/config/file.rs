@@ -1,59 +1,212 @@
-//! The YAML file of `--config`.
+//! The file of `--config`: its keys and what they mean.
+//!
+//! The comments on the fields are the descriptions in `docs/config.schema.json`.
 
 use std::{
-    collections::BTreeMap,
-    path::{Path, PathBuf},
+    collections::{BTreeMap, HashSet},
+    fmt,
+    path::Path,
 };
 
-use serde::Deserialize;
+use davit_core::text;
+use schemars::JsonSchema;
+use serde::{
+    Deserialize, Deserializer,
+    de::{self, IgnoredAny, MapAccess, Visitor},
+};
+use serde_saphyr::Spanned;
+use tracing::level_filters::LevelFilter;
 
-use super::{ComponentConfig, Limits, Source};
-use crate::units;
+use super::{
+    ComponentConfig, Source, check_workers,
+    yaml::{self, Node},
+};
+use crate::{sources::is_digest, units};
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct File {
-    components: Vec<Entry>,
+/// A scalar as it is written, and where.
+type Scalar = Spanned<String>;
+
+/// The components that a Davit host runs.
+#[derive(JsonSchema)]
+#[schemars(title = "Davit configuration", deny_unknown_fields)]
+#[schemars(extend("patternProperties" = {"^(x-|\\$schema$)": true}, "required" = ["components"]))]
+pub(super) struct File {
+    /// One entry for each component, or for each directory of components.
+    components: Option<Vec<Entry>>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Entry {
-    name: Option<String>,
-    source: String,
-    config: Option<serde_json::Value>,
-    #[serde(default)]
-    namespaces: Vec<String>,
-    workers: Option<u32>,
-    #[serde(default)]
-    limits: LimitsEntry,
-    #[serde(default)]
-    secrets: BTreeMap<String, PathBuf>,
-}
-
-#[derive(Default, Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct LimitsEntry {
-    memory: Option<String>,
-    sync_timeout: Option<String>,
+struct Entry {
+    /// The name in logs, metrics and probes. By default the file's stem, or the repository's last part.
+    #[schemars(with = "Option<String>", pattern("^[A-Za-z0-9][A-Za-z0-9_.-]{0,252}$"))]
+    name: Option<Scalar>,
+    /// A .wasm file, a directory of them, or oci://REGISTRY/REPOSITORY with :TAG or @sha256:DIGEST.
+    #[schemars(with = "String")]
+    source: Scalar,
+    /// The SHA-256 of the .wasm bytes. Any other content is refused.
+    #[schemars(with = "Option<String>", pattern("^(sha256:)?[0-9A-Fa-f]{64}$"))]
+    digest: Option<Scalar>,
+    /// Handed to the guest as JSON.
+    #[schemars(with = "Option<serde_json::Value>")]
+    config: Option<Spanned<Node>>,
+    /// The only namespaces whose objects it sees and touches. By default all.
+    #[schemars(with = "Option<Vec<String>>")]
+    namespaces: Option<Vec<Scalar>>,
+    /// Replaces the number of workers that each of its controllers declares.
+    #[schemars(with = "Option<u32>", range(min = 1, max = 256))]
+    workers: Option<Scalar>,
+    /// Replaces the host's limits.
+    limits: Option<Limits>,
+    /// Files that the guest can read as secrets, by name.
+    #[schemars(with = "Option<BTreeMap<String, String>>")]
+    secrets: Option<BTreeMap<String, Scalar>>,
+    /// While true, it follows its source and its watches but syncs nothing.
+    #[schemars(with = "Option<bool>")]
+    paused: Option<Scalar>,
+    /// The most detailed level of the guest's own log lines. By default the host's.
+    #[schemars(with = "Option<String>", extend("enum" = ["off", "error", "warn", "info", "debug", "trace", null]))]
+    log_level: Option<Scalar>,
 }
 
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Limits {
+    /// The memory of one instance, such as 128Mi, 128M or a number of bytes.
+    #[schemars(with = "Option<String>", extend("type" = ["string", "integer", "null"]))]
+    memory: Option<Scalar>,
+    /// The deadline of each call into the guest, such as 90s or 1m30s.
+    #[schemars(with = "Option<String>")]
+    sync_timeout: Option<Scalar>,
+}
+
+/// Written out, since a derived one cannot let `x-` keys pass and refuse the rest.
+impl<'de> Deserialize<'de> for File {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Keys;
+
+        impl<'de> Visitor<'de> for Keys {
+            type Value = File;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a mapping with the key `components`")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<File, A::Error> {
+                let mut file = None;
+                while let Some(key) = map.next_key::<String>()? {
+                    if key == "components" {
+                        file = Some(File { components: map.next_value()? });
+                    } else if key.starts_with("x-") || key == "$schema" {
+                        map.next_value::<IgnoredAny>()?;
+                    } else {
+                        return Err(de::Error::unknown_field(&key, &["components"]));
+                    }
+                }
+                file.ok_or_else(|| de::Error::missing_field("components"))
+            }
+        }
+
+        deserializer.deserialize_map(Keys)
+    }
+}
+
+/// Blocks. Paths count from the file as it is named: in a Kubernetes volume its real folder is
+/// replaced by each update.
 pub(super) fn read(path: &Path) -> Result<Vec<ComponentConfig>, String> {
-    let text = std::fs::read_to_string(path).map_err(|error| format!("cannot read it: {error}"))?;
-    let file: File = serde_saphyr::from_str(&text).map_err(|error| error.to_string())?;
-    let base = path.parent().unwrap_or(Path::new(""));
-    let convert = |entry: Entry| {
-        let mut component =
-            ComponentConfig::with_optional_name(entry.name, entry.source.parse::<Source>()?.relative_to(base));
-        component.config = entry.config.unwrap_or(component.config);
-        component.namespaces = entry.namespaces;
-        component.workers = entry.workers;
-        component.limits = Limits {
-            memory: entry.limits.memory.as_deref().map(units::parse_memory_limit).transpose()?,
-            sync_timeout: entry.limits.sync_timeout.as_deref().map(units::parse_positive_duration).transpose()?,
-        };
-        component.secrets = entry.secrets.into_iter().map(|(name, path)| (name, base.join(path))).collect();
+    parse(&yaml::read(path)?, path.parent().unwrap_or(Path::new("")))
+}
+
+pub(super) fn parse(text: &str, base: &Path) -> Result<Vec<ComponentConfig>, String> {
+    let file: File = yaml::parse(text)?.ok_or("it is empty; to run nothing, write `components: []`")?;
+    let mut names = HashSet::new();
+    let convert = |(index, entry): (usize, Entry)| entry.convert(&Place { index, text, base }, &mut names);
+    file.components.into_iter().flatten().enumerate().map(convert).collect()
+}
+
+/// Where an entry stands.
+struct Place<'a> {
+    index: usize,
+    text: &'a str,
+    base: &'a Path,
+}
+
+impl Place<'_> {
+    fn key(&self, key: &str) -> String {
+        format!("components[{}].{key}", self.index)
+    }
+
+    fn read<T>(&self, key: &str, scalar: &Scalar, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<T, String> {
+        parse(scalar.value.trim()).map_err(|problem| yaml::fault(scalar.defined, &self.key(key), &problem))
+    }
+
+    fn optional<T>(
+        &self,
+        key: &str,
+        scalar: Option<&Scalar>,
+        parse: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Result<Option<T>, String> {
+        scalar.map(|scalar| self.read(key, scalar, parse)).transpose()
+    }
+}
+
+impl Entry {
+    fn convert(self, place: &Place<'_>, names: &mut HashSet<String>) -> Result<ComponentConfig, String> {
+        let source = place.read("source", &self.source, str::parse::<Source>)?.relative_to(place.base);
+        let name = place.optional("name", self.name.as_ref(), |it| text::check_plain_name(it).map(|()| it.into()))?;
+        let mut component = ComponentConfig::with_optional_name(name, source);
+        if !component.source.path().is_some_and(Path::is_dir) && !names.insert(component.name.clone()) {
+            let problem = format!("the name {} is used twice; give one another", text::quoted(&component.name));
+            return Err(yaml::fault(self.name.unwrap_or(self.source).referenced, &place.key("name"), &problem));
+        }
+
+        component.digest = place.optional("digest", self.digest.as_ref(), parse_digest)?;
+        component.workers = place.optional("workers", self.workers.as_ref(), parse_workers)?;
+        component.paused = place.optional("paused", self.paused.as_ref(), parse_switch)?.unwrap_or(false);
+        component.log_level = place.optional("logLevel", self.log_level.as_ref(), parse_level)?;
+        let Limits { memory, sync_timeout } = self.limits.unwrap_or_default();
+        component.limits.memory = place.optional("limits.memory", memory.as_ref(), units::parse_memory_limit)?;
+        component.limits.sync_timeout =
+            place.optional("limits.syncTimeout", sync_timeout.as_ref(), units::parse_positive_duration)?;
+        if let Some(config) = self.config {
+            component.config = yaml::to_json(config, &place.key("config"), place.text)?;
+        }
+        for namespace in self.namespaces.iter().flatten() {
+            let parse = |it: &str| text::check_namespace(it).map(|()| it.into());
+            component.namespaces.push(place.read("namespaces", namespace, parse)?);
+        }
+        for (name, path) in self.secrets.into_iter().flatten() {
+            let parse = |it: &str| (!it.is_empty()).then(|| place.base.join(it)).ok_or("name a file".to_owned());
+            let path = place.read(&format!("secrets.{name}"), &path, parse)?;
+            component.secrets.insert(name, path);
+        }
         Ok(component)
-    };
-    file.components.into_iter().map(convert).collect()
+    }
+}
+
+/// Also as `sha256sum` and PowerShell print it.
+fn parse_digest(text: &str) -> Result<String, String> {
+    let lower = text.to_ascii_lowercase();
+    Some(format!("sha256:{}", lower.strip_prefix("sha256:").unwrap_or(&lower)))
+        .filter(|digest| is_digest(digest))
+        .ok_or_else(|| "write sha256: and the 64 digits that `sha256sum` prints for the .wasm file".into())
+}
+
+fn parse_workers(text: &str) -> Result<u32, String> {
+    let workers = text.parse().unwrap_or(0);
+    check_workers(workers).map(|()| workers)
+}
+
+fn parse_switch(text: &str) -> Result<bool, String> {
+    match &*text.to_ascii_lowercase() {
+        "true" | "yes" | "on" => Ok(true),
+        "false" | "no" | "off" => Ok(false),
+        _ => Err("write true or false".into()),
+    }
+}
+
+fn parse_level(text: &str) -> Result<LevelFilter, String> {
+    // `LevelFilter` alone would also take a digit, or nothing.
+    let level = text.parse().ok().filter(|_| text.starts_with(char::is_alphabetic));
+    level.ok_or_else(|| "write off, error, warn, info, debug or trace".into())
 }

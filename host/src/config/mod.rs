@@ -4,13 +4,16 @@ mod directory;
 mod file;
 mod follower;
 mod source;
+#[cfg(test)]
+mod tests;
+mod yaml;
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use davit_core::text;
 #[allow(unused_imports)]
 pub(crate) use follower::DesiredFollower;
-pub use source::Source;
+pub use source::{OciReference, Source};
 
 /// One component, as the operator wants it.
 #[derive(Clone, Debug, PartialEq)]
@@ -96,11 +99,15 @@ impl ComponentConfig {
 
     fn validate(&self) -> Result<(), String> {
         self.namespaces.iter().try_for_each(|namespace| text::check_namespace(namespace))?;
-        if self.workers.is_some_and(|workers| !(1..=256).contains(&workers)) {
-            return Err("`workers` is 1 to 256".into());
+        if self.digest.as_deref().is_some_and(|digest| !crate::sources::is_digest(digest)) {
+            return Err("`digest` is sha256: and 64 hexadecimal digits in lower case".into());
         }
-        Ok(())
+        self.workers.map_or(Ok(()), check_workers)
     }
+}
+
+fn check_workers(workers: u32) -> Result<(), String> {
+    (1..=256).contains(&workers).then_some(()).ok_or_else(|| "`workers` is a number from 1 to 256".into())
 }
 
 /// `[NAME=]SOURCE`, as `--component` takes it.

@@ -6,29 +6,40 @@ use std::{
     str::FromStr,
 };
 
+use davit_core::text;
+
 /// A place that holds a component, and is followed for changes.
 #[derive(Clone, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub enum Source {
-    /// A local file.
+    /// A local file, or a directory with one component in each `.wasm` file.
     Path(PathBuf),
+    /// An artifact in a registry.
+    Oci(OciReference),
 }
+
+/// A repository with a tag or a manifest's digest. Parse a [`Source`] to make one.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub struct OciReference(pub(crate) oci_client::Reference);
 
 impl Source {
     pub(super) fn path(&self) -> Option<&Path> {
-        let Self::Path(path) = self;
-        Some(path)
+        match self {
+            Self::Path(path) => Some(path),
+            Self::Oci(_) => None,
+        }
     }
 
-    /// The file's stem.
+    /// The file's stem, or the repository's last part.
     pub(super) fn default_name(&self) -> String {
-        let Self::Path(path) = self;
-        path.file_stem().unwrap_or_default().to_string_lossy().into()
+        match self {
+            Self::Path(path) => path.file_stem().unwrap_or_default().to_string_lossy().into(),
+            Self::Oci(reference) => reference.0.repository().rsplit('/').next().unwrap_or_default().into(),
+        }
     }
 
     pub(super) fn relative_to(self, base: &Path) -> Self {
-        let Self::Path(path) = self;
-        Self::Path(base.join(path))
+        self.path().map(|path| Self::Path(base.join(path))).unwrap_or(self)
     }
 }
 
@@ -36,16 +47,66 @@ impl FromStr for Source {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        if let Some(reference) = text.strip_prefix("oci://") {
+            return parse_reference(reference).map(Self::Oci);
+        }
         if text.is_empty() || text.contains("://") {
-            return Err(format!("{text:?} is not a source; give the path of a .wasm file"));
+            return Err(format!(
+                "{} is not a source; give a .wasm file, a directory, or oci://REGISTRY/REPOSITORY:TAG",
+                text::quoted(text)
+            ));
         }
         Ok(Self::Path(text.into()))
     }
 }
 
+fn parse_reference(text: &str) -> Result<OciReference, String> {
+    let registry = text.split_once('/').map_or("", |(registry, _)| registry);
+    if registry.contains('@') {
+        return Err("a source holds no credentials; put them in Docker's config.json".into());
+    }
+    // Docker would take a reference without a registry to Docker Hub, where anyone may own the name.
+    let names_registry = registry.contains(['.', ':']) || registry == "localhost";
+    text.parse().ok().filter(|_| names_registry).map(OciReference).ok_or_else(|| {
+        format!(
+            "{} is not a reference; write oci://REGISTRY/REPOSITORY in lower case, then :TAG or @sha256:DIGEST",
+            text::quoted(&format!("oci://{text}"))
+        )
+    })
+}
+
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self::Path(path) = self;
-        path.display().fmt(f)
+        match self {
+            Self::Path(path) => path.display().fmt(f),
+            Self::Oci(reference) => write!(f, "oci://{}", reference.0),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::ComponentConfig;
+
+    #[test]
+    fn a_reference_is_named_by_the_last_part_of_its_repository() {
+        let by_digest = format!("oci://localhost/web@sha256:{}", "a".repeat(64));
+        for (text, name, source) in [
+            ("oci://registry.example:5000/team/web:v1", "web", "oci://registry.example:5000/team/web:v1"),
+            ("blue=oci://registry.example/web", "blue", "oci://registry.example/web:latest"),
+            (&by_digest, "web", &by_digest),
+        ] {
+            let component: ComponentConfig = text.parse().unwrap();
+            assert_eq!((&*component.name, &*component.source.to_string()), (name, source));
+        }
+    }
+
+    #[test]
+    fn a_reference_names_its_registry_and_holds_no_password() {
+        for text in ["oci://", "oci://web:v1", "oci://team/web", "oci://a.example/Web", "https://a.example/web"] {
+            assert!(text.parse::<ComponentConfig>().unwrap_err().contains("oci://REGISTRY/REPOSITORY"), "{text}");
+        }
+        let error = "oci://me:hunter2@a.example/web".parse::<ComponentConfig>().unwrap_err();
+        assert!(error.contains("config.json") && !error.contains("hunter2"), "{error}");
     }
 }

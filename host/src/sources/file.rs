@@ -11,13 +11,17 @@ use std::{
 };
 
 use davit_wasm::MAX_COMPONENT_BYTES;
+use tokio::time::Instant;
 
-use super::Content;
+use super::{Content, backoff, blocking};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// A file must stand still this long before it is read. That outlasts the clock tick behind its
 /// timestamps, so no later write can look like the version that was read.
 const SETTLE_TIME: Duration = Duration::from_millis(30);
+/// A read can fail for reasons that pass without a change to the file.
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
 /// Differs whenever a file may have changed.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,19 +58,20 @@ impl From<io::Result<Metadata>> for Fingerprint {
 pub(super) struct FileFollower {
     path: PathBuf,
     seen: Option<Fingerprint>,
+    failures: u32,
 }
 
 impl FileFollower {
     pub(super) fn new(path: PathBuf) -> Self {
-        Self { path, seen: None }
+        Self { path, seen: None, failures: 0 }
     }
 
     /// What the file holds: at once the first time, and then whenever it may have changed.
-    /// Dropping the future loses nothing.
     pub(super) async fn next(&mut self) -> Result<Content, String> {
+        let retry_at = (self.failures > 0).then(|| Instant::now() + backoff(self.failures, FIRST_RETRY, LONGEST_RETRY));
         loop {
             let before = self.fingerprint().await;
-            if self.seen == Some(before) {
+            if self.seen == Some(before) && retry_at.is_none_or(|at| Instant::now() < at) {
                 tokio::time::sleep(POLL_INTERVAL).await;
                 continue;
             }
@@ -77,10 +82,10 @@ impl FileFollower {
                 }
             }
             let path = self.path.clone();
-            let content =
-                tokio::task::spawn_blocking(move || read(&path)).await.unwrap_or_else(|error| Err(error.to_string()));
+            let content = blocking(move || read(&path)).await.flatten();
             if self.fingerprint().await == before {
                 self.seen = Some(before);
+                self.failures = if content.is_ok() { 0 } else { self.failures.saturating_add(1) };
                 return content;
             }
         }
@@ -116,5 +121,5 @@ fn read(path: &Path) -> Result<Content, String> {
             MAX_COMPONENT_BYTES >> 20
         ));
     }
-    Ok(Content { digest: davit_wasm::digest(&wasm), wasm: wasm.into() })
+    Ok(Content::of(wasm))
 }

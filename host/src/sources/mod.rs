@@ -1,12 +1,19 @@
 //! Fetches a component's bytes, and follows its source for changes.
 
 mod file;
+mod oci;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
 
 use bytes::Bytes;
+use davit_core::task::{self, Task};
+use tracing::Instrument;
 
-use self::file::FileFollower;
 pub(crate) use self::file::Fingerprint;
-use crate::{ComponentConfig, Source, start::Environment};
+use self::{file::FileFollower, oci::OciFollower};
+use crate::{ComponentConfig, Options, Source, start::Environment};
 
 /// A component's bytes, read once.
 #[derive(Clone)]
@@ -15,18 +22,115 @@ pub(crate) struct Content {
     pub(crate) digest: String,
 }
 
+impl Content {
+    /// Blocks.
+    fn of(wasm: Vec<u8>) -> Self {
+        Self { digest: davit_wasm::digest(&wasm), wasm: wasm.into() }
+    }
+}
+
 /// Follows the source of one component.
-pub(crate) struct SourceFollower(FileFollower);
+pub(crate) struct SourceFollower {
+    /// `None` while `busy` has it.
+    idle: Option<Follower>,
+    busy: Option<Task<(Follower, Result<Content, String>)>>,
+}
+
+struct Follower {
+    source: Source,
+    pin: Pin,
+    kind: Kind,
+    last_error: Option<String>,
+}
+
+enum Kind {
+    File(FileFollower),
+    Oci(Box<OciFollower>),
+}
 
 impl SourceFollower {
-    pub(crate) fn new(config: &ComponentConfig, _environment: &Environment) -> Self {
-        let Source::Path(path) = &config.source;
-        Self(FileFollower::new(path.clone()))
+    pub(crate) fn new(config: &ComponentConfig, environment: &Environment) -> Self {
+        Self::with_options(config, &environment.options)
     }
 
-    /// What the source holds: at once the first time, and then whenever it may have changed.
-    /// Dropping the future loses nothing.
-    pub(crate) async fn next(&mut self) -> Result<Content, String> {
-        self.0.next().await
+    fn with_options(config: &ComponentConfig, options: &Options) -> Self {
+        let pin = Pin(config.digest.clone());
+        let kind = match &config.source {
+            Source::Path(path) => Kind::File(FileFollower::new(path.clone())),
+            Source::Oci(reference) => Kind::Oci(OciFollower::new(reference.0.clone(), pin.clone(), options).into()),
+        };
+        Self { idle: Some(Follower { source: config.source.clone(), pin, kind, last_error: None }), busy: None }
     }
+
+    /// What the source holds: at once the first time, and then whenever it may have changed. An
+    /// error is not repeated, and content follows it once the source recovers. Dropping the future
+    /// loses nothing, and a pull goes on meanwhile.
+    pub(crate) async fn next(&mut self) -> Result<Content, String> {
+        let busy = self.busy.get_or_insert_with(|| {
+            let mut follower = self.idle.take().expect("the follower is idle or busy");
+            let step = async move {
+                let content = follower.next().await;
+                (follower, content)
+            };
+            task::spawn(step.in_current_span())
+        });
+        // The task is cancelled only when the runtime shuts down.
+        let (follower, content) = match busy.await {
+            Ok(finished) => finished,
+            Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+            Err(_) => std::future::pending().await,
+        };
+        (self.idle, self.busy) = (Some(follower), None);
+        content
+    }
+}
+
+impl Follower {
+    async fn next(&mut self) -> Result<Content, String> {
+        loop {
+            let content = match &mut self.kind {
+                Kind::File(file) => file.next().await,
+                Kind::Oci(oci) => oci.next().await.map_err(|problem| format!("{}: {problem}", self.source)),
+            };
+            let content = content.and_then(|content| match self.pin.check(&content.digest) {
+                Ok(()) => Ok(content),
+                Err(problem) => Err(format!("{}: {problem}", self.source)),
+            });
+            let error = content.as_ref().err();
+            if error.is_none() || error != self.last_error.as_ref() {
+                self.last_error = error.cloned();
+                return content;
+            }
+        }
+    }
+}
+
+/// The only digest that is admitted, if there is one.
+#[derive(Clone)]
+struct Pin(Option<String>);
+
+impl Pin {
+    fn check(&self, digest: &str) -> Result<(), String> {
+        match &self.0 {
+            Some(pin) if pin != digest => Err(format!(
+                "its .wasm bytes have the digest {digest}, but {pin} is pinned; change `digest` if this is meant to run"
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Whether `text` is written as [`davit_wasm::digest`] writes it.
+pub(crate) fn is_digest(text: &str) -> bool {
+    let is_hex = |hex: &str| hex.len() == 64 && hex.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+    text.strip_prefix("sha256:").is_some_and(is_hex)
+}
+
+/// The wait after this many failures in a row.
+fn backoff(failures: u32, first: Duration, longest: Duration) -> Duration {
+    first.saturating_mul(2_u32.saturating_pow(failures.saturating_sub(1))).min(longest)
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, String> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| error.to_string())
 }

@@ -15,6 +15,7 @@ mod host;
 mod http;
 mod processes;
 mod proxy;
+mod registry;
 mod scenario;
 pub mod wat_guests;
 
@@ -34,6 +35,7 @@ pub use self::{
     http::{Reply, http_get},
     processes::Process,
     proxy::{Fault, Proxy, Rule, Seen},
+    registry::{Flow, Registry, Relay},
     scenario::{SYNCED_BY, Scenario},
 };
 

@@ -1,6 +1,7 @@
 //! The command line, and its translation into the library's options.
 
 use std::{
+    io::IsTerminal,
     net::{IpAddr, SocketAddr},
     path::PathBuf,
     time::Duration,
@@ -24,7 +25,7 @@ pub(crate) const COMPILE_COMMAND: &str = "__compile";
 #[command(name = "host", version, max_term_width = 110, mut_args = switches_take_a_value)]
 #[command(after_help = "Example:\n  host --local-cluster --component target/wasm32-wasip2/release/replicator.wasm")]
 pub(crate) struct Flags {
-    /// A component to run: a .wasm file. Repeatable
+    /// A component to run: a .wasm file, a directory of them, or oci://REGISTRY/REPOSITORY:TAG. Repeatable
     #[arg(long, env = "DAVIT_COMPONENT", value_name = "[NAME=]SOURCE", value_delimiter = ',')]
     component: Vec<ComponentConfig>,
     /// A YAML file that lists components and their settings
@@ -40,6 +41,8 @@ pub(crate) struct Flags {
     cluster: ClusterFlags,
     #[command(flatten)]
     guests: GuestFlags,
+    #[command(flatten)]
+    registries: RegistryFlags,
     #[command(flatten)]
     servers: ServerFlags,
     #[command(flatten)]
@@ -123,7 +126,7 @@ struct GuestFlags {
     /// The name server of the DNS owner check [default: the system's]
     #[arg(long, env = "DAVIT_WATCHDOG_NAME_SERVER", value_name = "IP[:PORT]", value_parser = parse_name_server)]
     watchdog_name_server: Option<SocketAddr>,
-    /// Where compiled code is kept [default: davit in the user's cache folder]
+    /// Where compiled code and pulled components are kept [default: davit in the user's cache folder]
     #[arg(long, env = "DAVIT_CACHE_DIR", value_name = "DIR")]
     cache_dir: Option<PathBuf>,
     /// Past this size, the least recently used compiled code is removed
@@ -132,6 +135,26 @@ struct GuestFlags {
     /// The deadline of compiling one component
     #[arg(long, env = "DAVIT_COMPILE_TIMEOUT", value_name = "DURATION", default_value = "5m", value_parser = parse_positive_duration)]
     compile_timeout: Duration,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Registries")]
+struct RegistryFlags {
+    /// How often a tag is checked, give or take a fifth
+    #[arg(long, env = "DAVIT_OCI_POLL_INTERVAL", value_name = "DURATION", default_value = "1m", value_parser = parse_positive_duration)]
+    oci_poll_interval: Duration,
+    /// The deadline of one pull
+    #[arg(long, env = "DAVIT_OCI_TIMEOUT", value_name = "DURATION", default_value = "2m", value_parser = parse_positive_duration)]
+    oci_timeout: Duration,
+    /// The largest component that is pulled
+    #[arg(long, env = "DAVIT_OCI_SIZE_LIMIT", value_name = "SIZE", default_value = "256Mi", value_parser = parse_size_limit)]
+    oci_size_limit: u64,
+    /// PEM certificates to trust beside the system's
+    #[arg(long, env = "DAVIT_OCI_CA_FILE", value_name = "FILE")]
+    oci_ca_file: Option<PathBuf>,
+    /// A registry that is reached without TLS. Repeatable
+    #[arg(long, env = "DAVIT_OCI_PLAIN_HTTP", value_name = "HOST[:PORT]", value_delimiter = ',', value_parser = parse_registry)]
+    oci_plain_http: Vec<String>,
 }
 
 #[derive(Args)]
@@ -223,6 +246,18 @@ fn parse_rate(text: &str) -> Result<f64, String> {
         .ok_or_else(|| "write a number above zero, or leave the flag out".into())
 }
 
+fn parse_size_limit(text: &str) -> Result<u64, String> {
+    let most = davit_host::wasm::MAX_COMPONENT_BYTES;
+    Some(parse_bytes(text)?)
+        .filter(|bytes| (1..=most).contains(bytes))
+        .ok_or_else(|| format!("write a size above zero and up to {}Mi", most >> 20))
+}
+
+fn parse_registry(text: &str) -> Result<String, String> {
+    let is_host = !text.contains('/') && format!("oci://{text}/a").parse::<davit_host::Source>().is_ok();
+    is_host.then(|| text.into()).ok_or_else(|| "write the registry as its sources do, such as localhost:5000".into())
+}
+
 fn parse_name_server(text: &str) -> Result<SocketAddr, String> {
     let without_port = |_| text.parse::<IpAddr>().map(|ip| SocketAddr::new(ip, 53));
     text.parse().or_else(without_port).map_err(|_| "write an IP address, with or without a port".into())
@@ -243,6 +278,8 @@ impl Flags {
         let mut options = Options::default();
         self.cluster.apply(&mut options)?;
         self.guests.apply(&mut options);
+        self.registries.apply(&mut options)?;
+        options.oci.show_progress = matches!(self.log_format, LogFormat::Text) && std::io::stderr().is_terminal();
         self.servers.apply(&mut options)?;
         self.election.apply(&mut options);
         self.lifecycle.apply(&mut options);
@@ -290,6 +327,20 @@ impl GuestFlags {
         options.compile.cache_dir = self.cache_dir.or_else(default_cache_dir);
         options.compile.cache_bytes = self.cache_size;
         options.compile.timeout = self.compile_timeout;
+    }
+}
+
+impl RegistryFlags {
+    fn apply(self, options: &mut Options) -> Result<(), Error> {
+        if let Some(path) = self.oci_ca_file.as_ref().filter(|path| !path.is_file()) {
+            return Err(Error::Options(format!("--oci-ca-file: {} is not a file; check the path", path.display())));
+        }
+        options.oci.poll_interval = self.oci_poll_interval;
+        options.oci.timeout = self.oci_timeout;
+        options.oci.size_limit = self.oci_size_limit;
+        options.oci.ca_file = self.oci_ca_file;
+        options.oci.plain_http = self.oci_plain_http;
+        Ok(())
     }
 }
 
