@@ -193,7 +193,7 @@ fn parse_digest(text: &str) -> Result<String, String> {
 }
 
 fn parse_workers(text: &str) -> Result<u32, String> {
-    let workers = text.parse().unwrap_or(0);
+    let workers = text.strip_suffix(".0").unwrap_or(text).parse().unwrap_or(0);
     check_workers(workers).map(|()| workers)
 }
 

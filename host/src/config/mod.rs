@@ -11,7 +11,6 @@ mod yaml;
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use davit_core::text;
-#[allow(unused_imports)]
 pub(crate) use follower::DesiredFollower;
 pub use source::{OciReference, Source};
 
@@ -107,7 +106,7 @@ impl ComponentConfig {
 }
 
 fn check_workers(workers: u32) -> Result<(), String> {
-    (1..=256).contains(&workers).then_some(()).ok_or_else(|| "`workers` is a number from 1 to 256".into())
+    (1..=256).contains(&workers).then_some(()).ok_or_else(|| "`workers` is a whole number from 1 to 256".into())
 }
 
 /// `[NAME=]SOURCE`, as `--component` takes it.

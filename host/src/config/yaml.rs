@@ -67,7 +67,17 @@ pub(super) fn parse<T: DeserializeOwned>(text: &str) -> Result<Option<T>, String
         serde_saphyr::with_deserializer_from_str_with_options(without_empty_end(text), options, |deserializer| {
             Option::<T>::deserialize(serde_path_to_error::Deserializer::new(deserializer, &mut track))
         });
-    parsed.map_err(|error| describe(&error, &key_of(track)))
+    parsed.map_err(|error| describe(&error, &key_of(track)) + hint(&error, text))
+}
+
+/// Names a slip in the error's line that the parser reports only by its effect.
+fn hint(error: &Error, text: &str) -> &'static str {
+    let line = error.location().and_then(|location| text.lines().nth(location.line().checked_sub(1)? as usize));
+    match line.unwrap_or_default() {
+        line if line.contains('\u{a0}') => "; the line has a no-break space, so type its spaces again",
+        line if line.trim_start().starts_with("//") => "; a comment starts with #, not //",
+        _ => "",
+    }
 }
 
 /// Templates often end with `---`, which starts a second, empty document.

@@ -62,7 +62,7 @@ fn the_file_means_the_same_however_it_is_saved() {
         format!("# Ours.\n---\n{}...\n", CLEAN.replace("blue", "blue # the first")),
         format!("{CLEAN}---\n"),
         format!("x-shared: &shared {{workers: 2, name: other}}\nx-both: &both [a, b]\n{merged}"),
-        CLEAN.replace("90s", "1m30s").replace("128Mi", "134217728"),
+        CLEAN.replace("90s", "1m30s").replace("128Mi", "134217728").replace("workers: 2", "workers: 2.0"),
         CLEAN.replace("true", "yes").replace("workers: 2", "workers: '2'").replace("debug", "DEBUG"),
         format!("{CLEAN}    digest:\n"),
         json.replace("  ", "\t"),
@@ -116,6 +116,8 @@ fn errors_give_the_line_the_key_and_the_remedy() {
         ("    source: web.wasm\n", "", "line ", "components[0]: the key `source` is missing"),
         ("two\n", "two\n  - source: blue.wasm\n", "line 14: components[1].name: ", "used twice"),
         ("two\n", "two\n---\ncomponents: []\n", "line 1", "second document"),
+        ("name: blue", "name:\u{a0}blue", "line 2: ", "no-break space"),
+        ("components:", "// Ours.\ncomponents:", "line 1: ", "starts with #"),
         ("    workers", "\tworkers", "line 5: ", "tab"),
     ] {
         let error = parsed(&CLEAN.replace(from, to)).unwrap_err();
