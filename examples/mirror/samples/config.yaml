@@ -1,7 +1,7 @@
-# For `host --config`, run from the top of the repository.
+# For `host --config`. Paths are relative to this file.
 components:
   - name: mirror
-    source: target/wasm32-wasip2/release/mirror.wasm
+    source: ../../../target/wasm32-wasip2/release/mirror.wasm
     config:
       url: http://127.0.0.1:9000
       owner: blue

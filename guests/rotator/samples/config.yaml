@@ -1,7 +1,7 @@
-# For `host --config`, run from the top of the repository.
+# For `host --config`. Paths are relative to this file.
 components:
   - name: rotator
-    source: target/wasm32-wasip2/release/rotator.wasm
+    source: ../../../target/wasm32-wasip2/release/rotator.wasm
     config:
       namespace: default
       name: session-key
