@@ -9,6 +9,7 @@ use std::{
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
+use tracing::Instrument;
 
 use super::{
     Change, Informer, Object, Subscription,
@@ -68,7 +69,7 @@ impl Index {
             mailbox,
             table: Mutex::default(),
         });
-        Self { _task: task::spawn(shared.clone().follow()), shared, _subscriptions: subscriptions }
+        Self { _task: task::spawn(shared.clone().follow().in_current_span()), shared, _subscriptions: subscriptions }
     }
 
     pub(crate) fn name(&self) -> &str {
