@@ -13,81 +13,39 @@
 mod cluster;
 mod host;
 mod http;
+mod objects;
 mod processes;
 mod proxy;
 mod registry;
 mod scenario;
 pub mod wat_guests;
+mod web_server;
 
 use std::{
-    fmt::Debug,
     io::Write,
     path::{Path, PathBuf},
-    time::Duration,
 };
 
+pub use davit_testkit::{PATIENCE, eventually};
 use sha2::{Digest, Sha256};
-use tokio::time::{Instant, sleep, timeout_at};
 
 pub use self::{
     cluster::{Cluster, User, config_from, rule},
     host::{Host, metric_in},
     http::{Reply, http_get},
+    objects::Objects,
     processes::Process,
     proxy::{Fault, Proxy, Rule, Seen},
     registry::{Flow, Registry, Relay},
     scenario::{SYNCED_BY, Scenario},
+    web_server::{Received, WebServer},
 };
-
-/// How long any wait may take, on a slow and busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(90);
 
 /// Command-line arguments from a mix of strings and paths.
 macro_rules! args {
     ($($arg:expr),* $(,)?) => { [$(std::ffi::OsString::from(AsRef::<std::ffi::OsStr>::as_ref(&$arg))),*] };
 }
 pub(crate) use args;
-
-/// What [`eventually`] waits for: `true`, `Some` or `Ok`.
-pub trait Attempt {
-    type Output;
-    fn outcome(self) -> Result<Self::Output, String>;
-}
-
-impl Attempt for bool {
-    type Output = ();
-    fn outcome(self) -> Result<(), String> {
-        self.then_some(()).ok_or_else(|| "false".into())
-    }
-}
-
-impl<T> Attempt for Option<T> {
-    type Output = T;
-    fn outcome(self) -> Result<T, String> {
-        self.ok_or_else(|| "None".into())
-    }
-}
-
-impl<T, E: Debug> Attempt for Result<T, E> {
-    type Output = T;
-    fn outcome(self) -> Result<T, String> {
-        self.map_err(|error| format!("{error:?}"))
-    }
-}
-
-/// Repeats `attempt` until it succeeds, and panics if that takes longer than [`PATIENCE`].
-pub async fn eventually<A: Attempt>(what: &str, mut attempt: impl AsyncFnMut() -> A) -> A::Output {
-    let (started, mut last) = (Instant::now(), String::from("no attempt ended"));
-    while started.elapsed() < PATIENCE {
-        match timeout_at(started + PATIENCE, attempt()).await.map(A::outcome) {
-            Ok(Ok(output)) => return output,
-            Ok(Err(why)) => last = why,
-            Err(_) => break,
-        }
-        sleep((started.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_millis(100))).await;
-    }
-    panic!("gave up waiting for {what}; last: {last}");
-}
 
 /// Says that a test is skipped for want of an outside program. Under `CI` that is a failure.
 pub fn skip(why: &str) {

@@ -1,0 +1,152 @@
+//! The mirror, against an HTTP API on loopback.
+
+use std::sync::Arc;
+
+use axum::response::{IntoResponse, Response};
+use http::{Method, StatusCode};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use super::{apply_sample, sample_component};
+use crate::support::{Host, Objects, Received, Scenario, WebServer, eventually, rule};
+
+const MIRROR: &str = "davit.example/mirror";
+
+#[derive(Default)]
+struct Remote {
+    token: &'static str,
+    owner: &'static str,
+    record: Value,
+    fails_writes: bool,
+    stalls_writes: bool,
+}
+
+impl Remote {
+    fn answer(&mut self, namespace: &str, request: &Received) -> Option<Response> {
+        let status = if request.headers["authorization"] != format!("Bearer {}", self.token) {
+            StatusCode::UNAUTHORIZED
+        } else if request.path == format!("/owners/{namespace}") {
+            return Some(self.owner.into_response());
+        } else if request.path != format!("/configmaps/{namespace}/flags") {
+            StatusCode::BAD_REQUEST
+        } else if self.stalls_writes {
+            return None;
+        } else if self.fails_writes {
+            StatusCode::INTERNAL_SERVER_ERROR
+        } else {
+            self.record = if request.method == Method::PUT {
+                serde_json::from_slice(&request.body).unwrap()
+            } else {
+                Value::Null
+            };
+            StatusCode::NO_CONTENT
+        };
+        Some(status.into_response())
+    }
+}
+
+/// A host that has mirrored the sample.
+struct Mirrored {
+    host: Host,
+    scenario: Scenario,
+    config_maps: Objects,
+    remote: Arc<Mutex<Remote>>,
+    server: WebServer,
+}
+
+impl Mirrored {
+    async fn start() -> Option<Self> {
+        let scenario = Scenario::new(&[rule("", "configmaps", "list watch patch")]).await?;
+        let remote = Arc::new(Mutex::new(Remote { token: "first", owner: "blue", ..Remote::default() }));
+        let (state, namespace) = (remote.clone(), scenario.namespace.clone());
+        let server = WebServer::start(move |request| state.lock().answer(&namespace, request)).await;
+        scenario.put("token", "first\n");
+        let mut component = sample_component(&scenario, "examples/mirror", "mirror");
+        component["config"]["url"] = server.url("").into();
+        component["config"]["checkInterval"] = "200ms".into();
+        component["secrets"]["token"] = json!(scenario.path("token"));
+        let host = scenario.host(&[component], [""; 0]);
+        apply_sample(&scenario, "examples/mirror/samples/configmap.yaml").await;
+        let this = Self { host, config_maps: scenario.objects("v1", "configmaps"), scenario, remote, server };
+        this.wait_for_record("on").await;
+        Some(this)
+    }
+
+    async fn set(&self, mode: &str) {
+        self.config_maps.merge("flags", json!({"data": {"dark-mode": mode}})).await;
+    }
+
+    async fn wait_for_record(&self, mode: &str) {
+        eventually(&format!("the record to say {mode}"), async || {
+            self.remote.lock().record["data"]["dark-mode"] == mode
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn a_record_follows_its_object_through_a_new_token_and_never_outlives_it() {
+    let Some(it) = Mirrored::start().await else { return };
+    let object = it.config_maps.get("flags").await;
+    assert_eq!(object["metadata"]["finalizers"], json!([MIRROR]));
+    assert_eq!(it.remote.lock().record["uid"], object["metadata"]["uid"]);
+
+    it.remote.lock().token = "second";
+    it.scenario.put("token", "second");
+    it.set("off").await;
+    it.wait_for_record("off").await;
+
+    it.config_maps.merge("flags", json!({"metadata": {"labels": null}})).await;
+    it.config_maps.until("flags", |it| it["metadata"]["finalizers"].is_null()).await;
+    assert!(it.remote.lock().record.is_null());
+    it.config_maps.merge("flags", json!({"metadata": {"labels": {MIRROR: "true"}}})).await;
+    it.wait_for_record("off").await;
+
+    it.remote.lock().fails_writes = true;
+    it.config_maps.delete("flags").await;
+    it.host.wait_for_log(&["DELETE", "HTTP 500"]).await;
+    assert!(it.config_maps.get("flags").await.is_object());
+    it.remote.lock().fails_writes = false;
+    it.config_maps.until("flags", Value::is_null).await;
+    assert!(it.remote.lock().record.is_null());
+    assert!(!it.host.log().contains("Bearer"));
+}
+
+#[tokio::test]
+async fn another_owner_stops_the_sync_in_progress_and_all_writes_until_it_is_undone() {
+    let Some(it) = Mirrored::start().await else { return };
+    it.remote.lock().stalls_writes = true;
+    let before = it.server.count(Method::PUT);
+    it.set("off").await;
+    eventually("a PUT that hangs", async || it.server.count(Method::PUT) > before).await;
+    it.remote.lock().owner = "green";
+    it.host.wait_for_log(&["the sync failed", "its check is false"]).await;
+    it.remote.lock().stalls_writes = false;
+    assert_eq!(it.scenario.event("NotOwner").await["type"], "Warning");
+
+    it.config_maps.delete("flags").await;
+    let refusals =
+        async || it.host.metric("controller_runtime_reconcile_total", &[("result", "requeue_after")]).await.unwrap();
+    let before = refusals().await;
+    eventually("more refusals", async || refusals().await >= before + 3.0).await;
+    assert_eq!(it.server.count(Method::DELETE), 0);
+    assert_eq!(it.remote.lock().record["data"]["dark-mode"], "on");
+
+    it.remote.lock().owner = "blue";
+    it.config_maps.until("flags", Value::is_null).await;
+    assert!(it.remote.lock().record.is_null());
+}
+
+#[tokio::test]
+async fn removing_the_component_strips_no_finalizer() {
+    let Some(it) = Mirrored::start().await else { return };
+    let object = it.config_maps.get("flags").await;
+    it.scenario.configure(&[it.scenario.component("misbehave")]);
+    eventually("the component to go", async || it.host.component("mirror").await.is_null()).await;
+    assert_eq!(it.config_maps.get("flags").await, object);
+
+    it.config_maps.delete("flags").await;
+    assert!(it.host.stop().await.success());
+    assert_eq!(it.config_maps.get("flags").await["metadata"]["finalizers"], json!([MIRROR]));
+    assert_eq!(it.server.count(Method::DELETE), 0);
+}
