@@ -174,3 +174,17 @@ async fn a_leader_that_was_frozen_past_its_lease_wakes_without_writing() {
     assert_eq!(leader.writes().len(), 0);
     assert_eq!(lease(&scenario).await.holder_identity.unwrap(), "second");
 }
+
+#[tokio::test]
+async fn a_host_does_not_campaign_until_a_guest_could_sync() {
+    let leases = rule("coordination.k8s.io", "leases", "get list watch create update");
+    let Some(scenario) = Scenario::new(&[rule("", "configmaps", "list watch"), leases]).await else { return };
+    let proxy = Proxy::start(scenario.user.kubeconfig()).await;
+    let list = proxy.on(|it| it.is("list", "configmaps"), Fault::HoldReply);
+    let host = scenario.host(&[scenario.component("misbehave")], args!["--kubeconfig", proxy.kubeconfig(), "--leader-elect"]);
+    list.hit().await;
+    assert_eq!(host.component("misbehave").await["state"], "waiting");
+    assert_eq!(proxy.requests(|it| it.resource() == "leases").len(), 0);
+    drop(list);
+    eventually("the host to lead", async || host.status().await["leader"] == true).await;
+}
