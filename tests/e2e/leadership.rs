@@ -181,7 +181,8 @@ async fn a_host_does_not_campaign_until_a_guest_could_sync() {
     let Some(scenario) = Scenario::new(&[rule("", "configmaps", "list watch"), leases]).await else { return };
     let proxy = Proxy::start(scenario.user.kubeconfig()).await;
     let list = proxy.on(|it| it.is("list", "configmaps"), Fault::HoldReply);
-    let host = scenario.host(&[scenario.component("misbehave")], args!["--kubeconfig", proxy.kubeconfig(), "--leader-elect"]);
+    let host =
+        scenario.host(&[scenario.component("misbehave")], args!["--kubeconfig", proxy.kubeconfig(), "--leader-elect"]);
     list.hit().await;
     assert_eq!(host.component("misbehave").await["state"], "waiting");
     assert_eq!(proxy.requests(|it| it.resource() == "leases").len(), 0);

@@ -5,6 +5,7 @@
 //! A guest reaches the world only through the [`Effects`](davit_core::effects::Effects) that it is given.
 
 mod bindings;
+mod cache_dir;
 mod code;
 mod compile;
 mod engine;
@@ -17,6 +18,7 @@ mod output;
 mod pool;
 mod ticker;
 
+pub use cache_dir::CacheDir;
 pub use code::{Code, LoadError, MAX_COMPONENT_BYTES, digest};
 pub use compile::{CompileOptions, compile_as_child};
 pub use engine::Engine;

@@ -28,7 +28,7 @@ pub(crate) struct Flags {
     /// A component to run: a .wasm file, a directory of them, or oci://REGISTRY/REPOSITORY:TAG. Repeatable
     #[arg(long, env = "DAVIT_COMPONENT", value_name = "[NAME=]SOURCE", value_delimiter = ',')]
     component: Vec<ComponentConfig>,
-    /// A YAML file that lists components and their settings
+    /// A YAML file that lists components and their settings; it is reloaded when it changes
     #[arg(long, env = "DAVIT_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     /// How log lines are written

@@ -1,39 +1,34 @@
 //! Machine code on disk, shared by all hosts of one user.
 //!
-//! Wasmtime runs these files unchecked. So the folder is private, a file appears only by rename,
-//! and its name carries a checksum that is verified before each use.
+//! Wasmtime runs these files unchecked, so each name carries a checksum that is verified before use.
 
 use std::{
-    fs::{self, DirBuilder, File},
+    fs,
     hash::{DefaultHasher, Hash, Hasher},
-    io::{self, Read, Write},
-    os::unix::fs::{DirBuilderExt, MetadataExt},
-    path::{Path, PathBuf},
-    time::SystemTime,
+    io::{self, Read},
+    path::Path,
 };
 
 use sha2::{Digest, Sha256};
 use wasmtime::component::Component;
 
-use crate::code::hex;
+use crate::{CacheDir, code::hex};
 
 pub(super) struct CodeCache {
-    dir: PathBuf,
+    dir: CacheDir,
     engine: wasmtime::Engine,
     engine_id: u64,
-    max_bytes: u64,
 }
 
 impl CodeCache {
     pub(super) fn open(cache_dir: &Path, engine: &wasmtime::Engine, max_bytes: u64) -> io::Result<Self> {
-        let dir = cache_dir.join("compiled");
-        DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
-        if !is_private(&fs::metadata(&dir)?) {
-            return Err(io::Error::other(format!("other users can write to {}", dir.display())));
-        }
         let mut hasher = DefaultHasher::new();
         engine.precompile_compatibility_hash().hash(&mut hasher);
-        Ok(Self { dir, engine: engine.clone(), engine_id: hasher.finish(), max_bytes })
+        Ok(Self {
+            dir: CacheDir::open(cache_dir.join("compiled"), max_bytes)?,
+            engine: engine.clone(),
+            engine_id: hasher.finish(),
+        })
     }
 
     /// A file's name is this, then its checksum.
@@ -44,67 +39,39 @@ impl CodeCache {
     /// A file that is damaged is removed, and counts as absent.
     pub(super) fn load(&self, digest: &str) -> Option<Component> {
         let prefix = self.prefix(digest);
-        fs::read_dir(&self.dir).ok()?.flatten().find_map(|entry| {
-            let checksum = entry.file_name().to_str()?.strip_prefix(&prefix)?.to_owned();
-            let loaded = self.load_file(&entry.path(), &checksum);
-            loaded.inspect_err(|_| drop(fs::remove_file(entry.path()))).ok()
+        fs::read_dir(self.dir.path()).ok()?.flatten().find_map(|entry| {
+            let name = entry.file_name().into_string().ok()?;
+            self.load_file(&name, name.strip_prefix(&prefix)?).inspect_err(|_| self.dir.remove(&name)).ok()
         })
     }
 
     #[allow(unsafe_code)]
-    fn load_file(&self, path: &Path, checksum: &str) -> wasmtime::Result<Component> {
-        let mut file = File::open(path)?;
-        wasmtime::ensure!(is_private(&file.metadata()?), "the file is not private");
+    fn load_file(&self, name: &str, checksum: &str) -> wasmtime::Result<Component> {
+        let (mut file, path) = (self.dir.use_file(name)?, self.dir.path().join(name));
         let (mut hasher, mut buffer) = (Sha256::new(), vec![0; 64 << 10]);
         while let length @ 1.. = file.read(&mut buffer)? {
             hasher.update(&buffer[..length]);
         }
         wasmtime::ensure!(hex(&hasher.finalize()) == checksum, "the checksum differs");
-        // The time of the last use decides what is evicted; a read-only cache still serves.
-        let _ = file.set_modified(SystemTime::now());
         // SAFETY: only this user can write the file, its checksum matches, and no host changes a
         // file in place.
-        let mapped = unsafe { Component::deserialize_file(&self.engine, path) };
+        let mapped = unsafe { Component::deserialize_file(&self.engine, &path) };
         // Mapping fails on a file system that is mounted noexec.
         mapped.or_else(|_| {
-            let machine_code = fs::read(path)?;
+            let machine_code = fs::read(&path)?;
             wasmtime::ensure!(hex(&Sha256::digest(&machine_code)) == checksum, "the checksum differs");
             super::deserialize(&self.engine, &machine_code)
         })
     }
 
     pub(super) fn store(&self, digest: &str, machine_code: &[u8]) -> io::Result<()> {
-        let mut file = tempfile::NamedTempFile::new_in(&self.dir)?;
-        file.write_all(machine_code)?;
-        file.persist(self.dir.join(self.prefix(digest) + &hex(&Sha256::digest(machine_code))))?;
-        self.evict()
+        self.dir.put(&(self.prefix(digest) + &hex(&Sha256::digest(machine_code))), machine_code)
     }
-
-    /// A host that has mapped a file keeps it, even once it is removed here.
-    fn evict(&self) -> io::Result<()> {
-        let describe =
-            |entry: fs::DirEntry| entry.metadata().and_then(|it| Ok((it.modified()?, it.len(), entry.path()))).ok();
-        let mut files: Vec<_> = fs::read_dir(&self.dir)?.flatten().filter_map(describe).collect();
-        files.sort();
-        let mut total = 0;
-        for (_, bytes, path) in files.into_iter().rev() {
-            total += bytes;
-            if total > self.max_bytes {
-                // Another host may have removed it first.
-                let _ = fs::remove_file(path);
-            }
-        }
-        Ok(())
-    }
-}
-
-fn is_private(metadata: &fs::Metadata) -> bool {
-    metadata.uid() == rustix::process::geteuid().as_raw() && metadata.mode() & 0o022 == 0
 }
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::PermissionsExt;
+    use std::{fs::File, os::unix::fs::PermissionsExt, path::PathBuf, time::SystemTime};
 
     use super::*;
     use crate::engine::wasmtime_engine;
@@ -114,12 +81,12 @@ mod tests {
     fn cache_with_room_for(files: u64) -> (tempfile::TempDir, CodeCache, Vec<u8>) {
         let (dir, engine) = (tempfile::tempdir().unwrap(), wasmtime_engine().unwrap());
         let machine_code = engine.precompile_component(EMPTY_COMPONENT).unwrap();
-        let cache = CodeCache::open(dir.path(), &engine, files * machine_code.len() as u64).unwrap();
+        let cache = CodeCache::open(dir.path(), &engine, files * machine_code.len().max(4096) as u64).unwrap();
         (dir, cache, machine_code)
     }
 
     fn files(cache: &CodeCache) -> Vec<PathBuf> {
-        fs::read_dir(&cache.dir).unwrap().map(|entry| entry.unwrap().path()).collect()
+        fs::read_dir(cache.dir.path()).unwrap().map(|entry| entry.unwrap().path()).collect()
     }
 
     #[test]
@@ -155,7 +122,7 @@ mod tests {
     #[test]
     fn a_folder_that_others_can_write_is_refused() {
         let (dir, cache, _) = cache_with_room_for(1);
-        fs::set_permissions(&cache.dir, fs::Permissions::from_mode(0o777)).unwrap();
+        fs::set_permissions(cache.dir.path(), fs::Permissions::from_mode(0o777)).unwrap();
         let refusal = CodeCache::open(dir.path(), &cache.engine, 1).err().unwrap();
         assert!(refusal.to_string().contains("other users can write"), "{refusal}");
     }
