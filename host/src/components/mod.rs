@@ -173,7 +173,7 @@ impl Components {
             OptionFuture::from(predecessor).await;
             Component::run(workshop, configs, cx).await;
         };
-        let task = task::spawn(run.instrument(tracing::error_span!("component", name)));
+        let task = task::spawn(run.instrument(tracing::error_span!("component", component = name)));
         self.members.insert(name, Member { config, stop, task });
     }
 }
