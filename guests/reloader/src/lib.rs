@@ -16,12 +16,15 @@ use k8s_openapi::api::{
     core::v1::{ConfigMap, PodTemplateSpec, Secret},
 };
 use serde::Deserialize;
+use sha2::{Digest, Sha256};
 
 use self::{content::Content, uses::Use};
 
 const OPTED_IN: &str = "davit.example/reload=true";
 /// On a workload: a JSON map from each use to its fingerprint.
 const SEEN: &str = "davit.example/reloader-seen";
+/// On a workload, as a label: a checksum of [`SEEN`]. `kubectl rollout undo` restores old annotations but no labels.
+const SEEN_CHECKSUM: &str = "davit.example/reloader-checksum";
 /// On a pod template: changing it rolls the pods.
 const RELOADED_AT: &str = "davit.example/reloaded-at";
 const BY_USED_OBJECT: &str = "uses";
@@ -72,8 +75,9 @@ fn sync(cx: &Context, mut workload: impl Workload, config: &Config) -> Result<Ac
     if hash_key.as_ref().is_some_and(|it| it.len() < 16) {
         return Err(Error::new("the secret that `hashKeySecret` names must hold at least 16 random bytes"));
     }
-    // A damaged record counts as none: it is written anew, and nothing rolls.
-    let record = workload.annotation(SEEN).and_then(|it| serde_json::from_str(it).ok());
+    // A record that is damaged, or was restored by an undo, counts as none: it is written anew, and nothing rolls.
+    let is_current = |record: &&str| workload.labels().get(SEEN_CHECKSUM).is_none_or(|it| *it == checksum(record));
+    let record = workload.annotation(SEEN).filter(is_current).and_then(|it| serde_json::from_str(it).ok());
     let before: BTreeMap<String, String> = record.unwrap_or_default();
 
     let (mut seen, mut changed) = (BTreeMap::new(), vec![]);
@@ -90,6 +94,7 @@ fn sync(cx: &Context, mut workload: impl Workload, config: &Config) -> Result<Ac
 
     let record = serde_json::to_string(&seen)?;
     cx.modify(&mut workload, |it| {
+        it.labels_mut().insert(SEEN_CHECKSUM.into(), checksum(&record));
         it.annotations_mut().insert(SEEN.into(), record);
         if !changed.is_empty() {
             let annotations = it.template_mut().metadata.get_or_insert_default().annotations.get_or_insert_default();
@@ -100,6 +105,10 @@ fn sync(cx: &Context, mut workload: impl Workload, config: &Config) -> Result<Ac
         cx.normal(&workload, "Reloaded", format_args!("Rolled for a change of {}", changed.join(", ")));
     }
     Ok(Action::Done)
+}
+
+fn checksum(record: &str) -> String {
+    Sha256::digest(record).iter().take(8).map(|byte| format!("{byte:02x}")).collect()
 }
 
 trait Workload: Typed {

@@ -162,3 +162,16 @@ fn init_containers_and_every_form_of_volume_count_as_uses() {
     let uses: Vec<_> = uses::of(&pod.unwrap()).iter().map(Use::to_string).collect();
     assert_eq!(uses, ["ConfigMap/b/k", "ConfigMap/c/k", "ConfigMap/d", "Secret/a", "Secret/e"]);
 }
+
+#[test]
+fn an_undo_that_restores_an_old_record_rolls_nothing() {
+    let mut cluster = cluster(json!({}));
+    let mut old_annotations = None;
+    cluster.edit(&key("web"), |it: &mut Deployment| old_annotations = it.metadata.annotations.clone());
+    cluster.put(&settings("2"));
+    assert!(rolls(&mut cluster));
+    cluster.edit(&key("web"), |it: &mut Deployment| it.metadata.annotations = old_annotations);
+    assert!(!rolls(&mut cluster));
+    cluster.put(&settings("3"));
+    assert!(rolls(&mut cluster));
+}

@@ -6,7 +6,10 @@ mod resource;
 mod tests;
 
 use davit_guest::prelude::*;
-use k8s_openapi::api::{apps::v1::Deployment, core::v1::Service};
+use k8s_openapi::api::{
+    apps::v1::Deployment,
+    core::v1::{Service, ServicePort},
+};
 
 use self::resource::WebApp;
 
@@ -54,13 +57,16 @@ fn obstacle<T: Typed>(cx: &Context, app: &WebApp) -> Result<Option<String>> {
 
 fn apply(cx: &Context, app: &WebApp) -> Result<Deployment> {
     let deployment = cx.apply(MANAGER, &children::deployment(app)?)?;
-    // An apply merges ports by number. So it would put ours beside one that was renumbered, and fail on their names.
+    // An apply merges ports by number and protocol. So it would put ours beside an altered one, and fail on the names.
     if let Some(mut service) = cx.get::<Service>(&app.key())? {
         cx.api().field_manager(MANAGER).modify(&mut service, |it| {
             let ports = it.spec.get_or_insert_default().ports.get_or_insert_default();
-            if ports.iter().all(|it| it.port != app.spec.port) {
-                *ports = vec![children::service_port(app)];
+            let is_wanted =
+                |it: &ServicePort| it.port == app.spec.port && it.protocol.as_deref().is_none_or(|it| it == "TCP");
+            if !ports.iter().any(is_wanted) {
+                ports.insert(0, children::service_port(app));
             }
+            ports.retain(|it| is_wanted(it) || it.name.as_deref().is_some_and(|name| name != "http"));
         })?;
     }
     cx.apply(MANAGER, &children::service(app)?)?;

@@ -81,6 +81,20 @@ fn a_renumbered_port_is_put_back_before_the_apply() {
 }
 
 #[test]
+fn only_our_own_port_is_replaced() {
+    let mut cluster = cluster();
+    sync(&mut cluster).outcome.unwrap();
+    cluster.edit(&key(), |it: &mut Service| {
+        let ports = it.spec.as_mut().unwrap().ports.as_mut().unwrap();
+        ports[0].protocol = Some("UDP".into());
+        ports.push(ServicePort { name: Some("metrics".into()), port: 9090, ..Default::default() });
+    });
+    let write = sync(&mut cluster).writes.into_iter().find(|it| it.kind == "Service").unwrap();
+    let ports = json!([{"name": "http", "port": 80, "targetPort": 80}, {"name": "metrics", "port": 9090}]);
+    assert_eq!(write.body["spec"]["ports"], ports);
+}
+
+#[test]
 fn a_foreign_object_is_never_taken_over() {
     let mut cluster = cluster();
     cluster.put(&Service { metadata: key().metadata(), ..Default::default() });

@@ -93,11 +93,14 @@ fn refused(part: &str) -> impl Fn(()) -> Error {
 
 fn failed(code: ErrorCode) -> Error {
     match code {
-        ErrorCode::HttpRequestDenied => Error::refusal(
-            0,
-            "NotGranted",
-            "denied: the host must be declared with `Component::host` and granted, and only a sync may write",
-        ),
+        ErrorCode::HttpRequestDenied => {
+            Error::refusal(0, "NotGranted", "denied: the host must be declared with `Component::host` and granted")
+        }
+        // The host puts its own errors as `MESSAGE (REASON)`.
+        ErrorCode::InternalError(Some(text)) => match text.strip_suffix(')').and_then(|it| it.rsplit_once(" (")) {
+            Some((message, reason)) => Error::refusal(0, reason, message),
+            None => Error::new(text),
+        },
         other => Error::new(format!("{other:?}").replace("ErrorCode::", "")),
     }
 }
