@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Fault, Host, Proxy, Scenario, another_build, args, eventually, guest, revision};
+use crate::support::{Fault, Host, Proxy, Scenario, another_build, args, eventually, guest, revision, rule};
 
 const CONTROLLER: (&str, &str) = ("controller", "misbehave/main");
 
@@ -161,8 +161,55 @@ async fn a_failing_revision_is_never_the_one_to_fall_back_on() {
 }
 
 #[tokio::test]
-async fn a_standby_swaps_and_leads_with_the_new_code() {
-    use crate::support::rule;
+async fn new_settings_reach_the_serving_code_whatever_the_source_holds() {
+    for source_is_condemned in [true, false] {
+        let Some(scenario) = Scenario::for_misbehave().await else { return };
+        let Some(elsewhere) = Scenario::for_misbehave().await else { return };
+        let trial = Trial::start(scenario, "panic", &[]).await;
+        let error = if source_is_condemned {
+            trial.put("b");
+            trial.rolled_back().await;
+            "was rolled back"
+        } else {
+            trial.scenario.put("misbehave.wasm", "junk");
+            trial.host.wait_for_log(&["not loaded"]).await;
+            "not WebAssembly"
+        };
+        let mut component = trial.scenario.component("misbehave");
+        component["namespaces"] = json!([elsewhere.namespace]);
+        trial.scenario.configure(&[component]);
+        elsewhere.tell("object", json!({"do": "ok"})).await;
+        elsewhere.wait_synced_by("object", &trial.good).await;
+        eventually("the source's trouble to show", async || {
+            trial.host.component("misbehave").await["error"].to_string().contains(error)
+        })
+        .await;
+        assert_eq!(trial.host.component("misbehave").await["revision"], trial.good);
+    }
+}
+
+#[tokio::test]
+async fn a_pause_does_not_use_probation_up() {
+    let Some(scenario) = Scenario::for_misbehave().await else { return };
+    let trial = Trial::start(scenario, "ok", &["--probation", "8s"]).await;
+    let Trial { scenario, host, good, bad } = &trial;
+    let mut component = scenario.component("misbehave");
+    trial.put("b");
+    scenario.wait_synced_by("object", bad).await;
+    let unpaused_end = tokio::time::Instant::now() + std::time::Duration::from_secs(9);
+    component["paused"] = true.into();
+    scenario.configure(std::slice::from_ref(&component));
+    host.wait_for_log(&[r#""message":"paused""#]).await;
+    scenario.tell("object", json!({"do": "panic", "only": bad})).await;
+    // What is tested is that this much time changes nothing.
+    tokio::time::sleep_until(unpaused_end).await;
+    component["paused"] = false.into();
+    scenario.configure(&[component]);
+    assert_eq!(trial.rolled_back().await["revision"], *good);
+}
+
+#[tokio::test]
+async fn a_standby_swaps_and_judges_the_new_code_when_it_leads() {
     let rules = [
         rule("", "configmaps", "list watch patch"),
         rule("coordination.k8s.io", "leases", "get list watch create update"),
@@ -176,15 +223,16 @@ async fn a_standby_swaps_and_leads_with_the_new_code() {
         "--leader-elect"
     ]);
     eventually("a leader", async || leader.status().await["leader"] == true).await;
-    scenario.tell("object", json!({"do": "ok"})).await;
+    let (good, bad) = (std::fs::read(guest("misbehave")).unwrap(), another_build("misbehave", "b"));
+    scenario.tell("object", json!({"do": "panic", "only": revision(&bad)})).await;
     let standby = scenario.host(&[scenario.component("misbehave")], ["--leader-elect"]);
     standby.ready().await;
 
-    let wasm = another_build("misbehave", "b");
-    scenario.put("misbehave.wasm", &wasm);
-    eventually("the swap", async || standby.component("misbehave").await["revision"] == revision(&wasm)).await;
+    scenario.put("misbehave.wasm", &bad);
+    eventually("the swap", async || standby.component("misbehave").await["revision"] == revision(&bad)).await;
     assert_eq!(standby.component("misbehave").await["state"], "standby");
-    assert_eq!(scenario.synced_by("object").await, None);
+    assert_eq!(standby.metric("controller_runtime_reconcile_total", &[]).await, Some(0.0));
     leader.stop().await;
-    scenario.wait_synced_by("object", &revision(&wasm)).await;
+    scenario.wait_synced_by("object", &revision(&good)).await;
+    assert_eq!(standby.component("misbehave").await["history"][0]["outcome"], "rolledBack");
 }

@@ -12,6 +12,12 @@ use crate::{ComponentConfig, sources::Content};
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LAST_RETRY: Duration = Duration::from_secs(300);
 
+/// What a revision is made from.
+pub(super) enum Material {
+    Fetched(Content),
+    Compiled(Code),
+}
+
 /// What all revisions of one component share.
 #[derive(Clone)]
 pub(super) struct Workshop {
@@ -28,21 +34,19 @@ impl Workshop {
         Self { reports, metrics: GuestMetrics::new(name, &environment.metrics), standing, services }
     }
 
-    /// Compiles, unless `compiled` is that content already, runs the trial `setup`, and waits for
-    /// caches and indexes for as long as that takes. `None` means refused for good.
-    pub(super) async fn prepare(
-        self,
-        content: Content,
-        compiled: Option<Code>,
-        config: Arc<ComponentConfig>,
-    ) -> Option<Arc<Revision>> {
-        let Content { wasm, digest } = content;
+    /// Compiles if need be, runs the trial `setup`, and waits for caches and indexes for as long as
+    /// that takes. `None` means refused for good.
+    pub(super) async fn prepare(self, material: Material, config: Arc<ComponentConfig>) -> Option<Arc<Revision>> {
+        let digest = match &material {
+            Material::Fetched(content) => content.digest.clone(),
+            Material::Compiled(code) => code.digest().into(),
+        };
         let settings = Arc::new(self.settings(&config));
         let mut retry_after = FIRST_RETRY;
         let guest = loop {
-            let code = match compiled.clone().filter(|code| code.digest() == digest) {
-                Some(code) => Ok(code),
-                None => self.services.engine.load(wasm.clone(), &digest).await,
+            let code = match &material {
+                Material::Fetched(content) => self.services.engine.load(content.wasm.clone(), &digest).await,
+                Material::Compiled(code) => Ok(code.clone()),
             };
             let error = match async { Guest::set_up(code?, settings.clone()).await }.await {
                 Ok(guest) => break guest,
@@ -61,7 +65,7 @@ impl Workshop {
             tokio::time::sleep(retry_after).await;
             retry_after = (retry_after * 2).min(LAST_RETRY);
         };
-        drop(wasm);
+        drop(material);
         let assembled = Revision::assemble(guest, config, &self.services);
         let revision = Arc::new(assembled.inspect_err(|error| self.refuse(Some(&digest), "grants", error)).ok()?);
         self.standing.set_candidate(&revision);

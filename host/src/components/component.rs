@@ -15,7 +15,7 @@ use futures::future::{BoxFuture, OptionFuture};
 use tokio::sync::watch;
 
 use super::{
-    candidate::Workshop,
+    candidate::{Material, Workshop},
     controllers::Controllers,
     journal::Outcome,
     probation::{Charge, Verdict},
@@ -35,14 +35,22 @@ pub(super) struct Component {
     /// What a rollback would restore. It keeps its watches and indexes until probation ends.
     fallback: Option<Arc<Revision>>,
     candidate: Option<Candidate>,
-    /// The revision that was rolled back, and why. A file that does not load, such as half a copy
-    /// of this one, does not pardon it.
-    condemned: Option<(Identity, String)>,
+    /// The digest that the source last held; `None` if it could not be read.
+    in_source: Option<String>,
+    /// The serving code under new settings, while the source holds something that does not serve.
+    /// Its identity stays after it has been refused, so that it is tried once.
+    adjustment: Option<(Identity, Option<Prepared>)>,
+    /// The revisions that were rolled back since the source last gave one that served, and why.
+    condemned: Vec<(Identity, String)>,
 }
+
+const MAX_CONDEMNED: usize = 16;
+
+type Prepared = BoxFuture<'static, Option<Arc<Revision>>>;
 
 struct Candidate {
     identity: Identity,
-    prepared: BoxFuture<'static, Option<Arc<Revision>>>,
+    prepared: Prepared,
 }
 
 impl Component {
@@ -57,7 +65,9 @@ impl Component {
             serving: None,
             fallback: None,
             candidate: None,
-            condemned: None,
+            in_source: None,
+            adjustment: None,
+            condemned: Vec::new(),
         };
         this.apply_pause();
         loop {
@@ -68,13 +78,20 @@ impl Component {
                 Ok(()) = configs.changed() => this.reconfigure(configs.borrow_and_update().clone(), &cx),
                 Some(prepared) = OptionFuture::from(this.candidate.as_mut().map(|it| &mut it.prepared)) => {
                     this.candidate = None;
-                    prepared.into_iter().for_each(|revision| this.swap_to(revision, &cx));
+                    if let Some(revision) = prepared {
+                        (this.adjustment, this.condemned) = (None, Vec::new());
+                        this.swap_to(revision, &cx);
+                    }
+                }
+                Some(prepared) = OptionFuture::from(this.adjustment.as_mut().and_then(|(_, it)| it.as_mut())) => {
+                    this.finish_adjustment(prepared, &cx);
                 }
                 content = this.source.next() => this.consider(content),
             }
+            this.adjust_if_needed();
         }
-        let Self { workshop, controllers, source, candidate, .. } = this;
-        drop((source, candidate));
+        let Self { workshop, controllers, source, candidate, adjustment, .. } = this;
+        drop((source, candidate, adjustment));
         controllers.ended().await;
         workshop.reports.declare(&[]);
     }
@@ -88,10 +105,16 @@ impl Component {
                 self.controllers.switch_to(serving, &self.workshop.services, cx);
             }
             self.apply_pause();
+            if let (Some(serving), Some(fallback), true) = (&self.serving, &self.fallback, self.config.paused) {
+                // Time without syncs proves nothing, so it starts again with the next one.
+                serving
+                    .record
+                    .begin_probation(fallback.record.clone(), self.workshop.services.environment.options.probation);
+            }
         }
         if (ComponentConfig { paused: self.config.paused, ..ComponentConfig::clone(&old) }) != *self.config {
             // It was made for settings that are no longer wanted.
-            self.candidate = None;
+            (self.candidate, self.adjustment) = (None, None);
             self.read_source_again();
         }
     }
@@ -106,6 +129,7 @@ impl Component {
     }
 
     fn consider(&mut self, content: Result<Content, String>) {
+        self.in_source = content.as_ref().ok().map(|content| content.digest.clone());
         let content = match content {
             Ok(content) => content,
             Err(error) => {
@@ -118,20 +142,60 @@ impl Component {
         if self.candidate.is_some() {
             return;
         }
-        if let Some((_, why)) = self.condemned.as_ref().filter(|(condemned, _)| *condemned == identity) {
+        if let Some(why) = self.condemnation(&identity) {
             self.workshop.standing.set_refusal(why);
             return;
         }
-        match &self.serving {
+        let material = match &self.serving {
             Some(serving) if serving.identity() == identity => {
-                self.condemned = None;
-                self.workshop.standing.set_serving(serving);
+                self.condemned.clear();
+                return self.workshop.standing.set_serving(serving);
             }
-            serving => {
-                let compiled = serving.as_ref().map(|it| it.guest.code().clone());
-                let prepared = Box::pin(self.workshop.clone().prepare(content, compiled, self.config.clone()));
-                self.candidate = Some(Candidate { identity, prepared });
+            Some(serving) if serving.digest() == content.digest => {
+                self.adjustment = None;
+                Material::Compiled(serving.guest.code().clone())
             }
+            _ => Material::Fetched(content),
+        };
+        self.candidate = Some(Candidate { identity, prepared: self.prepare(material) });
+    }
+
+    fn prepare(&self, material: Material) -> Prepared {
+        Box::pin(self.workshop.clone().prepare(material, self.config.clone()))
+    }
+
+    /// Condemned code gets another chance only with settings that could mend it, and on probation.
+    fn condemnation(&self, identity: &Identity) -> Option<&str> {
+        let serving = self.serving.as_ref()?;
+        let is_other_code = identity.digest != serving.digest();
+        let would_be_on_probation = serving.reaches_no_further_than(&self.config);
+        let applies = |condemned: &Identity| {
+            let unpardoned = is_other_code && (condemned.same_inputs(identity) || !would_be_on_probation);
+            condemned == identity || (condemned.digest == identity.digest && unpardoned)
+        };
+        self.condemned.iter().find(|(condemned, _)| applies(condemned)).map(|(_, why)| why.as_str())
+    }
+
+    /// New settings, which may take access away, must not wait for a source that is broken.
+    fn adjust_if_needed(&mut self) {
+        let Some(serving) = &self.serving else { return };
+        let wanted = Identity::new(serving.digest(), &self.config);
+        let is_settled = serving.identity() == wanted
+            || self.in_source.as_deref() == Some(serving.digest())
+            || self.adjustment.as_ref().is_some_and(|(tried, _)| *tried == wanted)
+            || self.condemned.iter().any(|(condemned, _)| condemned.same_settings(&wanted));
+        if !is_settled {
+            self.adjustment = Some((wanted, Some(self.prepare(Material::Compiled(serving.guest.code().clone())))));
+        }
+    }
+
+    fn finish_adjustment(&mut self, prepared: Option<Arc<Revision>>, cx: &RunContext) {
+        self.adjustment.iter_mut().for_each(|(_, prepared)| *prepared = None);
+        if let Some(revision) = prepared {
+            (self.adjustment, self.candidate) = (None, None);
+            self.swap_to(revision, cx);
+            // The swap has cleared what was wrong with the source from the status.
+            self.read_source_again();
         }
     }
 
@@ -140,22 +204,13 @@ impl Component {
             tracing::info!(revision = revision.digest(), "serving");
             return self.switch_to(revision, cx);
         };
-        self.condemned = None;
-        // A revision that is doing badly on its own probation is nothing to fall back on.
-        let fallback =
-            self.fallback.take().filter(|_| previous.record.is_suspect()).unwrap_or_else(|| previous.clone());
-        previous.record.end_duty();
-        let length = self.workshop.services.environment.options.probation;
-        // Without clean keys, nothing could ever bring it back.
-        if !length.is_zero() && fallback.record.has_clean_keys() && fallback.reaches_no_further_than(&revision) {
-            revision.record.begin_probation(fallback.record.clone(), length);
-            self.fallback = Some(fallback);
-        }
         let (cause, message) = if previous.digest() == revision.digest() {
+            revision.record.inherit(&previous.record);
             ("configuration", "its configuration changed")
         } else {
             ("source", "its source changed")
         };
+        self.begin_probation(&previous, &revision);
         self.switch_to(revision.clone(), cx);
         self.workshop.standing.journal.write(
             Outcome::Swapped,
@@ -166,6 +221,23 @@ impl Component {
         );
     }
 
+    fn begin_probation(&mut self, previous: &Arc<Revision>, revision: &Revision) {
+        let environment = &self.workshop.services.environment;
+        let could_not_sync = self.config.paused || environment.gate.term().is_none();
+        if could_not_sync && !previous.record.has_clean_keys() {
+            previous.record.presume_clean();
+        }
+        let is_unproven = previous.record.is_suspect() || !previous.record.has_clean_keys();
+        let fallback = self.fallback.take().filter(|_| is_unproven).unwrap_or_else(|| previous.clone());
+        previous.record.end_duty();
+        let length = environment.options.probation;
+        // Without clean keys, nothing could ever bring it back.
+        if !length.is_zero() && fallback.record.has_clean_keys() && fallback.reaches_no_further_than(&revision.config) {
+            revision.record.begin_probation(fallback.record.clone(), length);
+            self.fallback = Some(fallback);
+        }
+    }
+
     fn follow(&mut self, verdict: Verdict, cx: &RunContext) {
         match verdict {
             Verdict::Passed => {
@@ -174,7 +246,7 @@ impl Component {
             }
             Verdict::Condemned(charge) => self.roll_back(&charge, cx),
             Verdict::Cleared => {
-                if let Some((identity, _)) = self.condemned.take() {
+                if let Some((identity, _)) = self.condemned.pop() {
                     tracing::warn!(
                         revision = identity.digest,
                         "the restored revision fails on the same keys; trying the newer one again"
@@ -187,6 +259,8 @@ impl Component {
 
     fn roll_back(&mut self, charge: &Charge, cx: &RunContext) {
         let (Some(bad), Some(restored)) = (self.serving.clone(), self.fallback.take()) else { return };
+        // It was made from the code that has just been condemned.
+        self.adjustment = None;
         restored.record.begin_retrial(charge);
         self.switch_to(restored.clone(), cx);
         let standing = &self.workshop.standing;
@@ -197,9 +271,13 @@ impl Component {
             charge.cause,
             &charge.explanation,
         );
-        let why = format!("{} was rolled back after {}", bad.digest(), charge.explanation);
+        let settings = if bad.identity().same_settings(&restored.identity()) { "" } else { ", with its new settings," };
+        let why = format!("{}{settings} was rolled back after {}", bad.digest(), charge.explanation);
         standing.set_refusal(&why);
-        self.condemned = Some((bad.identity(), why));
+        if self.condemned.len() == MAX_CONDEMNED {
+            self.condemned.remove(0);
+        }
+        self.condemned.push((bad.identity(), why));
     }
 
     fn switch_to(&mut self, revision: Arc<Revision>, cx: &RunContext) {

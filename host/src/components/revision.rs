@@ -33,7 +33,7 @@ pub(super) struct Revision {
 }
 
 /// What makes two revisions the same: the content, and the settings that bear on how it runs.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub(super) struct Identity {
     pub(super) digest: String,
     settings: ComponentConfig,
@@ -44,6 +44,16 @@ impl Identity {
         let settings =
             ComponentConfig { source: Source::Path(PathBuf::new()), digest: None, paused: false, ..config.clone() };
         Self { digest: digest.into(), settings }
+    }
+
+    pub(super) fn same_settings(&self, other: &Self) -> bool {
+        self.settings == other.settings
+    }
+
+    /// Whether the settings differ in nothing that could mend failing code.
+    pub(super) fn same_inputs(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.settings, &other.settings);
+        ours.config == theirs.config && ours.limits == theirs.limits && ours.secrets == theirs.secrets
     }
 }
 
@@ -75,8 +85,8 @@ impl Revision {
     }
 
     /// A rollback must never hand back what the operator has taken away.
-    pub(super) fn reaches_no_further_than(&self, other: &Self) -> bool {
-        let (ours, theirs) = (&self.config, &other.config);
+    pub(super) fn reaches_no_further_than(&self, theirs: &ComponentConfig) -> bool {
+        let ours = &self.config;
         let within = |namespace| theirs.namespaces.contains(namespace);
         let namespaces =
             theirs.namespaces.is_empty() || (!ours.namespaces.is_empty() && ours.namespaces.iter().all(within));

@@ -162,7 +162,8 @@ impl Retrial {
 
     /// Returns whether there is a verdict now.
     pub(super) fn sync_ended(&mut self, key: KeyId, outcome: &Outcome) -> bool {
-        if let Some(history) = self.keys.get_mut(&key) {
+        // Once it has succeeded on a key, a later failure is about something else.
+        if let Some(history) = self.keys.get_mut(&key).filter(|history| !history.has_succeeded) {
             self.failing -= usize::from(history.failures_in_a_row >= LASTING_FAILURES);
             history.note(outcome);
             self.failing += usize::from(history.failures_in_a_row >= LASTING_FAILURES);

@@ -40,10 +40,12 @@ pub(super) struct Record {
     news: Notify,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct CleanKeys {
     recent: HashSet<KeyId>,
     older: HashSet<KeyId>,
+    /// It never had a chance to sync, so every key counts as clean.
+    presumed: bool,
 }
 
 #[derive(Default)]
@@ -62,12 +64,24 @@ impl Record {
     /// Whether any key could count against a successor.
     pub(super) fn has_clean_keys(&self) -> bool {
         let clean = self.clean.lock();
-        !clean.recent.is_empty() || !clean.older.is_empty()
+        clean.presumed || !clean.recent.is_empty() || !clean.older.is_empty()
     }
 
-    /// Whether it is on probation, and has yet to earn a successor's trust.
+    /// For a revision that was replaced on a standby. Without this, a failover would put code that
+    /// the leader had rolled back into service for good; a retrial makes up for a wrong guess.
+    pub(super) fn presume_clean(&self) {
+        self.clean.lock().presumed = true;
+    }
+
+    /// The same code under new settings starts with what it has shown already.
+    pub(super) fn inherit(&self, earlier: &Self) {
+        let clean = earlier.clean.lock().clone();
+        *self.clean.lock() = clean;
+    }
+
+    /// Whether it is on probation, and has failed on a key that counts.
     pub(super) fn is_suspect(&self) -> bool {
-        matches!(&self.watch.lock().duty, Some(Duty::Probation { probation, .. }) if probation.has_failures() || !self.has_clean_keys())
+        matches!(&self.watch.lock().duty, Some(Duty::Probation { probation, .. }) if probation.has_failures())
     }
 
     pub(super) fn is_on_probation(&self) -> bool {
@@ -114,7 +128,7 @@ impl Record {
 
     fn was_clean(&self, key: KeyId) -> bool {
         let clean = self.clean.lock();
-        clean.recent.contains(&key) || clean.older.contains(&key)
+        clean.presumed || clean.recent.contains(&key) || clean.older.contains(&key)
     }
 
     /// Returns the number of the duty under which the sync counts, if it does.
@@ -152,6 +166,7 @@ impl Record {
 
 impl CleanKeys {
     fn note(&mut self, key: KeyId, outcome: &Outcome) {
+        self.presumed = false;
         match outcome {
             Outcome::Neutral => {}
             Outcome::Clean => {

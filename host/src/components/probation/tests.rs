@@ -104,11 +104,20 @@ async fn only_a_lasting_failure_of_the_restored_revision_clears_the_condemned_on
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_revision_is_suspect_until_it_has_synced_and_once_it_fails() {
+async fn a_revision_is_suspect_once_it_fails() {
     let (_, new) = on_probation();
-    assert!(new.is_suspect());
     sync(&new, 1, &Outcome::Clean);
     assert!(!new.is_suspect());
     sync(&new, 2, &failed(Failure::Error));
     assert!(new.is_suspect());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_the_restored_revision_has_synced_cannot_clear_the_condemned_one_later() {
+    let (previous, new) = on_probation();
+    (0..3).for_each(|_| sync(&new, 1, &failed(Failure::Crash)));
+    previous.begin_retrial(&charge(&new));
+    sync(&previous, 1, &Outcome::Clean);
+    (0..3).for_each(|_| sync(&previous, 1, &failed(Failure::Crash)));
+    assert!(verdict(&previous).is_none());
 }
