@@ -24,6 +24,8 @@ pub(super) enum Verdict {
 struct Streak {
     rounds: u32,
     since: Instant,
+    /// The last sync had news from outside, so its write proves nothing.
+    excused: bool,
 }
 
 #[derive(Default)]
@@ -32,21 +34,22 @@ pub(super) struct HotLoops(HashMap<Key, Streak>);
 impl HotLoops {
     /// Counts a sync that only its own writes ask to repeat.
     pub(super) fn echoed(&mut self, key: &Key, threshold: u32, now: Instant) -> Verdict {
-        let streak = self.0.entry(key.clone()).or_insert(Streak { rounds: 0, since: now });
+        let streak = self.0.entry(key.clone()).or_insert(Streak { rounds: 0, since: now, excused: false });
         if streak.rounds < threshold && now - streak.since > WINDOW {
-            *streak = Streak { rounds: 0, since: now };
+            *streak = Streak { rounds: 0, since: now, excused: false };
         }
-        streak.rounds = streak.rounds.saturating_add(1);
+        let counts = !std::mem::take(&mut streak.excused);
+        streak.rounds = streak.rounds.saturating_add(counts.into());
         match streak.rounds.checked_sub(threshold) {
             None => Verdict::Go,
-            Some(excess) => Verdict::Throttle { delay: THROTTLE.delay(key, excess), is_news: excess == 0 },
+            Some(excess) => Verdict::Throttle { delay: THROTTLE.delay(key, excess), is_news: counts && excess == 0 },
         }
     }
 
-    /// Something else queued the key. That ends a suspicion, but does not clear a known loop.
-    pub(super) fn interrupted(&mut self, key: &Key, threshold: u32) {
-        if self.0.get(key).is_some_and(|streak| streak.rounds < threshold) {
-            self.0.remove(key);
+    /// Something else queued the key. That excuses its next write, but not the ones before.
+    pub(super) fn interrupted(&mut self, key: &Key) {
+        if let Some(streak) = self.0.get_mut(key) {
+            streak.excused = true;
         }
     }
 
@@ -86,5 +89,25 @@ fn compare(path: &str, before: &Value, after: &Value, paths: &mut Vec<String>) {
             }
         }
         _ => paths.push(path.trim_start_matches('.').into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether a key is throttled if something else queues it after each `rounds` of its own.
+    fn is_throttled(rounds: usize) -> bool {
+        let (mut loops, key, now) = (HotLoops::default(), Key::singleton(), Instant::now());
+        (0..100).any(|_| {
+            loops.interrupted(&key);
+            (0..rounds).any(|_| matches!(loops.echoed(&key, 20, now), Verdict::Throttle { .. }))
+        })
+    }
+
+    #[test]
+    fn another_writer_does_not_hide_a_loop_but_answering_it_is_none() {
+        assert!(is_throttled(2));
+        assert!(!is_throttled(1));
     }
 }

@@ -237,7 +237,7 @@ fn release(controller: &Shared, spec: &ControllerSpec, claim: Claim, mut writes:
     }
     let mut hot_loops = controller.hot_loops.lock();
     match claim.release(&stamps) {
-        Again::Queued => hot_loops.interrupted(&key, spec.hot_loop_threshold),
+        Again::Queued => hot_loops.interrupted(&key),
         Again::Echo if clean => match hot_loops.echoed(&key, spec.hot_loop_threshold, Instant::now()) {
             Verdict::Go => controller.queue.add_because(key, "own-write", Priority::Normal, None),
             Verdict::Throttle { delay, is_news } => {
