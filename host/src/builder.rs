@@ -122,6 +122,7 @@ impl Builder {
             metrics: metrics.clone(),
             health: manager.health().clone(),
             warming_up: TaskTracker::new(),
+            election_failure: Default::default(),
         });
         add_election(&manager, &environment)?;
         add_metrics_auth(&manager, &environment)?;
@@ -174,6 +175,7 @@ fn add_election(manager: &Manager, environment: &Environment) -> Result<(), Erro
     let client = own_client(environment, "leader election")?;
     let elector =
         Elector::new(client, options, environment.gate.clone(), environment.recorder.clone(), &environment.metrics)?;
+    environment.election_failure.get_or_init(|| elector.failure());
     let warming_up = environment.warming_up.clone();
     warming_up.close();
     Ok(manager.add_at("leader election", Stage::Lease, |cx: RunContext| async move {

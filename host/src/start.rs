@@ -33,6 +33,8 @@ pub(crate) struct Environment {
     pub(crate) recorder: Arc<dyn Recorder>,
     pub(crate) metrics: Metrics,
     pub(crate) health: Health,
+    /// Set if there is an election.
+    pub(crate) election_failure: std::sync::OnceLock<tokio::sync::watch::Receiver<Option<String>>>,
     /// The campaign for leadership begins once nobody holds a token of this.
     pub(crate) warming_up: TaskTracker,
 }

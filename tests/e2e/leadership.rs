@@ -189,3 +189,18 @@ async fn a_host_does_not_campaign_until_a_guest_could_sync() {
     drop(list);
     eventually("the host to lead", async || host.status().await["leader"] == true).await;
 }
+
+#[tokio::test]
+async fn a_host_that_may_not_take_the_lease_says_so_until_it_may() {
+    let Some(scenario) = Scenario::for_misbehave().await else { return };
+    // A level for one target leaves the rest of the log on.
+    let host = scenario.host(&[scenario.component("misbehave")], ["--leader-elect", "--log-level", "guest=debug"]);
+    host.wait_for_log(&["WARN", "grant get, list, watch, create and update on leases"]).await;
+    let status = host.status().await;
+    assert!(status["electionError"].as_str().unwrap().contains("Forbidden"), "{status}");
+    assert_eq!(status["components"][0]["error"], status["electionError"]);
+
+    scenario.user.grant(None, &[rule("coordination.k8s.io", "leases", "get list watch create update")]).await;
+    eventually("the host to lead", async || host.status().await["leader"] == true).await;
+    assert_eq!(host.status().await["electionError"], Value::Null);
+}

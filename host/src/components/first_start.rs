@@ -38,8 +38,10 @@ pub(super) async fn judge(board: &Board, services: &Services) -> Result<(), Stri
             }
             unsynced.sort();
             unsynced.dedup();
+            let server =
+                services.environment.cluster.as_ref().map(|it| it.config.cluster_url.to_string()).unwrap_or_default();
             return Err(format!(
-                "informers did not sync within {timeout:?} (--cache-sync-timeout): {}",
+                "informers did not sync within {timeout:?} (--cache-sync-timeout): {}; check that {server} answers and lets the host list them, or allow more time",
                 unsynced.join("; ")
             ));
         }

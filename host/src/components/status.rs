@@ -59,10 +59,16 @@ impl Board {
     }
 
     pub(super) fn status(&self) -> HostStatus {
+        let election_error = self.environment.election_failure.get().and_then(|failure| failure.borrow().clone());
+        let mut components: Vec<_> = self.standings.lock().values().map(|standing| standing.status()).collect();
+        for component in components.iter_mut().filter(|it| matches!(it.state, State::Standby) && !it.paused) {
+            component.error = component.error.take().or(election_error.clone());
+        }
         HostStatus {
             leader: self.environment.gate.term().is_some(),
+            election_error,
             config_error: self.config_error.lock().clone(),
-            components: self.standings.lock().values().map(|standing| standing.status()).collect(),
+            components,
         }
     }
 }
@@ -71,6 +77,7 @@ impl Board {
 #[serde(rename_all = "camelCase")]
 pub(super) struct HostStatus {
     leader: bool,
+    election_error: Option<String>,
     config_error: Option<String>,
     components: Vec<ComponentStatus>,
 }

@@ -45,5 +45,11 @@ pub fn check_plain_name(name: &str) -> Result<(), String> {
 
 /// Checks the name of a namespace.
 pub fn check_namespace(name: &str) -> Result<(), String> {
-    crate::resource::check_dns_name("the namespace", name)
+    if name.len() > 63 || name.contains('.') || crate::resource::check_dns_name("", name).is_err() {
+        return Err(format!(
+            "the namespace {} must be 1 to 63 lower-case letters, digits or '-', with a letter or digit at each end",
+            quoted(name)
+        ));
+    }
+    Ok(())
 }

@@ -191,8 +191,17 @@ pub(crate) fn end_call<T>(state: &mut State, result: wasmtime::Result<T>) -> Res
                 (None, Some(trap)) => trap.to_string(),
                 (None, None) => error.root_cause().to_string(),
             };
-            let backtrace = error.downcast_ref::<WasmBacktrace>().map(|it| format!("\n{it}")).unwrap_or_default();
+            let backtrace = error.downcast_ref::<WasmBacktrace>().map(describe_backtrace).unwrap_or_default();
             CallError::Trapped(format!("{cause}{}", davit_core::text::truncate(&backtrace, 8 << 10)))
         }
     })
+}
+
+/// Leaves out the frames that every panic has.
+fn describe_backtrace(backtrace: &WasmBacktrace) -> String {
+    const PANIC_MACHINERY: [&str; 6] =
+        ["!abort", "::abort", "::panicking::", "rust_panic", "rust_begin_unwind", "__rust_"];
+    let text = backtrace.to_string();
+    let frames = text.lines().skip(1).skip_while(|frame| PANIC_MACHINERY.iter().any(|name| frame.contains(name)));
+    frames.fold("\nbacktrace:".into(), |text, frame| format!("{text}\n{}", frame.trim()))
 }

@@ -26,7 +26,7 @@ impl Limiter {
         let mebibytes = self.limit as f64 / f64::from(1 << 20);
         wasmtime::ensure!(
             used <= self.limit,
-            "the guest passed its memory limit of {mebibytes:.1} MiB; see --memory-limit"
+            "the guest passed its memory limit of {mebibytes:.1} MiB; see --memory-limit and `limits.memory`"
         );
         self.used = used;
         Ok(true)

@@ -369,6 +369,9 @@ impl ServerFlags {
 impl ElectionFlags {
     fn apply(self, options: &mut Options) {
         let mut election = Election::default();
+        if !self.leader_elect && (self.leader_election_id != election.id || self.leader_election_namespace.is_some()) {
+            tracing::warn!("a Lease is named, but without --leader-elect this host writes whoever else runs");
+        }
         election.id = self.leader_election_id;
         election.namespace = self.leader_election_namespace;
         election.lease_duration = self.leader_election_lease_duration;

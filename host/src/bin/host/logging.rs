@@ -30,7 +30,9 @@ pub(crate) fn parse_level(text: &str) -> Result<String, String> {
 }
 
 pub(crate) fn init(format: LogFormat, level: &str) {
-    let filter = EnvFilter::new(format!("{QUIET_LIBRARIES},{level},{OWN_LEVEL_TARGET}=trace"));
+    // Targets alone would turn everything else off.
+    let default = if level.split(',').all(|directive| directive.contains('=')) { "info," } else { "" };
+    let filter = EnvFilter::new(format!("{default}{QUIET_LIBRARIES},{level},{OWN_LEVEL_TARGET}=trace"));
     let subscriber =
         tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).log_internal_errors(false);
     match format {

@@ -44,7 +44,8 @@ pub struct Elector {
     recorder: Arc<dyn Recorder>,
     /// The term that the gate was opened for, and the Lease that it rests on.
     term: Option<(Term, ObjectReference)>,
-    last_failure: Option<ApiError>,
+    failure: tokio::sync::watch::Sender<Option<String>>,
+    failure_was_a_write: bool,
     is_leader: IntGauge,
     slow_renewals: IntCounter,
 }
@@ -67,7 +68,22 @@ impl Elector {
             .counters("leader_election_slowpath_total", "Renewals that had to read the Lease first.", &["name"])
             .with_label_values(&[&options.name]);
         gate.close();
-        Ok(Self { client, options, gate, recorder, term: None, last_failure: None, is_leader, slow_renewals })
+        Ok(Self {
+            client,
+            options,
+            gate,
+            recorder,
+            term: None,
+            failure: Default::default(),
+            failure_was_a_write: false,
+            is_leader,
+            slow_renewals,
+        })
+    }
+
+    /// Why its calls for the Lease are failing, while they are.
+    pub fn failure(&self) -> tokio::sync::watch::Receiver<Option<String>> {
+        self.failure.subscribe()
     }
 
     /// Campaigns, leads, and after a loss campaigns again. When `until` completes it closes the
@@ -99,6 +115,7 @@ impl Elector {
                 Some(rival) if rival != announced_rival => {
                     tracing::info!(lease = %self.key(), leader = rival, "standing by");
                     announced_rival = rival.into();
+                    self.failure.send_replace(None);
                     watch.get_or_insert_with(|| LeaseWatch::start(&self.client, self.key()));
                 }
                 None if self.term.is_some() => (watch, announced_rival) = (None, String::new()),
@@ -115,6 +132,7 @@ impl Elector {
     }
 
     async fn perform(&mut self, action: Action, watch: Option<&mut LeaseWatch>) -> Outcome {
+        let is_write = matches!(action, Action::Write(_));
         let result = match action {
             Action::Wait(until) => {
                 match watch {
@@ -134,15 +152,23 @@ impl Elector {
         match result {
             Ok(outcome) => {
                 // A read that works says nothing about a write that is denied in every round.
-                self.last_failure.take_if(|_| matches!(outcome, Outcome::Written(_)));
+                if is_write || !self.failure_was_a_write {
+                    self.failure.send_replace(None);
+                }
                 outcome
             }
             Err(error) if error.code == 409 => Outcome::Conflict,
             Err(error) => {
-                if self.last_failure.as_ref() != Some(&error) {
-                    tracing::warn!(lease = %self.key(), %error, "a call for the lease fails; trying again");
+                let remedy = match error.code {
+                    403 => "; grant get, list, watch, create and update on leases.coordination.k8s.io",
+                    404 => "; check that its namespace exists",
+                    _ => "",
+                };
+                let failure = format!("a call for the lease {} fails: {error}{remedy}", self.key());
+                if self.failure.send_replace(Some(failure.clone())).as_ref() != Some(&failure) {
+                    tracing::warn!("{failure}");
                 }
-                self.last_failure = Some(error);
+                self.failure_was_a_write = is_write;
                 Outcome::Failed
             }
         }
@@ -154,11 +180,17 @@ impl Elector {
     }
 
     fn set_gate(&mut self, campaign: &Campaign) {
-        let Some((lease, term_end)) = campaign.leading() else { return self.end_term() };
-        if self.term.as_ref().is_some_and(|(term, _)| term.extend(*term_end)) {
-            return;
+        let leading = campaign.leading();
+        if let Some((term, _)) = &self.term {
+            if leading.is_some_and(|(_, term_end)| term.extend(*term_end)) {
+                return;
+            }
+            let cause =
+                if term.is_current() { "another holds it" } else { "it was not renewed within the renew deadline" };
+            tracing::warn!(lease = %self.key(), cause, "lost the lease");
+            self.end_term();
         }
-        self.end_term();
+        let Some((lease, term_end)) = leading else { return };
         self.is_leader.set(1);
         self.announce("became leader", lease.reference());
         self.term = Some((self.gate.open(*term_end), lease.reference()));
