@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Prints the time from an edit to the replicator's copy of it, and the idle host's resident memory.
+# Prints the time from an edit to the replicator's copy of it, the idle host's resident memory, and the time of a swap.
 set -euo pipefail
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -8,4 +8,4 @@ source tests/guests.sh
 
 cargo build --release --target wasm32-wasip2 "${guests[@]}"
 cargo build --release --bins --tests --examples
-cargo test --release --test e2e replicator::measure_latency_and_idle_memory -- --exact --ignored --nocapture
+cargo test --release --test e2e ::measure_ -- --ignored --nocapture --test-threads 1
