@@ -207,3 +207,44 @@ async fn a_guest_that_needs_nothing_from_kubernetes_syncs_without_a_cluster_and_
     host.wait_for_log(&[r#""message":"event""#, "Warning", "SyncPanicked", "fragile/main"]).await;
     assert_eq!(host.stop().await.code(), Some(0));
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn in_a_pod_the_host_uses_the_service_account_and_its_namespace() {
+    use std::process::Command;
+
+    // The account's files have a fixed path, so the host gets a mount namespace of its own.
+    const IN_A_POD: &str = r#"mount -t tmpfs none /var/run && mkdir -p /var/run/secrets/kubernetes.io &&
+        ln -s "$0" /var/run/secrets/kubernetes.io/serviceaccount && exec "$@""#;
+    let in_a_pod = |account: &Path| {
+        let mut command = Command::new("unshare");
+        command.args(["--map-root-user", "--mount", "sh", "-c", IN_A_POD]).arg(account);
+        command
+    };
+    let Some(scenario) = Scenario::for_misbehave().await else { return };
+    if !in_a_pod(scenario.dir.path()).arg("true").status().is_ok_and(|it| it.success()) {
+        return crate::support::skip("`unshare` cannot make a mount namespace here");
+    }
+    let kubeconfig: Value = serde_json::from_slice(&std::fs::read(scenario.cluster.kubeconfig()).unwrap()).unwrap();
+    let cluster = &kubeconfig["clusters"][0]["cluster"];
+    scenario.put("ca.crt", std::fs::read(cluster["certificate-authority"].as_str().unwrap()).unwrap());
+    scenario.put("token", scenario.user.token());
+    scenario.put("namespace", format!("{}\n", scenario.namespace));
+    scenario.configure(&[scenario.component("misbehave")]);
+
+    let usual = Host::command(args!["--config", scenario.path("config.yaml")]);
+    let mut command = in_a_pod(scenario.dir.path());
+    command.arg(usual.get_program()).args(usual.get_args());
+    for (name, value) in usual.get_envs() {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
+    let port = cluster["server"].as_str().unwrap().rsplit(':').next().unwrap();
+    let host =
+        Host::from_command(command.env("KUBERNETES_SERVICE_HOST", "127.0.0.1").env("KUBERNETES_SERVICE_PORT", port));
+    scenario.tell("object", json!({"do": "ok"})).await;
+    scenario.wait_synced_by("object", &revision(&std::fs::read(guest("misbehave")).unwrap())).await;
+    assert_eq!(host.wait_for_log(&[r#""message":"starting""#]).await["namespace"], scenario.namespace);
+}
