@@ -1,6 +1,6 @@
 //! Fitting other people's text into messages.
 
-use std::{any::Any, error::Error};
+use std::{any::Any, borrow::Cow, error::Error};
 
 /// The longest start of `text` that has at most `max_bytes` and ends between two characters.
 pub fn truncate(text: &str, max_bytes: usize) -> &str {
@@ -11,6 +11,21 @@ pub fn truncate(text: &str, max_bytes: usize) -> &str {
 pub fn quoted(text: &str) -> String {
     let short = truncate(text, 100);
     format!("{short:?}{}", if short.len() < text.len() { "…" } else { "" })
+}
+
+/// `text` with escapes for whatever a terminal would act on: control characters, line breaks among
+/// them, and the marks that change the direction of writing.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let acts = |c: char| {
+        c.is_control()
+            || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    if !text.contains(acts) {
+        return text.into();
+    }
+    let mut escaped = String::with_capacity(text.len());
+    text.chars().for_each(|c| if acts(c) { escaped.extend(c.escape_default()) } else { escaped.push(c) });
+    escaped.into()
 }
 
 /// An error and its sources on one line. A source that its parent already quotes is left out.
@@ -52,4 +67,13 @@ pub fn check_namespace(name: &str) -> Result<(), String> {
         ));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn printable_text_cannot_steer_a_terminal() {
+        assert_eq!(super::printable("naïve \"x\""), "naïve \"x\"");
+        assert_eq!(super::printable("a\x1b[2J\r\n\u{9b}\u{202e}b"), r"a\u{1b}[2J\r\n\u{9b}\u{202e}b");
+    }
 }

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use clap::{ArgAction, Args, Parser, builder::BoolishValueParser};
+use clap::{ArgAction, Args, builder::BoolishValueParser};
 use davit_host::{
     BindAddress, Builder, Certificate, ComponentConfig, Election, Error, Options,
     units::{parse_bytes, parse_duration, parse_memory_limit, parse_positive_duration},
@@ -18,12 +18,9 @@ use crate::logging::{LogFormat, parse_level};
 /// The argument with which the host runs itself as its compiler.
 pub(crate) const COMPILE_COMMAND: &str = "__compile";
 
-/// Runs Kubernetes controllers that are compiled as WebAssembly components.
-///
-/// Replace a component's file while the host runs, and the new code takes over.
-#[derive(Parser)]
-#[command(name = "host", version, max_term_width = 110, mut_args = switches_take_a_value)]
-#[command(after_help = "Example:\n  host --local-cluster --component target/wasm32-wasip2/release/replicator.wasm")]
+// The flags of a run, which some subcommands take too. A doc comment here would become their summary.
+#[derive(Args)]
+#[command(mut_args = switches_take_a_value)]
 pub(crate) struct Flags {
     /// A component to run: a .wasm file, a directory of them, or oci://REGISTRY/REPOSITORY:TAG. Repeatable
     #[arg(long, env = "DAVIT_COMPONENT", value_name = "[NAME=]SOURCE", value_delimiter = ',')]

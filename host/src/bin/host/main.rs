@@ -1,5 +1,6 @@
 //! The `host` binary: flags in, exit status out.
 
+mod commands;
 mod flags;
 mod logging;
 
@@ -7,35 +8,61 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::Parser;
-use davit_host::Error;
+use davit_host::{Error, core::text};
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::flags::{COMPILE_COMMAND, Flags};
+use self::{
+    commands::Command,
+    flags::{COMPILE_COMMAND, Flags},
+};
+
+/// Runs Kubernetes controllers that are compiled as WebAssembly components.
+///
+/// Replace a component's file while the host runs, and the new code takes over.
+#[derive(Parser)]
+#[command(name = "host", version, max_term_width = 110, args_conflicts_with_subcommands = true)]
+#[command(after_help = "Example:\n  host --local-cluster --component target/wasm32-wasip2/release/replicator.wasm")]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    flags: Flags,
+}
 
 fn main() -> ExitCode {
     // Before the flags are parsed, since the compiler inherits `DAVIT_*` and has no use for them.
     if std::env::args_os().nth(1).is_some_and(|argument| argument == COMPILE_COMMAND) {
         return davit_host::wasm::compile_as_child();
     }
-    let flags = Flags::parse();
+    let Cli { command, flags } = Cli::parse();
+    if let Some(command) = command {
+        return on_new_runtime(command.run()).unwrap_or_else(|error| {
+            eprintln!("error: {}", text::printable(&text::chain(&*error)));
+            exit_code(&error)
+        });
+    }
     logging::init(flags.log_format, &flags.log_level);
-    match run_on_new_runtime(flags) {
+    match on_new_runtime(run(flags)) {
         Ok(()) => {
             tracing::info!("stopped");
             ExitCode::SUCCESS
         }
         Err(error) => {
-            logging::last_words(&davit_host::core::text::chain(&*error));
-            ExitCode::from(error.downcast_ref::<Error>().map_or(1, Error::exit_code))
+            logging::last_words(&text::chain(&*error));
+            exit_code(&error)
         }
     }
 }
 
-fn run_on_new_runtime(flags: Flags) -> anyhow::Result<()> {
+fn exit_code(error: &anyhow::Error) -> ExitCode {
+    ExitCode::from(error.downcast_ref::<Error>().map_or(1, Error::exit_code))
+}
+
+fn on_new_runtime<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     // Guests have threads of their own, and one is the cheapest way to do the rest.
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start the runtime")?;
-    let result = runtime.block_on(run(flags));
+    let result = runtime.block_on(work);
     // Drops the tasks, and so kills any child process, but does not wait for a thread that is stuck.
     runtime.shutdown_background();
     result
