@@ -11,6 +11,7 @@ mod dns;
 mod election;
 mod embedding;
 mod events;
+mod grants;
 mod informers;
 mod interface;
 mod leadership;

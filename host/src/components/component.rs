@@ -115,8 +115,22 @@ impl Component {
         if (ComponentConfig { paused: self.config.paused, ..ComponentConfig::clone(&old) }) != *self.config {
             // It was made for settings that are no longer wanted.
             (self.candidate, self.adjustment) = (None, None);
+            self.withdraw_if_not_granted();
             self.read_source_again();
         }
+    }
+
+    /// Refusing the new settings and serving on would leave the code with what the operator has taken away.
+    fn withdraw_if_not_granted(&mut self) {
+        self.fallback.take_if(|fallback| self.config.admit(fallback.guest.declaration()).is_err());
+        let Some(serving) = self.serving.clone() else { return };
+        let Err(why) = self.config.admit(serving.guest.declaration()) else { return };
+        self.workshop.refuse(Some(serving.digest()), "grants", &format!("{} was stopped: {why}", serving.digest()));
+        serving.record.end_duty();
+        (self.serving, self.fallback) = (None, None);
+        self.controllers.stop_all_but(|_| false);
+        self.workshop.reports.declare(&[]);
+        self.workshop.standing.clear_serving();
     }
 
     fn apply_pause(&mut self) {

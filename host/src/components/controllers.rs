@@ -28,14 +28,7 @@ struct Running {
 impl Controllers {
     /// Starts, switches and stops controllers so that they are those of `revision`.
     pub(super) fn switch_to(&mut self, revision: &Revision, services: &Services, cx: &RunContext) {
-        for (name, running) in &mut self.running {
-            if !revision.specs.iter().any(|(declared, _)| declared == name) {
-                running.controller = None;
-                running.stop.cancel();
-            }
-        }
-        self.running.retain(|_, running| !running.task.is_finished());
-
+        self.stop_all_but(|name| revision.specs.iter().any(|(declared, _)| declared == name));
         let _guest_threads = services.engine.threads().enter();
         for (name, spec) in revision.specs.iter().cloned() {
             let result = match self.running.get(&name).and_then(|running| running.controller.as_ref()) {
@@ -53,6 +46,14 @@ impl Controllers {
                 tracing::error!(%error, "a controller was not started");
             }
         }
+    }
+
+    pub(super) fn stop_all_but(&mut self, is_kept: impl Fn(&str) -> bool) {
+        for (_, running) in self.running.iter_mut().filter(|(name, _)| !is_kept(name)) {
+            running.controller = None;
+            running.stop.cancel();
+        }
+        self.running.retain(|_, running| !running.task.is_finished());
     }
 
     pub(super) fn set_paused(&mut self, paused: bool) {

@@ -8,7 +8,7 @@ use davit_core::{
     cache::{Cache, Target},
     controller::{ControllerSpec, Trigger, Watch},
     declaration::{CheckerKind, ControllerDeclaration, TriggerDeclaration, WatchDeclaration, WatchdogDeclaration},
-    effects::{Granted, Grants},
+    effects::{Granted, Grants, Namespaces},
     event::LogRecorder,
     queue::{DefaultLimiter, Exponential},
     watchdog::{CheckerFactory, WatchdogOptions, Watchdogs},
@@ -60,16 +60,10 @@ impl Identity {
 impl Revision {
     pub(super) fn assemble(guest: Guest, config: Arc<ComponentConfig>, services: &Services) -> Result<Self, String> {
         let declaration = guest.declaration();
+        let grants = Arc::new(config.admit(declaration)?);
         let cluster = declaration.needs_cluster().then(|| services.environment.cluster("the component")).transpose()?;
         let record = Arc::<Record>::default();
-        let assembly = Assembly {
-            guest: &guest,
-            record: &record,
-            config: &config,
-            services,
-            cluster,
-            grants: Arc::new(Grants::new(declaration, &config.namespaces)),
-        };
+        let assembly = Assembly { guest: &guest, record: &record, config: &config, services, cluster, grants };
         let specs: Vec<_> = declaration
             .controllers
             .iter()
@@ -90,7 +84,20 @@ impl Revision {
         let within = |namespace| theirs.namespaces.contains(namespace);
         let namespaces =
             theirs.namespaces.is_empty() || (!ours.namespaces.is_empty() && ours.namespaces.iter().all(within));
-        namespaces && ours.secrets.values().all(|path| theirs.secrets.values().any(|kept| kept == path))
+        let secrets = ours.secrets.values().all(|path| theirs.secrets.values().any(|kept| kept == path));
+        namespaces && secrets && self.keeps_its_grants_under(theirs)
+    }
+
+    fn keeps_its_grants_under(&self, theirs: &ComponentConfig) -> bool {
+        let Some(their_lines) = &theirs.grants else { return true };
+        let (ours, declaration) = (&self.config, self.guest.declaration());
+        let are_all_kept =
+            ours.grants.as_ref().is_some_and(|lines| lines.iter().all(|line| their_lines.contains(line)));
+        are_all_kept
+            || match (ours.admit(declaration), Grants::admit(declaration, &ours.namespaces, Some(their_lines))) {
+                (Ok(before), Ok(after)) => before.reach_as_far_as(&after),
+                _ => false,
+            }
     }
 
     pub(super) fn identity(&self) -> Identity {
@@ -119,8 +126,8 @@ impl Assembly<'_> {
         let client = self.cluster.map(|cluster| cluster.client.clone());
         let effects = LiveEffects::new(client, caches.clone(), self.services.outbound.clone())
             .with_secrets(self.config.secrets.clone());
-        let watch_names = declared.watches.iter().map(|watch| watch.name.clone()).collect();
-        let effects = Granted::new(effects, self.grants.clone(), watch_names, &self.config.name, &environment.metrics);
+        let effects =
+            Granted::new(effects, self.grants.clone(), &declared.watches, &self.config.name, &environment.metrics);
         let controller = GuestController::new(self.guest, &declared.name, Arc::new(effects));
 
         let watchdogs = declared.watchdog.map(|watchdog| self.watchdogs(watchdog, &controller)).transpose()?;
@@ -155,18 +162,10 @@ impl Assembly<'_> {
     }
 
     fn cache(&self, controller: &str, watch: &WatchDeclaration) -> Result<Cache, String> {
-        let mut namespaces = match &watch.namespace {
-            Some(namespace) => {
-                self.grants.check_namespace(namespace).map_err(|refusal| format!("watch {}: {refusal}", watch.name))?;
-                vec![Some(namespace.clone())]
-            }
-            None if watch.resource.namespaced && !self.config.namespaces.is_empty() => {
-                self.config.namespaces.iter().cloned().map(Some).collect()
-            }
-            None => vec![None],
+        let namespaces = match self.grants.watch_namespaces(watch) {
+            Namespaces::All => vec![None],
+            Namespaces::Only(names) => names.into_iter().map(Some).collect(),
         };
-        namespaces.sort();
-        namespaces.dedup();
         let cluster = self.services.environment.cluster("a watch")?;
         let informer = |namespace| {
             let mut target = Target::new(watch.resource.clone());

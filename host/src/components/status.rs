@@ -158,6 +158,11 @@ impl Standing {
         self.journal.set_serving(Some(revision.digest()));
     }
 
+    pub(super) fn clear_serving(&self) {
+        self.facts.lock().serving = Weak::new();
+        self.journal.set_serving(None);
+    }
+
     pub(super) fn serving(&self) -> Option<Arc<Revision>> {
         self.facts.lock().serving.upgrade()
     }

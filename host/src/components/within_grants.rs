@@ -1,4 +1,4 @@
-//! Holds to a component's `namespaces` what does not pass the effects seam.
+//! Holds to a component's grants what does not pass the effects seam.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ pub(super) struct WithinGrants<T> {
 #[async_trait]
 impl<T: CheckerFactory> CheckerFactory for WithinGrants<T> {
     async fn checker(&self, namespace: &str, owner: &str) -> Result<Option<Arc<dyn Checker>>, BoxError> {
-        self.grants.check_namespace(namespace)?;
+        self.grants.check_owner_record(namespace, &format!("{owner}-owner"))?;
         self.inner.checker(namespace, owner).await
     }
 }

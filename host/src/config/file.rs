@@ -19,6 +19,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::{
     ComponentConfig, Source, check_workers,
+    grants::GrantLine,
     yaml::{self, Node},
 };
 use crate::{sources::is_digest, units};
@@ -32,7 +33,7 @@ type Scalar = Spanned<String>;
 #[schemars(extend("patternProperties" = {"^(x-|\\$schema$)": true}, "required" = ["components"]))]
 pub(super) struct File {
     /// One entry for each component, or for each directory of components.
-    components: Option<Vec<Entry>>,
+    components: Vec<Entry>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -53,6 +54,10 @@ struct Entry {
     /// The only namespaces whose objects it sees and touches. By default all.
     #[schemars(with = "Option<Vec<String>>")]
     namespaces: Option<Vec<Scalar>>,
+    /// The most that it may declare; [] for nothing. By default whatever it declares.
+    #[serde(default, deserialize_with = "written")]
+    #[schemars(with = "Vec<GrantLine>")]
+    grants: Option<Vec<Spanned<GrantLine>>>,
     /// Replaces the number of workers that each of its controllers declares.
     #[schemars(with = "Option<u32>", range(min = 1, max = 256))]
     workers: Option<Scalar>,
@@ -80,6 +85,12 @@ struct Limits {
     sync_timeout: Option<Scalar>,
 }
 
+/// Refuses a key with no value, whose default would be to allow everything.
+fn written<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
+    let missing = || de::Error::custom("the list is missing; to grant nothing, write `grants: []`");
+    Option::deserialize(deserializer)?.ok_or_else(missing).map(Some)
+}
+
 /// Written out, since a derived one cannot let `x-` keys pass and refuse the rest.
 impl<'de> Deserialize<'de> for File {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -96,7 +107,10 @@ impl<'de> Deserialize<'de> for File {
                 let mut file = None;
                 while let Some(key) = map.next_key::<String>()? {
                     if key == "components" {
-                        file = Some(File { components: map.next_value()? });
+                        // A template that rendered nothing must not remove every component.
+                        let missing =
+                            || de::Error::custom("the list is missing; to run nothing, write `components: []`");
+                        file = Some(File { components: map.next_value::<Option<_>>()?.ok_or_else(missing)? });
                     } else if key.starts_with("x-") || key == "$schema" {
                         map.next_value::<IgnoredAny>()?;
                     } else {
@@ -121,7 +135,7 @@ pub(super) fn parse(text: &str, base: &Path) -> Result<Vec<ComponentConfig>, Str
     let file: File = yaml::parse(text)?.ok_or("it is empty; to run nothing, write `components: []`")?;
     let mut names = HashSet::new();
     let convert = |(index, entry): (usize, Entry)| entry.convert(&Place { index, text, base }, &mut names);
-    file.components.into_iter().flatten().enumerate().map(convert).collect()
+    file.components.into_iter().enumerate().map(convert).collect()
 }
 
 /// Where an entry stands.
@@ -175,6 +189,11 @@ impl Entry {
             let parse = |it: &str| text::check_namespace(it).map(|()| it.into());
             component.namespaces.push(place.read("namespaces", namespace, parse)?);
         }
+        let grant = |(index, line): (usize, Spanned<GrantLine>)| {
+            let key = place.key(&format!("grants[{index}]"));
+            line.value.convert().map_err(|problem| yaml::fault(line.defined, &key, &problem))
+        };
+        component.grants = self.grants.map(|lines| lines.into_iter().enumerate().map(grant).collect()).transpose()?;
         for (name, path) in self.secrets.into_iter().flatten() {
             let parse = |it: &str| (!it.is_empty()).then(|| place.base.join(it)).ok_or("name a file".to_owned());
             let path = place.read(&format!("secrets.{name}"), &path, parse)?;

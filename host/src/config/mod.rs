@@ -3,6 +3,7 @@
 mod directory;
 mod file;
 mod follower;
+mod grants;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -10,7 +11,11 @@ mod yaml;
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
-use davit_core::text;
+use davit_core::{
+    declaration::Declaration,
+    effects::{Grant, Grants},
+    text,
+};
 pub(crate) use follower::DesiredFollower;
 pub use source::{OciReference, Source};
 
@@ -32,6 +37,8 @@ pub struct ComponentConfig {
     pub config: serde_json::Value,
     /// The only namespaces whose objects it sees and touches. Empty, the default, means all.
     pub namespaces: Vec<String>,
+    /// The most that it may declare. `None`, the default, allows whatever it declares.
+    pub grants: Option<Vec<Grant>>,
     /// Replaces the number of workers that each of its controllers declares.
     pub workers: Option<u32>,
     /// Replaces the host's limits.
@@ -85,11 +92,20 @@ impl ComponentConfig {
             log_level: None,
             config: serde_json::Value::Object(serde_json::Map::new()),
             namespaces: Vec::new(),
+            grants: None,
             workers: None,
             limits: Limits::default(),
             secrets: BTreeMap::new(),
             has_own_name: true,
         }
+    }
+
+    /// What a guest with `declaration` may do under these settings.
+    ///
+    /// # Errors
+    /// If it asks for more than `grants` and `namespaces` allow, what the operator would have to add.
+    pub fn admit(&self, declaration: &Declaration) -> Result<Grants, String> {
+        Grants::admit(declaration, &self.namespaces, self.grants.as_deref())
     }
 
     fn with_optional_name(name: Option<String>, source: Source) -> Self {
@@ -98,6 +114,11 @@ impl ComponentConfig {
 
     fn validate(&self) -> Result<(), String> {
         self.namespaces.iter().try_for_each(|namespace| text::check_namespace(namespace))?;
+        for grant in self.grants.iter().flatten() {
+            if let Grant::Rule(rule) = grant {
+                rule.validate()?;
+            }
+        }
         if self.digest.as_deref().is_some_and(|digest| !crate::sources::is_digest(digest)) {
             return Err("`digest` is sha256: and 64 hexadecimal digits in lower case".into());
         }

@@ -2,6 +2,7 @@
 
 mod cache;
 mod client;
+mod grants;
 mod outside;
 mod own_writes;
 mod watchdog;

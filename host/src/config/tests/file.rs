@@ -90,7 +90,43 @@ fn an_empty_file_is_an_error_and_an_empty_list_is_not() {
         assert!(parsed(text).unwrap_err().contains("`components: []`"), "{text:?}: {:?}", parsed(text));
     }
     assert_eq!(parsed("components: []"), Ok(vec![]));
-    assert_eq!(parsed("components:\n# - source: a.wasm\n"), Ok(vec![]));
+    assert!(parsed("components:\n# - source: a.wasm\n").unwrap_err().contains("`components: []`"));
+}
+
+fn grants_of(yaml: &str) -> Result<String, String> {
+    let grants = parsed(&format!("components:\n- source: a.wasm\n  grants: {yaml}\n"))?.remove(0).grants;
+    Ok(serde_json::to_string(&grants).unwrap())
+}
+
+#[test]
+fn grants_read_back_as_they_are_printed() {
+    let printed = concat!(
+        r#"[{"group":"apps","resource":"deployments","subresource":"scale","verbs":["*"],"names":["1.10"],"#,
+        r#""namespaces":["no"]},{"host":"*.example:8443"},{"probe":"liveness"}]"#
+    );
+    assert_eq!(grants_of(printed).unwrap(), printed);
+    assert_eq!(grants_of(&printed.replace(r#""1.10""#, "1.10").replace(r#""no""#, "no")).unwrap(), printed);
+    assert_eq!(grants_of("[]").unwrap(), "[]");
+}
+
+#[test]
+fn a_slip_in_grants_never_grants_more() {
+    for (yaml, remedy) in [
+        ("", "`grants: []`"),
+        ("[{resource: secrets}]", "needs `verbs`"),
+        ("[{verbs: [get]}]", "needs `resource`"),
+        ("[{resources: [secrets], verbs: [get]}]", "did you mean `resource`?"),
+        ("[{resource: secrets, verbs: [get], namespace: a}]", "did you mean `namespaces`?"),
+        ("[{resource: secrets, verbs: [read]}]", "not a verb"),
+        ("[{resource: pods/status, verbs: [get]}]", "`subresource: \"status\"`"),
+        ("[{group: apps/v1, resource: deployments, verbs: [get]}]", "`group: \"apps\"`"),
+        ("[{resource: Secret, verbs: [get]}]", "lower-case"),
+        ("[{host: a.example, verbs: [get]}]", "stands alone"),
+        ("[{host: 'https://a.example'}]", "is not like"),
+    ] {
+        let error = grants_of(yaml).unwrap_err();
+        assert!(error.starts_with("line ") && error.contains("grants") && error.contains(remedy), "{yaml}: {error}");
+    }
 }
 
 #[test]
@@ -101,7 +137,7 @@ fn errors_give_the_line_the_key_and_the_remedy() {
         ("namespaces", "namespace", "line 4: components[0].namespace: ", "did you mean `namespaces`?"),
         ("logLevel", "log_level", "line 9: components[0].log_level: ", "did you mean `logLevel`?"),
         ("syncTimeout", "timeout", "line 6: components[0].limits.timeout: ", "did you mean `syncTimeout`?"),
-        ("paused", "grants", "line 8: components[0].grants: ", "the keys here are `name`, `source`"),
+        ("paused", "colour", "line 8: components[0].colour: ", "the keys here are `name`, `source`"),
         ("[a, b]", "a", "line 4: components[0].namespaces: ", "write a list"),
         ("[a, b]", "[a, B]", "line 4: components[0].namespaces: ", "\"B\""),
         ("workers: 2", "workers: 0", "line 5: components[0].workers: ", "1 to 256"),
@@ -180,6 +216,13 @@ fn the_published_schema_is_current() {
     }
     let published: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
     assert!(published == schema.to_value(), "run this test with UPDATE_SCHEMA=1");
+}
+
+#[test]
+fn the_documented_grants_are_valid() {
+    let page = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/security.md")).unwrap();
+    let example = page.split("```yaml").nth(1).unwrap().split("```").next().unwrap();
+    assert_eq!(parsed(example).unwrap()[0].grants.as_ref().map(Vec::len), Some(4));
 }
 
 #[test]

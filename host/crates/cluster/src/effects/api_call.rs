@@ -11,7 +11,7 @@ use http::{Method, header::CONTENT_TYPE};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::write_permit;
+use super::{secret_values, write_permit};
 use crate::{Client, resource_path};
 
 pub(super) async fn send(client: &Client, sync: Option<&SyncContext>, request: &Request) -> Result<Bytes, ApiError> {
@@ -36,7 +36,7 @@ pub(super) async fn send(client: &Client, sync: Option<&SyncContext>, request: &
     if let Some((pending, outcome)) = pending.zip(outcome(request, &answer)) {
         pending.settle(outcome);
     }
-    answer
+    answer.map_err(|error| secret_values::withhold(resource, error))
 }
 
 fn to_http(request: &Request) -> Result<http::Request<Bytes>, ApiError> {

@@ -2,6 +2,7 @@
 
 mod api_call;
 mod outbound;
+mod secret_values;
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 

@@ -167,6 +167,11 @@ impl FieldSelector {
         self
     }
 
+    /// The one name that it selects, if it says so.
+    pub fn only_name(&self) -> Option<&str> {
+        self.terms.iter().find(|term| term.equal && term.path == "metadata.name").map(|term| term.value.as_str())
+    }
+
     /// Whether the API server would select `object`, taking each field's name for its JSON path.
     pub(crate) fn matches(&self, object: &Object) -> bool {
         if self.is_empty() {

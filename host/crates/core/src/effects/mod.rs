@@ -4,6 +4,7 @@
 //! refuses what is not allowed; a dry run or a replay would wrap it in the same way.
 
 mod error;
+mod granted;
 mod grants;
 mod request;
 #[cfg(test)]
@@ -14,7 +15,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 pub use error::ApiError;
-pub use grants::{Granted, Grants, HostPattern};
+pub use granted::Granted;
+pub use grants::{Grant, Grants, HostPattern, Namespaces, Refusal, Rule};
 pub use request::{MAX_BODY_BYTES, Operation, Options, PatchType, Request};
 
 use crate::{

@@ -139,8 +139,9 @@ impl Effects for Open {
 }
 
 fn granted(metrics: &Metrics) -> Granted<Open> {
+    let maps = json!({"version": "v1", "kind": "ConfigMap", "plural": "configmaps", "namespaced": true});
     let declaration = json!({
-        "controllers": [{"name": "c"}],
+        "controllers": [{"name": "c", "watches": [{"name": "maps", "resource": maps}]}],
         "hosts": ["api.example", "*.cdn.example", "db.example:8443"],
         "permissions": [
             {"resource": "configmaps", "verbs": ["get", "list", "patch"]},
@@ -148,8 +149,8 @@ fn granted(metrics: &Metrics) -> Granted<Open> {
         ],
     });
     let declaration = Declaration::parse(declaration.to_string().as_bytes()).unwrap();
-    let grants = Grants::new(&declaration, &["ns".into(), "second".into()]);
-    Granted::new(Open, Arc::new(grants), vec!["maps".into()], "guest", metrics)
+    let grants = Grants::admit(&declaration, &["ns".into(), "second".into()], None).unwrap();
+    Granted::new(Open, Arc::new(grants), &declaration.controllers[0].watches, "guest", metrics)
 }
 
 #[tokio::test]
@@ -217,7 +218,7 @@ async fn an_event_stays_within_the_components_namespaces() {
     let syncer = |cx: SyncContext| async move {
         let record = |namespace: &str, name: &str| {
             let subject = ObjectReference {
-                kind: "Pod".into(),
+                kind: "ConfigMap".into(),
                 namespace: namespace.into(),
                 name: name.into(),
                 ..Default::default()

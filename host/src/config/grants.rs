@@ -1,0 +1,50 @@
+//! One line of `grants` in the configuration file.
+//!
+//! The comments on the fields are the descriptions in `docs/config.schema.json`.
+
+use davit_core::effects::{Grant, Rule};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+/// Either `resource` and `verbs`, with what narrows them, or `host`, or `probe`.
+#[derive(Default, Deserialize, JsonSchema, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub(super) struct GrantLine {
+    /// The API group, or * for all. By default the core group.
+    group: Option<String>,
+    /// The plural name, or * for all.
+    resource: Option<String>,
+    /// Such as status, or * for the object and all its subresources. By default the object itself.
+    subresource: Option<String>,
+    /// RBAC's verbs, or *. A watch needs list and watch.
+    verbs: Option<Vec<String>>,
+    /// Only objects with these names. By default all.
+    names: Option<Vec<String>>,
+    /// Only in these namespaces. By default all.
+    namespaces: Option<Vec<String>>,
+    /// Where outbound HTTP may go: host, host:port or *.domain.
+    host: Option<String>,
+    /// Lets it declare checks of liveness, whose failure has the whole host restarted.
+    #[schemars(extend("enum" = ["liveness", null]))]
+    probe: Option<String>,
+}
+
+impl GrantLine {
+    pub(super) fn convert(mut self) -> Result<Grant, String> {
+        let (host, probe) = (self.host.take(), self.probe.take());
+        match (host, probe.as_deref().map(str::trim), self == Self::default()) {
+            (None, None, _) => {}
+            (Some(host), None, true) => return host.trim().parse().map(Grant::Host),
+            (None, Some("liveness"), true) => return Ok(Grant::Liveness),
+            (None, Some(_), true) => return Err("write `probe: liveness`; readiness needs no grant".into()),
+            _ => return Err("`host` or `probe` stands alone; give it a line of its own".into()),
+        }
+        let word = |text: Option<String>| text.unwrap_or_default().trim().to_owned();
+        let words = |list: Option<Vec<String>>| list.into_iter().flatten().map(Some).map(word).collect();
+        let resource = self.resource.ok_or("a grant needs `resource` and `verbs`, or `host`")?;
+        let mut rule = Rule::new(&word(self.group), resource.trim(), &[]);
+        (rule.subresource, rule.verbs) = (word(self.subresource), words(self.verbs));
+        (rule.names, rule.namespaces) = (words(self.names), words(self.namespaces));
+        rule.validate().map(|()| Grant::Rule(rule))
+    }
+}
