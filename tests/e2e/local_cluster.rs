@@ -7,7 +7,7 @@ use davit_core::{effects::ApiError, metrics::Metrics};
 use http::Method;
 use serde_json::{Value, json};
 
-use crate::support::{Cluster, config_from, eventually};
+use crate::support::{Cluster, OwnCluster, config_from, eventually, rule};
 
 fn client(config: kube::Config) -> Client {
     Client::new(config, ClientOptions::default(), &Metrics::default()).unwrap()
@@ -28,6 +28,24 @@ async fn a_dropped_cluster_is_gone_at_once_and_its_clients_say_where_it_was() {
     let error = client.get::<Value>("/version").await.unwrap_err();
     assert_eq!(error.reason, ApiError::UNREACHABLE);
     assert!(error.message.contains(&url) && error.message.contains("Connection refused"), "{error}");
+}
+
+#[tokio::test]
+async fn a_restarted_api_server_keeps_its_address_its_objects_and_its_tokens() {
+    let Some(own) = OwnCluster::start().await else { return };
+    let user = own.cluster().user(&[rule("", "configmaps", "get")]).await;
+    let path = "/api/v1/namespaces/default/configmaps";
+    let created = own.cluster().create(path, json!({"metadata": {"name": "kept"}})).await;
+    let (client, admin) = (client(config_from(user.kubeconfig())), own.cluster().admin());
+
+    let outage = eventually("an outage", async || {
+        admin
+            .json::<Value>(Method::POST, path, Some(&json!({})))
+            .await
+            .is_err_and(|it| it.reason == ApiError::UNREACHABLE)
+    });
+    tokio::join!(own.restart_api_server(), outage);
+    assert_eq!(client.get::<Value>(&format!("{path}/kept")).await.unwrap(), created);
 }
 
 #[tokio::test]

@@ -1,9 +1,9 @@
-//! The one cluster that all tests share.
+//! The one cluster that most tests share, and clusters for one test alone.
 
 use std::{
-    path::Path,
+    path::{Path, PathBuf},
     sync::{
-        OnceLock,
+        Arc, OnceLock, Weak,
         atomic::{AtomicU32, Ordering},
     },
 };
@@ -20,26 +20,73 @@ use super::{eventually, skip};
 
 /// A real API server. Tests keep apart by using namespaces and API groups of their own.
 #[derive(Clone, Copy)]
-pub struct Cluster(&'static LocalCluster);
+pub struct Cluster(&'static Place);
+
+struct Place {
+    kubeconfig: PathBuf,
+    local: Weak<LocalCluster>,
+}
+
+impl Place {
+    fn of(local: &Arc<LocalCluster>) -> Self {
+        Self { kubeconfig: local.kubeconfig().into(), local: Arc::downgrade(local) }
+    }
+}
+
+/// A cluster for one test, which may disturb it. It ends when this is dropped.
+///
+/// ```ignore
+/// let Some(own) = OwnCluster::start().await else { return };
+/// let scenario = Scenario::on(own.cluster(), &rules).await;
+/// own.restart_api_server().await;
+/// ```
+pub struct OwnCluster {
+    local: Arc<LocalCluster>,
+    cluster: Cluster,
+}
+
+impl OwnCluster {
+    /// `None`, with a notice, if its programs are not installed.
+    pub async fn start() -> Option<Self> {
+        let local = LocalCluster::start().await.map(Arc::new);
+        let local = unless_missing(local.as_ref())?.clone();
+        Some(Self { cluster: Cluster(Box::leak(Box::new(Place::of(&local)))), local })
+    }
+
+    pub fn cluster(&self) -> Cluster {
+        self.cluster
+    }
+
+    /// Kills the API server, and waits until a new one is ready at the same address.
+    pub async fn restart_api_server(&self) {
+        self.local.restart_api_server().await.unwrap_or_else(|error| panic!("{error}"));
+    }
+}
 
 impl Cluster {
     /// The cluster, started on first use. `None`, with a notice, if its programs are not installed.
     pub fn shared() -> Option<Self> {
         // Never dropped: its janitor cleans up when the test binary exits.
-        static CLUSTER: OnceLock<Result<LocalCluster, LocalClusterError>> = OnceLock::new();
-        let start = || tokio::runtime::Runtime::new().unwrap().block_on(LocalCluster::start());
-        unless_missing(CLUSTER.get_or_init(|| std::thread::spawn(start).join().unwrap()).as_ref()).map(Self)
+        static CLUSTER: OnceLock<Result<(Arc<LocalCluster>, Place), LocalClusterError>> = OnceLock::new();
+        let start = || {
+            let local = Arc::new(tokio::runtime::Runtime::new().unwrap().block_on(LocalCluster::start())?);
+            let place = Place::of(&local);
+            Ok((local, place))
+        };
+        let started = CLUSTER.get_or_init(|| std::thread::spawn(start).join().unwrap());
+        unless_missing(started.as_ref()).map(|(_, place)| Self(place))
     }
 
     /// Starts the garbage collector, which then runs for all tests. `None`, with a notice, if
     /// kube-controller-manager is not installed.
     pub fn with_garbage_collector(self) -> Option<Self> {
-        unless_missing(self.0.start_garbage_collector().as_ref()).map(|()| self)
+        let local = self.0.local.upgrade().expect("its OwnCluster is still held");
+        unless_missing(local.start_garbage_collector().as_ref()).map(|()| self)
     }
 
     /// The administrator's kubeconfig.
     pub fn kubeconfig(&self) -> &'static Path {
-        self.0.kubeconfig()
+        &self.0.kubeconfig
     }
 
     /// A typed client for the administrator, on the calling test's runtime.

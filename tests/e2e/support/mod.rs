@@ -30,7 +30,7 @@ pub use davit_testkit::{PATIENCE, eventually};
 use sha2::{Digest, Sha256};
 
 pub use self::{
-    cluster::{Cluster, User, config_from, rule},
+    cluster::{Cluster, OwnCluster, User, config_from, rule},
     host::{Host, metric_in},
     http::{Reply, http_get},
     objects::Objects,

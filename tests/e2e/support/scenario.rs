@@ -21,9 +21,13 @@ pub struct Scenario {
 impl Scenario {
     /// The user may do `rules`, and record events.
     pub async fn new(rules: &[PolicyRule]) -> Option<Self> {
-        let cluster = Cluster::shared()?;
+        Some(Self::on(Cluster::shared()?, rules).await)
+    }
+
+    /// As [`new`](Self::new), in another cluster than the shared one.
+    pub async fn on(cluster: Cluster, rules: &[PolicyRule]) -> Self {
         let user = cluster.user(&[rules, &[rule("", "events", "create patch")]].concat()).await;
-        Some(Self { namespace: cluster.namespace().await, cluster, user, dir: tempfile::tempdir().unwrap() })
+        Self { namespace: cluster.namespace().await, cluster, user, dir: tempfile::tempdir().unwrap() }
     }
 
     /// With what `misbehave` needs.

@@ -85,6 +85,15 @@ pub struct LocalCluster {
     processes: Mutex<Processes>,
     kubeconfig: PathBuf,
     url: String,
+    api_server: ApiServer,
+}
+
+/// What stays the same when the API server is started again.
+struct ApiServer {
+    program: PathBuf,
+    dir: PathBuf,
+    etcd_port: u16,
+    port: u16,
 }
 
 impl LocalCluster {
@@ -95,14 +104,7 @@ impl LocalCluster {
     }
 
     async fn start_with(etcd: &Path, api_server: &Path) -> Result<Self, LocalClusterError> {
-        for _ in 1..START_ATTEMPTS {
-            match Self::start_once(etcd, api_server).await {
-                // A port is free when it is chosen, but is not held until the program binds it.
-                Err(LocalClusterError::Exited { log, .. }) if log.contains("address already in use") => {}
-                outcome => return outcome,
-            }
-        }
-        Self::start_once(etcd, api_server).await
+        despite_lost_ports(|| Self::start_once(etcd, api_server)).await
     }
 
     async fn start_once(etcd: &Path, api_server: &Path) -> Result<Self, LocalClusterError> {
@@ -110,22 +112,40 @@ impl LocalCluster {
         let [etcd_port, peer_port, api_port] = free_ports().map_err(prepare)?;
         let processes = Processes::new().map_err(prepare)?;
         let dir = std::path::absolute(processes.dir()).map_err(prepare)?;
-        let cluster = Self { processes: processes.into(), kubeconfig: dir.join("kubeconfig"), url: url(api_port) };
+        let cluster = Self {
+            processes: processes.into(),
+            kubeconfig: dir.join("kubeconfig"),
+            url: url(api_port),
+            api_server: ApiServer { program: api_server.into(), dir: dir.clone(), etcd_port, port: api_port },
+        };
         write_credentials(&dir, &cluster.url).map_err(LocalClusterError::Prepare)?;
-        let client = cluster.client().await.map_err(LocalClusterError::Prepare)?;
 
         cluster.spawn(ETCD, etcd_command(etcd, &dir, etcd_port, peer_port))?;
         cluster.wait_for(ETCD, || async { TcpStream::connect((Ipv4Addr::LOCALHOST, etcd_port)).await.is_ok() }).await?;
+        cluster.start_api_server().await?;
+        Ok(cluster)
+    }
 
-        cluster.spawn(API_SERVER, api_server_command(api_server, &dir, etcd_port, api_port))?;
+    /// Kills the API server, as a crash would, starts it again, and waits until it is ready. Its
+    /// address, its certificate, its tokens and all objects stay; open connections break.
+    pub async fn restart_api_server(&self) -> Result<(), LocalClusterError> {
+        despite_lost_ports(|| {
+            self.processes.lock().kill(API_SERVER);
+            self.start_api_server()
+        })
+        .await
+    }
+
+    async fn start_api_server(&self) -> Result<(), LocalClusterError> {
+        let client = self.client().await.map_err(LocalClusterError::Prepare)?;
+        self.spawn(API_SERVER, api_server_command(&self.api_server))?;
         let answers = |path| {
             let mut request = http::Request::new(Bytes::new());
             *request.uri_mut() = http::Uri::from_static(path);
             async { client.send(request, None).await.is_ok() }
         };
-        cluster.wait_for(API_SERVER, || answers("/readyz")).await?;
-        cluster.wait_for(API_SERVER, || answers("/api/v1/namespaces/default")).await?;
-        Ok(cluster)
+        self.wait_for(API_SERVER, || answers("/readyz")).await?;
+        self.wait_for(API_SERVER, || answers("/api/v1/namespaces/default")).await
     }
 
     async fn client(&self) -> Result<Client, BoxError> {
@@ -197,6 +217,19 @@ impl LocalCluster {
     pub fn find_program(name: &str) -> Option<PathBuf> {
         find_in(name, |variable| env::var_os(variable))
     }
+}
+
+/// A port is free when it is chosen, but is not held until the program binds it.
+async fn despite_lost_ports<T, F: Future<Output = Result<T, LocalClusterError>>>(
+    start: impl Fn() -> F,
+) -> Result<T, LocalClusterError> {
+    for _ in 1..START_ATTEMPTS {
+        match start().await {
+            Err(LocalClusterError::Exited { log, .. }) if log.contains("address already in use") => {}
+            outcome => return outcome,
+        }
+    }
+    start().await
 }
 
 fn require(name: &'static str) -> Result<PathBuf, LocalClusterError> {
@@ -275,9 +308,9 @@ fn etcd_command(program: &Path, dir: &Path, port: u16, peer_port: u16) -> Comman
     command
 }
 
-fn api_server_command(program: &Path, dir: &Path, etcd_port: u16, port: u16) -> Command {
+fn api_server_command(ApiServer { program, dir, etcd_port, port }: &ApiServer) -> Command {
     let mut command = Command::new(program);
-    command.args(["--etcd-servers", &url(etcd_port), "--secure-port", &port.to_string()]).args([
+    command.args(["--etcd-servers", &url(*etcd_port), "--secure-port", &port.to_string()]).args([
         "--bind-address=127.0.0.1",
         "--advertise-address=127.0.0.1",
         // Endpoints may not hold a loopback address.

@@ -60,6 +60,16 @@ impl Processes {
         self.tell_janitor()
     }
 
+    /// Ends a child, if there is one of that name, and forgets it.
+    pub(super) fn kill(&mut self, name: &str) {
+        let Some(index) = self.children.iter().position(|(known, _)| *known == name) else { return };
+        let (_, mut child) = self.children.remove(index);
+        let _ = child.kill();
+        // Before it is reaped, or the janitor would hold an id that is free again.
+        let _ = self.tell_janitor();
+        let _ = child.wait();
+    }
+
     /// The first child that has exited, as an error.
     pub(super) fn find_exited(&mut self) -> Option<LocalClusterError> {
         let (program, status) = self.children.iter_mut().find_map(|(name, it)| Some((*name, it.try_wait().ok()??)))?;
