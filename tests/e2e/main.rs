@@ -32,3 +32,4 @@ mod setup;
 mod shutdown;
 mod support;
 mod swap;
+mod usage;

@@ -85,6 +85,7 @@ impl Workshop {
             log_level: config.log_level,
             reports: self.reports.clone(),
             metrics: self.metrics.clone(),
+            usage: self.standing.usage.clone(),
         }
     }
 

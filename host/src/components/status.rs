@@ -7,6 +7,7 @@ use std::{
 };
 
 use davit_core::{cache::Problem, gate::Gate, health::CheckError, startup::unsynced};
+use davit_wasm::Usage;
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::time::Instant;
@@ -83,6 +84,7 @@ pub(super) struct HostStatus {
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 struct ComponentStatus {
     name: String,
     source: String,
@@ -91,6 +93,9 @@ struct ComponentStatus {
     error: Option<String>,
     paused: bool,
     probation: bool,
+    cpu_seconds: f64,
+    memory_bytes: u64,
+    instances: u64,
     history: Vec<Entry>,
 }
 
@@ -113,6 +118,7 @@ pub(super) enum Progress {
 
 /// Written by a component's task and read by the servers. It keeps no revision alive.
 pub(super) struct Standing {
+    pub(super) usage: Arc<Usage>,
     pub(super) journal: Journal,
     config: Mutex<ComponentConfig>,
     gate: Gate,
@@ -137,6 +143,8 @@ impl Facts {
 impl Standing {
     fn new(config: &ComponentConfig, environment: &Environment) -> Arc<Self> {
         Arc::new(Self {
+            // First, since it owns the series of the others.
+            usage: Usage::new(&config.name, &environment.metrics),
             journal: Journal::new(&config.name, environment),
             config: Mutex::new(config.clone()),
             gate: environment.gate.clone(),
@@ -227,6 +235,9 @@ impl Standing {
             source: config.source.to_string(),
             paused: config.paused,
             probation: serving.as_ref().is_some_and(|it| it.record.is_on_probation()),
+            cpu_seconds: self.usage.cpu_seconds(),
+            memory_bytes: self.usage.memory_bytes(),
+            instances: self.usage.instances(),
             history: self.journal.entries(),
             state,
             revision: serving.map(|it| it.digest().into()),

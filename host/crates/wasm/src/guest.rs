@@ -19,7 +19,7 @@ use davit_core::{
 use tokio::time::Instant;
 
 use crate::{
-    Code, LoadError,
+    Code, LoadError, Usage,
     instance::{CallError, Instance},
 };
 
@@ -44,6 +44,8 @@ pub struct Settings {
     pub reports: Arc<Reports>,
     /// Where its metrics go.
     pub metrics: Arc<GuestMetrics>,
+    /// Where its CPU time and memory are counted.
+    pub usage: Arc<Usage>,
 }
 
 /// One revision of a component. Clones share it.
@@ -61,9 +63,11 @@ impl Code {
     /// Runs `call` on the guest threads until `deadline`.
     pub(crate) async fn run<T: Send + 'static>(
         &self,
+        settings: &Settings,
         deadline: Instant,
         call: impl Future<Output = Result<T, CallError>> + Send + 'static,
     ) -> Result<T, CallError> {
+        let call = settings.usage.clone().charge(call);
         let result =
             tokio::time::timeout_at(deadline, self.0.engine.run(call)).await.map_err(|_| CallError::Deadline)?;
         result.unwrap_or_else(|| Err(CallError::Trapped("the host panicked while it served the guest".into())))
@@ -78,7 +82,7 @@ impl Guest {
             let (code, settings) = (code.clone(), settings.clone());
             async move { Instance::start(&code, settings, deadline).await.map(|(_, declaration)| declaration) }
         };
-        let answer = code.run(deadline, trial).await.map_err(|error| LoadError::Setup(error.to_string()))?;
+        let answer = code.run(&settings, deadline, trial).await.map_err(|error| LoadError::Setup(error.to_string()))?;
         let declaration =
             Declaration::parse(&answer.map_err(|refusal| LoadError::Setup(truncate(&refusal, 4096).into()))?)?;
 

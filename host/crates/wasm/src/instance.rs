@@ -129,7 +129,7 @@ impl Instance {
         let mut table = ResourceTable::new();
         table.set_max_capacity(MAX_WASI_HANDLES);
         let state = State {
-            limiter: Limiter::new(settings.memory_limit),
+            limiter: Limiter::new(settings.memory_limit, settings.usage.clone()),
             settings,
             revision: code.digest.clone(),
             scope: Scope::default(),

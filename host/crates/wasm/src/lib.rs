@@ -17,6 +17,7 @@ mod limiter;
 mod output;
 mod pool;
 mod ticker;
+mod usage;
 
 pub use cache_dir::CacheDir;
 pub use code::{Code, LoadError, MAX_COMPONENT_BYTES, digest};
@@ -25,3 +26,4 @@ pub use engine::Engine;
 pub use exports::GuestController;
 pub use guest::{Guest, Settings};
 pub use output::OWN_LEVEL_TARGET;
+pub use usage::Usage;

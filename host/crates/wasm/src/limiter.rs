@@ -1,6 +1,10 @@
 //! One budget for all the memories and tables of an instance. Wasmtime's own limit is for each alone.
 
+use std::sync::Arc;
+
 use wasmtime::ResourceLimiter;
+
+use crate::usage::{Footprint, Usage};
 
 /// Core instances, memories and tables in one component instance; each memory reserves 4 GiB of addresses.
 const MAX_INSTANCES: usize = 256;
@@ -9,12 +13,12 @@ const MAX_TABLES: usize = 64;
 
 pub(crate) struct Limiter {
     limit: usize,
-    used: usize,
+    used: Footprint,
 }
 
 impl Limiter {
-    pub(crate) fn new(limit: usize) -> Self {
-        Self { limit, used: 0 }
+    pub(crate) fn new(limit: usize, usage: Arc<Usage>) -> Self {
+        Self { limit, used: Footprint::new(usage) }
     }
 
     /// Traps rather than refuses, since a refused guest would only abort with a less useful message.
@@ -22,13 +26,13 @@ impl Limiter {
         if maximum.is_some_and(|maximum| desired > maximum) {
             return Ok(false);
         }
-        let used = self.used.saturating_add(desired.saturating_sub(current).saturating_mul(unit));
+        let used = self.used.bytes().saturating_add(desired.saturating_sub(current).saturating_mul(unit));
         let mebibytes = self.limit as f64 / f64::from(1 << 20);
         wasmtime::ensure!(
             used <= self.limit,
             "the guest passed its memory limit of {mebibytes:.1} MiB; see --memory-limit and `limits.memory`"
         );
-        self.used = used;
+        self.used.resize(used);
         Ok(true)
     }
 }
@@ -61,7 +65,7 @@ mod tests {
 
     #[test]
     fn memories_and_tables_share_one_budget() {
-        let mut limiter = Limiter::new(1000);
+        let mut limiter = Limiter::new(1000, Usage::new("a", &Default::default()));
         assert!(limiter.memory_growing(0, 400, None).unwrap());
         assert!(limiter.memory_growing(0, 520, None).unwrap());
         assert!(limiter.table_growing(0, 80 / size_of::<usize>(), None).unwrap());

@@ -62,7 +62,7 @@ impl Pool {
             }
             Ok(value)
         };
-        self.guest.code().run(deadline, call).await
+        self.guest.code().run(self.guest.settings(), deadline, call).await
     }
 
     fn put_back(self: &Arc<Self>, instance: Instance) {

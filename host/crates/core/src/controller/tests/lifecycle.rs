@@ -96,7 +96,7 @@ async fn a_controller_that_is_dropped_in_mid_sync_leaves_nothing_behind() {
     drop(rig);
     settle().await;
     assert_eq!((shared.strong_count(), Arc::strong_count(&maps), maps.is_running()), (0, 1, false));
-    assert_eq!(metric(&metrics, "controller_runtime_active_workers"), 0.0);
+    assert_eq!(metrics.encode().unwrap(), "");
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,16 +1,21 @@
 //! The metrics registry, and the families that controller-runtime's users know by name.
 
+mod ownership;
+
 use std::{
+    any::Any,
     collections::BTreeMap,
     sync::{Arc, Weak},
 };
 
 use parking_lot::Mutex;
 use prometheus::{
-    Gauge, GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
-    Registry, TextEncoder, core::Collector, proto::MetricFamily,
+    CounterVec, Gauge, GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
+    IntGaugeVec, Opts, Registry, TextEncoder, core::Collector, proto::MetricFamily,
 };
 
+pub use self::ownership::SeriesOwner;
+use self::ownership::{Family, Owners};
 use crate::queue::Priority;
 
 const QUEUE_BUCKETS: [f64; 12] = [1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0, 100.0, 1000.0];
@@ -37,7 +42,8 @@ pub struct Metrics(Arc<Shared>);
 #[derive(Default)]
 struct Shared {
     registry: Registry,
-    families: Mutex<BTreeMap<String, Box<dyn std::any::Any + Send>>>,
+    families: Mutex<BTreeMap<String, Box<dyn Family>>>,
+    owners: Mutex<Owners>,
     refreshers: Mutex<Vec<Weak<dyn Refresh>>>,
 }
 
@@ -83,6 +89,11 @@ impl Metrics {
         self.family(name, || IntCounterVec::new(Opts::new(name, help), labels))
     }
 
+    /// The family `name` of counters with fractions, made on first use.
+    pub fn float_counters(&self, name: &'static str, help: &str, labels: &[&'static str]) -> CounterVec {
+        self.family(name, || CounterVec::new(Opts::new(name, help), labels))
+    }
+
     /// The whole-number gauge family `name`, made on first use.
     pub fn int_gauges(&self, name: &'static str, help: &str, labels: &[&'static str]) -> IntGaugeVec {
         self.family(name, || IntGaugeVec::new(Opts::new(name, help), labels))
@@ -98,9 +109,9 @@ impl Metrics {
         self.family(name, || HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.into()), labels))
     }
 
-    fn family<T: Collector + Clone + 'static>(&self, name: &str, make: impl FnOnce() -> prometheus::Result<T>) -> T {
+    fn family<T: Collector + Family + Clone>(&self, name: &str, make: impl FnOnce() -> prometheus::Result<T>) -> T {
         let mut families = self.0.families.lock();
-        if let Some(known) = families.get(name).and_then(|it| it.downcast_ref::<T>()) {
+        if let Some(known) = families.get(name).and_then(|it| (&**it as &dyn Any).downcast_ref::<T>()) {
             return known.clone();
         }
         let family = make().expect("metric names are literals and valid");
@@ -121,6 +132,7 @@ pub(crate) struct QueueMetrics {
     pub(crate) work_duration: Histogram,
     pub(crate) unfinished_work: Gauge,
     pub(crate) longest_running: Gauge,
+    _series: SeriesOwner,
 }
 
 impl QueueMetrics {
@@ -133,6 +145,7 @@ impl QueueMetrics {
         let gauge = |name, help| metrics.gauges(name, help, LABELS).with_label_values(values);
         let histogram = |name, help| metrics.histograms(name, help, LABELS, &QUEUE_BUCKETS).with_label_values(values);
         Self {
+            _series: metrics.own_series("controller", name),
             normal_depth: depth.with_label_values(&[name, name, "0"]),
             low_depth: depth.with_label_values(&[name, name, "-100"]),
             adds: counter("workqueue_adds_total", "Keys queued, not counting duplicates."),
@@ -156,7 +169,7 @@ impl QueueMetrics {
 }
 
 impl Drop for QueueMetrics {
-    /// A controller that a swap has removed must not look stuck for ever.
+    /// A successor of the same name keeps the series, and must not look stuck.
     fn drop(&mut self) {
         self.unfinished_work.set(0.0);
         self.longest_running.set(0.0);
@@ -176,6 +189,7 @@ pub(crate) struct ControllerMetrics {
     pub(crate) duration: Histogram,
     pub(crate) max_workers: IntGauge,
     pub(crate) active_workers: IntGauge,
+    _series: SeriesOwner,
 }
 
 impl ControllerMetrics {
@@ -192,6 +206,7 @@ impl ControllerMetrics {
             &RECONCILE_BUCKETS,
         );
         Self {
+            _series: metrics.own_series("controller", name),
             successes: totals.with_label_values(&[name, "success"]),
             failures: totals.with_label_values(&[name, "error"]),
             requeues: totals.with_label_values(&[name, "requeue"]),

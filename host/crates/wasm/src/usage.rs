@@ -1,0 +1,101 @@
+//! What one component costs: CPU time, memory and instances, over all of its revisions.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use davit_core::metrics::{Metrics, SeriesOwner};
+use prometheus::{Counter, IntGauge};
+use rustix::time::{ClockId, clock_gettime};
+
+/// The running totals of one component. Its series last as long as this does.
+pub struct Usage {
+    cpu_seconds: Counter,
+    memory_bytes: IntGauge,
+    instances: IntGauge,
+    _series: SeriesOwner,
+}
+
+impl Usage {
+    /// Totals that are exported with the label `component`.
+    pub fn new(component: &str, metrics: &Metrics) -> Arc<Self> {
+        const LABELS: &[&str] = &["component"];
+        let series = metrics.own_series("component", component);
+        let cpu_seconds = metrics.float_counters(
+            "davit_component_cpu_seconds_total",
+            "CPU time of a component's code, and of the imports that it calls.",
+            LABELS,
+        );
+        let memory_bytes = metrics.int_gauges(
+            "davit_component_memory_bytes",
+            "The size of the memories and tables of a component's live instances.",
+            LABELS,
+        );
+        let instances =
+            metrics.int_gauges("davit_component_instances", "A component's live instances, busy or idle.", LABELS);
+        Arc::new(Self {
+            cpu_seconds: cpu_seconds.with_label_values(&[component]),
+            memory_bytes: memory_bytes.with_label_values(&[component]),
+            instances: instances.with_label_values(&[component]),
+            _series: series,
+        })
+    }
+
+    /// The CPU time of its code, and of the imports that it calls.
+    pub fn cpu_seconds(&self) -> f64 {
+        self.cpu_seconds.get()
+    }
+
+    /// The size of the memories and tables of its live instances.
+    pub fn memory_bytes(&self) -> u64 {
+        self.memory_bytes.get().unsigned_abs()
+    }
+
+    /// Its live instances, busy or idle.
+    pub fn instances(&self) -> u64 {
+        self.instances.get().unsigned_abs()
+    }
+
+    /// Charges each poll of `future`. A running guest yields at each epoch, so one that spins is charged as it goes.
+    pub(crate) async fn charge<T>(self: Arc<Self>, future: impl Future<Output = T>) -> T {
+        let mut future = pin!(future);
+        std::future::poll_fn(|cx| {
+            let before = thread_cpu_time();
+            let poll = future.as_mut().poll(cx);
+            self.cpu_seconds.inc_by(thread_cpu_time().saturating_sub(before).as_secs_f64());
+            poll
+        })
+        .await
+    }
+}
+
+fn thread_cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
+/// One instance's part of a [`Usage`], until it is dropped.
+pub(crate) struct Footprint {
+    usage: Arc<Usage>,
+    bytes: usize,
+}
+
+impl Footprint {
+    pub(crate) fn new(usage: Arc<Usage>) -> Self {
+        usage.instances.inc();
+        Self { usage, bytes: 0 }
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(crate) fn resize(&mut self, bytes: usize) {
+        self.usage.memory_bytes.add(bytes as i64 - self.bytes as i64);
+        self.bytes = bytes;
+    }
+}
+
+impl Drop for Footprint {
+    fn drop(&mut self) {
+        self.resize(0);
+        self.usage.instances.dec();
+    }
+}
