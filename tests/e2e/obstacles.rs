@@ -9,10 +9,10 @@ use crate::support::{
     Cluster, Host, Proxy, Scenario, args, config_from, eventually, guest, rule, wat_guests::WatGuest,
 };
 
-const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 
 /// A namespaced kind that takes any content.
-fn lax_crd(group: &str, kind: &str, plural: &str) -> Value {
+pub fn lax_crd(group: &str, kind: &str, plural: &str) -> Value {
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
     json!({
         "metadata": {"name": format!("{plural}.{group}")},
@@ -26,7 +26,7 @@ fn lax_crd(group: &str, kind: &str, plural: &str) -> Value {
 }
 
 /// Tries until the kind is served.
-async fn create(client: &Client, path: &str, object: Value) {
+pub async fn create(client: &Client, path: &str, object: Value) {
     eventually("an object to be created", async || client.json::<Value>(Method::POST, path, Some(&object)).await).await;
 }
 

@@ -49,7 +49,7 @@ async fn misses_the_grace_period(what: &str) {
     println!("{what}: exited after {took:?}");
     assert_eq!(code, Some(1));
     assert!((GRACE..GRACE + SLACK).contains(&took), "{took:?}");
-    let culprit = format!("the sync of {}/busy by misbehave/main", scenario.namespace);
+    let culprit = format!("had to stop the sync of {}/busy by misbehave/main", scenario.namespace);
     host.wait_for_log(&["the grace period of 1s ran out", &culprit]).await;
 }
 

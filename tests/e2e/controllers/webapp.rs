@@ -109,3 +109,25 @@ async fn a_taken_name_and_a_refused_child_are_reported_until_they_are_mended() {
     apps.merge("hello", json!({"spec": {"env": {"A=B": null}}})).await;
     apps.until("hello", |it| says(it, "Reconciled", "True", "Applied")).await;
 }
+
+#[tokio::test]
+async fn a_child_that_is_deleted_while_its_watch_is_down_is_made_again_after_the_relist() {
+    let Some((scenario, proxy)) = scenario().await else { return };
+    apply_sample(&scenario, "guests/webapp/samples/webapp.yaml").await;
+    let (host, deployments) = (start(&scenario, &proxy), scenario.objects("apps/v1", "deployments"));
+    scenario
+        .objects("davit.example/v1", "webapps")
+        .until("hello", |it| says(it, "Reconciled", "True", "Applied"))
+        .await;
+    settle(&host, 2.0).await;
+    let uid = deployments.get("hello").await["metadata"]["uid"].take();
+
+    let is_watch = |it: &crate::support::Seen| it.is("watch", "deployments");
+    proxy.freeze(is_watch).await;
+    deployments.delete("hello").await;
+    let expired = proxy.once(is_watch, crate::support::Fault::status(410, "Expired"));
+    proxy.cut(is_watch).await;
+    deployments.until("hello", |it| it.is_object() && it["metadata"]["uid"] != uid).await;
+    expired.hit().await;
+    assert!(proxy.requests(|it| it.is("list", "deployments")).len() >= 2);
+}

@@ -65,6 +65,15 @@ async fn every_verb_patch_type_and_option_reaches_the_server() {
 }
 
 #[tokio::test]
+async fn a_warning_of_the_api_server_is_logged_once() {
+    let Some(it) = Exercise::start("patch").await else { return };
+    let typo = json!({"call": {"verb": "merge", "name": "a", "body": {"dta": {}}}});
+    it.run("a", json!([typo, typo])).await;
+    let warnings = it.host.logged(&["the API server warns"]);
+    assert_eq!(warnings.iter().map(|it| &it["warning"]).collect::<Vec<_>>(), [r#"unknown field "dta""#]);
+}
+
+#[tokio::test]
 async fn subresources_are_read_written_and_posted_to() {
     let rules =
         [rule("apps", "deployments/status deployments/scale", "get update patch"), rule("", "pods/eviction", "create")];

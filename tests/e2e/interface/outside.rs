@@ -11,7 +11,7 @@ use http::Method;
 use serde_json::json;
 
 use super::{Exercise, assert_refused};
-use crate::support::{WebServer, metric_in, skip};
+use crate::support::{Host, WebServer, args, config_from, metric_in, skip};
 
 #[tokio::test]
 async fn http_reaches_only_granted_hosts_and_follows_no_redirect() {
@@ -33,6 +33,34 @@ async fn http_reaches_only_granted_hosts_and_follows_no_redirect() {
     assert!(results[3]["message"].as_str().unwrap().contains("more than 8388608 bytes"), "{results}");
     assert_eq!((granted.count(Method::GET), other.count(Method::GET)), (3, 0));
     it.host.wait_for_log(&["may not call", &other.address.to_string()]).await;
+}
+
+#[tokio::test]
+async fn https_reaches_a_server_only_if_the_host_trusts_its_certificate() {
+    let Some(scenario) = Exercise::scenario("", &[]).await else { return };
+    // The API server is the TLS server at hand. The guest calls it as a stranger would.
+    let config = config_from(scenario.user.kubeconfig());
+    let address = config.cluster_url.authority().unwrap().as_str();
+    let mut component = scenario.component("exercise");
+    component["config"] = json!({"hosts": [address]});
+    scenario.configure(&[component]);
+    let steps = ["version", "api"].map(|path| json!({"http": ["GET", format!("https://{address}/{path}")]}));
+    let metadata = json!({"name": "a", "labels": {"order": "main"}});
+    scenario
+        .objects("v1", "configmaps")
+        .create(json!({"metadata": metadata, "data": {"steps": json!(steps).to_string()}}))
+        .await;
+    scenario.put("other.crt", rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap().cert.pem());
+
+    for (roots, results) in [
+        (scenario.cluster.kubeconfig().with_file_name("tls.crt"), [r#"status\":200"#, r#"status\":403"#]),
+        (scenario.path("other.crt"), ["no answer from 127.0.0.1", "invalid peer certificate"]),
+    ] {
+        let flags = args!["--config", scenario.path("config.yaml"), "--kubeconfig", scenario.user.kubeconfig()];
+        let host = Host::from_command(Host::command(flags).env("SSL_CERT_FILE", roots).env_remove("SSL_CERT_DIR"));
+        let report = host.wait_for_log(&["report "]).await.to_string();
+        assert!(results.iter().all(|it| report.contains(it)), "{report}");
+    }
 }
 
 #[tokio::test]

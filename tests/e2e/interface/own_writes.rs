@@ -80,6 +80,23 @@ async fn a_failing_syncs_own_write_does_not_cut_its_backoff_short_but_an_edit_do
 }
 
 #[tokio::test]
+async fn an_edit_is_synced_even_if_a_failing_syncs_idle_patch_returns_its_version() {
+    let Some(it) = Exercise::start("get patch").await else { return };
+    it.put("a", json!({"input": ""}), json!({"ours": "1"})).await;
+    let idle = json!({"verb": "merge", "name": "a", "body": {"data": {"ours": "1"}}});
+    let steps = json!([{"get": ["inputs", "a"]}, {"call": {"verb": "get", "name": "a"}}, {"call": idle}]);
+    it.put("failing", json!({"order": "main"}), json!({"steps": steps.to_string(), "end": "fail"})).await;
+    // The retry after the next one is 12.8 s away.
+    it.report("failing", 6).await;
+    let held = it.proxy.once(|it| it.is("get", "configmaps"), Fault::HoldReply);
+    let _late = disturb_inputs(&it, Fault::DelayEvents(Duration::from_secs(2))).await;
+    held.hit().await;
+    it.config_maps.merge("a", json!({"data": {"theirs": "1"}})).await;
+    drop(held);
+    assert_ne!(it.until("failing", |it| it[0]["data"]["theirs"] == "1").await["cause"], "retry");
+}
+
+#[tokio::test]
 async fn a_hot_loop_is_throttled_and_reported_once_with_its_fields() {
     let Some(scenario) = Exercise::scenario("patch", &[]).await else { return };
     let it = Exercise::start_in(scenario, json!({}), &["--hot-loop-threshold=4"]).await;

@@ -48,13 +48,8 @@ async fn a_change_of_owner_cancels_guarded_syncs_and_their_writes_and_refuses_ne
     assert_eq!(it.count("patch"), writes);
 
     dns.set_txt(NAME, &["us"]);
-    let mut round = 0;
-    eventually("work to be allowed again", async || {
-        round += 1;
-        it.config_maps.merge("new", json!({"data": {"round": round.to_string()}})).await;
-        it.count("patch") > writes
-    })
-    .await;
+    // The refused sync reported success, and nothing about its object has changed.
+    eventually("the refused work to resume", async || it.count("patch") > writes).await;
 }
 
 #[tokio::test]

@@ -116,9 +116,14 @@ async fn load_files(paths: &[PathBuf], context: Option<&str>) -> Result<kube::Co
     let options = KubeConfigOptions { context: wanted.map(Into::into), ..KubeConfigOptions::default() };
     let context = merged.contexts.iter().find(|it| Some(&*it.name) == wanted).and_then(|it| it.context.as_ref());
     let cluster = merged.clusters.iter().find(|it| context.is_some_and(|context| context.cluster == it.name));
-    let names_proxy = cluster.and_then(|it| it.cluster.as_ref()).is_some_and(|it| it.proxy_url.is_some());
+    let cluster = cluster.and_then(|it| it.cluster.as_ref());
+    let names_proxy = cluster.is_some_and(|it| it.proxy_url.is_some());
+    let ca_file =
+        cluster.filter(|it| it.certificate_authority_data.is_none()).and_then(|it| it.certificate_authority.clone());
     let config = kube::Config::from_custom_kubeconfig(merged, &options).await;
     let mut config = config.map_err(|error| broken(files, &error))?;
+    // So that a new CA is noticed, as it is in a pod.
+    config.root_cert_file = ca_file.map(Into::into);
     // As in kubectl, the environment's proxy is not for this machine's own servers.
     if !names_proxy && config.cluster_url.host().is_some_and(is_loopback) {
         config.proxy_url = None;

@@ -13,7 +13,10 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use kube::client::Body;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::Client;
+use super::{
+    Client,
+    transport::{Doubt, Pool},
+};
 
 pub(super) const MAX_BODY_BYTES: usize = 64 << 20;
 const MAX_RETRIES: u32 = 10;
@@ -75,7 +78,11 @@ impl Client {
         permit: Option<&Permit>,
         reading: Reading,
     ) -> Result<Response<Body>, ApiError> {
-        let mut retries = 0;
+        let transport = &self.0.transport;
+        if transport.take_due() {
+            self.renew(&transport.pool(), Doubt::Stale).await;
+        }
+        let (mut retries, mut renewed) = (0, false);
         loop {
             if let Some(throttle) = self.0.throttle.as_ref().filter(|_| reading != Reading::Watch) {
                 let bucket = throttle.lock().await;
@@ -85,7 +92,20 @@ impl Client {
                 }
             }
             permit.map_or(Ok(()), Permit::check)?;
-            let outcome = self.counted_attempt(&request, reading).await;
+            let pool = transport.pool();
+            let outcome = self.counted_attempt(&pool, &request, reading).await;
+            match &outcome {
+                // The server has done nothing, so a write is safe to repeat too.
+                Ok(response) if response.status() == StatusCode::UNAUTHORIZED && !renewed => {
+                    renewed = self.renew(&pool, Doubt::Rejected).await;
+                    if renewed {
+                        continue;
+                    }
+                }
+                // The cause may be a certificate that has been replaced, which helps the next call.
+                Err(failure) if !failure.broke => _ = self.renew(&pool, Doubt::Stale).await,
+                _ => {}
+            }
             let pause = match &outcome {
                 // "Too large resource version": the informer has a quicker remedy than waiting.
                 Ok(response) if reading != Reading::Whole && response.status() == StatusCode::GATEWAY_TIMEOUT => None,
@@ -100,9 +120,18 @@ impl Client {
         }
     }
 
-    async fn counted_attempt(&self, request: &Request<Bytes>, reading: Reading) -> Result<Response<Body>, Failure> {
+    async fn renew(&self, used: &Pool, doubt: Doubt) -> bool {
+        timeout_at(after(self.0.options.timeout), self.0.transport.renew(used, doubt)).await.unwrap_or(false)
+    }
+
+    async fn counted_attempt(
+        &self,
+        pool: &Pool,
+        request: &Request<Bytes>,
+        reading: Reading,
+    ) -> Result<Response<Body>, Failure> {
         let (started, timeout) = (Instant::now(), self.0.options.timeout);
-        let outcome = timeout_at(after(timeout), self.attempt(request, reading))
+        let outcome = timeout_at(after(timeout), self.attempt(pool, request, reading))
             .await
             .unwrap_or_else(|_| Err(Failure { error: self.timed_out(timeout), broke: false }));
         let status = outcome.as_ref().ok().map(Response::status);
@@ -114,9 +143,15 @@ impl Client {
         outcome
     }
 
-    async fn attempt(&self, request: &Request<Bytes>, reading: Reading) -> Result<Response<Body>, Failure> {
-        let response = self.0.transport.send(request.clone().map(Body::from)).await;
+    async fn attempt(
+        &self,
+        pool: &Pool,
+        request: &Request<Bytes>,
+        reading: Reading,
+    ) -> Result<Response<Body>, Failure> {
+        let response = pool.send(request.clone().map(Body::from)).await;
         let response = response.map_err(|error| Failure { error: self.unreachable(&error), broke: broke(&error) })?;
+        self.0.warnings.log(response.headers());
         if reading != Reading::Whole && response.status().is_success() {
             return Ok(response);
         }

@@ -9,6 +9,7 @@ mod path;
 pub(crate) mod split;
 mod transport;
 mod typed;
+mod warnings;
 
 use std::{sync::Arc, time::Duration};
 
@@ -19,8 +20,8 @@ use prometheus::{HistogramVec, IntCounterVec};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::runtime::Handle;
 
-use self::call::Reading;
 pub use self::path::resource_path;
+use self::{call::Reading, transport::Transport, warnings::Warnings};
 use crate::ConnectError;
 
 const DURATION_BUCKETS: [f64; 12] = [0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0];
@@ -72,7 +73,7 @@ impl ClientOptions {
 pub struct Client(Arc<Shared>);
 
 struct Shared {
-    transport: kube::Client,
+    transport: Transport,
     runtime: Handle,
     options: ClientOptions,
     user_agent: HeaderValue,
@@ -83,6 +84,7 @@ struct Shared {
     /// Callers queue for the lock, so those that give up leave no debt in the bucket.
     throttle: Option<tokio::sync::Mutex<TokenBucket>>,
     served: discovery::Served,
+    warnings: Warnings,
     requests: IntCounterVec,
     durations: HistogramVec,
 }
@@ -101,14 +103,14 @@ impl Client {
             let cause = "the server's address must start with https:// or http://".into();
             return Err(ConnectError::Client { server: url.to_string(), cause });
         }
-        match transport::connect(config) {
+        match Transport::new(config) {
             Ok(transport) => Self::over(transport, server, host, options, metrics),
-            Err(error) => Err(ConnectError::Client { server, cause: chain(&error) }),
+            Err(error) => Err(ConnectError::Client { server, cause: chain(&*error) }),
         }
     }
 
     fn over(
-        transport: kube::Client,
+        transport: Transport,
         server: String,
         host: String,
         options: ClientOptions,
@@ -128,6 +130,7 @@ impl Client {
             throttle: options.throttle()?.map(Into::into),
             options,
             served: discovery::Served::default(),
+            warnings: Warnings::default(),
             requests: metrics.counters(
                 "rest_client_requests_total",
                 "Requests to the API server.",
@@ -145,7 +148,7 @@ impl Client {
     /// Sends a request whose URI is a path and a query, and returns the body of a 2xx answer.
     ///
     /// A 429 or 5xx with `Retry-After` is tried again, as is a GET whose connection breaks, ten times
-    /// at most. The permit is checked before each attempt, and the call is abandoned when it ends.
+    /// at most, and a 401 once if the credentials have changed. The permit is checked before each attempt, and the call is abandoned when it ends.
     pub async fn send(&self, request: Request<Bytes>, permit: Option<&Permit>) -> Result<Bytes, ApiError> {
         let response = self.call(request, permit.cloned(), Reading::Whole).await?;
         let body = call::successful(response).await?;

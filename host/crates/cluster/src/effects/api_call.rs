@@ -32,6 +32,11 @@ pub(super) async fn send(client: &Client, sync: Option<&SyncContext>, request: &
     let pending = sync
         .filter(|_| is_real)
         .map(|sync| sync.begin_write(resource, &Key::new(request.namespace(), request.object_name())));
+    // Other subresources take bodies of another shape than the object's.
+    let pending = match (request.operation(), request.subresource()) {
+        (Operation::Patch(_, body), "" | "status") => pending.map(|pending| pending.patching(body.clone())),
+        _ => pending,
+    };
     let answer = client.send(http_request, Some(permit)).await;
     if let Some((pending, outcome)) = pending.zip(outcome(request, &answer)) {
         pending.settle(outcome);

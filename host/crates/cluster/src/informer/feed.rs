@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{
     metrics::FeedMetrics,
-    plan::{Outcome, Plan, Step},
+    plan::{Outcome, Plan, SHORTEST_WATCH, Step},
 };
 use crate::{
     Client,
@@ -49,7 +49,7 @@ impl Feed {
             };
             let outcome = match outcome {
                 Ok(outcome) => outcome,
-                Err(error) if error.is_not_found() => self.not_served(),
+                Err(error) if error.is_not_found() => self.not_found(error).await,
                 Err(error) => Outcome::Refused(error),
             };
             tracing::debug!(informer = %self.target, verb, ?outcome, "a call of the informer ended");
@@ -65,7 +65,7 @@ impl Feed {
 
     async fn list(&mut self, version: &str, in_pages: bool) -> Result<Outcome, ApiError> {
         if !self.client.serves(&self.target.resource).await? {
-            return Ok(self.not_served());
+            return Err(ApiError::from_response(404, Bytes::from_static(b"discovery does not list the kind")));
         }
         let listing = self.client.list(&self.target, version, in_pages, &self.store).await?;
         self.metrics.lists.inc();
@@ -83,13 +83,22 @@ impl Feed {
         // Spread out, so that watches opened together do not end together.
         let lifetime = Duration::from_secs(fastrand::u64(300..600));
         let mut body = self.client.watch(&self.target, &version, lifetime).await?;
-        self.recover();
-        let (opened, options) = (Instant::now(), self.client.options());
+        let (opened, options) = (Instant::now(), self.client.options().clone());
         let (deadline, mut events) = (after(lifetime.saturating_add(options.timeout)), Objects::default());
+        let (from, proven) = (version.clone(), opened + SHORTEST_WATCH);
         let error = loop {
             self.metrics.note_contact();
             let until = after(options.watch_idle_timeout).min(deadline);
-            let Ok(Ok(Some(chunk))) = timeout_at(until, self.client.next_chunk(&mut body)).await else { break None };
+            // A watch that opens may still fail at once, so only an event or some time ends a failure.
+            let mut next = None;
+            if self.failure.is_some() && version == from {
+                next = timeout_at(proven.min(until), self.client.next_chunk(&mut body)).await.ok();
+            }
+            if next.is_none() {
+                self.recover();
+                next = timeout_at(until, self.client.next_chunk(&mut body)).await.ok();
+            }
+            let Some(Ok(Some(chunk))) = next else { break None };
             if let Err(error) = self.apply_chunk(&mut events, &chunk, &mut version) {
                 break Some(error);
             }
@@ -152,8 +161,24 @@ impl Feed {
         }
     }
 
-    fn not_served(&mut self) -> Outcome {
+    /// To a controller, an emptied store means that every object was deleted. But a 404 also comes from
+    /// a load balancer without a backend, and from an API server that is still starting.
+    async fn not_found(&mut self, error: ApiError) -> Outcome {
         self.client.forget_served(&self.target.resource);
+        if !self.store.state().synced {
+            return self.not_served();
+        }
+        let readiness = http::Request::get("/readyz").body(Bytes::new()).unwrap_or_default();
+        // A refusal comes from a real API server too.
+        let is_ready = self.client.send(readiness, None).await.map_or_else(|error| error.code == 403, |_| true);
+        if is_ready && self.client.serves(&self.target.resource).await == Ok(false) {
+            self.not_served()
+        } else {
+            Outcome::Refused(error)
+        }
+    }
+
+    fn not_served(&mut self) -> Outcome {
         self.metrics.note_contact();
         self.failure = None;
         if self.store.state().problem != Some(Problem::NotServed) {

@@ -53,7 +53,7 @@ impl FeedMetrics {
 
 impl Refresh for Scraped {
     fn refresh(&self) {
-        self.objects.set(self.store.list(None).len() as i64);
+        self.objects.set(self.store.len() as i64);
         self.silence.set(self.last_contact.lock().elapsed().as_secs_f64());
     }
 }

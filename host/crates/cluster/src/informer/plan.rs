@@ -11,7 +11,10 @@ const BACKOFF_RESETS_AFTER: Duration = Duration::from_secs(120);
 const FIRST_RECHECK: Duration = Duration::from_millis(250);
 const LONGEST_RECHECK: Duration = Duration::from_secs(5);
 /// A watch that ends sooner than this, having brought nothing, did not work.
-const SHORTEST_WATCH: Duration = Duration::from_secs(1);
+pub(super) const SHORTEST_WATCH: Duration = Duration::from_secs(1);
+/// A watch that cannot be opened for longer than this is preceded by a list. Lists may work where
+/// watches do not, and only a list finds out that etcd was restored to an earlier version meanwhile.
+const LONGEST_GAP: Duration = Duration::from_secs(10);
 /// Whatever the API server has cached, which is the cheapest list for it.
 const ANY_VERSION: &str = "0";
 
@@ -61,6 +64,10 @@ pub(super) struct Plan {
     backoffs: u32,
     last_backoff: Option<Instant>,
     rechecks: u32,
+    /// Since when the present watch could not reach the server.
+    unreachable_since: Option<Instant>,
+    /// Whether the last watch that opened ended at once.
+    was_short: bool,
 }
 
 impl Plan {
@@ -72,6 +79,8 @@ impl Plan {
             backoffs: 0,
             last_backoff: None,
             rechecks: 0,
+            unreachable_since: None,
+            was_short: false,
         }
     }
 
@@ -84,6 +93,8 @@ impl Plan {
         const AT_ONCE: Decision = Decision { pause: Duration::ZERO, failure: None };
         let listing = matches!(self.step, Step::List { .. });
         let (Step::List { version: from, .. } | Step::Watch { version: from }) = self.step.clone();
+        let unreachable_since = self.unreachable_since.take().unwrap_or(now);
+        let was_short = matches!(outcome, Outcome::Watched { .. }) && std::mem::take(&mut self.was_short);
         let failure = match outcome {
             Outcome::Listed { version, paged } => {
                 self.server_pages |= paged && from == ANY_VERSION;
@@ -102,8 +113,15 @@ impl Plan {
                 self.relist(String::new());
                 return AT_ONCE;
             }
-            Outcome::Refused(error) if listing || error.code == 429 || error.reason == ApiError::UNREACHABLE => {
-                Some(error)
+            Outcome::Refused(error) if listing || error.code == 429 => Some(error),
+            Outcome::Refused(error) if error.reason == ApiError::UNREACHABLE => {
+                let pause = self.back_off(now);
+                if now + pause - unreachable_since > LONGEST_GAP {
+                    self.relist(from);
+                } else {
+                    self.unreachable_since = Some(unreachable_since);
+                }
+                return Decision { pause, failure: Some(error) };
             }
             Outcome::Watched { version, lasted, error: None } if version != from || lasted >= SHORTEST_WATCH => {
                 self.step = Step::Watch { version };
@@ -112,6 +130,13 @@ impl Plan {
             Outcome::Watched { version, error: Some(error), .. } if error.code == 429 => {
                 self.step = Step::Watch { version };
                 Some(error)
+            }
+            // One such end is what a restart of the server looks like.
+            Outcome::Watched { version, error: None, .. } => {
+                self.relist(version);
+                self.was_short = true;
+                let message = "the watch keeps ending at once; check any proxy in front of the API server";
+                was_short.then(|| ApiError::host(ApiError::UNREACHABLE, message))
             }
             Outcome::Watched { version, error, .. } => {
                 self.relist(version);
@@ -215,6 +240,25 @@ mod tests {
             assert_eq!(after([refused(), refused()]), (list("", true), true, true));
         }
         assert_eq!(after([Outcome::Refused(status(500))]), (list("0", true), true, true));
+    }
+
+    #[test]
+    fn only_a_second_short_watch_in_a_row_is_a_failure() {
+        let (list, short) = (|| listed("5", false), || watched("5", Duration::ZERO, None));
+        assert!(after([list(), short(), list(), short()]).2);
+        assert!(!after([list(), short(), list(), watched("5", SECOND, None), short()]).2);
+    }
+
+    #[test]
+    fn a_watch_that_is_out_of_reach_for_ten_seconds_gives_way_to_a_list() {
+        for (gap, expected) in [(SECOND, watch("5")), (LONGEST_GAP, list("5", false))] {
+            let (mut plan, start) = (Plan::new(), Instant::now());
+            plan.advance(listed("5", false), start);
+            for now in [start, start + gap] {
+                plan.advance(Outcome::Refused(ApiError::host(ApiError::UNREACHABLE, "no")), now);
+            }
+            assert_eq!(plan.step, expected);
+        }
     }
 
     #[test]

@@ -133,7 +133,13 @@ impl Store {
         self.contents.read().objects.get(key).cloned()
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
+    /// How many objects it holds.
+    pub fn len(&self) -> usize {
+        self.contents.read().objects.len()
+    }
+
+    /// Whether it holds no object.
+    pub fn is_empty(&self) -> bool {
         self.contents.read().objects.is_empty()
     }
 

@@ -18,6 +18,7 @@ use crate::{
     event::Recorder,
     gate::Permit,
     queue::{Cause, Queue},
+    watchdog::{Guard, WatchdogError, Watchdogs},
 };
 
 tokio::task_local! {
@@ -170,6 +171,26 @@ impl SyncContext {
     /// Announces a write, so that this key's next sync waits until the caches show it.
     pub fn begin_write(&self, resource: &ResourceType, key: &Key) -> PendingWrite {
         PendingWrite::begin(self.clone(), resource, key)
+    }
+
+    /// Guards the rest of this sync, as [`Watchdogs::guard`] does. A refused key is synced again
+    /// after the watchdog's interval, however this sync ends, so its work resumes when the check passes.
+    pub async fn guard(
+        &self,
+        watchdogs: &Watchdogs,
+        namespace: &str,
+        owner: &str,
+        work: &str,
+    ) -> Result<Guard, WatchdogError> {
+        watchdogs.guard(namespace, owner, work, self.permit()).await.inspect_err(|error| {
+            if !matches!(error, WatchdogError::NameTooLong(_) | WatchdogError::Interrupted(_)) {
+                self.queue().add_after(self.key().clone(), watchdogs.interval());
+            }
+        })
+    }
+
+    pub(super) fn lacks_own_object(&self) -> bool {
+        self.0.lagging.is_empty() && self.0.spec.lacks_object(self.key())
     }
 
     /// One cache may be watched more than once, with different triggers.

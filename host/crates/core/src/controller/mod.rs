@@ -10,6 +10,7 @@
 //! A [`Controller`] owns what belongs to its name: the queue, backoff counts, timers and read sets.
 //! Its [`ControllerSpec`] (the syncer, watches and options) can be replaced while it runs.
 
+mod authorship;
 mod context;
 mod filter;
 mod hot_loop;

@@ -10,9 +10,13 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::SyncContext;
+use super::{
+    SyncContext,
+    authorship::{Update, Updates},
+};
 use crate::{
     Key, ResourceType,
     cache::{Informer, Object, Store},
@@ -44,6 +48,7 @@ pub struct PendingWrite {
     key: Key,
     /// Each informer that could show the write, and the state that it held before.
     informers: Vec<(Arc<Informer>, Option<Arc<Object>>)>,
+    patch: Option<Bytes>,
 }
 
 impl PendingWrite {
@@ -59,7 +64,13 @@ impl PendingWrite {
         if let Some((informer, _)) = informers.first() {
             *cx.traces().writes.unsettled.entry(informer.target().resource.clone()).or_default() += 1;
         }
-        Self { cx, key: key.clone(), informers }
+        Self { cx, key: key.clone(), informers, patch: None }
+    }
+
+    /// Says that the write is this patch, of any type, in JSON. If it turns out to change nothing, the
+    /// version that it returns can then be told from its own echo.
+    pub fn patching(self, patch: Bytes) -> Self {
+        Self { patch: Some(patch), ..self }
     }
 
     /// Says what the write did.
@@ -98,12 +109,19 @@ impl PendingWrite {
                     expect(informer, object.key(), Expected::Version { version: version.into(), selected });
                 }
                 // A write that changed nothing returns somebody else's version.
-                let mut states_before = self.informers.iter().filter_map(|(_, before)| before.clone());
-                if !states_before.clone().any(|before| before.same_version(&object)) {
+                let states_before =
+                    self.informers.iter().filter_map(|(it, before)| Some((it.target().metadata_only, before.clone()?)));
+                if !states_before.clone().any(|(_, before)| before.same_version(&object)) {
                     writes.stamps.push(Stamp::new(uid, Some(version)));
                     writes.stamps.extend(leaves_a_cache.then(|| Stamp::new(uid, None)));
-                    if let Some(before) = states_before.next() {
-                        writes.last_update = Some((before, object));
+                    if let Some((metadata_only, before)) = states_before.min_by_key(|(metadata_only, _)| *metadata_only)
+                    {
+                        writes.updates.push(Update {
+                            before,
+                            after: Arc::new(object),
+                            metadata_only,
+                            patch: self.patch,
+                        });
                     }
                 }
             }
@@ -118,8 +136,7 @@ pub(super) struct Writes {
     unsettled: HashMap<ResourceType, usize>,
     /// How they look when they come back as changes.
     pub(super) stamps: Vec<Stamp>,
-    /// The last cached object that was changed, before and after.
-    pub(super) last_update: Option<(Arc<Object>, Object)>,
+    pub(super) updates: Updates,
 }
 
 impl Writes {

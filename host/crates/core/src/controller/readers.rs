@@ -56,6 +56,8 @@ struct WatchReaders {
 pub(super) struct Readers {
     reads: HashMap<Key, HashSet<Read>>,
     watches: HashMap<Arc<str>, WatchReaders>,
+    /// Keys that a filter has queued for the object of that very key, as the own-key trigger would.
+    anchored: HashSet<Key>,
 }
 
 impl Readers {
@@ -99,8 +101,23 @@ impl Readers {
         }
     }
 
+    /// Notes that the read set of `key` lasts only as long as its object.
+    pub(super) fn anchor(&mut self, key: &Key) {
+        self.anchored.insert(key.clone());
+    }
+
+    pub(super) fn is_anchored(&self, key: &Key) -> bool {
+        self.anchored.contains(key)
+    }
+
+    /// Drops all that is known of a key whose object is gone.
+    pub(super) fn forget(&mut self, key: &Key) {
+        self.anchored.remove(key);
+        self.retain(key, &HashSet::new());
+    }
+
     pub(super) fn keys(&self) -> Vec<Key> {
-        self.reads.keys().cloned().collect()
+        self.reads.keys().chain(self.anchored.iter().filter(|key| !self.reads.contains_key(*key))).cloned().collect()
     }
 
     /// The keys that read the changed object, or a set that holds its old or its new state.

@@ -187,6 +187,13 @@ impl ControllerSpec {
         self.watches.iter().filter(|watch| !watch.skip_sync).map(|watch| watch.cache.clone()).collect()
     }
 
+    /// Whether no watch that could queue `key` as an object's own holds such an object.
+    pub(super) fn lacks_object(&self, key: &Key) -> bool {
+        let may_own =
+            |watch: &&Watch| watch.triggers.iter().any(|it| matches!(it, Trigger::OwnKey | Trigger::Filter(_)));
+        self.watches.iter().filter(may_own).all(|watch| watch.cache.get(key).is_none())
+    }
+
     pub(super) fn validate(&self, name: &str) -> Result<(), ControllerError> {
         let problem = if self.workers == 0 {
             "it needs at least one worker"

@@ -80,9 +80,16 @@ impl Wiring {
 
         let mut tasks = Vec::new();
         for (watch, filter, mailbox) in filters {
-            let run =
-                FilterRun { watch, filter, mailbox, queue: wiring.queue.clone(), wiring: Arc::downgrade(&wiring) };
-            tasks.push(task::spawn(run.follow(wiring.spec.clone()).in_current_span()));
+            let run = FilterRun {
+                watch,
+                filter,
+                mailbox,
+                spec: wiring.spec.clone(),
+                queue: wiring.queue.clone(),
+                readers: wiring.spec.watches.iter().any(Watch::has_readers).then(|| wiring.readers.clone()),
+                wiring: Arc::downgrade(&wiring),
+            };
+            tasks.push(task::spawn(run.follow().in_current_span()));
         }
         if let Some(period) = wiring.spec.resync {
             let wiring = Arc::downgrade(&wiring);
@@ -237,14 +244,17 @@ struct FilterRun {
     watch: Watch,
     filter: Arc<dyn Filter>,
     mailbox: Arc<Mailbox>,
+    spec: Arc<ControllerSpec>,
     queue: Queue,
+    /// `None` if no watch triggers its readers.
+    readers: Option<Arc<Mutex<Readers>>>,
     wiring: Weak<Wiring>,
 }
 
 impl FilterRun {
-    async fn follow(self, spec: Arc<ControllerSpec>) {
+    async fn follow(self) {
         // A filter may read any of the controller's caches.
-        for cache in spec.awaited_caches() {
+        for cache in self.spec.awaited_caches() {
             cache.synced().await;
         }
         // Made good at the next replay, so that a run of failures costs one pass over the keys.
@@ -282,11 +292,28 @@ impl FilterRun {
         }
     }
 
+    /// Lets the read set of an object's own key end with the object, even if the filter ignores deletions.
+    fn tie_read_set(&self, change: &Change, keys: &[Key]) {
+        let (Some(readers), key) = (&self.readers, change.object().key()) else { return };
+        if keys.contains(key) {
+            readers.lock().anchor(key);
+        } else if matches!(change, Change::Deleted(_))
+            && !self.spec.initial_keys.contains(key)
+            && self.spec.lacks_object(key)
+        {
+            let mut readers = readers.lock();
+            if readers.is_anchored(key) {
+                readers.forget(key);
+            }
+        }
+    }
+
     /// Returns whether the filter gave an answer.
     async fn offer(&self, change: &Change, priority: Priority, stamps: &[Stamp]) -> bool {
         tokio::task::consume_budget().await;
         match task::catch_panic(self.filter.keys(change)).await.unwrap_or_else(|panic| Err(panic.into())) {
             Ok(keys) => {
+                self.tie_read_set(change, &keys);
                 keys.into_iter().for_each(|key| self.queue.add_for_changes(key, "filter", priority, stamps));
                 true
             }

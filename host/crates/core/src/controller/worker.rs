@@ -1,6 +1,6 @@
 //! One worker: claim a key, sync it, and decide what becomes of it.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use prometheus::IntGauge;
 use tokio::time::Instant;
@@ -9,12 +9,12 @@ use tracing::{Instrument, instrument::WithSubscriber};
 
 use super::{
     Action, ControllerSpec, Shared, SyncContext, SyncError,
+    authorship::Update,
     hot_loop::{Verdict, changed_fields},
     own_writes::Writes,
 };
 use crate::{
     Key,
-    cache::Object,
     event::Event,
     gate::{Gate, Interruption, Permit, Term},
     queue::{Again, Claim, Priority},
@@ -105,8 +105,13 @@ async fn work_on(controller: &Arc<Shared>, claim: Claim, term: Term, run: &RunCo
     let traces = std::mem::take(&mut *cx.traces());
     let clean = matches!(result, Ok(Action::Done | Action::AgainAfter(_)));
     if clean {
-        let keep = if traces.own_object_gone { HashSet::new() } else { traces.reads };
-        controller.readers.lock().retain(&claim.key, &keep);
+        let is_anchored = controller.readers.lock().is_anchored(&claim.key);
+        let gone = if is_anchored { cx.lacks_own_object() } else { traces.own_object_gone };
+        if gone && !cx.spec().initial_keys.contains(&claim.key) {
+            controller.readers.lock().forget(&claim.key);
+        } else {
+            controller.readers.lock().retain(&claim.key, &traces.reads);
+        }
     }
     follow_up(controller, &cx, result);
 
@@ -165,6 +170,7 @@ fn follow_up(controller: &Shared, cx: &SyncContext, result: Result<Action, SyncE
         }
         Err(error) => error,
     };
+    let was_watchdog = matches!(error, SyncError::Interrupted(Interruption::Watchdog(_)));
 
     metrics.failures.inc();
     metrics.errors.inc();
@@ -185,7 +191,11 @@ fn follow_up(controller: &Shared, cx: &SyncContext, result: Result<Action, SyncE
         _ => {}
     }
     let attempt = queue.requeues(key).saturating_add(1);
-    if retry(controller, cx) {
+    // A watchdog's verdict is not the key's fault either, so it never uses the last retry up.
+    if was_watchdog {
+        queue.add_rate_limited(key.clone());
+    }
+    if was_watchdog || retry(controller, cx) {
         tracing::error!(error = message, attempt, "the sync failed; it will be retried");
     } else {
         tracing::error!(error = message, attempt, "the sync failed; its retries are used up");
@@ -230,36 +240,41 @@ async fn hold_until_echoed(
 
 fn release(controller: &Shared, spec: &ControllerSpec, claim: Claim, mut writes: Writes, clean: bool) {
     let key = claim.key.clone();
-    let (stamps, last_update) = (std::mem::take(&mut writes.stamps), writes.last_update.take());
+    let (stamps, updates) = (std::mem::take(&mut writes.stamps), std::mem::take(&mut writes.updates));
+    // After a failure an echo is dropped, or writing a status would cut the backoff short. One that
+    // may be somebody else's edit is not, and only the throttle of hot loops bounds those.
+    let drops_echoes = !clean && !updates.are_in_doubt();
     if !writes.is_empty() {
-        claim.expect_late_echoes(&stamps);
+        if drops_echoes {
+            claim.expect_late_echoes(&stamps);
+        }
         controller.lagging.lock().keep(&key, writes);
     }
     let mut hot_loops = controller.hot_loops.lock();
     match claim.release(&stamps) {
         Again::Queued => hot_loops.interrupted(&key),
-        Again::Echo if clean => match hot_loops.echoed(&key, spec.hot_loop_threshold, Instant::now()) {
+        Again::Echo if !drops_echoes => match hot_loops.echoed(&key, spec.hot_loop_threshold, Instant::now()) {
             Verdict::Go => controller.queue.add_because(key, "own-write", Priority::Normal, None),
             Verdict::Throttle { delay, is_news } => {
                 drop(hot_loops);
                 controller.queue.add_after_because(key.clone(), delay, "own-write");
                 if is_news {
-                    report_hot_loop(controller, spec, &key, last_update);
+                    report_hot_loop(controller, spec, &key, updates.last());
                 }
             }
         },
-        // After a failure the echo is dropped, or writing a status would cut the backoff short.
         Again::Echo | Again::Nothing => hot_loops.settled(&key),
     }
 }
 
-fn report_hot_loop(controller: &Shared, spec: &ControllerSpec, key: &Key, last_update: Option<(Arc<Object>, Object)>) {
-    let what = last_update.map_or("it keeps creating or deleting objects".into(), |(before, after)| {
-        match changed_fields(&before, &after).join(", ").as_str() {
-            "" => format!("it keeps rewriting {}", after.key()),
-            fields => format!("it keeps changing {fields} of {}", after.key()),
-        }
-    });
+fn report_hot_loop(controller: &Shared, spec: &ControllerSpec, key: &Key, last_update: Option<&Update>) {
+    let what =
+        last_update.map_or("it keeps creating or deleting objects".into(), |Update { before, after, .. }| {
+            match changed_fields(before, after).join(", ").as_str() {
+                "" => format!("it keeps rewriting {}", after.key()),
+                fields => format!("it keeps changing {fields} of {}", after.key()),
+            }
+        });
     controller.metrics.hot_loops.inc();
     tracing::warn!(cause = what, "the key is in a hot loop and is throttled");
     spec.recorder.record(Event::warning("HotLoop", format!("{} is throttled on {key}: {what}", controller.name)));

@@ -70,8 +70,13 @@ pub struct RunContext {
     interrupt: CancellationToken,
     gate: Gate,
     values: Arc<http::Extensions>,
-    interrupted_work: Arc<Mutex<Vec<String>>>,
+    /// The name of the runnable that was given this context.
+    runnable: Arc<str>,
+    interrupted_work: Arc<Mutex<Vec<Interrupted>>>,
 }
+
+/// A piece of work that was cut short, and its runnable.
+type Interrupted = (String, Arc<str>);
 
 impl RunContext {
     /// A context without a supervisor, for tests. It stops when `stop` is cancelled.
@@ -81,6 +86,7 @@ impl RunContext {
             interrupt: CancellationToken::new(),
             gate,
             values: Arc::default(),
+            runnable: Arc::default(),
             interrupted_work: Arc::default(),
         }
     }
@@ -121,7 +127,7 @@ impl RunContext {
     }
 
     pub(crate) fn report_interrupted(&self, work: String) {
-        self.interrupted_work.lock().push(work);
+        self.interrupted_work.lock().push((work, self.runnable.clone()));
     }
 }
 
@@ -155,7 +161,7 @@ pub struct RunFailure {
 pub struct GraceMissed {
     /// The grace period.
     pub grace: Duration,
-    /// The runnables and syncs that were still going.
+    /// The syncs that were still going, and the runnables that were for another reason.
     pub stopped: Vec<String>,
 }
 
@@ -288,7 +294,8 @@ impl Supervisor {
         let _logger = tracing::dispatcher::set_default(&self.0.logger);
         for (name, stage, runnable) in std::mem::take(&mut state.waiting) {
             state.launched += 1;
-            let (id, shared, cx) = (state.launched, self.0.clone(), self.0.contexts[stage as usize].clone());
+            let (id, shared) = (state.launched, self.0.clone());
+            let cx = RunContext { runnable: name.as_str().into(), ..self.0.contexts[stage as usize].clone() };
             let task = task::spawn_on(&runtime, async move {
                 let result = task::catch_panic(runnable.run(cx)).await;
                 shared.ended(id, result.unwrap_or_else(|panic| Err(format!("panicked: {panic}").into())));
@@ -309,7 +316,9 @@ impl Supervisor {
             self.drain(Stage::Work, task::after(LAST_CHANCE)).await;
             let mut syncs = std::mem::take(&mut *work.interrupted_work.lock());
             syncs.sort();
-            stopped.extend(syncs);
+            // A sync says more than the name of the runnable that was waiting for it.
+            stopped.retain(|name| !syncs.iter().any(|(_, runnable)| **runnable == **name));
+            stopped.extend(syncs.into_iter().map(|(sync, _)| sync));
         }
         // Work that ignored the interruption must not write once the lease is given up.
         work.gate.close();

@@ -156,7 +156,7 @@ async fn a_grace_period_of_zero_does_not_wait_and_is_no_failure() {
 
 #[tokio::test(start_paused = true)]
 async fn a_sync_keeps_its_permit_through_the_grace_period_and_is_named_if_it_outlasts_it() {
-    let missed = "the grace period of 30s ran out; had to stop controller, the sync of (singleton) by c";
+    let missed = "the grace period of 30s ran out; had to stop the sync of (singleton) by c";
     for (takes, expected, wrote) in [(GRACE, Ok(()), true), (GRACE + 2, Err(missed.to_owned()), false)] {
         let rig = Rig::new(GRACE);
         let notes = rig.notes.clone();

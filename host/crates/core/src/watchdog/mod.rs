@@ -131,6 +131,7 @@ impl Drop for ShutDownOnDrop {
 
 struct Shared {
     factory: Arc<dyn CheckerFactory>,
+    interval: Duration,
     timeout: Duration,
     runtime: Option<Handle>,
     state: Mutex<State>,
@@ -140,15 +141,17 @@ impl Watchdogs {
     /// Watchdogs whose checkers come from `factory`. Checks run on the runtime that is current
     /// here or, if there is none, on that of their first user.
     pub fn new(factory: Arc<dyn CheckerFactory>, options: WatchdogOptions) -> Self {
-        let state = Mutex::new(State::new(options.interval.max(SHORTEST_INTERVAL), options.idle_timeout));
-        let shared = Shared { factory, timeout: options.timeout, runtime: Handle::try_current().ok(), state };
+        let interval = options.interval.max(SHORTEST_INTERVAL);
+        let state = Mutex::new(State::new(interval, options.idle_timeout));
+        let shared = Shared { factory, interval, timeout: options.timeout, runtime: Handle::try_current().ok(), state };
         Self(Arc::new(ShutDownOnDrop(Arc::new(shared))))
     }
 
     /// Refuses the work, or guards `permit` until the [`Guard`] is dropped: a false or failed check
     /// revokes it with [`Interruption::Watchdog`]. A refusal leaves the permit as it is.
     ///
-    /// `key` names the work in logs and need not be unique.
+    /// `key` names the work in logs and need not be unique. Within a sync, prefer
+    /// [`SyncContext::guard`](crate::controller::SyncContext::guard).
     pub async fn guard(
         &self,
         namespace: &str,
@@ -173,6 +176,10 @@ impl Watchdogs {
             verdict = verdict => verdict.unwrap_or(Err(WatchdogError::ShutDown)).map(|()| guard),
             cause = permit.ended() => Err(WatchdogError::Interrupted(cause)),
         }
+    }
+
+    pub(crate) fn interval(&self) -> Duration {
+        self.0.0.interval
     }
 
     /// Refuses all new and waiting work. A watchdog keeps checking until its last [`Guard`] is dropped.

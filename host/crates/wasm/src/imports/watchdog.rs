@@ -16,14 +16,14 @@ pub(crate) type Guards = Vec<(Key, Guard)>;
 
 impl Host for State {
     async fn guard(&mut self, namespace: String, owner: String, key: String) -> Answer<()> {
-        let permit = self.scope.sync()?.permit();
+        let sync = self.scope.sync()?;
         let watchdogs =
             self.scope.watchdogs.as_ref().ok_or_else(|| ApiError::invalid("the controller declares no `watchdog`"))?;
         let name = Key::new(&namespace, davit_core::text::truncate(&key, 1024));
         if self.guards.len() >= MAX_GUARDS {
             return Err(ApiError::limit(format!("the sync holds {MAX_GUARDS} guards already")).into());
         }
-        let guard = watchdogs.guard(&namespace, &owner, name.name(), permit).await.map_err(|error| match error {
+        let guard = sync.guard(watchdogs, &namespace, &owner, name.name()).await.map_err(|error| match error {
             WatchdogError::Interrupted(cause) => cause.into(),
             WatchdogError::NameTooLong(_) => ApiError::invalid(error.to_string()),
             _ => ApiError::host(ApiError::WATCHDOG_REFUSED, error.to_string()),

@@ -4,6 +4,7 @@ mod readers;
 mod retries;
 mod swaps;
 mod triggers;
+mod watchdogs;
 
 use std::{
     sync::atomic::{AtomicU64, Ordering::SeqCst},

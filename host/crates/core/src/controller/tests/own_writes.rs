@@ -237,6 +237,31 @@ async fn a_write_that_changes_nothing_does_not_pass_a_foreign_edit_off_as_its_ec
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_patch_that_changes_nothing_does_not_hide_an_edit_that_the_cache_has_yet_to_show() {
+    for lag in [0, 3000, 20_000] {
+        for fail in [failure, || Err(SyncError::terminal("never"))] {
+            let rig = Rig::start(Server::new(lag).spec(move |server, cx, number| async move {
+                if number == 0 {
+                    let write = begin(&cx, "a").patching(r#"{"status": null}"#.into());
+                    write.settle(WriteOutcome::Stored(server.edit("a")));
+                }
+                fail()
+            }));
+            assert_eq!(rig.until(59_000).await, format!("a@0 a@{lag}"));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn failing_patches_whose_echoes_are_always_in_doubt_are_throttled_as_a_hot_loop() {
+    let spec = Server::new(0).spec(|server, cx, _| async move {
+        begin(&cx, "a").patching("{}".into()).settle(WriteOutcome::Stored(server.edit("a")));
+        failure()
+    });
+    assert_eq!(Rig::start(spec.hot_loop_threshold(3)).until(8000).await, "a@0 a@0 a@0 a@1000 a@3000 a@7000");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_stop_does_not_wait_for_echoes() {
     let rig = Rig::start(Server::new(3000).spec(write_twice_and_fail));
     settle().await;

@@ -146,6 +146,38 @@ async fn the_read_set_goes_when_a_clean_sync_finds_the_own_object_gone() {
     }
 }
 
+/// Whether the key `k`, which reads `a`, is still known once its object has been deleted.
+async fn outlives_its_object(spec_of: impl FnOnce(ControllerSpec, Watch) -> ControllerSpec) -> bool {
+    let (own, read) = (informer(vec![object("k", 1)]), informer(vec![]));
+    let caches = (Cache::new("own", vec![own.clone()]), Cache::new("read", vec![read.clone()]));
+    let watches = (Watch::new(caches.0.clone()), Watch::new(caches.1.clone()).trigger(Trigger::Readers));
+    let spec = spec(move |cx, _| {
+        cx.get(&caches.0, cx.key());
+        cx.get(&caches.1, &key("a"));
+        async { DONE }
+    });
+    let rig = Rig::start(spec_of(spec.watch(watches.1), watches.0));
+    rig.synced().await;
+    read.store().apply(object("a", 2));
+    assert_eq!(rig.synced().await, "k:read");
+    own.store().remove(object("k", 3));
+    rig.synced().await;
+    !rig.controller.0.readers.lock().keys().is_empty()
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_read_set_of_a_filtered_object_goes_with_it_but_that_of_an_initial_key_stays() {
+    let all = || FilterFuncs::simple(|_| true);
+    assert!(!outlives_its_object(|spec, own| spec.watch(own.filter(all()))).await);
+    assert!(!outlives_its_object(|spec, own| spec.watch(own.filter(all()).trigger(Trigger::Readers))).await);
+    assert!(!outlives_its_object(|spec, own| spec.watch(own.filter(FilterFuncs::default().on_add(|_| true)))).await);
+    assert!(outlives_its_object(|spec, own| spec.watch(own.filter(all())).initial_key(key("k"))).await);
+    assert!(outlives_its_object(|spec, own| spec.watch(own.trigger(Trigger::OwnKey)).initial_key(key("k"))).await);
+
+    let namesake = Watch::new(Cache::new("other", vec![informer(vec![object("k", 1)])])).filter(all());
+    assert!(outlives_its_object(|spec, own| spec.watch(own.trigger(Trigger::OwnKey)).watch(namesake)).await);
+}
+
 #[tokio::test(start_paused = true)]
 async fn readers_work_on_a_cache_that_is_watched_twice_and_outlive_a_swap() {
     let maps = informer(vec![]);
