@@ -38,11 +38,17 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
         "Ti" => Some(1 << 40),
         _ => None,
     };
-    let bytes = number.parse::<f64>().ok().zip(unit).map(|(number, unit)| (number * unit as f64).ceil());
-    let bytes = bytes.filter(|bytes| *bytes < u64::MAX as f64).map(|bytes| bytes as u64);
-    bytes.ok_or_else(|| {
+    unit.and_then(|unit| times(number, unit)).ok_or_else(|| {
         format!("{text:?} is not a size; write a number and a unit (Ki, Mi, Gi, k, M, G), such as 128Mi")
     })
+}
+
+/// A decimal number times `unit`, rounded up. In floating point, `1.1k` would come to 1101.
+fn times(number: &str, unit: u64) -> Option<u64> {
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let whole: u64 = if whole.is_empty() && !fraction.is_empty() { 0 } else { whole.parse().ok()? };
+    let shift_in = |rest: u64, digit: char| Some((u64::from(digit.to_digit(10)?) * unit + rest).div_ceil(10));
+    whole.checked_mul(unit)?.checked_add(fraction.chars().try_rfold(0, shift_in)?)
 }
 
 /// As [`parse_bytes`], for the memory of an instance.
@@ -53,6 +59,9 @@ pub fn parse_memory_limit(text: &str) -> Result<usize, String> {
     }
     Ok(bytes.try_into().unwrap_or(usize::MAX))
 }
+
+#[cfg(test)]
+mod properties;
 
 #[cfg(test)]
 mod tests {

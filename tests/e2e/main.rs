@@ -33,6 +33,7 @@ mod reload;
 mod replicator;
 mod rollback;
 mod secure_metrics;
+mod selectors;
 mod setup;
 mod shutdown;
 mod support;

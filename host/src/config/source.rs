@@ -47,6 +47,10 @@ impl FromStr for Source {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        // A password may hold any character, and the other errors repeat the text.
+        if text.split_once("://").is_some_and(|(_, rest)| holds_credentials(rest)) {
+            return Err("a source holds no credentials; put them in Docker's config.json".into());
+        }
         if let Some(reference) = text.strip_prefix("oci://") {
             return parse_reference(reference).map(Self::Oci);
         }
@@ -60,14 +64,19 @@ impl FromStr for Source {
     }
 }
 
+/// Whether it starts with `USER@` or `USER:PASSWORD@`, where the password may hold a `/`.
+fn holds_credentials(reference: &str) -> bool {
+    let Some((before, after)) = reference.split_once('@') else { return false };
+    let is_digest = after.starts_with("sha") && !after.contains(['/', '@', '.']);
+    let has_password = before.split('/').next().is_some_and(|start| start.contains(':'));
+    !before.contains('/') || (has_password && !is_digest)
+}
+
 fn parse_reference(text: &str) -> Result<OciReference, String> {
     let registry = text.split_once('/').map_or("", |(registry, _)| registry);
-    if registry.contains('@') {
-        return Err("a source holds no credentials; put them in Docker's config.json".into());
-    }
     // Docker would take a reference without a registry to Docker Hub, where anyone may own the name.
     let names_registry = registry.contains(['.', ':']) || registry == "localhost";
-    text.parse().ok().filter(|_| names_registry).map(OciReference).ok_or_else(|| {
+    text.parse().ok().filter(|_| names_registry && text.is_ascii()).map(OciReference).ok_or_else(|| {
         format!(
             "{} is not a reference; write oci://REGISTRY/REPOSITORY in lower case, then :TAG or @sha256:DIGEST",
             text::quoted(&format!("oci://{text}"))

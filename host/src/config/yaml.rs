@@ -35,7 +35,7 @@ pub(super) fn read(path: &Path) -> Result<String, String> {
 }
 
 /// Windows PowerShell writes UTF-16.
-fn decode(bytes: &[u8]) -> Result<String, String> {
+pub(super) fn decode(bytes: &[u8]) -> Result<String, String> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = rest.as_chunks();
         let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();

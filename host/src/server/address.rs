@@ -12,6 +12,7 @@ use tokio::net::TcpListener;
 /// `HOST:PORT`, or `:PORT` for every interface, IPv4 and IPv6. Port 0 takes a free one.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct BindAddress {
+    /// Without brackets.
     host: String,
     port: u16,
 }
@@ -24,7 +25,7 @@ impl BindAddress {
 
     pub(super) async fn bind(&self) -> io::Result<TcpListener> {
         if !self.host.is_empty() {
-            return TcpListener::bind(self.to_string()).await;
+            return TcpListener::bind((self.host.as_str(), self.port)).await;
         }
         match self.bind_dual_stack() {
             // Any other failure means that the machine has no IPv6.
@@ -50,16 +51,18 @@ impl FromStr for BindAddress {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let parts = text
-            .rsplit_once(':')
-            .filter(|(host, _)| !host.contains(':') || (host.starts_with('[') && host.ends_with(']')));
-        let address = parts.and_then(|(host, port)| Some(Self { host: host.into(), port: port.parse().ok()? }));
+        let address = text.rsplit_once(':').and_then(|(written, port)| {
+            let bracketed = written.strip_prefix('[').and_then(|it| it.strip_suffix(']'));
+            let host = bracketed.or((!written.contains(':')).then_some(written))?;
+            (!host.contains(['[', ']'])).then_some(Self { host: host.into(), port: port.parse().ok()? })
+        });
         address.ok_or_else(|| format!("{text:?} is not an address; write :8080, 127.0.0.1:8080 or [::1]:8080"))
     }
 }
 
 impl fmt::Display for BindAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.host, self.port)
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
     }
 }

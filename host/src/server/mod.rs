@@ -4,6 +4,8 @@ mod address;
 mod listener;
 mod metrics;
 mod probes;
+#[cfg(test)]
+mod properties;
 mod tls;
 
 pub use self::{address::BindAddress, tls::Certificate};

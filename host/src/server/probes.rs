@@ -36,7 +36,7 @@ fn answer(endpoints: &[(String, Checks)], uri: &Uri) -> Answer {
 }
 
 /// Resolves `.` and `..`, and drops repeated and trailing slashes.
-fn clean(path: &str) -> String {
+pub(super) fn clean(path: &str) -> String {
     let mut parts = Vec::new();
     for part in path.split('/') {
         match part {

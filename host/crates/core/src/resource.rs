@@ -78,18 +78,16 @@ impl fmt::Display for ResourceType {
     }
 }
 
-/// Refuses anything but lower-case letters, digits, `-` and `.`, with a letter or digit at each end.
+/// Refuses anything but lower-case letters, digits, `-` and `.`, with a letter or digit at each end of each part.
 pub(crate) fn check_dns_name(what: &str, text: &str) -> Result<(), String> {
     let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    if text.len() <= 253
-        && text.starts_with(plain)
-        && text.ends_with(plain)
-        && text.chars().all(|c| plain(c) || c == '-' || c == '.')
-    {
+    let is_part = |it: &str| it.starts_with(plain) && it.ends_with(plain) && it.chars().all(|c| plain(c) || c == '-');
+    if text.len() <= 253 && text.split('.').all(is_part) {
         Ok(())
     } else {
         Err(format!(
-            "{what} {} must be 1 to 253 lower-case letters, digits, '-' or '.', with a letter or digit at each end",
+            "{what} {} must be 1 to 253 lower-case letters, digits, '-' or '.', with a letter or digit at each end \
+             and beside each '.'",
             quoted(text)
         ))
     }

@@ -1,2 +1,3 @@
 mod file;
 mod follower;
+mod properties;

@@ -6,6 +6,8 @@ mod call;
 mod discovery;
 pub(crate) mod list;
 mod path;
+#[cfg(test)]
+mod properties;
 pub(crate) mod split;
 mod transport;
 mod typed;
@@ -109,6 +111,13 @@ impl Client {
         }
     }
 
+    /// A client whose calls `server` answers.
+    #[cfg(test)]
+    pub(crate) fn scripted(server: kube::Client, options: ClientOptions) -> Self {
+        Self::over(Transport::fixed(server), "https://api:1".into(), "api:1".into(), options, &Metrics::default())
+            .unwrap()
+    }
+
     fn over(
         transport: Transport,
         server: String,
@@ -148,7 +157,8 @@ impl Client {
     /// Sends a request whose URI is a path and a query, and returns the body of a 2xx answer.
     ///
     /// A 429 or 5xx with `Retry-After` is tried again, as is a GET whose connection breaks, ten times
-    /// at most, and a 401 once if the credentials have changed. The permit is checked before each attempt, and the call is abandoned when it ends.
+    /// at most, and a 401 once if the credentials have changed. The permit is checked before each
+    /// attempt, and the call is abandoned when it ends.
     pub async fn send(&self, request: Request<Bytes>, permit: Option<&Permit>) -> Result<Bytes, ApiError> {
         let response = self.call(request, permit.cloned(), Reading::Whole).await?;
         let body = call::successful(response).await?;

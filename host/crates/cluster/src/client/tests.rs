@@ -37,8 +37,7 @@ where
         log.lock().push(started.elapsed().as_secs());
         answer().map(Ok::<_, Infallible>)
     });
-    let transport = Transport::fixed(kube::Client::new(service, "default"));
-    let client = Client::over(transport, "https://api:1".into(), "api:1".into(), options, &Metrics::default()).unwrap();
+    let client = Client::scripted(kube::Client::new(service, "default"), options);
     Scripted { client, arrivals }
 }
 

@@ -91,7 +91,7 @@ impl Campaign {
                 self.rival = None;
                 Action::Wait(next_round)
             }
-            Outcome::Failed if self.leading.is_none() => Action::Wait(next_round),
+            Outcome::Failed if self.leading.is_none() => Action::Wait(self.round_began + self.poll_delay()),
             Outcome::Conflict | Outcome::Failed if std::mem::take(&mut self.may_reread) => Action::Read,
             Outcome::Conflict | Outcome::Failed => Action::Wait(next_round),
         }

@@ -6,6 +6,8 @@ mod campaign;
 mod lease;
 mod options;
 #[cfg(test)]
+mod properties;
+#[cfg(test)]
 mod tests;
 
 use std::{sync::Arc, time::Duration};
@@ -123,6 +125,7 @@ impl Elector {
             }
             outcome = match self.term.clone() {
                 Some((term, _)) => tokio::select! {
+                    biased;
                     outcome = self.perform(action, None) => outcome,
                     () = term.ended() => Outcome::Failed,
                 },
@@ -141,12 +144,12 @@ impl Elector {
                 }
                 return Outcome::Waited;
             }
-            Action::Read => {
-                if self.term.is_some() {
+            Action::Read => within(self.call_timeout(), self.read()).await.map(|lease| {
+                if lease.as_ref().is_some_and(|lease| lease.spec.holder() == self.options.identity) {
                     self.slow_renewals.inc();
                 }
-                within(self.call_timeout(), self.read()).await.map(Outcome::Read)
-            }
+                Outcome::Read(lease)
+            }),
             Action::Write(lease) => within(self.call_timeout(), self.write(&lease)).await.map(Outcome::Written),
         };
         match result {

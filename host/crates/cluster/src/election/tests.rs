@@ -126,6 +126,18 @@ fn failing_renewals_end_the_term_at_the_deadline_and_the_campaign_goes_on() {
 }
 
 #[test]
+fn standbys_whose_calls_fail_do_not_retry_in_step() {
+    let retry = |_| {
+        let mut rig = Rig::new();
+        rig.step(0, Outcome::Waited);
+        let action = rig.step(100, Outcome::Failed);
+        rig.waits_until(action)
+    };
+    let times: Vec<_> = (0..20).map(retry).collect();
+    assert!(times.iter().all(|it| (2000..=2400).contains(it)) && times.iter().any(|it| *it != times[0]), "{times:?}");
+}
+
+#[test]
 fn an_answer_that_comes_after_the_deadline_earns_no_term() {
     for (answered, term_end) in [(9999, Some(10_000)), (10_000, None)] {
         let mut rig = Rig::new();

@@ -6,6 +6,8 @@
 mod backlog;
 mod correlator;
 mod fit;
+#[cfg(test)]
+mod properties;
 mod sink;
 #[cfg(test)]
 mod tests;

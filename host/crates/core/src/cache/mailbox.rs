@@ -94,6 +94,8 @@ impl Handler for Mailbox {
     }
 
     fn emptied(&self) {
+        // A replay that is already waiting would come before changes to objects that are now gone.
+        self.pending.lock().replay_pending[0] = false;
         self.request_replay(false);
     }
 }

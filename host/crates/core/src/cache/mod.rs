@@ -22,4 +22,6 @@ pub use view::{Cache, Query};
 #[cfg(test)]
 pub(crate) mod fixtures;
 #[cfg(test)]
+pub(crate) mod properties;
+#[cfg(test)]
 mod tests;

@@ -174,3 +174,6 @@ fn managed_fields_span(json: &[u8], value: &RawValue) -> Option<Range<usize>> {
     let after = json.get(value_end..)?.trim_ascii_start();
     Some(before.len()..json.len() - after.strip_prefix(b",").unwrap_or(after).len())
 }
+
+#[cfg(test)]
+mod properties;

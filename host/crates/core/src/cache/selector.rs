@@ -8,6 +8,8 @@ use super::Object;
 use crate::text::quoted;
 
 const MAX_SELECTOR_BYTES: usize = 4096;
+/// The white space that the API server skips in a label selector.
+const BLANK: [char; 4] = [' ', '\t', '\r', '\n'];
 
 /// A label selector such as `app=web,tier in (a,b),!legacy`. The default selects everything.
 #[derive(Clone, Debug, Default, Eq, Hash, PartialEq)]
@@ -57,7 +59,7 @@ impl FromStr for LabelSelector {
         if text.len() > MAX_SELECTOR_BYTES {
             return Err(format!("a label selector has at most {MAX_SELECTOR_BYTES} bytes"));
         }
-        if text.trim().is_empty() {
+        if text.trim_matches(BLANK).is_empty() {
             return Ok(Self::default());
         }
         let mut in_set = false;
@@ -66,29 +68,32 @@ impl FromStr for LabelSelector {
             c == ',' && !in_set
         });
         let parse = |term: &str| {
-            requirement(term.trim()).ok_or_else(|| {
+            requirement(term.trim_matches(BLANK)).ok_or_else(|| {
                 format!(
                     "label selector: {} is not like `a`, `!a`, `a=b`, `a!=b`, `a in (b,c)` or `a notin (b,c)`",
-                    quoted(term.trim())
+                    quoted(term.trim_matches(BLANK))
                 )
             })
         };
         let mut requirements = terms.map(parse).collect::<Result<Vec<_>, _>>()?;
         requirements.sort();
+        requirements.dedup();
         Ok(Self { requirements })
     }
 }
 
 fn requirement(term: &str) -> Option<(String, Test)> {
     if let Some(label) = term.strip_prefix('!') {
-        return Some((label_name(label.trim_start())?, Test::Absent));
+        return Some((label_name(label.trim_start_matches(BLANK))?, Test::Absent));
     }
-    let (label, rest) = term.split_at(term.find([' ', '\t', '=', '!', '<', '>']).unwrap_or(term.len()));
-    let rest = rest.trim_start();
+    let (label, rest) = term.split_at(term.find(|c| BLANK.contains(&c) || "=!<>".contains(c)).unwrap_or(term.len()));
+    let rest = rest.trim_start_matches(BLANK);
     let set = |text: &str| {
-        let members = text.trim().strip_prefix('(')?.strip_suffix(')')?.split(',');
+        let members = text.trim_matches(BLANK).strip_prefix('(')?.strip_suffix(')')?.split(',');
         let mut values = members.map(label_value).collect::<Option<Vec<_>>>()?;
         values.sort();
+        // The API server cannot read a set that ends with two empty values.
+        values.dedup();
         Some(values)
     };
     let test = if rest.is_empty() {
@@ -118,7 +123,7 @@ fn label_name(text: &str) -> Option<String> {
 }
 
 fn label_value(text: &str) -> Option<String> {
-    let text = text.trim();
+    let text = text.trim_matches(BLANK);
     let plain = |c: char| c.is_ascii_alphanumeric();
     let well_formed =
         text.starts_with(plain) && text.ends_with(plain) && text.chars().all(|c| plain(c) || "-_.".contains(c));
@@ -182,7 +187,7 @@ impl FieldSelector {
             let same = match term.path.split('.').fold(&tree, |node, field| &node[field]) {
                 Value::String(text) => *text == term.value,
                 Value::Null => matches!(term.value.as_str(), "" | "false" | "0"),
-                other => term.value.parse::<Value>().is_ok_and(|it| it == *other),
+                other => serde_json::to_string(other).is_ok_and(|text| text == term.value),
             };
             same == term.equal
         })
@@ -239,3 +244,6 @@ impl fmt::Display for FieldSelector {
         f.write_str(&terms.collect::<Vec<_>>().join(","))
     }
 }
+
+#[cfg(test)]
+mod properties;

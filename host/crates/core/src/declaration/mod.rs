@@ -1,6 +1,8 @@
 //! What a component's `setup` returns. The JSON Schema in `wit/` is generated from these types.
 
 #[cfg(test)]
+mod properties;
+#[cfg(test)]
 mod tests;
 mod validate;
 

@@ -8,7 +8,7 @@ fn parse(json: &Value) -> Result<Declaration, DeclarationError> {
     Declaration::parse(json.to_string().as_bytes())
 }
 
-fn full() -> Value {
+pub(super) fn full() -> Value {
     let maps = json!({"version": "v1", "kind": "ConfigMap", "plural": "configmaps", "namespaced": true});
     json!({
         "controllers": [{
@@ -51,7 +51,7 @@ fn an_unknown_field_or_a_wrong_value_is_refused_with_its_path() {
         ("controllers[0].watches[0].labelselector", json!(""), "unknown field"),
         ("controllers[0].watches[0].labelSelector", json!("a in b"), "label selector"),
         ("controllers[0].watches[0].fieldSelector", json!("a"), "field selector"),
-        ("controllers[0].watches[0].namespace", json!("a/b"), "lower-case"),
+        ("controllers[0].watches[0].namespace", json!("a.b"), "lower-case"),
         ("controllers[0].watches[0].resource", json!({"version": "v1"}), "missing field"),
         ("controllers[0].watches[0].triggers[0]", json!("parent"), "unknown variant"),
         ("controllers[0].watches[0].indexes", json!(["a", "a"]), "used twice"),

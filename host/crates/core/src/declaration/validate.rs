@@ -10,7 +10,7 @@ use crate::{
     Key,
     effects::HostPattern,
     resource::{check_dns_name, check_object_name},
-    text::quoted,
+    text::{check_namespace, quoted},
 };
 
 const MAX_ITEMS: usize = 256;
@@ -91,7 +91,7 @@ fn watch(watch: &WatchDeclaration) -> Verdict {
     at("resource", watch.resource.validate())?;
     if let Some(namespace) = &watch.namespace {
         require("namespace", watch.resource.namespaced, "this kind is cluster-scoped")?;
-        at("namespace", check_dns_name("namespace", namespace))?;
+        at("namespace", check_namespace(namespace))?;
     }
     require(
         "skipSync",
@@ -118,7 +118,7 @@ fn permission(permission: &Permission) -> Verdict {
     }
     require("verbs", !permission.verbs.is_empty(), "a permission needs at least one verb")?;
     each("names", &permission.names, |name| at("", check_object_name(name)))?;
-    each("namespaces", &permission.namespaces, |namespace| at("", check_dns_name("namespace", namespace)))
+    each("namespaces", &permission.namespaces, |namespace| at("", check_namespace(namespace)))
 }
 
 fn metric(metric: &MetricDeclaration) -> Verdict {

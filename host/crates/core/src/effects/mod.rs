@@ -6,6 +6,8 @@
 mod error;
 mod granted;
 mod grants;
+#[cfg(test)]
+mod properties;
 mod request;
 #[cfg(test)]
 mod tests;

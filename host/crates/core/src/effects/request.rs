@@ -11,7 +11,7 @@ use crate::{
     ResourceType,
     declaration::Verb,
     resource::{check_dns_name, check_object_name},
-    text::{quoted, truncate},
+    text::{check_namespace, quoted, truncate},
 };
 
 /// The API server's own limit on a request.
@@ -164,7 +164,7 @@ impl Request {
                 return Err(format!("{} need a namespace", self.resource));
             }
             (_, "") => {}
-            (true, namespace) => check_dns_name("namespace", namespace)?,
+            (true, namespace) => check_namespace(namespace)?,
             (false, _) => return Err(format!("{} are cluster-scoped, so the namespace must be empty", self.resource)),
         }
         if !self.subresource.is_empty() {

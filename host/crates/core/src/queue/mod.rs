@@ -5,6 +5,8 @@
 //! which an add does not cancel.
 
 mod limiter;
+#[cfg(test)]
+mod properties;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -79,7 +81,7 @@ impl Queue {
 
     /// The keys that wait for a worker, in the order in which they would get one.
     pub fn ready_keys(&self) -> Vec<Key> {
-        self.edit(|state, now| state.ready_keys(now))
+        self.edit(|state, _| state.ready_keys())
     }
 
     pub(crate) fn add_because(&self, key: Key, cause: Cause, priority: Priority, stamp: Option<Stamp>) {
@@ -141,7 +143,10 @@ impl Queue {
     fn edit<T>(&self, change: impl FnOnce(&mut State, Instant) -> T) -> T {
         let mut state = self.0.state.lock();
         let timer_before = state.next_timer();
-        let result = change(&mut state, Instant::now());
+        // No worker may have been free to fire them, and they were due before this change.
+        let now = Instant::now();
+        state.fire_timers(now);
+        let result = change(&mut state, now);
         if state.has_ready() || state.next_timer() != timer_before {
             self.0.wake.notify_one();
         }

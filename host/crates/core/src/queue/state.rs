@@ -122,7 +122,6 @@ impl State {
             return self.add(key, cause, Priority::Normal, None, now);
         }
         let due = now + delay.min(LONGEST_DELAY);
-        self.fire_timers(now);
         let entry = self.entries.entry(key.clone()).or_default();
         match entry.timer {
             Some((earlier, _)) if earlier <= due => return,
@@ -141,7 +140,7 @@ impl State {
         }
     }
 
-    fn fire_timers(&mut self, now: Instant) {
+    pub(super) fn fire_timers(&mut self, now: Instant) {
         while let Some(timer) = self.timers.first_entry().filter(|timer| timer.key().0 <= now) {
             let ((due, _), (key, cause)) = timer.remove_entry();
             self.entries.entry(key.clone()).or_default().timer = None;
@@ -211,8 +210,7 @@ impl State {
         !self.ready.is_empty()
     }
 
-    pub(super) fn ready_keys(&mut self, now: Instant) -> Vec<Key> {
-        self.fire_timers(now);
+    pub(super) fn ready_keys(&self) -> Vec<Key> {
         self.ready.values().map(|(key, ..)| key.clone()).collect()
     }
 

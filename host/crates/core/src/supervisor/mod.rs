@@ -241,11 +241,6 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Whether [`Self::run`] has been called.
-    pub fn is_started(&self) -> bool {
-        self.0.state.lock().runtime.is_some()
-    }
-
     /// Whether a stop has been asked for, which runnables learn a moment later.
     pub fn is_stopping(&self) -> bool {
         self.0.stop_requested.is_cancelled()

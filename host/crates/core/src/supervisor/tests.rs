@@ -63,10 +63,8 @@ impl Rig {
 async fn runnables_are_taken_before_and_after_the_start_but_not_during_a_stop() {
     let rig = Rig::new(GRACE);
     rig.add("early", Stage::Work, 100).unwrap();
-    assert!(!rig.supervisor.is_started());
     let run = rig.spawn();
     settle().await;
-    assert!(rig.supervisor.is_started());
     rig.add("late", Stage::Work, 100).unwrap();
     settle().await;
     rig.supervisor.stop();

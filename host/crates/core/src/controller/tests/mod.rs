@@ -1,5 +1,6 @@
 mod lifecycle;
 mod own_writes;
+mod properties;
 mod readers;
 mod retries;
 mod swaps;

@@ -1,6 +1,6 @@
 //! Where outbound HTTP may go.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, net::Ipv6Addr, str::FromStr};
 
 use crate::text::quoted;
 
@@ -17,15 +17,25 @@ impl FromStr for HostPattern {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (subdomains, rest) = text.strip_prefix("*.").map_or((false, text), |rest| (true, rest));
-        let authority = rest.parse::<http::uri::Authority>().ok().filter(|it| {
-            let port = it.port().map(|port| format!(":{port}")).unwrap_or_default();
-            !it.host().is_empty() && !rest.contains('*') && rest == format!("{}{port}", it.host())
-        });
-        let authority = authority.ok_or_else(|| {
-            format!("{} is not like `example.com`, `example.com:8443` or `*.example.com`", quoted(text))
-        })?;
-        Ok(Self { host: authority.host().to_ascii_lowercase(), subdomains, port: authority.port_u16() })
+        let (host, port) = match rest.rsplit_once(':') {
+            Some((host, port)) if !rest.ends_with(']') => (host, Some(port)),
+            _ => (rest, None),
+        };
+        let is_host = match host.strip_prefix('[').and_then(|it| it.strip_suffix(']')) {
+            Some(address) => !subdomains && address.parse::<Ipv6Addr>().is_ok(),
+            None => host.strip_suffix('.').unwrap_or(host).split('.').all(is_label),
+        };
+        match port.map(str::parse).transpose() {
+            Ok(port) if is_host && !rest.contains('+') => {
+                Ok(Self { host: host.to_ascii_lowercase(), subdomains, port })
+            }
+            _ => Err(format!("{} is not like `example.com`, `example.com:8443` or `*.example.com`", quoted(text))),
+        }
     }
+}
+
+fn is_label(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '_')
 }
 
 impl HostPattern {
