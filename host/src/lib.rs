@@ -29,11 +29,12 @@ mod start;
 pub mod units;
 
 pub use builder::{Builder, Host};
-pub use config::{ComponentConfig, ConfigError, Limits, OciReference, Source};
+pub use config::{ComponentConfig, ConfigError, OciReference, Source};
 /// The API client, informers, leader election, events and the local cluster.
 pub use davit_cluster as cluster;
 /// The controller loop, caches, queues, watchdogs and the supervisor.
 pub use davit_core as core;
+pub use davit_core::limits::{Limit, Limits};
 /// The Wasm engine.
 pub use davit_wasm as wasm;
 pub use error::Error;

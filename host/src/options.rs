@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use davit_cluster::{AuthOptions, ClientOptions, ConnectOptions, EventOptions};
-use davit_core::controller::DEFAULT_HOT_LOOP_THRESHOLD;
+use davit_core::{controller::DEFAULT_HOT_LOOP_THRESHOLD, limits::Limits};
 use davit_wasm::CompileOptions;
 
 use crate::ManagerOptions;
@@ -38,10 +38,8 @@ pub struct Options {
     pub observer_interval: Duration,
     /// How long informers get at the start; 1 min by default.
     pub cache_sync_timeout: Duration,
-    /// The deadline of each call into a guest; 1 min by default.
-    pub sync_timeout: Duration,
-    /// The bytes of one guest instance; 128 MiB by default.
-    pub memory_limit: usize,
+    /// The limits of each component that does not set its own. Native controllers share the deadline of a sync.
+    pub limits: Limits,
     /// How long a key waits for the caches to show its writes before it reads live; 10 s by default.
     pub own_writes_timeout: Duration,
     /// How often a key may queue itself by its own writes, in a row and within 10 s; 20 by default.
@@ -72,8 +70,7 @@ impl Default for Options {
             restart_on_change: Vec::new(),
             observer_interval: Duration::from_secs(5),
             cache_sync_timeout: Duration::from_secs(60),
-            sync_timeout: Duration::from_secs(60),
-            memory_limit: 128 << 20,
+            limits: Limits::default(),
             own_writes_timeout: Duration::from_secs(10),
             hot_loop_threshold: DEFAULT_HOT_LOOP_THRESHOLD,
             probation: Duration::from_secs(60),
@@ -92,8 +89,6 @@ pub struct OciOptions {
     pub poll_interval: Duration,
     /// The deadline of one pull; 2 min by default.
     pub timeout: Duration,
-    /// The bytes of the largest component that is pulled; by default, and at most, 256 MiB.
-    pub size_limit: u64,
     /// PEM certificates to trust beside the system's.
     pub ca_file: Option<PathBuf>,
     /// Registries that are reached without TLS, each as `HOST[:PORT]`.
@@ -111,7 +106,6 @@ impl Default for OciOptions {
         Self {
             poll_interval: Duration::from_secs(60),
             timeout: Duration::from_secs(120),
-            size_limit: davit_wasm::MAX_COMPONENT_BYTES,
             ca_file: None,
             plain_http: Vec::new(),
             docker_config: folder.map(|folder| folder.join("config.json")),

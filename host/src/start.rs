@@ -13,6 +13,7 @@ use davit_core::{
     event::Recorder,
     gate::{Gate, Interruption, Permit},
     health::Health,
+    limits::{Limit, Quota},
     metrics::Metrics,
     startup::{self, PrepareError},
     supervisor::RunContext,
@@ -21,7 +22,7 @@ use davit_core::{
 use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
 
-use crate::{Error, Manager, Options};
+use crate::{ComponentConfig, Error, Manager, Options};
 
 pub(crate) struct Environment {
     pub(crate) options: Options,
@@ -53,10 +54,15 @@ impl Environment {
         })
     }
 
+    /// A component's limits: its own, else the host's.
+    pub(crate) fn quota(&self, config: &ComponentConfig) -> Arc<Quota> {
+        Quota::new(&config.name, config.limits.or(&self.options.limits), &self.metrics)
+    }
+
     /// A spec with the host's deadlines and thresholds.
     pub(crate) fn spec(&self, syncer: impl Syncer + 'static) -> ControllerSpec {
         ControllerSpec::new(syncer)
-            .sync_timeout(self.options.sync_timeout)
+            .sync_timeout(self.options.limits.duration(Limit::SyncTimeout))
             .cache_sync_timeout(self.options.cache_sync_timeout)
             .own_writes_timeout(self.options.own_writes_timeout)
             .hot_loop_threshold(self.options.hot_loop_threshold)

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use davit_core::limits::{Limit, Unit};
+
 /// Reads a duration such as `30s`, `1m30s`, `1.5h` or `500ms`.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     if text.trim() == "0" {
@@ -51,13 +53,16 @@ fn times(number: &str, unit: u64) -> Option<u64> {
     whole.checked_mul(unit)?.checked_add(fraction.chars().try_rfold(0, shift_in)?)
 }
 
-/// As [`parse_bytes`], for the memory of an instance.
-pub fn parse_memory_limit(text: &str) -> Result<usize, String> {
-    let bytes = parse_bytes(text)?;
-    if bytes < 64 << 10 {
-        return Err(format!("{bytes} bytes are less than one Wasm page (64Ki); add a unit, such as 128Mi"));
-    }
-    Ok(bytes.try_into().unwrap_or(usize::MAX))
+/// Reads the value of a limit, in the limit's unit.
+pub fn parse_limit(limit: Limit, text: &str) -> Result<u64, String> {
+    let value = match limit.unit() {
+        Unit::Bytes => parse_bytes(text)?,
+        Unit::Milliseconds => {
+            parse_positive_duration(text)?.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX)
+        }
+        Unit::Count => text.trim().parse().map_err(|_| format!("{text:?} is not a whole number, such as 1000"))?,
+    };
+    limit.check(value).map(|()| value)
 }
 
 #[cfg(test)]
@@ -95,6 +100,6 @@ mod tests {
         for text in ["", "Mi", "128MB", "128m", "-1", "1.2.3", "99999999999Ti"] {
             assert!(parse_bytes(text).unwrap_err().contains("such as 128Mi"), "{text}");
         }
-        assert!(parse_memory_limit("128").unwrap_err().contains("add a unit"));
+        assert!(parse_limit(Limit::Memory, "128").unwrap_err().contains("add a unit"));
     }
 }

@@ -80,7 +80,9 @@ async fn a_file_that_is_no_controller_is_told_apart_by_what_it_is() {
 #[tokio::test]
 async fn a_setup_that_traps_or_never_returns_is_refused() {
     let dir = tempfile::tempdir().unwrap();
-    for (code, timeout, cause) in [("unreachable", "1m", "unreachable"), ("(loop br 0)", "300ms", "--sync-timeout")] {
+    for (code, timeout, cause) in
+        [("unreachable", "1m", "unreachable"), ("(loop br 0)", "300ms", "setupTimeout limit of 300ms")]
+    {
         let file = write(dir.path(), "guest.wasm", WatGuest::with_key("one").on_setup(code).build());
         refuses(args!["--component", file, "--sync-timeout", timeout], 1, &["`setup` failed", cause]).await;
     }
@@ -92,6 +94,9 @@ async fn a_bad_flag_is_named_with_a_good_example() {
         ("--sync-timeout", "30", "such as 30s"),
         ("--sync-timeout", "0s", "longer than zero"),
         ("--graceful-shutdown-timeout", "soon", "such as 30s"),
+        ("--limit", "apiRate", "NAME=VALUE"),
+        ("--limit", "qps=5", "the limits are memory, instances"),
+        ("--limit", "stack=1Gi", "at most 256Mi"),
         ("--memory-limit", "128MB", "such as 128Mi"),
         ("--memory-limit", "128", "add a unit"),
         ("--metrics-bind-address", "8080", "write :8080"),

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::support::{Host, Proxy, Scenario, args, eventually, rule};
+use crate::support::{Fault, Host, Proxy, Scenario, args, eventually, rule};
 
 const MAIN: [(&str, &str); 1] = [("controller", "misbehave/main")];
 const FAILED: &str = "the sync failed";
@@ -76,7 +76,8 @@ async fn a_flood_of_output_is_cut_and_the_panic_after_it_is_still_logged_with_a_
 #[tokio::test]
 async fn a_spinning_sync_ends_at_its_deadline() {
     let Some((scenario, host)) = start(&["--sync-timeout", "2s"]).await else { return };
-    survive(&scenario, &host, "spin", "past its deadline").await;
+    survive(&scenario, &host, "spin", "past its deadline: the syncTimeout limit of 2s").await;
+    assert!(host.limit_hits("syncTimeout").await >= 1.0);
     assert!(host.metric("controller_runtime_reconcile_timeouts_total", &MAIN).await >= Some(1.0));
 }
 
@@ -88,15 +89,44 @@ async fn a_sleeping_sync_ends_at_its_deadline() {
 }
 
 #[tokio::test]
-async fn endless_allocation_ends_at_the_memory_limit() {
-    let Some((scenario, host)) = start(&["--memory-limit", "16Mi"]).await else { return };
-    survive(&scenario, &host, "alloc", "memory limit of 16.0 MiB").await;
+async fn a_sync_that_waits_on_a_stalled_call_ends_at_its_deadline() {
+    let Some(scenario) = Scenario::for_misbehave().await else { return };
+    let proxy = Proxy::start(scenario.user.kubeconfig()).await;
+    let flags = args!["--kubeconfig", proxy.kubeconfig(), "--sync-timeout=3s", "--request-timeout=1h"];
+    let host = scenario.misbehave(flags).await;
+    let stall = proxy.on(|it| it.is("patch", "configmaps") && it.path.ends_with("/stuck"), Fault::Stall);
+    scenario.tell("stuck", json!({"do": "ok"})).await;
+    stall.hit().await;
+    scenario.tell("good", json!({"do": "ok"})).await;
+    scenario.wait_synced_by("good", &scenario.revision("misbehave")).await;
+    host.wait_for_log(&[FAILED, "/stuck", "syncTimeout limit of 3s"]).await;
+    drop(stall);
+    scenario.wait_synced_by("stuck", &scenario.revision("misbehave")).await;
 }
 
 #[tokio::test]
-async fn endless_recursion_traps() {
-    let Some((scenario, host)) = start(&[]).await else { return };
-    survive(&scenario, &host, "recurse", "stack").await;
+async fn output_past_the_log_rate_is_dropped_and_the_panic_after_it_is_still_logged() {
+    let Some((scenario, host)) = start(&["--limit", "logRate=4Ki,logPerCall=1Gi"]).await else { return };
+    let started = Instant::now();
+    survive(&scenario, &host, "noisy", "told to panic after printing 10 MiB").await;
+    host.wait_for_log(&["output is dropped", "logRate limit of 4Ki"]).await;
+    let lines_of_one_kibibyte = host.logged(&["xxxx"]).len() as u64;
+    assert!((30..=44 + 4 * started.elapsed().as_secs()).contains(&lines_of_one_kibibyte), "{lines_of_one_kibibyte}");
+    assert!(host.limit_hits("logRate").await > 5000.0);
+}
+
+#[tokio::test]
+async fn endless_allocation_ends_at_the_memory_limit() {
+    let Some((scenario, host)) = start(&["--memory-limit", "16Mi"]).await else { return };
+    survive(&scenario, &host, "alloc", "memory limit of 16Mi is reached").await;
+    assert!(host.limit_hits("memory").await >= 1.0);
+}
+
+#[tokio::test]
+async fn endless_recursion_ends_at_the_stack_limit() {
+    let Some((scenario, host)) = start(&["--limit", "stack=2Mi"]).await else { return };
+    survive(&scenario, &host, "recurse", "stack limit of 2Mi is reached").await;
+    assert!(host.limit_hits("stack").await >= 1.0);
 }
 
 #[tokio::test]

@@ -18,6 +18,7 @@ mod failures_page;
 mod informers;
 mod interface;
 mod leadership;
+mod limits;
 mod local_cluster;
 mod manager;
 mod many_swaps;

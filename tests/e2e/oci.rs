@@ -322,7 +322,11 @@ async fn plain_http_is_only_for_the_registries_that_are_named() {
 async fn what_is_too_large_absent_or_not_wasm_is_refused_before_any_download() {
     let Some(setting) = Setting::new().await else { return };
     let address = setting.registry.address;
-    refuses(setting.host(address, &["--oci-size-limit=10Ki"]), &["the limit is 10240", "--oci-size-limit"]).await;
+    refuses(
+        setting.host(address, &["--limit=componentSize=10Ki"]),
+        &["componentSize limit of 10Ki", "--limit componentSize="],
+    )
+    .await;
     let absent = json!({"source": format!("oci://{address}/team/misbehave:absent")});
     refuses(setting.host_with(absent, &plain(address)), &["does not have it"]).await;
     setting.registry.push_as(NAME, b"notes", "text/plain").await;

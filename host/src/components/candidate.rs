@@ -66,6 +66,7 @@ impl Workshop {
             retry_after = (retry_after * 2).min(LAST_RETRY);
         };
         drop(material);
+        guest.check_instances(config.workers).inspect_err(|error| self.refuse(Some(&digest), "limits", error)).ok()?;
         let assembled = Revision::assemble(guest, config, &self.services);
         let revision = Arc::new(assembled.inspect_err(|error| self.refuse(Some(&digest), "grants", error)).ok()?);
         self.standing.set_candidate(&revision);
@@ -80,8 +81,7 @@ impl Workshop {
             component: config.name.clone(),
             config: config.config.to_string().into(),
             host_namespace: environment.namespace.clone(),
-            memory_limit: config.limits.memory.unwrap_or(environment.options.memory_limit),
-            call_timeout: config.limits.sync_timeout.unwrap_or(environment.options.sync_timeout),
+            quota: environment.quota(config),
             log_level: config.log_level,
             reports: self.reports.clone(),
             metrics: self.metrics.clone(),

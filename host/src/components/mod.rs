@@ -85,7 +85,11 @@ impl Components {
             &["result"],
         );
         let services = Arc::new(Services {
-            engine: Engine::new(environment.options.compile.clone(), &environment.metrics)?,
+            engine: Engine::new(
+                environment.options.compile.clone(),
+                &environment.options.limits,
+                &environment.metrics,
+            )?,
             outbound: Outbound::new(environment.options.client.timeout),
             environment,
             progress: Notify::new(),

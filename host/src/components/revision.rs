@@ -124,8 +124,9 @@ impl Assembly<'_> {
         let caches =
             declared.watches.iter().map(|watch| self.cache(&declared.name, watch)).collect::<Result<Vec<_>, _>>()?;
         let client = self.cluster.map(|cluster| cluster.client.clone());
-        let effects = LiveEffects::new(client, caches.clone(), self.services.outbound.clone())
-            .with_secrets(self.config.secrets.clone());
+        let effects =
+            LiveEffects::new(client, caches.clone(), self.services.outbound.clone(), self.guest.quota().clone())
+                .with_secrets(self.config.secrets.clone());
         let effects =
             Granted::new(effects, self.grants.clone(), &declared.watches, &self.config.name, &environment.metrics);
         let controller = GuestController::new(self.guest, &declared.name, Arc::new(effects));
@@ -134,7 +135,7 @@ impl Assembly<'_> {
         let syncer = WithinGrants { grants: self.grants.clone(), inner: controller.syncer(watchdogs) };
         let mut spec = environment
             .spec(Recorded { syncer, record: self.record.clone() })
-            .sync_timeout(self.config.limits.sync_timeout.unwrap_or(environment.options.sync_timeout))
+            .quota(self.guest.quota().clone())
             // The component has awaited the caches, and knows better what to do if they go again.
             .cache_sync_timeout(Duration::MAX)
             .workers(self.config.workers.unwrap_or(declared.workers) as usize)

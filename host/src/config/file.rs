@@ -20,6 +20,7 @@ use tracing::level_filters::LevelFilter;
 use super::{
     ComponentConfig, Source, check_workers,
     grants::GrantLine,
+    limits::{self, LimitKey},
     yaml::{self, Node},
 };
 use crate::{sources::is_digest, units};
@@ -62,7 +63,9 @@ struct Entry {
     #[schemars(with = "Option<u32>", range(min = 1, max = 256))]
     workers: Option<Scalar>,
     /// Replaces the host's limits.
-    limits: Option<Limits>,
+    #[serde(default)]
+    #[schemars(schema_with = "limits::schema")]
+    limits: Option<BTreeMap<LimitKey, Option<Scalar>>>,
     /// Files that the guest can read as secrets, by name.
     #[schemars(with = "Option<BTreeMap<String, String>>")]
     secrets: Option<BTreeMap<String, Scalar>>,
@@ -72,17 +75,6 @@ struct Entry {
     /// The most detailed level of the guest's own log lines. By default the host's.
     #[schemars(with = "Option<String>", extend("enum" = ["off", "error", "warn", "info", "debug", "trace", null]))]
     log_level: Option<Scalar>,
-}
-
-#[derive(Default, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct Limits {
-    /// The memory of one instance, such as 128Mi, 128M or a number of bytes.
-    #[schemars(with = "Option<String>", extend("type" = ["string", "integer", "null"]))]
-    memory: Option<Scalar>,
-    /// The deadline of each call into the guest, such as 90s or 1m30s.
-    #[schemars(with = "Option<String>")]
-    sync_timeout: Option<Scalar>,
 }
 
 /// Refuses a key with no value, whose default would be to allow everything.
@@ -178,10 +170,12 @@ impl Entry {
         component.workers = place.optional("workers", self.workers.as_ref(), parse_workers)?;
         component.paused = place.optional("paused", self.paused.as_ref(), parse_switch)?.unwrap_or(false);
         component.log_level = place.optional("logLevel", self.log_level.as_ref(), parse_level)?;
-        let Limits { memory, sync_timeout } = self.limits.unwrap_or_default();
-        component.limits.memory = place.optional("limits.memory", memory.as_ref(), units::parse_memory_limit)?;
-        component.limits.sync_timeout =
-            place.optional("limits.syncTimeout", sync_timeout.as_ref(), units::parse_positive_duration)?;
+        for (LimitKey(limit), value) in self.limits.into_iter().flatten() {
+            place.optional(&format!("limits.{}", limit.name()), value.as_ref(), |text| {
+                limits::check_own(limit)?;
+                component.limits.set(limit, units::parse_limit(limit, text)?)
+            })?;
+        }
         if let Some(config) = self.config {
             component.config = yaml::to_json(config, &place.key("config"), place.text)?;
         }

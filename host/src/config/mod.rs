@@ -4,12 +4,13 @@ mod directory;
 mod file;
 mod follower;
 mod grants;
+mod limits;
 mod source;
 #[cfg(test)]
 mod tests;
 mod yaml;
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf};
 
 use davit_core::{
     declaration::Declaration,
@@ -47,16 +48,6 @@ pub struct ComponentConfig {
     pub secrets: BTreeMap<String, PathBuf>,
     /// Whether the operator chose the name, which then prefixes the names of a directory's files.
     pub(crate) has_own_name: bool,
-}
-
-/// A component's own limits; each is the host's by default.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Limits {
-    /// The bytes of one instance.
-    pub memory: Option<usize>,
-    /// The deadline of each call into the guest.
-    pub sync_timeout: Option<Duration>,
 }
 
 /// What is wrong with the components' configuration.
@@ -122,6 +113,10 @@ impl ComponentConfig {
         if self.digest.as_deref().is_some_and(|digest| !crate::sources::is_digest(digest)) {
             return Err("`digest` is sha256: and 64 hexadecimal digits in lower case".into());
         }
+        Limit::ALL
+            .iter()
+            .filter(|limit| self.limits.is_set(**limit))
+            .try_for_each(|limit| limits::check_own(*limit))?;
         self.workers.map_or(Ok(()), check_workers)
     }
 }

@@ -10,10 +10,9 @@ use std::{
     time::Duration,
 };
 
-use davit_wasm::MAX_COMPONENT_BYTES;
 use tokio::time::Instant;
 
-use super::{Content, backoff, blocking};
+use super::{Content, SizeLimit, backoff, blocking};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// A file must stand still this long before it is read. That outlasts the clock tick behind its
@@ -57,13 +56,14 @@ impl From<io::Result<Metadata>> for Fingerprint {
 
 pub(super) struct FileFollower {
     path: PathBuf,
+    size: SizeLimit,
     seen: Option<Fingerprint>,
     failures: u32,
 }
 
 impl FileFollower {
-    pub(super) fn new(path: PathBuf) -> Self {
-        Self { path, seen: None, failures: 0 }
+    pub(super) fn new(path: PathBuf, size: SizeLimit) -> Self {
+        Self { path, size, seen: None, failures: 0 }
     }
 
     /// What the file holds: at once the first time, and then whenever it may have changed.
@@ -81,8 +81,8 @@ impl FileFollower {
                     continue;
                 }
             }
-            let path = self.path.clone();
-            let content = blocking(move || read(&path)).await.flatten();
+            let (path, size) = (self.path.clone(), self.size.clone());
+            let content = blocking(move || read(&path, &size)).await.flatten();
             if self.fingerprint().await == before {
                 self.seen = Some(before);
                 self.failures = if content.is_ok() { 0 } else { self.failures.saturating_add(1) };
@@ -96,7 +96,7 @@ impl FileFollower {
     }
 }
 
-fn read(path: &Path) -> Result<Content, String> {
+fn read(path: &Path, size: &SizeLimit) -> Result<Content, String> {
     let unreadable = |error: io::Error| {
         let remedy = match error.kind() {
             io::ErrorKind::NotFound => {
@@ -107,19 +107,13 @@ fn read(path: &Path) -> Result<Content, String> {
         format!("cannot read {}: {error}; {remedy}", path.display())
     };
     // Opening a pipe would wait for ever.
-    if !std::fs::metadata(path).map_err(unreadable)?.is_file() {
+    let metadata = std::fs::metadata(path).map_err(unreadable)?;
+    if !metadata.is_file() {
         return Err(format!("{} is not a regular file; name a .wasm file", path.display()));
     }
+    size.check(metadata.len()).map_err(|problem| format!("{}: {problem}", path.display()))?;
+    // If it grows meanwhile, its fingerprint changes and it is read again.
     let mut wasm = Vec::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(MAX_COMPONENT_BYTES + 1).read_to_end(&mut wasm))
-        .map_err(unreadable)?;
-    if wasm.len() as u64 > MAX_COMPONENT_BYTES {
-        return Err(format!(
-            "{} has more than {} MiB; build it in release mode",
-            path.display(),
-            MAX_COMPONENT_BYTES >> 20
-        ));
-    }
+    std::fs::File::open(path).and_then(|file| file.take(size.bytes()).read_to_end(&mut wasm)).map_err(unreadable)?;
     Ok(Content::of(wasm))
 }

@@ -5,10 +5,13 @@ mod oci;
 #[cfg(test)]
 mod tests;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use davit_core::task::{self, Task};
+use davit_core::{
+    limits::{Limit, Quota},
+    task::{self, Task},
+};
 use tracing::Instrument;
 
 pub(crate) use self::file::Fingerprint;
@@ -50,14 +53,17 @@ enum Kind {
 
 impl SourceFollower {
     pub(crate) fn new(config: &ComponentConfig, environment: &Environment) -> Self {
-        Self::with_options(config, &environment.options)
+        Self::with_options(config, &environment.options, environment.quota(config))
     }
 
-    fn with_options(config: &ComponentConfig, options: &Options) -> Self {
+    fn with_options(config: &ComponentConfig, options: &Options, quota: Arc<Quota>) -> Self {
+        let size = SizeLimit(quota);
         let pin = Pin(config.digest.clone());
         let kind = match &config.source {
-            Source::Path(path) => Kind::File(FileFollower::new(path.clone())),
-            Source::Oci(reference) => Kind::Oci(OciFollower::new(reference.0.clone(), pin.clone(), options).into()),
+            Source::Path(path) => Kind::File(FileFollower::new(path.clone(), size)),
+            Source::Oci(reference) => {
+                Kind::Oci(OciFollower::new(reference.0.clone(), pin.clone(), size, options).into())
+            }
         };
         Self { idle: Some(Follower { source: config.source.clone(), pin, kind, last_error: None }), busy: None }
     }
@@ -117,6 +123,23 @@ impl Pin {
             )),
             _ => Ok(()),
         }
+    }
+}
+
+/// The size of the largest component that is admitted.
+#[derive(Clone)]
+struct SizeLimit(Arc<Quota>);
+
+impl SizeLimit {
+    fn bytes(&self) -> u64 {
+        self.0.limits().get(Limit::ComponentSize)
+    }
+
+    fn check(&self, bytes: u64) -> Result<(), String> {
+        if bytes <= self.bytes() {
+            return Ok(());
+        }
+        Err(format!("it has {bytes} bytes: {}, or build it in release mode", self.0.hit(Limit::ComponentSize)))
     }
 }
 

@@ -4,10 +4,14 @@ use davit_wasm::digest;
 
 use super::*;
 
+fn quota() -> Arc<Quota> {
+    Quota::new("a", Default::default(), &Default::default())
+}
+
 fn follow(path: &Path, pin: Option<String>) -> SourceFollower {
     let mut config = ComponentConfig::new("a", Source::Path(path.into()));
     config.digest = pin;
-    SourceFollower::with_options(&config, &Options::default())
+    SourceFollower::with_options(&config, &Options::default(), quota())
 }
 
 async fn within(millis: u64, follower: &mut SourceFollower) -> Option<Result<Bytes, String>> {
@@ -49,7 +53,7 @@ async fn a_cancelled_call_does_not_restart_the_pull() {
     options.oci.docker_config = None;
     options.oci.plain_http = vec![registry.clone()];
     options.oci.timeout = Duration::from_millis(500);
-    let mut follower = SourceFollower::with_options(&format!("oci://{registry}/a").parse().unwrap(), &options);
+    let mut follower = SourceFollower::with_options(&format!("oci://{registry}/a").parse().unwrap(), &options, quota());
     // A pull that began anew with each call would never reach its deadline.
     for _ in 0..6000 {
         if let Some(content) = within(10, &mut follower).await {

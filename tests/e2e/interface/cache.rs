@@ -75,7 +75,7 @@ async fn a_filter_that_traps_or_loops_queues_every_key_and_holds_up_no_other_con
     assert_eq!(it.report("other", 0).await["controller"], "second");
     // The loop is met twice: as a change, and in the replay that follows the failure.
     assert!(it.host.logged(&["the filter failed", "spinner"]).len() < 2);
-    it.host.wait_for_log(&["the filter failed", "spinner", "deadline"]).await;
+    it.host.wait_for_log(&["the filter failed", "spinner", "filterTimeout limit of 5s"]).await;
     it.report("a", 2).await;
     it.put("sound", json!({"signal": ""}), json!({"wake": "a"})).await;
     it.host.wait_for_log(&["filtered: added a"]).await;
@@ -92,7 +92,7 @@ async fn an_object_that_traps_or_loops_the_indexer_is_left_out_and_reported() {
     it.report("other", 0).await;
     assert!(it.host.logged(&["the indexer failed", "/spin"]).is_empty());
     it.host.wait_for_log(&["the indexer failed", "/trap", "told to trap", r#":"exercise""#]).await;
-    it.host.wait_for_log(&["the indexer failed", "/spin", "deadline"]).await;
+    it.host.wait_for_log(&["the indexer failed", "/spin", "indexerTimeout limit of 5s"]).await;
     it.until("lister", |it| *it == json!([["red"], ["red", "spin", "trap"]])).await;
 }
 

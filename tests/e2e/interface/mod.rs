@@ -3,6 +3,7 @@
 mod cache;
 mod client;
 mod grants;
+mod limits;
 mod outside;
 mod own_writes;
 mod watchdog;

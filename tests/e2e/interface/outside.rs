@@ -30,7 +30,7 @@ async fn http_reaches_only_granted_hosts_and_follows_no_redirect() {
     assert_eq!(results[0], json!({"status": 200, "location": null, "bytes": 1_000_000}));
     assert_eq!(results[1], json!({"status": 307, "location": other.url("/"), "bytes": 0}));
     assert_refused(&results[2], "NotGranted", "Component::host");
-    assert!(results[3]["message"].as_str().unwrap().contains("more than 8388608 bytes"), "{results}");
+    assert!(results[3]["message"].as_str().unwrap().contains("httpResponseSize limit of 8Mi"), "{results}");
     assert_eq!((granted.count(Method::GET), other.count(Method::GET)), (3, 0));
     it.host.wait_for_log(&["may not call", &other.address.to_string()]).await;
 }

@@ -155,6 +155,11 @@ impl Host {
         eventually(&format!("{count} syncs by {controller}"), async || self.successes(controller).await >= count).await;
     }
 
+    /// How often any component has hit `limit`.
+    pub async fn limit_hits(&self, limit: &str) -> f64 {
+        self.metric("davit_limit_hits_total", &[("limit", limit)]).await.unwrap()
+    }
+
     /// Waits until exactly `count` syncs are running.
     pub async fn wait_for_active_syncs(&self, count: u32) {
         let active = async || self.metric("controller_runtime_active_workers", &[]).await == Some(count.into());

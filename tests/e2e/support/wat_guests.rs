@@ -6,6 +6,8 @@ use serde_json::{Value, json};
 pub struct WatGuest {
     declaration: Value,
     imports: String,
+    items: String,
+    helper: Option<String>,
     on_setup: String,
     on_sync: String,
 }
@@ -24,12 +26,29 @@ impl WatGuest {
     }
 
     pub fn declaring(declaration: Value) -> Self {
-        Self { declaration, imports: String::new(), on_setup: String::new(), on_sync: String::new() }
+        Self {
+            declaration,
+            imports: String::new(),
+            items: String::new(),
+            helper: None,
+            on_setup: String::new(),
+            on_sync: String::new(),
+        }
     }
 
     /// Instructions that `setup` runs first, such as `unreachable` or `(loop br 0)`.
     pub fn on_setup(self, instructions: &str) -> Self {
         Self { on_setup: instructions.into(), ..self }
+    }
+
+    /// More of the core module, such as a second memory or a start function.
+    pub fn with_items(self, items: &str) -> Self {
+        Self { items: items.into(), ..self }
+    }
+
+    /// Lets the code call `$helper`, a core function of this `signature` that `definitions` give to the component.
+    pub fn with_helper(self, definitions: &str, signature: &str) -> Self {
+        Self { imports: definitions.into(), helper: Some(signature.into()), ..self }
     }
 
     /// Instructions that each sync runs first.
@@ -38,7 +57,10 @@ impl WatGuest {
     }
 
     pub fn build(&self) -> Vec<u8> {
-        let Self { declaration, imports, on_setup, on_sync } = self;
+        let Self { declaration, imports, items, helper, on_setup, on_sync } = self;
+        let (import_helper, pass_helper) = helper.as_ref().map_or_else(Default::default, |signature| {
+            (format!(r#"(import "host" "helper" (func $helper {signature}))"#), r#"(export "helper" (func $helper))"#)
+        });
         let declaration = declaration.to_string();
         let (length, escaped) = (declaration.len(), declaration.bytes().map(|it| format!("\\{it:02x}")));
         let escaped: String = escaped.collect();
@@ -51,7 +73,9 @@ impl WatGuest {
                 (core func $drop (canon resource.drop $call))
                 (core module $code
                     (import "host" "drop" (func $drop (param i32)))
+                    {import_helper}
                     (memory (export "memory") 1)
+                    {items}
                     (global $slot (mut i32) (i32.const 1024))
                     (data (i32.const 2048) "{escaped}")
                     (func (export "realloc") (param i32 i32 i32 i32) (result i32)
@@ -67,7 +91,8 @@ impl WatGuest {
                         {on_sync}
                         (call $drop (local.get $call))
                         (i32.const 0)))
-                (core instance $guest (instantiate $code (with "host" (instance (export "drop" (func $drop))))))
+                (core instance $guest
+                    (instantiate $code (with "host" (instance (export "drop" (func $drop)) {pass_helper}))))
                 (alias core export $guest "memory" (core memory $memory))
                 (alias core export $guest "realloc" (core func $realloc))
                 (type $key (record (field "namespace" string) (field "name" string)))

@@ -11,11 +11,11 @@ use prometheus::{CounterVec, GaugeVec, HistogramOpts, HistogramVec, Opts, core::
 use crate::{
     declaration::{MetricDeclaration, MetricKind},
     effects::ApiError,
+    limits::{Limit, Quota},
     metrics::{Metrics, Refresh},
     text::quoted,
 };
 
-const MAX_SERIES: usize = 1000;
 const MAX_LABEL_BYTES: usize = 256;
 
 /// One change to one series.
@@ -83,8 +83,10 @@ impl GuestMetrics {
     }
 
     /// Applies a guest's sample.
-    pub fn record(&self, name: &str, labels: Vec<String>, sample: Sample) -> Result<(), ApiError> {
+    pub fn record(&self, name: &str, labels: Vec<String>, sample: Sample, quota: &Quota) -> Result<(), ApiError> {
         let mut metrics = self.metrics.lock();
+        let is_new = metrics.get(name).is_some_and(|metric| !metric.series.contains(&labels));
+        let held_before_new = is_new.then(|| metrics.values().map(|metric| metric.series.len()).sum());
         let metric = metrics
             .get_mut(name)
             .ok_or_else(|| ApiError::invalid(format!("no metric {} is declared", quoted(name))))?;
@@ -107,10 +109,8 @@ impl GuestMetrics {
             metric.series.remove(&labels);
             return Ok(());
         }
-        if metric.series.len() >= MAX_SERIES && !metric.series.contains(&labels) {
-            return Err(ApiError::limit(format!(
-                "{name} has {MAX_SERIES} series already; use fewer label values, or remove old series"
-            )));
+        if let Some(held) = held_before_new {
+            quota.allow_another(Limit::MetricSeries, held)?;
         }
         let applied = match (&metric.family, sample) {
             (Family::Counter(family), Sample::Add(amount)) if amount >= 0.0 => {
@@ -169,9 +169,10 @@ mod tests {
     fn two_components_share_a_family_and_values_outlive_a_swap() {
         let metrics = Metrics::default();
         let guests = ["a", "b"].map(|name| GuestMetrics::new(name, &metrics));
+        let quota = Quota::new("a", Default::default(), &Metrics::default());
         for guest in &guests {
             guest.declare(&[counter()]);
-            guest.record("jobs_total", vec!["x".into()], Sample::Add(2.0)).unwrap();
+            guest.record("jobs_total", vec!["x".into()], Sample::Add(2.0), &quota).unwrap();
             guest.declare(&[counter()]);
         }
         let expected = "# HELP jobs_total Jobs.\n# TYPE jobs_total counter\njobs_total{component=\"a\",kind=\"x\"} 2\njobs_total{component=\"b\",kind=\"x\"} 2\n";
@@ -182,14 +183,18 @@ mod tests {
     fn series_are_bounded_and_bad_samples_are_errors() {
         let guest = GuestMetrics::new("a", &Metrics::default());
         guest.declare(&[counter()]);
+        const MAX_SERIES: usize = 100;
+        let mut limits = crate::limits::Limits::default();
+        limits.set(Limit::MetricSeries, MAX_SERIES as u64).unwrap();
+        let quota = Quota::new("a", limits, &Metrics::default());
         let add = |label: usize, amount| {
-            guest.record("jobs_total", vec![label.to_string()], Sample::Add(amount)).map_err(|it| it.reason)
+            guest.record("jobs_total", vec![label.to_string()], Sample::Add(amount), &quota).map_err(|it| it.reason)
         };
         assert_eq!(add(0, -1.0), Err(ApiError::INVALID_ARGUMENT.into()));
         assert_eq!(add(0, f64::NAN), Err(ApiError::INVALID_ARGUMENT.into()));
         (0..MAX_SERIES).try_for_each(|label| add(label, 1.0)).unwrap();
         assert_eq!(add(MAX_SERIES, 1.0), Err(ApiError::LIMIT_EXCEEDED.into()));
-        guest.record("jobs_total", vec!["0".into()], Sample::Remove).unwrap();
+        guest.record("jobs_total", vec!["0".into()], Sample::Remove, &quota).unwrap();
         assert_eq!(add(MAX_SERIES, 1.0), Ok(()));
     }
 }

@@ -14,6 +14,7 @@ pub mod gate;
 pub mod guest_metrics;
 pub mod health;
 mod key;
+pub mod limits;
 pub mod metrics;
 pub mod observer;
 pub mod queue;

@@ -16,11 +16,17 @@ wasmtime::component::bindgen!({
 });
 
 pub(crate) use self::{davit::controller as wit, exports::davit::controller as exported};
-use davit_core::{Key, ResourceType, effects::ApiError};
+use davit_core::{Key, ResourceType, effects::ApiError, limits::Exceeded};
 
 impl From<ApiError> for wit::types::Error {
     fn from(error: ApiError) -> Self {
         Self { code: error.code, reason: error.reason, message: error.message, status: error.status.map(Vec::from) }
+    }
+}
+
+impl From<Exceeded> for wit::types::Error {
+    fn from(exceeded: Exceeded) -> Self {
+        ApiError::from(exceeded).into()
     }
 }
 

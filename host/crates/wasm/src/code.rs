@@ -2,14 +2,14 @@
 
 use std::{fmt::Write, sync::Arc, time::Duration};
 
-use davit_core::declaration::DeclarationError;
+use davit_core::{declaration::DeclarationError, limits::Limit};
 use sha2::{Digest, Sha256};
 use wasmtime::component::{Component, InstancePre, Linker};
 
 use crate::{Engine, bindings::exported, instance::State};
 
-/// The size of the largest component that is loaded.
-pub const MAX_COMPONENT_BYTES: u64 = 256 << 20;
+/// No limit admits a larger component than this.
+pub const MAX_COMPONENT_BYTES: u64 = Limit::ComponentSize.maximum();
 
 const HOW_TO_BUILD: &str = "build the guest with `cargo build --release --target wasm32-wasip2`";
 

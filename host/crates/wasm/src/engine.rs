@@ -6,7 +6,11 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use davit_core::{metrics::Metrics, task};
+use davit_core::{
+    limits::{Limit, Limits},
+    metrics::Metrics,
+    task,
+};
 use tokio::runtime::{Handle, Runtime};
 use tracing::Instrument;
 use wasmtime::component::{HasSelf, Linker};
@@ -16,7 +20,8 @@ use crate::{
     ticker::Ticker,
 };
 
-const STACK_BYTES: usize = 1 << 20;
+/// What imports have of the stack when the guest has used all of its own.
+const HOST_STACK_BYTES: usize = 1 << 20;
 
 /// Compiles and runs guests. Clones share everything.
 #[derive(Clone)]
@@ -41,19 +46,25 @@ impl Drop for Shared {
 
 /// The compiler process and the host must agree on this, or the host refuses the code.
 pub(crate) fn wasmtime_engine() -> wasmtime::Result<wasmtime::Engine> {
+    with_stack(Limits::default().count(Limit::Stack))
+}
+
+/// The stack's size has no bearing on the code.
+fn with_stack(bytes: usize) -> wasmtime::Result<wasmtime::Engine> {
     let mut config = wasmtime::Config::new();
-    config.epoch_interruption(true).max_wasm_stack(STACK_BYTES).async_stack_size(2 * STACK_BYTES);
+    config.epoch_interruption(true).max_wasm_stack(bytes).async_stack_size(bytes + HOST_STACK_BYTES);
     wasmtime::Engine::new(&config)
 }
 
 impl Engine {
-    /// Starts the guest threads, one a core.
-    pub fn new(options: CompileOptions, metrics: &Metrics) -> Result<Self, LoadError> {
+    /// Starts the guest threads, one a core. Of `limits`, it takes those that all components share.
+    pub fn new(options: CompileOptions, limits: &Limits, metrics: &Metrics) -> Result<Self, LoadError> {
         let start = || -> wasmtime::Result<Shared> {
-            let engine = wasmtime_engine()?;
+            let engine = with_stack(limits.count(Limit::Stack))?;
             let mut linker = Linker::new(&engine);
             wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
             wasmtime_wasi_http::p2::add_only_http_to_linker_async(&mut linker)?;
+            crate::imports::bound_http_method(&mut linker)?;
             FullController::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| state)?;
             let ticker = Ticker::start(engine.clone())?;
             // A spinning guest is one 10 ms poll, so by default timers and new work would be looked

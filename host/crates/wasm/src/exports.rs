@@ -9,23 +9,20 @@ use davit_core::{
     controller::{Action, Filter, SyncContext, SyncError, Syncer},
     effects::Effects,
     gate::Interruption,
-    task,
+    limits::Limit,
     text::truncate,
     watchdog::{Checker, CheckerFactory, Watchdogs},
 };
-use tokio::sync::Semaphore;
 
 use crate::{
     Guest,
     bindings::exported::{filter, reconciler::Outcome},
-    imports::MAX_KNOWN_KEYS,
     instance::{CallError, Scope, call_handle},
-    pool::Pool,
+    pool::{BoundedPool, Pool},
 };
 
-const MAX_INDEX_VALUES: usize = 1000;
 const MAX_INDEX_VALUE_BYTES: usize = 1024;
-const MAX_CONCURRENT_CHECKS: usize = 8;
+pub(crate) const CONCURRENT_CHECKS: usize = 8;
 
 /// One declared controller of a guest.
 pub struct GuestController {
@@ -49,13 +46,17 @@ impl GuestController {
 
     /// Its `filter` for one watch.
     pub fn filter(&self, watch: &str) -> impl Filter + use<> {
-        GuestFilter { pool: Pool::new(self.guest.clone()), scope: self.scope.clone(), watch: watch.into() }
+        GuestFilter {
+            pool: BoundedPool::new(&self.guest, 1, Limit::FilterTimeout),
+            scope: self.scope.clone(),
+            watch: watch.into(),
+        }
     }
 
     /// Its `checker`, each call of which may take `timeout`.
     pub fn checkers(&self, timeout: Duration) -> impl CheckerFactory + use<> {
-        let slots = Arc::new(Semaphore::new(MAX_CONCURRENT_CHECKS));
-        GuestCheckers { pool: Pool::new(self.guest.clone()), scope: self.scope.clone(), timeout, slots }
+        let pool = BoundedPool::new(&self.guest, CONCURRENT_CHECKS, Limit::CheckerTimeout).within(timeout);
+        GuestCheckers { pool: Arc::new(pool), scope: self.scope.clone() }
     }
 }
 
@@ -63,7 +64,12 @@ impl Guest {
     /// Its `indexer` for one index. It has no effects, so it can be made before the caches are.
     pub fn indexer(&self, controller: &str, watch: &str, index: &str) -> impl Indexer + use<> {
         let scope = Scope { controller: Some(controller.into()), ..Scope::default() };
-        GuestIndexer { pool: Pool::new(self.clone()), scope, watch: watch.into(), index: index.into() }
+        GuestIndexer {
+            pool: BoundedPool::new(self, 1, Limit::IndexerTimeout),
+            scope,
+            watch: watch.into(),
+            index: index.into(),
+        }
     }
 }
 
@@ -103,7 +109,7 @@ impl Syncer for GuestSyncer {
 }
 
 struct GuestFilter {
-    pool: Arc<Pool>,
+    pool: BoundedPool,
     scope: Scope,
     watch: Arc<str>,
 }
@@ -117,21 +123,18 @@ impl Filter for GuestFilter {
             Change::Updated { old, new } => filter::Change::Updated((old.json().into(), new.json().into())),
             Change::Deleted(object) => filter::Change::Deleted(object.json().into()),
         };
-        let keys = self.pool.call(self.scope.clone(), self.pool.usual_deadline(), move |it| {
+        let keys = self.pool.call(self.scope.clone(), move |it| {
             Box::pin(async move {
                 exported(&it.exports.filter)?.call_filter(&mut it.store, call_handle(), &watch, &change).await
             })
         });
         let keys = keys.await?.map_err(guest_error)?;
-        if keys.len() > MAX_KNOWN_KEYS {
-            return Err(format!("it returned more than {MAX_KNOWN_KEYS} keys").into());
-        }
         Ok(keys.iter().map(|key| key.checked()).collect::<Result<_, _>>()?)
     }
 }
 
 struct GuestIndexer {
-    pool: Arc<Pool>,
+    pool: BoundedPool,
     scope: Scope,
     watch: Arc<str>,
     index: Arc<str>,
@@ -141,17 +144,17 @@ struct GuestIndexer {
 impl Indexer for GuestIndexer {
     async fn values(&self, object: &Arc<Object>) -> Result<Vec<String>, BoxError> {
         let (watch, index, json) = (self.watch.clone(), self.index.clone(), object.json().to_vec());
-        let values = self.pool.call(self.scope.clone(), self.pool.usual_deadline(), move |it| {
+        let values = self.pool.call(self.scope.clone(), move |it| {
             Box::pin(async move {
                 exported(&it.exports.indexer)?.call_index(&mut it.store, call_handle(), &watch, &index, &json).await
             })
         });
         let values = values.await?.map_err(guest_error)?;
-        if values.len() > MAX_INDEX_VALUES || values.iter().any(|value| value.len() > MAX_INDEX_VALUE_BYTES) {
-            return Err(format!(
-                "it returned more than {MAX_INDEX_VALUES} values, or one of more than {MAX_INDEX_VALUE_BYTES} bytes"
-            )
-            .into());
+        if values.len() > self.pool.quota().limits().count(Limit::IndexValues) {
+            return Err(self.pool.quota().hit(Limit::IndexValues).into());
+        }
+        if values.iter().any(|value| value.len() > MAX_INDEX_VALUE_BYTES) {
+            return Err(format!("it returned a value of more than {MAX_INDEX_VALUE_BYTES} bytes").into());
         }
         Ok(values)
     }
@@ -159,10 +162,8 @@ impl Indexer for GuestIndexer {
 
 #[derive(Clone)]
 struct GuestCheckers {
-    pool: Arc<Pool>,
+    pool: Arc<BoundedPool>,
     scope: Scope,
-    timeout: Duration,
-    slots: Arc<Semaphore>,
 }
 
 struct GuestChecker {
@@ -179,10 +180,9 @@ enum Question {
 
 impl GuestChecker {
     async fn ask(&self, question: Question) -> Result<bool, BoxError> {
-        let GuestCheckers { pool, scope, timeout, slots } = &self.checkers;
+        let GuestCheckers { pool, scope } = &self.checkers;
         let (namespace, owner) = (self.namespace.clone(), self.owner.clone());
-        let _slot = slots.acquire().await?;
-        let answer = pool.call(scope.clone(), task::after(*timeout), move |it| {
+        let answer = pool.call(scope.clone(), move |it| {
             Box::pin(async move {
                 let checker = exported(&it.exports.checker)?;
                 match question {

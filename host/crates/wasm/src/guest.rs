@@ -1,17 +1,15 @@
 //! A revision: code and a configuration, whose `setup` has passed.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
 };
 
 use bytes::Bytes;
 use davit_core::{
-    declaration::{CheckerKind, Declaration, TriggerDeclaration},
+    declaration::{CheckerKind, ControllerDeclaration, Declaration, TriggerDeclaration, WatchDeclaration},
     guest_metrics::GuestMetrics,
+    limits::{Limit, Quota},
     reports::Reports,
     task,
     text::truncate,
@@ -20,6 +18,7 @@ use tokio::time::Instant;
 
 use crate::{
     Code, LoadError, Usage,
+    exports::CONCURRENT_CHECKS,
     instance::{CallError, Instance},
 };
 
@@ -34,10 +33,8 @@ pub struct Settings {
     pub config: Bytes,
     /// The host's own namespace.
     pub host_namespace: String,
-    /// The bytes that one instance's memories and tables may have together.
-    pub memory_limit: usize,
-    /// The deadline of start-up code with `setup`, of a filter and of an indexer.
-    pub call_timeout: Duration,
+    /// Its limits.
+    pub quota: Arc<Quota>,
     /// The most detailed level of its own log lines, if that is not left to the subscriber.
     pub log_level: Option<tracing::level_filters::LevelFilter>,
     /// Where its health reports go.
@@ -77,12 +74,14 @@ impl Code {
 impl Guest {
     /// Runs `setup` in a trial instance, and checks what it declares.
     pub async fn set_up(code: Code, settings: Arc<Settings>) -> Result<Self, LoadError> {
-        let deadline = task::after(settings.call_timeout);
+        let deadline = task::after(settings.quota.limits().duration(Limit::SetupTimeout));
         let trial = {
             let (code, settings) = (code.clone(), settings.clone());
             async move { Instance::start(&code, settings, deadline).await.map(|(_, declaration)| declaration) }
         };
-        let answer = code.run(&settings, deadline, trial).await.map_err(|error| LoadError::Setup(error.to_string()))?;
+        let answer = code.run(&settings, deadline, trial).await;
+        let answer =
+            answer.map_err(|error| LoadError::Setup(error.blame(Limit::SetupTimeout, &settings.quota).to_string()))?;
         let declaration =
             Declaration::parse(&answer.map_err(|refusal| LoadError::Setup(truncate(&refusal, 4096).into()))?)?;
 
@@ -103,6 +102,25 @@ impl Guest {
         Ok(Self(Arc::new(Revision { code, settings, declaration, inconsistent: AtomicBool::new(false) })))
     }
 
+    /// Refuses a revision that could need more instances than its limit, so that no call has to wait
+    /// for one. `workers` replaces the number that each controller declares.
+    pub fn check_instances(&self, workers: Option<u32>) -> Result<(), String> {
+        let of_watch = |watch: &WatchDeclaration| {
+            watch.indexes.len() + watch.triggers.iter().filter(|it| **it == TriggerDeclaration::Filter).count()
+        };
+        let of_controller = |it: &ControllerDeclaration| {
+            let checks = it.watchdog.filter(|it| it.checker == CheckerKind::Guest).map_or(0, |_| CONCURRENT_CHECKS);
+            workers.unwrap_or(it.workers) as usize + it.watches.iter().map(of_watch).sum::<usize>() + checks
+        };
+        let needed: usize = self.declaration().controllers.iter().map(of_controller).sum();
+        let quota = &self.settings().quota;
+        if needed <= quota.limits().count(Limit::Instances) {
+            return Ok(());
+        }
+        let exceeded = quota.hit(Limit::Instances);
+        Err(format!("its workers, filters, indexes and checks need {needed} instances: {exceeded}, or lower `workers`"))
+    }
+
     /// Its code.
     pub fn code(&self) -> &Code {
         &self.0.code
@@ -118,12 +136,22 @@ impl Guest {
         self.0.inconsistent.load(Ordering::Relaxed).then_some(INCONSISTENT)
     }
 
+    /// Its limits.
+    pub fn quota(&self) -> &Arc<Quota> {
+        &self.0.settings.quota
+    }
+
     pub(crate) fn settings(&self) -> &Settings {
         &self.0.settings
     }
 
     pub(crate) async fn instantiate(&self, deadline: Instant) -> Result<Instance, CallError> {
-        let (instance, answer) = Instance::start(&self.0.code, self.0.settings.clone(), deadline).await?;
+        let quota = &self.settings().quota;
+        let own_deadline = task::after(quota.limits().duration(Limit::SetupTimeout));
+        let start = Instance::start(&self.0.code, self.0.settings.clone(), deadline.min(own_deadline));
+        let started = tokio::time::timeout_at(own_deadline, start).await.unwrap_or(Err(CallError::Deadline));
+        let (instance, answer) = started
+            .map_err(|error| if own_deadline < deadline { error.blame(Limit::SetupTimeout, quota) } else { error })?;
         if answer.is_ok_and(|json| Declaration::parse(&json).is_ok_and(|it| it == self.0.declaration)) {
             return Ok(instance);
         }

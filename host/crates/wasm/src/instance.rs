@@ -6,13 +6,14 @@ use davit_core::{
     controller::SyncContext,
     effects::{ApiError, Effects},
     gate::Interruption,
+    limits::{Limit, Quota},
     watchdog::Watchdogs,
 };
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use wasmtime::{
     Store, Trap, UpdateDeadline, WasmBacktrace,
-    component::{Resource, ResourceTable},
+    component::{Resource, ResourceTable, ResourceTableError},
 };
 use wasmtime_wasi::{WasiCtx, WasiCtxView, WasiView};
 use wasmtime_wasi_http::{WasiHttpCtx, WasiHttpCtxView, WasiHttpView};
@@ -25,8 +26,8 @@ use crate::{
     output::{Channel, Output, Stream},
 };
 
-/// WASI's streams, pollables and HTTP objects.
-const MAX_WASI_HANDLES: usize = 1024;
+/// Each handle can hold this much of HTTP headers.
+const MAX_HEADER_BYTES: usize = 64 << 10;
 
 /// What a call may reach. An import that needs a part which is absent fails.
 #[derive(Clone, Default)]
@@ -88,13 +89,23 @@ impl WasiHttpView for State {
 /// Why a call did not return. Its instance is gone.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum CallError {
-    #[error("it ran past its deadline; see --sync-timeout")]
+    #[error("it ran past its deadline")]
     Deadline,
     #[error(transparent)]
     Interrupted(Interruption),
     /// The first line is the cause, and the rest a backtrace.
     #[error("{0}")]
     Trapped(String),
+}
+
+impl CallError {
+    /// Puts a missed deadline down to `limit`.
+    pub(crate) fn blame(self, limit: Limit, quota: &Quota) -> Self {
+        match self {
+            Self::Deadline => Self::Trapped(format!("{self}: {}", quota.hit(limit))),
+            other => other,
+        }
+    }
 }
 
 pub(crate) struct Exports {
@@ -122,14 +133,17 @@ impl Instance {
         deadline: Instant,
     ) -> Result<(Self, Result<Vec<u8>, String>), CallError> {
         let code = &*code.0;
-        let output = Arc::new(Mutex::new(Output::new(settings.log_level)));
+        let quota = settings.quota.clone();
+        let output = Arc::new(Mutex::new(Output::new(settings.log_level, quota.clone())));
         let mut wasi = WasiCtx::builder();
         wasi.stdout(Stream(output.clone(), Channel::Stdout)).stderr(Stream(output.clone(), Channel::Stderr));
         wasi.allow_tcp(false).allow_udp(false).allow_ip_name_lookup(false).max_random_size(1 << 20);
         let mut table = ResourceTable::new();
-        table.set_max_capacity(MAX_WASI_HANDLES);
+        table.set_max_capacity(quota.limits().count(Limit::Handles));
+        let mut http = WasiHttpCtx::new();
+        http.set_field_size_limit(MAX_HEADER_BYTES);
         let state = State {
-            limiter: Limiter::new(settings.memory_limit, settings.usage.clone()),
+            limiter: Limiter::new(quota.clone(), settings.usage.clone()),
             settings,
             revision: code.digest.clone(),
             scope: Scope::default(),
@@ -138,13 +152,15 @@ impl Instance {
             panic_message: None,
             listings: Listings::default(),
             guards: Guards::default(),
-            outbound: Outbound::default(),
+            outbound: Outbound::new(quota.clone()),
             wasi: wasi.build(),
-            http: WasiHttpCtx::new(),
+            http,
             table,
         };
         let mut store = Store::new(code.pre.engine(), state);
         store.limiter(|state| &mut state.limiter);
+        store.set_hostcall_fuel(quota.limits().count(Limit::ValueSize));
+        store.set_max_component_handles(quota.limits().count(Limit::Handles));
         store.epoch_deadline_callback(|store| match store.data().interruption() {
             Some(cause) => Err(cause.into()),
             None => Ok(UpdateDeadline::Yield(1)),
@@ -176,7 +192,7 @@ impl Instance {
 
 /// Lets go of all that belonged to the call, and explains a trap.
 pub(crate) fn end_call<T>(state: &mut State, result: wasmtime::Result<T>) -> Result<T, CallError> {
-    state.output.lock().end_call();
+    let dropped_stderr = state.output.lock().end_call();
     state.listings.end_call();
     state.guards.clear();
     state.scope = Scope::default();
@@ -186,15 +202,36 @@ pub(crate) fn end_call<T>(state: &mut State, result: wasmtime::Result<T>) -> Res
         Some(Interruption::Deadline) => CallError::Deadline,
         Some(cause) => CallError::Interrupted(cause.clone()),
         None => {
-            let cause = match (panic_message, error.downcast_ref::<Trap>()) {
-                (Some(message), _) => message.replace('\n', " "),
-                (None, Some(trap)) => trap.to_string(),
-                (None, None) => error.root_cause().to_string(),
+            let cause = match (limit_behind(&error), panic_message) {
+                (Some(limit), _) => state.settings.quota.hit(limit).to_string(),
+                (None, Some(message)) => message.replace('\n', " "),
+                (None, None) => {
+                    let cause =
+                        error.downcast_ref::<Trap>().map_or_else(|| error.root_cause().to_string(), Trap::to_string);
+                    // A guest without the SDK explains its trap on stderr.
+                    dropped_stderr
+                        .into_iter()
+                        .fold(cause, |cause, end| format!("{cause}\nthe end of its stderr: {end}"))
+                }
             };
             let backtrace = error.downcast_ref::<WasmBacktrace>().map(describe_backtrace).unwrap_or_default();
             CallError::Trapped(format!("{cause}{}", davit_core::text::truncate(&backtrace, 8 << 10)))
         }
     })
+}
+
+/// The limit that Wasmtime enforced. Two of its errors have no public type, and are known by their words.
+fn limit_behind(error: &wasmtime::Error) -> Option<Limit> {
+    let cause = error.root_cause().to_string();
+    if matches!(error.downcast_ref::<Trap>(), Some(Trap::StackOverflow)) {
+        Some(Limit::Stack)
+    } else if matches!(error.downcast_ref::<ResourceTableError>(), Some(ResourceTableError::Full))
+        || cause.ends_with("store handle limit exceeded")
+    {
+        Some(Limit::Handles)
+    } else {
+        cause.contains("fuel allocated for hostcalls").then_some(Limit::ValueSize)
+    }
 }
 
 /// Leaves out the frames that every panic has.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use davit_core::limits::{Limit, Quota};
 use wasmtime::ResourceLimiter;
 
 use crate::usage::{Footprint, Usage};
@@ -12,13 +13,13 @@ const MAX_MEMORIES: usize = 8;
 const MAX_TABLES: usize = 64;
 
 pub(crate) struct Limiter {
-    limit: usize,
+    quota: Arc<Quota>,
     used: Footprint,
 }
 
 impl Limiter {
-    pub(crate) fn new(limit: usize, usage: Arc<Usage>) -> Self {
-        Self { limit, used: Footprint::new(usage) }
+    pub(crate) fn new(quota: Arc<Quota>, usage: Arc<Usage>) -> Self {
+        Self { quota, used: Footprint::new(usage) }
     }
 
     /// Traps rather than refuses, since a refused guest would only abort with a less useful message.
@@ -27,11 +28,9 @@ impl Limiter {
             return Ok(false);
         }
         let used = self.used.bytes().saturating_add(desired.saturating_sub(current).saturating_mul(unit));
-        let mebibytes = self.limit as f64 / f64::from(1 << 20);
-        wasmtime::ensure!(
-            used <= self.limit,
-            "the guest passed its memory limit of {mebibytes:.1} MiB; see --memory-limit and `limits.memory`"
-        );
+        if used > self.quota.limits().count(Limit::Memory) {
+            return Err(self.quota.hit(Limit::Memory).into());
+        }
         self.used.resize(used);
         Ok(true)
     }
@@ -65,11 +64,15 @@ mod tests {
 
     #[test]
     fn memories_and_tables_share_one_budget() {
-        let mut limiter = Limiter::new(1000, Usage::new("a", &Default::default()));
-        assert!(limiter.memory_growing(0, 400, None).unwrap());
-        assert!(limiter.memory_growing(0, 520, None).unwrap());
-        assert!(limiter.table_growing(0, 80 / size_of::<usize>(), None).unwrap());
-        assert!(limiter.memory_growing(400, 401, None).is_err());
+        const MI: usize = 1 << 20;
+        let metrics = Default::default();
+        let usage = Usage::new("a", &metrics);
+        let mut limiter = Limiter::new(Quota::new("a", Default::default(), &metrics), usage.clone());
+        assert!(limiter.memory_growing(0, 40 * MI, None).unwrap());
+        assert!(limiter.memory_growing(0, 80 * MI, None).unwrap());
+        assert!(limiter.table_growing(0, 8 * MI / size_of::<usize>(), None).unwrap());
+        assert!(limiter.memory_growing(40 * MI, 40 * MI + 1, None).is_err());
         assert!(limiter.table_growing(0, usize::MAX, None).is_err());
+        assert_eq!(usage.memory_bytes(), 128 << 20);
     }
 }

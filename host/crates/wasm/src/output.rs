@@ -9,6 +9,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use davit_core::limits::{Limit, Quota};
 use davit_core::text::truncate;
 use parking_lot::Mutex;
 use tracing::{Level, level_filters::LevelFilter};
@@ -18,7 +19,7 @@ use wasmtime_wasi::{
 };
 
 pub(crate) const MAX_LINE_BYTES: usize = 8 << 10;
-const MAX_CALL_BYTES: usize = 256 << 10;
+const KEPT_STDERR_BYTES: usize = 2 << 10;
 /// About what the log adds to each line, so that short lines count too.
 const LINE_OVERHEAD: usize = 128;
 
@@ -48,7 +49,11 @@ macro_rules! at_level {
 /// The log of one instance.
 pub(crate) struct Output {
     own_level: Option<LevelFilter>,
+    quota: Arc<Quota>,
     spent: usize,
+    /// Whether any of this call's output was dropped.
+    dropped: bool,
+    end_of_stderr: Vec<u8>,
     unfinished: [Vec<u8>; 2],
 }
 
@@ -59,8 +64,8 @@ pub(crate) enum Channel {
 }
 
 impl Output {
-    pub(crate) fn new(own_level: Option<LevelFilter>) -> Self {
-        Self { own_level, spent: 0, unfinished: Default::default() }
+    pub(crate) fn new(own_level: Option<LevelFilter>, quota: Arc<Quota>) -> Self {
+        Self { own_level, quota, spent: 0, dropped: false, end_of_stderr: Vec::new(), unfinished: Default::default() }
     }
 
     pub(crate) fn keeps(&self, level: Level) -> bool {
@@ -73,19 +78,30 @@ impl Output {
         }
         let message = printable(truncate(message, MAX_LINE_BYTES));
         let fields = fields.map(|fields| printable(truncate(fields, MAX_LINE_BYTES)));
-        self.spent += message.len() + fields.as_deref().map_or(0, str::len) + LINE_OVERHEAD;
-        let fields = fields.as_deref().map(tracing::field::display);
-        at_level!(self.own_level, level, event!(, fields, stream, "{message}"));
+        let bytes = message.len() + fields.as_deref().map_or(0, str::len) + LINE_OVERHEAD;
+        self.spent += bytes;
+        if self.quota.allows_log_line(bytes) {
+            let fields = fields.as_deref().map(tracing::field::display);
+            at_level!(self.own_level, level, event!(, fields, stream, "{message}"));
+        } else {
+            self.dropped = true;
+        }
         if self.is_cut() {
-            tracing::warn!(limit_bytes = MAX_CALL_BYTES, "the guest's output is cut for the rest of this call");
+            self.dropped = true;
+            self.quota.report(Limit::LogPerCall, "the guest's output is cut for the rest of this call");
         }
     }
 
     fn is_cut(&self) -> bool {
-        self.spent > MAX_CALL_BYTES
+        self.spent > self.quota.limits().count(Limit::LogPerCall)
     }
 
     fn write(&mut self, channel: Channel, bytes: &[u8]) {
+        if matches!(channel, Channel::Stderr) {
+            let kept = &mut self.end_of_stderr;
+            kept.extend_from_slice(&bytes[bytes.len().saturating_sub(KEPT_STDERR_BYTES)..]);
+            kept.drain(..kept.len().saturating_sub(KEPT_STDERR_BYTES));
+        }
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
             if self.is_cut() {
                 return;
@@ -106,10 +122,14 @@ impl Output {
         }
     }
 
-    pub(crate) fn end_call(&mut self) {
+    /// Returns the end of stderr, if that may be missing from the log.
+    pub(crate) fn end_call(&mut self) -> Option<String> {
         self.finish_line(Channel::Stdout);
         self.finish_line(Channel::Stderr);
         self.spent = 0;
+        let end = std::mem::take(&mut self.end_of_stderr);
+        (std::mem::take(&mut self.dropped) && !end.is_empty())
+            .then(|| printable(&String::from_utf8_lossy(end.trim_ascii())).into())
     }
 }
 

@@ -5,10 +5,13 @@ use std::{
     time::Duration,
 };
 
-use davit_core::task;
+use davit_core::{
+    limits::{Limit, Quota},
+    task,
+};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::{sync::Semaphore, time::Instant};
 
 use crate::{
     Guest,
@@ -35,11 +38,6 @@ impl Pool {
         Arc::new(Self { guest, idle: Mutex::default() })
     }
 
-    /// The deadline of a call that is not a sync.
-    pub(crate) fn usual_deadline(&self) -> Instant {
-        task::after(self.guest.settings().call_timeout)
-    }
-
     /// Calls one export. The epoch stops a guest that runs at the deadline; dropping the future
     /// stops one that waits. Either way the instance is dropped, since it stands mid-call.
     pub(crate) async fn call<T, F>(self: &Arc<Self>, scope: Scope, deadline: Instant, export: F) -> Result<T, CallError>
@@ -57,7 +55,7 @@ impl Pool {
             instance.begin_call(scope, deadline);
             let result = export(&mut instance).await;
             let value = end_call(instance.store.data_mut(), result)?;
-            if !instance.store.data().listings.leaks() {
+            if !instance.store.data().listings.leaks(pool.guest.settings().quota.limits()) {
                 pool.put_back(instance);
             }
             Ok(value)
@@ -71,6 +69,43 @@ impl Pool {
         if idle.reaper.is_none() {
             idle.reaper = Some(task::spawn(reap(Arc::downgrade(self))));
         }
+    }
+}
+
+/// A pool for an export other than `sync`, whose callers take turns so that it holds only so many instances.
+pub(crate) struct BoundedPool {
+    pool: Arc<Pool>,
+    turns: Semaphore,
+    limit: Limit,
+    timeout: Duration,
+}
+
+impl BoundedPool {
+    /// Each call may take as long as `limit` says.
+    pub(crate) fn new(guest: &Guest, instances: usize, limit: Limit) -> Self {
+        let timeout = guest.settings().quota.limits().duration(limit);
+        Self { pool: Pool::new(guest.clone()), turns: Semaphore::new(instances), limit, timeout }
+    }
+
+    /// Gives each call no more than `timeout` either.
+    pub(crate) fn within(self, timeout: Duration) -> Self {
+        Self { timeout: timeout.min(self.timeout), ..self }
+    }
+
+    pub(crate) fn quota(&self) -> &Quota {
+        &self.pool.guest.settings().quota
+    }
+
+    /// As [`Pool::call`]. The time starts with the caller's turn.
+    pub(crate) async fn call<T, F>(&self, scope: Scope, export: F) -> Result<T, CallError>
+    where
+        T: Send + 'static,
+        F: for<'a> FnOnce(&'a mut Instance) -> BoxFuture<'a, wasmtime::Result<T>> + Send + 'static,
+    {
+        let _turn = self.turns.acquire().await;
+        let result = self.pool.call(scope, task::after(self.timeout), export).await;
+        let is_the_limit = self.timeout == self.quota().limits().duration(self.limit);
+        result.map_err(|error| if is_the_limit { error.blame(self.limit, self.quota()) } else { error })
     }
 }
 

@@ -9,8 +9,8 @@ use std::{
 
 use clap::{ArgAction, Args, builder::BoolishValueParser};
 use davit_host::{
-    BindAddress, Builder, Certificate, ComponentConfig, Election, Error, Options,
-    units::{parse_bytes, parse_duration, parse_memory_limit, parse_positive_duration},
+    BindAddress, Builder, Certificate, ComponentConfig, Election, Error, Limit, Options,
+    units::{parse_bytes, parse_duration, parse_limit, parse_positive_duration},
 };
 
 use crate::logging::{LogFormat, parse_level};
@@ -105,12 +105,15 @@ struct ClusterFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Guests")]
 struct GuestFlags {
-    /// The deadline of a sync, and of every other call into a guest
-    #[arg(long, env = "DAVIT_SYNC_TIMEOUT", value_name = "DURATION", default_value = "1m", value_parser = parse_positive_duration)]
-    sync_timeout: Duration,
+    /// The deadline of a sync, and by default of a guest's setup, filters and indexers
+    #[arg(long, env = "DAVIT_SYNC_TIMEOUT", value_name = "DURATION", default_value = "1m", value_parser = |text: &str| parse_limit(Limit::SyncTimeout, text))]
+    sync_timeout: u64,
     /// The memory of one guest instance
-    #[arg(long, env = "DAVIT_MEMORY_LIMIT", value_name = "SIZE", default_value = "128Mi", value_parser = parse_memory_limit)]
-    memory_limit: usize,
+    #[arg(long, env = "DAVIT_MEMORY_LIMIT", value_name = "SIZE", default_value = "128Mi", value_parser = |text: &str| parse_limit(Limit::Memory, text))]
+    memory_limit: u64,
+    /// A limit of each component that does not set its own, such as apiRate=50; see docs/limits.md. Repeatable
+    #[arg(long, env = "DAVIT_LIMIT", value_name = "NAME=VALUE", value_delimiter = ',', value_parser = parse_named_limit)]
+    limit: Vec<(Limit, u64)>,
     /// How long a key waits for the cache to show its writes, before it reads live instead
     #[arg(long, env = "DAVIT_OWN_WRITES_TIMEOUT", value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
     own_writes_timeout: Duration,
@@ -143,9 +146,6 @@ struct RegistryFlags {
     /// The deadline of one pull
     #[arg(long, env = "DAVIT_OCI_TIMEOUT", value_name = "DURATION", default_value = "2m", value_parser = parse_positive_duration)]
     oci_timeout: Duration,
-    /// The largest component that is pulled
-    #[arg(long, env = "DAVIT_OCI_SIZE_LIMIT", value_name = "SIZE", default_value = "256Mi", value_parser = parse_size_limit)]
-    oci_size_limit: u64,
     /// PEM certificates to trust beside the system's
     #[arg(long, env = "DAVIT_OCI_CA_FILE", value_name = "FILE")]
     oci_ca_file: Option<PathBuf>,
@@ -243,11 +243,10 @@ fn parse_rate(text: &str) -> Result<f64, String> {
         .ok_or_else(|| "write a number above zero, or leave the flag out".into())
 }
 
-fn parse_size_limit(text: &str) -> Result<u64, String> {
-    let most = davit_host::wasm::MAX_COMPONENT_BYTES;
-    Some(parse_bytes(text)?)
-        .filter(|bytes| (1..=most).contains(bytes))
-        .ok_or_else(|| format!("write a size above zero and up to {}Mi", most >> 20))
+fn parse_named_limit(text: &str) -> Result<(Limit, u64), String> {
+    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, such as apiRate=50")?;
+    let limit = Limit::named(name.trim()).ok_or_else(|| format!("the limits are {}", Limit::NAMES.join(", ")))?;
+    Ok((limit, parse_limit(limit, value)?))
 }
 
 fn parse_registry(text: &str) -> Result<String, String> {
@@ -274,7 +273,7 @@ impl Flags {
     pub(crate) fn into_builder(self) -> Result<Builder, Error> {
         let mut options = Options::default();
         self.cluster.apply(&mut options)?;
-        self.guests.apply(&mut options);
+        self.guests.apply(&mut options)?;
         self.registries.apply(&mut options)?;
         options.oci.show_progress = matches!(self.log_format, LogFormat::Text) && std::io::stderr().is_terminal();
         self.servers.apply(&mut options)?;
@@ -313,9 +312,11 @@ impl ClusterFlags {
 }
 
 impl GuestFlags {
-    fn apply(self, options: &mut Options) {
-        options.sync_timeout = self.sync_timeout;
-        options.memory_limit = self.memory_limit;
+    fn apply(self, options: &mut Options) -> Result<(), Error> {
+        let with_own_flag = [(Limit::SyncTimeout, self.sync_timeout), (Limit::Memory, self.memory_limit)];
+        for (limit, value) in with_own_flag.into_iter().chain(self.limit) {
+            options.limits.set(limit, value).map_err(Error::Options)?;
+        }
         options.own_writes_timeout = self.own_writes_timeout;
         options.hot_loop_threshold = self.hot_loop_threshold;
         options.probation = self.probation;
@@ -324,6 +325,7 @@ impl GuestFlags {
         options.compile.cache_dir = self.cache_dir.or_else(default_cache_dir);
         options.compile.cache_bytes = self.cache_size;
         options.compile.timeout = self.compile_timeout;
+        Ok(())
     }
 }
 
@@ -334,7 +336,6 @@ impl RegistryFlags {
         }
         options.oci.poll_interval = self.oci_poll_interval;
         options.oci.timeout = self.oci_timeout;
-        options.oci.size_limit = self.oci_size_limit;
         options.oci.ca_file = self.oci_ca_file;
         options.oci.plain_http = self.oci_plain_http;
         Ok(())

@@ -1,9 +1,9 @@
-use std::{fs, path::Path, time::Duration};
+use std::{fs, path::Path};
 
 use serde_json::{Value, json};
 
 use crate::{
-    ComponentConfig,
+    ComponentConfig, Limit,
     config::file::{File, parse, read},
 };
 
@@ -36,8 +36,8 @@ fn every_key_is_read() {
     let mut expected = ComponentConfig::new("blue", "/etc/davit/web.wasm".parse().unwrap());
     expected.namespaces = vec!["a".into(), "b".into()];
     expected.workers = Some(2);
-    expected.limits.memory = Some(128 << 20);
-    expected.limits.sync_timeout = Some(Duration::from_secs(90));
+    expected.limits.set(Limit::Memory, 128 << 20).unwrap();
+    expected.limits.set(Limit::SyncTimeout, 90_000).unwrap();
     expected.secrets.insert("token".into(), "/run/token".into());
     expected.paused = true;
     expected.log_level = Some(tracing::level_filters::LevelFilter::DEBUG);
@@ -146,6 +146,9 @@ fn errors_give_the_line_the_key_and_the_remedy() {
         ("workers: 2", "name: red", "line 5: components[0]", "\"name\" is there twice"),
         ("128Mi", "128MB", "line 6: components[0].limits.memory: ", "such as 128Mi"),
         ("90s", "90", "line 6: components[0].limits.syncTimeout: ", "such as 30s"),
+        ("memory: 128Mi", "timers: 0", "line 6: components[0].limits.timers: ", "at least 1"),
+        ("memory: 128Mi", "timers: many", "line 6: components[0].limits.timers: ", "a whole number"),
+        ("memory", "stack", "line 6: components[0].limits.stack: ", "--limit stack="),
         ("true", "maybe", "line 8: components[0].paused: ", "true or false"),
         ("debug", "3", "line 9: components[0].logLevel: ", "debug or trace"),
         ("web.wasm", "", "line 3: components[0].source: ", "missing"),

@@ -11,7 +11,7 @@ use davit_core::task;
 use oci_client::Reference;
 
 use self::{cache::BlobCache, registry::Registry};
-use super::{Content, Pin, backoff, blocking};
+use super::{Content, Pin, SizeLimit, backoff, blocking};
 use crate::{OciOptions, Options};
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -23,6 +23,7 @@ const PATIENCE_WITH_CACHE: Duration = Duration::from_secs(5);
 pub(super) struct OciFollower {
     reference: Reference,
     pin: Pin,
+    size: SizeLimit,
     options: OciOptions,
     cache_dir: Option<(PathBuf, u64)>,
     cache: Option<BlobCache>,
@@ -53,9 +54,18 @@ struct Pulled {
 }
 
 impl OciFollower {
-    pub(super) fn new(reference: Reference, pin: Pin, options: &Options) -> Self {
+    pub(super) fn new(reference: Reference, pin: Pin, size: SizeLimit, options: &Options) -> Self {
         let cache_dir = options.compile.cache_dir.clone().map(|dir| (dir, options.compile.cache_bytes));
-        Self { reference, pin, options: options.oci.clone(), cache_dir, cache: None, state: State::New, failures: 0 }
+        Self {
+            reference,
+            pin,
+            size,
+            options: options.oci.clone(),
+            cache_dir,
+            cache: None,
+            state: State::New,
+            failures: 0,
+        }
     }
 
     pub(super) async fn next(&mut self) -> Result<Content, String> {
@@ -98,6 +108,7 @@ impl OciFollower {
         let (reference, pin) = (self.reference.whole(), self.pin.0.clone());
         let cached = self.with_cache(move |cache| cache.load(&cache.recall(&reference)?)).await.flatten();
         let cached = cached.filter(|content| pin.is_none_or(|pin| pin == content.digest));
+        let cached = cached.filter(|content| content.wasm.len() as u64 <= self.size.bytes());
         if let Some(content) = cached.clone().filter(|_| self.reference.digest().is_some()) {
             self.state = State::Final;
             return Ok(content);
@@ -154,6 +165,7 @@ impl OciFollower {
         let looked_up = tokio::time::timeout_at(task::after(patience), look_up).await.map_err(silent)??;
         let Some((artifact, registry)) = looked_up else { return Ok(None) };
         self.pin.check(&artifact.digest)?;
+        self.size.check(artifact.size)?;
 
         let digest = artifact.digest.clone();
         let content = match self.with_cache(move |cache| cache.load(&digest)).await.flatten() {

@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use davit_core::text;
-use davit_wasm::MAX_COMPONENT_BYTES;
 use futures::StreamExt;
 use oci_client::{
     Client, Reference, RegistryOperation,
@@ -41,7 +40,7 @@ pub(super) struct Registry<'a> {
 pub(super) struct Artifact {
     pub(super) manifest: String,
     pub(super) digest: String,
-    size: u64,
+    pub(super) size: u64,
 }
 
 #[derive(Deserialize)]
@@ -80,12 +79,6 @@ impl<'a> Registry<'a> {
         let pulled = self.client.pull_manifest_raw(self.reference, &self.credentials.auth, &MANIFESTS).await;
         let (json, manifest) = pulled.map_err(|error| self.explain(&error))?;
         let Layer { digest, size, .. } = wasm_layer(&json)?;
-        let limit = self.options.size_limit.min(MAX_COMPONENT_BYTES);
-        if size > limit {
-            return Err(format!(
-                "it has {size} bytes, and the limit is {limit}; build it in release mode, or see --oci-size-limit"
-            ));
-        }
         Ok(Artifact { manifest, digest, size })
     }
 

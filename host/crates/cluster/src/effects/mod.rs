@@ -15,6 +15,7 @@ use davit_core::{
     effects::{ApiError, Effects, Request},
     event::Event,
     gate::Permit,
+    limits::Quota,
     text::quoted,
 };
 pub use outbound::Outbound;
@@ -31,6 +32,7 @@ pub struct LiveEffects {
     caches: Vec<Cache>,
     outbound: Outbound,
     secrets: BTreeMap<String, PathBuf>,
+    quota: Arc<Quota>,
     /// A sync that outlives its revision still reads these.
     _informers: Vec<Started>,
 }
@@ -38,9 +40,9 @@ pub struct LiveEffects {
 impl LiveEffects {
     /// Effects that read `caches` by their names, and keep their informers running. Without a
     /// client, calls to the cluster fail.
-    pub fn new(client: Option<Client>, caches: Vec<Cache>, outbound: Outbound) -> Self {
+    pub fn new(client: Option<Client>, caches: Vec<Cache>, outbound: Outbound, quota: Arc<Quota>) -> Self {
         let informers = caches.iter().flat_map(Cache::informers).map(|informer| informer.start()).collect();
-        Self { client, caches, outbound, secrets: BTreeMap::new(), _informers: informers }
+        Self { client, caches, outbound, secrets: BTreeMap::new(), quota, _informers: informers }
     }
 
     /// Names files as secrets.
@@ -110,6 +112,7 @@ impl Effects for LiveEffects {
         if !sync.must_read_live(cache) {
             return Ok(cached);
         }
+        self.quota.pace_api_call().await;
         let live = self.read_live(cache, Some(key.namespace()), |target| {
             target.fields = target.fields.clone().and_name(key.name())
         });
@@ -128,6 +131,7 @@ impl Effects for LiveEffects {
         if !sync.must_read_live(cache) {
             return Ok(cached);
         }
+        self.quota.pace_api_call().await;
         let live = self.read_live(cache, query.namespace.as_deref(), |target| {
             if target.labels.is_empty() {
                 target.labels = query.labels.clone();
@@ -137,6 +141,8 @@ impl Effects for LiveEffects {
     }
 
     async fn call(&self, sync: Option<&SyncContext>, request: Request) -> Result<Bytes, ApiError> {
+        // Not within `call_cluster`: this wait is no failure of the cluster.
+        self.quota.pace_api_call().await;
         let call = api_call::send(self.client()?, sync, &request);
         match sync {
             Some(sync) => sync.call_cluster(call).await,
@@ -146,6 +152,7 @@ impl Effects for LiveEffects {
 
     async fn serves(&self, resource: &ResourceType) -> Result<bool, ApiError> {
         let client = self.client()?;
+        self.quota.pace_api_call().await;
         client.forget_served(resource);
         client.serves(resource).await
     }
@@ -162,7 +169,7 @@ impl Effects for LiveEffects {
         request: http::Request<Bytes>,
     ) -> Result<http::Response<Bytes>, ApiError> {
         let permit = if request.method().is_safe() { sync.map(SyncContext::permit) } else { Some(write_permit(sync)?) };
-        self.outbound.send(request, permit.cloned()).await
+        self.outbound.send(request, permit.cloned(), self.quota.clone()).await
     }
 
     async fn secret(&self, name: &str) -> Result<Vec<u8>, ApiError> {

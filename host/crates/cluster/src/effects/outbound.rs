@@ -3,7 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use davit_core::{effects::ApiError, gate::Permit, task, text};
+use davit_core::{
+    effects::ApiError,
+    gate::Permit,
+    limits::{Limit, Quota},
+    task, text,
+};
 use http::{Request, Response, uri::Scheme};
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
@@ -12,8 +17,6 @@ use hyper_util::{
     rt::{TokioExecutor, TokioTimer},
 };
 use tokio::{runtime::Handle, sync::OnceCell};
-
-const MAX_RESPONSE_BYTES: usize = 8 << 20;
 
 /// A pool of connections. Clones share it.
 #[derive(Clone)]
@@ -54,6 +57,7 @@ impl Outbound {
         &self,
         request: Request<Bytes>,
         permit: Option<Permit>,
+        quota: Arc<Quota>,
     ) -> Result<Response<Bytes>, ApiError> {
         // The path and query stay out of messages, since they may hold a secret.
         let host = request.uri().host().unwrap_or_default().to_owned();
@@ -68,12 +72,13 @@ impl Outbound {
                 }
             };
             permit.as_ref().map_or(Ok(()), Permit::check)?;
+            let max_bytes = quota.limits().count(Limit::HttpResponseSize);
             tokio::select! {
                 biased;
                 cause = ended => Err(cause.into()),
                 () = tokio::time::sleep_until(task::after(shared.timeout)) => Err(unreachable(format!("{:?} passed", shared.timeout))),
-                result = shared.exchange(request) => result.map_err(|error| match error.is::<LengthLimitError>() {
-                    true => ApiError::limit(format!("the response has more than {MAX_RESPONSE_BYTES} bytes")),
+                result = shared.exchange(request, max_bytes) => result.map_err(|error| match error.is::<LengthLimitError>() {
+                    true => quota.report(Limit::HttpResponseSize, "a response was refused").into(),
                     false => unreachable(text::chain(&*error)),
                 }),
             }
@@ -83,7 +88,11 @@ impl Outbound {
 }
 
 impl Shared {
-    async fn exchange(&self, request: Request<Bytes>) -> Result<Response<Bytes>, davit_core::BoxError> {
+    async fn exchange(
+        &self,
+        request: Request<Bytes>,
+        max_bytes: usize,
+    ) -> Result<Response<Bytes>, davit_core::BoxError> {
         let response = if request.uri().scheme() == Some(&Scheme::HTTP) {
             self.plain.request(request.map(Full::new)).await?
         } else {
@@ -96,6 +105,6 @@ impl Shared {
             secure.await?.request(request.map(Full::new)).await?
         };
         let (head, body) = response.into_parts();
-        Ok(Response::from_parts(head, Limited::new(body, MAX_RESPONSE_BYTES).collect().await?.to_bytes()))
+        Ok(Response::from_parts(head, Limited::new(body, max_bytes).collect().await?.to_bytes()))
     }
 }

@@ -10,6 +10,7 @@ use super::{
     ControllerSpec, PendingWrite, Shared, Watch,
     own_writes::Writes,
     readers::{Read, Subject},
+    room::Room,
 };
 use crate::{
     Key, ResourceType,
@@ -17,6 +18,7 @@ use crate::{
     effects::ApiError,
     event::Recorder,
     gate::Permit,
+    limits::Exceeded,
     queue::{Cause, Queue},
     watchdog::{Guard, WatchdogError, Watchdogs},
 };
@@ -46,6 +48,7 @@ pub(super) struct Traces {
     pub(super) reads: HashSet<Read>,
     pub(super) own_object_gone: bool,
     pub(super) writes: Writes,
+    pub(super) refused_key: Option<Exceeded>,
     cluster_failed: bool,
 }
 
@@ -98,6 +101,14 @@ impl SyncContext {
     /// The controller's queue.
     pub fn queue(&self) -> &Queue {
         &self.0.controller.queue
+    }
+
+    /// Whether the controller's [quota](ControllerSpec::quota) lets this sync queue `key`, at once or
+    /// `delayed`. After a refusal the sync counts as failed, so that the key is asked for again.
+    pub fn admit(&self, key: &Key, delayed: bool) -> Result<(), Exceeded> {
+        let Some(quota) = &self.0.spec.quota else { return Ok(()) };
+        let room = Room { quota, queue: self.queue(), readers: &self.0.controller.readers };
+        room.admit(key, delayed).inspect_err(|exceeded| self.traces().refused_key = Some(*exceeded))
     }
 
     /// The controller's recorder.

@@ -16,6 +16,7 @@ mod filter;
 mod hot_loop;
 mod own_writes;
 mod readers;
+mod room;
 mod spec;
 mod syncer;
 pub mod testing;
@@ -98,8 +99,8 @@ impl Controller {
         Ok(Self(Arc::new(Shared {
             name: name.into(),
             queue: Queue::new(name, spec.rate_limiter.clone(), metrics),
+            readers: Arc::new(Mutex::new(Readers::within(spec.quota.clone()))),
             spec: watch::Sender::new(Arc::new(spec)),
-            readers: Arc::default(),
             lagging: Mutex::default(),
             hot_loops: Mutex::default(),
             wiring: Mutex::default(),
@@ -124,6 +125,7 @@ impl Controller {
     pub fn replace(&self, spec: ControllerSpec) -> Result<(), ControllerError> {
         spec.validate(self.name())?;
         self.0.queue.set_limiter(spec.rate_limiter.clone());
+        self.0.readers.lock().set_quota(spec.quota.clone());
         let spec = Arc::new(spec);
         let mut wiring = self.0.wiring.lock();
         self.0.spec.send_replace(spec.clone());

@@ -9,10 +9,11 @@ use std::{
 use crate::{
     Key,
     cache::{Change, LabelSelector, Query},
+    limits::{Limit, Quota},
 };
 
-/// Past this many reads, a key depends on the whole of each further watch that it reads.
-pub(super) const MAX_READS: usize = 4096;
+/// The reads of one key of a controller that has no quota.
+pub(super) const MAX_READS: usize = Limit::ReadsPerKey.default_value().unwrap() as usize;
 /// A list by longer names than this depends on the whole watch, so that they need not be kept.
 const MAX_NAME_BYTES: usize = 1024;
 
@@ -58,16 +59,32 @@ pub(super) struct Readers {
     watches: HashMap<Arc<str>, WatchReaders>,
     /// Keys that a filter has queued for the object of that very key, as the own-key trigger would.
     anchored: HashSet<Key>,
+    total: usize,
+    quota: Option<Arc<Quota>>,
 }
 
 impl Readers {
+    pub(super) fn within(quota: Option<Arc<Quota>>) -> Self {
+        Self { quota, ..Self::default() }
+    }
+
+    pub(super) fn set_quota(&mut self, quota: Option<Arc<Quota>>) {
+        self.quota = quota;
+    }
+
+    /// Whether `key` would be one reader more than `most`.
+    pub(super) fn is_too_full_for(&self, key: &Key, most: usize) -> bool {
+        self.reads.len() >= most && !self.reads.contains_key(key)
+    }
+
     /// Subscribes `reader`, and returns the read that stands for this one.
     pub(super) fn add(&mut self, reader: &Key, mut read: Read) -> Read {
         let reads = self.reads.entry(reader.clone()).or_default();
-        if reads.len() >= MAX_READS && !reads.contains(&read) {
+        if !reads.contains(&read) && !has_room(self.quota.as_deref(), reads.len(), self.total) {
             read.subject = Subject::of(&Query::default());
         }
         if reads.insert(read.clone()) {
+            self.total += 1;
             let watch = self.watches.entry(read.watch.clone()).or_default();
             let keys = match read.subject.clone() {
                 Subject::Object(key) => watch.objects.entry(key).or_default(),
@@ -83,6 +100,7 @@ impl Readers {
     pub(super) fn retain(&mut self, reader: &Key, keep: &HashSet<Read>) {
         let Some(reads) = self.reads.get_mut(reader) else { return };
         for read in reads.extract_if(|read| !keep.contains(read)) {
+            self.total -= 1;
             let Some(watch) = self.watches.get_mut(&read.watch) else { continue };
             match read.subject {
                 Subject::Object(key) => unsubscribe(&mut watch.objects, &key, reader),
@@ -137,6 +155,14 @@ impl Readers {
         let keys = self.watches.get(watch).and_then(|watch| watch.indexed.get(&(index.into(), value.into())));
         keys.into_iter().flatten().cloned().collect()
     }
+}
+
+/// Without room, a key depends on the whole of each further watch that it reads.
+fn has_room(quota: Option<&Quota>, of_key: usize, total: usize) -> bool {
+    let Some(quota) = quota else { return of_key < MAX_READS };
+    let mut held = [(Limit::ReadsPerKey, of_key), (Limit::Reads, total)].into_iter();
+    let reached = held.find(|(limit, held)| *held >= quota.limits().count(*limit));
+    reached.map(|(limit, _)| quota.report(limit, "the key now depends on a whole watch")).is_none()
 }
 
 fn unsubscribe<T: Eq + Hash>(map: &mut KeysBy<T>, subject: &T, reader: &Key) {

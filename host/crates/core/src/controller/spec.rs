@@ -7,6 +7,7 @@ use crate::{
     Key, ResourceType,
     cache::{Cache, Started},
     event::{LogRecorder, Recorder},
+    limits::{Limit, Quota},
     queue::{DefaultLimiter, RateLimiter},
 };
 
@@ -93,6 +94,7 @@ pub struct ControllerSpec {
     pub(super) cache_sync_timeout: Duration,
     pub(super) own_writes_timeout: Duration,
     pub(super) hot_loop_threshold: u32,
+    pub(super) quota: Option<Arc<Quota>>,
 }
 
 impl ControllerSpec {
@@ -111,6 +113,7 @@ impl ControllerSpec {
             cache_sync_timeout: Duration::from_secs(60),
             own_writes_timeout: Duration::from_secs(10),
             hot_loop_threshold: DEFAULT_HOT_LOOP_THRESHOLD,
+            quota: None,
         }
     }
 
@@ -154,6 +157,11 @@ impl ControllerSpec {
     /// The deadline of one sync; 1 min by default.
     pub fn sync_timeout(self, sync_timeout: Duration) -> Self {
         Self { sync_timeout, ..self }
+    }
+
+    /// Holds it to a component's deadline of a sync, and to its limits on keys, timers and reads.
+    pub fn quota(self, quota: Arc<Quota>) -> Self {
+        Self { sync_timeout: quota.limits().duration(Limit::SyncTimeout), quota: Some(quota), ..self }
     }
 
     /// How long the controller waits for its caches; 1 min by default.

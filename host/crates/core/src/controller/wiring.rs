@@ -11,13 +11,14 @@ use std::{
 use parking_lot::Mutex;
 use tracing::Instrument;
 
-use super::{ControllerSpec, Filter, Trigger, Watch, readers::Readers};
+use super::{ControllerSpec, Filter, Trigger, Watch, readers::Readers, room::Room};
 use crate::{
     Key,
     cache::{
         Change, Handler, IndexListener, Object, Started, Subscription,
         mailbox::{Mail, Mailbox},
     },
+    limits::Quota,
     queue::{Cause, Priority, Queue, Stamp},
     task, text,
 };
@@ -86,7 +87,7 @@ impl Wiring {
                 mailbox,
                 spec: wiring.spec.clone(),
                 queue: wiring.queue.clone(),
-                readers: wiring.spec.watches.iter().any(Watch::has_readers).then(|| wiring.readers.clone()),
+                readers: wiring.readers.clone(),
                 wiring: Arc::downgrade(&wiring),
             };
             tasks.push(task::spawn(run.follow().in_current_span()));
@@ -246,8 +247,7 @@ struct FilterRun {
     mailbox: Arc<Mailbox>,
     spec: Arc<ControllerSpec>,
     queue: Queue,
-    /// `None` if no watch triggers its readers.
-    readers: Option<Arc<Mutex<Readers>>>,
+    readers: Arc<Mutex<Readers>>,
     wiring: Weak<Wiring>,
 }
 
@@ -294,7 +294,10 @@ impl FilterRun {
 
     /// Lets the read set of an object's own key end with the object, even if the filter ignores deletions.
     fn tie_read_set(&self, change: &Change, keys: &[Key]) {
-        let (Some(readers), key) = (&self.readers, change.object().key()) else { return };
+        if !self.spec.watches.iter().any(Watch::has_readers) {
+            return;
+        }
+        let (readers, key) = (&self.readers, change.object().key());
         if keys.contains(key) {
             readers.lock().anchor(key);
         } else if matches!(change, Change::Deleted(_))
@@ -314,7 +317,12 @@ impl FilterRun {
         match task::catch_panic(self.filter.keys(change)).await.unwrap_or_else(|panic| Err(panic.into())) {
             Ok(keys) => {
                 self.tie_read_set(change, &keys);
-                keys.into_iter().for_each(|key| self.queue.add_for_changes(key, "filter", priority, stamps));
+                for key in keys {
+                    if let Some(quota) = &self.spec.quota {
+                        Room { quota, queue: &self.queue, readers: &self.readers }.wait_for(&key).await;
+                    }
+                    self.queue.add_for_changes(key, "filter", priority, stamps);
+                }
                 true
             }
             Err(error) => {

@@ -17,6 +17,7 @@ use crate::{
     Key,
     event::Event,
     gate::{Gate, Interruption, Permit, Term},
+    limits::Limit,
     queue::{Again, Claim, Priority},
     supervisor::RunContext,
     task, text,
@@ -103,6 +104,12 @@ async fn work_on(controller: &Arc<Shared>, claim: Claim, term: Term, run: &RunCo
     claim.work_done();
 
     let traces = std::mem::take(&mut *cx.traces());
+    let result = match (result, traces.refused_key) {
+        (Ok(_) | Err(SyncError::Terminal(_)), Some(exceeded)) => {
+            Err(format!("a key was not queued: {exceeded}").into())
+        }
+        (result, _) => result,
+    };
     let clean = matches!(result, Ok(Action::Done | Action::AgainAfter(_)));
     if clean {
         let is_anchored = controller.readers.lock().is_anchored(&claim.key);
@@ -174,7 +181,12 @@ fn follow_up(controller: &Shared, cx: &SyncContext, result: Result<Action, SyncE
 
     metrics.failures.inc();
     metrics.errors.inc();
-    let message = error.to_string();
+    let message = match (&error, &cx.spec().quota) {
+        (SyncError::Interrupted(Interruption::Deadline), Some(quota)) => {
+            format!("{error}: {}", quota.hit(Limit::SyncTimeout))
+        }
+        _ => error.to_string(),
+    };
     let message = text::truncate(&message, MAX_ERROR_BYTES);
     match error {
         SyncError::Terminal(_) => {

@@ -46,15 +46,19 @@ impl TokenBucket {
     /// Takes a token, borrowing from the future, and returns how long to wait for it.
     pub fn reserve(&self) -> Duration {
         let mut refilled_at = self.refilled_at.lock();
-        let debt = self.debt_after_one_more(*refilled_at);
+        let debt = self.debt_after(1, *refilled_at);
         *refilled_at = crate::task::after(debt);
         debt.saturating_sub(self.burst_span)
     }
 
     /// Takes a token if there is one now.
     pub fn try_take(&self) -> bool {
+        self.try_take_many(1)
+    }
+
+    pub(crate) fn try_take_many(&self, tokens: u32) -> bool {
         let mut refilled_at = self.refilled_at.lock();
-        let debt = self.debt_after_one_more(*refilled_at);
+        let debt = self.debt_after(tokens, *refilled_at);
         let available = debt <= self.burst_span;
         if available {
             *refilled_at = crate::task::after(debt);
@@ -62,8 +66,8 @@ impl TokenBucket {
         available
     }
 
-    fn debt_after_one_more(&self, refilled_at: Instant) -> Duration {
-        refilled_at.saturating_duration_since(Instant::now()).saturating_add(self.interval)
+    fn debt_after(&self, tokens: u32, refilled_at: Instant) -> Duration {
+        refilled_at.saturating_duration_since(Instant::now()).saturating_add(self.interval.saturating_mul(tokens))
     }
 }
 

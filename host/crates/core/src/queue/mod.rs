@@ -79,6 +79,15 @@ impl Queue {
         self.0.state.lock().known_len()
     }
 
+    pub(crate) fn knows(&self, key: &Key) -> bool {
+        self.0.state.lock().knows(key)
+    }
+
+    /// How many other keys are delayed; none, if `key` is delayed already.
+    pub(crate) fn timers_beside(&self, key: &Key) -> usize {
+        self.0.state.lock().timers_beside(key)
+    }
+
     /// The keys that wait for a worker, in the order in which they would get one.
     pub fn ready_keys(&self) -> Vec<Key> {
         self.edit(|state, _| state.ready_keys())

@@ -206,6 +206,14 @@ impl State {
         self.entries.len()
     }
 
+    pub(super) fn knows(&self, key: &Key) -> bool {
+        self.entries.contains_key(key)
+    }
+
+    pub(super) fn timers_beside(&self, key: &Key) -> usize {
+        if self.entries.get(key).is_some_and(|entry| entry.timer.is_some()) { 0 } else { self.timers.len() }
+    }
+
     pub(super) fn has_ready(&self) -> bool {
         !self.ready.is_empty()
     }

@@ -5,6 +5,7 @@ use std::{collections::HashMap, sync::Arc, vec};
 use davit_core::{
     cache::{Object, Query},
     effects::{ApiError, Options},
+    limits::{Limit, Limits},
 };
 use wasmtime::component::Resource;
 
@@ -18,8 +19,6 @@ use crate::{
 };
 
 const PAGE_BYTES: usize = 256 << 10;
-const MAX_OPEN_LISTINGS: usize = 64;
-const MAX_LEAKED_HANDLES: usize = 1024;
 
 /// The snapshots that a guest is paging through.
 #[derive(Default)]
@@ -35,9 +34,9 @@ impl Listings {
         self.open.clear();
     }
 
-    /// Whether the guest keeps so many dead handles that its instance should go.
-    pub(crate) fn leaks(&self) -> bool {
-        self.handles > MAX_LEAKED_HANDLES
+    /// Whether the guest keeps so many dead handles that its instance should go before it traps.
+    pub(crate) fn leaks(&self, limits: &Limits) -> bool {
+        self.handles > limits.count(Limit::Handles) / 2
     }
 
     fn get(&mut self, listing: &Resource<Listing>) -> wasmtime::Result<&mut vec::IntoIter<Arc<Object>>> {
@@ -67,9 +66,7 @@ impl Host for State {
     }
 
     async fn list(&mut self, watch: String, options: Vec<(String, String)>) -> Answer<Resource<Listing>> {
-        if self.listings.open.len() >= MAX_OPEN_LISTINGS {
-            return Err(ApiError::limit(format!("{MAX_OPEN_LISTINGS} listings are open; drop one first")).into());
-        }
+        self.settings.quota.allow_another(Limit::Listings, self.listings.open.len())?;
         let objects = self.scope.effects()?.cached_list(self.scope.sync.as_ref(), &watch, &query(options)?).await?;
         let listings = &mut self.listings;
         listings.last_id = listings.last_id.wrapping_add(1);

@@ -4,29 +4,56 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use davit_core::effects::{ApiError, MAX_BODY_BYTES};
+use davit_core::{
+    effects::{ApiError, MAX_BODY_BYTES},
+    limits::{Limit, Quota},
+};
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full, Limited};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tracing::{Instrument, instrument::WithSubscriber};
-use wasmtime_wasi_http::{Error, RequestOptions, WasiBody, WasiHttpHooks};
+use wasmtime::{
+    StoreContextMut,
+    component::{Linker, Resource},
+};
+use wasmtime_wasi_http::{
+    Error, RequestOptions, WasiBody, WasiHttpHooks, WasiHttpView,
+    p2::bindings::http::types::{HostOutgoingRequest, Method, OutgoingRequest},
+};
 
-use crate::instance::Scope;
+use crate::instance::{Scope, State};
 
-/// Requests in flight and unread responses of one instance.
-const MAX_EXCHANGES: usize = 8;
+/// What a request's body can hold before the request is sent.
+const BODY_CHUNK_BYTES: usize = 64 << 10;
+const MAX_METHOD_BYTES: usize = 64;
 
 type Completion = Box<dyn Future<Output = Result<(), Error>> + Send>;
 
 pub(crate) struct Outbound {
     pub(crate) scope: Scope,
+    quota: Arc<Quota>,
+    /// Requests in flight and unread responses.
     exchanges: Arc<Semaphore>,
 }
 
-impl Default for Outbound {
-    fn default() -> Self {
-        Self { scope: Scope::default(), exchanges: Arc::new(Semaphore::new(MAX_EXCHANGES)) }
+impl Outbound {
+    pub(crate) fn new(quota: Arc<Quota>) -> Self {
+        let exchanges = Arc::new(Semaphore::new(quota.limits().count(Limit::HttpRequests)));
+        Self { scope: Scope::default(), quota, exchanges }
     }
+}
+
+/// Wasmtime keeps a method of any length, so each handle could hold the largest value.
+pub(crate) fn bound_http_method(linker: &mut Linker<State>) -> wasmtime::Result<()> {
+    linker.allow_shadowing(true).instance("wasi:http/types@0.2.12")?.func_wrap(
+        "[method]outgoing-request.set-method",
+        |mut store: StoreContextMut<'_, State>, (request, method): (Resource<OutgoingRequest>, Method)| match method {
+            Method::Other(name) if name.len() > MAX_METHOD_BYTES => Ok((Err(()),)),
+            method => Ok((HostOutgoingRequest::set_method(&mut store.data_mut().http(), request, method)?,)),
+        },
+    )?;
+    linker.allow_shadowing(false);
+    Ok(())
 }
 
 /// Holds a slot for as long as the host holds the body.
@@ -42,6 +69,10 @@ impl AsRef<[u8]> for CountedBody {
 }
 
 impl WasiHttpHooks for Outbound {
+    fn p2_outgoing_body_chunk_size(&mut self) -> usize {
+        BODY_CHUNK_BYTES
+    }
+
     fn send_request(
         &mut self,
         request: Request<WasiBody>,
@@ -49,6 +80,7 @@ impl WasiHttpHooks for Outbound {
         _: Completion,
     ) -> Box<dyn Future<Output = Result<(Response<WasiBody>, Completion), Error>> + Send> {
         let (scope, slot) = (self.scope.clone(), self.exchanges.clone().try_acquire_owned());
+        let slot = slot.map_err(|_| self.quota.report(Limit::HttpRequests, "a request was refused"));
         let exchange = async move {
             let slot = slot.map_err(|_| Error::ConnectionLimitReached)?;
             let (head, body) = request.into_parts();

@@ -11,7 +11,11 @@ mod queue;
 mod recorder;
 mod watchdog;
 
-pub(crate) use self::{cache::Listings, http::Outbound, queue::MAX_KNOWN_KEYS, watchdog::Guards};
+pub(crate) use self::{
+    cache::Listings,
+    http::{Outbound, bound_http_method},
+    watchdog::Guards,
+};
 use crate::{bindings::wit, instance::State};
 
 /// What an import gives to a guest that can handle a refusal.

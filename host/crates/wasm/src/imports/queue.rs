@@ -10,32 +10,30 @@ use crate::{
     instance::State,
 };
 
-/// A guest cannot add to a queue that knows this many keys. The cluster's own changes still can.
-pub(crate) const MAX_KNOWN_KEYS: usize = 250_000;
-
 impl State {
-    fn queue_with_room(&self) -> Result<&Queue, ApiError> {
-        let queue = self.scope.sync()?.queue();
-        if queue.known_len() >= MAX_KNOWN_KEYS {
-            return Err(ApiError::limit(format!("the queue knows {MAX_KNOWN_KEYS} keys already")));
-        }
-        Ok(queue)
+    fn admit(&self, key: &Key, delayed: bool) -> Result<(&Queue, davit_core::Key), ApiError> {
+        let (sync, key) = (self.scope.sync()?, key.checked()?);
+        sync.admit(&key, delayed)?;
+        Ok((sync.queue(), key))
     }
 }
 
 impl Host for State {
     fn add(&mut self, key: Key) -> Answer<()> {
-        self.queue_with_room()?.add(key.checked()?);
+        let (queue, key) = self.admit(&key, false)?;
+        queue.add(key);
         Ok(())
     }
 
     fn add_after(&mut self, key: Key, delay_ms: u64) -> Answer<()> {
-        self.queue_with_room()?.add_after(key.checked()?, Duration::from_millis(delay_ms));
+        let (queue, key) = self.admit(&key, delay_ms > 0)?;
+        queue.add_after(key, Duration::from_millis(delay_ms));
         Ok(())
     }
 
     fn add_rate_limited(&mut self, key: Key) -> Answer<()> {
-        self.queue_with_room()?.add_rate_limited(key.checked()?);
+        let (queue, key) = self.admit(&key, true)?;
+        queue.add_rate_limited(key);
         Ok(())
     }
 

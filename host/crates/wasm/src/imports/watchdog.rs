@@ -3,13 +3,12 @@
 use davit_core::{
     Key,
     effects::ApiError,
+    limits::Limit,
     watchdog::{Guard, WatchdogError},
 };
 
 use super::Answer;
 use crate::{bindings::wit::watchdog::Host, instance::State};
-
-const MAX_GUARDS: usize = 64;
 
 /// The guards of the sync in progress, by namespace and key.
 pub(crate) type Guards = Vec<(Key, Guard)>;
@@ -20,9 +19,7 @@ impl Host for State {
         let watchdogs =
             self.scope.watchdogs.as_ref().ok_or_else(|| ApiError::invalid("the controller declares no `watchdog`"))?;
         let name = Key::new(&namespace, davit_core::text::truncate(&key, 1024));
-        if self.guards.len() >= MAX_GUARDS {
-            return Err(ApiError::limit(format!("the sync holds {MAX_GUARDS} guards already")).into());
-        }
+        self.settings.quota.allow_another(Limit::Guards, self.guards.len())?;
         let guard = sync.guard(watchdogs, &namespace, &owner, name.name()).await.map_err(|error| match error {
             WatchdogError::Interrupted(cause) => cause.into(),
             WatchdogError::NameTooLong(_) => ApiError::invalid(error.to_string()),

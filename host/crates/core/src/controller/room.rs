@@ -1,0 +1,47 @@
+//! Whether a guest may add one more key to its controller. The cluster's own changes always may.
+//!
+//! No key is dropped: a filter waits for room, and a sync that was refused a key is retried.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::readers::Readers;
+use crate::{
+    Key,
+    limits::{Exceeded, Limit, Quota},
+    queue::Queue,
+};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+pub(super) struct Room<'a> {
+    pub(super) quota: &'a Quota,
+    pub(super) queue: &'a Queue,
+    pub(super) readers: &'a Mutex<Readers>,
+}
+
+impl Room<'_> {
+    /// Keys with a read set count too, since they are kept after their sync.
+    fn is_too_full_for(&self, key: &Key) -> bool {
+        let most = self.quota.limits().count(Limit::QueuedKeys);
+        !self.queue.knows(key) && (self.queue.known_len() >= most || self.readers.lock().is_too_full_for(key, most))
+    }
+
+    pub(super) fn admit(&self, key: &Key, delayed: bool) -> Result<(), Exceeded> {
+        if self.is_too_full_for(key) {
+            Err(self.quota.hit(Limit::QueuedKeys))
+        } else if delayed && self.queue.timers_beside(key) >= self.quota.limits().count(Limit::Timers) {
+            Err(self.quota.hit(Limit::Timers))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) async fn wait_for(&self, key: &Key) {
+        while self.is_too_full_for(key) {
+            self.quota.report(Limit::QueuedKeys, "a filter waits for room in the queue");
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+    }
+}
