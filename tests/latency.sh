@@ -3,9 +3,5 @@
 set -euo pipefail
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-source examples/setup.sh
-source tests/guests.sh
-
-cargo build --release --target wasm32-wasip2 "${guests[@]}"
-cargo build --release --bins --tests --examples
-cargo test --release --test e2e ::measure_ -- --ignored --nocapture --test-threads 1
+source tests/ignored.sh
+run_ignored ::measure_

@@ -15,6 +15,7 @@ mod embedding;
 mod events;
 mod grants;
 mod failures_page;
+mod fairness;
 mod informers;
 mod interface;
 mod leadership;
@@ -37,6 +38,8 @@ mod secure_metrics;
 mod selectors;
 mod setup;
 mod shutdown;
+#[cfg(target_os = "linux")]
+mod soak;
 mod support;
 mod swap;
 mod usage;

@@ -40,7 +40,7 @@ impl Host {
     /// and all hosts share one cache of compiled code.
     pub fn command(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
         let args: Vec<OsString> = args.into_iter().map(|it| it.as_ref().into()).collect();
-        let scratch = Path::new(env!("CARGO_TARGET_TMPDIR"));
+        let scratch = super::scratch();
         let mut command = Command::new(built("release/host"));
         command.args(&args);
         for (flag, value) in DEFAULT_FLAGS {

@@ -54,9 +54,14 @@ pub fn skip(why: &str) {
     let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or_default());
 }
 
+/// `tmp` in the target folder. `E2E_TARGET_DIR` names another target folder than the one of this build.
+fn scratch() -> PathBuf {
+    std::env::var_os("E2E_TARGET_DIR").map_or(env!("CARGO_TARGET_TMPDIR").into(), |it| Path::new(&it).join("tmp"))
+}
+
 /// A file that cargo has built, by its path within the target folder.
 pub fn built(path: &str) -> PathBuf {
-    let file = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name(path);
+    let file = scratch().with_file_name(path);
     assert!(file.exists(), "{} is not built; tests/run.sh builds it", file.display());
     file
 }

@@ -4,7 +4,7 @@ use std::{
     future::pending,
     path::Path,
     sync::{
-        Arc, Weak,
+        Arc, OnceLock, Weak,
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
     time::Duration,
@@ -14,7 +14,7 @@ use anyhow::bail;
 use axum::body::Body;
 use bytes::Bytes;
 use davit_core::task::{self, Task};
-use http::{HeaderMap, Method, Request, Response, header};
+use http::{HeaderMap, Method, Request, Response, StatusCode, header};
 use http_body_util::BodyExt;
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
@@ -40,6 +40,8 @@ pub struct Seen {
     pub headers: HeaderMap,
     pub body: Bytes,
     pub at: Instant,
+    /// The status and the time of the API server's answer, once there is one.
+    pub answer: Arc<OnceLock<(StatusCode, Instant)>>,
 }
 
 impl Seen {
@@ -225,6 +227,11 @@ impl Proxy {
         self.shared.seen.lock().iter().map(|(seen, _)| seen).filter(|it| matches(it)).cloned().collect()
     }
 
+    /// Returns the requests that are no longer being answered, and forgets them.
+    pub fn take_ended(&self) -> Vec<Seen> {
+        self.shared.seen.lock().extract_if(.., |(_, it)| it.strong_count() == 0).map(|(seen, _)| seen).collect()
+    }
+
     /// How many requests that match are being answered now.
     pub fn open(&self, matches: impl Fn(&Seen) -> bool) -> usize {
         self.exchanges(matches).len()
@@ -284,7 +291,9 @@ impl Shared {
             headers: head.headers.clone(),
             body: body.clone(),
             at: Instant::now(),
+            answer: Arc::default(),
         };
+        let answer = seen.answer.clone();
         let exchange = Arc::new(Exchange { cut, frozen: CancellationToken::new() });
         let rule = self.rule_for(&seen);
         self.seen.lock().push((seen, Arc::downgrade(&exchange)));
@@ -304,6 +313,7 @@ impl Shared {
         }
         head.headers.remove(header::HOST);
         let response = self.upstream.send(Request::from_parts(head, body.into())).await?;
+        answer.get_or_init(|| (response.status(), Instant::now()));
         if let Some(rule) = rule.filter(|it| matches!(it.fault, Fault::HoldReply)) {
             rule.hits.fetch_add(1, SeqCst);
             rule.dropped.cancelled().await;

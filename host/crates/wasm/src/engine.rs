@@ -17,7 +17,7 @@ use wasmtime::component::{HasSelf, Linker};
 
 use crate::{
     Code, CompileOptions, LoadError, bindings::FullController, code::check_header, compile::Compiler, instance::State,
-    ticker::Ticker,
+    ticker::Ticker, turns::Turns,
 };
 
 /// What imports have of the stack when the guest has used all of its own.
@@ -31,6 +31,7 @@ struct Shared {
     linker: Linker<State>,
     compiler: Compiler,
     ticker: Ticker,
+    turns: Arc<Turns>,
     threads: Handle,
     runtime: Option<Runtime>,
 }
@@ -76,7 +77,8 @@ impl Engine {
                 .enable_time()
                 .build()?;
             let compiler = Compiler::new(engine, options, metrics);
-            Ok(Shared { linker, compiler, ticker, threads: runtime.handle().clone(), runtime: Some(runtime) })
+            let turns = Turns::new(runtime.metrics().num_workers());
+            Ok(Shared { linker, compiler, ticker, turns, threads: runtime.handle().clone(), runtime: Some(runtime) })
         };
         start().map(|shared| Self(Arc::new(shared))).map_err(|error| LoadError::Engine(format!("{error:#}")))
     }
@@ -94,8 +96,14 @@ impl Engine {
         &self.0.threads
     }
 
-    /// Runs guest code on the guest threads, wherever it is awaited. Returns `None` if it panicked.
-    pub(crate) async fn run<T: Send + 'static>(&self, future: impl Future<Output = T> + Send + 'static) -> Option<T> {
+    /// Runs guest code on a component's share of the guest threads, wherever it is awaited. Returns
+    /// `None` if it panicked.
+    pub(crate) async fn run<T: Send + 'static>(
+        &self,
+        component: &str,
+        future: impl Future<Output = T> + Send + 'static,
+    ) -> Option<T> {
+        let future = self.0.turns.clone().share(component.into(), future);
         if Handle::current().id() == self.0.threads.id() {
             return Some(self.0.ticker.during(future).await);
         }

@@ -66,7 +66,7 @@ impl Code {
     ) -> Result<T, CallError> {
         let call = settings.usage.clone().charge(call);
         let result =
-            tokio::time::timeout_at(deadline, self.0.engine.run(call)).await.map_err(|_| CallError::Deadline)?;
+            tokio::time::timeout_at(deadline, self.0.engine.run(&settings.component, call)).await.map_err(|_| CallError::Deadline)?;
         result.unwrap_or_else(|| Err(CallError::Trapped("the host panicked while it served the guest".into())))
     }
 }

@@ -163,7 +163,10 @@ impl Instance {
         store.set_max_component_handles(quota.limits().count(Limit::Handles));
         store.epoch_deadline_callback(|store| match store.data().interruption() {
             Some(cause) => Err(cause.into()),
-            None => Ok(UpdateDeadline::Yield(1)),
+            None => {
+                crate::turns::slice_is_used_up();
+                Ok(UpdateDeadline::Yield(1))
+            }
         });
         store.set_epoch_deadline(1);
 

@@ -17,6 +17,7 @@ mod limiter;
 mod output;
 mod pool;
 mod ticker;
+mod turns;
 mod usage;
 
 pub use cache_dir::CacheDir;

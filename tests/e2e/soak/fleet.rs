@@ -1,0 +1,213 @@
+//! Two hosts in a cluster of their own, and the faults that are done to them.
+//!
+//! The elder is never killed, so that a leak has the whole run to show in it.
+
+use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use serde_json::json;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{
+    convergence::Snapshot,
+    member::{Member, is_guests_write, is_lease_call},
+    schedule::{Outage, SWAPPED, Upset},
+    terms::History,
+    workload::{APPS, MISCHIEF, ORDERS, ROTATED, ROTATION_PERIOD, Workload},
+};
+use crate::support::{Fault, OwnCluster, Scenario, another_build, eventually, guest, revision, rule, wat_guests};
+
+const ROGUE: &str = "rogue";
+const BAD_FILE_STAYS: Duration = Duration::from_secs(3);
+/// A little more than the renew deadline.
+const SLEEPER_SLEEPS: Duration = Duration::from_secs(5);
+
+pub struct Fleet {
+    pub elder: Arc<Member>,
+    younger: Mutex<Arc<Member>>,
+    killed: Mutex<Vec<History>>,
+    /// Each sleeper's name, and the earliest time at which it wakes.
+    sleepers: Mutex<HashMap<String, Duration>>,
+    pub workload: Workload,
+    pub began: Instant,
+    logs: PathBuf,
+    scenario: Scenario,
+    cluster: OwnCluster,
+}
+
+async fn configure(cluster: &OwnCluster) -> Scenario {
+    let rules = [
+        rule("", "configmaps secrets services", "list watch create update patch delete"),
+        rule("", "namespaces", "list watch"),
+        rule("apps", "deployments statefulsets", "list watch create patch"),
+        rule("davit.example", "webapps webapps/status", "list watch patch"),
+        rule("coordination.k8s.io", "leases", "get list watch create update"),
+    ];
+    let scenario = Scenario::on(cluster.cluster(), &rules).await;
+    let [replicator, webapp, reloader, mut rotator, mut misbehave] = SWAPPED.map(|name| {
+        let source = scenario.component(name)["source"].take();
+        json!({"name": name, "source": source})
+    });
+    rotator["config"] =
+        json!({"namespace": APPS, "name": ROTATED, "period": format!("{ROTATION_PERIOD:?}"), "overlap": "1s"});
+    misbehave["namespaces"] = json!([ORDERS]);
+    scenario.put(&format!("{ROGUE}.wasm"), std::fs::read(guest("misbehave")).unwrap());
+    let mut rogue = scenario.component(ROGUE);
+    (rogue["namespaces"], rogue["limits"]) = (json!([MISCHIEF]), json!({"memory": "32Mi", "syncTimeout": "2s"}));
+    scenario.configure(&[replicator, webapp, reloader, rotator, misbehave, rogue]);
+    scenario
+}
+
+impl Fleet {
+    pub async fn start(cluster: OwnCluster, workload: Workload, logs: PathBuf) -> Self {
+        let (scenario, began) = (configure(&cluster).await, Instant::now());
+        let elder = Arc::new(Member::start(&scenario, "elder", began).await);
+        // The younger then finds most code compiled.
+        eventually("the elder to lead", async || elder.leads()).await;
+        let younger = Arc::new(Member::start(&scenario, "younger-1", began).await).into();
+        let (killed, sleepers) = Default::default();
+        Self { elder, younger, killed, sleepers, workload, began, logs, scenario, cluster }
+    }
+
+    pub fn members(&self) -> [Arc<Member>; 2] {
+        [self.elder.clone(), self.younger.lock().clone()]
+    }
+
+    /// The leader and its rival.
+    async fn roles(&self) -> [Arc<Member>; 2] {
+        eventually("a host to lead", async || {
+            let [elder, younger] = self.members();
+            if elder.leads() { Some([elder, younger]) } else { younger.leads().then_some([younger, elder]) }
+        })
+        .await
+    }
+
+    pub async fn suffer_outage(&self, outage: &Outage) {
+        let [leader, rival] = self.roles().await;
+        match outage {
+            Outage::FreezeLeader => {
+                let sleeper = self.start_sleeper().await;
+                leader.freeze(takeover_by(&rival)).await;
+                self.end_sleeper(&sleeper).await;
+            }
+            Outage::FreezeLeaderFor { ms } => leader.freeze(sleep(Duration::from_millis(*ms))).await,
+            Outage::BlockLease => self.block_lease(&leader, &rival).await,
+            Outage::KillLeader => {
+                if Arc::ptr_eq(&leader, &self.elder) {
+                    self.block_lease(&leader, &rival).await;
+                }
+                self.replace_younger().await;
+            }
+            Outage::KillYounger => self.replace_younger().await,
+            Outage::RestartApiServer => self.cluster.restart_api_server().await,
+        }
+    }
+
+    async fn block_lease(&self, leader: &Member, rival: &Member) {
+        let stall = leader.proxy.on(is_lease_call, Fault::Stall);
+        let sleeper = self.start_sleeper().await;
+        takeover_by(rival).await;
+        drop(stall);
+        self.end_sleeper(&sleeper).await;
+    }
+
+    /// Has the leader begin a sync that will want to write after the term, and cannot have been in transit.
+    async fn start_sleeper(&self) -> String {
+        let name = format!("sleeper-{}", self.sleepers.lock().len());
+        self.sleepers.lock().insert(name.clone(), self.began.elapsed() + SLEEPER_SLEEPS);
+        self.workload.tell(ORDERS, &name, json!({"do": "slow", "ms": SLEEPER_SLEEPS.as_millis().to_string()})).await;
+        // Time to begin it. If it has not, the outage only proves less.
+        sleep(Duration::from_millis(300)).await;
+        name
+    }
+
+    async fn end_sleeper(&self, name: &str) {
+        // Time for a host that would write to do so, and for the new leader to be at work.
+        sleep(Duration::from_millis(500)).await;
+        self.workload.delete("ConfigMap", ORDERS, name).await;
+    }
+
+    async fn replace_younger(&self) {
+        let [_, old] = self.members();
+        assert!(old.host.is_running(), "{} has exited by itself", old.name);
+        // An identity of its own, or it would take up its predecessor's lease at once.
+        let name = format!("younger-{}", self.killed.lock().len() + 2);
+        old.end(&self.logs).await;
+        self.killed.lock().push(old.history(&self.sleepers.lock()));
+        let new = Member::start(&self.scenario, &name, self.began).await;
+        *self.younger.lock() = Arc::new(new);
+    }
+
+    pub async fn suffer_upset(&self, upset: &Upset) {
+        match *upset {
+            Upset::GoodSwap { component, build } => {
+                self.scenario.put(&format!("{component}.wasm"), another_build(component, &format!("build-{build}")));
+                self.wait_until_current(&self.elder, component).await;
+            }
+            Upset::BrokenFile { component, flaw } => {
+                let files = wat_guests::unloadable();
+                self.spoil(component, &files[flaw % files.len()].0).await;
+            }
+            Upset::PanickingRevision => {
+                let tag = format!("{:?}", self.began.elapsed());
+                self.spoil("replicator", &another_build("broken-replicator", &tag)).await;
+            }
+            Upset::CutConnections => {
+                let [elder, younger] = self.members();
+                let _held = [&elder, &younger].map(|it| it.proxy.on(is_guests_write, Fault::HoldReply));
+                sleep(Duration::from_millis(500)).await;
+                elder.proxy.cut(|_| true).await;
+                // It may just have been killed.
+                let _ = timeout(Duration::from_secs(1), younger.proxy.cut(|_| true)).await;
+            }
+        }
+    }
+
+    /// Puts a bad file in place, until a while after the elder has tried it.
+    async fn spoil(&self, component: &str, bad: &[u8]) {
+        let (file, digest) = (format!("{component}.wasm"), revision(bad));
+        let good = std::fs::read(self.scenario.path(&file)).unwrap();
+        self.scenario.put(&file, bad);
+        let tried = |it: &serde_json::Value| it["revision"] == digest || it["error"].is_string();
+        self.elder.wait_until(component, "try a bad file", tried).await;
+        sleep(BAD_FILE_STAYS).await;
+        self.scenario.put(&file, good);
+        self.wait_until_current(&self.elder, component).await;
+    }
+
+    async fn wait_until_current(&self, member: &Member, component: &str) {
+        let wanted = self.scenario.revision(component);
+        let serves = |it: &serde_json::Value| it["revision"] == wanted && it["error"].is_null();
+        member.wait_until(component, &format!("serve {wanted}"), serves).await;
+    }
+
+    /// Waits until both hosts serve what the files hold, and all work is done. Returns the number of objects.
+    pub async fn converge(&self) -> usize {
+        for member in self.members() {
+            for component in SWAPPED.into_iter().chain([ROGUE]) {
+                self.wait_until_current(&member, component).await;
+            }
+        }
+        let (admin, [rogue, misbehave]) =
+            (self.cluster.cluster().admin(), [ROGUE, "misbehave"].map(|it| self.scenario.revision(it)));
+        eventually("every object to converge", async || {
+            let snapshot = Snapshot::take(&admin).await.map_err(|error| vec![error.to_string()])?;
+            snapshot.judge(|namespace| if namespace == MISCHIEF { rogue.clone() } else { misbehave.clone() })
+        })
+        .await
+    }
+
+    /// Ends both hosts, and returns the history of every process.
+    pub async fn end(&self) -> Vec<History> {
+        let mut histories = std::mem::take(&mut *self.killed.lock());
+        for member in self.members() {
+            member.end(&self.logs).await;
+            histories.push(member.history(&self.sleepers.lock()));
+        }
+        histories
+    }
+}
+
+async fn takeover_by(rival: &Member) {
+    eventually(&format!("{} to take over", rival.name), async || rival.leads()).await;
+}

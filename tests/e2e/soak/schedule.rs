@@ -1,0 +1,82 @@
+//! Which faults come in which order. A round has every kind once, so a short run meets them all.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+/// Each is a guest of that name.
+pub const SWAPPED: [&str; 5] = ["replicator", "webapp", "reloader", "rotator", "misbehave"];
+/// Few, so that most swaps find their code compiled.
+const GOOD_BUILDS: u8 = 3;
+
+/// These come one at a time.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outage {
+    /// SIGSTOP until its rival leads.
+    FreezeLeader,
+    /// SIGSTOP for less than a term.
+    FreezeLeaderFor {
+        ms: u64,
+    },
+    /// Only its Lease calls stall, until its rival leads.
+    BlockLease,
+    /// SIGKILL for the younger host, once it leads.
+    KillLeader,
+    /// SIGKILL for the younger host, whatever it does.
+    KillYounger,
+    RestartApiServer,
+}
+
+/// These come one at a time too, but during the outages.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Upset {
+    GoodSwap {
+        component: &'static str,
+        build: u8,
+    },
+    /// A file that cannot load, for a while.
+    BrokenFile {
+        component: &'static str,
+        flaw: usize,
+    },
+    /// A replicator that panics, for a while.
+    PanickingRevision,
+    /// Replies to writes are held back, and then all open requests are cut.
+    CutConnections,
+}
+
+/// Each fault follows a pause.
+#[derive(Debug, PartialEq)]
+pub struct Round {
+    pub outages: Vec<(Duration, Outage)>,
+    pub upsets: Vec<(Duration, Upset)>,
+}
+
+impl Round {
+    pub fn draw(rng: &mut Rng) -> Self {
+        let outages = vec![
+            Outage::FreezeLeader,
+            Outage::FreezeLeaderFor { ms: rng.u64(200..2000) },
+            Outage::BlockLease,
+            Outage::KillLeader,
+            Outage::KillYounger,
+            Outage::RestartApiServer,
+        ];
+        let mut upsets = vec![Upset::PanickingRevision, Upset::CutConnections, Upset::CutConnections];
+        upsets.push(Upset::BrokenFile { component: SWAPPED[rng.usize(..SWAPPED.len())], flaw: rng.usize(..1000) });
+        upsets.extend(SWAPPED.map(|component| Upset::GoodSwap { component, build: rng.u8(..GOOD_BUILDS) }));
+        Self { outages: spread(rng, outages), upsets: spread(rng, upsets) }
+    }
+}
+
+fn spread<T>(rng: &mut Rng, mut faults: Vec<T>) -> Vec<(Duration, T)> {
+    rng.shuffle(&mut faults);
+    faults.into_iter().map(|fault| (Duration::from_millis(rng.u64(500..4000)), fault)).collect()
+}
+
+#[test]
+fn a_seed_decides_the_schedule() {
+    let draw = |seed| Round::draw(&mut Rng::with_seed(seed));
+    assert_eq!(draw(1), draw(1));
+    assert_ne!(draw(1), draw(2));
+}

@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Runs two hosts under steady edits and seeded faults, and judges what they did. See docs/testing.md.
+set -euo pipefail
+
+usage() {
+    echo "usage: tests/soak.sh [--seed NUMBER] [--length DURATION]    (by default a random seed, and 1m)"
+}
+
+while (($#)); do
+    case $1:${2-} in
+    --seed:[0-9]*) export SOAK_SEED=$2 ;;
+    --length:[0-9]*) export SOAK_LENGTH=$2 ;;
+    --help:* | -h:*) usage && exit ;;
+    *) usage >&2 && exit 2 ;;
+    esac
+    shift 2
+done
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+source tests/ignored.sh
+run_ignored --exact soak::run
