@@ -121,6 +121,7 @@ impl Builder {
             recorder,
             metrics: metrics.clone(),
             health: manager.health().clone(),
+            roster: Default::default(),
             warming_up: TaskTracker::new(),
             election_failure: Default::default(),
         });

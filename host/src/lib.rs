@@ -26,6 +26,7 @@ mod options;
 mod server;
 mod sources;
 mod start;
+mod status;
 pub mod units;
 
 pub use builder::{Builder, Host};

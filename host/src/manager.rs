@@ -198,6 +198,15 @@ impl Manager {
         })
     }
 
+    /// Serves `/status`, and the page that shows it.
+    pub(crate) fn serve_status(&self, status: MethodRouter) -> Result<(), ManagerError> {
+        self.add_metrics_handler(server::STATUS_PATH, status)?;
+        self.before_start(|servers| {
+            servers.handlers.insert(server::PAGE_PATH.into(), server::page());
+            Ok(())
+        })
+    }
+
     /// Lets only those whom `reviewer` admits call the metrics server. It must be set before the start.
     pub fn protect_metrics(&self, reviewer: Reviewer) -> Result<(), ManagerError> {
         self.before_start(|servers| {

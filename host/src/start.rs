@@ -22,7 +22,7 @@ use davit_core::{
 use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
 
-use crate::{ComponentConfig, Error, Manager, Options};
+use crate::{ComponentConfig, Error, Manager, Options, status::Roster};
 
 pub(crate) struct Environment {
     pub(crate) options: Options,
@@ -34,6 +34,7 @@ pub(crate) struct Environment {
     pub(crate) recorder: Arc<dyn Recorder>,
     pub(crate) metrics: Metrics,
     pub(crate) health: Health,
+    pub(crate) roster: Roster,
     /// Set if there is an election.
     pub(crate) election_failure: std::sync::OnceLock<tokio::sync::watch::Receiver<Option<String>>>,
     /// The campaign for leadership begins once nobody holds a token of this.
@@ -57,6 +58,17 @@ impl Environment {
     /// A component's limits: its own, else the host's.
     pub(crate) fn quota(&self, config: &ComponentConfig) -> Arc<Quota> {
         Quota::new(&config.name, config.limits.or(&self.options.limits), &self.metrics)
+    }
+
+    /// A controller that shows in `/status`. A component's is named `COMPONENT/NAME`.
+    pub(crate) fn controller(
+        &self,
+        component: Option<&str>,
+        name: &str,
+        spec: ControllerSpec,
+    ) -> Result<Controller, ControllerError> {
+        let name = component.map_or(name.into(), |component| format!("{component}/{name}"));
+        Controller::new(&name, spec, &self.metrics).inspect(|controller| self.roster.enter(component, controller))
     }
 
     /// A spec with the host's deadlines and thresholds.
@@ -192,7 +204,7 @@ impl StartContext {
             .cluster
             .as_ref()
             .map_or_else(|| self.recorder().clone(), |cluster| cluster.events.recorder(name));
-        Controller::new(name, configure(self.environment.spec(syncer).recorder(recorder)), &self.environment.metrics)
+        self.environment.controller(None, name, configure(self.environment.spec(syncer).recorder(recorder)))
     }
 
     /// [Prepares](startup::prepare) `controllers`, and runs them until the stop. If the start

@@ -309,6 +309,8 @@ async fn a_native_controller_runs_without_a_cluster() {
     })
     .await;
     assert_eq!(ask(manager.probe_address(), "/readyz").await.0, 200);
+    let (_, status) = ask(manager.metrics_address(), "/status").await;
+    assert!(status.contains(r#""controllers":[{"component":null,"name":"clock","#), "{status}");
     manager.stop();
     ended(run).await.unwrap();
 }

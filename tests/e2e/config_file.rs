@@ -41,4 +41,5 @@ async fn a_file_saved_on_windows_runs_a_pinned_guest_by_its_relative_path() {
     host.wait_for_log(&["is pinned", &pin, &revision(&other)]).await;
     scenario.tell("after", json!({"do": "ok"})).await;
     scenario.wait_synced_by("after", &pin).await;
+    assert_eq!(host.component("misbehave").await["history"][0]["to"], revision(&other));
 }

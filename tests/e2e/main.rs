@@ -40,6 +40,7 @@ mod setup;
 mod shutdown;
 #[cfg(target_os = "linux")]
 mod soak;
+mod status;
 mod support;
 mod swap;
 mod usage;

@@ -137,6 +137,7 @@ async fn a_pin_holds_when_the_tag_moves_and_across_a_restart() {
     let second = setting.move_tag().await;
     host.wait_for_log(&["is pinned", &setting.first, &second]).await;
     setting.runs(&host, &setting.first).await;
+    assert_eq!(host.component("misbehave").await["history"][0]["to"], second);
     drop(host);
     setting.runs(&start(), &setting.first).await;
     assert_eq!(setting.cached(), [setting.first.clone()].into());
@@ -187,6 +188,7 @@ async fn with_the_registry_stopped_a_restarted_host_starts_the_cached_revision()
     let host = setting.host(address, &[]);
     setting.runs(&host, &second).await;
     host.wait_for_log(&["starting the cached revision", &second]).await;
+    host.wait_for_trouble("misbehave", "running", &["the cached revision is used", "cannot reach the registry"]).await;
     drop(host);
 
     fs::remove_dir_all(setting.scenario.path("cache/oci")).unwrap();
@@ -206,6 +208,7 @@ async fn a_silent_registry_does_not_hold_up_a_cached_start_and_is_followed_once_
     setting.runs(&host, &setting.first).await;
     relay.set(Flow::Pass);
     setting.runs(&host, &second).await;
+    assert_eq!(host.component("misbehave").await["error"], Value::Null);
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ use kube::client::Body;
 
 use crate::support::{Host, PATIENCE, Proxy, Scenario, User, args, eventually, http_get, rule};
 
-async fn scenario() -> Option<Scenario> {
+pub async fn scenario() -> Option<Scenario> {
     let tokens = rule("authentication.k8s.io", "tokenreviews", "create");
     Scenario::new(&[tokens, rule("authorization.k8s.io", "subjectaccessreviews", "create")]).await
 }
@@ -17,7 +17,11 @@ fn secure_host(scenario: &Scenario, flags: impl IntoIterator<Item = OsString>) -
 }
 
 async fn scraper(scenario: &Scenario) -> User {
-    let (non_resource_urls, verbs) = (Some(vec!["/metrics".into()]), vec!["get".into()]);
+    reader_of("/metrics", scenario).await
+}
+
+pub async fn reader_of(path: &str, scenario: &Scenario) -> User {
+    let (non_resource_urls, verbs) = (Some(vec![path.into()]), vec!["get".into()]);
     scenario.cluster.user(&[PolicyRule { non_resource_urls, verbs, ..PolicyRule::default() }]).await
 }
 
@@ -28,14 +32,22 @@ async fn get(
     path: &str,
     token: Option<&str>,
 ) -> anyhow::Result<(u16, String)> {
-    davit_cluster::crypto_provider();
-    let mut config = kube::Config::new(format!("https://{}", host.address("metrics").await).parse()?);
-    config.root_cert = Some(certificate.into_iter().map(Vec::from).collect());
-    (config.accept_invalid_certs, config.proxy_url) = (certificate.is_none(), None);
     let mut request = http::Request::get(path);
     if let Some(token) = token {
         request = request.header("authorization", format!("Bearer {token}"));
     }
+    send(host, certificate, request).await
+}
+
+async fn send(
+    host: &Host,
+    certificate: Option<&[u8]>,
+    request: http::request::Builder,
+) -> anyhow::Result<(u16, String)> {
+    davit_cluster::crypto_provider();
+    let mut config = kube::Config::new(format!("https://{}", host.address("metrics").await).parse()?);
+    config.root_cert = Some(certificate.into_iter().map(Vec::from).collect());
+    (config.accept_invalid_certs, config.proxy_url) = (certificate.is_none(), None);
     let exchange = async {
         let response = kube::Client::try_from(config)?.send(request.body(Body::empty())?).await?;
         Ok((response.status().as_u16(), String::from_utf8(response.into_body().collect_bytes().await?.into())?))
@@ -75,6 +87,21 @@ async fn probes_stay_plain_and_status_needs_no_token_on_loopback() {
     let (status, body) = get(&host, None, "/status", None).await.unwrap();
     assert!(status == 200 && body.contains("\"leader\""), "{status} {body}");
     assert_eq!(get(&host, None, "/elsewhere", None).await.unwrap().0, 401);
+}
+
+#[tokio::test]
+async fn the_status_page_is_for_exactly_those_who_may_get_status() {
+    let Some(scenario) = scenario().await else { return };
+    let host = secure_host(&scenario, []);
+    assert_eq!(get(&host, None, "/", None).await.unwrap().0, 200);
+    let (reader, other) = (reader_of("/status", &scenario).await, reader_of("/", &scenario).await);
+    for (token, expected) in [("", 401), (other.token(), 403), (reader.token(), 200)] {
+        for path in ["/", "/status"] {
+            let request = http::Request::get(path).header("host", "davit.example");
+            let request = request.header("authorization", format!("Bearer {token}"));
+            assert_eq!(send(&host, None, request).await.unwrap().0, expected, "{path}");
+        }
+    }
 }
 
 #[tokio::test]

@@ -7,7 +7,10 @@ use davit_wasm::{Code, Guest, LoadError, Settings};
 use futures::future::join_all;
 
 use super::{Services, revision::Revision, status::Standing};
-use crate::{ComponentConfig, sources::Content};
+use crate::{
+    ComponentConfig,
+    sources::{Content, SourceFollower},
+};
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LAST_RETRY: Duration = Duration::from_secs(300);
@@ -32,6 +35,12 @@ impl Workshop {
         let environment = &services.environment;
         let reports = Reports::new(name, environment.health.clone(), environment.gate.clone());
         Self { reports, metrics: GuestMetrics::new(name, &environment.metrics), standing, services }
+    }
+
+    pub(super) fn follow_source(&self, config: &ComponentConfig) -> SourceFollower {
+        let source = SourceFollower::new(config, &self.services.environment);
+        self.standing.set_outage(source.outage.clone());
+        source
     }
 
     /// Compiles if need be, runs the trial `setup`, and waits for caches and indexes for as long as

@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     ComponentConfig,
-    sources::{Content, SourceFollower},
+    sources::{Content, SourceError, SourceFollower},
 };
 
 pub(super) struct Component {
@@ -56,7 +56,7 @@ struct Candidate {
 impl Component {
     pub(super) async fn run(workshop: Workshop, mut configs: watch::Receiver<Arc<ComponentConfig>>, cx: RunContext) {
         let config = configs.borrow_and_update().clone();
-        let source = SourceFollower::new(&config, &workshop.services.environment);
+        let source = workshop.follow_source(&config);
         let mut this = Self {
             workshop,
             config,
@@ -139,16 +139,16 @@ impl Component {
     }
 
     fn read_source_again(&mut self) {
-        self.source = SourceFollower::new(&self.config, &self.workshop.services.environment);
+        self.source = self.workshop.follow_source(&self.config);
     }
 
-    fn consider(&mut self, content: Result<Content, String>) {
+    fn consider(&mut self, content: Result<Content, SourceError>) {
         self.in_source = content.as_ref().ok().map(|content| content.digest.clone());
         let content = match content {
             Ok(content) => content,
             Err(error) => {
                 self.candidate = None;
-                return self.workshop.refuse(None, "source", &error);
+                return self.workshop.refuse(error.digest.as_deref(), "source", &error.message);
             }
         };
         let identity = Identity::new(&content.digest, &self.config);

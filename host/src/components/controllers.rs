@@ -33,14 +33,11 @@ impl Controllers {
         for (name, spec) in revision.specs.iter().cloned() {
             let result = match self.running.get(&name).and_then(|running| running.controller.as_ref()) {
                 Some(controller) => controller.replace(spec),
-                None => {
-                    Controller::new(&format!("{}/{name}", revision.config.name), spec, &services.environment.metrics)
-                        .map(|controller| {
-                            controller.set_paused(self.paused);
-                            let predecessor = self.running.remove(&name).map(|running| running.task);
-                            self.running.insert(name, Running::start(controller, predecessor, cx));
-                        })
-                }
+                None => services.environment.controller(Some(&revision.config.name), &name, spec).map(|controller| {
+                    controller.set_paused(self.paused);
+                    let predecessor = self.running.remove(&name).map(|running| running.task);
+                    self.running.insert(name, Running::start(controller, predecessor, cx));
+                }),
             };
             if let Err(error) = result {
                 tracing::error!(%error, "a controller was not started");

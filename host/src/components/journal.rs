@@ -8,7 +8,7 @@ use prometheus::{IntCounterVec, IntGaugeVec};
 use serde::Serialize;
 
 use super::revision::Revision;
-use crate::start::Environment;
+use crate::{start::Environment, status};
 
 const KEPT_ENTRIES: usize = 10;
 
@@ -134,9 +134,8 @@ impl Journal {
             recorder.unwrap_or(&LogRecorder).record(event);
         }
 
-        let time = format!("{:.3}", jiff::Timestamp::now());
         let entry = Entry {
-            time,
+            time: status::now(),
             outcome,
             from: previous.map(Into::into),
             to: to.map(Into::into),

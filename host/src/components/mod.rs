@@ -35,7 +35,6 @@ use self::{
 use crate::{
     ComponentConfig, ConfigError, Error, Manager, ManagerError,
     config::{Desired, DesiredFollower},
-    server::STATUS_PATH,
     start::Environment,
 };
 
@@ -73,7 +72,7 @@ impl Components {
     ) -> Result<(), Error> {
         let board = Board::new(environment.clone());
         let shown = board.clone();
-        manager.add_metrics_handler(STATUS_PATH, get(move || async move { Json(shown.status()) }))?;
+        manager.serve_status(get(move || async move { Json(shown.status()) }))?;
         if desired.fixed.is_empty() && desired.file.is_none() {
             return Ok(());
         }

@@ -16,7 +16,12 @@ use super::{
     journal::{Entry, Journal},
     revision::Revision,
 };
-use crate::{ComponentConfig, start::Environment};
+use crate::{
+    ComponentConfig,
+    sources::Outage,
+    start::Environment,
+    status::{self, ControllerStatus, InformerStatus},
+};
 
 /// The standings of all components, each with its readiness check.
 pub(super) struct Board {
@@ -66,10 +71,14 @@ impl Board {
             component.error = component.error.take().or(election_error.clone());
         }
         HostStatus {
+            identity: self.environment.identity.clone(),
+            time: status::now(),
             leader: self.environment.gate.term().is_some(),
             election_error,
             config_error: self.config_error.lock().clone(),
             components,
+            controllers: self.environment.roster.statuses(),
+            informers: self.environment.cluster.iter().flat_map(|it| status::informers(&it.informers)).collect(),
         }
     }
 }
@@ -77,10 +86,14 @@ impl Board {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct HostStatus {
+    identity: String,
+    time: String,
     leader: bool,
     election_error: Option<String>,
     config_error: Option<String>,
     components: Vec<ComponentStatus>,
+    controllers: Vec<ControllerStatus>,
+    informers: Vec<InformerStatus>,
 }
 
 #[derive(Serialize)]
@@ -90,6 +103,7 @@ struct ComponentStatus {
     source: String,
     state: State,
     revision: Option<String>,
+    serving_since: Option<String>,
     error: Option<String>,
     paused: bool,
     probation: bool,
@@ -129,9 +143,11 @@ pub(super) struct Standing {
 #[derive(Default)]
 struct Facts {
     serving: Weak<Revision>,
+    serving_since: Option<String>,
     /// A revision that awaits its caches, and since when.
     candidate: Option<(Weak<Revision>, Instant)>,
     refusal: Option<String>,
+    outage: Outage,
 }
 
 impl Facts {
@@ -160,6 +176,9 @@ impl Standing {
 
     pub(super) fn set_serving(&self, revision: &Arc<Revision>) {
         let mut facts = self.facts.lock();
+        if facts.serving.as_ptr() != Arc::as_ptr(revision) {
+            facts.serving_since = Some(status::now());
+        }
         (facts.serving, facts.refusal) = (Arc::downgrade(revision), None);
         // After a rollback, another revision may still be on its way.
         facts.candidate.take_if(|(candidate, _)| candidate.as_ptr() == Arc::as_ptr(revision));
@@ -173,6 +192,10 @@ impl Standing {
 
     pub(super) fn serving(&self) -> Option<Arc<Revision>> {
         self.facts.lock().serving.upgrade()
+    }
+
+    pub(super) fn set_outage(&self, outage: Outage) {
+        self.facts.lock().outage = outage;
     }
 
     /// Returns whether that is news.
@@ -228,8 +251,10 @@ impl Standing {
         });
         let serving_trouble =
             serving.as_ref().and_then(|it| it.guest.failure().map(Into::into).or_else(|| informer_trouble(it)));
+        let outage =
+            facts.outage.lock().as_ref().map(|it| format!("the cached revision is used, since the pull fails: {it}"));
         let errors: Vec<String> =
-            [serving_trouble, candidate_trouble, facts.refusal.clone()].into_iter().flatten().collect();
+            [serving_trouble, candidate_trouble, facts.refusal.clone(), outage].into_iter().flatten().collect();
         ComponentStatus {
             name: config.name.clone(),
             source: config.source.to_string(),
@@ -240,6 +265,7 @@ impl Standing {
             instances: self.usage.instances(),
             history: self.journal.entries(),
             state,
+            serving_since: facts.serving_since.clone(),
             revision: serving.map(|it| it.digest().into()),
             error: (!errors.is_empty()).then(|| errors.join("; ")),
         }

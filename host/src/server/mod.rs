@@ -3,6 +3,7 @@
 mod address;
 mod listener;
 mod metrics;
+mod page;
 mod probes;
 #[cfg(test)]
 mod properties;
@@ -11,7 +12,8 @@ mod tls;
 pub use self::{address::BindAddress, tls::Certificate};
 pub(crate) use self::{
     listener::Listener,
-    metrics::{METRICS_PATH, STATUS_PATH, metrics_routes},
+    metrics::{METRICS_PATH, PAGE_PATH, STATUS_PATH, metrics_routes},
+    page::page,
     probes::probe_routes,
     tls::Tls,
 };

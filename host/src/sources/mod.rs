@@ -12,6 +12,7 @@ use davit_core::{
     limits::{Limit, Quota},
     task::{self, Task},
 };
+use parking_lot::Mutex;
 use tracing::Instrument;
 
 pub(crate) use self::file::Fingerprint;
@@ -32,18 +33,37 @@ impl Content {
     }
 }
 
+/// Why a source gave nothing that may run.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub(crate) struct SourceError {
+    pub(crate) message: String,
+    /// What the source holds, if that is known.
+    pub(crate) digest: Option<String>,
+}
+
+impl From<String> for SourceError {
+    fn from(message: String) -> Self {
+        Self { message, digest: None }
+    }
+}
+
+/// Why pulls fail, while the content that was last given came from the cache.
+pub(crate) type Outage = Arc<Mutex<Option<String>>>;
+
 /// Follows the source of one component.
 pub(crate) struct SourceFollower {
+    pub(crate) outage: Outage,
     /// `None` while `busy` has it.
     idle: Option<Follower>,
-    busy: Option<Task<(Follower, Result<Content, String>)>>,
+    busy: Option<Task<(Follower, Result<Content, SourceError>)>>,
 }
 
 struct Follower {
     source: Source,
     pin: Pin,
     kind: Kind,
-    last_error: Option<String>,
+    last_error: Option<SourceError>,
 }
 
 enum Kind {
@@ -58,20 +78,20 @@ impl SourceFollower {
 
     fn with_options(config: &ComponentConfig, options: &Options, quota: Arc<Quota>) -> Self {
         let size = SizeLimit(quota);
-        let pin = Pin(config.digest.clone());
+        let (pin, outage) = (Pin(config.digest.clone()), Outage::default());
         let kind = match &config.source {
             Source::Path(path) => Kind::File(FileFollower::new(path.clone(), size)),
             Source::Oci(reference) => {
-                Kind::Oci(OciFollower::new(reference.0.clone(), pin.clone(), size, options).into())
+                Kind::Oci(OciFollower::new(reference.0.clone(), pin.clone(), size, outage.clone(), options).into())
             }
         };
-        Self { idle: Some(Follower { source: config.source.clone(), pin, kind, last_error: None }), busy: None }
+        Self { idle: Some(Follower { source: config.source.clone(), pin, kind, last_error: None }), busy: None, outage }
     }
 
     /// What the source holds: at once the first time, and then whenever it may have changed. An
     /// error is not repeated, and content follows it once the source recovers. Dropping the future
     /// loses nothing, and a pull goes on meanwhile.
-    pub(crate) async fn next(&mut self) -> Result<Content, String> {
+    pub(crate) async fn next(&mut self) -> Result<Content, SourceError> {
         let busy = self.busy.get_or_insert_with(|| {
             let mut follower = self.idle.take().expect("the follower is idle or busy");
             let step = async move {
@@ -92,16 +112,14 @@ impl SourceFollower {
 }
 
 impl Follower {
-    async fn next(&mut self) -> Result<Content, String> {
+    async fn next(&mut self) -> Result<Content, SourceError> {
+        let named = |error: SourceError| SourceError { message: format!("{}: {error}", self.source), ..error };
         loop {
             let content = match &mut self.kind {
-                Kind::File(file) => file.next().await,
-                Kind::Oci(oci) => oci.next().await.map_err(|problem| format!("{}: {problem}", self.source)),
+                Kind::File(file) => file.next().await.map_err(SourceError::from),
+                Kind::Oci(oci) => oci.next().await.map_err(named),
             };
-            let content = content.and_then(|content| match self.pin.check(&content.digest) {
-                Ok(()) => Ok(content),
-                Err(problem) => Err(format!("{}: {problem}", self.source)),
-            });
+            let content = content.and_then(|content| self.pin.check(&content.digest).map(|()| content).map_err(named));
             let error = content.as_ref().err();
             if error.is_none() || error != self.last_error.as_ref() {
                 self.last_error = error.cloned();
@@ -116,11 +134,14 @@ impl Follower {
 struct Pin(Option<String>);
 
 impl Pin {
-    fn check(&self, digest: &str) -> Result<(), String> {
+    fn check(&self, digest: &str) -> Result<(), SourceError> {
         match &self.0 {
-            Some(pin) if pin != digest => Err(format!(
-                "its .wasm bytes have the digest {digest}, but {pin} is pinned; change `digest` if this is meant to run"
-            )),
+            Some(pin) if pin != digest => Err(SourceError {
+                message: format!(
+                    "its .wasm bytes have the digest {digest}, but {pin} is pinned; change `digest` if this is meant to run"
+                ),
+                digest: Some(digest.into()),
+            }),
             _ => Ok(()),
         }
     }

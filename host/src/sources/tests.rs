@@ -16,7 +16,7 @@ fn follow(path: &Path, pin: Option<String>) -> SourceFollower {
 
 async fn within(millis: u64, follower: &mut SourceFollower) -> Option<Result<Bytes, String>> {
     let content = tokio::time::timeout(Duration::from_millis(millis), follower.next()).await.ok()?;
-    Some(content.map(|content| content.wasm))
+    Some(content.map(|content| content.wasm).map_err(|error| error.message))
 }
 
 #[tokio::test(start_paused = true)]

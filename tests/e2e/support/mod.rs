@@ -10,6 +10,7 @@
 //! ```
 #![allow(dead_code, unused_imports, unused_macros, reason = "a toolbox, from which each test takes a few things")]
 
+mod browser;
 mod cluster;
 mod host;
 mod http;
@@ -30,6 +31,7 @@ pub use davit_testkit::{PATIENCE, eventually};
 use sha2::{Digest, Sha256};
 
 pub use self::{
+    browser::Browser,
     cluster::{Cluster, OwnCluster, User, config_from, rule},
     host::{Host, metric_in},
     http::{Reply, http_get},

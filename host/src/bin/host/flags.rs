@@ -160,7 +160,7 @@ struct ServerFlags {
     /// Where probes are served; 0 for nowhere
     #[arg(long, env = "DAVIT_HEALTH_PROBE_BIND_ADDRESS", value_name = "ADDRESS", default_value = ":8000", value_parser = parse_listener)]
     health_probe_bind_address: Listener,
-    /// Where /metrics and /status are served; 0 for nowhere
+    /// Where /metrics, /status and the status page are served; 0 for nowhere
     #[arg(long, env = "DAVIT_METRICS_BIND_ADDRESS", value_name = "ADDRESS", default_value = ":8080", value_parser = parse_listener)]
     metrics_bind_address: Listener,
     /// The path of the liveness probe; with the default, /healthz answers too

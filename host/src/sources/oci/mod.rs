@@ -11,7 +11,7 @@ use davit_core::task;
 use oci_client::Reference;
 
 use self::{cache::BlobCache, registry::Registry};
-use super::{Content, Pin, SizeLimit, backoff, blocking};
+use super::{Content, Outage, Pin, SizeLimit, SourceError, backoff, blocking};
 use crate::{OciOptions, Options};
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -24,6 +24,7 @@ pub(super) struct OciFollower {
     reference: Reference,
     pin: Pin,
     size: SizeLimit,
+    outage: Outage,
     options: OciOptions,
     cache_dir: Option<(PathBuf, u64)>,
     cache: Option<BlobCache>,
@@ -40,7 +41,6 @@ enum State {
     /// The last answer came from the cache, and no pull has worked since.
     Cached {
         digest: String,
-        last_problem: String,
     },
     /// The last answer was an error.
     Failed,
@@ -54,12 +54,13 @@ struct Pulled {
 }
 
 impl OciFollower {
-    pub(super) fn new(reference: Reference, pin: Pin, size: SizeLimit, options: &Options) -> Self {
+    pub(super) fn new(reference: Reference, pin: Pin, size: SizeLimit, outage: Outage, options: &Options) -> Self {
         let cache_dir = options.compile.cache_dir.clone().map(|dir| (dir, options.compile.cache_bytes));
         Self {
             reference,
             pin,
             size,
+            outage,
             options: options.oci.clone(),
             cache_dir,
             cache: None,
@@ -68,7 +69,7 @@ impl OciFollower {
         }
     }
 
-    pub(super) async fn next(&mut self) -> Result<Content, String> {
+    pub(super) async fn next(&mut self) -> Result<Content, SourceError> {
         match self.state {
             State::New => return self.start().await,
             State::Final => return std::future::pending().await,
@@ -76,18 +77,18 @@ impl OciFollower {
         }
         loop {
             tokio::time::sleep_until(task::after(wait(self.failures, self.options.poll_interval))).await;
-            match (self.attempt(self.options.timeout).await, &mut self.state) {
+            match (self.attempt(self.options.timeout).await, &self.state) {
                 (Ok(None), _) => {}
-                (Ok(Some(pulled)), State::Cached { digest, .. }) if *digest == pulled.content.digest => {
+                (Ok(Some(pulled)), State::Cached { digest }) if *digest == pulled.content.digest => {
                     tracing::info!("the registry confirms the cached revision");
                     self.accept(pulled);
                 }
                 (Ok(Some(pulled)), _) => return Ok(self.accept(pulled)),
                 // An error would withdraw the cached revision, perhaps before it has started.
-                (Err(problem), State::Cached { last_problem, .. }) => {
-                    if *last_problem != problem {
+                (Err(problem), State::Cached { .. }) => {
+                    let problem = problem.message;
+                    if self.outage.lock().replace(problem.clone()).as_ref() != Some(&problem) {
                         tracing::warn!(problem, "the pull still fails; the cached revision stays");
-                        *last_problem = problem;
                     }
                 }
                 (Err(problem), _) => {
@@ -98,7 +99,7 @@ impl OciFollower {
         }
     }
 
-    async fn start(&mut self) -> Result<Content, String> {
+    async fn start(&mut self) -> Result<Content, SourceError> {
         self.state = State::Failed;
         if let Some((dir, max_bytes)) = self.cache_dir.take() {
             let opened = blocking(move || BlobCache::open(&dir, max_bytes)).await?;
@@ -115,10 +116,11 @@ impl OciFollower {
         }
         let patience = cached.as_ref().map_or(self.options.timeout, |_| PATIENCE_WITH_CACHE.min(self.options.timeout));
         match (self.attempt(patience).await, cached) {
-            (Ok(pulled), _) => Ok(self.accept(pulled.ok_or("the registry gave no manifest")?)),
-            (Err(problem), Some(content)) => {
+            (Ok(pulled), _) => Ok(self.accept(pulled.ok_or_else(|| "the registry gave no manifest".to_owned())?)),
+            (Err(SourceError { message: problem, .. }), Some(content)) => {
                 tracing::warn!(problem, revision = content.digest, "the pull failed; starting the cached revision");
-                self.state = State::Cached { digest: content.digest.clone(), last_problem: problem };
+                self.state = State::Cached { digest: content.digest.clone() };
+                *self.outage.lock() = Some(problem);
                 Ok(content)
             }
             (Err(problem), None) => Err(problem),
@@ -126,18 +128,19 @@ impl OciFollower {
     }
 
     fn accept(&mut self, Pulled { manifest, content }: Pulled) -> Content {
+        *self.outage.lock() = None;
         self.state = if self.reference.digest().is_some() { State::Final } else { State::Current { manifest } };
         content
     }
 
     /// `None` if the tag has not moved.
-    async fn attempt(&mut self, patience: Duration) -> Result<Option<Pulled>, String> {
+    async fn attempt(&mut self, patience: Duration) -> Result<Option<Pulled>, SourceError> {
         // The registry client panics on some malformed answers.
         let pull = task::catch_panic(self.pull(patience));
         let result = match tokio::time::timeout_at(task::after(self.options.timeout), pull).await {
             Ok(Ok(result)) => result,
-            Ok(Err(panic)) => Err(format!("the registry's answer cannot be used: {panic}")),
-            Err(_) => Err(self.overdue()),
+            Ok(Err(panic)) => Err(format!("the registry's answer cannot be used: {panic}").into()),
+            Err(_) => Err(self.overdue().into()),
         };
         self.failures = if result.is_ok() { 0 } else { self.failures.saturating_add(1) };
         result
@@ -148,7 +151,7 @@ impl OciFollower {
     }
 
     /// `patience` bounds the part before the download.
-    async fn pull(&self, patience: Duration) -> Result<Option<Pulled>, String> {
+    async fn pull(&self, patience: Duration) -> Result<Option<Pulled>, SourceError> {
         let look_up = async {
             let registry = Registry::connect(&self.reference, &self.options).await?;
             if let State::Current { manifest } = &self.state

@@ -6,7 +6,6 @@ use davit_core::{
     cache::{Store, Target},
     metrics::{Metrics, Refresh},
 };
-use parking_lot::Mutex;
 use prometheus::{Gauge, GaugeVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec};
 use tokio::time::Instant;
 
@@ -20,7 +19,7 @@ pub(super) struct FeedMetrics {
 
 struct Scraped {
     store: Arc<Store>,
-    last_contact: Mutex<Instant>,
+    started: Instant,
     objects: IntGauge,
     silence: Gauge,
 }
@@ -38,7 +37,7 @@ impl FeedMetrics {
         let label = target.to_string();
         let scraped = Arc::new(Scraped {
             store,
-            last_contact: Mutex::new(Instant::now()),
+            started: Instant::now(),
             objects: objects.with_label_values(&[&label]),
             silence: silence.with_label_values(&[&label]),
         });
@@ -47,14 +46,14 @@ impl FeedMetrics {
     }
 
     pub(super) fn note_contact(&self) {
-        *self.scraped.last_contact.lock() = Instant::now();
+        self.scraped.store.note_contact();
     }
 }
 
 impl Refresh for Scraped {
     fn refresh(&self) {
         self.objects.set(self.store.len() as i64);
-        self.silence.set(self.last_contact.lock().elapsed().as_secs_f64());
+        self.silence.set(self.store.last_contact().unwrap_or(self.started).elapsed().as_secs_f64());
     }
 }
 

@@ -34,6 +34,12 @@ impl Informers {
         Self(Arc::new(Shared { client, metrics: metrics.clone(), known: Mutex::default() }))
     }
 
+    /// Those that are started.
+    pub fn running(&self) -> Vec<Arc<Informer>> {
+        let known: Vec<_> = self.0.known.lock().values().filter_map(Weak::upgrade).collect();
+        known.into_iter().filter(|informer| informer.is_running()).collect()
+    }
+
     /// The informer of `target`: the same one for as long as anyone holds it or keeps it started.
     /// It does nothing until [`Informer::start`].
     pub fn informer(&self, target: Target) -> Arc<Informer> {

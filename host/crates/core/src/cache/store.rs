@@ -8,8 +8,8 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use parking_lot::RwLock;
-use tokio::sync::watch;
+use parking_lot::{Mutex, RwLock};
+use tokio::{sync::watch, time::Instant};
 
 use super::Object;
 use crate::Key;
@@ -87,6 +87,7 @@ pub struct Store {
     contents: RwLock<Contents>,
     /// Signals every change of the contents too.
     state: watch::Sender<SyncState>,
+    last_contact: Mutex<Option<Instant>>,
 }
 
 #[derive(Default)]
@@ -160,6 +161,16 @@ impl Store {
     /// How far the informer has come.
     pub fn state(&self) -> SyncState {
         self.state.borrow().clone()
+    }
+
+    /// Notes that the API server has just answered.
+    pub fn note_contact(&self) {
+        *self.last_contact.lock() = Some(Instant::now());
+    }
+
+    /// When the API server last answered, if it has since the informer started.
+    pub fn last_contact(&self) -> Option<Instant> {
+        *self.last_contact.lock()
     }
 
     /// Waits until `condition` holds. It is tested again after each change of contents or state.
@@ -261,6 +272,7 @@ impl Store {
             contents.handlers.iter().for_each(|handler| handler.emptied());
         }
         drop(contents);
+        *self.last_contact.lock() = None;
         self.state.send_replace(SyncState::default());
     }
 }

@@ -10,6 +10,7 @@
 //! A [`Controller`] owns what belongs to its name: the queue, backoff counts, timers and read sets.
 //! Its [`ControllerSpec`] (the syncer, watches and options) can be replaced while it runs.
 
+mod activity;
 mod authorship;
 mod context;
 mod filter;
@@ -30,6 +31,7 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
+pub use activity::{Activity, ActivityReader};
 pub use context::SyncContext;
 pub use filter::{Filter, FilterFuncs};
 pub use own_writes::{PendingWrite, WriteOutcome};

@@ -18,7 +18,7 @@ use crate::{
     event::Event,
     gate::{Gate, Interruption, Permit, Term},
     limits::Limit,
-    queue::{Again, Claim, Priority},
+    queue::{Again, Claim, FailureKind, Priority, Setback},
     supervisor::RunContext,
     task, text,
 };
@@ -153,21 +153,24 @@ pub(super) async fn attempt(cx: &SyncContext) -> Result<Action, SyncError> {
 /// The retry policy.
 fn follow_up(controller: &Shared, cx: &SyncContext, result: Result<Action, SyncError>) {
     let (queue, metrics, key) = (&controller.queue, &controller.metrics, cx.key());
+    let note =
+        |kind, error: &str, retried| queue.note_setback(key, &Setback { kind, error, cause: cx.cause(), retried });
     let error = match result {
         Ok(Action::Done) => {
             metrics.successes.inc();
-            queue.forget(key);
+            queue.succeeded(key);
             return tracing::debug!(cause = cx.cause(), "synced");
         }
         Ok(Action::AgainAfter(delay)) => {
             metrics.requeues_after.inc();
-            queue.forget(key);
+            queue.succeeded(key);
             queue.add_after(key.clone(), delay);
             return tracing::debug!(cause = cx.cause(), again_after = ?delay, "synced");
         }
         Ok(Action::Requeue) => {
             metrics.requeues.inc();
             let retried = retry(controller, cx);
+            note(FailureKind::Requeue, "the sync asked to be requeued", retried);
             return tracing::debug!(retried, "the sync asked to be requeued");
         }
         // Neither is the key's fault, so it keeps its retries and waits for the next term.
@@ -188,26 +191,34 @@ fn follow_up(controller: &Shared, cx: &SyncContext, result: Result<Action, SyncE
         _ => error.to_string(),
     };
     let message = text::truncate(&message, MAX_ERROR_BYTES);
-    match error {
+    let kind = match error {
         SyncError::Terminal(_) => {
             metrics.terminal_errors.inc();
             queue.forget(key);
+            note(FailureKind::Terminal, message, false);
             return tracing::error!(error = message, "the sync failed for good; it is not retried");
         }
         SyncError::Panicked(_) => {
             metrics.panics.inc();
             let summary = message.lines().next().unwrap_or_default();
             cx.recorder().record(Event::warning("SyncPanicked", format!("{} on {key}: {summary}", controller.name)));
+            FailureKind::Panic
         }
-        SyncError::Interrupted(Interruption::Deadline) => metrics.timeouts.inc(),
-        _ => {}
-    }
+        SyncError::Interrupted(Interruption::Deadline) => {
+            metrics.timeouts.inc();
+            FailureKind::Timeout
+        }
+        SyncError::Interrupted(_) => FailureKind::Interrupted,
+        SyncError::Failed(_) => FailureKind::Error,
+    };
     let attempt = queue.requeues(key).saturating_add(1);
     // A watchdog's verdict is not the key's fault either, so it never uses the last retry up.
     if was_watchdog {
         queue.add_rate_limited(key.clone());
     }
-    if was_watchdog || retry(controller, cx) {
+    let retried = was_watchdog || retry(controller, cx);
+    note(kind, message, retried);
+    if retried {
         tracing::error!(error = message, attempt, "the sync failed; it will be retried");
     } else {
         tracing::error!(error = message, attempt, "the sync failed; its retries are used up");

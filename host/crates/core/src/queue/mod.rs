@@ -4,15 +4,20 @@
 //! is claimed goes to the tail when the claim ends. Each key has at most one timer, the earliest,
 //! which an add does not cancel.
 
+mod activity;
+mod failures;
 mod limiter;
 #[cfg(test)]
 mod properties;
 mod state;
 #[cfg(test)]
 mod tests;
+mod timeline;
 
 use std::{sync::Arc, time::Duration};
 
+pub(crate) use activity::QueueActivity;
+pub(crate) use failures::{FailureKind, Setback};
 pub use limiter::{DefaultLimiter, Exponential, RateLimiter, TokenBucket};
 use parking_lot::Mutex;
 pub(crate) use state::{Priority, Stamp};
@@ -118,6 +123,18 @@ impl Queue {
         self.0.state.lock().forget(key);
     }
 
+    pub(crate) fn succeeded(&self, key: &Key) {
+        self.0.state.lock().succeeded(key);
+    }
+
+    pub(crate) fn note_setback(&self, key: &Key, setback: &Setback) {
+        self.0.state.lock().note_setback(key, setback, Instant::now());
+    }
+
+    pub(crate) fn activity(&self) -> QueueActivity {
+        self.0.state.lock().activity(Instant::now())
+    }
+
     pub(crate) fn set_limiter(&self, limiter: Arc<dyn RateLimiter>) {
         *self.0.limiter.lock() = limiter;
     }
@@ -184,7 +201,7 @@ pub(crate) enum Again {
 impl Claim {
     /// Notes that the worker is free, although the key stays claimed.
     pub(crate) fn work_done(&self) {
-        self.queue.0.state.lock().work_done(&self.key, Instant::now());
+        self.queue.0.state.lock().sync_ended(&self.key, Instant::now());
     }
 
     /// Keeps `own_writes` from cutting the key's backoff short if they come back after the release.

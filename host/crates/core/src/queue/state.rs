@@ -8,7 +8,12 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::{Again, Cause};
+use super::{
+    Again, Cause, FailureKind, QueueActivity, Setback,
+    activity::{FailingKey, InFlight},
+    failures::{Failure, Failures},
+    timeline::Timeline,
+};
 use crate::{Key, cache::Change, metrics::QueueMetrics, task::LONGEST_DELAY};
 
 /// Past this many, changes during a claim are no longer told apart from echoes.
@@ -52,6 +57,7 @@ struct Entry {
 
 #[derive(Default)]
 struct Claimed {
+    cause: Cause,
     working_since: Option<Instant>,
     again: Option<(Priority, Cause)>,
     changes: Vec<(Stamp, Cause)>,
@@ -65,6 +71,8 @@ pub(super) struct State {
     /// Writes of a failing key that had not come back when it was released.
     late_echoes: HashMap<Key, Vec<Stamp>>,
     arrivals: u64,
+    failures: Failures,
+    timeline: Timeline,
     metrics: QueueMetrics,
 }
 
@@ -84,6 +92,8 @@ impl State {
             retries: HashMap::new(),
             late_echoes: HashMap::new(),
             arrivals: 0,
+            failures: Failures::default(),
+            timeline: Timeline::new(Instant::now()),
             metrics,
         }
     }
@@ -114,6 +124,7 @@ impl State {
         entry.ready = Some((priority, self.arrivals));
         self.ready.insert((priority, self.arrivals), (key, cause, since));
         self.metrics.depth(priority).inc();
+        self.timeline.note_depth(self.ready.len(), now);
     }
 
     pub(super) fn add_after(&mut self, key: Key, delay: Duration, cause: Cause, now: Instant) {
@@ -152,17 +163,25 @@ impl State {
         self.fire_timers(now);
         let ((priority, _), (key, cause, since)) = self.ready.pop_first()?;
         self.metrics.depth(priority).dec();
+        self.timeline.note_depth(self.ready.len(), now);
         self.metrics.queue_duration.observe((now - since).as_secs_f64());
         let entry = self.entries.entry(key.clone()).or_default();
         entry.ready = None;
-        entry.claim = Some(Box::new(Claimed { working_since: Some(now), ..Claimed::default() }));
+        entry.claim = Some(Box::new(Claimed { cause, working_since: Some(now), ..Claimed::default() }));
         Some((key, cause))
     }
 
-    pub(super) fn work_done(&mut self, key: &Key, now: Instant) {
-        if let Some(since) = self.entries.get_mut(key).and_then(|entry| entry.claim.as_mut()?.working_since.take()) {
-            self.metrics.work_duration.observe((now - since).as_secs_f64());
+    pub(super) fn sync_ended(&mut self, key: &Key, now: Instant) {
+        if let Some(took) = self.work_done(key, now) {
+            self.timeline.note_sync(took, now);
         }
+    }
+
+    /// Returns how long the key has held its worker.
+    pub(super) fn work_done(&mut self, key: &Key, now: Instant) -> Option<Duration> {
+        let took = now - self.entries.get_mut(key)?.claim.as_mut()?.working_since.take()?;
+        self.metrics.work_duration.observe(took.as_secs_f64());
+        Some(took)
     }
 
     pub(super) fn release(&mut self, key: &Key, own_writes: &[Stamp], now: Instant) -> Again {
@@ -192,6 +211,18 @@ impl State {
     pub(super) fn forget(&mut self, key: &Key) {
         self.retries.remove(key);
         self.late_echoes.remove(key);
+    }
+
+    pub(super) fn succeeded(&mut self, key: &Key) {
+        self.forget(key);
+        self.failures.clear(key);
+    }
+
+    pub(super) fn note_setback(&mut self, key: &Key, setback: &Setback, now: Instant) {
+        self.failures.note(key, setback, now);
+        if setback.kind != FailureKind::Requeue {
+            self.timeline.note_error(now);
+        }
     }
 
     pub(super) fn expect_late_echoes(&mut self, key: &Key, stamps: &[Stamp]) {
@@ -226,6 +257,44 @@ impl State {
         self.timers.first_key_value().map(|((due, _), _)| *due)
     }
 
+    pub(super) fn activity(&mut self, now: Instant) -> QueueActivity {
+        let (mut queue_depth, mut delayed, mut awaiting_own_writes, mut in_flight) = (0, 0, 0, Vec::new());
+        for (key, entry) in &self.entries {
+            match entry.claim.as_deref() {
+                Some(&Claimed { cause, working_since: Some(since), .. }) => {
+                    in_flight.push(InFlight { key: key.to_string(), cause, seconds: seconds(now - since) });
+                }
+                Some(_) => awaiting_own_writes += 1,
+                // A timer fires only once a worker is free to look at it.
+                None if entry.ready.is_some() || entry.timer.is_some_and(|(due, _)| due <= now) => queue_depth += 1,
+                None => delayed += 1,
+            }
+        }
+        in_flight.sort_by(|a, b| b.seconds.total_cmp(&a.seconds).then_with(|| a.key.cmp(&b.key)));
+        let failing = self.failures.shown().into_iter().map(|(key, failure)| FailingKey {
+            key: key.to_string(),
+            kind: failure.kind,
+            last_error: failure.error.clone(),
+            attempts: failure.attempts,
+            failing_seconds: seconds(now - failure.since),
+            retry_in_seconds: self.next_attempt(key, failure, now).map(seconds),
+            cause: failure.cause,
+        });
+        let (failing, failing_total) = (failing.collect(), self.failures.len());
+        let (recent, timeline) = self.timeline.read(now);
+        QueueActivity { queue_depth, delayed, awaiting_own_writes, in_flight, failing_total, failing, recent, timeline }
+    }
+
+    fn next_attempt(&self, key: &Key, failure: &Failure, now: Instant) -> Option<Duration> {
+        let entry = self.entries.get(key)?;
+        let is_working = entry.claim.as_ref().is_some_and(|claim| claim.working_since.is_some());
+        match entry.timer {
+            _ if is_working || entry.ready.is_some() => Some(Duration::ZERO),
+            Some((due, _)) => Some(due - now),
+            None => failure.retried.then_some(Duration::ZERO),
+        }
+    }
+
     pub(super) fn refresh_gauges(&self, now: Instant) {
         let working = self.entries.values().filter_map(|entry| entry.claim.as_ref()?.working_since);
         let (sum, longest) = working
@@ -234,4 +303,8 @@ impl State {
         self.metrics.unfinished_work.set(sum);
         self.metrics.longest_running.set(longest);
     }
+}
+
+fn seconds(time: Duration) -> f64 {
+    time.as_millis() as f64 / 1000.0
 }

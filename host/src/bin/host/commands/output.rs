@@ -3,6 +3,7 @@
 use std::io::{ErrorKind, Write};
 
 use anyhow::Context;
+use davit_host::core::text::printable;
 
 /// A reader that has seen enough, as `head` has, is no error.
 pub(crate) fn print(text: &str) -> anyhow::Result<()> {
@@ -34,7 +35,20 @@ impl Output {
     pub(crate) fn print<T: serde::Serialize>(&self, data: &T, text: impl FnOnce(&T) -> String) -> anyhow::Result<()> {
         match self.output {
             Format::Text => print(&text(data)),
-            Format::Json => print(&(serde_json::to_string_pretty(data)? + "\n")),
+            Format::Json => print(&printable_json(&serde_json::to_string_pretty(data)?)),
         }
     }
+}
+
+/// JSON must escape only the controls below a space. The others that act on a terminal get the same treatment.
+fn printable_json(json: &str) -> String {
+    let mut escaped = String::with_capacity(json.len() + 1);
+    for c in json.chars() {
+        if c > '~' && printable(c.encode_utf8(&mut [0; 4])).starts_with('\\') {
+            escaped += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped + "\n"
 }

@@ -1,3 +1,4 @@
+mod activity;
 mod lifecycle;
 mod own_writes;
 mod properties;

@@ -1,0 +1,46 @@
+//! A look at a running controller, for `/status`.
+
+use std::sync::{Arc, Weak, atomic::Ordering};
+
+use serde::Serialize;
+
+use super::{Controller, Shared};
+use crate::queue::QueueActivity;
+
+/// Reads a controller's [`Activity`] without keeping the controller alive.
+#[derive(Clone)]
+pub struct ActivityReader(Weak<Shared>);
+
+/// A controller's queue, syncs in flight, failing keys and recent past. It serializes as an entry
+/// of `controllers` in `/status`.
+#[derive(Clone, Debug, Serialize)]
+pub struct Activity {
+    name: String,
+    workers: usize,
+    #[serde(flatten)]
+    queue: QueueActivity,
+}
+
+impl Controller {
+    /// A way to see what it is doing.
+    pub fn activity_reader(&self) -> ActivityReader {
+        ActivityReader(Arc::downgrade(&self.0))
+    }
+}
+
+impl ActivityReader {
+    /// Whether the controller is gone for good.
+    pub fn is_dropped(&self) -> bool {
+        self.0.strong_count() == 0
+    }
+
+    /// What it is doing now, unless it has finished running.
+    pub fn read(&self) -> Option<Activity> {
+        let controller = self.0.upgrade()?;
+        if controller.has_run.load(Ordering::SeqCst) && controller.wiring.lock().is_none() {
+            return None;
+        }
+        let workers = controller.spec.borrow().workers;
+        Some(Activity { name: controller.name.clone(), workers, queue: controller.queue.activity() })
+    }
+}

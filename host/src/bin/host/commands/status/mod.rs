@@ -1,0 +1,68 @@
+//! `host status`.
+
+mod fetch;
+mod tables;
+
+use std::{path::PathBuf, process::ExitCode, time::Duration};
+
+use anyhow::anyhow;
+use davit_host::units::parse_positive_duration;
+use serde::Deserialize;
+use serde_json::Value;
+
+use self::tables::Report;
+use super::output::Output;
+
+/// Show a running host: its components, controllers, failing keys and informers
+///
+/// The exit status is 0 whenever a Davit host has answered, whatever it says of itself.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  host status
+  kubectl port-forward deployment/davit 9090:8080 &
+  host status :9090
+  host status --output json | jq '.controllers[].failing'
+  host status https://davit.example:8080 --certificate-authority ca.crt --token-file token")]
+pub(crate) struct Status {
+    /// The host's metrics listener: HOST:PORT, :PORT for this machine, or a URL. Any flag under TLS implies https://
+    #[arg(env = "DAVIT_STATUS_ADDRESS", default_value = "127.0.0.1:8080")]
+    address: String,
+    #[command(flatten)]
+    output: Output,
+    /// How long to wait for the whole answer
+    #[arg(long, env = "DAVIT_STATUS_TIMEOUT", value_name = "DURATION", default_value = "10s", value_parser = parse_positive_duration)]
+    timeout: Duration,
+    #[command(flatten)]
+    tls: TlsFlags,
+}
+
+#[derive(clap::Args, Default, PartialEq)]
+#[command(next_help_heading = "TLS, for a host with --metrics-secure")]
+struct TlsFlags {
+    /// A file with the bearer token of a user who may get /status; a caller on loopback needs none
+    #[arg(long, env = "DAVIT_STATUS_TOKEN_FILE", value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// A PEM file with the certificates to trust, in place of the system's
+    #[arg(long, env = "DAVIT_STATUS_CERTIFICATE_AUTHORITY", value_name = "FILE")]
+    certificate_authority: Option<PathBuf>,
+    /// The name to expect in the certificate, if it is not the address's
+    #[arg(long, env = "DAVIT_STATUS_TLS_SERVER_NAME", value_name = "NAME")]
+    tls_server_name: Option<String>,
+    /// Accept any certificate, such as the one that a host makes for itself
+    #[arg(long, env = "DAVIT_STATUS_INSECURE_SKIP_TLS_VERIFY", conflicts_with = "certificate_authority")]
+    insecure_skip_tls_verify: bool,
+}
+
+impl Status {
+    pub(super) async fn run(self) -> anyhow::Result<ExitCode> {
+        let endpoint = fetch::Endpoint::new(&self.address, &self.tls)
+            .map_err(|error| davit_host::Error::Options(format!("{error:#}")))?;
+        let body = endpoint.get(self.timeout).await?;
+        let status: Value = serde_json::from_slice(&body).map_err(|_| anyhow!(endpoint.not_davit("not JSON")))?;
+        let report = Report::deserialize(&status).map_err(|error| {
+            anyhow!(endpoint.not_davit(&format!("other JSON ({})", fetch::excerpt(&error.to_string()))))
+        })?;
+        self.output.print(&status, |_| report.to_string())?;
+        Ok(ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,207 @@
+//! `/status` as text. Fields that a newer host adds are passed over.
+
+use std::{fmt, io::Write};
+
+use davit_host::core::text::printable;
+use jiff::Timestamp;
+use serde::Deserialize;
+use tabwriter::TabWriter;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", expecting = "a host's status")]
+pub(super) struct Report {
+    leader: bool,
+    identity: String,
+    time: String,
+    election_error: Option<String>,
+    config_error: Option<String>,
+    components: Vec<Component>,
+    controllers: Vec<Controller>,
+    informers: Vec<Informer>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Component {
+    name: String,
+    state: String,
+    paused: bool,
+    probation: bool,
+    revision: Option<String>,
+    serving_since: Option<String>,
+    memory_bytes: u64,
+    cpu_seconds: f64,
+    history: Vec<Change>,
+    error: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Change {
+    time: String,
+    outcome: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Controller {
+    name: String,
+    workers: u64,
+    queue_depth: u64,
+    delayed: u64,
+    in_flight: Vec<InFlight>,
+    failing_total: usize,
+    failing: Vec<Failing>,
+    syncs_per_second: f64,
+    errors_per_second: f64,
+    mean_sync_seconds: Option<f64>,
+    longest_sync_seconds: Option<f64>,
+}
+
+#[derive(Deserialize)]
+struct InFlight {
+    key: String,
+    cause: String,
+    seconds: f64,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Failing {
+    key: String,
+    cause: String,
+    attempts: u64,
+    failing_seconds: f64,
+    retry_in_seconds: Option<f64>,
+    last_error: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Informer {
+    name: String,
+    objects: u64,
+    synced: bool,
+    last_contact_seconds: Option<f64>,
+    problem: Option<String>,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}: {}", printable(&self.identity), if self.leader { "leader" } else { "standby" })?;
+        for (what, error) in [("Leader election", &self.election_error), ("Configuration", &self.config_error)] {
+            if let Some(error) = error {
+                writeln!(f, "{what}: {}", printable(error))?;
+            }
+        }
+        self.components(f)?;
+        self.controllers(f)?;
+        self.keys(f)?;
+        let row = |it: &Informer| {
+            let (name, synced) = (it.name.clone(), if it.synced { "yes" } else { "no" }.into());
+            [name, synced, it.objects.to_string(), duration(it.last_contact_seconds), first_line(&it.problem)]
+        };
+        table(f, ["INFORMER", "SYNCED", "OBJECTS", "LAST CONTACT", "PROBLEM"], self.informers.iter().map(row))
+    }
+}
+
+impl Report {
+    fn components(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let age = |time: &str| {
+            let (now, then) = (self.time.parse::<Timestamp>().ok()?, time.parse().ok()?);
+            Some(now.duration_since(then).as_secs_f64().max(0.0))
+        };
+        let row = |it: &Component| {
+            let state = if it.paused { "paused" } else { &it.state };
+            [
+                it.name.clone(),
+                format!("{state}{}", if it.probation { " (probation)" } else { "" }),
+                it.revision.as_deref().unwrap_or("-").chars().take("sha256:".len() + 12).collect(),
+                duration(it.serving_since.as_deref().and_then(age)),
+                it.history
+                    .first()
+                    .map_or("-".into(), |last| format!("{} {} ago", last.outcome, duration(age(&last.time)))),
+                format!("{:.1}Mi", it.memory_bytes as f64 / f64::from(1 << 20)),
+                duration(Some(it.cpu_seconds)),
+                first_line(&it.error),
+            ]
+        };
+        let headings = ["COMPONENT", "STATE", "REVISION", "AGE", "LAST CHANGE", "MEMORY", "CPU", "ERROR"];
+        table(f, headings, self.components.iter().map(row))
+    }
+
+    fn controllers(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let row = |it: &Controller| {
+            [
+                it.name.clone(),
+                it.queue_depth.to_string(),
+                it.delayed.to_string(),
+                format!("{}/{}", it.in_flight.len(), it.workers),
+                it.failing_total.to_string(),
+                format!("{:.2}", it.syncs_per_second),
+                format!("{:.2}", it.errors_per_second),
+                duration(it.mean_sync_seconds),
+                duration(it.longest_sync_seconds),
+            ]
+        };
+        let headings = ["CONTROLLER", "QUEUED", "DELAYED", "BUSY", "FAILING", "SYNCS/S", "ERRORS/S", "MEAN", "LONGEST"];
+        table(f, headings, self.controllers.iter().map(row))
+    }
+
+    fn keys(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (mut in_flight, mut failing) = (Vec::new(), Vec::new());
+        for Controller { name, in_flight: syncs, failing: keys, .. } in &self.controllers {
+            in_flight.extend(
+                syncs.iter().map(|it| [it.key.clone(), name.clone(), duration(Some(it.seconds)), it.cause.clone()]),
+            );
+            failing.extend(keys.iter().map(|it| {
+                let retry = match it.retry_in_seconds {
+                    None => "none".into(),
+                    Some(0.0) => "due".into(),
+                    seconds => format!("in {}", duration(seconds)),
+                };
+                let (since, attempts) = (duration(Some(it.failing_seconds)), it.attempts.to_string());
+                [it.key.clone(), name.clone(), since, it.cause.clone(), attempts, retry, first_line(&it.last_error)]
+            }));
+        }
+        table(f, ["IN FLIGHT", "CONTROLLER", "FOR", "CAUSE"], in_flight)?;
+        table(f, ["FAILING KEY", "CONTROLLER", "FOR", "CAUSE", "ATTEMPTS", "RETRY", "LAST ERROR"], failing)?;
+        for it in self.controllers.iter().filter(|it| it.failing_total > it.failing.len()) {
+            writeln!(f, "and {} more of {}", it.failing_total - it.failing.len(), printable(&it.name))?;
+        }
+        Ok(())
+    }
+}
+
+/// Writes nothing if there are no rows. Every cell is made printable here.
+fn table<const N: usize>(
+    f: &mut fmt::Formatter<'_>,
+    headings: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> fmt::Result {
+    let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell).into_owned()).join("\t")).collect();
+    if rows.is_empty() {
+        return Ok(());
+    }
+    let mut table = TabWriter::new(Vec::new());
+    writeln!(table, "\n{}\n{}", headings.join("\t"), rows.join("\n")).map_err(|_| fmt::Error)?;
+    f.write_str(&String::from_utf8_lossy(&table.into_inner().map_err(|_| fmt::Error)?))
+}
+
+fn first_line(text: &Option<String>) -> String {
+    let text = text.as_deref().unwrap_or("-").trim();
+    text.split_once('\n').map_or(text.into(), |(first, _)| format!("{first} …"))
+}
+
+fn duration(seconds: Option<f64>) -> String {
+    match seconds {
+        None => "-".into(),
+        Some(..=0.0) => "0s".into(),
+        Some(seconds @ ..0.001) => format!("{:.0}µs", seconds * 1e6),
+        Some(seconds @ ..1.0) => format!("{:.0}ms", seconds * 1e3),
+        Some(seconds @ ..10.0) => format!("{seconds:.1}s"),
+        Some(seconds @ ..120.0) => format!("{seconds:.0}s"),
+        Some(seconds @ ..7200.0) => format!("{:.0}m", seconds / 60.0),
+        Some(seconds @ ..172_800.0) => format!("{:.0}h", seconds / 3600.0),
+        Some(seconds) => format!("{:.0}d", seconds / 86_400.0),
+    }
+}
