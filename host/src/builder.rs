@@ -24,8 +24,8 @@ use crate::{
 /// Makes a [`Host`].
 #[must_use]
 pub struct Builder {
-    options: Options,
-    desired: Desired,
+    pub(crate) options: Options,
+    pub(crate) desired: Desired,
     name: String,
     version: String,
 }
@@ -65,15 +65,7 @@ impl Builder {
         let Self { options, desired, name, version } = self;
         let components = config::resolve(&desired).await?;
         let identity = options.identity.clone().unwrap_or_else(davit_cluster::default_identity);
-        if let Some(namespace) = &options.namespace {
-            text::check_namespace(namespace).map_err(Error::Options)?;
-        }
-        if options.without_cluster && (options.local_cluster || options.connect.kubeconfig.is_some()) {
-            return Err(Error::Options("without_cluster excludes local_cluster and a kubeconfig; set only one".into()));
-        }
-        if let Some(election) = &options.election {
-            election_options(election, "default", &identity).validate()?;
-        }
+        options.validate()?;
         let mut observer = FileObserver::new(options.observer_interval);
         options.restart_on_change.iter().try_for_each(|path| observer.observe(path))?;
 
@@ -134,6 +126,29 @@ impl Builder {
     }
 }
 
+impl Options {
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        if let Some(namespace) = &self.namespace {
+            text::check_namespace(namespace).map_err(Error::Options)?;
+        }
+        if self.without_cluster && (self.local_cluster || self.connect.kubeconfig.is_some()) {
+            return Err(Error::Options("without_cluster excludes local_cluster and a kubeconfig; set only one".into()));
+        }
+        if let Some(election) = &self.election {
+            election_options(election, "default", self.identity.as_deref().unwrap_or("any")).validate()?;
+        }
+        Ok(())
+    }
+
+    /// Whether the cluster is asked about callers of the metrics listener.
+    pub(crate) fn reviews_callers(&self) -> bool {
+        let Self { manager: servers, metrics_auth: auth, .. } = self;
+        servers.metrics_certificate.is_some()
+            && servers.metrics_address.is_some()
+            && (auth.authenticate || auth.authorize)
+    }
+}
+
 /// Returns its kubeconfig. The cluster lives as long as the manager's last stage.
 async fn start_local_cluster(manager: &Manager) -> Result<PathBuf, Error> {
     tracing::info!("starting a local cluster");
@@ -191,14 +206,10 @@ fn add_election(manager: &Manager, environment: &Environment) -> Result<(), Erro
 }
 
 fn add_metrics_auth(manager: &Manager, environment: &Environment) -> Result<(), Error> {
-    let Options { manager: servers, metrics_auth: auth, .. } = &environment.options;
-    if servers.metrics_certificate.is_some()
-        && servers.metrics_address.is_some()
-        && (auth.authenticate || auth.authorize)
-    {
+    if environment.options.reviews_callers() {
         manager.protect_metrics(Reviewer::new(
             own_client(environment, "checking the callers of secure metrics")?,
-            auth.clone(),
+            environment.options.metrics_auth.clone(),
         ))?;
     }
     Ok(())

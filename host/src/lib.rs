@@ -23,6 +23,9 @@ mod config;
 mod error;
 mod manager;
 mod options;
+// For the binary, and no part of the library's interface.
+#[doc(hidden)]
+pub mod preflight;
 mod server;
 mod sources;
 mod start;

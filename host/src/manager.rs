@@ -54,6 +54,13 @@ impl Default for ManagerOptions {
     }
 }
 
+impl ManagerOptions {
+    /// Whether a manager could be made, if its addresses are free.
+    pub(crate) async fn validate(&self) -> Result<(), ManagerError> {
+        Manager::new(Self { probe_address: None, metrics_address: None, ..self.clone() }).await.map(drop)
+    }
+}
+
 /// Why a manager was not made, or refused an addition.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

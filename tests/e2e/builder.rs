@@ -246,7 +246,8 @@ async fn caches_that_never_sync_fail_the_start_function_by_name() {
 
 #[tokio::test]
 async fn a_native_controller_and_a_guest_share_one_informer() {
-    let Some(scenario) = scenario().await else { return };
+    let Some(scenario) = Scenario::with_generated_rbac().await else { return };
+    scenario.generate_rbac(&[scenario.component("labeler")], &[]);
     let proxy = Proxy::start(scenario.user.kubeconfig()).await;
     let mut options = options(&scenario, false);
     options.connect.kubeconfig = Some(proxy.kubeconfig().into());

@@ -8,7 +8,10 @@ use crate::support::{Host, Scenario, built, eventually, guest, rule};
 
 #[tokio::test]
 async fn the_examples_native_controller_adds_up_what_its_guest_labels() {
-    let Some(scenario) = Scenario::new(&[rule("", "configmaps", "list watch create patch")]).await else { return };
+    let Some(scenario) = Scenario::with_generated_rbac().await else { return };
+    scenario.generate_rbac(&[scenario.component("labeler")], &[]);
+    // What the native controller needs beyond the guest's.
+    scenario.user.grant(Some(&scenario.namespace), &[rule("", "configmaps", "create")]).await;
     scenario.tell("one", json!({"a": ""})).await;
     scenario.tell("two", json!({"a": "", "b": ""})).await;
     let mut command = Command::new(built("release/examples/embed"));

@@ -5,9 +5,7 @@ use davit_core::metrics::Metrics;
 use http::Method;
 use serde_json::{Value, json};
 
-use crate::support::{
-    Cluster, Host, Proxy, Scenario, args, config_from, eventually, guest, rule, wat_guests::WatGuest,
-};
+use crate::support::{Host, Proxy, Scenario, args, config_from, eventually, guest, rule, wat_guests::WatGuest};
 
 pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 
@@ -78,12 +76,15 @@ async fn a_component_that_may_not_list_fails_alone_until_it_is_granted_that() {
 
 #[tokio::test]
 async fn an_object_that_does_not_fit_the_guests_type_fails_alone_and_names_the_field() {
-    let Some(_installed) = Cluster::shared() else { return };
     // A cluster of its own, since the guest's kind needs a laxer definition than other tests give it.
-    let host = Host::spawn(args!["--local-cluster", "--component", guest("webapp")]);
-    let ready = host.wait_for_log(&["the local cluster is ready"]).await;
-    let config = config_from(ready["kubeconfig"].as_str().unwrap().as_ref());
-    let admin = Client::new(config, ClientOptions::default(), &Metrics::default()).unwrap();
+    let Some(bed) = crate::controllers::own_cluster().await else { return };
+    let flags = args!["--component", guest("webapp")];
+    crate::support::apply_generated_rbac(bed.cluster().kubeconfig(), &flags);
+    let host = Host::spawn(
+        flags.into_iter().chain(args!["--kubeconfig", bed.kubeconfig_for("default", "davit").await.unwrap()]),
+    );
+    let admin =
+        Client::new(config_from(bed.cluster().kubeconfig()), ClientOptions::default(), &Metrics::default()).unwrap();
     create(&admin, CRDS, lax_crd("davit.example", "WebApp", "webapps")).await;
     for number in 0..10 {
         let spec =

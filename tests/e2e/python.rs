@@ -5,22 +5,19 @@ use std::{path::Path, time::Duration};
 use k8s_openapi::{api::core::v1::ConfigMap, jiff::Timestamp};
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
 
-use crate::support::{Host, Proxy, Scenario, Seen, args, eventually, rule, skip};
+use crate::support::{Fault, Proxy, Scenario, Seen, args, eventually, skip};
 
 const EXPIRES_AT: &str = "davit.example/expires-at";
 const PAST: &str = "2020-01-01T00:00:00Z";
 const FUTURE: &str = "9999-12-31T23:59:59-08:00";
-/// The host's own limit for a compile, and some more. CPython is large.
-const COMPILE_PATIENCE: Duration = Duration::from_secs(330);
 
 #[tokio::test]
 async fn a_python_guest_deletes_config_maps_when_they_expire_and_no_others() {
     if !Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("wasm32-wasip2/release/expirer.wasm").exists() {
         return skip("the Python guest is not built; run examples/python/build.sh");
     }
-    let Some(scenario) = Scenario::new(&[rule("", "configmaps", "list watch")]).await else { return };
+    let Some(scenario) = Scenario::with_generated_rbac().await else { return };
     let proxy = Proxy::start(scenario.user.kubeconfig()).await;
     let api = scenario.config_maps();
     let exists = async |name| api.get_opt(name).await.unwrap().is_some();
@@ -31,14 +28,15 @@ async fn a_python_guest_deletes_config_maps_when_they_expire_and_no_others() {
     put(&scenario, "malformed", Some("next Tuesday")).await;
     put(&scenario, "zoneless", Some("2020-01-01T00:00:00")).await;
     let host = scenario.host(&[scenario.component("expirer")], args!["--kubeconfig", proxy.kubeconfig()]);
-    ready_after_compiling(&host).await;
+    host.ready().await;
 
     // A malformed time is explained.
     host.wait_for_log(&["/malformed", "is 'next Tuesday'; write a time with its zone"]).await;
     host.wait_for_log(&["/zoneless", "write a time with its zone"]).await;
     assert_eq!(scenario.event("InvalidExpiry").await["type"], "Warning");
 
-    // The user may not delete yet. The exception is not caught, so the sync fails and is retried.
+    // The exception is not caught, so the sync fails and is retried.
+    let refusal = proxy.on(|it| it.is("delete", "configmaps"), Fault::status(403, "Forbidden"));
     let expired = put(&scenario, "expired", Some(PAST)).await;
     for name in ["replaced", "extended"] {
         put(&scenario, name, Some(PAST)).await;
@@ -51,7 +49,7 @@ async fn a_python_guest_deletes_config_maps_when_they_expire_and_no_others() {
     api.delete("replaced", &Default::default()).await.unwrap();
     put(&scenario, "replaced", None).await;
     put(&scenario, "extended", Some(FUTURE)).await;
-    scenario.user.grant(Some(&scenario.namespace), &[rule("", "configmaps", "delete")]).await;
+    drop(refusal);
     for name in ["replaced", "extended"] {
         host.wait_for_log(&[name, "not deleted, since it has changed (Conflict)"]).await;
     }
@@ -82,7 +80,7 @@ async fn a_python_guest_deletes_config_maps_when_they_expire_and_no_others() {
     // What expires while no host runs goes at the next start.
     put(&scenario, "lasting", Some(PAST)).await;
     let host = scenario.host(&[scenario.component("expirer")], args!["--kubeconfig", proxy.kubeconfig()]);
-    ready_after_compiling(&host).await;
+    host.ready().await;
     gone("lasting").await;
 }
 
@@ -91,13 +89,4 @@ async fn put(scenario: &Scenario, name: &str, expires_at: Option<&str>) -> Confi
     let metadata = json!({"name": name, "annotations": annotations});
     let object = Patch::Apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata}));
     scenario.config_maps().patch(name, &PatchParams::apply("tests"), &object).await.unwrap()
-}
-
-/// Waits longer than `eventually` would.
-async fn ready_after_compiling(host: &Host) {
-    let deadline = Instant::now() + COMPILE_PATIENCE;
-    while host.probe("/readyz").await.status != 200 {
-        assert!(Instant::now() < deadline, "the host did not get ready");
-        sleep(Duration::from_millis(250)).await;
-    }
 }

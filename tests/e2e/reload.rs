@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Host, Proxy, Scenario, another_build, args, eventually, guest, revision, rule};
+use crate::support::{Host, Proxy, Scenario, another_build, args, eventually, guest, revision};
 
 fn misbehave_revision() -> String {
     revision(&std::fs::read(guest("misbehave")).unwrap())
@@ -97,8 +97,7 @@ async fn new_settings_make_a_new_revision_and_unused_watches_go_after_probation(
 
 #[tokio::test]
 async fn another_guest_under_the_same_name_brings_its_own_controllers_checks_and_watches() {
-    let rules = [rule("", "configmaps secrets namespaces", "list watch patch create update delete")];
-    let Some(scenario) = Scenario::new(&rules).await else { return };
+    let Some(scenario) = Scenario::with_generated_rbac().await else { return };
     let proxy = Proxy::start(scenario.user.kubeconfig()).await;
     let host = scenario
         .host(&[scenario.component("misbehave")], args!["--kubeconfig", proxy.kubeconfig(), "--probation", "5s"]);
@@ -106,6 +105,7 @@ async fn another_guest_under_the_same_name_brings_its_own_controllers_checks_and
     eventually("a sync", async || host.metric("controller_runtime_reconcile_total", &[]).await > Some(0.0)).await;
     let old_watches = || proxy.open(|seen| seen.is("watch", "configmaps") && seen.parameter("labelSelector").is_some());
 
+    scenario.generate_rbac(&[scenario.component("misbehave"), scenario.component("replicator")], &[]);
     scenario.put("misbehave.wasm", std::fs::read(guest("replicator")).unwrap());
     host.wait_for_log(&[r#""message":"swapped""#]).await;
     assert_eq!(old_watches(), 1, "a rollback would need it");

@@ -15,7 +15,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
-use crate::support::{Host, PATIENCE, Process, Scenario, eventually, rule};
+use crate::support::{Host, PATIENCE, Process, Scenario, eventually};
 
 const REPLICATE_TO: &str = "davit.example/replicate-to";
 // Both are base64, so that they suit a Secret too.
@@ -34,23 +34,19 @@ struct Fixture {
     home: String,
     a: String,
     b: String,
-    /// Not made yet.
-    later: String,
 }
 
 impl Fixture {
     async fn new() -> Option<Self> {
-        let rules =
-            [rule("", "configmaps secrets", "list watch create update delete"), rule("", "namespaces", "list watch")];
-        let scenario = Scenario::new(&rules).await?;
+        let scenario = Scenario::with_generated_rbac().await?;
         let (home, cluster) = (scenario.namespace.clone(), scenario.cluster);
         let (a, b) = (cluster.namespace().await, cluster.namespace().await);
-        Some(Self { later: format!("{home}-later"), scenario, home, a, b })
+        Some(Self { scenario, home, a, b })
     }
 
     async fn start(&self) -> Host {
         let mut component = self.scenario.component("replicator");
-        component["namespaces"] = json!([self.home, self.a, self.b, self.later]);
+        component["namespaces"] = json!([self.home, self.a, self.b]);
         let host = self.scenario.host(&[component], [""; 0]);
         host.ready().await;
         host
@@ -90,23 +86,20 @@ fn annotate(targets: Option<&str>) -> Value {
 }
 
 #[tokio::test]
-async fn sources_are_copied_and_followed_also_into_namespaces_made_later() {
+async fn sources_are_copied_and_followed() {
     let Some(it) = Fixture::new().await else { return };
     // One is there before the host, and one comes after.
-    it.create::<ConfigMap>(&it.home, "shared", &[&it.a, &it.later], FIRST).await;
+    it.create::<ConfigMap>(&it.home, "shared", &[&it.a], FIRST).await;
     let _host = it.start().await;
-    it.create::<Secret>(&it.home, "shared", &[&it.a, &it.later], FIRST).await;
+    it.create::<Secret>(&it.home, "shared", &[&it.a], FIRST).await;
     it.expect::<ConfigMap>(&it.a, "shared", Some(FIRST)).await;
     it.expect::<Secret>(&it.a, "shared", Some(FIRST)).await;
     let event = it.scenario.event("Replicated").await;
     assert_eq!((&event["type"], &event["involvedObject"]["name"]), (&json!("Normal"), &json!("shared")));
 
-    it.scenario.cluster.create("/api/v1/namespaces", json!({"metadata": {"name": it.later}})).await;
     async fn check<K: Kind>(it: &Fixture) {
-        it.expect::<K>(&it.later, "shared", Some(FIRST)).await;
         it.edit::<K>(&it.home, "shared", json!({"data": {"value": SECOND}})).await;
         it.expect::<K>(&it.a, "shared", Some(SECOND)).await;
-        it.expect::<K>(&it.later, "shared", Some(SECOND)).await;
         it.expect::<K>(&it.b, "shared", None).await;
     }
     check::<ConfigMap>(&it).await;

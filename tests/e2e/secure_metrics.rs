@@ -55,7 +55,7 @@ async fn send(
     tokio::time::timeout(PATIENCE, exchange).await?
 }
 
-async fn scrape(host: &Host, token: Option<&str>) -> (u16, String) {
+pub(crate) async fn scrape(host: &Host, token: Option<&str>) -> (u16, String) {
     get(host, None, "/metrics", token).await.unwrap()
 }
 

@@ -84,7 +84,7 @@ impl Workshop {
         Some(revision)
     }
 
-    fn settings(&self, config: &ComponentConfig) -> Settings {
+    pub(super) fn settings(&self, config: &ComponentConfig) -> Settings {
         let environment = &self.services.environment;
         Settings {
             component: config.name.clone(),

@@ -8,6 +8,7 @@ mod journal;
 mod probation;
 mod revision;
 mod status;
+mod trial;
 mod within_grants;
 
 use std::{collections::HashMap, sync::Arc};
@@ -27,6 +28,7 @@ use tokio::sync::{Notify, watch};
 use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
 use tracing::Instrument;
 
+pub(crate) use self::trial::Trial;
 use self::{
     candidate::Workshop,
     component::Component,
@@ -45,6 +47,17 @@ struct Services {
     outbound: Outbound,
     /// Signalled when a component loads, fails to, starts to serve, or is removed.
     progress: Notify,
+}
+
+impl Services {
+    fn new(environment: Arc<Environment>) -> Result<Arc<Self>, Error> {
+        Ok(Arc::new(Self {
+            engine: Engine::new(environment.options.compile.clone(), &environment.options.limits, &environment.metrics)?,
+            outbound: Outbound::new(environment.options.client.timeout),
+            environment,
+            progress: Notify::new(),
+        }))
+    }
 }
 
 pub(crate) struct Components {
@@ -83,16 +96,9 @@ impl Components {
             "Changes of the list of components.",
             &["result"],
         );
-        let services = Arc::new(Services {
-            engine: Engine::new(
-                environment.options.compile.clone(),
-                &environment.options.limits,
-                &environment.metrics,
-            )?,
-            outbound: Outbound::new(environment.options.client.timeout),
-            environment,
-            progress: Notify::new(),
-        });
+        // From zero, or an alert on their increase would miss the first.
+        ["applied", "refused"].into_iter().for_each(|result| reloads.with_label_values(&[result]).reset());
+        let services = Services::new(environment)?;
         let this = Self { services, board, members: HashMap::new(), leaving: HashMap::new(), reloads };
         let warming_up = this.services.environment.warming_up.token();
         Ok(manager.add("components", |cx| this.run(desired, configs, warming_up, cx))?)

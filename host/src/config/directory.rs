@@ -14,10 +14,10 @@ use super::{ComponentConfig, ConfigError, Source};
 pub(super) type Listing = io::Result<Option<Vec<PathBuf>>>;
 
 /// The components, with files in the place of directories.
-pub(super) struct Expansion {
-    pub(super) components: Vec<ComponentConfig>,
+pub(crate) struct Expansion {
+    pub(crate) components: Vec<ComponentConfig>,
     /// Files that are left out, and why.
-    pub(super) skipped: Vec<(PathBuf, String)>,
+    pub(crate) skipped: Vec<(PathBuf, String)>,
 }
 
 pub(super) fn list(path: &Path) -> Listing {

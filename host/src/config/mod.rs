@@ -159,7 +159,12 @@ impl Desired {
 
 /// The components that `desired` stands for now.
 pub(crate) async fn resolve(desired: &Desired) -> Result<Vec<ComponentConfig>, ConfigError> {
+    Ok(expand(desired).await?.components)
+}
+
+/// As [`resolve`], with the files that are left out.
+pub(crate) async fn expand(desired: &Desired) -> Result<directory::Expansion, ConfigError> {
     let desired = desired.clone();
-    let expand = move || Ok(directory::expand(&desired.entries()?, directory::list)?.components);
+    let expand = move || directory::expand(&desired.entries()?, directory::list);
     tokio::task::spawn_blocking(expand).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }

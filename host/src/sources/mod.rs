@@ -76,7 +76,7 @@ impl SourceFollower {
         Self::with_options(config, &environment.options, environment.quota(config))
     }
 
-    fn with_options(config: &ComponentConfig, options: &Options, quota: Arc<Quota>) -> Self {
+    pub(crate) fn with_options(config: &ComponentConfig, options: &Options, quota: Arc<Quota>) -> Self {
         let size = SizeLimit(quota);
         let (pin, outage) = (Pin(config.digest.clone()), Outage::default());
         let kind = match &config.source {

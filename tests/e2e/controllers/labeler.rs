@@ -6,15 +6,15 @@ use kube::api::{Api, Patch, PatchParams};
 use serde_json::json;
 
 use super::{in_repository, own_cluster, read};
-use crate::support::{args, built, guest};
+use crate::support::{apply_generated_rbac, args, built, guest};
 
 #[tokio::test]
 async fn the_label_follows_the_keys_and_is_repaired() -> anyhow::Result<()> {
     let Some(mut bed) = own_cluster().await else { return Ok(()) };
-    bed.apply(in_repository("examples/labeler/samples/rbac.yaml")).await?;
+    apply_generated_rbac(bed.cluster().kubeconfig(), &args!["--component", guest("labeler")]);
     let mut options = HostOptions::default();
     options.program = Some(built("release/host"));
-    options.kubeconfig = Some(bed.kubeconfig_for("default", "labeler").await?);
+    options.kubeconfig = Some(bed.kubeconfig_for("default", "davit").await?);
     options.args = args!["--component", guest("labeler"), "--cache-dir", built("tmp").join("cache/davit")].into();
     bed.run_with(options).await?;
     bed.apply(in_repository("examples/labeler/samples/configmap.yaml")).await?;

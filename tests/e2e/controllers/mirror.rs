@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::{apply_sample, sample_component};
-use crate::support::{Host, Objects, Received, Scenario, WebServer, eventually, rule};
+use crate::support::{Host, Objects, Received, Scenario, WebServer, eventually};
 
 const MIRROR: &str = "davit.example/mirror";
 
@@ -56,7 +56,7 @@ struct Mirrored {
 
 impl Mirrored {
     async fn start() -> Option<Self> {
-        let scenario = Scenario::new(&[rule("", "configmaps", "list watch patch")]).await?;
+        let scenario = Scenario::with_generated_rbac().await?;
         let remote = Arc::new(Mutex::new(Remote { token: "first", owner: "blue", ..Remote::default() }));
         let (state, namespace) = (remote.clone(), scenario.namespace.clone());
         let server = WebServer::start(move |request| state.lock().answer(&namespace, request)).await;

@@ -15,11 +15,11 @@ use serde_json::Value;
 
 use crate::support::{Host, Proxy, Scenario, Seen, eventually, metric_in, skip};
 
-fn in_repository(path: &str) -> PathBuf {
+pub(crate) fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
 }
 
-fn read(path: &str) -> String {
+pub(crate) fn read(path: &str) -> String {
     std::fs::read_to_string(in_repository(path)).unwrap()
 }
 
@@ -41,7 +41,7 @@ fn sample_component(scenario: &Scenario, folder: &str, name: &str) -> Value {
 }
 
 /// A cluster that no other test shares, for a controller that runs in all namespaces.
-async fn own_cluster() -> Option<Testbed> {
+pub(crate) async fn own_cluster() -> Option<Testbed> {
     match Testbed::start().await {
         Err(davit_testkit::Error::Cluster(missing @ LocalClusterError::Missing(_))) => skip(&missing.to_string()),
         other => return Some(other.unwrap()),

@@ -3,15 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{apply_sample, settle, syncs, writes};
-use crate::support::{Proxy, Scenario, another_build, args, eventually, revision, rule};
-
-async fn scenario() -> Option<Scenario> {
-    Scenario::new(&[
-        rule("apps", "deployments statefulsets", "list watch patch"),
-        rule("", "configmaps secrets", "list watch"),
-    ])
-    .await
-}
+use crate::support::{Proxy, Scenario, another_build, args, eventually, revision};
 
 fn record(workload: &Value) -> &Value {
     &workload["metadata"]["annotations"]["davit.example/reloader-seen"]
@@ -23,7 +15,7 @@ fn rolled_at(workload: &Value) -> &Value {
 
 #[tokio::test]
 async fn a_deployment_rolls_once_for_each_change_and_never_for_a_start_or_a_swap() {
-    let Some(scenario) = scenario().await else { return };
+    let Some(scenario) = Scenario::with_generated_rbac().await else { return };
     let (deployments, config_maps) = (scenario.objects("apps/v1", "deployments"), scenario.objects("v1", "configmaps"));
     apply_sample(&scenario, "guests/reloader/samples/deployment.yaml").await;
     let proxy = Proxy::start(scenario.user.kubeconfig()).await;
@@ -58,7 +50,7 @@ async fn a_deployment_rolls_once_for_each_change_and_never_for_a_start_or_a_swap
 
 #[tokio::test]
 async fn a_stateful_set_rolls_for_the_key_of_a_secret_that_it_uses_and_for_no_other() {
-    let Some(scenario) = scenario().await else { return };
+    let Some(scenario) = Scenario::with_generated_rbac().await else { return };
     let (sets, secrets) = (scenario.objects("apps/v1", "statefulsets"), scenario.objects("v1", "secrets"));
     secrets.create(json!({"metadata": {"name": "login"}, "stringData": {"used": "1", "other": "1"}})).await;
     scenario.put("key", "sixteen bytes, and a few");

@@ -3,37 +3,20 @@
 use std::time::{Duration, Instant};
 
 use davit_testkit::apply_yaml;
-use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
 use kube::api::{Api, ListParams, ObjectMeta, PostParams};
 
 use super::{own_cluster, read, settle, writes};
-use crate::support::{Host, Proxy, args, eventually, guest};
-
-const RBAC: &str = r#"
-{apiVersion: v1, kind: ServiceAccount, metadata: {name: replicator}}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata: {name: replicator}
-rules:
-  - {apiGroups: [""], resources: [configmaps, secrets, namespaces], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [configmaps, secrets], verbs: [create, update, delete]}
-  - {apiGroups: [""], resources: [events], verbs: [create, patch]}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata: {name: replicator}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: replicator}
-subjects: [{kind: ServiceAccount, namespace: default, name: replicator}]
-"#;
+use crate::support::{Host, Proxy, apply_generated_rbac, args, eventually, guest};
 
 #[tokio::test]
 async fn one_source_reaches_a_hundred_later_namespaces_with_one_write_each() -> anyhow::Result<()> {
     let Some(bed) = own_cluster().await else { return Ok(()) };
     let targets: Vec<_> = (0..100).map(|number| format!("later-{number}")).collect();
     let source = read("guests/replicator/samples/source.yaml").replace("team-a,team-b", &targets.join(","));
-    apply_yaml(&bed.client(), &format!("{RBAC}---\n{source}")).await?;
-    let proxy = Proxy::start(&bed.kubeconfig_for("default", "replicator").await?).await;
+    apply_yaml(&bed.client(), &source).await?;
+    apply_generated_rbac(bed.cluster().kubeconfig(), &args!["--component", guest("replicator")]);
+    let proxy = Proxy::start(&bed.kubeconfig_for("default", "davit").await?).await;
     let start = || Host::spawn(args!["--kubeconfig", proxy.kubeconfig(), "--component", guest("replicator")]);
     let host = start();
     host.ready().await;
@@ -61,5 +44,14 @@ async fn one_source_reaches_a_hundred_later_namespaces_with_one_write_each() -> 
     settle(&host, objects as f64).await;
     let writes = writes(&proxy);
     assert_eq!((writes.len(), writes.iter().filter(|it| it.is("create", "configmaps")).count()), (100, 100));
+
+    // A Secret waits for its namespace too.
+    let secret =
+        "{apiVersion: v1, kind: Secret, metadata: {name: key, annotations: {davit.example/replicate-to: last}}}";
+    apply_yaml(&bed.client(), secret).await?;
+    settle(&host, objects as f64 + 1.0).await;
+    apply_yaml(&bed.client(), "{apiVersion: v1, kind: Namespace, metadata: {name: last}}").await?;
+    eventually("its copy", async || Api::<Secret>::namespaced(bed.client(), "last").get_opt("key").await.unwrap())
+        .await;
     Ok(())
 }

@@ -2,19 +2,17 @@
 
 use std::time::Duration;
 
-use k8s_openapi::{api::rbac::v1::PolicyRule, jiff::Timestamp};
+use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::{sample_component, settle, writes};
-use crate::support::{Fault, Host, Objects, Proxy, Scenario, args, eventually, rule};
+use crate::support::{Fault, Host, Objects, Proxy, Scenario, args, eventually};
 
 const NAME: &str = "session-key";
 const ROTATED_AT: &str = "davit.example/rotated-at";
 
 async fn scenario() -> Option<(Scenario, Proxy, Objects)> {
-    let scenario = Scenario::new(&[]).await?;
-    let its_own = PolicyRule { resource_names: Some(vec![NAME.into()]), ..rule("", "secrets", "list watch patch") };
-    scenario.user.grant(Some(&scenario.namespace), &[its_own, rule("", "secrets", "create")]).await;
+    let scenario = Scenario::with_generated_rbac().await?;
     let (proxy, secrets) = (Proxy::start(scenario.user.kubeconfig()).await, scenario.objects("v1", "secrets"));
     Some((scenario, proxy, secrets))
 }

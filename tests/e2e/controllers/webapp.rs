@@ -4,16 +4,10 @@ use davit_testkit::apply_yaml;
 use serde_json::{Value, json};
 
 use super::{apply_sample, read, settle, writes};
-use crate::support::{Host, Proxy, Scenario, args, rule};
+use crate::support::{Host, Proxy, Scenario, args};
 
 async fn scenario() -> Option<(Scenario, Proxy)> {
-    let scenario = Scenario::new(&[
-        rule("davit.example", "webapps", "list watch"),
-        rule("davit.example", "webapps/status", "patch"),
-        rule("apps", "deployments", "list watch create patch"),
-        rule("", "services", "list watch create patch"),
-    ])
-    .await?;
+    let scenario = Scenario::with_generated_rbac().await?;
     apply_yaml(&scenario.cluster.client(), &read("guests/webapp/crd.yaml")).await.unwrap();
     let proxy = Proxy::start(scenario.user.kubeconfig()).await;
     Some((scenario, proxy))

@@ -113,24 +113,29 @@ impl Cluster {
 
     /// A new service account that may do what `rules` say, in all namespaces.
     pub async fn user(&self, rules: &[PolicyRule]) -> User {
-        const ACCOUNTS: &str = "/api/v1/namespaces/default/serviceaccounts";
-        let name = unique("user");
-        self.create(ACCOUNTS, json!({"metadata": {"name": name}})).await;
-        let issued = self.create(&format!("{ACCOUNTS}/{name}/token"), json!({"spec": {}})).await;
+        let user = self.user_in("default").await;
+        user.grant(None, rules).await;
+        user
+    }
+
+    /// A new service account that may do nothing.
+    pub async fn user_in(&self, namespace: &str) -> User {
+        let (accounts, name) = (format!("/api/v1/namespaces/{namespace}/serviceaccounts"), unique("user"));
+        self.create(&accounts, json!({"metadata": {"name": name}})).await;
+        let issued = self.create(&format!("{accounts}/{name}/token"), json!({"spec": {}})).await;
         let token = issued["status"]["token"].as_str().unwrap().to_owned();
 
         let mut config: Value = serde_json::from_slice(&std::fs::read(self.kubeconfig()).unwrap()).unwrap();
         config["users"][0]["user"]["token"] = token.as_str().into();
-        let user = User { cluster: *self, name, token, kubeconfig: temporary_json(&config) };
-        user.grant(None, rules).await;
-        user
+        User { cluster: *self, namespace: namespace.into(), name, token, kubeconfig: temporary_json(&config) }
     }
 }
 
-/// A service account in the namespace `default`.
+/// A service account.
 pub struct User {
     cluster: Cluster,
-    name: String,
+    namespace: String,
+    pub name: String,
     token: String,
     kubeconfig: NamedTempFile,
 }
@@ -146,7 +151,7 @@ impl User {
 
     /// The name that the API server knows it by.
     pub fn username(&self) -> String {
-        format!("system:serviceaccount:default:{}", self.name)
+        format!("system:serviceaccount:{}:{}", self.namespace, self.name)
     }
 
     /// Allows more, in one namespace or in all, and waits until the API server has taken it in.
@@ -159,29 +164,32 @@ impl User {
         let binding = json!({
             "metadata": {"name": name},
             "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": name},
-            "subjects": [{"kind": "ServiceAccount", "namespace": "default", "name": self.name}],
+            "subjects": [{"kind": "ServiceAccount", "namespace": self.namespace, "name": self.name}],
         });
         self.cluster.create(&format!("{RBAC}/{bindings}"), binding).await;
-
-        let one = |list: &Option<Vec<String>>| list.iter().flatten().next().cloned();
-        let (verb, user) = (&first.verbs[0], self.username());
-        let spec = match one(&first.non_resource_urls) {
-            Some(path) => json!({"user": user, "nonResourceAttributes": {"verb": verb, "path": path}}),
-            None => json!({"user": user, "resourceAttributes": {
-                "verb": verb,
-                "namespace": namespace,
-                "group": one(&first.api_groups),
-                "resource": one(&first.resources),
-                "name": one(&first.resource_names),
-            }}),
-        };
-        eventually("a grant to take effect", async || {
-            let review =
-                self.cluster.create("/apis/authorization.k8s.io/v1/subjectaccessreviews", json!({"spec": spec}));
-            review.await["status"]["allowed"] == true
-        })
-        .await;
+        wait_until_allowed(&self.cluster.admin(), &self.username(), namespace, first).await;
     }
+}
+
+/// Waits until the API server allows `user` the first thing that `rule` names.
+pub(super) async fn wait_until_allowed(admin: &Client, user: &str, namespace: Option<&str>, rule: &PolicyRule) {
+    let one = |list: &Option<Vec<String>>| list.iter().flatten().next().cloned();
+    let verb = &rule.verbs[0];
+    let spec = match one(&rule.non_resource_urls) {
+        Some(path) => json!({"user": user, "nonResourceAttributes": {"verb": verb, "path": path}}),
+        None => json!({"user": user, "resourceAttributes": {
+            "verb": verb,
+            "namespace": namespace,
+            "group": one(&rule.api_groups),
+            "resource": one(&rule.resources),
+            "name": one(&rule.resource_names),
+        }}),
+    };
+    let (path, review) = ("/apis/authorization.k8s.io/v1/subjectaccessreviews", json!({"spec": spec}));
+    eventually("a grant to take effect", async || {
+        admin.json::<Value>(Method::POST, path, Some(&review)).await.unwrap()["status"]["allowed"] == true
+    })
+    .await;
 }
 
 /// An RBAC rule. Resources and verbs are set apart by spaces.

@@ -10,6 +10,7 @@
 //! ```
 #![allow(dead_code, unused_imports, unused_macros, reason = "a toolbox, from which each test takes a few things")]
 
+mod answer;
 mod browser;
 mod cluster;
 mod host;
@@ -17,6 +18,7 @@ mod http;
 mod objects;
 mod processes;
 mod proxy;
+mod rbac;
 mod registry;
 mod scenario;
 pub mod wat_guests;
@@ -31,6 +33,7 @@ pub use davit_testkit::{PATIENCE, eventually};
 use sha2::{Digest, Sha256};
 
 pub use self::{
+    answer::Answer,
     browser::Browser,
     cluster::{Cluster, OwnCluster, User, config_from, rule},
     host::{Host, metric_in},
@@ -38,6 +41,7 @@ pub use self::{
     objects::Objects,
     processes::Process,
     proxy::{Fault, Proxy, Rule, Seen},
+    rbac::{apply_generated_rbac, documents, wait_for_rbac},
     registry::{Flow, Registry, Relay},
     scenario::{SYNCED_BY, Scenario},
     web_server::{Received, WebServer},

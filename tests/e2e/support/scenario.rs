@@ -6,7 +6,7 @@ use k8s_openapi::api::{core::v1::ConfigMap, rbac::v1::PolicyRule};
 use kube::api::{Api, Patch, PatchParams};
 use serde_json::{Value, json};
 
-use super::{Cluster, Host, User, args, eventually, guest, rule};
+use super::{Cluster, Host, User, apply_generated_rbac, args, eventually, guest, rule};
 
 pub const SYNCED_BY: &str = "davit.example/synced-by";
 
@@ -16,6 +16,7 @@ pub struct Scenario {
     pub namespace: String,
     pub user: User,
     pub dir: tempfile::TempDir,
+    generates_rbac: bool,
 }
 
 impl Scenario {
@@ -27,7 +28,23 @@ impl Scenario {
     /// As [`new`](Self::new), in another cluster than the shared one.
     pub async fn on(cluster: Cluster, rules: &[PolicyRule]) -> Self {
         let user = cluster.user(&[rules, &[rule("", "events", "create patch")]].concat()).await;
-        Self { namespace: cluster.namespace().await, cluster, user, dir: tempfile::tempdir().unwrap() }
+        let (namespace, dir) = (cluster.namespace().await, tempfile::tempdir().unwrap());
+        Self { namespace, cluster, user, dir, generates_rbac: false }
+    }
+
+    /// For shipped guests: the user may do exactly what `host rbac` prints for the [host](Self::host) last started.
+    pub async fn with_generated_rbac() -> Option<Self> {
+        let cluster = Cluster::shared()?;
+        let (namespace, dir) = (cluster.namespace().await, tempfile::tempdir().unwrap());
+        Some(Self { user: cluster.user_in(&namespace).await, namespace, cluster, dir, generates_rbac: true })
+    }
+
+    /// Applies what `host rbac` prints for the user of a [generating](Self::with_generated_rbac) scenario.
+    pub fn generate_rbac(&self, components: &[Value], flags: &[OsString]) -> Vec<Value> {
+        self.put("for-rbac.yaml", json!({"components": components}).to_string());
+        let (config, account) = (self.path("for-rbac.yaml"), &self.user.name);
+        let own = args!["--config", config, "--namespace", self.namespace, "--service-account", account];
+        apply_generated_rbac(self.cluster.kubeconfig(), &[&own, flags].concat())
     }
 
     /// With what `misbehave` needs.
@@ -62,6 +79,9 @@ impl Scenario {
     pub fn host(&self, components: &[Value], flags: impl IntoIterator<Item = impl Into<OsString>>) -> Host {
         self.configure(components);
         let mut flags: Vec<OsString> = flags.into_iter().map(Into::into).collect();
+        if self.generates_rbac {
+            self.generate_rbac(components, &flags);
+        }
         if !flags.iter().any(|flag| flag == "--kubeconfig") {
             flags.extend(args!["--kubeconfig", self.user.kubeconfig()]);
         }

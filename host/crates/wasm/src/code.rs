@@ -102,6 +102,7 @@ pub struct Code(pub(crate) Arc<Linked>);
 pub(crate) struct Linked {
     pub(crate) engine: Engine,
     pub(crate) digest: String,
+    wit_version: String,
     pub(crate) pre: InstancePre<State>,
     pub(crate) setup: exported::setup::GuestIndices,
     pub(crate) reconciler: exported::reconciler::GuestIndices,
@@ -124,13 +125,14 @@ impl Code {
             LoadError::OtherWorld { exports: davit_core::text::truncate(&exports, 512).into(), problem }
         };
         // Before linking, since a component of another world usually has other imports as well.
-        if !names.iter().any(|name| name.starts_with("davit:controller/setup@")) {
+        let Some(wit_version) = names.iter().find_map(|name| name.strip_prefix("davit:controller/setup@")) else {
             return Err(other_world("lacks davit:controller/setup".into()));
-        }
+        };
         let pre = linker.instantiate_pre(component).map_err(|error| LoadError::Imports(format!("{error:#}")))?;
         Ok(Self(Arc::new(Linked {
             engine,
             digest: digest.into(),
+            wit_version: wit_version.into(),
             setup: exported::setup::GuestIndices::new(&pre)
                 .map_err(|error| other_world(format!("there is {error}")))?,
             reconciler: exported::reconciler::GuestIndices::new(&pre)
@@ -145,5 +147,10 @@ impl Code {
     /// The [`digest`] of the file that it was compiled from.
     pub fn digest(&self) -> &str {
         &self.0.digest
+    }
+
+    /// The version of `davit:controller` that it was built against.
+    pub fn wit_version(&self) -> &str {
+        &self.0.wit_version
     }
 }

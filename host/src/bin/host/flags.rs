@@ -104,7 +104,7 @@ struct ClusterFlags {
 
 #[derive(Args)]
 #[command(next_help_heading = "Guests")]
-struct GuestFlags {
+pub(crate) struct GuestFlags {
     /// The deadline of a sync, and by default of a guest's setup, filters and indexers
     #[arg(long, env = "DAVIT_SYNC_TIMEOUT", value_name = "DURATION", default_value = "1m", value_parser = |text: &str| parse_limit(Limit::SyncTimeout, text))]
     sync_timeout: u64,
@@ -139,7 +139,7 @@ struct GuestFlags {
 
 #[derive(Args)]
 #[command(next_help_heading = "Registries")]
-struct RegistryFlags {
+pub(crate) struct RegistryFlags {
     /// How often a tag is checked, give or take a fifth
     #[arg(long, env = "DAVIT_OCI_POLL_INTERVAL", value_name = "DURATION", default_value = "1m", value_parser = parse_positive_duration)]
     oci_poll_interval: Duration,
@@ -288,7 +288,7 @@ impl Flags {
 }
 
 impl ClusterFlags {
-    fn apply(self, options: &mut Options) -> Result<(), Error> {
+    pub(crate) fn apply(self, options: &mut Options) -> Result<(), Error> {
         if self.local_cluster && (self.kubeconfig.is_some() || self.context.is_some()) {
             return Err(Error::Options(
                 "--local-cluster makes its own kubeconfig; leave out --kubeconfig and --context".into(),
@@ -312,7 +312,7 @@ impl ClusterFlags {
 }
 
 impl GuestFlags {
-    fn apply(self, options: &mut Options) -> Result<(), Error> {
+    pub(crate) fn apply(self, options: &mut Options) -> Result<(), Error> {
         let with_own_flag = [(Limit::SyncTimeout, self.sync_timeout), (Limit::Memory, self.memory_limit)];
         for (limit, value) in with_own_flag.into_iter().chain(self.limit) {
             options.limits.set(limit, value).map_err(Error::Options)?;
@@ -330,7 +330,7 @@ impl GuestFlags {
 }
 
 impl RegistryFlags {
-    fn apply(self, options: &mut Options) -> Result<(), Error> {
+    pub(crate) fn apply(self, options: &mut Options) -> Result<(), Error> {
         if let Some(path) = self.oci_ca_file.as_ref().filter(|path| !path.is_file()) {
             return Err(Error::Options(format!("--oci-ca-file: {} is not a file; check the path", path.display())));
         }
@@ -343,7 +343,7 @@ impl RegistryFlags {
 }
 
 impl ServerFlags {
-    fn apply(self, options: &mut Options) -> Result<(), Error> {
+    pub(crate) fn apply(self, options: &mut Options) -> Result<(), Error> {
         options.manager.probe_address = self.health_probe_bind_address;
         options.manager.metrics_address = self.metrics_bind_address;
         options.manager.liveness_endpoint = self.liveness_endpoint;

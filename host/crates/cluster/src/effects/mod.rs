@@ -109,7 +109,9 @@ impl Effects for LiveEffects {
         let cache = self.cache(watch)?;
         let Some(sync) = sync else { return Ok(cache.get(key)) };
         let cached = sync.get(cache, key);
-        if !sync.must_read_live(cache) {
+        // Such a list would find nothing, and RBAC that is held to the watch's name may refuse it.
+        let is_of_another = |target: &Target| target.fields.only_name().is_some_and(|name| name != key.name());
+        if !sync.must_read_live(cache) || cache.informers().iter().any(|it| is_of_another(it.target())) {
             return Ok(cached);
         }
         self.quota.pace_api_call().await;

@@ -1,13 +1,19 @@
 //! The subcommands. Each has a module with its arguments, whose `run` gives the exit status.
 
+mod check;
 mod completions;
+mod inspect;
 pub(crate) mod output;
+mod rbac;
 mod status;
 
 use std::process::ExitCode;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
+    Inspect(Box<inspect::Inspect>),
+    Rbac(Box<rbac::Rbac>),
+    Check(Box<check::Check>),
     Status(status::Status),
     Completions(completions::Completions),
 }
@@ -16,6 +22,9 @@ impl Command {
     /// An error is printed as one message, and ends the program with a status other than 0.
     pub(crate) async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Inspect(command) => command.run().await,
+            Self::Rbac(command) => command.run().await,
+            Self::Check(command) => command.run().await,
             Self::Status(command) => command.run().await,
             Self::Completions(command) => command.run(),
         }

@@ -16,7 +16,6 @@ pub(crate) fn print(text: &str) -> anyhow::Result<()> {
 
 // The `--output` flag of a subcommand that has data.
 #[derive(clap::Args)]
-#[allow(dead_code)]
 pub(crate) struct Output {
     /// How the answer is written
     #[arg(long, short, value_name = "FORMAT", default_value = "text")]
@@ -29,7 +28,6 @@ enum Format {
     Json,
 }
 
-#[allow(dead_code)]
 impl Output {
     /// Prints `data` as JSON, or else what `text` makes of it.
     pub(crate) fn print<T: serde::Serialize>(&self, data: &T, text: impl FnOnce(&T) -> String) -> anyhow::Result<()> {

@@ -1,0 +1,7 @@
+components:
+  - source: replicator.wasm
+    # A later revision that asks for more is refused.
+    grants:
+      - {resource: configmaps, verbs: [list, watch, create, update, delete]}
+      - {resource: secrets, verbs: [list, watch, create, update, delete]}
+      - {resource: namespaces, verbs: [list, watch]}

@@ -1,0 +1,85 @@
+//! Loads each component once, as far as its declaration.
+
+use std::sync::Arc;
+
+use davit_core::{declaration::Declaration, event::LogRecorder, gate::Gate};
+
+use crate::{
+    Builder, ComponentConfig, Error, Options,
+    components::Trial,
+    config::{self, Desired},
+    sources::SourceFollower,
+    start::Environment,
+};
+
+/// A component whose `setup` has passed.
+pub struct Loaded {
+    /// Its settings.
+    pub config: ComponentConfig,
+    /// The digest of its file.
+    pub digest: String,
+    /// The version of `davit:controller` that it was built against.
+    pub wit_version: String,
+    /// What it declared.
+    pub declaration: Declaration,
+}
+
+/// The components of a host, each loaded or with the reason why not.
+#[derive(Default)]
+pub struct Survey {
+    /// In the order of the configuration.
+    pub loaded: Vec<Loaded>,
+    /// The others' names and errors.
+    pub failed: Vec<(String, String)>,
+    /// Files of a directory that a run would leave out, and why.
+    pub skipped: Vec<String>,
+}
+
+impl Survey {
+    /// Loads the components of `builder`. With no namespace given, the host's is `default`.
+    pub async fn of(builder: &Builder) -> Result<Self, Error> {
+        builder.options.validate()?;
+        Self::load(&builder.desired, &builder.options, offline_namespace(&builder.options)).await
+    }
+
+    pub(super) async fn load(desired: &Desired, options: &Options, namespace: &str) -> Result<Self, Error> {
+        let expansion = config::expand(desired).await?;
+        let skipped = expansion.skipped.iter().map(|(file, why)| format!("{} is left out: {why}", file.display()));
+        let mut survey = Self { skipped: skipped.collect(), ..Self::default() };
+        let environment = Arc::new(Environment {
+            options: options.clone(),
+            namespace: namespace.into(),
+            identity: String::new(),
+            gate: Gate::closed(),
+            cluster: None,
+            recorder: Arc::new(LogRecorder),
+            metrics: Default::default(),
+            health: Default::default(),
+            election_failure: Default::default(),
+            warming_up: Default::default(),
+            roster: Default::default(),
+        });
+        let trial = Trial::new(environment.clone())?;
+        // A run falls back on its last pull. An answer about a tag must not be that stale.
+        let mut uncached = options.clone();
+        uncached.compile.cache_dir = None;
+        for config in expansion.components {
+            let content = SourceFollower::with_options(&config, &uncached, environment.quota(&config)).next().await;
+            match async { trial.set_up(&config, content?).await }.await {
+                Ok(guest) => survey.loaded.push(Loaded {
+                    config,
+                    digest: guest.code().digest().into(),
+                    wit_version: guest.code().wit_version().into(),
+                    declaration: guest.declaration().clone(),
+                }),
+                Err(error) => survey.failed.push((config.name, error)),
+            }
+        }
+        Ok(survey)
+    }
+}
+
+/// The kubeconfig is not asked, so that an answer is the same on every machine.
+pub(super) fn offline_namespace(options: &Options) -> &str {
+    options.namespace.as_deref().unwrap_or("default")
+}

@@ -1,0 +1,20 @@
+//! What can be learned about a host without running it, for `host inspect`, `host rbac` and `host check`.
+//!
+//! Components are fetched, compiled and set up exactly as in a run. Nothing here listens on a port
+//! or changes a cluster.
+
+mod check;
+mod load;
+mod manifests;
+mod needs;
+mod reviews;
+mod scope;
+#[cfg(test)]
+mod tests;
+
+pub use self::{
+    check::{Against, Finding, Report, Severity, check},
+    load::{Loaded, Survey},
+    manifests::{Rbac, rbac},
+    scope::GroupResource,
+};
