@@ -111,7 +111,8 @@ davit_install() (
 
 davit_setup() {
     local folder
-    davit_add_wasm_target || return 1
+    # `host setup`, which holds a copy of this script, also serves those who write only Python.
+    [ -n "${davit_without_rust-}" ] || davit_add_wasm_target || return 1
     if ! folder=$(davit_find_all); then
         if ! davit_install; then
             davit_say "no control plane; try again, or set KUBEBUILDER_ASSETS to a folder with ${davit_programs[*]}"

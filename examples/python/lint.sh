@@ -13,3 +13,9 @@ componentize_py bindings "$work/bindings"
 "$venv/bin/ruff" check --no-cache .
 "$venv/bin/ruff" format --no-cache --diff ./*.py
 MYPYPATH=$work/bindings "$venv/bin/mypy" --cache-dir "$work/mypy" ./*.py
+
+# The project that `host new` writes, under the same rules.
+template=../../host/embedded/python/src
+"$venv/bin/ruff" check --no-cache --config pyproject.toml --config "src = ['.', '$template']" "$template"
+"$venv/bin/ruff" format --no-cache --config pyproject.toml --diff "$template"
+MYPYPATH=$work/bindings:$PWD "$venv/bin/mypy" --cache-dir "$work/mypy" "$template"

@@ -22,6 +22,7 @@ use crate::{
 };
 
 /// Makes a [`Host`].
+#[derive(Clone)]
 #[must_use]
 pub struct Builder {
     pub(crate) options: Options,

@@ -169,5 +169,5 @@ async fn a_local_cluster_without_its_programs_says_how_to_get_them() {
     for variable in ["KUBEBUILDER_ASSETS", "PATH", "HOME", "XDG_CACHE_HOME"] {
         command.env(variable, empty.path());
     }
-    exits(Host::from_command(&mut command), 1, &["cannot find", "examples/setup.sh"]).await;
+    exits(Host::from_command(&mut command), 1, &["cannot find", "host setup"]).await;
 }

@@ -1,4 +1,4 @@
-//! `examples/setup.sh`, on a machine that has nothing but the usual tools.
+//! `examples/setup.sh` and `host setup`, on a machine that has nothing but the usual tools.
 
 use std::{
     fs,
@@ -12,7 +12,7 @@ use sha2::{Digest, Sha512};
 use tempfile::TempDir;
 use tokio::{net::TcpListener, process::Command, time::timeout};
 
-use crate::support::{PATIENCE, skip};
+use crate::support::{PATIENCE, built, skip};
 
 const PROGRAMS: [&str; 3] = ["etcd", "kube-apiserver", "kubectl"];
 const TOOLS: &str = "bash cc curl dirname grep gzip ln mkdir mktemp mv rm sed sha512sum shasum tar tr uname wget";
@@ -57,13 +57,17 @@ impl Machine {
     /// Sources the script with the checksum of `expected`. Returns `KUBEBUILDER_ASSETS` unless it
     /// failed, and what it said.
     async fn set_up(&self, expected: &[u8]) -> (Option<PathBuf>, String) {
+        let mut command = Command::new(self.path("bin/bash"));
+        command.args(["-euo", "pipefail", "-c", r#"source "$0"; bash -c 'printf %s "$KUBEBUILDER_ASSETS"'"#]);
+        self.run(command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/setup.sh")), expected).await
+    }
+
+    async fn run(&self, command: &mut Command, expected: &[u8]) -> (Option<PathBuf>, String) {
         let checksum: String = Sha512::digest(expected).iter().map(|byte| format!("{byte:02x}")).collect();
         let platforms = ["darwin-amd64", "darwin-arm64", "linux-amd64", "linux-arm64"];
         fs::write(self.path("list"), platforms.map(|it| format!("{checksum} {}/e-{it}.tar.gz\n", self.url)).concat())
             .unwrap();
-        let output = Command::new(self.path("bin/bash"))
-            .args(["-euo", "pipefail", "-c", r#"source "$0"; bash -c 'printf %s "$KUBEBUILDER_ASSETS"'"#])
-            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/setup.sh"))
+        let output = command
             .env_clear()
             .env("HOME", self.path("a home"))
             .env("PATH", std::env::join_paths([self.path("bin"), self.path("more")]).unwrap())
@@ -116,4 +120,20 @@ async fn programs_that_are_spread_over_the_path_are_used() {
     let (assets, said) = machine.set_up(&machine.release).await;
     assert!(!said.contains("downloading"), "{said}");
     assert!(assets.is_some_and(|folder| PROGRAMS.iter().all(|it| folder.join(it).is_file())), "{said}");
+}
+
+#[tokio::test]
+async fn the_binary_alone_installs_a_control_plane_and_the_target_if_there_is_rust() {
+    let Some(machine) = Machine::new().await else { return };
+    let set_up = async |expected: &[u8]| machine.run(Command::new(built("release/host")).arg("setup"), expected).await;
+    let (succeeded, said) = set_up(b"another release").await;
+    assert!(succeeded.is_none() && said.contains("SHA-512"), "{said}");
+
+    let (succeeded, said) = set_up(&machine.release).await;
+    assert!(succeeded.is_some() && said.contains("only Python") && !said.contains("rustup target"), "{said}");
+    assert!(PROGRAMS.iter().all(|it| machine.path("a home/.cache/davit/control-plane/bin").join(it).is_file()));
+
+    script(&machine.path("bin/cargo"), "");
+    let (succeeded, said) = set_up(&machine.release).await;
+    assert!(succeeded.is_some() && said.contains("rustup target add wasm32-wasip2"), "{said}");
 }

@@ -52,7 +52,11 @@ struct Services {
 impl Services {
     fn new(environment: Arc<Environment>) -> Result<Arc<Self>, Error> {
         Ok(Arc::new(Self {
-            engine: Engine::new(environment.options.compile.clone(), &environment.options.limits, &environment.metrics)?,
+            engine: Engine::new(
+                environment.options.compile.clone(),
+                &environment.options.limits,
+                &environment.metrics,
+            )?,
             outbound: Outbound::new(environment.options.client.timeout),
             environment,
             progress: Notify::new(),

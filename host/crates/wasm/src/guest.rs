@@ -65,8 +65,9 @@ impl Code {
         call: impl Future<Output = Result<T, CallError>> + Send + 'static,
     ) -> Result<T, CallError> {
         let call = settings.usage.clone().charge(call);
-        let result =
-            tokio::time::timeout_at(deadline, self.0.engine.run(&settings.component, call)).await.map_err(|_| CallError::Deadline)?;
+        let result = tokio::time::timeout_at(deadline, self.0.engine.run(&settings.component, call))
+            .await
+            .map_err(|_| CallError::Deadline)?;
         result.unwrap_or_else(|| Err(CallError::Trapped("the host panicked while it served the guest".into())))
     }
 }

@@ -24,10 +24,10 @@ pub(crate) const COMPILE_COMMAND: &str = "__compile";
 pub(crate) struct Flags {
     /// A component to run: a .wasm file, a directory of them, or oci://REGISTRY/REPOSITORY:TAG. Repeatable
     #[arg(long, env = "DAVIT_COMPONENT", value_name = "[NAME=]SOURCE", value_delimiter = ',')]
-    component: Vec<ComponentConfig>,
+    pub(crate) component: Vec<ComponentConfig>,
     /// A YAML file that lists components and their settings; it is reloaded when it changes
     #[arg(long, env = "DAVIT_CONFIG", value_name = "FILE")]
-    config: Option<PathBuf>,
+    pub(crate) config: Option<PathBuf>,
     /// How log lines are written
     #[arg(long, env = "DAVIT_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
     pub(crate) log_format: LogFormat,
@@ -35,7 +35,7 @@ pub(crate) struct Flags {
     #[arg(long, env = "DAVIT_LOG_LEVEL", value_name = "LEVEL", default_value = "info", value_parser = parse_level)]
     pub(crate) log_level: String,
     #[command(flatten)]
-    cluster: ClusterFlags,
+    pub(crate) cluster: ClusterFlags,
     #[command(flatten)]
     guests: GuestFlags,
     #[command(flatten)]
@@ -66,19 +66,19 @@ fn switches_take_a_value(argument: clap::Arg) -> clap::Arg {
 
 #[derive(Args)]
 #[command(next_help_heading = "Cluster")]
-struct ClusterFlags {
+pub(crate) struct ClusterFlags {
     /// The kubeconfig [default: as kubectl finds it, else the pod's service account]
     #[arg(long, env = "DAVIT_KUBECONFIG", value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
+    pub(crate) kubeconfig: Option<PathBuf>,
     /// The kubeconfig's context [default: its current one]
     #[arg(long, env = "DAVIT_CONTEXT", value_name = "NAME")]
-    context: Option<String>,
+    pub(crate) context: Option<String>,
     /// Start a throwaway etcd and kube-apiserver on loopback, and print its kubeconfig's path
     #[arg(long, env = "DAVIT_LOCAL_CLUSTER")]
-    local_cluster: bool,
+    pub(crate) local_cluster: bool,
     /// The host's own namespace [default: the service account's, else the kubeconfig's, else default]
     #[arg(long, env = "DAVIT_NAMESPACE", value_name = "NAME")]
-    namespace: Option<String>,
+    pub(crate) namespace: Option<String>,
     /// API calls a second [default: unlimited]
     #[arg(long, env = "DAVIT_KUBE_API_QPS", value_name = "NUMBER", value_parser = parse_rate)]
     kube_api_qps: Option<f64>,
@@ -288,12 +288,17 @@ impl Flags {
 }
 
 impl ClusterFlags {
-    pub(crate) fn apply(self, options: &mut Options) -> Result<(), Error> {
+    pub(crate) fn check(&self) -> Result<(), Error> {
         if self.local_cluster && (self.kubeconfig.is_some() || self.context.is_some()) {
             return Err(Error::Options(
                 "--local-cluster makes its own kubeconfig; leave out --kubeconfig and --context".into(),
             ));
         }
+        Ok(())
+    }
+
+    pub(crate) fn apply(self, options: &mut Options) -> Result<(), Error> {
+        self.check()?;
         options.connect.kubeconfig = self.kubeconfig;
         options.connect.context = self.context;
         options.local_cluster = self.local_cluster;

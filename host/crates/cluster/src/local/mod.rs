@@ -36,8 +36,8 @@ const EXIT_POLL: Duration = Duration::from_millis(250);
 pub enum LocalClusterError {
     /// A program is not installed.
     #[error(
-        "cannot find {0}, which a local cluster needs; run examples/setup.sh, or set KUBEBUILDER_ASSETS to a folder \
-         that holds it"
+        "cannot find {0}, which a local cluster needs; run `host setup`, or set KUBEBUILDER_ASSETS to a folder that \
+         holds it"
     )]
     Missing(&'static str),
     /// A program is there, but does not run.
@@ -212,7 +212,7 @@ impl LocalCluster {
         self.spawn(CONTROLLER_MANAGER, command)
     }
 
-    /// Looks for a program in `KUBEBUILDER_ASSETS`, then on `PATH`, then where `examples/setup.sh`
+    /// Looks for a program in `KUBEBUILDER_ASSETS`, then on `PATH`, then where `host setup`
     /// installs it: `davit/control-plane/bin` in `XDG_CACHE_HOME` or `~/.cache`.
     pub fn find_program(name: &str) -> Option<PathBuf> {
         find_in(name, |variable| env::var_os(variable))

@@ -2,15 +2,22 @@
 
 mod check;
 mod completions;
+mod dev;
 mod inspect;
+mod new;
 pub(crate) mod output;
 mod rbac;
+mod setup;
+mod shell;
 mod status;
 
 use std::process::ExitCode;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
+    Setup(setup::Setup),
+    New(new::New),
+    Dev(Box<dev::Dev>),
     Inspect(Box<inspect::Inspect>),
     Rbac(Box<rbac::Rbac>),
     Check(Box<check::Check>),
@@ -22,6 +29,9 @@ impl Command {
     /// An error is printed as one message, and ends the program with a status other than 0.
     pub(crate) async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Setup(command) => command.run().await,
+            Self::New(command) => command.run(),
+            Self::Dev(command) => command.run().await,
             Self::Inspect(command) => command.run().await,
             Self::Rbac(command) => command.run().await,
             Self::Check(command) => command.run().await,

@@ -1,0 +1,8 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: hello
+  labels:
+    davit.example/controller: "@name@"
+data:
+  name: world

@@ -1,0 +1,119 @@
+//! The files of a new project, from `host/embedded`.
+
+use anyhow::Context;
+
+use super::names::Resource;
+
+macro_rules! embedded {
+    ($($part:literal),+) => { include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/embedded/", $($part),+)) };
+}
+
+/// Each path within a folder, and its text.
+macro_rules! folder {
+    ($folder:literal: $($path:literal),+ $(,)?) => { &[$(($path, embedded!($folder, "/", $path))),+] };
+}
+
+type Folder = &'static [(&'static str, &'static str)];
+
+const RUST: Folder = folder!("rust": "src/lib.rs", "src/tests.rs", "samples/hello.yaml");
+const RESOURCE: Folder =
+    folder!("resource": "src/lib.rs", "src/resource.rs", "src/tests.rs", "samples/hello.yaml", "crd.yaml");
+const PYTHON: Folder =
+    folder!("python": "src/controller.py", "src/greetings.py", "src/test_greetings.py", "build.sh", "pyproject.toml");
+const WIT: Folder = folder!("linked/wit":
+    "declaration.schema.json", "exports.wit", "imports.wit", "types.wit", "world.wit",
+);
+/// A test compares this with the folder. A build script could list it, but would rebuild the library with each edit.
+const SDK: Folder = folder!("linked/sdk-src":
+    "api.rs", "cache.rs", "conditions.rs", "context.rs", "error.rs", "helpers.rs", "http.rs", "json.rs", "lib.rs",
+    "object.rs", "report.rs",
+    "declare/controller.rs", "declare/mod.rs", "declare/permission.rs", "declare/watch.rs",
+    "testing/host.rs", "testing/mod.rs", "testing/selector.rs", "testing/store.rs", "testing/tests.rs",
+    "wasm/host.rs", "wasm/http.rs", "wasm/logger.rs", "wasm/mod.rs",
+);
+
+pub(super) struct File {
+    pub(super) path: String,
+    pub(super) text: String,
+}
+
+pub(super) enum Template {
+    Rust,
+    Resource(Resource),
+    Python,
+}
+
+impl Template {
+    pub(super) fn files(&self, name: &str) -> anyhow::Result<Vec<File>> {
+        let file = |path: &str, text: &str| File { path: path.into(), text: text.into() };
+        let within = |prefix: &str, folder: Folder| -> Vec<File> {
+            folder.iter().map(|(path, text)| file(&format!("{prefix}{path}"), text)).collect()
+        };
+        let (sources, readme) = match self {
+            Self::Rust => (RUST, embedded!("rust/README.md.in")),
+            Self::Resource(_) => {
+                (RESOURCE, concat!(embedded!("rust/README.md.in"), embedded!("resource/README.md.in")))
+            }
+            Self::Python => (PYTHON, embedded!("python/README.md.in")),
+        };
+        let mut own = within("", sources);
+        own.push(file("README.md", &[embedded!("README.md.in"), readme].concat()));
+        own.push(file(".gitignore", embedded!("gitignore")));
+        let mut copied = within("sdk/wit/", WIT);
+        copied.push(file("sdk/LICENSE", embedded!("../LICENSE")));
+
+        if let Self::Python = self {
+            own.push(file("samples/hello.yaml", embedded!("rust/samples/hello.yaml")));
+            copied.push(file("requirements.txt", embedded!("linked/requirements.txt")));
+            copied.push(file("sdk/davit.py", embedded!("linked/davit.py")));
+        } else {
+            own.push(file("Cargo.toml", &standalone(embedded!("rust/Cargo.toml.in"))?));
+            // The versions that this host was tested with. Cargo drops the rest at the first build.
+            copied.push(file("Cargo.lock", embedded!("linked/workspace.lock")));
+            copied.push(file("sdk/Cargo.toml", &standalone(embedded!("linked/sdk.toml"))?));
+            copied.push(file("sdk/guide.md", embedded!("linked/guide.md")));
+            copied.extend(within("sdk/src/", SDK));
+        }
+        let filled = own.into_iter().map(|file| File { text: self.fill_in(file.text, name), ..file });
+        Ok(filled.chain(copied).collect())
+    }
+
+    fn fill_in(&self, text: String, name: &str) -> String {
+        let text = text.replace("@name@", name).replace("@crate@", &name.replace('-', "_"));
+        let text = text.replace("@version@", env!("CARGO_PKG_VERSION"));
+        match self {
+            Self::Resource(Resource { kind, group, singular, plural }) => text
+                .replace("@subject@", &format!("{kind}'s status"))
+                .replace("@Kind@", kind)
+                .replace("@group@", group)
+                .replace("@singular@", singular)
+                .replace("@plural@", plural),
+            _ => text.replace("@subject@", &format!("ConfigMap\nlabelled `davit.example/controller={name}`")),
+        }
+    }
+}
+
+/// A manifest with what it inherits from our workspace written out. Both keep each value on one line.
+fn standalone(manifest: &str) -> anyhow::Result<String> {
+    let inherited = |key: &str| {
+        let value = |line: &'static str| line.strip_prefix(key)?.strip_prefix(" = ");
+        let mut lines = embedded!("linked/workspace.toml").lines();
+        lines.find_map(value).with_context(|| format!("the embedded workspace lacks {key}"))
+    };
+    let mut text = String::new();
+    for line in manifest.replace("[lints]\nworkspace = true\n\n", "").lines() {
+        if line.starts_with("readme") {
+            continue;
+        } else if let Some(key) = line.strip_suffix(".workspace = true") {
+            text += &format!("{key} = {}", inherited(key)?);
+        } else if let Some((key, rest)) = line.split_once(" = { workspace = true") {
+            let value = inherited(key)?;
+            let fields = value.strip_prefix("{ ").and_then(|it| it.strip_suffix(" }"));
+            text += &format!("{key} = {{ {}{rest}", fields.map_or_else(|| format!("version = {value}"), Into::into));
+        } else {
+            text += line;
+        }
+        text.push('\n');
+    }
+    Ok(text)
+}
