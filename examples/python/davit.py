@@ -199,6 +199,8 @@ def _text(message: str) -> str:
 class Requeue:
     """Returned by a sync that is not finished: it backs off as after a failure, but quietly."""
 
+    reason: str = ""
+
 
 class Component(exports.Setup, exports.Reconciler):
     """The exports of the world `controller`."""
@@ -231,8 +233,8 @@ class Component(exports.Setup, exports.Reconciler):
             match self.reconcile(call, key):
                 case None:
                     return reconciler.Outcome_Done()
-                case Requeue():
-                    return reconciler.Outcome_Requeue()
+                case Requeue(reason):
+                    return reconciler.Outcome_Requeue(_text(reason))
                 case delay:
                     return reconciler.Outcome_AgainAfter(max(0, math.ceil(delay / timedelta(milliseconds=1))))
         except TerminalError as error:

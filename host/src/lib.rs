@@ -5,6 +5,9 @@
 //! [`Manager`] runs tasks and servers without knowing Kubernetes, and [`core`] has the controller
 //! loop.
 //!
+//! What this reference shows is kept compatible. Hidden items, and the crates beneath this one, serve
+//! the `host` binary and may change in any release.
+//!
 //! ```no_run
 //! use davit_host::{Builder, ComponentConfig, Options};
 //!
@@ -23,24 +26,18 @@ mod config;
 mod error;
 mod manager;
 mod options;
-// For the binary, and no part of the library's interface.
 #[doc(hidden)]
 pub mod preflight;
 mod server;
 mod sources;
 mod start;
 mod status;
+#[doc(hidden)]
 pub mod units;
 
 pub use builder::{Builder, Host};
 pub use config::{ComponentConfig, ConfigError, OciReference, Source};
-/// The API client, informers, leader election, events and the local cluster.
-pub use davit_cluster as cluster;
-/// The controller loop, caches, queues, watchdogs and the supervisor.
-pub use davit_core as core;
 pub use davit_core::limits::{Limit, Limits};
-/// The Wasm engine.
-pub use davit_wasm as wasm;
 pub use error::Error;
 pub use manager::{Manager, ManagerError, ManagerOptions};
 pub use options::{Election, OciOptions, Options};
@@ -49,6 +46,27 @@ pub use start::{StartContext, target};
 /// The versions of the crates whose types appear in this one's interface.
 #[doc(no_inline)]
 pub use {axum, k8s_openapi, kube, prometheus};
+
+/// The controller loop, caches, queues, watchdogs and the supervisor.
+pub mod core {
+    pub use davit_core::{
+        BoxError, Key, ResourceType, cache, controller, effects::ApiError, event, gate, health, limits, metrics,
+        observer, queue, startup, supervisor, watchdog,
+    };
+}
+
+/// The API client, the options of what talks to the cluster, and the local cluster.
+pub mod cluster {
+    pub use davit_cluster::{
+        AuthOptions, Client, ClientOptions, ConnectError, ConnectOptions, ElectionError, EventOptions, LocalCluster,
+        LocalClusterError, OwnerCheck,
+    };
+}
+
+/// How guests are compiled.
+pub mod wasm {
+    pub use davit_wasm::{CompileOptions, LoadError, compile_as_child};
+}
 
 /// What a program with native controllers mostly needs.
 pub mod prelude {

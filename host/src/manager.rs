@@ -127,7 +127,7 @@ impl Manager {
     }
 
     /// As [`Self::new`], for runnables that write only while `gate` is open.
-    pub async fn with_gate(options: ManagerOptions, gate: Gate) -> Result<Self, ManagerError> {
+    pub(crate) async fn with_gate(options: ManagerOptions, gate: Gate) -> Result<Self, ManagerError> {
         let health = Health::default();
         let endpoints = endpoints(&options, &health)?;
         let tls = match &options.metrics_certificate {
@@ -170,7 +170,7 @@ impl Manager {
     }
 
     /// As [`Self::add`], for a runnable that must outlast the work.
-    pub fn add_at(&self, name: &str, stage: Stage, runnable: impl Runnable) -> Result<(), ManagerError> {
+    pub(crate) fn add_at(&self, name: &str, stage: Stage, runnable: impl Runnable) -> Result<(), ManagerError> {
         Ok(self.0.supervisor.add(name, stage, runnable)?)
     }
 
@@ -215,7 +215,7 @@ impl Manager {
     }
 
     /// Lets only those whom `reviewer` admits call the metrics server. It must be set before the start.
-    pub fn protect_metrics(&self, reviewer: Reviewer) -> Result<(), ManagerError> {
+    pub(crate) fn protect_metrics(&self, reviewer: Reviewer) -> Result<(), ManagerError> {
         self.before_start(|servers| {
             servers.reviewer = Some(reviewer);
             Ok(())
@@ -242,6 +242,11 @@ impl Manager {
     }
 
     /// For checks that come and go with components.
+    /// Whether every readiness check passes.
+    pub fn is_ready(&self) -> bool {
+        self.health().readiness.answer_all(false, &[]).status == 200
+    }
+
     pub(crate) fn health(&self) -> &Health {
         &self.0.health
     }

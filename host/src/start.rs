@@ -171,8 +171,7 @@ impl StartContext {
         }))
     }
 
-    /// The host's own client, over bytes, for [`LiveEffects`](davit_cluster::LiveEffects) and
-    /// [`OwnerCheck`](davit_cluster::OwnerCheck).
+    /// The host's own client, over bytes, for [`OwnerCheck`](davit_cluster::OwnerCheck).
     pub fn raw_client(&self) -> Result<&Client, Error> {
         Ok(&self.cluster()?.client)
     }

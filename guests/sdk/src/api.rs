@@ -12,6 +12,7 @@ use crate::{
 
 /// A change to an object.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Patch<B> {
     /// RFC 7386.
     Merge(B),
@@ -25,6 +26,7 @@ pub enum Patch<B> {
 
 /// What a delete does to dependents.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
 pub enum Propagation {
     /// They are deleted afterwards.
     Background,
@@ -36,6 +38,7 @@ pub enum Propagation {
 
 /// What the server does about unknown and repeated fields.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
 pub enum Validation {
     /// Drops them.
     Ignore,

@@ -47,7 +47,7 @@ impl Source {
                 _ => {}
             }
         }
-        Err(Error::invalid_argument(format!(
+        Err(Error::not_granted(format!(
             "this controller has no watch that holds {kind} in this form; declare `.reads::<{}>()` in `setup`",
             kind.kind
         )))

@@ -11,6 +11,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What follows a sync that did not fail.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
 pub enum Action {
     /// Nothing, until something changes. It resets the key's backoff.
     Done,
@@ -54,6 +55,10 @@ impl Error {
         Self::refusal(0, "InvalidArgument", message)
     }
 
+    pub(crate) fn not_granted(message: String) -> Self {
+        Self::refusal(0, "NotGranted", message)
+    }
+
     pub(crate) fn from_host(refusal: types::Error) -> Self {
         let mut error = Self::new(match refusal.reason.as_str() {
             "" => refusal.message.clone(),
@@ -75,7 +80,7 @@ impl Error {
         self
     }
 
-    /// Marks an expected setback: the sync ends as with [`Action::Requeue`].
+    /// Marks an expected setback: the sync ends as with [`Action::Requeue`], and the host's status shows the message.
     pub fn requeue(mut self) -> Self {
         self.0.handling = Handling::Requeue;
         self

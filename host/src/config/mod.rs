@@ -15,6 +15,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use davit_core::{
     declaration::Declaration,
     effects::{Grant, Grants},
+    limits::{Limit, Limits},
     text,
 };
 pub(crate) use follower::DesiredFollower;

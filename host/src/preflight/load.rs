@@ -65,7 +65,7 @@ impl Survey {
         uncached.compile.cache_dir = None;
         for config in expansion.components {
             let content = SourceFollower::with_options(&config, &uncached, environment.quota(&config)).next().await;
-            match async { trial.set_up(&config, content?).await }.await {
+            match async { trial.set_up(&config, content.map_err(|error| error.message)?).await }.await {
                 Ok(guest) => survey.loaded.push(Loaded {
                     config,
                     digest: guest.code().digest().into(),

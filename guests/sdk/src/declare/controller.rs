@@ -157,7 +157,7 @@ impl Controller {
     }
 
     pub(crate) fn watch_named(&self, name: &str) -> Result<&WatchSpec> {
-        let unknown = || Error::invalid_argument(format!("this controller declares no watch named `{name}`"));
+        let unknown = || Error::not_granted(format!("this controller declares no watch named `{name}`"));
         self.watches.iter().find(|it| it.name == name).ok_or_else(unknown)
     }
 

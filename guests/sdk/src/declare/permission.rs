@@ -7,6 +7,7 @@ use crate::{Kind, Typed};
 /// What a call does, by RBAC's name for it.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Verb {
     /// A live read. Cached reads need a watch instead.
     Get,

@@ -55,11 +55,8 @@ impl<E> reconciler::Guest for Exports<E> {
         match serve(call, |cx| (cx.controller.sync)(cx, &Key::new(key.namespace, key.name))) {
             Ok(Action::Done) => Outcome::Done,
             Ok(Action::RequeueAfter(delay)) => Outcome::AgainAfter(millis(delay)),
-            Ok(Action::Requeue) => Outcome::Requeue,
-            Err(error) if error.is_requeue() => {
-                log::debug!("requeued: {error}");
-                Outcome::Requeue
-            }
+            Ok(Action::Requeue) => Outcome::Requeue(String::new()),
+            Err(error) if error.is_requeue() => Outcome::Requeue(error.to_string()),
             Err(error) if error.is_terminal() => Outcome::Terminal(error.to_string()),
             Err(error) => Outcome::Failed(error.to_string()),
         }

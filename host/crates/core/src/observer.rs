@@ -49,6 +49,7 @@ pub enum ObserverError {
 
 /// How a file changed.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
 pub enum ChangeKind {
     /// It was absent, and now exists, even if empty.
     Created,

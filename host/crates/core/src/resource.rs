@@ -51,7 +51,7 @@ impl ResourceType {
     }
 
     /// Whether both name the same stored objects, in whichever version.
-    pub fn same_objects(&self, other: &Self) -> bool {
+    pub(crate) fn same_objects(&self, other: &Self) -> bool {
         self.group == other.group && self.plural == other.plural
     }
 

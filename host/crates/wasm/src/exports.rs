@@ -21,6 +21,7 @@ use crate::{
     pool::{BoundedPool, Pool},
 };
 
+const MAX_MESSAGE_BYTES: usize = 4096;
 const MAX_INDEX_VALUE_BYTES: usize = 1024;
 pub(crate) const CONCURRENT_CHECKS: usize = 8;
 
@@ -79,7 +80,7 @@ fn exported<T>(export: &Option<T>) -> wasmtime::Result<&T> {
 }
 
 fn guest_error(message: String) -> BoxError {
-    truncate(&message, 4096).into()
+    truncate(&message, MAX_MESSAGE_BYTES).into()
 }
 
 struct GuestSyncer {
@@ -91,14 +92,14 @@ struct GuestSyncer {
 impl Syncer for GuestSyncer {
     async fn sync(&self, cx: SyncContext) -> Result<Action, SyncError> {
         let (key, deadline) = (cx.key().into(), cx.permit().deadline());
-        let scope = Scope { sync: Some(cx), ..self.scope.clone() };
+        let scope = Scope { sync: Some(cx.clone()), ..self.scope.clone() };
         let outcome = self.pool.call(scope, deadline, move |it| {
             Box::pin(async move { it.exports.reconciler.call_sync(&mut it.store, call_handle(), &key).await })
         });
         match outcome.await {
             Ok(Outcome::Done) => Ok(Action::Done),
             Ok(Outcome::AgainAfter(ms)) => Ok(Action::AgainAfter(Duration::from_millis(ms))),
-            Ok(Outcome::Requeue) => Ok(Action::Requeue),
+            Ok(Outcome::Requeue(reason)) => Ok(cx.requeue(truncate(&reason, MAX_MESSAGE_BYTES))),
             Ok(Outcome::Failed(message)) => Err(SyncError::Failed(guest_error(message))),
             Ok(Outcome::Terminal(message)) => Err(SyncError::Terminal(guest_error(message))),
             Err(CallError::Deadline) => Err(SyncError::Interrupted(Interruption::Deadline)),

@@ -2,7 +2,7 @@
 
 use std::io::IsTerminal;
 
-use davit_host::wasm::OWN_LEVEL_TARGET;
+use davit_wasm::OWN_LEVEL_TARGET;
 use tracing_subscriber::EnvFilter;
 
 /// How lines are written.

@@ -3,12 +3,15 @@
 mod commands;
 mod flags;
 mod logging;
+#[cfg(target_os = "linux")]
+mod memory;
 
 use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::Parser;
-use davit_host::{Error, core::text};
+use davit_core::text;
+use davit_host::Error;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::{
@@ -82,5 +85,7 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
         host = flags.into_builder()?.build() => host?,
     };
     host.manager().stop_on_signals().map_err(Error::from)?;
+    #[cfg(target_os = "linux")]
+    let _giving_back = davit_core::task::spawn(memory::give_back(host.manager().clone()));
     Ok(host.serve().await?)
 }

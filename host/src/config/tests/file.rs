@@ -214,11 +214,11 @@ fn paths_count_from_the_file_as_it_is_named() {
 fn the_published_schema_is_current() {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/config.schema.json");
     let schema = schemars::schema_for!(File);
-    if std::env::var_os("UPDATE_SCHEMA").is_some() {
+    if std::env::var_os("UPDATE_GENERATED").is_some() {
         fs::write(path, serde_json::to_string_pretty(&schema).unwrap() + "\n").unwrap();
     }
     let published: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
-    assert!(published == schema.to_value(), "run this test with UPDATE_SCHEMA=1");
+    assert!(published == schema.to_value(), "run this test with UPDATE_GENERATED=1");
 }
 
 #[test]

@@ -94,16 +94,17 @@ impl Client {
             permit.map_or(Ok(()), Permit::check)?;
             let pool = transport.pool();
             let outcome = self.counted_attempt(&pool, &request, reading).await;
-            match &outcome {
+            let status = outcome.as_ref().map(Response::status).map_err(|failure| failure.broke);
+            match status {
                 // The server has done nothing, so a write is safe to repeat too.
-                Ok(response) if response.status() == StatusCode::UNAUTHORIZED && !renewed => {
+                Ok(StatusCode::UNAUTHORIZED) if !renewed => {
                     renewed = self.renew(&pool, Doubt::Rejected).await;
                     if renewed {
                         continue;
                     }
                 }
                 // The cause may be a certificate that has been replaced, which helps the next call.
-                Err(failure) if !failure.broke => _ = self.renew(&pool, Doubt::Stale).await,
+                Err(false) => _ = self.renew(&pool, Doubt::Stale).await,
                 _ => {}
             }
             let pause = match &outcome {

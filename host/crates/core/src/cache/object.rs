@@ -157,7 +157,7 @@ impl Object {
     }
 
     /// Whether both are the same object in the same state.
-    pub fn same_version(&self, other: &Self) -> bool {
+    pub(crate) fn same_version(&self, other: &Self) -> bool {
         self.uid == other.uid && self.resource_version == other.resource_version
     }
 }

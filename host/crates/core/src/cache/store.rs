@@ -45,7 +45,7 @@ impl Change {
     }
 
     /// Whether this is an update in which nothing changed.
-    pub fn is_repeat(&self) -> bool {
+    pub(crate) fn is_repeat(&self) -> bool {
         matches!(self, Self::Updated { old, new } if old.same_version(new))
     }
 }

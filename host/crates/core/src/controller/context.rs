@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    ControllerSpec, PendingWrite, Shared, Watch,
+    Action, ControllerSpec, PendingWrite, Shared, Watch,
     own_writes::Writes,
     readers::{Read, Subject},
     room::Room,
@@ -49,6 +49,7 @@ pub(super) struct Traces {
     pub(super) own_object_gone: bool,
     pub(super) writes: Writes,
     pub(super) refused_key: Option<Exceeded>,
+    pub(super) requeue_reason: String,
     cluster_failed: bool,
 }
 
@@ -109,6 +110,12 @@ impl SyncContext {
         let Some(quota) = &self.0.spec.quota else { return Ok(()) };
         let room = Room { quota, queue: self.queue(), readers: &self.0.controller.readers };
         room.admit(key, delayed).inspect_err(|exceeded| self.traces().refused_key = Some(*exceeded))
+    }
+
+    /// [`Action::Requeue`], with what the sync awaits for the log and the host's status.
+    pub fn requeue(&self, reason: &str) -> Action {
+        self.traces().requeue_reason = reason.into();
+        Action::Requeue
     }
 
     /// The controller's recorder.

@@ -129,14 +129,16 @@ impl Controller {
         self.0.queue.set_limiter(spec.rate_limiter.clone());
         self.0.readers.lock().set_quota(spec.quota.clone());
         let spec = Arc::new(spec);
-        let mut wiring = self.0.wiring.lock();
+        let mut current = self.0.wiring.lock();
         self.0.spec.send_replace(spec.clone());
-        if let Some(wiring) = &mut *wiring {
-            // The new watches are connected before the old ones go, so no change falls between.
-            let old = std::mem::replace(wiring, self.0.connect(spec));
-            wiring.queue_all_known("swap");
-            wiring.succeed(old);
-        }
+        let Some(wiring) = &mut *current else { return Ok(()) };
+        // The new watches are connected before the old ones go, so no change falls between.
+        let old = std::mem::replace(wiring, self.0.connect(spec));
+        wiring.succeed(old);
+        let wiring = wiring.clone();
+        // No sync starts while this is held, and queueing takes as long as the cache is large.
+        drop(current);
+        wiring.queue_all_known("swap");
         Ok(())
     }
 

@@ -186,7 +186,7 @@ impl ControllerSpec {
     }
 
     /// Starts its informers, which run for as long as the result is kept.
-    pub fn start_informers(&self) -> Vec<Started> {
+    pub(crate) fn start_informers(&self) -> Vec<Started> {
         self.watches.iter().flat_map(|watch| watch.cache.informers()).map(|informer| informer.start()).collect()
     }
 

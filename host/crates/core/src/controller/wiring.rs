@@ -18,7 +18,6 @@ use crate::{
         Change, Handler, IndexListener, Object, Started, Subscription,
         mailbox::{Mail, Mailbox},
     },
-    limits::Quota,
     queue::{Cause, Priority, Queue, Stamp},
     task, text,
 };

@@ -120,7 +120,7 @@ async fn work_on(controller: &Arc<Shared>, claim: Claim, term: Term, run: &RunCo
             controller.readers.lock().retain(&claim.key, &traces.reads);
         }
     }
-    follow_up(controller, &cx, result);
+    follow_up(controller, &cx, result, &traces.requeue_reason);
 
     let spec = cx.spec().clone();
     if traces.writes.is_empty() {
@@ -151,7 +151,7 @@ pub(super) async fn attempt(cx: &SyncContext) -> Result<Action, SyncError> {
 }
 
 /// The retry policy.
-fn follow_up(controller: &Shared, cx: &SyncContext, result: Result<Action, SyncError>) {
+fn follow_up(controller: &Shared, cx: &SyncContext, result: Result<Action, SyncError>, requeue_reason: &str) {
     let (queue, metrics, key) = (&controller.queue, &controller.metrics, cx.key());
     let note =
         |kind, error: &str, retried| queue.note_setback(key, &Setback { kind, error, cause: cx.cause(), retried });
@@ -170,8 +170,9 @@ fn follow_up(controller: &Shared, cx: &SyncContext, result: Result<Action, SyncE
         Ok(Action::Requeue) => {
             metrics.requeues.inc();
             let retried = retry(controller, cx);
-            note(FailureKind::Requeue, "the sync asked to be requeued", retried);
-            return tracing::debug!(retried, "the sync asked to be requeued");
+            const ASKED: &str = "the sync asked to be requeued";
+            note(FailureKind::Requeue, if requeue_reason.is_empty() { ASKED } else { requeue_reason }, retried);
+            return tracing::debug!(retried, reason = requeue_reason, "{ASKED}");
         }
         // Neither is the key's fault, so it keeps its retries and waits for the next term.
         Err(SyncError::Interrupted(cause @ (Interruption::NotLeader | Interruption::Shutdown))) => {

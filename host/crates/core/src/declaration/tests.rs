@@ -88,7 +88,7 @@ fn broken_and_huge_input_gets_a_short_error() {
 
 #[test]
 fn the_published_schema_is_up_to_date() {
-    const REWRITE: &str = "DAVIT_WRITE_SCHEMA";
+    const REWRITE: &str = "UPDATE_GENERATED";
     let crate_root = Path::new(env!("CARGO_MANIFEST_DIR"));
     if crate_root.join("Cargo.toml.orig").exists() {
         return eprintln!("skipped: a packaged crate has no wit/ beside it");

@@ -2,10 +2,8 @@
 
 use std::process::ExitCode;
 
-use davit_host::{
-    core::text::printable,
-    preflight::{self, Against, Report, Severity},
-};
+use davit_core::text::printable;
+use davit_host::preflight::{self, Against, Report, Severity};
 
 use super::output::Output;
 use crate::{flags::Flags, logging};

@@ -4,14 +4,14 @@ use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use anyhow::bail;
 use clap::ArgGroup;
+use davit_core::{
+    ResourceType,
+    declaration::{ControllerDeclaration, TriggerDeclaration, WatchDeclaration},
+    effects::Grant,
+    text::printable,
+};
 use davit_host::{
     Builder, ComponentConfig, Options,
-    core::{
-        ResourceType,
-        declaration::{ControllerDeclaration, TriggerDeclaration, WatchDeclaration},
-        effects::Grant,
-        text::printable,
-    },
     preflight::{GroupResource, Loaded, Survey},
 };
 use serde_json::{Value, json};
@@ -68,7 +68,7 @@ impl Inspect {
     pub(super) async fn run(self) -> anyhow::Result<ExitCode> {
         let mut options = Options::default();
         options.namespace = Some(self.namespace);
-        self.guests.apply(&mut options);
+        self.guests.apply(&mut options)?;
         self.registries.apply(&mut options)?;
         let mut builder = self.config.into_iter().fold(Builder::new(options), Builder::config_file);
         let mut nothing = "the configuration file names no component".into();

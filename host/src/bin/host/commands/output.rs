@@ -3,7 +3,7 @@
 use std::io::{ErrorKind, Write};
 
 use anyhow::Context;
-use davit_host::core::text::printable;
+use davit_core::text::printable;
 
 /// A reader that has seen enough, as `head` has, is no error.
 pub(crate) fn print(text: &str) -> anyhow::Result<()> {

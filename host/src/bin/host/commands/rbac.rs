@@ -3,10 +3,8 @@
 use std::process::ExitCode;
 
 use anyhow::{anyhow, bail};
-use davit_host::{
-    core::text,
-    preflight::{self, GroupResource, Survey},
-};
+use davit_core::text;
+use davit_host::preflight::{self, GroupResource, Survey};
 
 use super::output;
 use crate::{flags::Flags, logging};

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, future::pending, io, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use davit_core::{gate::Gate, metrics::Metrics};
+use davit_core::gate::Gate;
 use futures::{StreamExt, stream};
 use http::{Method, Request, Response};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};

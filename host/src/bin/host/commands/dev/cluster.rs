@@ -9,11 +9,9 @@ use std::{
 
 use anyhow::{Context, bail};
 use axum::http::{Request, header};
-use davit_host::{
-    Error,
-    cluster::{Client, ClientOptions, ConnectOptions, LocalCluster, load_config},
-    core::{metrics::Metrics, text},
-};
+use davit_cluster::{Client, ClientOptions, ConnectOptions, LocalCluster, load_config};
+use davit_core::{metrics::Metrics, text};
+use davit_host::Error;
 use kube::config::Kubeconfig;
 use serde_json::Value;
 

@@ -14,7 +14,8 @@ use std::{
 };
 
 use anyhow::{anyhow, bail};
-use davit_host::{Builder, ComponentConfig, Host, Source, core::text};
+use davit_core::text;
+use davit_host::{Builder, ComponentConfig, Host, Source};
 use serde_json::Value;
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},

@@ -8,7 +8,8 @@ use std::{
 };
 
 use anyhow::Context;
-use davit_host::{Error, core::text::check_plain_name};
+use davit_core::text::check_plain_name;
+use davit_host::Error;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde::Deserialize;
 use tokio::process::Command;

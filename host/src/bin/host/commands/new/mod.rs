@@ -12,7 +12,8 @@ use std::{
 };
 
 use anyhow::Context;
-use davit_host::{Error, core::text::printable};
+use davit_core::text::printable;
+use davit_host::Error;
 
 use self::{
     files::{File, Template},

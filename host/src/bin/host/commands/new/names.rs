@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use davit_host::core::text::{check_namespace, quoted};
+use davit_core::text::{check_namespace, quoted};
 
 /// The standard crates, and those that a project depends on.
 const CRATES: &str =

@@ -8,7 +8,7 @@ use axum::{
     http::{HeaderValue, Request, StatusCode, Uri, header},
 };
 use bytes::Bytes;
-use davit_host::core::text;
+use davit_core::text;
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use kube::client::ConfigExt;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
@@ -58,7 +58,7 @@ impl Endpoint {
 
     async fn exchange(&self) -> anyhow::Result<(StatusCode, Bytes)> {
         let url = &self.config.cluster_url;
-        davit_host::cluster::crypto_provider();
+        davit_cluster::crypto_provider();
         let connector = self.config.rustls_https_connector().context("cannot set up TLS")?;
         let mut request = Request::get(url).body(Body::empty())?;
         request.headers_mut().extend(self.authorization.clone().map(|value| (header::AUTHORIZATION, value)));

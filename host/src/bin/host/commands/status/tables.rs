@@ -2,7 +2,7 @@
 
 use std::{fmt, io::Write};
 
-use davit_host::core::text::printable;
+use davit_core::text::printable;
 use jiff::Timestamp;
 use serde::Deserialize;
 use tabwriter::TabWriter;
