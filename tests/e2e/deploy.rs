@@ -20,9 +20,9 @@ use kube::Api;
 use serde_json::{Value, json};
 
 use crate::{
-    controllers::{in_repository, own_cluster, read},
+    controllers::{own_cluster, read},
     secure_metrics::scrape,
-    support::{Answer, Host, Registry, args, documents, eventually, guest, metric_in, skip, wait_for_rbac},
+    support::{Answer, Host, Registry, args, documents, eventually, guest, metric_in, repository, skip, wait_for_rbac},
 };
 
 const NAMESPACE: &str = "davit-system";
@@ -53,8 +53,7 @@ impl Workplace {
             return None;
         };
         let (bed, dir) = (own_cluster().await?, tempfile::tempdir().unwrap());
-        Answer::of_command(Command::new("cp").arg("-R").arg(in_repository("examples/deploy")).arg(dir.path()))
-            .success();
+        Answer::of_command(Command::new("cp").arg("-R").arg(repository("examples/deploy")).arg(dir.path())).success();
         fs::copy(guest("replicator"), dir.path().join("deploy/from-volume/replicator.wasm")).unwrap();
         Some(Self { dir, kubectl, bed })
     }
@@ -209,7 +208,7 @@ fn each_alert_fires_and_keeps_quiet_as_its_test_says() {
         return skip("promtool is not on PATH; tests/tools.sh installs it");
     };
     let mut command = Command::new(promtool);
-    command.current_dir(in_repository("examples/deploy")).args(["test", "rules", "alerts.test.yaml"]);
+    command.current_dir(repository("examples/deploy")).args(["test", "rules", "alerts.test.yaml"]);
     Answer::of_command(&mut command).success();
     let tests = read("examples/deploy/alerts.test.yaml");
     for rule in items(&documents(&read("examples/deploy/alerts.yaml"))[0]["groups"][0]["rules"]) {

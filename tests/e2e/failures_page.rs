@@ -1,33 +1,24 @@
 //! docs/failures.md says only what a test holds.
 
-use std::{collections::HashSet, fs, path::Path};
+use std::{collections::HashSet, fs, path::PathBuf};
 
 use http::{Request, header::CONTENT_TYPE};
 use serde_json::json;
 
-use crate::support::Scenario;
+use crate::support::{Scenario, files_in, repository};
 
 const PAGE: &str = include_str!("../../docs/failures.md");
 
-fn collect_tests(folder: &Path, names: &mut HashSet<String>) {
-    for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
-        let path = entry.path();
-        if entry.file_type().unwrap().is_dir() {
-            collect_tests(&path, names);
-        } else if path.extension().is_some_and(|it| it == "rs") {
-            let source = fs::read_to_string(&path).unwrap();
-            let tests = source.split("#[test").skip(1).chain(source.split("#[tokio::test").skip(1));
-            names.extend(tests.filter_map(|rest| Some(rest.split_once("fn ")?.1.split_once('(')?.0.to_owned())));
-        }
-    }
+fn tests_in(path: PathBuf) -> Vec<String> {
+    let source = fs::read_to_string(path).unwrap();
+    let tests = source.split("#[test").skip(1).chain(source.split("#[tokio::test").skip(1));
+    tests.filter_map(|rest| Some(rest.split_once("fn ")?.1.split_once('(')?.0.to_owned())).collect()
 }
 
 #[test]
 fn every_failure_on_the_page_names_tests_that_exist() {
-    let (repository, mut tests) = (Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap(), HashSet::new());
-    for folder in ["host", "tests"] {
-        collect_tests(&repository.join(folder), &mut tests);
-    }
+    let sources = ["host", "tests"].into_iter().flat_map(|folder| files_in(&repository(folder), "rs"));
+    let tests: HashSet<_> = sources.flat_map(tests_in).collect();
     let last_cells = PAGE.lines().filter_map(|line| line.strip_suffix('|')?.rsplit('|').next());
     let cells: Vec<_> = last_cells.map(str::trim).filter(|cell| !["Test", "---"].contains(cell)).collect();
     assert!(!cells.is_empty());

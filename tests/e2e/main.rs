@@ -2,6 +2,8 @@
 
 mod auth;
 mod bad_input;
+#[cfg(target_os = "linux")]
+mod bench;
 mod builder;
 mod compiling;
 mod config_file;
@@ -33,6 +35,8 @@ mod probes;
 mod process;
 mod projects;
 mod python;
+mod reference;
+mod released;
 mod relists;
 mod reload;
 mod replicator;

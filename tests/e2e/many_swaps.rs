@@ -1,9 +1,6 @@
 //! Hundreds of swaps lose no work and leak nothing.
 
-use std::{
-    collections::HashMap,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, time::Duration};
 
 use serde_json::json;
 
@@ -124,50 +121,4 @@ async fn a_hundred_components_leave_memory_level_and_the_disk_cache_bounded() {
         .map(|it| it.unwrap().metadata().unwrap().len())
         .sum();
     assert!(CACHE_BYTES / 2 < cached && cached <= CACHE_BYTES, "{cached}");
-}
-
-#[tokio::test]
-#[ignore = "a measurement; tests/latency.sh runs it"]
-async fn measure_swap_time() {
-    const SWAPS: usize = 15;
-    let Some(scenario) = Scenario::for_misbehave().await else { return };
-    let Some(other) = Scenario::for_misbehave().await else { return };
-    let mut bystander = other.component("misbehave");
-    bystander["name"] = "bystander".into();
-    let host =
-        scenario.host(&[scenario.component("misbehave"), bystander], args!["--cache-dir", scenario.path("cache")]);
-    scenario.tell("object", json!({"do": "ok"})).await;
-    host.ready().await;
-    let (mut times, mut reactions) = (Vec::new(), Vec::new());
-    let swaps = async {
-        for number in 0..SWAPS {
-            let wasm = another_build("misbehave", &format!("build-{number}"));
-            let (wanted, started) = (revision(&wasm), Instant::now());
-            scenario.put("misbehave.wasm", &wasm);
-            scenario.wait_synced_by("object", &wanted).await;
-            times.push(started.elapsed());
-        }
-    };
-    let edits = async {
-        let mut pace = tokio::time::interval(Duration::from_millis(100));
-        for number in 0.. {
-            pace.tick().await;
-            let (name, started) = (format!("object-{number}"), Instant::now());
-            other.tell(&name, json!({"do": "ok"})).await;
-            eventually("the bystander", async || other.synced_by(&name).await).await;
-            reactions.push(started.elapsed());
-        }
-    };
-    tokio::select! {
-        () = swaps => {}
-        () = edits => {}
-    }
-    for (what, mut times) in [
-        ("a replaced file to the new code's first write", times),
-        ("a new object to another component's write, meanwhile", reactions),
-    ] {
-        times.sort();
-        let (median, worst) = (times[times.len() / 2], times[times.len() - 1]);
-        println!("\nfrom {what}, {} times: median {median:.1?}, worst {worst:.1?}", times.len());
-    }
 }

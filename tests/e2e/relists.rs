@@ -17,9 +17,9 @@ fn list(namespace: &str, version: usize) -> String {
     format!(r#"{{"kind":"ConfigMapList","metadata":{{"resourceVersion":"{version}"}},"items":[{}]}}"#, items.join(","))
 }
 
-fn peak_mib(host: &Host) -> f64 {
+fn mib(host: &Host, field: &str) -> f64 {
     let status = std::fs::read_to_string(format!("/proc/{}/status", host.pid())).unwrap();
-    let kib = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
+    let kib = status.split_once(field).unwrap().1.split_whitespace().next().unwrap();
     kib.parse::<f64>().unwrap() / 1024.0
 }
 
@@ -39,10 +39,12 @@ async fn five_relists_of_ten_thousand_changed_objects_peak_no_higher_than_the_fi
     for count in 1..=6 {
         let listed = async || host.metric("davit_informer_lists_total", &[]).await >= Some(count.into());
         eventually(&format!("list {count}"), listed).await;
-        peaks.push(peak_mib(&host));
+        peaks.push(mib(&host, "VmHWM:"));
     }
     println!("peak resident MiB after a list of {list_mib:.1} MiB, and after each relist: {peaks:.1?}");
     assert_eq!(host.metric("davit_informer_objects", &[]).await, Some(OBJECTS as f64));
     assert!(peaks[5] < peaks[1] + list_mib / 2.0, "{peaks:?}");
     assert!(peaks[5] < peaks[0] + 2.0 * list_mib, "{peaks:?}");
+    #[cfg(target_env = "gnu")]
+    eventually("the old objects' memory to be given back", async || mib(&host, "RssAnon:") < 1.7 * list_mib).await;
 }

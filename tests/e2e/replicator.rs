@@ -1,21 +1,19 @@
 //! The replicator in the built host: copy, repair and clean-up.
 
-use std::{fmt::Debug, time::Duration};
+use std::fmt::Debug;
 
-use futures::TryStreamExt;
 use k8s_openapi::{
     NamespaceResourceScope,
     api::core::v1::{ConfigMap, Secret},
 };
 use kube::{
     Resource, ResourceExt,
-    api::{Api, DeleteParams, Patch, PatchParams, WatchEvent, WatchParams},
+    api::{Api, DeleteParams, Patch, PatchParams},
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use tokio::time::{Instant, timeout};
 
-use crate::support::{Host, PATIENCE, Process, Scenario, eventually};
+use crate::support::{Host, Scenario, eventually};
 
 const REPLICATE_TO: &str = "davit.example/replicate-to";
 // Both are base64, so that they suit a Secret too.
@@ -182,52 +180,4 @@ async fn an_object_that_is_not_a_copy_gets_a_warning_and_is_never_touched() {
     it.expect::<ConfigMap>(&it.b, "shared", None).await;
     assert!(host.stop().await.success());
     assert_eq!(version().await, before);
-}
-
-#[tokio::test]
-#[ignore = "a measurement, for a quiet machine: tests/latency.sh"]
-async fn measure_latency_and_idle_memory() {
-    const EDITS: usize = 200;
-    let Some(it) = Fixture::new().await else { return };
-    let mut component = it.scenario.component("replicator");
-    component["namespaces"] = json!([it.home, it.a]);
-    let host = it.scenario.host(&[component], [""; 0]);
-    host.ready().await;
-    it.create::<ConfigMap>(&it.home, "shared", &[&it.a], "0").await;
-    it.expect::<ConfigMap>(&it.a, "shared", Some("0")).await;
-    let resident = async || {
-        // Part of what is measured: the host gets a moment with nothing to do.
-        tokio::time::sleep(Duration::from_secs(2)).await;
-        Process::find(host.pid()).unwrap().resident_kib as f64 / 1024.0
-    };
-    let idle = resident().await;
-
-    // Edits go through our own client, since kube's leaves Nagle's algorithm on, which could hold them back.
-    let (admin, copies) = (it.scenario.cluster.admin(), it.api::<ConfigMap>(&it.a));
-    let path = format!("/api/v1/namespaces/{}/configmaps/shared", it.home);
-    let version = copies.get("shared").await.unwrap().resource_version().unwrap();
-    let mut changes = Box::pin(copies.watch(&WatchParams::default(), &version).await.unwrap());
-    let mut times = Vec::new();
-    for edit in 1..=EDITS {
-        let (value, started) = (edit.to_string(), Instant::now());
-        let source =
-            json!({"metadata": {"name": "shared", "annotations": {REPLICATE_TO: it.a}}, "data": {"value": value}});
-        admin.json::<Value>(http::Method::PUT, &path, Some(&source)).await.unwrap();
-        loop {
-            match timeout(PATIENCE, changes.try_next()).await.unwrap().unwrap() {
-                Some(WatchEvent::Modified(copy)) if json!(copy)["data"]["value"] == value => break,
-                Some(WatchEvent::Bookmark(_)) => {}
-                other => panic!("edit {edit} was followed by {other:?}"),
-            }
-        }
-        times.push(started.elapsed());
-    }
-    times.sort();
-    let percentile = |percent: usize| times[(EDITS * percent).div_ceil(100) - 1];
-    println!("\nfrom sending an edit to seeing its copy in a watch, over {EDITS} edits in a row:");
-    println!("  median {:.1?}, p99 {:.1?}, worst {:.1?}", percentile(50), percentile(99), percentile(100));
-    println!(
-        "resident memory of the idle host: {idle:.1} MiB with one copy, {:.1} MiB after the edits",
-        resident().await
-    );
 }

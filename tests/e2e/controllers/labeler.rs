@@ -5,8 +5,8 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{Api, Patch, PatchParams};
 use serde_json::json;
 
-use super::{in_repository, own_cluster, read};
-use crate::support::{apply_generated_rbac, args, built, guest};
+use super::{own_cluster, read};
+use crate::support::{apply_generated_rbac, args, built, guest, repository};
 
 #[tokio::test]
 async fn the_label_follows_the_keys_and_is_repaired() -> anyhow::Result<()> {
@@ -17,7 +17,7 @@ async fn the_label_follows_the_keys_and_is_repaired() -> anyhow::Result<()> {
     options.kubeconfig = Some(bed.kubeconfig_for("default", "davit").await?);
     options.args = args!["--component", guest("labeler"), "--cache-dir", built("tmp").join("cache/davit")].into();
     bed.run_with(options).await?;
-    bed.apply(in_repository("examples/labeler/samples/configmap.yaml")).await?;
+    bed.apply(repository("examples/labeler/samples/configmap.yaml")).await?;
 
     let config_maps = Api::<ConfigMap>::default_namespaced(bed.client());
     let label = async || config_maps.get("colours").await.ok()?.metadata.labels?.remove("davit.example/keys");

@@ -7,20 +7,14 @@ mod replicator;
 mod rotator;
 mod webapp;
 
-use std::path::{Path, PathBuf};
-
 use davit_testkit::{LocalClusterError, Testbed, apply_yaml};
 use http::Method;
 use serde_json::Value;
 
-use crate::support::{Host, Proxy, Scenario, Seen, eventually, metric_in, skip};
-
-pub(crate) fn in_repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
-}
+use crate::support::{Host, Proxy, Scenario, Seen, eventually, metric_in, repository, skip};
 
 pub(crate) fn read(path: &str) -> String {
-    std::fs::read_to_string(in_repository(path)).unwrap()
+    std::fs::read_to_string(repository(path)).unwrap()
 }
 
 /// Applies a sample in the scenario's namespace.

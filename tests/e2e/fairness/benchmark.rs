@@ -128,7 +128,7 @@ fn print(calm: &Phase, storm: &Phase, components: &[&str]) {
         let [before, during] = [("calm", calm), ("storm", storm)].map(|(label, phase)| {
             let times = &phase.times[index];
             let [median, p99, worst] = [50, 99, 100].map(|it| times[(times.len() * it).div_ceil(100) - 1]);
-            println!("{name:31}{label:6}{:7}{median:10.1?}{p99:10.1?}{worst:10.1?}", times.len());
+            println!("{name:31}{label:6}{:7}{median:>10.1?}{p99:>10.1?}{worst:>10.1?}", times.len());
             [median, p99, worst]
         });
         let [median, p99, worst] = [0, 1, 2].map(|it| during[it].div_duration_f64(before[it]));

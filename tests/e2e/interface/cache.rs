@@ -149,7 +149,7 @@ async fn each_controller_has_its_own_watches_and_bad_reads_are_errors_that_the_g
     .await;
     let results = it.report("b", 0).await["results"].take();
     assert_refused(&results[0], "NotGranted", "declares no watch \"inputs\"");
-    assert_refused(&results[1], "InvalidArgument", "declares no watch");
+    assert_refused(&results[1], "NotGranted", "declares no watch");
     assert_eq!(results[2], 1);
 
     let cases = [

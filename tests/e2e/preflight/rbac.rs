@@ -65,6 +65,8 @@ async fn a_host_uses_every_verb_of_every_rule() {
     let quick = [&quick[..], &args!["--leader-election-retry-period=500ms"]].concat();
     let host = Host::from_command(Host::command([&own[..], &flags, &quick].concat()).env("POD_NAME", "pod"));
     eventually("a watch of the Lease", async || proxy.open(|it| it.is("watch", "leases")) > 0).await;
+    leases.merge("davit", json!({"spec": {"leaseDurationSeconds": 1}})).await;
+    leases.until("davit", |it| it["spec"]["holderIdentity"] != "another").await;
     leases.delete("davit").await;
 
     for plural in ["configmaps", "secrets"] {

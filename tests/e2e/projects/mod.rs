@@ -14,14 +14,10 @@ use std::{
 
 use tempfile::TempDir;
 
-use crate::support::{Host, built, eventually};
+use crate::support::{Host, built, eventually, repository};
 
 /// A build may have to compile k8s-openapi, after waiting for another that does.
 const BUILD_PATIENCE: Duration = Duration::from_secs(1200);
-
-fn repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
-}
 
 /// An empty folder outside the checkout, and a shell with `host` on its `PATH` and no cluster.
 struct Desk(TempDir);

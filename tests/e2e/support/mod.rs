@@ -90,3 +90,18 @@ pub fn another_build(name: &str, tag: &str) -> Vec<u8> {
 pub fn revision(wasm: &[u8]) -> String {
     Sha256::digest(wasm).iter().fold("sha256:".into(), |text, byte| format!("{text}{byte:02x}"))
 }
+
+/// A file or folder of the checkout.
+pub fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
+}
+
+/// The files with this extension in `folder` and below, without what builds leave there.
+pub fn files_in(folder: &Path, extension: &str) -> Vec<PathBuf> {
+    let within = |entry: std::fs::DirEntry| match entry.path() {
+        path if path.ends_with("target") || entry.file_name().as_encoded_bytes().starts_with(b".") => vec![],
+        path if entry.file_type().unwrap().is_dir() => files_in(&path, extension),
+        path => Vec::from_iter(path.extension().is_some_and(|it| it == extension).then_some(path)),
+    };
+    std::fs::read_dir(folder).unwrap().map(Result::unwrap).flat_map(within).collect()
+}

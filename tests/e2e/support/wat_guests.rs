@@ -96,7 +96,7 @@ impl WatGuest {
                 (alias core export $guest "memory" (core memory $memory))
                 (alias core export $guest "realloc" (core func $realloc))
                 (type $key (record (field "namespace" string) (field "name" string)))
-                (type $outcome (variant (case "done") (case "again-after" u64) (case "requeue")
+                (type $outcome (variant (case "done") (case "again-after" u64) (case "requeue" string)
                     (case "failed" string) (case "terminal" string)))
                 (func $setup (param "call" (borrow $call)) (result (result (list u8) (error string)))
                     (canon lift (core func $guest "setup") (memory $memory)))

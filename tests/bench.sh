@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Runs Davit and a kube-rs controller in turn, and writes a table, JSON and a plot. See docs/performance.md.
+set -euo pipefail
+
+usage() {
+    echo "usage: tests/bench.sh [--tiny] [--only PART,...]    (parts: idle write crowd readers start empty swap scale)"
+}
+
+part='(idle|write|crowd|readers|start|empty|swap|scale)'
+while (($#)); do
+    case $1 in
+    --tiny) export BENCH_TINY=1 ;;
+    --only)
+        [[ ${2-} =~ ^$part(,$part)*$ ]] || { usage >&2 && exit 2; }
+        export BENCH_ONLY=$2 && shift
+        ;;
+    --help | -h) usage && exit ;;
+    *) usage >&2 && exit 2 ;;
+    esac
+    shift
+done
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+source tests/ignored.sh
+# On its own: beside the host's packages, kube's runtime would change the features of Wasmtime's dependencies.
+cargo build --release --package kube-rs-peer
+run_ignored --exact bench::run

@@ -1,0 +1,118 @@
+//! Work that writes nothing: idling, starting, empty syncs and readers.
+
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+use tokio::time::sleep;
+
+use super::{
+    Arena,
+    contender::{Contender, Running, rest},
+    report::{Aim, Report, Row},
+};
+
+const DAVIT: &str = "Davit";
+
+pub async fn idle(report: &mut Report, arena: &Arena, rounds: usize) {
+    const COLD: &str = "Davit, just compiled";
+    const WATCHED: Duration = Duration::from_secs(2);
+    let resident = report.row("Idle: resident", "MiB");
+    let private = report.row("Idle: resident, not backed by a file", "MiB");
+    let epoch = report.row("Idle: wake-ups of the epoch timer", "a second");
+    let all = report.row("Idle: wake-ups of all threads", "a second");
+    for round in 0..rounds.min(3) {
+        let cache = arena.scenario.path(&format!("cache-{round}"));
+        for who in [COLD, DAVIT, "kube-rs"] {
+            let running = match who {
+                COLD | DAVIT => {
+                    let flags = ["--cache-dir", cache.to_str().unwrap()];
+                    Running::davit(arena, &[arena.scenario.component("misbehave")], &flags).await
+                }
+                _ => Running::peer(arena, "default", &[]).await,
+            };
+            if who != "kube-rs" {
+                running.process.ready().await;
+            }
+            rest().await;
+            // One object that comes and goes shows that it works, and makes the code of a sync and a write resident.
+            arena.scenario.tell("visitor", json!({"do": "ok"})).await;
+            running.reaches(1, Running::patches).await;
+            arena.scenario.objects("v1", "configmaps").delete("visitor").await;
+            assert_eq!(running.count("davit_compiles_total", &[]).await, usize::from(who == COLD));
+            rest().await;
+
+            let sleeps = |name: &str| running.sleeps().iter().filter(|it| it.0.contains(name)).map(|it| it.1).sum();
+            let before: [f64; 2] = ["epoch", ""].map(sleeps);
+            sleep(WATCHED).await;
+            let after = ["epoch", ""].map(sleeps);
+            report.add(&resident, who, running.memory("status", "VmRSS"));
+            report.add(&private, who, running.memory("status", "RssAnon"));
+            report.add(&all, who, (after[1] - before[1]) / WATCHED.as_secs_f64());
+            if who != "kube-rs" {
+                assert!(before[0] > 0.0, "no thread is the epoch timer");
+                report.add(&epoch, who, (after[0] - before[0]) / WATCHED.as_secs_f64());
+            }
+        }
+    }
+    report.aim(&resident, Aim::AtMost(20.0));
+    report.aim(&epoch, Aim::AtMost(0.0));
+}
+
+/// Returns the rows of the time and of the resident memory.
+pub async fn start(report: &mut Report, arena: &Arena, contenders: &[Contender], rounds: usize) -> [Row; 2] {
+    let objects = arena.objects;
+    let time = report.row_of("Start, cache and sync # objects", objects, "s");
+    let first = report.row(&format!("From a restart to the first sync, {objects} objects"), "s");
+    let resident = report.row_of("Resident with # objects", objects, "MiB");
+    let peak = report.row_of("Peak resident with # objects", objects, "MiB");
+    // Warms the cache of compiled code, and the API server.
+    Contender::Davit.start(arena, None).await.reaches(objects, Running::syncs).await;
+    for contender in contenders.iter().cycle().take(rounds * contenders.len()) {
+        let (running, who) = (contender.start(arena, None).await, contender.name());
+        for (row, syncs) in [(&first, 1), (&time, objects)] {
+            let (reached, _) = running.reaches(syncs, Running::syncs).await;
+            report.add(row, &who, (reached - running.started).as_secs_f64());
+        }
+        rest().await;
+        running.confirm(arena, objects).await;
+        report.add(&resident, &who, running.memory("status", "VmRSS"));
+        report.add(&peak, &who, running.memory("status", "VmHWM"));
+    }
+    [time, resident]
+}
+
+/// One worker, and every key queues itself again.
+pub async fn empty_syncs(report: &mut Report, arena: &Arena, rounds: usize) {
+    let row = report.row("A sync that does nothing, from queue to queue", "µs");
+    for contender in Contender::PAIR.repeat(rounds) {
+        let running = match contender {
+            Contender::Davit => Running::davit(arena, &[arena.bench("again")], &[]).await,
+            Contender::Peer(form) => Running::peer(arena, form, &["--again", "--workers", "1"]).await,
+        };
+        let (began, before) = running.reaches(2 * arena.objects, Running::syncs).await;
+        sleep(Duration::from_secs(1)).await;
+        let (ended, after) = running.reaches(before + 1, Running::syncs).await;
+        report.add(&row, &contender.name(), (ended - began).as_secs_f64() * 1e6 / (after - before) as f64);
+    }
+    report.aim(&row, Aim::AtMost(10.0));
+}
+
+pub async fn readers(report: &mut Report, arena: &Arena, rounds: usize) {
+    let keys = arena.objects;
+    let time = report.row_of("From an edit to the syncs of its # readers", keys, "ms");
+    let resident = report.row_of("Resident with # readers", keys, "MiB");
+    let secrets = arena.scenario.objects("v1", "secrets");
+    secrets.create(json!({"metadata": {"name": "shared"}})).await;
+    let running = Running::davit(arena, &[arena.bench("read")], &[]).await;
+    running.reaches(keys, Running::syncs).await;
+    for round in 1..=rounds {
+        let began = Instant::now();
+        secrets.merge("shared", json!({"stringData": {"round": round.to_string()}})).await;
+        let (ended, _) = running.reaches(keys * (round + 1), Running::syncs).await;
+        report.add(&time, DAVIT, (ended - began).as_secs_f64() * 1e3);
+    }
+    rest().await;
+    running.confirm(arena, keys * (rounds + 1)).await;
+    report.add(&resident, DAVIT, running.memory("status", "VmRSS"));
+    secrets.delete("shared").await;
+}

@@ -1,0 +1,135 @@
+//! Starts either program, and reads both in the same way.
+
+use std::{
+    fs,
+    net::SocketAddr,
+    process::Command,
+    time::{Duration, Instant},
+};
+
+use serde_json::Value;
+use tokio::time::sleep;
+
+use super::Arena;
+use crate::support::{Host, args, built, http_get, metric_in};
+
+/// Compiling a hundred components takes minutes.
+const PATIENCE: Duration = Duration::from_secs(900);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Contender {
+    Davit,
+    /// With its `--form`.
+    Peer(&'static str),
+}
+
+impl Contender {
+    pub const ALL: [Self; 4] = [Self::Davit, Self::Peer("default"), Self::Peer("paged"), Self::Peer("unpaged")];
+    pub const PAIR: [Self; 2] = [Self::Davit, Self::Peer("default")];
+
+    pub fn name(self) -> String {
+        match self {
+            Self::Davit => "Davit".into(),
+            Self::Peer("default") => "kube-rs".into(),
+            Self::Peer(form) => format!("kube-rs {form}"),
+        }
+    }
+
+    /// With `misbehave` or its native twin. Without `workers`, each has its default.
+    pub async fn start(self, arena: &Arena, workers: Option<u32>) -> Running {
+        match self {
+            Self::Davit => {
+                let mut component = arena.scenario.component("misbehave");
+                component["workers"] = workers.into();
+                Running::davit(arena, &[component], &[]).await
+            }
+            Self::Peer(form) => Running::peer(arena, form, &["--workers", &workers.unwrap_or(0).to_string()]).await,
+        }
+    }
+}
+
+pub struct Running {
+    pub process: Host,
+    pub started: Instant,
+    metrics: SocketAddr,
+}
+
+impl Running {
+    pub async fn davit(arena: &Arena, components: &[Value], flags: &[&str]) -> Self {
+        let scenario = &arena.scenario;
+        scenario.configure(components);
+        let mut command = Host::command(args!["--config", scenario.path("config.yaml")]);
+        Self::spawn(command.arg("--kubeconfig").arg(scenario.user.kubeconfig()).args(flags)).await
+    }
+
+    pub async fn peer(arena: &Arena, form: &str, flags: &[&str]) -> Self {
+        let mut command = Command::new(built("release/kube-rs-peer"));
+        command.env_clear().env("KUBECONFIG", arena.scenario.user.kubeconfig());
+        Self::spawn(command.args(["--namespace", &arena.scenario.namespace, "--form", form]).args(flags)).await
+    }
+
+    async fn spawn(command: &mut Command) -> Self {
+        let (started, process) = (Instant::now(), Host::from_command(command));
+        Self { metrics: process.address("metrics").await, process, started }
+    }
+
+    pub async fn count(&self, name: &str, labels: &[(&str, &str)]) -> usize {
+        let metrics = http_get(self.metrics, "/metrics").await.unwrap().body;
+        metric_in(&metrics, name, labels).unwrap_or_default() as usize
+    }
+
+    pub async fn syncs(&self) -> usize {
+        self.count("controller_runtime_reconcile_total", &[]).await
+    }
+
+    pub async fn patches(&self) -> usize {
+        self.count("rest_client_requests_total", &[("method", "PATCH"), ("code", "200")]).await
+    }
+
+    /// Polls until `count` gives at least `wanted`, and returns when that was and what it gave.
+    pub async fn reaches(&self, wanted: usize, count: impl AsyncFn(&Self) -> usize) -> (Instant, usize) {
+        let began = Instant::now();
+        loop {
+            let asked = Instant::now();
+            match count(self).await {
+                count if count >= wanted => return (Instant::now(), count),
+                count => assert!(began.elapsed() < PATIENCE, "it is stuck at {count} of {wanted}"),
+            }
+            // The answers of a hundred components are long, and must not take the time that is measured.
+            sleep(POLL_INTERVAL.max(4 * asked.elapsed())).await;
+        }
+    }
+
+    /// Checks that it has cached the arena's objects, and has made exactly `syncs` syncs, all successful.
+    pub async fn confirm(&self, arena: &Arena, syncs: usize) {
+        let successes = self.count("controller_runtime_reconcile_total", &[("result", "success")]).await;
+        assert_eq!([self.syncs().await, successes], [syncs; 2]);
+        assert!(self.count("davit_informer_objects", &[]).await >= arena.objects);
+    }
+
+    /// In MiB: `VmRSS`, `VmHWM` or `RssAnon` of `status`, or `Pss` of `smaps_rollup`.
+    pub fn memory(&self, file: &str, field: &str) -> f64 {
+        number_in(&fs::read_to_string(format!("/proc/{}/{file}", self.process.pid())).unwrap(), field) / 1024.0
+    }
+
+    /// How often each of its threads has slept so far, with the thread's name.
+    pub fn sleeps(&self) -> Vec<(String, f64)> {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.process.pid())).unwrap().map(|it| it.unwrap().path());
+        let read = |thread: std::path::PathBuf| {
+            let [name, status] = ["comm", "status"].map(|it| fs::read_to_string(thread.join(it)).ok());
+            Some((name?.trim().into(), number_in(&status?, "voluntary_ctxt_switches")))
+        };
+        threads.filter_map(read).collect()
+    }
+}
+
+fn number_in(text: &str, field: &str) -> f64 {
+    let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.split_whitespace().next());
+    value.expect(field).parse().unwrap()
+}
+
+/// Part of what is measured: both programs get the same moment with nothing to do.
+pub async fn rest() {
+    sleep(Duration::from_secs(2)).await;
+}

@@ -1,0 +1,80 @@
+//! Many controllers: components of one host, or processes.
+
+use std::time::Instant;
+
+use http::Request;
+use serde_json::Value;
+
+use super::{
+    Arena, Size,
+    contender::{Contender, Running, rest},
+    report::{Aim, Report},
+};
+use crate::support::{another_build, eventually, metric_in};
+
+pub async fn measure(report: &mut Report, arena: &Arena, size: Size) {
+    let objects = arena.objects;
+    let counts = if objects == 0 { vec![size.components] } else { vec![size.components / 10, size.components] };
+    for count in counts {
+        let time = report.row_of(&format!("Start # controllers on {objects} objects"), count, "s");
+        let memory = report.row_of(&format!("Memory (PSS) of # controllers on {objects} objects"), count, "MiB");
+        let watches = report.row(&format!("Watches of {count} controllers on {objects} objects"), "open");
+        let components = different_components(arena, count);
+        // Warms the cache of compiled code.
+        start(Contender::Davit, arena, &components).await;
+        for contender in Contender::PAIR.repeat(size.rounds.min(3)) {
+            eventually("earlier watches to close", async || open_watches(arena).await == 0.0).await;
+            let (began, who) = (Instant::now(), contender.name());
+            let crowd = start(contender, arena, &components).await;
+            if objects > 0 {
+                report.add(&time, &who, began.elapsed().as_secs_f64());
+            }
+            eventually("their watches to open", async || open_watches(arena).await >= crowd.len() as f64).await;
+            rest().await;
+            report.add(&memory, &who, crowd.iter().map(|it| it.memory("smaps_rollup", "Pss")).sum());
+            if objects > 0 && count == size.components {
+                report.add(&watches, &who, open_watches(arena).await);
+            }
+            for running in &crowd {
+                running.confirm(arena, objects * count / crowd.len()).await;
+            }
+        }
+        if objects > 0 && count == size.components {
+            report.aim(&memory, Aim::Ratio(Contender::PAIR[1].name(), 0.25));
+        }
+    }
+}
+
+/// Each has its own digest, so they share no code in the host.
+fn different_components(arena: &Arena, count: usize) -> Vec<Value> {
+    let component = |number| {
+        let name = format!("crowd-{number}");
+        arena.scenario.put(&format!("{name}.wasm"), another_build("misbehave", &name));
+        arena.scenario.component(&name)
+    };
+    (0..count).map(component).collect()
+}
+
+/// Returns once each controller has synced each object.
+async fn start(contender: Contender, arena: &Arena, components: &[Value]) -> Vec<Running> {
+    let Contender::Peer(form) = contender else {
+        let host = Running::davit(arena, components, &["--cache-sync-timeout", "15m"]).await;
+        host.reaches(components.len() * arena.objects, Running::syncs).await;
+        host.reaches(components.len(), async |it| it.count("davit_component_info", &[]).await).await;
+        return vec![host];
+    };
+    let crowd = futures::future::join_all(components.iter().map(|_| Running::peer(arena, form, &[]))).await;
+    for running in &crowd {
+        running.reaches(arena.objects, Running::syncs).await;
+    }
+    crowd
+}
+
+/// As the API server counts them. Its own are cluster-wide, or for one name.
+async fn open_watches(arena: &Arena) -> f64 {
+    let request = Request::get("/metrics").body(Default::default()).unwrap();
+    let metrics = arena.scenario.cluster.admin().send(request, None).await.unwrap();
+    let labels = [("resource", "configmaps"), ("scope", "namespace"), ("verb", "WATCH")];
+    let open = |labels: &[_]| metric_in(str::from_utf8(&metrics).unwrap(), "apiserver_longrunning_requests", labels);
+    open(&labels).unwrap_or_default()
+}

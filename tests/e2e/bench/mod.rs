@@ -1,0 +1,119 @@
+//! Davit and kube-rs in turn, on one API server. docs/performance.md has the method.
+
+mod caching;
+mod contender;
+mod crowds;
+mod report;
+mod swaps;
+mod writing;
+
+use std::env;
+
+use futures::StreamExt;
+use serde_json::{Map, Value, json};
+
+use self::{
+    caching::{empty_syncs, idle, readers, start},
+    contender::Contender,
+    report::{Aim, Report},
+};
+use crate::support::{Cluster, OwnCluster, Scenario, built, rule};
+
+#[derive(Clone, Copy)]
+struct Size {
+    /// Also a tenth of this, and ten times it.
+    objects: usize,
+    /// Also a tenth of this.
+    components: usize,
+    edits: usize,
+    writes: usize,
+    rounds: usize,
+}
+
+const FULL: Size = Size { objects: 10_000, components: 100, edits: 500, writes: 2000, rounds: 5 };
+const TINY: Size = Size { objects: 50, components: 10, edits: 10, writes: 100, rounds: 1 };
+
+/// A namespace whose ConfigMaps the contenders work on.
+struct Arena {
+    scenario: Scenario,
+    order: &'static str,
+    objects: usize,
+}
+
+impl Arena {
+    async fn new(cluster: Cluster, order: &'static str) -> Self {
+        let rules = [rule("", "configmaps", "list watch patch"), rule("", "secrets", "list watch")];
+        Self { scenario: Scenario::on(cluster, &rules).await, order, objects: 0 }
+    }
+
+    /// Each is 2.3 KB as the API server serves it.
+    async fn grow_to(&mut self, objects: usize) {
+        let mut data: Map<_, _> = (0..16).map(|it| (format!("setting-{it:02}"), "x".repeat(80).into())).collect();
+        data.insert("do".into(), self.order.into());
+        let api = self.scenario.objects("v1", "configmaps");
+        let create = |number| {
+            let metadata = json!({"name": format!("object-{number}"), "labels": {"davit.example/misbehave": ""}});
+            api.create(json!({"metadata": metadata, "data": data}))
+        };
+        futures::stream::iter(self.objects..objects).map(create).buffer_unordered(16).count().await;
+        self.objects = objects;
+    }
+
+    /// The guest `bench`, which this puts into the scenario's folder.
+    fn bench(&self, work: &str) -> Value {
+        let mut component = self.scenario.component("bench");
+        component["config"] = json!({"work": work});
+        component
+    }
+}
+
+#[tokio::test]
+#[ignore = "a measurement, for a quiet machine: tests/bench.sh"]
+async fn run() {
+    let size = if env::var_os("BENCH_TINY").is_some() { TINY } else { FULL };
+    let only = env::var("BENCH_ONLY").ok();
+    let wanted = |part: &str| only.as_ref().is_none_or(|only| only.split(',').any(|it| it == part));
+    let own = OwnCluster::start().await.expect("the benchmark needs etcd and kube-apiserver");
+    let mut report = Report::default();
+
+    let mut arena = Arena::new(own.cluster(), "noop").await;
+    if wanted("idle") {
+        idle(&mut report, &arena, size.rounds).await;
+    }
+    if wanted("write") {
+        writing::reaction(&mut report, own.cluster(), size).await;
+        writing::throughput(&mut report, own.cluster(), size).await;
+    }
+    for objects in [0, size.objects / 10] {
+        arena.grow_to(objects).await;
+        if wanted("crowd") {
+            crowds::measure(&mut report, &arena, size).await;
+        }
+    }
+    if wanted("readers") {
+        readers(&mut report, &arena, size.rounds).await;
+    }
+    if ["start", "readers", "empty", "swap", "scale"].into_iter().any(wanted) {
+        arena.grow_to(size.objects).await;
+    }
+    if wanted("start") || wanted("scale") {
+        let [time, resident] = start(&mut report, &arena, &Contender::ALL, size.rounds).await;
+        report.aim(&time, Aim::Ratio(Contender::ALL[1].name(), 0.65));
+        Contender::ALL[2..].iter().for_each(|tuned| report.aim(&time, Aim::Ratio(tuned.name(), 1.0)));
+        report.aim(&resident, Aim::AtMost(50.0));
+    }
+    if wanted("readers") {
+        readers(&mut report, &arena, size.rounds).await;
+    }
+    if wanted("empty") {
+        empty_syncs(&mut report, &arena, size.rounds).await;
+    }
+    if wanted("swap") {
+        swaps::measure(&mut report, &arena, size.rounds).await;
+    }
+    if wanted("scale") {
+        arena.grow_to(size.objects * 10).await;
+        start(&mut report, &arena, &Contender::ALL[..2], size.rounds.min(3)).await;
+    }
+    report.publish(&built("release").with_file_name("bench"));
+}

@@ -1,0 +1,80 @@
+//! What users of a release have kept still works: see tests/released.
+
+mod wit;
+
+use std::{fs, path::PathBuf};
+
+use serde_json::{Value, json};
+
+use crate::support::{Host, SYNCED_BY, Scenario, args, eventually, repository, revision, rule};
+
+const REPLICATE_TO: &str = "davit.example/replicate-to";
+
+fn released(path: &str) -> PathBuf {
+    repository("tests/released/0.1.0").join(path)
+}
+
+#[tokio::test]
+async fn the_released_configuration_runs_the_released_guests() {
+    let writable = rule("", "configmaps secrets", "list watch create update patch delete");
+    let Some(scenario) = Scenario::new(&[writable, rule("", "namespaces", "list watch")]).await else { return };
+    for name in ["released-home", "released-copies"] {
+        scenario.cluster.create("/api/v1/namespaces", json!({"metadata": {"name": name}})).await;
+    }
+    let path = |namespace: &str, name: &str| format!("/api/v1/namespaces/released-{namespace}/configmaps{name}");
+    let labels = json!({"davit.example/misbehave": ""});
+    for object in [
+        json!({"metadata": {"name": "source", "annotations": {REPLICATE_TO: "released-copies"}}, "data": {"a": "1"}}),
+        json!({"metadata": {"name": "panics", "labels": labels}, "data": {"do": "panic"}}),
+        json!({"metadata": {"name": "order", "labels": labels}, "data": {"do": "forbidden"}}),
+    ] {
+        scenario.cluster.create(&path("home", ""), object).await;
+    }
+    let host = Host::spawn(args!["--config", released("config.yaml"), "--kubeconfig", scenario.user.kubeconfig()]);
+
+    let admin = scenario.cluster.admin();
+    let copy: Value = eventually("the copy", async || admin.get(&path("copies", "/source")).await).await;
+    assert_eq!(copy["data"], json!({"a": "1"}));
+    let misbehave = revision(&fs::read(released("plugins/misbehave.wasm")).unwrap());
+    eventually("misbehave's write", async || {
+        admin.get::<Value>(&path("home", "/order")).await.unwrap()["metadata"]["annotations"][SYNCED_BY] == misbehave
+    })
+    .await;
+    host.wait_for_log(&["misbehave/main", "told to panic"]).await;
+    assert_eq!(host.component("webapp").await["paused"], true);
+}
+
+#[tokio::test]
+async fn todays_replicator_takes_over_the_copies_of_the_released_one() {
+    let Some(scenario) = Scenario::with_generated_rbac().await else { return };
+    let other = Scenario::on(scenario.cluster, &[]).await;
+    let (sources, copies) = (scenario.objects("v1", "configmaps"), other.objects("v1", "configmaps"));
+    for name in ["edited", "deleted"] {
+        sources.create(json!({"metadata": {"name": name, "annotations": {REPLICATE_TO: other.namespace}}})).await;
+    }
+    let mut component = scenario.component("replicator");
+    component["namespaces"] = json!([scenario.namespace, other.namespace]);
+    let todays = component.clone();
+    component["source"] = json!(released("replicator.wasm"));
+    let host = scenario.host(&[component], [""; 0]);
+    let before = copies.until("edited", Value::is_object).await;
+    copies.until("deleted", Value::is_object).await;
+    assert!(host.stop().await.success());
+
+    sources.merge("edited", json!({"data": {"a": "2"}})).await;
+    sources.delete("deleted").await;
+    let _host = scenario.host(&[todays], [""; 0]);
+    let after = copies.until("edited", |it| it["data"]["a"] == "2").await;
+    assert_eq!(after["metadata"]["uid"], before["metadata"]["uid"]);
+    copies.until("deleted", Value::is_null).await;
+}
+
+/// Other tests hold these pages to the host.
+#[test]
+fn every_released_flag_and_metric_is_still_in_the_reference() {
+    let pages = ["docs/flags.md", "docs/metrics.md"].map(|it| fs::read_to_string(repository(it)).unwrap()).concat();
+    let words: Vec<_> = pages.split(|c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c)).collect();
+    let names = fs::read_to_string(released("names.txt")).unwrap();
+    assert!(names.lines().count() > 100);
+    assert_eq!(names.lines().filter(|name| !words.contains(name)).collect::<Vec<_>>(), [""; 0]);
+}

@@ -1,0 +1,78 @@
+//! A released WIT item never changes. Only imports and optional exports are added.
+
+use std::{collections::BTreeSet, fs, path::Path};
+
+use super::released;
+use crate::support::{files_in, repository};
+
+/// What a guest must export: they cannot gain anything either.
+const CLOSED: [&str; 6] = [
+    "interface setup",
+    "interface reconciler",
+    "interface filter",
+    "interface indexer",
+    "interface checker",
+    "world controller",
+];
+
+fn read(folder: &Path) -> String {
+    files_in(folder, "wit").iter().map(|file| fs::read_to_string(file).unwrap()).collect()
+}
+
+/// Each function, type and line of a world, after the names of what holds it. A record, variant or enum is one item.
+fn items(wit: &str) -> BTreeSet<String> {
+    let code = wit.lines().map(|line| line.split("//").next().unwrap().trim()).filter(|it| !it.starts_with('@'));
+    let (mut items, mut holders, mut item, mut depth) = (BTreeSet::new(), Vec::new(), String::new(), 0);
+    for piece in code.collect::<Vec<_>>().join(" ").split_inclusive(['{', '}', ';']) {
+        let words: Vec<_> = piece.split_whitespace().collect();
+        match words[..] {
+            [kind @ ("interface" | "world" | "resource"), name, "{"] => holders.push(format!("{kind} {name}")),
+            ["}"] if depth == 0 => drop(holders.pop()),
+            _ => {
+                item += &words.join(" ");
+                depth += i32::from(piece.ends_with('{')) - i32::from(piece.ends_with('}'));
+                if depth == 0 && (item.ends_with(';') || item.ends_with('}') && !item.starts_with("use ")) {
+                    // The patch number is what grows.
+                    let item = std::mem::take(&mut item);
+                    let item = item.rsplit_once('.').filter(|_| item.starts_with("package ")).map_or(&*item, |it| it.0);
+                    items.insert(format!("{}: {item}", holders.join(", ")));
+                }
+            }
+        }
+    }
+    items
+}
+
+fn breaks(released: &str, current: &str) -> Vec<String> {
+    let (released, current) = (items(released), items(current));
+    let is_closed = |item: &&String| CLOSED.iter().any(|it| item.starts_with(&format!("{it}:")));
+    released.difference(&current).chain(current.difference(&released).filter(is_closed)).cloned().collect()
+}
+
+#[test]
+fn no_released_wit_item_has_changed() {
+    assert_eq!(breaks(&read(&released("wit")), &read(&repository("wit"))), [""; 0]);
+}
+
+#[test]
+fn the_comparison_tells_a_break_from_growth() {
+    let released = read(&released("wit"));
+    for (old, new, is_break) in [
+        ("panicking: func(message: string);", "panicking: func(message: string); flush: func();", false),
+        ("cause: func() -> string;", "cause: func() -> string; attempt: func() -> u32;", false),
+        ("export checker;", "export checker; export admission;", false),
+        ("controller@0.1.0;", "controller@0.1.1;", false),
+        ("/// UTF-8 JSON.", "/// Text; in JSON {}.", false),
+        ("controller@0.1.0;", "controller@0.2.0;", true),
+        ("plural: string,", "plural: string, short: string,", true),
+        ("terminal(string),", "terminal(string), later,", true),
+        ("        warn,\n        info,", "        info,\n        warn,", true),
+        ("panicking: func(message: string);", "panicking: func(message: string, line: u32);", true),
+        ("remaining: func() -> u64;", "", true),
+        ("-> outcome;", "-> outcome; finalize: func();", true),
+        ("export reconciler;", "export reconciler; export admission;", true),
+    ] {
+        assert!(released.contains(old), "{old}");
+        assert_eq!(!breaks(&released, &released.replace(old, new)).is_empty(), is_break, "{new}");
+    }
+}
