@@ -8,6 +8,7 @@
 //! ```
 
 use davit_host::{
+    async_trait::async_trait,
     k8s_openapi::api::core::v1::ConfigMap,
     kube::api::{Api, Patch, PatchParams},
     prelude::*,
@@ -25,10 +26,10 @@ async fn main() -> anyhow::Result<()> {
     let mut options = Options::default();
     options.namespace = Some(namespace.clone());
     // Free ports, which the log names. In a pod, keep the defaults.
-    options.manager.probe_address = Some("127.0.0.1:0".parse().map_err(anyhow::Error::msg)?);
+    options.manager.probe_address = Some("127.0.0.1:0".parse()?);
     options.manager.metrics_address = options.manager.probe_address.clone();
 
-    let mut guest = ComponentConfig::new("labeler", wasm.parse().map_err(anyhow::Error::msg)?);
+    let mut guest = ComponentConfig::new("labeler", wasm.parse()?);
     guest.namespaces = vec![namespace.clone()];
 
     let host = Builder::new(options).program("embed", env!("CARGO_PKG_VERSION")).component(guest).build().await?;
@@ -50,7 +51,7 @@ struct Census {
     api: Api<ConfigMap>,
 }
 
-#[async_trait::async_trait]
+#[async_trait]
 impl Syncer for Census {
     async fn sync(&self, cx: SyncContext) -> Result<Action, SyncError> {
         let config_maps = cx.list(&self.cache, &Query::default()).await?;

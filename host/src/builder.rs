@@ -18,7 +18,7 @@ use crate::{
     ComponentConfig, Election, Error, Manager, Options, StartContext,
     components::Components,
     config::{self, Desired},
-    start::{Cluster, Environment},
+    environment::{Cluster, Environment},
 };
 
 /// Makes a [`Host`].
@@ -48,7 +48,7 @@ impl Builder {
         self
     }
 
-    /// Adds the components of a configuration file.
+    /// Names the one configuration file, whose components run beside the added ones.
     pub fn config_file(mut self, path: impl Into<PathBuf>) -> Self {
         self.desired.file = Some(path.into());
         self

@@ -31,8 +31,8 @@ pub enum Error {
     #[error(transparent)]
     LocalCluster(#[from] LocalClusterError),
     /// The Wasm engine did not start.
-    #[error(transparent)]
-    Engine(#[from] davit_wasm::LoadError),
+    #[error("{0}")]
+    Engine(String),
     /// Something failed while it ran, or outlasted the grace period.
     #[error(transparent)]
     Run(#[from] RunError),

@@ -23,6 +23,7 @@
 mod builder;
 mod components;
 mod config;
+mod environment;
 mod error;
 mod manager;
 mod options;
@@ -37,7 +38,11 @@ pub mod units;
 
 pub use builder::{Builder, Host};
 pub use config::{ComponentConfig, ConfigError, OciReference, Source};
-pub use davit_core::limits::{Limit, Limits};
+pub use davit_core::{
+    InvalidInput,
+    effects::{Grant, HostPattern, Rule},
+    limits::{Limit, Limits},
+};
 pub use error::Error;
 pub use manager::{Manager, ManagerError, ManagerOptions};
 pub use options::{Election, OciOptions, Options};
@@ -45,27 +50,27 @@ pub use server::{BindAddress, Certificate};
 pub use start::{StartContext, target};
 /// The versions of the crates whose types appear in this one's interface.
 #[doc(no_inline)]
-pub use {axum, k8s_openapi, kube, prometheus};
+pub use {async_trait, axum, k8s_openapi, kube, prometheus, tokio_util, tracing};
 
 /// The controller loop, caches, queues, watchdogs and the supervisor.
 pub mod core {
     pub use davit_core::{
-        BoxError, Key, ResourceType, cache, controller, effects::ApiError, event, gate, health, limits, metrics,
+        BoxError, Key, ResourceType, cache, controller, effects::ApiError, event, gate, health::CheckError, metrics,
         observer, queue, startup, supervisor, watchdog,
     };
 }
 
-/// The API client, the options of what talks to the cluster, and the local cluster.
+/// The options of what talks to the cluster, and the local cluster.
 pub mod cluster {
     pub use davit_cluster::{
-        AuthOptions, Client, ClientOptions, ConnectError, ConnectOptions, ElectionError, EventOptions, LocalCluster,
+        AuthOptions, ClientOptions, ConnectError, ConnectOptions, ElectionError, EventOptions, LocalCluster,
         LocalClusterError, OwnerCheck,
     };
 }
 
 /// How guests are compiled.
 pub mod wasm {
-    pub use davit_wasm::{CompileOptions, LoadError, compile_as_child};
+    pub use davit_wasm::{CompileOptions, compile_as_child};
 }
 
 /// What a program with native controllers mostly needs.

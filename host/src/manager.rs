@@ -69,6 +69,7 @@ pub enum ManagerError {
     #[error(
         "cannot listen on {address} for {server}: {source}; stop what uses that address, or give {flag} another, or 0 for none"
     )]
+    #[non_exhaustive]
     Bind {
         /// `probes` or `metrics`.
         server: &'static str,
@@ -241,12 +242,12 @@ impl Manager {
         self.0.metrics_address
     }
 
-    /// For checks that come and go with components.
     /// Whether every readiness check passes.
     pub fn is_ready(&self) -> bool {
         self.health().readiness.answer_all(false, &[]).status == 200
     }
 
+    /// For checks that come and go with components.
     pub(crate) fn health(&self) -> &Health {
         &self.0.health
     }

@@ -16,7 +16,7 @@ pub struct Options {
     pub manager: ManagerOptions,
     /// Where the cluster is.
     pub connect: ConnectOptions,
-    /// Starts a throwaway cluster instead.
+    /// Starts a throwaway cluster instead, and prints its kubeconfig's path on stdout.
     pub local_cluster: bool,
     /// Looks for no cluster, even if the environment names one.
     pub without_cluster: bool,
@@ -96,6 +96,7 @@ pub struct OciOptions {
     /// Docker's credential file; by default `config.json` in `DOCKER_CONFIG`, else in `~/.docker`.
     pub docker_config: Option<PathBuf>,
     /// Draws each download's progress on stderr, which must be a terminal.
+    #[doc(hidden)]
     pub show_progress: bool,
 }
 

@@ -1,85 +1,27 @@
-//! What the parts of a host share, and an embedder's view of it.
+//! An embedder's view of a running host.
 
 use std::{
     any::TypeId,
     sync::{Arc, Weak},
 };
 
-use davit_cluster::{Client, Events, Informers};
+use davit_cluster::OwnerCheck;
 use davit_core::{
     BoxError, ResourceType,
     cache::{Cache, Informer, Target},
     controller::{Controller, ControllerError, ControllerSpec, SyncContext, Syncer},
     event::Recorder,
-    gate::{Gate, Interruption, Permit},
-    health::Health,
-    limits::{Limit, Quota},
-    metrics::Metrics,
+    gate::{Interruption, Permit},
     startup::{self, PrepareError},
     supervisor::RunContext,
     task,
 };
 use parking_lot::Mutex;
-use tokio_util::task::TaskTracker;
 
-use crate::{ComponentConfig, Error, Manager, Options, status::Roster};
-
-pub(crate) struct Environment {
-    pub(crate) options: Options,
-    pub(crate) namespace: String,
-    pub(crate) identity: String,
-    pub(crate) gate: Gate,
-    pub(crate) cluster: Option<Cluster>,
-    /// For the host's own events.
-    pub(crate) recorder: Arc<dyn Recorder>,
-    pub(crate) metrics: Metrics,
-    pub(crate) health: Health,
-    pub(crate) roster: Roster,
-    /// Set if there is an election.
-    pub(crate) election_failure: std::sync::OnceLock<tokio::sync::watch::Receiver<Option<String>>>,
-    /// The campaign for leadership begins once nobody holds a token of this.
-    pub(crate) warming_up: TaskTracker,
-}
-
-pub(crate) struct Cluster {
-    pub(crate) config: kube::Config,
-    pub(crate) client: Client,
-    pub(crate) informers: Informers,
-    pub(crate) events: Events,
-}
-
-impl Environment {
-    pub(crate) fn cluster(&self, needed_by: &str) -> Result<&Cluster, String> {
-        self.cluster.as_ref().ok_or_else(|| {
-            format!("{needed_by} needs a cluster, and none is configured; pass --kubeconfig or --local-cluster, set KUBECONFIG, or run in a pod")
-        })
-    }
-
-    /// A component's limits: its own, else the host's.
-    pub(crate) fn quota(&self, config: &ComponentConfig) -> Arc<Quota> {
-        Quota::new(&config.name, config.limits.or(&self.options.limits), &self.metrics)
-    }
-
-    /// A controller that shows in `/status`. A component's is named `COMPONENT/NAME`.
-    pub(crate) fn controller(
-        &self,
-        component: Option<&str>,
-        name: &str,
-        spec: ControllerSpec,
-    ) -> Result<Controller, ControllerError> {
-        let name = component.map_or(name.into(), |component| format!("{component}/{name}"));
-        Controller::new(&name, spec, &self.metrics).inspect(|controller| self.roster.enter(component, controller))
-    }
-
-    /// A spec with the host's deadlines and thresholds.
-    pub(crate) fn spec(&self, syncer: impl Syncer + 'static) -> ControllerSpec {
-        ControllerSpec::new(syncer)
-            .sync_timeout(self.options.limits.duration(Limit::SyncTimeout))
-            .cache_sync_timeout(self.options.cache_sync_timeout)
-            .own_writes_timeout(self.options.own_writes_timeout)
-            .hot_loop_threshold(self.options.hot_loop_threshold)
-    }
-}
+use crate::{
+    Error, Manager, Options,
+    environment::{Cluster, Environment},
+};
 
 /// All objects of a Rust type's kind, as in `target::<Secret>().in_namespace("team")`.
 pub fn target<K: kube::Resource<DynamicType = (), Scope: 'static>>() -> Target {
@@ -171,9 +113,9 @@ impl StartContext {
         }))
     }
 
-    /// The host's own client, over bytes, for [`OwnerCheck`](davit_cluster::OwnerCheck).
-    pub fn raw_client(&self) -> Result<&Client, Error> {
-        Ok(&self.cluster()?.client)
+    /// Gardener's DNS owner check, for [`Watchdogs`](davit_core::watchdog::Watchdogs). It asks the options' name server.
+    pub fn owner_check(&self) -> Result<OwnerCheck, Error> {
+        Ok(OwnerCheck::new(self.cluster()?.client.clone(), self.options().watchdog_name_server))
     }
 
     /// The informer of `target`, shared with guests that watch the same. Readiness waits for it.

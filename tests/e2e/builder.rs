@@ -298,7 +298,7 @@ async fn a_native_controller_runs_without_a_cluster() {
         assert!(cx.client().err().unwrap().to_string().contains("needs a cluster"));
         let tick = async |sync: SyncContext| {
             sync.recorder().record(Event::normal("Tick", "to the log"));
-            Ok(Action::AgainAfter(Duration::from_millis(10)))
+            Ok(Action::RequeueAfter(Duration::from_millis(10)))
         };
         let controller = cx.controller("clock", tick, |spec| spec.initial_key(Key::singleton()))?;
         cx.run_controllers(vec![controller]).await

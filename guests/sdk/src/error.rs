@@ -173,7 +173,7 @@ impl fmt::Debug for Error {
 }
 
 /// Shorthands on any `Result`.
-pub trait ResultExt<T> {
+pub trait ResultExt<T>: crate::sealed::Sealed {
     /// See [`Error::context`].
     fn context(self, doing: impl fmt::Display) -> Result<T>;
 

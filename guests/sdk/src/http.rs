@@ -94,7 +94,7 @@ impl Request {
         Ok(self.header("content-type", "application/json").body(json::encode(body)?))
     }
 
-    /// How long to wait for the connection, for the answer, and for each further piece of it; 30 s by default.
+    /// How long the whole exchange may take; 30 s by default, and never more than the host's `--request-timeout`.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }

@@ -113,3 +113,12 @@ macro_rules! export {
         };
     };
 }
+
+/// Keeps other crates from implementing traits that may gain items.
+mod sealed {
+    pub trait Sealed {}
+
+    impl<T, E> Sealed for Result<T, E> {}
+    impl Sealed for kube::core::NamespaceResourceScope {}
+    impl Sealed for kube::core::ClusterResourceScope {}
+}

@@ -119,7 +119,7 @@ pub trait Typed: Object + Resource<DynamicType = (), Scope: Scope> {}
 impl<T: Object + Resource<DynamicType = (), Scope: Scope>> Typed for T {}
 
 /// The scopes that a [`Typed`] object can have.
-pub trait Scope {
+pub trait Scope: crate::sealed::Sealed {
     /// Whether objects live in namespaces.
     const NAMESPACED: bool;
 }

@@ -51,6 +51,7 @@ pub enum Error {
     Cluster(#[from] LocalClusterError),
     /// The host did not start, or did not become ready.
     #[error("{}: {problem}", program.display())]
+    #[non_exhaustive]
     Host {
         /// The host's binary.
         program: PathBuf,
@@ -59,6 +60,7 @@ pub enum Error {
     },
     /// A file or the API server refused.
     #[error("cannot {doing}: {source}")]
+    #[non_exhaustive]
     Step {
         /// What was tried.
         doing: String,

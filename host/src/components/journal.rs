@@ -8,7 +8,7 @@ use prometheus::{IntCounterVec, IntGaugeVec};
 use serde::Serialize;
 
 use super::revision::Revision;
-use crate::{start::Environment, status};
+use crate::{environment::Environment, status};
 
 const KEPT_ENTRIES: usize = 10;
 

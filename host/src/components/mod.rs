@@ -37,7 +37,7 @@ use self::{
 use crate::{
     ComponentConfig, ConfigError, Error, Manager, ManagerError,
     config::{Desired, DesiredFollower},
-    start::Environment,
+    environment::Environment,
 };
 
 /// What all components share.
@@ -52,11 +52,8 @@ struct Services {
 impl Services {
     fn new(environment: Arc<Environment>) -> Result<Arc<Self>, Error> {
         Ok(Arc::new(Self {
-            engine: Engine::new(
-                environment.options.compile.clone(),
-                &environment.options.limits,
-                &environment.metrics,
-            )?,
+            engine: Engine::new(environment.options.compile.clone(), &environment.options.limits, &environment.metrics)
+                .map_err(|error| Error::Engine(error.to_string()))?,
             outbound: Outbound::new(environment.options.client.timeout),
             environment,
             progress: Notify::new(),

@@ -9,7 +9,7 @@ use davit_core::{
     controller::{ControllerSpec, Trigger, Watch},
     declaration::{CheckerKind, ControllerDeclaration, TriggerDeclaration, WatchDeclaration, WatchdogDeclaration},
     effects::{Granted, Grants, Namespaces},
-    event::LogRecorder,
+    event::GuestLogRecorder,
     queue::{DefaultLimiter, Exponential},
     watchdog::{CheckerFactory, WatchdogOptions, Watchdogs},
 };
@@ -20,7 +20,7 @@ use super::{
     probation::{Record, Recorded},
     within_grants::WithinGrants,
 };
-use crate::{ComponentConfig, Source, start::Cluster};
+use crate::{ComponentConfig, Source, environment::Cluster};
 
 /// A guest that is ready to be switched to. Its informers and indexes run for as long as it lives.
 pub(super) struct Revision {
@@ -139,7 +139,9 @@ impl Assembly<'_> {
             // The component has awaited the caches, and knows better what to do if they go again.
             .cache_sync_timeout(Duration::MAX)
             .workers(self.config.workers.unwrap_or(declared.workers) as usize)
-            .recorder(self.cluster.map_or(Arc::new(LogRecorder), |cluster| cluster.events.recorder(&self.config.name)));
+            .recorder(self.cluster.map_or(Arc::new(GuestLogRecorder(self.guest.quota().clone())), |cluster| {
+                cluster.events.recorder(&self.config.name)
+            }));
         for (watch, cache) in declared.watches.iter().zip(caches) {
             spec = spec.watch(triggers(watch, cache, &controller));
         }

@@ -18,8 +18,8 @@ use super::{
 };
 use crate::{
     ComponentConfig,
+    environment::Environment,
     sources::Outage,
-    start::Environment,
     status::{self, ControllerStatus, InformerStatus},
 };
 

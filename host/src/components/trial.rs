@@ -5,7 +5,7 @@ use std::sync::Arc;
 use davit_wasm::Guest;
 
 use super::{Services, candidate::Workshop, status::Board};
-use crate::{ComponentConfig, Error, sources::Content, start::Environment};
+use crate::{ComponentConfig, Error, environment::Environment, sources::Content};
 
 pub(crate) struct Trial {
     board: Arc<Board>,

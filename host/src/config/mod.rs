@@ -13,6 +13,7 @@ mod yaml;
 use std::{collections::BTreeMap, path::PathBuf};
 
 use davit_core::{
+    InvalidInput,
     declaration::Declaration,
     effects::{Grant, Grants},
     limits::{Limit, Limits},
@@ -57,6 +58,7 @@ pub struct ComponentConfig {
 pub enum ConfigError {
     /// The configuration file cannot be read or understood.
     #[error("{}: {problem}", path.display())]
+    #[non_exhaustive]
     File {
         /// The file.
         path: PathBuf,
@@ -65,6 +67,7 @@ pub enum ConfigError {
     },
     /// A component's settings make no sense.
     #[error("component {}: {problem}", text::quoted(name))]
+    #[non_exhaustive]
     Component {
         /// The component.
         name: String,
@@ -93,10 +96,8 @@ impl ComponentConfig {
     }
 
     /// What a guest with `declaration` may do under these settings.
-    ///
-    /// # Errors
-    /// If it asks for more than `grants` and `namespaces` allow, what the operator would have to add.
-    pub fn admit(&self, declaration: &Declaration) -> Result<Grants, String> {
+    /// The error is what the operator would have to add.
+    pub(crate) fn admit(&self, declaration: &Declaration) -> Result<Grants, String> {
         Grants::admit(declaration, &self.namespaces, self.grants.as_deref())
     }
 
@@ -128,9 +129,9 @@ fn check_workers(workers: u32) -> Result<(), String> {
 
 /// `[NAME=]SOURCE`, as `--component` takes it.
 impl std::str::FromStr for ComponentConfig {
-    type Err = String;
+    type Err = InvalidInput;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, InvalidInput> {
         // A path may have a `=` in it, but a name has no `/`.
         let (name, source) = match text.split_once('=').filter(|(name, _)| !name.contains('/')) {
             Some((name, source)) => (Some(name), source.parse::<Source>()?),

@@ -6,7 +6,7 @@ use std::{
     str::FromStr,
 };
 
-use davit_core::text;
+use davit_core::{InvalidInput, text};
 
 /// A place that holds a component, and is followed for changes.
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -44,21 +44,22 @@ impl Source {
 }
 
 impl FromStr for Source {
-    type Err = String;
+    type Err = InvalidInput;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, InvalidInput> {
         // A password may hold any character, and the other errors repeat the text.
         if text.split_once("://").is_some_and(|(_, rest)| holds_credentials(rest)) {
-            return Err("a source holds no credentials; put them in Docker's config.json".into());
+            return Err("a source holds no credentials; put them in Docker's config.json".to_owned().into());
         }
         if let Some(reference) = text.strip_prefix("oci://") {
-            return parse_reference(reference).map(Self::Oci);
+            return Ok(Self::Oci(parse_reference(reference)?));
         }
         if text.is_empty() || text.contains("://") {
             return Err(format!(
                 "{} is not a source; give a .wasm file, a directory, or oci://REGISTRY/REPOSITORY:TAG",
                 text::quoted(text)
-            ));
+            )
+            .into());
         }
         Ok(Self::Path(text.into()))
     }
@@ -113,9 +114,12 @@ mod tests {
     #[test]
     fn a_reference_names_its_registry_and_holds_no_password() {
         for text in ["oci://", "oci://web:v1", "oci://team/web", "oci://a.example/Web", "https://a.example/web"] {
-            assert!(text.parse::<ComponentConfig>().unwrap_err().contains("oci://REGISTRY/REPOSITORY"), "{text}");
+            assert!(
+                text.parse::<ComponentConfig>().unwrap_err().to_string().contains("oci://REGISTRY/REPOSITORY"),
+                "{text}"
+            );
         }
-        let error = "oci://me:hunter2@a.example/web".parse::<ComponentConfig>().unwrap_err();
+        let error = "oci://me:hunter2@a.example/web".parse::<ComponentConfig>().unwrap_err().to_string();
         assert!(error.contains("config.json") && !error.contains("hunter2"), "{error}");
     }
 }

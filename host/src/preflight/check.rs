@@ -113,9 +113,7 @@ async fn connect(options: &Options, user: Option<String>) -> Result<Option<(Clie
         (it.impersonate, it.impersonate_uid, it.impersonate_groups, it.impersonate_user_extra) =
             (user, None, None, None);
     }
-    // Without any user and password that the address holds.
-    let server =
-        config.cluster_url.authority().and_then(|it| it.as_str().rsplit('@').next()).unwrap_or_default().into();
+    let server = davit_cluster::server_of(&config).into();
     Ok(Some((Client::new(config, options.client.clone(), &Metrics::default())?, server, namespace)))
 }
 

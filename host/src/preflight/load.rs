@@ -8,8 +8,8 @@ use crate::{
     Builder, ComponentConfig, Error, Options,
     components::Trial,
     config::{self, Desired},
+    environment::Environment,
     sources::SourceFollower,
-    start::Environment,
 };
 
 /// A component whose `setup` has passed.

@@ -184,7 +184,7 @@ impl Needs {
         // The host refuses a call on a collection if it is held to names or a subresource.
         let has_collections = permission.names.is_empty() && subresource.is_empty();
         let usable = |verb: &&Verb| has_collections || !matches!(verb, Verb::List | Verb::DeleteCollection);
-        let verbs: Vec<_> = permission.verbs.iter().filter(usable).map(|verb| verb_name(*verb)).collect();
+        let verbs: Vec<_> = permission.verbs.iter().filter(usable).map(|verb| verb.name()).collect();
         let rule = Rule::new(&resource.group, &resource.plural, &verbs, &namespaces);
         self.add(Rule { subresource, names: &permission.names, ..rule }, &Purpose::Component(config.name.clone()));
     }
@@ -219,17 +219,5 @@ fn listed(namespaces: Namespaces) -> Option<Vec<String>> {
     match namespaces {
         Namespaces::All => Some(Vec::new()),
         Namespaces::Only(names) => (!names.is_empty()).then(|| names.into_iter().collect()),
-    }
-}
-
-fn verb_name(verb: Verb) -> &'static str {
-    match verb {
-        Verb::Get => "get",
-        Verb::List => "list",
-        Verb::Create => "create",
-        Verb::Update => "update",
-        Verb::Patch => "patch",
-        Verb::Delete => "delete",
-        Verb::DeleteCollection => "deletecollection",
     }
 }

@@ -6,6 +6,7 @@ use std::{
     str::FromStr,
 };
 
+use davit_core::InvalidInput;
 use socket2::{Domain, Socket, Type};
 use tokio::net::TcpListener;
 
@@ -48,15 +49,15 @@ impl BindAddress {
 }
 
 impl FromStr for BindAddress {
-    type Err = String;
+    type Err = InvalidInput;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, InvalidInput> {
         let address = text.rsplit_once(':').and_then(|(written, port)| {
             let bracketed = written.strip_prefix('[').and_then(|it| it.strip_suffix(']'));
             let host = bracketed.or((!written.contains(':')).then_some(written))?;
             (!host.contains(['[', ']'])).then_some(Self { host: host.into(), port: port.parse().ok()? })
         });
-        address.ok_or_else(|| format!("{text:?} is not an address; write :8080, 127.0.0.1:8080 or [::1]:8080"))
+        address.ok_or_else(|| format!("{text:?} is not an address; write :8080, 127.0.0.1:8080 or [::1]:8080").into())
     }
 }
 

@@ -17,7 +17,7 @@ use tracing::Instrument;
 
 pub(crate) use self::file::Fingerprint;
 use self::{file::FileFollower, oci::OciFollower};
-use crate::{ComponentConfig, Options, Source, start::Environment};
+use crate::{ComponentConfig, Options, Source, environment::Environment};
 
 /// A component's bytes, read once.
 #[derive(Clone)]

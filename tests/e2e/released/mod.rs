@@ -69,11 +69,18 @@ async fn todays_replicator_takes_over_the_copies_of_the_released_one() {
     copies.until("deleted", Value::is_null).await;
 }
 
+#[test]
+fn a_declaration_with_every_released_key_is_still_read() {
+    let declaration = davit_core::declaration::Declaration::parse(&fs::read(released("declaration.json")).unwrap());
+    assert_eq!(declaration.unwrap().controllers[0].watches[0].triggers.len(), 5);
+}
+
 /// Other tests hold these pages to the host.
 #[test]
-fn every_released_flag_and_metric_is_still_in_the_reference() {
-    let pages = ["docs/flags.md", "docs/metrics.md"].map(|it| fs::read_to_string(repository(it)).unwrap()).concat();
-    let words: Vec<_> = pages.split(|c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c)).collect();
+fn every_released_flag_metric_label_route_and_status_field_is_still_in_the_reference() {
+    let read = |page| fs::read_to_string(repository(&format!("docs/{page}.md"))).unwrap();
+    let pages = ["flags", "metrics", "status", "limits"].map(read).concat();
+    let words: Vec<_> = pages.split(|c: char| !c.is_ascii_alphanumeric() && !"-_/".contains(c)).collect();
     let names = fs::read_to_string(released("names.txt")).unwrap();
     assert!(names.lines().count() > 100);
     assert_eq!(names.lines().filter(|name| !words.contains(name)).collect::<Vec<_>>(), [""; 0]);

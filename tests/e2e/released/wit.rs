@@ -6,13 +6,14 @@ use super::released;
 use crate::support::{files_in, repository};
 
 /// What a guest must export: they cannot gain anything either.
-const CLOSED: [&str; 6] = [
+const CLOSED: [&str; 7] = [
     "interface setup",
     "interface reconciler",
     "interface filter",
     "interface indexer",
     "interface checker",
     "world controller",
+    "world full-controller",
 ];
 
 fn read(folder: &Path) -> String {
@@ -60,7 +61,8 @@ fn the_comparison_tells_a_break_from_growth() {
     for (old, new, is_break) in [
         ("panicking: func(message: string);", "panicking: func(message: string); flush: func();", false),
         ("cause: func() -> string;", "cause: func() -> string; attempt: func() -> u32;", false),
-        ("export checker;", "export checker; export admission;", false),
+        ("export checker;", "export checker; export admission;", true),
+        ("world controller {", "world admitting { export admission; } world controller {", false),
         ("controller@0.1.0;", "controller@0.1.1;", false),
         ("/// UTF-8 JSON.", "/// Text; in JSON {}.", false),
         ("controller@0.1.0;", "controller@0.2.0;", true),

@@ -13,7 +13,7 @@ type CheckFn = Box<dyn Fn(&Context, &str, &str) -> Result<bool>>;
 /// One queue, what fills it, and the sync that drains it.
 ///
 /// [`manages`](Self::manages), [`owns`](Self::owns) and [`reads`](Self::reads) add their trigger to an earlier watch of
-/// the same type, unless that was [renamed](Watch::named). So a [`watch`](Self::watch) before them can narrow them.
+/// the same type, unless that was [renamed](Watch::alias). So a [`watch`](Self::watch) before them can narrow them.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 #[must_use]
@@ -73,7 +73,7 @@ impl Controller {
     /// Adds a watch.
     pub fn watch<T>(mut self, watch: Watch<T>) -> Self {
         if self.watches.iter().any(|it| it.name == watch.spec.name) {
-            self.mistake = Some("has two watches of one name; merge them, or tell them apart with `Watch::named`");
+            self.mistake = Some("has two watches of one name; merge them, or tell them apart with `Watch::alias`");
         }
         self.watches.push(watch.spec);
         self

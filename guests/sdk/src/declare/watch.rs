@@ -142,8 +142,8 @@ impl<T: Object> Watch<T> {
         self
     }
 
-    /// The name for [`Context::cache_named`].
-    pub fn named(self, name: &str) -> Self {
+    /// The watch's own name, for [`Context::cache_named`]. To select one object, use [`fields`](Self::fields).
+    pub fn alias(self, name: &str) -> Self {
         self.with(|it| it.name = name.into())
     }
 

@@ -8,7 +8,7 @@ use std::{
 use k8s_openapi::{api::core::v1::ObjectReference, jiff::Timestamp};
 use serde_json::{Value, json};
 
-use super::{Event, Report, State, Write, not_granted, selector};
+use super::{Event, Report, State, Write, selector};
 use crate::{
     Component, Context, Error, EventType, Key, Kind, Result, Verb,
     api::{Operation, Request},
@@ -56,7 +56,9 @@ impl<'a> Host<'a> {
     }
 
     pub(crate) fn secret(&self, name: &str) -> Result<Vec<u8>> {
-        let unknown = || not_granted(format!("there is no secret `{name}`; give it with `Harness::set_secret`"));
+        let unknown = || {
+            Error::refusal(0, "Unavailable", format!("there is no secret `{name}`; give it with `Harness::set_secret`"))
+        };
         self.state.borrow().secrets.get(name).cloned().ok_or_else(unknown)
     }
 
@@ -133,7 +135,7 @@ impl<'a> Host<'a> {
         });
         let resource = format!("{kind}/{subresource}");
         let message = format!("no declared permission allows {verb:?} on {} {key}", resource.trim_end_matches('/'));
-        if granted { Ok(()) } else { Err(not_granted(message)) }
+        if granted { Ok(()) } else { Err(Error::not_granted(message)) }
     }
 
     pub(crate) fn call(&self, request: Request) -> Result<Vec<u8>> {
@@ -283,7 +285,7 @@ impl<'a> Host<'a> {
         let address = format!("{host}:{}", url.0.port_u16().unwrap_or(usual_port));
         let mut patterns = self.component.hosts.iter().flat_map(|it| [it.clone(), format!("{it}:{usual_port}")]);
         if !patterns.any(|it| it.strip_prefix('*').map_or(it == address, |domain| address.ends_with(domain))) {
-            return Err(not_granted(format!("{address} is not a declared host")));
+            return Err(Error::not_granted(format!("{address} is not a declared host")));
         }
         if !matches!(request.method.as_str(), "GET" | "HEAD") {
             self.require_sync()?;

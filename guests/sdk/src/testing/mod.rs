@@ -228,7 +228,3 @@ impl Harness {
         self.state.borrow().series.get(&(metric.name.into(), labels)).copied()
     }
 }
-
-fn not_granted(message: String) -> Error {
-    Error::refusal(0, "NotGranted", message)
-}

@@ -80,7 +80,7 @@ fn mistakes_in_setup_name_their_remedy() {
             .to_string()
     };
     assert!(refusal(|it| it.owns::<Secret>()).contains("call `manages` first"));
-    assert!(refusal(|it| it.reads::<Secret>().watch(Watch::<Secret>::all())).contains("Watch::named"));
+    assert!(refusal(|it| it.reads::<Secret>().watch(Watch::<Secret>::all())).contains("Watch::alias"));
 }
 
 #[test]
@@ -149,7 +149,7 @@ fn what_was_not_declared_is_refused() {
 fn untyped_objects_are_read_and_modified() {
     let kind = || Kind::namespaced("davit.example/v1", "Widget", "widgets");
     let mut harness = harness(
-        |it| it.watch(Watch::<DynamicObject>::of(kind()).named("any")).permit(Permission::new("*", "*", [Verb::Patch])),
+        |it| it.watch(Watch::<DynamicObject>::of(kind()).alias("any")).permit(Permission::new("*", "*", [Verb::Patch])),
         move |cx, key| {
             let mut object: DynamicObject = cx.cache_named("any").get(key)?.unwrap();
             cx.api_of(kind()).modify(&mut object, |it| it.data["spec"]["size"] = 7.into()).map(drop)

@@ -28,6 +28,7 @@ pub struct ConnectOptions {
 pub enum ConnectError {
     /// A kubeconfig is missing or broken.
     #[error("cannot use the kubeconfig {files}: {cause}; repair it, or name another with --kubeconfig")]
+    #[non_exhaustive]
     Kubeconfig {
         /// The file, or the files that were merged.
         files: String,
@@ -36,6 +37,7 @@ pub enum ConnectError {
     },
     /// The context is not in the kubeconfig, or none is chosen.
     #[error("the kubeconfig {files} has {missing}; choose one with --context (it has: {known})")]
+    #[non_exhaustive]
     Context {
         /// The file, or the files that were merged.
         files: String,
@@ -52,6 +54,7 @@ pub enum ConnectError {
     InCluster(#[source] BoxError),
     /// The certificates, credentials or proxy are unusable.
     #[error("cannot make a client for {server}: {cause}; check the kubeconfig's certificates, credentials and proxy")]
+    #[non_exhaustive]
     Client {
         /// The API server's address.
         server: String,
@@ -142,6 +145,11 @@ fn broken(files: String, error: &KubeconfigError) -> ConnectError {
         other => other.to_string().lines().next().unwrap_or_default().to_owned(),
     };
     ConnectError::Kubeconfig { files, cause }
+}
+
+/// The API server's host and port, without any user and password that its address holds.
+pub fn server_of(config: &kube::Config) -> &str {
+    config.cluster_url.authority().and_then(|it| it.as_str().rsplit('@').next()).unwrap_or_default()
 }
 
 /// The host's own namespace: the service account's, else the kubeconfig's, else `default`.

@@ -63,6 +63,7 @@ struct DnsRecordSpec {
 
 impl OwnerCheck {
     /// Looks up through `name_server`, or if that is `None`, as the system is configured.
+    #[doc(hidden)]
     pub fn new(client: Client, name_server: Option<SocketAddr>) -> Self {
         Self { client, name_server }
     }

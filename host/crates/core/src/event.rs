@@ -72,3 +72,15 @@ impl Recorder for LogRecorder {
         tracing::info!(r#type = ?event.event_type, reason = event.reason, subject, note = event.message, "event");
     }
 }
+
+/// As [`LogRecorder`], within a guest's rate of log lines.
+#[doc(hidden)]
+pub struct GuestLogRecorder(pub std::sync::Arc<crate::limits::Quota>);
+
+impl Recorder for GuestLogRecorder {
+    fn record(&self, event: Event) {
+        if self.0.allows_log_line(event.reason.len() + event.message.len()) {
+            LogRecorder.record(event);
+        }
+    }
+}

@@ -25,6 +25,7 @@ impl Gate {
     }
 
     /// Ends the current term and begins one that lasts `until`, unless it is extended.
+    #[doc(hidden)]
     pub fn open(&self, until: Instant) -> Term {
         let term = Term::new(Some(until));
         self.replace(Some(term.clone()));
@@ -32,6 +33,7 @@ impl Gate {
     }
 
     /// Ends the current term.
+    #[doc(hidden)]
     pub fn close(&self) {
         self.replace(None);
     }
@@ -85,6 +87,7 @@ impl Term {
     }
 
     /// Moves the end of the term. Returns false, and changes nothing, if it has ended already.
+    #[doc(hidden)]
     pub fn extend(&self, new_end: Instant) -> bool {
         let mut until = self.0.until.lock();
         let lasts = !self.0.closed.is_cancelled() && until.is_none_or(|until| Instant::now() < until);
@@ -139,6 +142,7 @@ struct PermitState {
 
 impl Permit {
     /// A permit within `term` that lasts until `deadline` at most.
+    #[doc(hidden)]
     pub fn new(term: Term, deadline: Instant) -> Self {
         Self(Arc::new(PermitState { term, deadline, revocation: OnceLock::new(), revoked: CancellationToken::new() }))
     }

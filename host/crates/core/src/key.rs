@@ -17,6 +17,7 @@ impl Key {
     }
 
     /// As [`Self::new`], for text that is not trusted: each part has at most 253 bytes.
+    #[doc(hidden)]
     pub fn checked(namespace: &str, name: &str) -> Result<Self, String> {
         match [namespace, name].into_iter().find(|part| part.len() > 253 || part.contains(char::is_control)) {
             Some(part) => {

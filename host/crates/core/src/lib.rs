@@ -29,7 +29,24 @@ pub mod text;
 pub mod watchdog;
 
 pub use key::Key;
-pub use resource::ResourceType;
+pub use resource::{ResourceType, check_dns_name};
 
 /// Any error, where its type is the embedder's choice.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Why a text or a value is refused. The message names the cause and the remedy.
+#[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
+#[error("{0}")]
+pub struct InvalidInput(String);
+
+impl From<String> for InvalidInput {
+    fn from(message: String) -> Self {
+        Self(message)
+    }
+}
+
+impl From<InvalidInput> for String {
+    fn from(error: InvalidInput) -> Self {
+        error.0
+    }
+}

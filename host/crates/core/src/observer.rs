@@ -36,6 +36,7 @@ pub enum ObserverError {
     NotAFile(PathBuf),
     /// The file is there, but reading it fails.
     #[error("cannot read the observed file {}: {source}", path.display())]
+    #[non_exhaustive]
     Unreadable {
         /// The file.
         path: PathBuf,

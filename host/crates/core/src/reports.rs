@@ -18,7 +18,7 @@ use crate::{
     gate::{Gate, Term},
     health::{Checks, Health},
     task,
-    text::{quoted, truncate},
+    text::quoted,
 };
 
 /// The reported checks of one component. They outlive a swap.
@@ -80,22 +80,15 @@ impl Reports {
         }
     }
 
-    /// Takes a guest's report. One that is made on a standby is dropped.
-    pub fn report(&self, name: &str, failure: Option<&str>, lifetime: Option<Duration>) -> Result<(), ApiError> {
+    /// Takes a guest's report, and returns whether the verdict has changed. One that is made on a standby is dropped.
+    pub fn report(&self, name: &str, failure: Option<&str>, lifetime: Option<Duration>) -> Result<bool, ApiError> {
         let mut checks = self.checks.lock();
         let (_, report) =
             checks.get_mut(name).ok_or_else(|| ApiError::invalid(format!("no check {} is declared", quoted(name))))?;
-        let failure = failure.map(|text| truncate(text, 1024).to_owned());
-        if report.as_ref().and_then(|it| it.failure.as_ref()).is_some() != failure.is_some() {
-            tracing::info!(
-                check = name,
-                failure,
-                "a health check now {}",
-                if failure.is_some() { "fails" } else { "passes" }
-            );
-        }
+        let failure = failure.map(str::to_owned);
+        let is_news = report.as_ref().and_then(|it| it.failure.as_ref()).is_some() != failure.is_some();
         *report = self.gate.term().map(|term| Report { failure, expires: lifetime.map(task::after), term });
-        Ok(())
+        Ok(is_news)
     }
 
     fn verdict(&self, name: &str) -> Result<(), String> {

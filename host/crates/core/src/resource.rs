@@ -79,7 +79,7 @@ impl fmt::Display for ResourceType {
 }
 
 /// Refuses anything but lower-case letters, digits, `-` and `.`, with a letter or digit at each end of each part.
-pub(crate) fn check_dns_name(what: &str, text: &str) -> Result<(), String> {
+pub fn check_dns_name(what: &str, text: &str) -> Result<(), String> {
     let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     let is_part = |it: &str| it.starts_with(plain) && it.ends_with(plain) && it.chars().all(|c| plain(c) || c == '-');
     if text.len() <= 253 && text.split('.').all(is_part) {

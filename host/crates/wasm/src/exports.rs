@@ -98,7 +98,7 @@ impl Syncer for GuestSyncer {
         });
         match outcome.await {
             Ok(Outcome::Done) => Ok(Action::Done),
-            Ok(Outcome::AgainAfter(ms)) => Ok(Action::AgainAfter(Duration::from_millis(ms))),
+            Ok(Outcome::AgainAfter(ms)) => Ok(Action::RequeueAfter(Duration::from_millis(ms))),
             Ok(Outcome::Requeue(reason)) => Ok(cx.requeue(truncate(&reason, MAX_MESSAGE_BYTES))),
             Ok(Outcome::Failed(message)) => Err(SyncError::Failed(guest_error(message))),
             Ok(Outcome::Terminal(message)) => Err(SyncError::Terminal(guest_error(message))),

@@ -1,7 +1,6 @@
 //! What a guest says, on its way into the log: bounded, line by line, and unable to forge a line.
 
 use std::{
-    borrow::Cow,
     io,
     pin::Pin,
     sync::Arc,
@@ -9,8 +8,10 @@ use std::{
 };
 
 use bytes::Bytes;
-use davit_core::limits::{Limit, Quota};
-use davit_core::text::truncate;
+use davit_core::{
+    limits::{LOG_LINE_OVERHEAD, Limit, Quota},
+    text::{printable, truncate},
+};
 use parking_lot::Mutex;
 use tracing::{Level, level_filters::LevelFilter};
 use wasmtime_wasi::{
@@ -20,8 +21,6 @@ use wasmtime_wasi::{
 
 pub(crate) const MAX_LINE_BYTES: usize = 8 << 10;
 const KEPT_STDERR_BYTES: usize = 2 << 10;
-/// About what the log adds to each line, so that short lines count too.
-const LINE_OVERHEAD: usize = 128;
 
 /// The tracing target of a guest that has a log level of its own. A subscriber should pass all of
 /// it. Other guests log under `guest`.
@@ -78,8 +77,8 @@ impl Output {
         }
         let message = printable(truncate(message, MAX_LINE_BYTES));
         let fields = fields.map(|fields| printable(truncate(fields, MAX_LINE_BYTES)));
-        let bytes = message.len() + fields.as_deref().map_or(0, str::len) + LINE_OVERHEAD;
-        self.spent += bytes;
+        let bytes = message.len() + fields.as_deref().map_or(0, str::len);
+        self.spent += bytes + LOG_LINE_OVERHEAD;
         if self.quota.allows_log_line(bytes) {
             let fields = fields.as_deref().map(tracing::field::display);
             at_level!(self.own_level, level, event!(, fields, stream, "{message}"));
@@ -131,14 +130,6 @@ impl Output {
         (std::mem::take(&mut self.dropped) && !end.is_empty())
             .then(|| printable(&String::from_utf8_lossy(end.trim_ascii())).into())
     }
-}
-
-fn printable(text: &str) -> Cow<'_, str> {
-    if !text.contains(char::is_control) {
-        return text.into();
-    }
-    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
-    text.chars().map(escape).collect::<String>().into()
 }
 
 /// WASI's stdout or stderr. It is always ready, and never fails.

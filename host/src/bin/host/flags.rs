@@ -129,7 +129,7 @@ pub(crate) struct GuestFlags {
     /// Where compiled code and pulled components are kept [default: davit in the user's cache folder]
     #[arg(long, env = "DAVIT_CACHE_DIR", value_name = "DIR")]
     cache_dir: Option<PathBuf>,
-    /// Past this size, the least recently used compiled code is removed
+    /// Compiled code and pulled files may each take this much; the least recently used are removed
     #[arg(long, env = "DAVIT_CACHE_SIZE", value_name = "SIZE", default_value = "512Mi", value_parser = parse_bytes)]
     cache_size: u64,
     /// The deadline of compiling one component

@@ -227,7 +227,7 @@ fn classify(cx: &SyncContext, result: Result<&Action, &SyncError>) -> Outcome {
         Outcome::Failed { kind, example }
     };
     match result {
-        Ok(Action::Done | Action::AgainAfter(_)) => Outcome::Clean,
+        Ok(Action::Done | Action::RequeueAfter(_)) => Outcome::Clean,
         Ok(_) => Outcome::Neutral,
         Err(_) if cx.cluster_failed() => Outcome::Neutral,
         Err(error) => match (cx.permit().check(), error) {

@@ -99,7 +99,7 @@ impl Client {
     /// Outside a tokio runtime.
     pub fn new(config: kube::Config, options: ClientOptions, metrics: &Metrics) -> Result<Self, ConnectError> {
         let url = &config.cluster_url;
-        let host = url.authority().and_then(|it| it.as_str().rsplit('@').next()).unwrap_or_default().to_owned();
+        let host = crate::server_of(&config).to_owned();
         let server = format!("{}://{host}", url.scheme_str().unwrap_or_default());
         if !matches!(url.scheme_str(), Some("http" | "https")) {
             let cause = "the server's address must start with https:// or http://".into();

@@ -98,6 +98,17 @@ fn write_permit(sync: Option<&SyncContext>) -> Result<&Permit, ApiError> {
     Ok(permit)
 }
 
+/// Lets the sync know of a failure that is the cluster's.
+async fn on_behalf_of<T>(
+    sync: Option<&SyncContext>,
+    call: impl Future<Output = Result<T, ApiError>>,
+) -> Result<T, ApiError> {
+    match sync {
+        Some(sync) => sync.call_cluster(call).await,
+        None => call.await,
+    }
+}
+
 #[async_trait]
 impl Effects for LiveEffects {
     async fn cached_get(
@@ -145,18 +156,14 @@ impl Effects for LiveEffects {
     async fn call(&self, sync: Option<&SyncContext>, request: Request) -> Result<Bytes, ApiError> {
         // Not within `call_cluster`: this wait is no failure of the cluster.
         self.quota.pace_api_call().await;
-        let call = api_call::send(self.client()?, sync, &request);
-        match sync {
-            Some(sync) => sync.call_cluster(call).await,
-            None => call.await,
-        }
+        on_behalf_of(sync, api_call::send(self.client()?, sync, &request)).await
     }
 
-    async fn serves(&self, resource: &ResourceType) -> Result<bool, ApiError> {
+    async fn serves(&self, sync: Option<&SyncContext>, resource: &ResourceType) -> Result<bool, ApiError> {
         let client = self.client()?;
         self.quota.pace_api_call().await;
         client.forget_served(resource);
-        client.serves(resource).await
+        on_behalf_of(sync, client.serves(resource)).await
     }
 
     fn record(&self, sync: &SyncContext, event: Event) -> Result<(), ApiError> {
@@ -170,7 +177,8 @@ impl Effects for LiveEffects {
         sync: Option<&SyncContext>,
         request: http::Request<Bytes>,
     ) -> Result<http::Response<Bytes>, ApiError> {
-        let permit = if request.method().is_safe() { sync.map(SyncContext::permit) } else { Some(write_permit(sync)?) };
+        let only_reads = matches!(*request.method(), http::Method::GET | http::Method::HEAD);
+        let permit = if only_reads { sync.map(SyncContext::permit) } else { Some(write_permit(sync)?) };
         self.outbound.send(request, permit.cloned(), self.quota.clone()).await
     }
 

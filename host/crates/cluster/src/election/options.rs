@@ -46,6 +46,7 @@ pub enum ElectionError {
         "the leader election renew deadline ({renew_deadline:?}) must be greater than 1.2 times the retry period \
          ({retry_period:?})"
     )]
+    #[non_exhaustive]
     RenewDeadlineTooShort {
         /// As given.
         renew_deadline: Duration,
@@ -57,6 +58,7 @@ pub enum ElectionError {
         "the leader election lease duration ({lease_duration:?}), rounded down to the whole seconds that a Lease \
          stores, must be greater than the renew deadline ({renew_deadline:?})"
     )]
+    #[non_exhaustive]
     LeaseTooShort {
         /// As given.
         lease_duration: Duration,

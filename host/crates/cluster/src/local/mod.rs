@@ -42,6 +42,7 @@ pub enum LocalClusterError {
     Missing(&'static str),
     /// A program is there, but does not run.
     #[error("cannot run {}: {source}; set KUBEBUILDER_ASSETS to a folder with a build for this machine", .path.display())]
+    #[non_exhaustive]
     Spawn {
         /// The program.
         path: PathBuf,
@@ -56,6 +57,7 @@ pub enum LocalClusterError {
         "the local cluster's {program} ended ({status}); if its log shows no other cause, set KUBEBUILDER_ASSETS to a \
          folder with a working build. The log ends:\n{log}"
     )]
+    #[non_exhaustive]
     Exited {
         /// Its name.
         program: &'static str,
@@ -69,6 +71,7 @@ pub enum LocalClusterError {
         "the local cluster's {program} was not ready within {START_TIMEOUT:?}; check that the machine has CPU, memory \
          and disk to spare. The log ends:\n{log}"
     )]
+    #[non_exhaustive]
     NotReady {
         /// Its name.
         program: &'static str,

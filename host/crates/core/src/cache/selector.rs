@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use serde_json::Value;
 
 use super::Object;
-use crate::text::quoted;
+use crate::{InvalidInput, text::quoted};
 
 const MAX_SELECTOR_BYTES: usize = 4096;
 /// The white space that the API server skips in a label selector.
@@ -34,6 +34,12 @@ impl LabelSelector {
         self.requirements.is_empty()
     }
 
+    /// How many labels and values it names.
+    pub(crate) fn words(&self) -> usize {
+        let values = |test: &Test| if let Test::In(values) | Test::NotIn(values) = test { values.len() } else { 0 };
+        self.requirements.iter().map(|(_, test)| 1 + values(test)).sum()
+    }
+
     /// Whether it selects `object`.
     pub fn matches(&self, object: &Object) -> bool {
         self.requirements.iter().all(|(label, test)| {
@@ -53,11 +59,11 @@ impl LabelSelector {
 }
 
 impl FromStr for LabelSelector {
-    type Err = String;
+    type Err = InvalidInput;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, InvalidInput> {
         if text.len() > MAX_SELECTOR_BYTES {
-            return Err(format!("a label selector has at most {MAX_SELECTOR_BYTES} bytes"));
+            return Err(format!("a label selector has at most {MAX_SELECTOR_BYTES} bytes").into());
         }
         if text.trim_matches(BLANK).is_empty() {
             return Ok(Self::default());
@@ -195,11 +201,11 @@ impl FieldSelector {
 }
 
 impl FromStr for FieldSelector {
-    type Err = String;
+    type Err = InvalidInput;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, InvalidInput> {
         if text.len() > MAX_SELECTOR_BYTES {
-            return Err(format!("a field selector has at most {MAX_SELECTOR_BYTES} bytes"));
+            return Err(format!("a field selector has at most {MAX_SELECTOR_BYTES} bytes").into());
         }
         let mut escaped = false;
         let terms = text.split(|c| {

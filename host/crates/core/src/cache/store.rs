@@ -164,6 +164,7 @@ impl Store {
     }
 
     /// Notes that the API server has just answered.
+    #[doc(hidden)]
     pub fn note_contact(&self) {
         *self.last_contact.lock() = Some(Instant::now());
     }
@@ -188,6 +189,7 @@ impl Store {
     }
 
     /// Shares the stored copy if `object` is unchanged, so that a relist does not double memory.
+    #[doc(hidden)]
     pub fn share(&self, object: Object) -> Arc<Object> {
         self.get(object.key()).filter(|known| known.same_version(&object)).unwrap_or_else(|| Arc::new(object))
     }
@@ -199,6 +201,7 @@ impl Store {
     }
 
     /// Empties the store because its kind is not served.
+    #[doc(hidden)]
     pub fn mark_not_served(&self) {
         if self.state().synced {
             self.swap(Vec::new(), "");
@@ -245,6 +248,7 @@ impl Store {
     }
 
     /// Notes that nothing happened up to a resource version.
+    #[doc(hidden)]
     pub fn bookmark(&self, resource_version: &str) {
         self.edit(resource_version, |_| {});
     }
@@ -258,6 +262,7 @@ impl Store {
     }
 
     /// Sets or clears the failure of a list or watch. Returns whether that is news.
+    #[doc(hidden)]
     pub fn set_failure(&self, failure: Option<String>) -> bool {
         let problem = failure.map(Problem::Failing);
         self.state.send_if_modified(|state| std::mem::replace(&mut state.problem, problem.clone()) != problem)

@@ -76,6 +76,7 @@ impl Cache {
     }
 
     /// Whether an informer in this state can answer for this cache.
+    #[doc(hidden)]
     pub fn accepts(&self, state: &SyncState) -> bool {
         state.synced || (self.optional && state.problem == Some(Problem::NotServed))
     }
@@ -114,6 +115,7 @@ impl Cache {
     }
 
     /// Answers `query` from objects that were read live, as [`Self::list`] would from the cache.
+    #[doc(hidden)]
     pub async fn select(&self, query: &Query, objects: Vec<Arc<Object>>) -> Result<Vec<Arc<Object>>, ApiError> {
         let mut selected = Vec::new();
         for object in objects.into_iter().filter(|object| query.matches(object)) {

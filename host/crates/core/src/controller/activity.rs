@@ -9,11 +9,13 @@ use crate::queue::QueueActivity;
 
 /// Reads a controller's [`Activity`] without keeping the controller alive.
 #[derive(Clone)]
+#[doc(hidden)]
 pub struct ActivityReader(Weak<Shared>);
 
 /// A controller's queue, syncs in flight, failing keys and recent past. It serializes as an entry
 /// of `controllers` in `/status`.
 #[derive(Clone, Debug, Serialize)]
+#[doc(hidden)]
 pub struct Activity {
     name: String,
     workers: usize,
@@ -23,6 +25,7 @@ pub struct Activity {
 
 impl Controller {
     /// A way to see what it is doing.
+    #[doc(hidden)]
     pub fn activity_reader(&self) -> ActivityReader {
         ActivityReader(Arc::downgrade(&self.0))
     }

@@ -106,6 +106,7 @@ impl SyncContext {
 
     /// Whether the controller's [quota](ControllerSpec::quota) lets this sync queue `key`, at once or
     /// `delayed`. After a refusal the sync counts as failed, so that the key is asked for again.
+    #[doc(hidden)]
     pub fn admit(&self, key: &Key, delayed: bool) -> Result<(), Exceeded> {
         let Some(quota) = &self.0.spec.quota else { return Ok(()) };
         let room = Room { quota, queue: self.queue(), readers: &self.0.controller.readers };
@@ -164,6 +165,7 @@ impl SyncContext {
     }
 
     /// Awaits a call to the API server, and notes for [`Self::cluster_failed`] how it went.
+    #[doc(hidden)]
     pub async fn call_cluster<T>(&self, call: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
         /// Also runs when the sync is dropped in the middle of the call.
         struct Stopwatch<'a>(&'a SyncContext, Instant);
@@ -182,6 +184,7 @@ impl SyncContext {
 
     /// Whether the cluster let this sync down: a call got a 5xx, a 401, a 429 or no answer, or
     /// took half of the sync's time.
+    #[doc(hidden)]
     pub fn cluster_failed(&self) -> bool {
         self.traces().cluster_failed
     }

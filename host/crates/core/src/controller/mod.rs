@@ -58,6 +58,7 @@ use crate::{
 pub enum ControllerError {
     /// Its spec makes no sense.
     #[error("controller {name}: {problem}")]
+    #[non_exhaustive]
     Invalid {
         /// The controller.
         name: String,
@@ -69,6 +70,7 @@ pub enum ControllerError {
     AlreadyRun(String),
     /// Its caches did not sync in time.
     #[error("controller {name}: {cause}")]
+    #[non_exhaustive]
     Caches {
         /// The controller.
         name: String,

@@ -16,6 +16,8 @@ use crate::{
 pub(super) const MAX_READS: usize = Limit::ReadsPerKey.default_value().unwrap() as usize;
 /// A list by longer names than this depends on the whole watch, so that they need not be kept.
 const MAX_NAME_BYTES: usize = 1024;
+/// A selector with more labels and values than this is left out of a read, for the same reason.
+const MAX_SELECTOR_WORDS: usize = 16;
 
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub(super) struct Read {
@@ -39,6 +41,9 @@ impl Subject {
         }
         match query.index.clone() {
             Some((index, value)) => Self::Indexed(index, value),
+            None if query.labels.words() > MAX_SELECTOR_WORDS => {
+                Self::Set(query.namespace.clone(), LabelSelector::default())
+            }
             None => Self::Set(query.namespace.clone(), query.labels.clone()),
         }
     }

@@ -1,6 +1,6 @@
 //! Whether a guest may add one more key to its controller. The cluster's own changes always may.
 //!
-//! No key is dropped: a filter waits for room, and a sync that was refused a key is retried.
+//! A filter waits for room in the queue. A sync or a filter that was refused a key runs again.
 
 use std::time::Duration;
 
@@ -38,10 +38,16 @@ impl Room<'_> {
         }
     }
 
-    pub(super) async fn wait_for(&self, key: &Key) {
+    /// Returns false if read sets take the room. Waiting would hold up the very deletions that free them.
+    pub(super) async fn wait_for(&self, key: &Key) -> bool {
         while self.is_too_full_for(key) {
+            if self.readers.lock().is_too_full_for(key, self.quota.limits().count(Limit::QueuedKeys)) {
+                self.quota.report(Limit::QueuedKeys, "a filter's key is refused until others lose their read sets");
+                return false;
+            }
             self.quota.report(Limit::QueuedKeys, "a filter waits for room in the queue");
             tokio::time::sleep(POLL_INTERVAL).await;
         }
+        true
     }
 }

@@ -12,6 +12,7 @@ use crate::{
 };
 
 /// The default of [`ControllerSpec::hot_loop_threshold`].
+#[doc(hidden)]
 pub const DEFAULT_HOT_LOOP_THRESHOLD: u32 = 20;
 
 /// Which keys a change queues.
@@ -160,6 +161,7 @@ impl ControllerSpec {
     }
 
     /// Holds it to a component's deadline of a sync, and to its limits on keys, timers and reads.
+    #[doc(hidden)]
     pub fn quota(self, quota: Arc<Quota>) -> Self {
         Self { sync_timeout: quota.limits().duration(Limit::SyncTimeout), quota: Some(quota), ..self }
     }
@@ -191,6 +193,7 @@ impl ControllerSpec {
     }
 
     /// The caches that must have synced before its first sync.
+    #[doc(hidden)]
     pub fn awaited_caches(&self) -> Vec<Cache> {
         self.watches.iter().filter(|watch| !watch.skip_sync).map(|watch| watch.cache.clone()).collect()
     }

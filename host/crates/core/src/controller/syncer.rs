@@ -35,7 +35,7 @@ pub enum Action {
     /// Nothing, until the key is queued again.
     Done,
     /// Another sync after this long at the latest.
-    AgainAfter(Duration),
+    RequeueAfter(Duration),
     /// A synthetic requeue: it backs off and spends a retry, but is logged at debug.
     Requeue,
 }

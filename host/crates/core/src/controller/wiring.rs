@@ -24,6 +24,8 @@ use crate::{
 
 /// How long the filters of a replaced spec get for the changes that they still hold.
 const RETIREMENT: Duration = Duration::from_secs(10);
+/// How soon a filter that was refused a key goes through its cache again.
+const REFUSAL_RETRY: Duration = Duration::from_secs(10);
 
 pub(super) struct Wiring {
     spec: Arc<ControllerSpec>,
@@ -88,6 +90,7 @@ impl Wiring {
                 queue: wiring.queue.clone(),
                 readers: wiring.readers.clone(),
                 wiring: Arc::downgrade(&wiring),
+                retry: Mutex::default(),
             };
             tasks.push(task::spawn(run.follow().in_current_span()));
         }
@@ -248,6 +251,8 @@ struct FilterRun {
     queue: Queue,
     readers: Arc<Mutex<Readers>>,
     wiring: Weak<Wiring>,
+    /// Asks for a replay after a key was refused.
+    retry: Mutex<Option<task::Task>>,
 }
 
 impl FilterRun {
@@ -265,6 +270,7 @@ impl FilterRun {
                 }
                 // A failure here asks for no further replay, which would only meet it again.
                 Mail::Replay { as_updates } => {
+                    self.retry.lock().take();
                     if !as_updates
                         && std::mem::take(&mut keys_were_lost)
                         && let Some(wiring) = self.wiring.upgrade()
@@ -310,6 +316,16 @@ impl FilterRun {
         }
     }
 
+    fn replay_later(&self) {
+        self.retry.lock().get_or_insert_with(|| {
+            let mailbox = self.mailbox.clone();
+            task::spawn(async move {
+                tokio::time::sleep(REFUSAL_RETRY).await;
+                mailbox.request_replay(false);
+            })
+        });
+    }
+
     /// Returns whether the filter gave an answer.
     async fn offer(&self, change: &Change, priority: Priority, stamps: &[Stamp]) -> bool {
         tokio::task::consume_budget().await;
@@ -317,8 +333,11 @@ impl FilterRun {
             Ok(keys) => {
                 self.tie_read_set(change, &keys);
                 for key in keys {
-                    if let Some(quota) = &self.spec.quota {
-                        Room { quota, queue: &self.queue, readers: &self.readers }.wait_for(&key).await;
+                    if let Some(quota) = &self.spec.quota
+                        && !(Room { quota, queue: &self.queue, readers: &self.readers }).wait_for(&key).await
+                    {
+                        self.replay_later();
+                        continue;
                     }
                     self.queue.add_for_changes(key, "filter", priority, stamps);
                 }

@@ -110,7 +110,7 @@ async fn work_on(controller: &Arc<Shared>, claim: Claim, term: Term, run: &RunCo
         }
         (result, _) => result,
     };
-    let clean = matches!(result, Ok(Action::Done | Action::AgainAfter(_)));
+    let clean = matches!(result, Ok(Action::Done | Action::RequeueAfter(_)));
     if clean {
         let is_anchored = controller.readers.lock().is_anchored(&claim.key);
         let gone = if is_anchored { cx.lacks_own_object() } else { traces.own_object_gone };
@@ -161,7 +161,7 @@ fn follow_up(controller: &Shared, cx: &SyncContext, result: Result<Action, SyncE
             queue.succeeded(key);
             return tracing::debug!(cause = cx.cause(), "synced");
         }
-        Ok(Action::AgainAfter(delay)) => {
+        Ok(Action::RequeueAfter(delay)) => {
             metrics.requeues_after.inc();
             queue.succeeded(key);
             queue.add_after(key.clone(), delay);

@@ -106,9 +106,9 @@ impl<E: Effects> Effects for Granted<E> {
         self.inner.call(sync, request).await
     }
 
-    async fn serves(&self, resource: &ResourceType) -> Result<bool, ApiError> {
+    async fn serves(&self, sync: Option<&SyncContext>, resource: &ResourceType) -> Result<bool, ApiError> {
         resource.validate().map_err(ApiError::invalid)?;
-        self.inner.serves(resource).await
+        self.inner.serves(sync, resource).await
     }
 
     fn record(&self, sync: &SyncContext, event: Event) -> Result<(), ApiError> {

@@ -121,7 +121,7 @@ impl Effects for Open {
         Ok(Bytes::new())
     }
 
-    async fn serves(&self, _: &ResourceType) -> Result<bool, ApiError> {
+    async fn serves(&self, _: Option<&SyncContext>, _: &ResourceType) -> Result<bool, ApiError> {
         Ok(true)
     }
 

@@ -8,7 +8,7 @@ mod table;
 
 use std::{collections::BTreeMap, time::Duration};
 
-pub use quota::{Exceeded, Quota};
+pub use quota::{Exceeded, LOG_LINE_OVERHEAD, Quota};
 pub use table::Limit;
 
 /// What a limit's value counts.
@@ -50,6 +50,7 @@ impl Limit {
     }
 
     /// What its value counts.
+    #[doc(hidden)]
     pub fn unit(self) -> Unit {
         self.row().unit
     }
@@ -70,6 +71,7 @@ impl Limit {
     }
 
     /// Refuses a value that it cannot have.
+    #[doc(hidden)]
     pub fn check(self, value: u64) -> Result<(), String> {
         let (range, unit) = (self.row().range, self.unit());
         if value < *range.start() {
@@ -89,7 +91,7 @@ pub struct Limits(BTreeMap<Limit, u64>);
 
 impl Limits {
     /// Sets `limit` to `value`, in the limit's [`Unit`].
-    pub fn set(&mut self, limit: Limit, value: u64) -> Result<(), String> {
+    pub fn set(&mut self, limit: Limit, value: u64) -> Result<(), crate::InvalidInput> {
         limit.check(value)?;
         self.0.insert(limit, value);
         Ok(())

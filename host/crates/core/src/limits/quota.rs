@@ -9,6 +9,8 @@ use tokio::time::Instant;
 use super::{Limit, Limits};
 use crate::{effects::ApiError, metrics::Metrics, queue::TokenBucket};
 
+/// About what the log adds to each line, so that short lines count too.
+pub const LOG_LINE_OVERHEAD: usize = 128;
 const SECOND: Duration = Duration::from_secs(1);
 const LOG_BURST_SECONDS: u32 = 10;
 /// A guest can hit a limit in a tight loop, so each limit is logged at most this often.
@@ -106,7 +108,7 @@ impl Quota {
 
     /// Whether a line of this length is within [`Limit::LogRate`].
     pub fn allows_log_line(&self, bytes: usize) -> bool {
-        let allowed = self.log_bytes.try_take_many(bytes.try_into().unwrap_or(u32::MAX));
+        let allowed = self.log_bytes.try_take_many((bytes + LOG_LINE_OVERHEAD).try_into().unwrap_or(u32::MAX));
         if !allowed {
             self.report(Limit::LogRate, "some of the guest's output is dropped");
         }

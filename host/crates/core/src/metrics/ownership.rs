@@ -11,6 +11,7 @@ type Label = (&'static str, String);
 pub(super) type Owners = HashMap<Label, usize>;
 
 /// Keeps the series that have one label value. They are removed when its last owner is dropped.
+#[doc(hidden)]
 pub struct SeriesOwner {
     metrics: Metrics,
     label: Label,
@@ -18,6 +19,7 @@ pub struct SeriesOwner {
 
 impl Metrics {
     /// Owns the series whose `label` is `value`, in all families that were made here. Call it before making them.
+    #[doc(hidden)]
     pub fn own_series(&self, label: &'static str, value: &str) -> SeriesOwner {
         let label = (label, value.to_owned());
         *self.0.owners.lock().entry(label.clone()).or_default() += 1;

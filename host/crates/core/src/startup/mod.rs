@@ -17,6 +17,7 @@ use crate::{
 pub enum PrepareError {
     /// The time ran out.
     #[error("informers did not sync within {timeout:?}: {}", unsynced.join("; "))]
+    #[non_exhaustive]
     Unsynced {
         /// How long they were given.
         timeout: Duration,
@@ -29,6 +30,7 @@ pub enum PrepareError {
 }
 
 /// The informers of `caches` that cannot answer yet, sorted, each with its problem if it has one.
+#[doc(hidden)]
 pub fn unsynced<'a>(caches: impl IntoIterator<Item = &'a Cache>) -> Vec<String> {
     let mut names = Vec::new();
     for cache in caches {

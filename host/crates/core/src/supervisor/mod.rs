@@ -40,6 +40,7 @@ where
 /// When a runnable is told to stop: each stage once the one before it has ended.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub enum Stage {
     /// Controllers, and everything else by default.
     Work,
@@ -172,6 +173,7 @@ pub enum RunError {
     /// It did not start.
     Refused(#[from] Refused),
     /// It failed, stopped badly, or both.
+    #[non_exhaustive]
     Ended {
         /// The error that began the stop.
         run: Option<RunFailure>,
@@ -195,6 +197,7 @@ impl fmt::Display for RunError {
 
 /// Owns runnables. Clones share them.
 #[derive(Clone)]
+#[doc(hidden)]
 pub struct Supervisor(Arc<Shared>);
 
 struct Shared {

@@ -73,12 +73,14 @@ impl Default for WatchdogOptions {
 pub enum WatchdogError {
     /// The check answered `false`.
     #[error("the watchdog of namespace {namespace:?} does not allow work: its check is false")]
+    #[non_exhaustive]
     CheckFalse {
         /// The watchdog's namespace.
         namespace: String,
     },
     /// The check failed, panicked or ran past its deadline.
     #[error("the watchdog of namespace {namespace:?} does not allow work: its check failed: {cause}")]
+    #[non_exhaustive]
     CheckFailed {
         /// The watchdog's namespace.
         namespace: String,
@@ -87,6 +89,7 @@ pub enum WatchdogError {
     },
     /// The factory failed, panicked or ran past its deadline.
     #[error("cannot make the watchdog of namespace {namespace:?}: {cause}")]
+    #[non_exhaustive]
     FactoryFailed {
         /// The watchdog's namespace.
         namespace: String,
@@ -95,6 +98,7 @@ pub enum WatchdogError {
     },
     /// The namespace's watchdog is guarding work for another owner, so its verdict does not apply.
     #[error("the watchdog of namespace {namespace:?} is in use for the owner {owner:?}; name one owner a namespace")]
+    #[non_exhaustive]
     OtherOwner {
         /// The watchdog's namespace.
         namespace: String,

@@ -46,7 +46,7 @@ pub(crate) struct Compiler {
     engine: wasmtime::Engine,
     cache: Option<Arc<CodeCache>>,
     options: CompileOptions,
-    slots: Semaphore,
+    slots: Arc<Semaphore>,
     compiles: IntCounter,
 }
 
@@ -65,7 +65,7 @@ impl Compiler {
             engine,
             cache: cache.map(Arc::new),
             options,
-            slots: Semaphore::new(CONCURRENT_COMPILES),
+            slots: Arc::new(Semaphore::new(CONCURRENT_COMPILES)),
             compiles: compiles.with_label_values::<&str>(&[]),
         }
     }
@@ -74,13 +74,14 @@ impl Compiler {
         if let Some(component) = self.cached(digest).await {
             return Ok(component);
         }
-        let _slot = self.slots.acquire().await;
+        let slot = Arc::new(self.slots.clone().acquire_owned().await);
         // The same file may have been compiled under another name meanwhile.
         if let Some(component) = self.cached(digest).await {
             return Ok(component);
         }
         self.compiles.inc();
-        let compiled = tokio::time::timeout_at(task::after(self.options.timeout), self.precompile(wasm)).await;
+        let compiled =
+            tokio::time::timeout_at(task::after(self.options.timeout), self.precompile(wasm, slot.clone())).await;
         let machine_code = compiled.map_err(|_| LoadError::CompileTimeout(self.options.timeout))??;
 
         let (engine, cache, digest) = (self.engine.clone(), self.cache.clone(), digest.to_owned());
@@ -103,14 +104,18 @@ impl Compiler {
         blocking(move || cache.load(&digest)).await.ok()?
     }
 
-    async fn precompile(&self, wasm: Bytes) -> Result<Vec<u8>, LoadError> {
+    /// A compile in this process cannot be stopped, so it keeps `slot` past its deadline.
+    async fn precompile(&self, wasm: Bytes, slot: impl Send + 'static) -> Result<Vec<u8>, LoadError> {
         if let Some((program, arguments)) = &self.options.command {
             return child::run(program, arguments, wasm).await;
         }
         let engine = self.engine.clone();
-        blocking(move || engine.precompile_component(&wasm))
-            .await?
-            .map_err(|error| LoadError::Invalid(describe(&error)))
+        blocking(move || {
+            let _slot = slot;
+            engine.precompile_component(&wasm)
+        })
+        .await?
+        .map_err(|error| LoadError::Invalid(describe(&error)))
     }
 }
 

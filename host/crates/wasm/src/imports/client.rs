@@ -67,6 +67,6 @@ impl Host for State {
     }
 
     async fn serves(&mut self, resource: ResourceType) -> Answer<bool> {
-        Ok(self.scope.effects()?.serves(&resource.into()).await?)
+        Ok(self.scope.effects()?.serves(self.scope.sync.as_ref(), &resource.into()).await?)
     }
 }

@@ -110,7 +110,7 @@ fn summary(component: &Loaded) -> Value {
             "group": it.group,
             "resource": it.resource,
             "subresource": it.subresource,
-            "verbs": it.verbs.iter().map(|verb| word(verb).to_lowercase()).collect::<Value>(),
+            "verbs": it.verbs.iter().map(|verb| verb.name()).collect::<Value>(),
             "names": it.names,
             "namespaces": it.namespaces,
         })
@@ -144,7 +144,12 @@ fn controller(it: &ControllerDeclaration) -> Value {
         "maxRetries": it.max_retries,
         "resyncMs": it.resync_ms,
         "backoff": it.backoff.map(|it| json!({"baseMs": it.base_ms, "maxMs": it.max_ms})),
-        "watchdog": it.watchdog.map(|it| json!({"checker": word(it.checker)})),
+        "watchdog": it.watchdog.map(|it| json!({
+            "checker": word(it.checker),
+            "intervalMs": it.interval_ms,
+            "timeoutMs": it.timeout_ms,
+            "idleTimeoutMs": it.idle_timeout_ms,
+        })),
     })
 }
 

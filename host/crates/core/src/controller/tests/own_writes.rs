@@ -87,7 +87,7 @@ async fn children_with_generated_names_are_made_once_behind_a_slow_watch() {
     let spec = server.unwatched_spec(|server, cx, number| async move {
         if cx.list(&server.cache(), &Default::default()).await?.len() < 4 {
             begin(&cx, "").settle(WriteOutcome::Stored(server.edit(&format!("child-{number}"))));
-            return Ok(Action::AgainAfter(Duration::ZERO));
+            return Ok(Action::RequeueAfter(Duration::ZERO));
         }
         DONE
     });

@@ -195,3 +195,36 @@ async fn readers_work_on_a_cache_that_is_watched_twice_and_outlive_a_swap() {
     rig.replace(spec);
     assert_eq!(rig.synced().await, "k:swap");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_filters_key_that_read_sets_leave_no_room_for_holds_up_no_deletion_and_comes_later() {
+    use crate::limits::{Limit, Limits, Quota};
+    let (own, read) = (informer(vec![object("old", 1)]), informer(vec![]));
+    let caches = (Cache::new("own", vec![own.clone()]), Cache::new("read", vec![read]));
+    let watches = (Watch::new(caches.0.clone()), Watch::new(caches.1.clone()).trigger(Trigger::Readers));
+    let mut limits = Limits::default();
+    limits.set(Limit::QueuedKeys, 1).unwrap();
+    let spec = spec(move |cx, _| {
+        cx.get(&caches.0, cx.key());
+        cx.get(&caches.1, &key("a"));
+        async { DONE }
+    });
+    let spec = spec.watch(watches.0.filter(FilterFuncs::simple(|_| true))).watch(watches.1);
+    let rig = Rig::start(spec.quota(Quota::new("c", limits, &Metrics::default())));
+    assert_eq!(rig.until(1000).await, "old@0");
+    own.store().apply(object("new", 2));
+    assert_eq!(rig.until(2000).await, "");
+    own.store().remove(object("old", 3));
+    assert_eq!(rig.until(60_000).await, "old@2000 new@11000");
+}
+
+#[test]
+fn a_long_selector_is_not_kept_in_a_read_set() {
+    use crate::controller::readers::Subject;
+    let subject = |values: usize| {
+        let values: Vec<_> = (0..values).map(|it| it.to_string()).collect();
+        Subject::of(&Query { labels: format!("a in ({})", values.join(",")).parse().unwrap(), ..Query::default() })
+    };
+    assert_ne!(subject(15), Subject::of(&Query::default()));
+    assert_eq!(subject(16), Subject::of(&Query::default()));
+}

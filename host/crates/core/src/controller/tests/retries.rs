@@ -12,7 +12,7 @@ async fn max_retries_allows_one_attempt_more_and_then_starts_afresh() {
 
 #[tokio::test(start_paused = true)]
 async fn backoff_saturates_and_one_success_resets_it() {
-    let outcome = |_, number| async move { if number == 100 { Ok(Action::AgainAfter(ms(1))) } else { failure() } };
+    let outcome = |_, number| async move { if number == 100 { Ok(Action::RequeueAfter(ms(1))) } else { failure() } };
     let rig = Rig::start(spec(outcome).initial_key(key("a")));
     pass(24 * HOUR).await;
     let times: Vec<_> = rig.journal.syncs.lock().iter().map(|(_, time, _)| *time).collect();
@@ -23,7 +23,7 @@ async fn backoff_saturates_and_one_success_resets_it() {
 #[tokio::test(start_paused = true)]
 async fn again_after_takes_any_delay() {
     let delays = [Duration::ZERO, ms(100), Duration::MAX];
-    let rig = Rig::start(spec(move |_, number| async move { Ok(Action::AgainAfter(delays[number as usize])) }));
+    let rig = Rig::start(spec(move |_, number| async move { Ok(Action::RequeueAfter(delays[number as usize])) }));
     rig.add("a");
     assert_eq!(rig.until(1000 * HOUR).await, "a@0 a@0 a@100");
     assert_eq!(rig.results("requeue_after"), 3.0);

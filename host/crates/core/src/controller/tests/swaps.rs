@@ -30,7 +30,7 @@ async fn a_sync_in_flight_ends_on_the_old_spec_with_its_cache_before_its_key_sta
         async move {
             pass(100).await;
             cx.get(&cache, cx.key()).ok_or("the cache was emptied")?;
-            Ok(Action::AgainAfter(ms(2 * HOUR)))
+            Ok(Action::RequeueAfter(ms(2 * HOUR)))
         }
     });
     let rig = Rig::start(reads_late.watch(own_key(&old)).workers(2));

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use super::{
     Grant, Grants, HostPattern, Namespaces, Rule, among,
-    grant::{liveness_need, owner_check_need, verb_name},
+    grant::{liveness_need, owner_check_need},
 };
 use crate::{
     declaration::{Declaration, Permission},
@@ -74,10 +74,10 @@ impl Grants {
                 if permission.verbs[..position].contains(&verb) {
                     continue;
                 }
-                let covering = self.rules.iter().filter(|rule| rule.covers(&wanted, &verb_name(verb)));
+                let covering = self.rules.iter().filter(|rule| rule.covers(&wanted, verb.name()));
                 let parts: Vec<_> = covering.filter_map(|rule| self.common_part(permission, rule)).collect();
                 if !make_up(permission, &parts) {
-                    missing.push(wanted.with_verb(&verb_name(verb)));
+                    missing.push(wanted.with_verb(verb.name()));
                 }
                 for (names, namespaces) in parts {
                     let same = |it: &&mut Permission| it.names == names && it.namespaces == namespaces;

@@ -51,6 +51,7 @@ pub struct Rule {
 
 impl Grant {
     /// The lines that admit `declaration`, and no more, in a stable order.
+    #[doc(hidden)]
     pub fn needed_by(declaration: &Declaration) -> Vec<Self> {
         let watches = declaration.controllers.iter().flat_map(|it| &it.watches).map(Rule::for_watch);
         let calls =
@@ -102,6 +103,7 @@ impl Rule {
     }
 
     /// Says what is wrong with it, starting with the key.
+    #[doc(hidden)]
     pub fn validate(&self) -> Result<(), String> {
         if let Some((resource, subresource)) = self.resource.split_once('/') {
             return Err(format!("write `resource: {}` and `subresource: {}`", quoted(resource), quoted(subresource)));
@@ -154,14 +156,17 @@ pub(super) fn fits(pattern: &str, value: &str) -> bool {
     pattern == "*" || pattern == value
 }
 
-pub(super) fn verb_name(verb: Verb) -> String {
-    format!("{verb:?}").to_lowercase()
-}
-
 impl From<&Permission> for Rule {
     fn from(permission: &Permission) -> Self {
         let Permission { group, resource, subresource, verbs, names, namespaces } = permission.clone();
-        Self { group, resource, subresource, verbs: verbs.into_iter().map(verb_name).collect(), names, namespaces }
+        Self {
+            group,
+            resource,
+            subresource,
+            verbs: verbs.into_iter().map(|verb| verb.name().into()).collect(),
+            names,
+            namespaces,
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{fmt, net::Ipv6Addr, str::FromStr};
 
-use crate::text::quoted;
+use crate::{InvalidInput, text::quoted};
 
 /// `host`, `host:port` or `*.domain`.
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -13,9 +13,9 @@ pub struct HostPattern {
 }
 
 impl FromStr for HostPattern {
-    type Err = String;
+    type Err = InvalidInput;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, InvalidInput> {
         let (subdomains, rest) = text.strip_prefix("*.").map_or((false, text), |rest| (true, rest));
         let (host, port) = match rest.rsplit_once(':') {
             Some((host, port)) if !rest.ends_with(']') => (host, Some(port)),
@@ -29,7 +29,9 @@ impl FromStr for HostPattern {
             Ok(port) if is_host && !rest.contains('+') => {
                 Ok(Self { host: host.to_ascii_lowercase(), subdomains, port })
             }
-            _ => Err(format!("{} is not like `example.com`, `example.com:8443` or `*.example.com`", quoted(text))),
+            _ => {
+                Err(format!("{} is not like `example.com`, `example.com:8443` or `*.example.com`", quoted(text)).into())
+            }
         }
     }
 }

@@ -8,7 +8,7 @@ mod namespaces;
 mod tests;
 
 pub use grant::{Grant, Rule};
-use grant::{WATCH_VERBS, fits, verb_name};
+use grant::{WATCH_VERBS, fits};
 pub use host_pattern::HostPattern;
 pub use namespaces::Namespaces;
 
@@ -144,7 +144,7 @@ impl Grants {
         if self.permissions.iter().any(permits) {
             return Ok(());
         }
-        let verb = verb_name(verb);
+        let verb = verb.name();
         let mut line = Rule::new(&resource.group, &resource.plural, &[&verb]);
         line.subresource = request.subresource().into();
         let remedy = if self.declared.iter().any(permits) {

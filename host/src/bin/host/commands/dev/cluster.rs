@@ -53,8 +53,7 @@ impl Cluster {
         let config = load_config(&connect).await.map_err(Error::from)?.ok_or_else(|| {
             Error::Options("there is no kubeconfig; add --local-cluster, or name one with --kubeconfig".into())
         })?;
-        let url = &config.cluster_url;
-        let server = url.authority().and_then(|it| it.as_str().rsplit('@').next()).unwrap_or_default();
+        let server = davit_cluster::server_of(&config);
         let name = match context_name(connect) {
             Some(context) => format!("the context {} at {server}", text::quoted(&context)),
             None => format!("the cluster at {server}"),

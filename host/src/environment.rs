@@ -1,0 +1,73 @@
+//! What the parts of a host share.
+
+use std::sync::Arc;
+
+use davit_cluster::{Client, Events, Informers};
+use davit_core::{
+    controller::{Controller, ControllerError, ControllerSpec, Syncer},
+    event::Recorder,
+    gate::Gate,
+    health::Health,
+    limits::{Limit, Quota},
+    metrics::Metrics,
+};
+use tokio_util::task::TaskTracker;
+
+use crate::{ComponentConfig, Options, status::Roster};
+
+pub(crate) struct Environment {
+    pub(crate) options: Options,
+    pub(crate) namespace: String,
+    pub(crate) identity: String,
+    pub(crate) gate: Gate,
+    pub(crate) cluster: Option<Cluster>,
+    /// For the host's own events.
+    pub(crate) recorder: Arc<dyn Recorder>,
+    pub(crate) metrics: Metrics,
+    pub(crate) health: Health,
+    pub(crate) roster: Roster,
+    /// Set if there is an election.
+    pub(crate) election_failure: std::sync::OnceLock<tokio::sync::watch::Receiver<Option<String>>>,
+    /// The campaign for leadership begins once nobody holds a token of this.
+    pub(crate) warming_up: TaskTracker,
+}
+
+pub(crate) struct Cluster {
+    pub(crate) config: kube::Config,
+    pub(crate) client: Client,
+    pub(crate) informers: Informers,
+    pub(crate) events: Events,
+}
+
+impl Environment {
+    pub(crate) fn cluster(&self, needed_by: &str) -> Result<&Cluster, String> {
+        self.cluster.as_ref().ok_or_else(|| {
+            format!("{needed_by} needs a cluster, and none is configured; pass --kubeconfig or --local-cluster, set KUBECONFIG, or run in a pod")
+        })
+    }
+
+    /// A component's limits: its own, else the host's.
+    pub(crate) fn quota(&self, config: &ComponentConfig) -> Arc<Quota> {
+        Quota::new(&config.name, config.limits.or(&self.options.limits), &self.metrics)
+    }
+
+    /// A controller that shows in `/status`. A component's is named `COMPONENT/NAME`.
+    pub(crate) fn controller(
+        &self,
+        component: Option<&str>,
+        name: &str,
+        spec: ControllerSpec,
+    ) -> Result<Controller, ControllerError> {
+        let name = component.map_or(name.into(), |component| format!("{component}/{name}"));
+        Controller::new(&name, spec, &self.metrics).inspect(|controller| self.roster.enter(component, controller))
+    }
+
+    /// A spec with the host's deadlines and thresholds.
+    pub(crate) fn spec(&self, syncer: impl Syncer + 'static) -> ControllerSpec {
+        ControllerSpec::new(syncer)
+            .sync_timeout(self.options.limits.duration(Limit::SyncTimeout))
+            .cache_sync_timeout(self.options.cache_sync_timeout)
+            .own_writes_timeout(self.options.own_writes_timeout)
+            .hot_loop_threshold(self.options.hot_loop_threshold)
+    }
+}
