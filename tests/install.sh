@@ -83,10 +83,10 @@ install_host() {
 
 # Arguments: the root of an install, a project's name, and optionally an SDK in place of the project's own.
 run_new_project() {
-    local host=$1/bin/host name=$2 project=$work/$2 settings=$PWD/tests/shared-build.toml
+    local host=$1/bin/host name=$2 project=$work/$2 shared=$PWD/tests/shared-build.toml
     "$host" new "$project"
     if [ $# -gt 2 ]; then rm -r "$project/sdk" && cp -R "$3" "$project/sdk"; fi
-    (cd "$project" && cargo build --release --target wasm32-wasip2 --config "$settings")
+    (cd "$project" && cargo build --release --target wasm32-wasip2 --config "$shared")
 
     : >"$work/host.out"
     "$host" --local-cluster --component "$target/wasm32-wasip2/release/$name.wasm" --cache-dir "$1/cache" \

@@ -68,9 +68,10 @@ async fn a_change_of_owner_in_dns_revokes_guarded_work_and_refuses_more_until_it
 
     let (_guard, permit) = work().await.unwrap();
     dns.set_txt(NAME, &["them"]);
-    let refusal = WatchdogError::CheckFalse { namespace: namespace.clone() };
-    assert_eq!(permit.ended().await, Interruption::Watchdog(refusal.to_string()));
-    assert_eq!(work().await.err(), Some(refusal));
+    let interruption = permit.ended().await;
+    let refusal = work().await.err().expect("new work is refused");
+    assert!(matches!(&refusal, WatchdogError::CheckFalse { namespace: refused, .. } if *refused == namespace));
+    assert_eq!(interruption, Interruption::Watchdog(refusal.to_string()));
     dns.set_txt(NAME, &["us"]);
     let (_guard, permit) = eventually("work to be allowed again", work).await;
     assert_eq!(permit.check(), Ok(()));

@@ -158,7 +158,7 @@ impl Place<'_> {
 
 impl Entry {
     fn convert(self, place: &Place<'_>, names: &mut HashSet<String>) -> Result<ComponentConfig, String> {
-        let source = place.read("source", &self.source, str::parse::<Source>)?.relative_to(place.base);
+        let source = place.read("source", &self.source, |text| Ok(text.parse::<Source>()?))?.relative_to(place.base);
         let name = place.optional("name", self.name.as_ref(), |it| text::check_plain_name(it).map(|()| it.into()))?;
         let mut component = ComponentConfig::with_optional_name(name, source);
         if !component.source.path().is_some_and(Path::is_dir) && !names.insert(component.name.clone()) {
@@ -173,7 +173,7 @@ impl Entry {
         for (LimitKey(limit), value) in self.limits.into_iter().flatten() {
             place.optional(&format!("limits.{}", limit.name()), value.as_ref(), |text| {
                 limits::check_own(limit)?;
-                component.limits.set(limit, units::parse_limit(limit, text)?)
+                Ok(component.limits.set(limit, units::parse_limit(limit, text)?)?)
             })?;
         }
         if let Some(config) = self.config {

@@ -34,7 +34,7 @@ impl GrantLine {
         let (host, probe) = (self.host.take(), self.probe.take());
         match (host, probe.as_deref().map(str::trim), self == Self::default()) {
             (None, None, _) => {}
-            (Some(host), None, true) => return host.trim().parse().map(Grant::Host),
+            (Some(host), None, true) => return Ok(Grant::Host(host.trim().parse()?)),
             (None, Some("liveness"), true) => return Ok(Grant::Liveness),
             (None, Some(_), true) => return Err("write `probe: liveness`; readiness needs no grant".into()),
             _ => return Err("`host` or `probe` stands alone; give it a line of its own".into()),

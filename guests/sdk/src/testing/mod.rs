@@ -24,7 +24,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use self::{host::Host, store::Store};
-use crate::{Action, Change, Check, Component, Error, EventType, Key, Kind, Metric, Result, Setup, Typed, Verb};
+use crate::{Action, Change, Check, Component, EventType, Key, Kind, Metric, Result, Setup, Typed, Verb};
 use crate::{http, json};
 
 /// A write that the API server was asked for.

@@ -320,7 +320,7 @@ impl GuestFlags {
     pub(crate) fn apply(self, options: &mut Options) -> Result<(), Error> {
         let with_own_flag = [(Limit::SyncTimeout, self.sync_timeout), (Limit::Memory, self.memory_limit)];
         for (limit, value) in with_own_flag.into_iter().chain(self.limit) {
-            options.limits.set(limit, value).map_err(Error::Options)?;
+            options.limits.set(limit, value).map_err(|error| Error::Options(error.into()))?;
         }
         options.own_writes_timeout = self.own_writes_timeout;
         options.hot_loop_threshold = self.hot_loop_threshold;

@@ -79,7 +79,7 @@ fn a_name_before_a_source_ends_at_the_first_equals_sign_unless_it_is_part_of_a_p
 fn a_password_in_a_source_is_refused_and_never_repeated() {
     let sources = matching("(a=)?(oci|https)://me:[a/=:@.]{0,3}hunter2[a/=:@.]{0,3}@a\\.example(/web(:v1)?)?");
     check(1000, sources, |text| {
-        let error = text.parse::<ComponentConfig>().unwrap_err();
+        let error = text.parse::<ComponentConfig>().unwrap_err().to_string();
         assert!(!error.contains("hunter2"), "{error}");
     });
 }

@@ -59,7 +59,7 @@ impl Declaration {
         each("controllers", &self.controllers, controller)?;
         unique("controllers", self.controllers.iter().map(|it| &it.name))?;
         each("permissions", &self.permissions, permission)?;
-        each("hosts", &self.hosts, |host| at("", host.parse::<HostPattern>().map(drop)))?;
+        each("hosts", &self.hosts, |host| at("", host.parse::<HostPattern>().map(drop).map_err(String::from)))?;
         each("checks", &self.checks, |check| plain_name("name", &check.name))?;
         unique("checks", self.checks.iter().map(|it| &it.name))?;
         each("metrics", &self.metrics, metric)?;

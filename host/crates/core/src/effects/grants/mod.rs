@@ -145,12 +145,12 @@ impl Grants {
             return Ok(());
         }
         let verb = verb.name();
-        let mut line = Rule::new(&resource.group, &resource.plural, &[&verb]);
+        let mut line = Rule::new(&resource.group, &resource.plural, &[verb]);
         line.subresource = request.subresource().into();
         let remedy = if self.declared.iter().any(permits) {
             // The operator has narrowed it on purpose, so the line widens it by this one object.
             let listed = |part: &str| Vec::from_iter((!part.is_empty()).then(|| part.to_owned()));
-            let by_name = self.rules.iter().any(|rule| rule.covers(&line, &verb) && !rule.names.is_empty());
+            let by_name = self.rules.iter().any(|rule| rule.covers(&line, verb) && !rule.names.is_empty());
             (line.names, line.namespaces) = (listed(if by_name { name } else { "" }), listed(namespace));
             format!("add {} to its `grants`", Grant::Rule(line))
         } else {
