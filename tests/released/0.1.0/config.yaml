@@ -27,7 +27,7 @@ x-limits: &limits
 components:
   - name: copier
     source: replicator.wasm
-    digest: sha256:bddf12537d3a066d649f7e6b703f4c6401fb93e8da0f7e61a31bb1fe78745d29
+    digest: sha256:99aad907bce99a81b9874e3e78cc7559ea22ca9904a4b21a37ecd4539e1a537d
     namespaces: [released-home, released-copies]
     workers: 2
     limits: *limits

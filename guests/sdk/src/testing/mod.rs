@@ -167,7 +167,9 @@ impl Harness {
         (state.cached, state.cache_frozen) = (state.live.clone(), frozen);
     }
 
-    /// Shows every permitted write to `interceptor` first. Its error, often an [`Error::refusal`], is the answer.
+    /// Shows every permitted write to `interceptor` first. Its error, often a [refusal], is the answer.
+    ///
+    /// [refusal]: crate::Error::refusal
     pub fn intercept_writes(&mut self, interceptor: impl FnMut(&Write) -> Result<()> + 'static) {
         self.state.get_mut().interceptor = Some(Box::new(interceptor));
     }
