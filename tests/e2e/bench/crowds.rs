@@ -12,8 +12,9 @@ use super::{
 };
 use crate::support::{another_build, eventually, metric_in};
 
-pub async fn measure(report: &mut Report, arena: &Arena, size: Size) {
+pub async fn measure(report: &mut Report, arena: &Arena, size: Size, servers_own: f64) {
     let objects = arena.objects;
+    let open_watches = async || all_watches(arena).await - servers_own;
     let counts = if objects == 0 { vec![size.components] } else { vec![size.components / 10, size.components] };
     for count in counts {
         let time = report.row_of(&format!("Start # controllers on {objects} objects"), count, "s");
@@ -23,17 +24,17 @@ pub async fn measure(report: &mut Report, arena: &Arena, size: Size) {
         // Warms the cache of compiled code.
         start(Contender::Davit, arena, &components).await;
         for contender in Contender::PAIR.repeat(size.rounds.min(3)) {
-            eventually("earlier watches to close", async || open_watches(arena).await == 0.0).await;
+            eventually("earlier watches to close", async || open_watches().await == 0.0).await;
             let (began, who) = (Instant::now(), contender.name());
             let crowd = start(contender, arena, &components).await;
             if objects > 0 {
                 report.add(&time, &who, began.elapsed().as_secs_f64());
             }
-            eventually("their watches to open", async || open_watches(arena).await >= crowd.len() as f64).await;
+            eventually("their watches to open", async || open_watches().await >= crowd.len() as f64).await;
             rest().await;
             report.add(&memory, &who, crowd.iter().map(|it| it.memory("smaps_rollup", "Pss")).sum());
             if objects > 0 && count == size.components {
-                report.add(&watches, &who, open_watches(arena).await);
+                report.add(&watches, &who, open_watches().await);
             }
             for running in &crowd {
                 running.confirm(arena, objects * count / crowd.len()).await;
@@ -70,8 +71,8 @@ async fn start(contender: Contender, arena: &Arena, components: &[Value]) -> Vec
     crowd
 }
 
-/// As the API server counts them. Its own are cluster-wide, or for one name.
-async fn open_watches(arena: &Arena) -> f64 {
+/// On one namespace's ConfigMaps, as the API server counts them. Its own in kube-system is among them.
+pub async fn all_watches(arena: &Arena) -> f64 {
     let request = Request::get("/metrics").body(Default::default()).unwrap();
     let metrics = arena.scenario.cluster.admin().send(request, None).await.unwrap();
     let labels = [("resource", "configmaps"), ("scope", "namespace"), ("verb", "WATCH")];

@@ -14,7 +14,7 @@ use serde_json::{Map, Value, json};
 
 use self::{
     caching::{empty_syncs, idle, readers, start},
-    contender::Contender,
+    contender::{Contender, rest},
     report::{Aim, Report},
 };
 use crate::support::{Cluster, OwnCluster, Scenario, built, rule};
@@ -77,6 +77,8 @@ async fn run() {
     let mut report = Report::default();
 
     let mut arena = Arena::new(own.cluster(), "noop").await;
+    rest().await;
+    let servers_own_watches = crowds::all_watches(&arena).await;
     if wanted("idle") {
         idle(&mut report, &arena, size.rounds).await;
     }
@@ -87,7 +89,7 @@ async fn run() {
     for objects in [0, size.objects / 10] {
         arena.grow_to(objects).await;
         if wanted("crowd") {
-            crowds::measure(&mut report, &arena, size).await;
+            crowds::measure(&mut report, &arena, size, servers_own_watches).await;
         }
     }
     if wanted("readers") {
