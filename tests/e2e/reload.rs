@@ -74,6 +74,26 @@ async fn a_paused_component_syncs_nothing_and_loses_nothing() {
 }
 
 #[tokio::test]
+async fn a_namespace_that_is_taken_away_is_left_alone_even_if_the_edit_is_refused() {
+    let Some(scenario) = Scenario::for_misbehave().await else { return };
+    let component = scenario.component("misbehave");
+    let host = scenario.host(std::slice::from_ref(&component), [""; 0]);
+    host.ready().await;
+    let elsewhere = with(component.clone(), "namespaces", json!([scenario.cluster.namespace().await]));
+    scenario.configure(&[with(elsewhere, "workers", json!(100))]);
+    host.wait_for_log(&["need 100 instances"]).await;
+
+    scenario.tell("object", json!({"do": "ok"})).await;
+    eventually("the key to be queued", async || host.metric("workqueue_depth", &[]).await == Some(1.0)).await;
+    let status = host.component("misbehave").await;
+    assert!(status["state"] == "standby" && status["error"].to_string().contains("starts no syncs"), "{status}");
+    assert_eq!(host.metric("controller_runtime_reconcile_total", &[]).await, Some(0.0));
+
+    scenario.configure(&[component]);
+    scenario.wait_synced_by("object", &misbehave_revision()).await;
+}
+
+#[tokio::test]
 async fn new_settings_make_a_new_revision_and_unused_watches_go_after_probation() {
     let Some(scenario) = Scenario::for_misbehave().await else { return };
     let extra = scenario.cluster.namespace().await;

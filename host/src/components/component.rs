@@ -116,6 +116,7 @@ impl Component {
             // It was made for settings that are no longer wanted.
             (self.candidate, self.adjustment) = (None, None);
             self.withdraw_if_not_granted();
+            self.apply_pause();
             self.read_source_again();
         }
     }
@@ -134,7 +135,9 @@ impl Component {
     }
 
     fn apply_pause(&mut self) {
-        self.controllers.set_paused(self.config.paused);
+        // Access that was taken away must not last while the new settings are awaited, or if they are refused.
+        let overreaches = self.serving.as_ref().is_some_and(|it| !it.reaches_no_further_than(&self.config));
+        self.controllers.set_paused(self.config.paused || overreaches);
         self.workshop.reports.set_paused(self.config.paused);
     }
 
@@ -302,5 +305,6 @@ impl Component {
         standing.set_serving(&revision);
         services.progress.notify_one();
         self.serving = Some(revision);
+        self.apply_pause();
     }
 }

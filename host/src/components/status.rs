@@ -228,10 +228,11 @@ impl Standing {
     fn status(&self) -> ComponentStatus {
         let (facts, config) = (self.facts.lock(), self.config.lock());
         let (serving, candidate) = (facts.serving.upgrade(), facts.candidate());
+        let overreaches = serving.as_ref().is_some_and(|it| !it.reaches_no_further_than(&config));
         let state = match (&serving, &candidate) {
             (Some(serving), _) if serving.guest.failure().is_some() => State::Failed,
             (Some(serving), _) if !serving.awaited.iter().all(|cache| cache.is_synced()) => State::Waiting,
-            (Some(_), _) if config.paused || self.gate.term().is_none() => State::Standby,
+            (Some(_), _) if config.paused || overreaches || self.gate.term().is_none() => State::Standby,
             (Some(_), _) => State::Running,
             (None, Some((candidate, since)))
                 if since.elapsed() >= self.cache_sync_timeout && !only_awaits_kinds(candidate) =>
@@ -253,8 +254,9 @@ impl Standing {
             serving.as_ref().and_then(|it| it.guest.failure().map(Into::into).or_else(|| informer_trouble(it)));
         let outage =
             facts.outage.lock().as_ref().map(|it| format!("the cached revision is used, since the pull fails: {it}"));
+        let held = overreaches.then(|| "it starts no syncs until the settings that narrow its access serve".into());
         let errors: Vec<String> =
-            [serving_trouble, candidate_trouble, facts.refusal.clone(), outage].into_iter().flatten().collect();
+            [held, serving_trouble, candidate_trouble, facts.refusal.clone(), outage].into_iter().flatten().collect();
         ComponentStatus {
             name: config.name.clone(),
             source: config.source.to_string(),

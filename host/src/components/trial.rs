@@ -22,6 +22,8 @@ impl Trial {
         let settings = Workshop::new(&config.name, standing, self.services.clone()).settings(config);
         let code = self.services.engine.load(content.wasm, &content.digest).await;
         let guest = async { Guest::set_up(code?, Arc::new(settings)).await };
-        guest.await.map_err(|error| format!("{}: {error}", config.source))
+        let guest = guest.await.map_err(|error| format!("{}: {error}", config.source))?;
+        guest.check_instances(config.workers)?;
+        Ok(guest)
     }
 }

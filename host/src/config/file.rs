@@ -19,7 +19,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::{
     ComponentConfig, Source, check_workers,
-    grants::GrantLine,
+    grants::{GrantLine, narrowing},
     limits::{self, LimitKey},
     yaml::{self, Node},
 };
@@ -53,7 +53,8 @@ struct Entry {
     #[schemars(with = "Option<serde_json::Value>")]
     config: Option<Spanned<Node>>,
     /// The only namespaces whose objects it sees and touches. By default all.
-    #[schemars(with = "Option<Vec<String>>")]
+    #[serde(default, deserialize_with = "narrowing")]
+    #[schemars(with = "Vec<String>", length(min = 1))]
     namespaces: Option<Vec<Scalar>>,
     /// The most that it may declare; [] for nothing. By default whatever it declares.
     #[serde(default, deserialize_with = "written")]

@@ -4,7 +4,7 @@
 
 use davit_core::effects::{Grant, Rule};
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de};
 
 /// Either `resource` and `verbs`, with what narrows them, or `host`, or `probe`.
 #[derive(Default, Deserialize, JsonSchema, PartialEq)]
@@ -19,14 +19,24 @@ pub(super) struct GrantLine {
     /// RBAC's verbs, or *. A watch needs list and watch.
     verbs: Option<Vec<String>>,
     /// Only objects with these names. By default all.
+    #[serde(default, deserialize_with = "narrowing")]
+    #[schemars(with = "Vec<String>", length(min = 1))]
     names: Option<Vec<String>>,
     /// Only in these namespaces. By default all.
+    #[serde(default, deserialize_with = "narrowing")]
+    #[schemars(with = "Vec<String>", length(min = 1))]
     namespaces: Option<Vec<String>>,
     /// Where outbound HTTP may go: host, host:port or *.domain.
     host: Option<String>,
     /// Lets it declare checks of liveness, whose failure has the whole host restarted.
     #[schemars(extend("enum" = ["liveness", null]))]
     probe: Option<String>,
+}
+
+/// Refuses a list with nothing in it, or removing the last item would allow everything.
+pub(super) fn narrowing<'de, D: Deserializer<'de>, T: Deserialize<'de>>(list: D) -> Result<Option<Vec<T>>, D::Error> {
+    let empty = || de::Error::custom("the list is empty; name at least one, or remove the key to allow all");
+    Option::<Vec<T>>::deserialize(list)?.filter(|it| !it.is_empty()).ok_or_else(empty).map(Some)
 }
 
 impl GrantLine {

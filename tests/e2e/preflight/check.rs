@@ -37,12 +37,14 @@ fn every_problem_is_reported_in_one_run() {
     let components = json!([
         {"source": "absent.wasm"},
         {"source": guest("rotator"), "config": {"period": "soon"}},
+        {"source": guest("misbehave"), "workers": 100},
         {"source": guest("labeler"), "grants": [], "secrets": {"token": "nowhere"}},
     ]);
     std::fs::write(&config, json!({"components": components}).to_string()).unwrap();
     let of_components = [
         ("error component absent", "check the path"),
         ("error component rotator", "`setup` failed"),
+        ("error component misbehave", "need 100 instances"),
         ("error grants labeler", r#""resource":"configmaps""#),
         ("warning configuration labeler", "nowhere"),
     ];

@@ -270,6 +270,10 @@ fn own_program() -> Option<PathBuf> {
 }
 
 impl Flags {
+    pub(crate) fn has_components(&self) -> bool {
+        !self.component.is_empty() || self.config.is_some()
+    }
+
     pub(crate) fn into_builder(self) -> Result<Builder, Error> {
         let mut options = Options::default();
         self.cluster.apply(&mut options)?;
@@ -279,9 +283,6 @@ impl Flags {
         self.servers.apply(&mut options)?;
         self.election.apply(&mut options);
         self.lifecycle.apply(&mut options);
-        if self.component.is_empty() && self.config.is_none() {
-            tracing::warn!("there is no component to run; see --component and --config");
-        }
         let builder = self.component.into_iter().fold(Builder::new(options), Builder::component);
         Ok(self.config.into_iter().fold(builder, Builder::config_file))
     }

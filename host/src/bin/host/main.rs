@@ -72,6 +72,9 @@ fn on_new_runtime<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::R
 }
 
 async fn run(flags: Flags) -> anyhow::Result<()> {
+    if !flags.has_components() {
+        tracing::warn!("there is no component to run; see --component and --config");
+    }
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let signalled = async {
         tokio::select! {

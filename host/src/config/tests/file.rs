@@ -113,6 +113,8 @@ fn grants_read_back_as_they_are_printed() {
 fn a_slip_in_grants_never_grants_more() {
     for (yaml, remedy) in [
         ("", "`grants: []`"),
+        ("[{resource: secrets, verbs: [get], names: []}]", "the list is empty"),
+        ("[{resource: secrets, verbs: [get], namespaces: null}]", "the list is empty"),
         ("[{resource: secrets}]", "needs `verbs`"),
         ("[{verbs: [get]}]", "needs `resource`"),
         ("[{resources: [secrets], verbs: [get]}]", "did you mean `resource`?"),
@@ -139,6 +141,8 @@ fn errors_give_the_line_the_key_and_the_remedy() {
         ("syncTimeout", "timeout", "line 6: components[0].limits.timeout: ", "did you mean `syncTimeout`?"),
         ("paused", "colour", "line 8: components[0].colour: ", "the keys here are `name`, `source`"),
         ("[a, b]", "a", "line 4: components[0].namespaces: ", "write a list"),
+        ("[a, b]", "[]", "line 4: components[0].namespaces: ", "the list is empty"),
+        ("[a, b]", "", "line 4: components[0].namespaces: ", "the list is empty"),
         ("[a, b]", "[a, B]", "line 4: components[0].namespaces: ", "\"B\""),
         ("workers: 2", "workers: 0", "line 5: components[0].workers: ", "1 to 256"),
         ("workers: 2", "workers: [2]", "line 5: components[0].workers: ", "single value"),

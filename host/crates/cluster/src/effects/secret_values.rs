@@ -3,6 +3,8 @@
 use davit_core::{ResourceType, effects::ApiError};
 
 const WITHHELD: &str = "(withheld)";
+/// What comes before a value, and how the value begins.
+const GO_VALUES: [(&str, &str); 3] = [(", got ", "&"), (" ", "map["), ("cannot unmarshal ", "number ")];
 
 /// The API server answers a patch that it cannot decode by quoting the whole patched object, stored
 /// values included. The raw `Status` stays as it came, for the guest alone.
@@ -22,8 +24,9 @@ fn without_values(message: &str) -> String {
         rest = after_quoted(value).unwrap_or_default();
     }
     kept += rest;
-    // An apply prints what has the wrong type as Go does.
-    kept.split_once(", got &").map_or_else(|| kept.clone(), |(before, _)| format!("{before}, got {WITHHELD}"))
+    // Applies and strategic patches print what they cannot use as Go does, with no end that can be told.
+    let starts = GO_VALUES.iter().filter_map(|(lead, value)| Some(kept.find(&format!("{lead}{value}"))? + lead.len()));
+    starts.min().map_or_else(|| kept.clone(), |start| format!("{}{WITHHELD}", &kept[..start]))
 }
 
 fn after_quoted(text: &str) -> Option<&str> {
@@ -56,6 +59,8 @@ mod tests {
                 ".data.k: expected string, got &value.valueUnstructured{Value:1234}",
                 ".data.k: expected string, got (withheld)",
             ),
+            ("unknown patch type: x in map: map[stringData:map[k:v]]", "unknown patch type: x in map: (withheld)"),
+            ("json: cannot unmarshal number 1234 into Go struct", "json: cannot unmarshal (withheld)"),
             (r#"secrets "a" not found"#, r#"secrets "a" not found"#),
         ] {
             assert_eq!(super::without_values(message), kept);

@@ -75,7 +75,7 @@ impl Limit {
     pub fn check(self, value: u64) -> Result<(), String> {
         let (range, unit) = (self.row().range, self.unit());
         if value < *range.start() {
-            let hint = if unit == Unit::Bytes { "; add a unit, such as 128Mi" } else { "" };
+            let hint = if unit == Unit::Bytes { "; add a unit, such as Ki or Mi" } else { "" };
             Err(format!("the {} limit is at least {}{hint}", self.name(), unit.format(*range.start())))
         } else if value > *range.end() {
             Err(format!("the {} limit is at most {}", self.name(), unit.format(*range.end())))

@@ -51,6 +51,9 @@ impl Rbac {
         if !survey.failed.is_empty() {
             bail!(super::inspect::failures(&survey));
         }
+        if survey.loaded.is_empty() {
+            eprintln!("warning: there is no component, so no rule is for one; see --component and --config");
+        }
         let rbac = preflight::rbac(&builder, &survey, &self.service_account, &self.cluster_scoped);
         let preflight::Rbac { objects, warnings } = rbac.map_err(|problem| anyhow!(problem))?;
         survey.skipped.iter().chain(&warnings).for_each(|warning| eprintln!("warning: {}", text::printable(warning)));

@@ -99,7 +99,7 @@ impl Grants {
             return Ok(());
         }
         let (wanted, remedy) = match namespace {
-            "" => ("all namespaces".into(), "name one of them".into()),
+            "" => ("a call on all namespaces".into(), "name one of them".into()),
             _ => (format!("the namespace {}", quoted(namespace)), format!("to allow it, add {}", quoted(namespace))),
         };
         Err(Refusal { what: format!("{wanted} is outside the component's `namespaces` ({})", self.namespaces), remedy })

@@ -71,7 +71,7 @@ impl Template {
             // The versions that this host was tested with. Cargo drops the rest at the first build.
             copied.push(file("Cargo.lock", embedded!("linked/workspace.lock")));
             copied.push(file("sdk/Cargo.toml", &standalone(embedded!("linked/sdk.toml"))?));
-            copied.push(file("sdk/guide.md", embedded!("linked/guide.md")));
+            copied.push(file("sdk/guide.md", &without_outside_links(embedded!("linked/guide.md"))));
             copied.extend(within("sdk/src/", SDK));
         }
         let filled = own.into_iter().map(|file| File { text: self.fill_in(file.text, name), ..file });
@@ -116,4 +116,33 @@ fn standalone(manifest: &str) -> anyhow::Result<String> {
         text.push('\n');
     }
     Ok(text)
+}
+
+/// The pages and folders that the guide links to are not in a project, so each link becomes words.
+fn without_outside_links(guide: &str) -> String {
+    let (mut text, mut rest) = (String::new(), guide);
+    while let Some((before, after)) = rest.split_once("](")
+        && let Some((before, words)) = before.rsplit_once('[')
+        && let Some((target, after)) = after.split_once(')')
+    {
+        let page = target.split('#').next().unwrap_or_default();
+        text += &match page.strip_prefix("../") {
+            _ if page.is_empty() || page.contains(':') => format!("{before}[{words}]({target})"),
+            Some(path) => format!("{before}{words} (Davit's `{path}`)"),
+            None => format!("{before}{words} (Davit's `docs/{page}`)"),
+        };
+        rest = after;
+    }
+    text + rest
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_guide_keeps_only_the_links_that_work_in_a_project() {
+        assert_eq!(
+            super::without_outside_links("x[0] [a](a.md#b), [c](../guests/c), [d](#d)."),
+            "x[0] a (Davit's `docs/a.md`), c (Davit's `guests/c`), [d](#d)."
+        );
+    }
 }
