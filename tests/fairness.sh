@@ -4,7 +4,7 @@
 set -euo pipefail
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-source tests/ignored.sh
+source tests/single.sh
 
 # The host, the test and the control plane all share the first two cores that this shell may use.
 if command -v taskset >/dev/null; then
@@ -12,4 +12,4 @@ if command -v taskset >/dev/null; then
         awk -F - '{ for (core = $1; core <= $NF && found < 2; core++) printf "%s%d", found++ ? "," : "", core }')
     taskset --cpu-list --pid "$cores" $$ >/dev/null
 fi
-run_ignored --exact fairness::benchmark::run
+run_test fairness::benchmark::run

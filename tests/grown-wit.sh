@@ -3,7 +3,7 @@
 set -euo pipefail
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-source tests/ignored.sh
+source tests/single.sh
 target=$(cd "${CARGO_TARGET_DIR:-target}" && pwd)
 copy=$target/grown-wit
 
@@ -28,4 +28,4 @@ cargo install --locked --path "$copy/source/host" --root "$copy" --target-dir "$
 grep -q 'davit:controller/log@0.1.99' "$copy/bin/host"
 
 mkdir "$copy/release" && mv "$copy/bin/host" "$copy/release"
-E2E_TARGET_DIR=$copy cargo test --release --test e2e -- --exact released::the_released_configuration_runs_the_released_guests
+E2E_TARGET_DIR=$copy run_test released::the_released_configuration_runs_the_released_guests

@@ -7,7 +7,10 @@ source tests/guests.sh
 cargo build --release --target wasm32-wasip2 "${guests[@]}"
 cargo build --release --bins --tests --examples
 
-# Runs the ignored end-to-end tests that the arguments select, one at a time and with their output shown.
-run_ignored() {
-    cargo test --release --test e2e -- --ignored --nocapture --test-threads 1 "$@"
+# Runs the end-to-end test of that name, even if it is ignored, with its output shown.
+run_test() {
+    local test=(cargo test --release --test e2e -- --include-ignored --exact "$1")
+    # A name that matches nothing would pass.
+    [[ $("${test[@]}" --list) == *"$1: test"* ]] || { echo "there is no test $1" >&2 && return 1; }
+    "${test[@]}" --nocapture
 }

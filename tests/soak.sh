@@ -17,5 +17,5 @@ while (($#)); do
 done
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-source tests/ignored.sh
-run_ignored --exact soak::run
+source tests/single.sh
+run_test soak::run

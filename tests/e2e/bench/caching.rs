@@ -92,6 +92,7 @@ pub async fn empty_syncs(report: &mut Report, arena: &Arena, rounds: usize) {
         let (began, before) = running.reaches(2 * arena.objects, Running::syncs).await;
         sleep(Duration::from_secs(1)).await;
         let (ended, after) = running.reaches(before + 1, Running::syncs).await;
+        assert_eq!(running.count("controller_runtime_reconcile_errors_total", &[]).await, 0);
         report.add(&row, &contender.name(), (ended - began).as_secs_f64() * 1e6 / (after - before) as f64);
     }
     report.aim(&row, Aim::AtMost(10.0));

@@ -23,7 +23,9 @@ pub async fn measure(report: &mut Report, arena: &Arena, size: Size, servers_own
         let components = different_components(arena, count);
         // Warms the cache of compiled code.
         start(Contender::Davit, arena, &components).await;
-        for contender in Contender::PAIR.repeat(size.rounds.min(3)) {
+        // Of the tuned forms, the paged one needs less memory.
+        let contenders = &Contender::ALL[..if objects == 0 { 2 } else { 3 }];
+        for contender in contenders.repeat(size.rounds.min(3)) {
             eventually("earlier watches to close", async || open_watches().await == 0.0).await;
             let (began, who) = (Instant::now(), contender.name());
             let crowd = start(contender, arena, &components).await;
@@ -41,7 +43,7 @@ pub async fn measure(report: &mut Report, arena: &Arena, size: Size, servers_own
             }
         }
         if objects > 0 && count == size.components {
-            report.aim(&memory, Aim::Ratio(Contender::PAIR[1].name(), 0.25));
+            contenders[1..].iter().for_each(|rival| report.aim(&memory, Aim::Ratio(rival.name(), 0.25)));
         }
     }
 }

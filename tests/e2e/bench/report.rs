@@ -12,6 +12,8 @@ pub struct Row(usize);
 /// Holds for each of Davit's medians in a row.
 pub enum Aim {
     AtMost(f64),
+    /// For every sample too.
+    AlwaysAtMost(f64),
     /// At most this part of a rival's.
     Ratio(String, f64),
 }
@@ -68,11 +70,17 @@ impl Work {
     }
 
     fn judge(&self, aim: &Aim) -> (String, bool) {
+        let davits = || self.series.iter().filter(|it| it.is_davit());
         let (text, bound) = match aim {
+            Aim::AlwaysAtMost(most) => {
+                let (within, over): (Vec<f64>, _) = davits().flat_map(|it| &it.samples).partition(|it| *it <= most);
+                let count = within.len() + over.len();
+                return (format!("each ≤ {most} ({} of {count} are)", within.len()), over.is_empty());
+            }
             Aim::AtMost(most) => (format!("≤ {most}"), *most),
             Aim::Ratio(rival, most) => (format!("≤ {most} of {rival}"), most * self.median_of(rival).unwrap()),
         };
-        (text, self.series.iter().filter(|it| it.is_davit()).all(|it| it.median() <= bound))
+        (text, davits().all(|it| it.median() <= bound))
     }
 }
 
@@ -192,7 +200,8 @@ fn a_miss_is_reported_as_a_miss() {
     report.add(&large, "kube-rs", 4.0);
     report.aim(&large, Aim::Ratio("kube-rs".into(), 0.5));
     report.aim(&large, Aim::AtMost(1.5));
+    report.aim(&large, Aim::AlwaysAtMost(2.5));
     let expected = "| 10 keys (s) | 2.00 (1.00–3.00) | 4.00 | 0.50 | ≤ 0.5 of kube-rs: met<br>≤ 1.5: **missed**<br>\
-                    ≤ 10 times a tenth's (is 20.0): **missed** |\n";
+                    each ≤ 2.5 (2 of 3 are): **missed**<br>≤ 10 times a tenth's (is 20.0): **missed** |\n";
     assert!(report.table().ends_with(expected), "{}", report.table());
 }

@@ -37,7 +37,7 @@ pub async fn measure(report: &mut Report, arena: &Arena, rounds: usize) {
         report.add(&pause, "Davit", longest_gap_ms(&pulses, from, until));
         report.add(&calm, "Davit", longest_gap_ms(&pulses, until, until + took));
     }
-    report.aim(&pause, Aim::AtMost(10.0));
+    report.aim(&pause, Aim::AlwaysAtMost(10.0));
 }
 
 /// Among the gaps that overlap the time from `from` to `until`.

@@ -6,7 +6,7 @@ use std::{fs, path::PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::support::{Host, SYNCED_BY, Scenario, args, eventually, repository, revision, rule};
+use crate::support::{Host, SYNCED_BY, Scenario, args, eventually, http_get, repository, revision, rule};
 
 const REPLICATE_TO: &str = "davit.example/replicate-to";
 
@@ -77,11 +77,48 @@ fn a_declaration_with_every_released_key_is_still_read() {
 
 /// Other tests hold these pages to the host.
 #[test]
-fn every_released_flag_metric_label_route_and_status_field_is_still_in_the_reference() {
-    let read = |page| fs::read_to_string(repository(&format!("docs/{page}.md"))).unwrap();
-    let pages = ["flags", "metrics", "status", "limits"].map(read).concat();
-    let words: Vec<_> = pages.split(|c: char| !c.is_ascii_alphanumeric() && !"-_/".contains(c)).collect();
-    let names = fs::read_to_string(released("names.txt")).unwrap();
-    assert!(names.lines().count() > 100);
-    assert_eq!(names.lines().filter(|name| !words.contains(name)).collect::<Vec<_>>(), [""; 0]);
+fn every_released_command_flag_and_metric_is_still_in_the_reference() {
+    let is_documented = |entry: &&str| {
+        let (page, names) = entry.split_once(' ').unwrap();
+        fs::read_to_string(repository(&format!("docs/{page}.md"))).unwrap().lines().any(|line| {
+            let words: Vec<_> = line.split(|c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c)).collect();
+            names.split(' ').all(|name| words.contains(&name))
+        })
+    };
+    let entries = fs::read_to_string(released("names.txt")).unwrap();
+    assert!(entries.lines().count() > 100);
+    assert_eq!(entries.lines().filter(|it| !is_documented(it)).collect::<Vec<_>>(), [""; 0]);
+}
+
+#[tokio::test]
+async fn every_released_route_and_status_field_is_still_served() {
+    let Some(scenario) = Scenario::new(&[rule("", "configmaps", "list watch patch")]).await else { return };
+    scenario.tell("failing", json!({"do": "fail"})).await;
+    scenario.tell("in-flight", json!({"do": "sleep"})).await;
+    let host = scenario.host(&[scenario.component("misbehave")], [""; 0]);
+    host.ready().await;
+    for (server, routes) in [("probes", ["/livez", "/healthz", "/readyz"]), ("metrics", ["/", "/metrics", "/status"])] {
+        for route in routes {
+            assert_eq!(http_get(host.address(server).await, route).await.unwrap().status, 200, "{route}");
+        }
+    }
+
+    // A refusal fills the history.
+    scenario.put("misbehave.wasm", b"no component".to_vec());
+    let fields = fs::read_to_string(released("status-fields.txt")).unwrap();
+    eventually("every released field", async || {
+        let status = host.status().await;
+        let missing: Vec<_> = fields.lines().filter(|field| !has_field(&status, field)).collect();
+        if missing.is_empty() { Ok(()) } else { Err(format!("{missing:?}")) }
+    })
+    .await;
+}
+
+/// `path` has dots between its names, and leads through any item of a list.
+fn has_field(value: &Value, path: &str) -> bool {
+    match (value, path.split_once('.')) {
+        (Value::Array(items), _) => items.iter().any(|it| has_field(it, path)),
+        (_, Some((name, rest))) => has_field(&value[name], rest),
+        (_, None) => value.get(path).is_some(),
+    }
 }

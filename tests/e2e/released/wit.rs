@@ -20,11 +20,18 @@ fn read(folder: &Path) -> String {
     files_in(folder, "wit").iter().map(|file| fs::read_to_string(file).unwrap()).collect()
 }
 
+fn without_gate(code: &str, opening: &str) -> String {
+    let mut parts = code.split(opening);
+    parts.next().into_iter().chain(parts.map(|it| it.split_once(')').unwrap().1)).collect()
+}
+
 /// Each function, type and line of a world, after the names of what holds it. A record, variant or enum is one item.
 fn items(wit: &str) -> BTreeSet<String> {
-    let code = wit.lines().map(|line| line.split("//").next().unwrap().trim()).filter(|it| !it.starts_with('@'));
+    let code = wit.lines().map(|line| line.split("//").next().unwrap().trim()).collect::<Vec<_>>();
+    // `@unstable` stays, since it hides an item.
+    let code = without_gate(&without_gate(&code.join(" "), "@since("), "@deprecated(");
     let (mut items, mut holders, mut item, mut depth) = (BTreeSet::new(), Vec::new(), String::new(), 0);
-    for piece in code.collect::<Vec<_>>().join(" ").split_inclusive(['{', '}', ';']) {
+    for piece in code.split_inclusive(['{', '}', ';']) {
         let words: Vec<_> = piece.split_whitespace().collect();
         match words[..] {
             [kind @ ("interface" | "world" | "resource"), name, "{"] => holders.push(format!("{kind} {name}")),
@@ -46,7 +53,10 @@ fn items(wit: &str) -> BTreeSet<String> {
 
 fn breaks(released: &str, current: &str) -> Vec<String> {
     let (released, current) = (items(released), items(current));
-    let is_closed = |item: &&String| CLOSED.iter().any(|it| item.starts_with(&format!("{it}:")));
+    let is_closed = |item: &&String| {
+        let is_in_imports = item.strip_prefix("world imports: ").is_some_and(|it| !it.starts_with("import "));
+        is_in_imports || CLOSED.iter().any(|it| item.starts_with(&format!("{it}:")))
+    };
     released.difference(&current).chain(current.difference(&released).filter(is_closed)).cloned().collect()
 }
 
@@ -61,6 +71,10 @@ fn the_comparison_tells_a_break_from_growth() {
     for (old, new, is_break) in [
         ("panicking: func(message: string);", "panicking: func(message: string); flush: func();", false),
         ("cause: func() -> string;", "cause: func() -> string; attempt: func() -> u32;", false),
+        ("import metrics;", "import metrics; @since(version = 0.1.1) import traces;", false),
+        ("import metrics;", "import metrics; export admission;", true),
+        ("-> outcome;", "-> outcome;\n@since(version = 0.1.1) finalize: func();", true),
+        ("panicking: func", "@unstable(feature = x)\npanicking: func", true),
         ("export checker;", "export checker; export admission;", true),
         ("world controller {", "world admitting { export admission; } world controller {", false),
         ("controller@0.1.0;", "controller@0.1.1;", false),
