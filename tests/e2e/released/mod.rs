@@ -104,7 +104,7 @@ async fn every_released_route_and_status_field_is_still_served() {
     }
 
     // A refusal fills the history.
-    scenario.put("misbehave.wasm", b"no component".to_vec());
+    scenario.put("misbehave.wasm", "no component");
     let fields = fs::read_to_string(released("status-fields.txt")).unwrap();
     eventually("every released field", async || {
         let status = host.status().await;
