@@ -135,6 +135,23 @@ async fn the_clusters_failures_cause_no_rollback() {
 }
 
 #[tokio::test]
+async fn errors_on_a_stale_cache_cause_no_rollback() {
+    let Some(scenario) = Scenario::for_misbehave().await else { return };
+    let proxy = Proxy::start(scenario.user.kubeconfig()).await;
+    let flags = ["--probation", "3s", "--kubeconfig", proxy.kubeconfig().to_str().unwrap()];
+    let trial = Trial::start(scenario, "fail", &flags).await;
+    let reads =
+        ["list", "watch"].map(|verb| proxy.on(move |it| it.is(verb, "configmaps"), Fault::status(403, "Forbidden")));
+    proxy.cut(|it| it.is("watch", "configmaps")).await;
+    trial.host.wait_for_log(&["an informer is failing"]).await;
+    trial.put("b");
+    trial.host.wait_for_log(&["passed probation", &trial.bad]).await;
+    trial.host.wait_for_log(&["told to fail"]).await;
+    assert_eq!(trial.changes("rolledBack").await, Some(0.0));
+    drop(reads);
+}
+
+#[tokio::test]
 async fn a_revision_comes_back_when_the_restored_one_fails_on_the_same_keys() {
     let Some(scenario) = Scenario::for_misbehave().await else { return };
     let trial = Trial::start(scenario, "ok", &[]).await;

@@ -134,7 +134,7 @@ impl Assembly<'_> {
         let watchdogs = declared.watchdog.map(|watchdog| self.watchdogs(watchdog, &controller)).transpose()?;
         let syncer = WithinGrants { grants: self.grants.clone(), inner: controller.syncer(watchdogs) };
         let mut spec = environment
-            .spec(Recorded { syncer, record: self.record.clone() })
+            .spec(Recorded { syncer, record: self.record.clone(), caches: caches.clone() })
             .quota(self.guest.quota().clone())
             // The component has awaited the caches, and knows better what to do if they go again.
             .cache_sync_timeout(Duration::MAX)

@@ -16,6 +16,7 @@ use std::{
 
 use async_trait::async_trait;
 use davit_core::{
+    cache::{Cache, Problem},
     controller::{Action, SyncContext, SyncError, Syncer},
     gate::Interruption,
     text::truncate,
@@ -187,6 +188,15 @@ impl CleanKeys {
 pub(super) struct Recorded<S> {
     pub(super) syncer: S,
     pub(super) record: Arc<Record>,
+    /// Its controller's.
+    pub(super) caches: Vec<Cache>,
+}
+
+impl<S> Recorded<S> {
+    fn has_stale_cache(&self) -> bool {
+        let is_failing = |problem| problem != Problem::NotServed;
+        self.caches.iter().flat_map(Cache::informers).any(|it| it.store().state().problem.is_some_and(is_failing))
+    }
 }
 
 /// Notes the end of a sync even when that is its future being dropped.
@@ -201,8 +211,17 @@ struct Ticket<'a> {
 impl<S: Syncer> Syncer for Recorded<S> {
     async fn sync(&self, cx: SyncContext) -> Result<Action, SyncError> {
         let mut ticket = Ticket { record: &self.record, duty: self.record.sync_began(), cx: &cx, outcome: None };
+        let began_stale = self.has_stale_cache();
         let result = self.syncer.sync(cx.clone()).await;
-        ticket.outcome = Some(classify(&cx, result.as_ref()));
+        ticket.outcome = Some(match classify(&cx, result.as_ref()) {
+            // Good code fails too on objects that have gone or changed unseen.
+            Outcome::Failed { kind: judge::Failure::Error | judge::Failure::Terminal, .. }
+                if began_stale || self.has_stale_cache() =>
+            {
+                Outcome::Neutral
+            }
+            outcome => outcome,
+        });
         result
     }
 }

@@ -78,7 +78,7 @@ fn the_file_means_the_same_however_it_is_saved() {
 
 #[test]
 fn an_empty_value_is_the_default() {
-    let keys = ["name", "digest", "config", "namespaces", "workers", "limits", "secrets", "paused", "logLevel"];
+    let keys = ["name", "digest", "config", "workers", "limits", "secrets", "paused", "logLevel"];
     let empty: String = keys.iter().map(|key| format!("  {key}:\n")).collect();
     let bare = "components:\n- source: a.wasm\n";
     assert_eq!(parsed(&format!("{bare}{empty}")).unwrap(), parsed(bare).unwrap());

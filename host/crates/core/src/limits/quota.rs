@@ -151,7 +151,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn output_passes_in_a_burst_and_then_at_the_rate() {
         let quota = quota(Limit::LogRate, 10_000);
-        let lines = || (0..1000).filter(|_| quota.allows_log_line(1000)).count();
+        let lines = || (0..1000).filter(|_| quota.allows_log_line(1000 - LOG_LINE_OVERHEAD)).count();
         assert_eq!(lines(), 100);
         tokio::time::advance(2 * SECOND).await;
         assert_eq!(lines(), 20);
