@@ -1,6 +1,6 @@
 //! Tasks that have an owner, and deadlines that cannot overflow.
 
-use std::{panic::AssertUnwindSafe, time::Duration};
+use std::{panic::AssertUnwindSafe, task::Poll, time::Duration};
 
 use futures::FutureExt;
 use tokio::{runtime::Handle, time::Instant};
@@ -26,6 +26,19 @@ pub fn spawn_on<T: Send + 'static>(runtime: &Handle, future: impl Future<Output 
 /// The time after `delay`, which saturates at ten years.
 pub fn after(delay: Duration) -> Instant {
     Instant::now() + delay.min(LONGEST_DELAY)
+}
+
+/// Goes behind the other tasks of this thread. Tokio's own yields come back through the slot that runs first.
+pub(crate) async fn step_back() {
+    let mut has_waited = false;
+    std::future::poll_fn(|cx| {
+        if std::mem::replace(&mut has_waited, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await
 }
 
 /// Runs the embedder's code, and turns its panic into the panic's message.

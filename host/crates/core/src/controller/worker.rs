@@ -25,9 +25,12 @@ use crate::{
 
 const MAX_ERROR_BYTES: usize = 16 << 10;
 const PAUSE_AFTER_PANIC: Duration = Duration::from_secs(1);
+/// How long a worker goes from key to key before the other tasks of its thread get to run.
+const STREAK: Duration = Duration::from_micros(500);
 
 pub(super) async fn run(controller: Arc<Shared>, number: usize, cx: RunContext, gate: Gate, holds: TaskTracker) {
     let mut specs = controller.spec.subscribe();
+    let mut streak_began = Instant::now();
     loop {
         let wanted =
             number < specs.borrow_and_update().workers && !controller.paused.load(std::sync::atomic::Ordering::SeqCst);
@@ -56,6 +59,11 @@ pub(super) async fn run(controller: Arc<Shared>, number: usize, cx: RunContext, 
                     let _ = tokio::time::timeout(PAUSE_AFTER_PANIC, cx.stopping()).await;
                 }
                 // A sync that never waits would otherwise keep the thread for as long as keys last.
+                if streak_began.elapsed() > STREAK {
+                    task::step_back().await;
+                    streak_began = Instant::now();
+                }
+                // For a clock that is paused, as in tests.
                 tokio::task::consume_budget().await;
             }
             _ => controller.queue.wake_another(),

@@ -1,3 +1,5 @@
+use futures::StreamExt;
+
 use super::*;
 
 #[tokio::test(start_paused = true)]
@@ -168,4 +170,30 @@ async fn a_test_can_run_the_triggers_without_workers() {
     assert_eq!(controller.queue().ready_keys(), [key("a")]);
     drop(running);
     assert!(!maps.is_running());
+}
+
+#[test]
+fn a_worker_that_never_waits_lets_other_tasks_of_its_thread_run() {
+    const SYNCS_AT_MOST: u64 = 500_000;
+    // As the runtime of the guests, where the other task is a call that was preempted.
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).event_interval(1).enable_time().build().unwrap();
+    let other = Mutex::new(None);
+    let (ended, mut ends) = tokio::sync::mpsc::channel(1);
+    let busy = spec(move |_, number| {
+        let mut other = other.lock();
+        let other =
+            other.get_or_insert_with(|| task::spawn(futures::stream::iter(0..10).for_each(|_| task::step_back())));
+        let goes_on = !other.is_finished() && number < SYNCS_AT_MOST;
+        if !goes_on {
+            ended.try_send(number).unwrap();
+        }
+        async move { Ok(if goes_on { Action::RequeueAfter(Duration::ZERO) } else { Action::Done }) }
+    });
+    let syncs = runtime.block_on(async {
+        let rig = Rig::start(busy);
+        rig.add("a");
+        tokio::time::timeout(Duration::from_secs(60), ends.recv()).await.unwrap().unwrap()
+    });
+    assert!(syncs < SYNCS_AT_MOST, "the other task was starved");
 }
