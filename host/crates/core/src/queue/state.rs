@@ -67,6 +67,8 @@ pub(super) struct State {
     entries: HashMap<Key, Entry>,
     ready: BTreeMap<Place<Priority>, (Key, Cause, Instant)>,
     timers: BTreeMap<Place<Instant>, (Key, Cause)>,
+    /// When each busy worker took its key, so that a scrape need not walk every queued key under the lock.
+    working: Vec<Instant>,
     retries: HashMap<Key, u32>,
     /// Writes of a failing key that had not come back when it was released.
     late_echoes: HashMap<Key, Vec<Stamp>>,
@@ -89,6 +91,7 @@ impl State {
             entries: HashMap::new(),
             ready: BTreeMap::new(),
             timers: BTreeMap::new(),
+            working: Vec::new(),
             retries: HashMap::new(),
             late_echoes: HashMap::new(),
             arrivals: 0,
@@ -168,6 +171,7 @@ impl State {
         let entry = self.entries.entry(key.clone()).or_default();
         entry.ready = None;
         entry.claim = Some(Box::new(Claimed { cause, working_since: Some(now), ..Claimed::default() }));
+        self.working.push(now);
         Some((key, cause))
     }
 
@@ -179,7 +183,11 @@ impl State {
 
     /// Returns how long the key has held its worker.
     pub(super) fn work_done(&mut self, key: &Key, now: Instant) -> Option<Duration> {
-        let took = now - self.entries.get_mut(key)?.claim.as_mut()?.working_since.take()?;
+        let since = self.entries.get_mut(key)?.claim.as_mut()?.working_since.take()?;
+        if let Some(position) = self.working.iter().position(|it| *it == since) {
+            self.working.swap_remove(position);
+        }
+        let took = now - since;
         self.metrics.work_duration.observe(took.as_secs_f64());
         Some(took)
     }
@@ -296,10 +304,8 @@ impl State {
     }
 
     pub(super) fn refresh_gauges(&self, now: Instant) {
-        let working = self.entries.values().filter_map(|entry| entry.claim.as_ref()?.working_since);
-        let (sum, longest) = working
-            .map(|since| (now - since).as_secs_f64())
-            .fold((0.0, 0.0_f64), |(sum, longest), it| (sum + it, longest.max(it)));
+        let ages = self.working.iter().map(|since| (now - *since).as_secs_f64());
+        let (sum, longest) = ages.fold((0.0, 0.0_f64), |(sum, longest), it| (sum + it, longest.max(it)));
         self.metrics.unfinished_work.set(sum);
         self.metrics.longest_running.set(longest);
     }

@@ -146,8 +146,9 @@ async fn metrics_follow_the_queue() {
     pass(1000).await;
     assert_eq!(value("queue_duration_seconds_sum"), 4.0);
     assert_eq!((value("unfinished_work_seconds"), value("longest_running_processor_seconds")), (4.0, 3.0));
-    first.release(&[]);
     second.release(&[]);
+    assert_eq!((value("unfinished_work_seconds"), value("longest_running_processor_seconds")), (3.0, 3.0));
+    first.release(&[]);
     assert_eq!((value("work_duration_seconds_sum"), value("unfinished_work_seconds")), (4.0, 0.0));
 }
 
