@@ -21,7 +21,9 @@ const CENSUS: &str = "census";
 async fn main() -> anyhow::Result<()> {
     tracing_subscriber::fmt().init();
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let [wasm, namespace] = &arguments[..] else { anyhow::bail!("usage: embed LABELER.wasm NAMESPACE") };
+    let [wasm, namespace] = &arguments[..] else {
+        anyhow::bail!("usage: embed LABELER.wasm NAMESPACE")
+    };
 
     let mut options = Options::default();
     options.namespace = Some(namespace.clone());
@@ -32,16 +34,24 @@ async fn main() -> anyhow::Result<()> {
     let mut guest = ComponentConfig::new("labeler", wasm.parse()?);
     guest.namespaces = vec![namespace.clone()];
 
-    let host = Builder::new(options).program("embed", env!("CARGO_PKG_VERSION")).component(guest).build().await?;
+    let host = Builder::new(options)
+        .program("embed", env!("CARGO_PKG_VERSION"))
+        .component(guest)
+        .build()
+        .await?;
     host.manager().stop_on_signals()?;
     Ok(host.run(start).await?)
 }
 
 async fn start(host: StartContext) -> Result<(), BoxError> {
     let cache = host.cache(target::<ConfigMap>().in_namespace(host.namespace()))?;
-    let census = Census { cache: cache.clone(), api: Api::namespaced(host.client()?, host.namespace()) };
+    let census = Census {
+        cache: cache.clone(),
+        api: Api::namespaced(host.client()?, host.namespace()),
+    };
     let controller = host.controller(CENSUS, census, |spec| {
-        spec.watch(Watch::new(cache).trigger(Trigger::Singleton)).initial_key(Key::singleton())
+        spec.watch(Watch::new(cache).trigger(Trigger::Singleton))
+            .initial_key(Key::singleton())
     })?;
     host.run_controllers(vec![controller]).await
 }
@@ -64,7 +74,13 @@ impl Syncer for Census {
         let data = json!({"keys": keys.to_string()});
         // An apply that changes nothing causes no further sync, and repeating one does no harm.
         let census = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": CENSUS}, "data": data});
-        self.api.patch(CENSUS, &PatchParams::apply(CENSUS).force(), &Patch::Apply(census)).await?;
+        self.api
+            .patch(
+                CENSUS,
+                &PatchParams::apply(CENSUS).force(),
+                &Patch::Apply(census),
+            )
+            .await?;
         Ok(Action::Done)
     }
 }

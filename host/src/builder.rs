@@ -2,7 +2,9 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use davit_cluster::{Client, ClientOptions, ElectionOptions, Elector, Events, Informers, LocalCluster, Reviewer};
+use davit_cluster::{
+    Client, ClientOptions, ElectionOptions, Elector, Events, Informers, LocalCluster, Reviewer,
+};
 use davit_core::{
     BoxError,
     event::{Event, LogRecorder, Recorder},
@@ -34,12 +36,21 @@ pub struct Builder {
 impl Builder {
     /// A host without components.
     pub fn new(options: Options) -> Self {
-        Self { options, desired: Desired::default(), name: "davit".into(), version: env!("CARGO_PKG_VERSION").into() }
+        Self {
+            options,
+            desired: Desired::default(),
+            name: "davit".into(),
+            version: env!("CARGO_PKG_VERSION").into(),
+        }
     }
 
     /// The program's name and version, for its events and `davit_build_info`. By default, Davit's.
     pub fn program(self, name: impl Into<String>, version: impl Into<String>) -> Self {
-        Self { name: name.into(), version: version.into(), ..self }
+        Self {
+            name: name.into(),
+            version: version.into(),
+            ..self
+        }
     }
 
     /// Adds a component.
@@ -57,20 +68,37 @@ impl Builder {
     /// Checks the configuration, opens the listeners and prepares the client. Nothing runs yet.
     pub async fn build(self) -> Result<Host, Error> {
         match self.options.manager.logger.clone() {
-            Some(logger) => tracing::instrument::WithSubscriber::with_subscriber(self.assemble(), logger).await,
+            Some(logger) => {
+                tracing::instrument::WithSubscriber::with_subscriber(self.assemble(), logger).await
+            }
             None => self.assemble().await,
         }
     }
 
     async fn assemble(self) -> Result<Host, Error> {
-        let Self { options, desired, name, version } = self;
+        let Self {
+            options,
+            desired,
+            name,
+            version,
+        } = self;
         let components = config::resolve(&desired).await?;
-        let identity = options.identity.clone().unwrap_or_else(davit_cluster::default_identity);
+        let identity = options
+            .identity
+            .clone()
+            .unwrap_or_else(davit_cluster::default_identity);
         options.validate()?;
         let mut observer = FileObserver::new(options.observer_interval);
-        options.restart_on_change.iter().try_for_each(|path| observer.observe(path))?;
+        options
+            .restart_on_change
+            .iter()
+            .try_for_each(|path| observer.observe(path))?;
 
-        let gate = if options.election.is_some() { Gate::closed() } else { Gate::always_open() };
+        let gate = if options.election.is_some() {
+            Gate::closed()
+        } else {
+            Gate::always_open()
+        };
         let manager = Manager::with_gate(options.manager.clone(), gate.clone()).await?;
         let metrics = manager.metrics();
         let build_info = metrics.int_gauges(
@@ -78,13 +106,19 @@ impl Builder {
             "Always 1; the labels say what runs.",
             &["name", "version", "davit_version"],
         );
-        build_info.with_label_values(&[&name, &version, env!("CARGO_PKG_VERSION")]).set(1);
+        build_info
+            .with_label_values(&[&name, &version, env!("CARGO_PKG_VERSION")])
+            .set(1);
 
         let mut connect = options.connect.clone();
         if options.local_cluster {
             connect.kubeconfig = Some(start_local_cluster(&manager).await?);
         }
-        let config = if options.without_cluster { None } else { davit_cluster::load_config(&connect).await? };
+        let config = if options.without_cluster {
+            None
+        } else {
+            davit_cluster::load_config(&connect).await?
+        };
         let namespace = match &options.namespace {
             Some(namespace) => namespace.clone(),
             None if options.local_cluster => "default".into(),
@@ -93,18 +127,30 @@ impl Builder {
         let cluster = match config {
             Some(config) => {
                 let client = Client::new(config.clone(), options.client.clone(), metrics)?;
-                let (events, sink) =
-                    Events::new(client.clone(), options.events.clone(), &namespace, &identity, metrics);
+                let (events, sink) = Events::new(
+                    client.clone(),
+                    options.events.clone(),
+                    &namespace,
+                    &identity,
+                    metrics,
+                );
                 manager.add_at("events", Stage::Events, |cx: RunContext| async move {
                     sink.run(cx.stopping()).await;
                     Ok(())
                 })?;
-                Some(Cluster { config, informers: Informers::new(client.clone(), metrics), client, events })
+                Some(Cluster {
+                    config,
+                    informers: Informers::new(client.clone(), metrics),
+                    client,
+                    events,
+                })
             }
             None => None,
         };
         let recorder: Arc<dyn Recorder> =
-            cluster.as_ref().map_or(Arc::new(LogRecorder), |cluster| cluster.events.recorder(&name));
+            cluster.as_ref().map_or(Arc::new(LogRecorder), |cluster| {
+                cluster.events.recorder(&name)
+            });
         let environment = Arc::new(Environment {
             options,
             namespace,
@@ -122,8 +168,17 @@ impl Builder {
         add_metrics_auth(&manager, &environment)?;
         add_restart_on_change(&manager, &environment, observer)?;
         Components::install(&manager, environment.clone(), desired, components)?;
-        tracing::info!(name, version, identity = environment.identity, namespace = environment.namespace, "starting");
-        Ok(Host { manager, environment })
+        tracing::info!(
+            name,
+            version,
+            identity = environment.identity,
+            namespace = environment.namespace,
+            "starting"
+        );
+        Ok(Host {
+            manager,
+            environment,
+        })
     }
 }
 
@@ -133,17 +188,28 @@ impl Options {
             text::check_namespace(namespace).map_err(Error::Options)?;
         }
         if self.without_cluster && (self.local_cluster || self.connect.kubeconfig.is_some()) {
-            return Err(Error::Options("without_cluster excludes local_cluster and a kubeconfig; set only one".into()));
+            return Err(Error::Options(
+                "without_cluster excludes local_cluster and a kubeconfig; set only one".into(),
+            ));
         }
         if let Some(election) = &self.election {
-            election_options(election, "default", self.identity.as_deref().unwrap_or("any")).validate()?;
+            election_options(
+                election,
+                "default",
+                self.identity.as_deref().unwrap_or("any"),
+            )
+            .validate()?;
         }
         Ok(())
     }
 
     /// Whether the cluster is asked about callers of the metrics listener.
     pub(crate) fn reviews_callers(&self) -> bool {
-        let Self { manager: servers, metrics_auth: auth, .. } = self;
+        let Self {
+            manager: servers,
+            metrics_auth: auth,
+            ..
+        } = self;
         servers.metrics_certificate.is_some()
             && servers.metrics_address.is_some()
             && (auth.authenticate || auth.authorize)
@@ -157,18 +223,25 @@ async fn start_local_cluster(manager: &Manager) -> Result<PathBuf, Error> {
     let kubeconfig = cluster.kubeconfig().to_owned();
     tracing::info!(kubeconfig = %kubeconfig.display(), url = cluster.url(), "the local cluster is ready");
     println!("{}", kubeconfig.display());
-    manager.add_at("local cluster", Stage::Servers, |cx: RunContext| async move {
-        tokio::select! {
-            error = cluster.exited() => Err(error.into()),
-            () = cx.stopping() => Ok(()),
-        }
-    })?;
+    manager.add_at(
+        "local cluster",
+        Stage::Servers,
+        |cx: RunContext| async move {
+            tokio::select! {
+                error = cluster.exited() => Err(error.into()),
+                () = cx.stopping() => Ok(()),
+            }
+        },
+    )?;
     Ok(kubeconfig)
 }
 
 fn election_options(election: &Election, own_namespace: &str, identity: &str) -> ElectionOptions {
-    let mut options =
-        ElectionOptions::new(&election.id, election.namespace.as_deref().unwrap_or(own_namespace), identity);
+    let mut options = ElectionOptions::new(
+        &election.id,
+        election.namespace.as_deref().unwrap_or(own_namespace),
+        identity,
+    );
     options.lease_duration = election.lease_duration;
     options.renew_deadline = election.renew_deadline;
     options.retry_period = election.retry_period;
@@ -178,32 +251,51 @@ fn election_options(election: &Election, own_namespace: &str, identity: &str) ->
 /// A client with connections of its own and no throttle, so that controllers cannot starve its user.
 fn own_client(environment: &Environment, purpose: &str) -> Result<Client, Error> {
     let mut options = ClientOptions::default();
-    options.user_agent.clone_from(&environment.options.client.user_agent);
+    options
+        .user_agent
+        .clone_from(&environment.options.client.user_agent);
     Ok(Client::new(
-        environment.cluster(purpose).map_err(Error::Options)?.config.clone(),
+        environment
+            .cluster(purpose)
+            .map_err(Error::Options)?
+            .config
+            .clone(),
         options,
         &environment.metrics,
     )?)
 }
 
 fn add_election(manager: &Manager, environment: &Environment) -> Result<(), Error> {
-    let Some(election) = &environment.options.election else { return Ok(()) };
+    let Some(election) = &environment.options.election else {
+        return Ok(());
+    };
     let options = election_options(election, &environment.namespace, &environment.identity);
     let client = own_client(environment, "leader election")?;
-    let elector =
-        Elector::new(client, options, environment.gate.clone(), environment.recorder.clone(), &environment.metrics)?;
-    environment.election_failure.get_or_init(|| elector.failure());
+    let elector = Elector::new(
+        client,
+        options,
+        environment.gate.clone(),
+        environment.recorder.clone(),
+        &environment.metrics,
+    )?;
+    environment
+        .election_failure
+        .get_or_init(|| elector.failure());
     let warming_up = environment.warming_up.clone();
     warming_up.close();
-    Ok(manager.add_at("leader election", Stage::Lease, |cx: RunContext| async move {
-        // A host that cannot sync yet must not keep the Lease from one that can.
-        tokio::select! {
-            biased;
-            () = cx.stopping() => {}
-            () = warming_up.wait() => elector.run(cx.stopping()).await,
-        }
-        Ok(())
-    })?)
+    Ok(manager.add_at(
+        "leader election",
+        Stage::Lease,
+        |cx: RunContext| async move {
+            // A host that cannot sync yet must not keep the Lease from one that can.
+            tokio::select! {
+                biased;
+                () = cx.stopping() => {}
+                () = warming_up.wait() => elector.run(cx.stopping()).await,
+            }
+            Ok(())
+        },
+    )?)
 }
 
 fn add_metrics_auth(manager: &Manager, environment: &Environment) -> Result<(), Error> {
@@ -216,12 +308,19 @@ fn add_metrics_auth(manager: &Manager, environment: &Environment) -> Result<(), 
     Ok(())
 }
 
-fn add_restart_on_change(manager: &Manager, environment: &Environment, observer: FileObserver) -> Result<(), Error> {
+fn add_restart_on_change(
+    manager: &Manager,
+    environment: &Environment,
+    observer: FileObserver,
+) -> Result<(), Error> {
     if environment.options.restart_on_change.is_empty() {
         return Ok(());
     }
-    let (mut observer, recorder, stopper) =
-        (observer.with_metrics(&environment.metrics), environment.recorder.clone(), manager.stopper());
+    let (mut observer, recorder, stopper) = (
+        observer.with_metrics(&environment.metrics),
+        environment.recorder.clone(),
+        manager.stopper(),
+    );
     Ok(manager.add("file observer", |cx: RunContext| async move {
         tokio::select! {
             change = observer.changed() => {
@@ -258,7 +357,10 @@ impl Host {
     /// `start` is called at once, on a standby too, so that caches are warm; controllers and writes
     /// wait for leadership by themselves. It must run until [`StartContext::stopping`]. It is an
     /// error if it returns before that, fails, or outlasts the grace period.
-    pub async fn run<F>(self, start: impl FnOnce(StartContext) -> F + Send + 'static) -> Result<(), Error>
+    pub async fn run<F>(
+        self,
+        start: impl FnOnce(StartContext) -> F + Send + 'static,
+    ) -> Result<(), Error>
     where
         F: Future<Output = Result<(), BoxError>> + Send,
     {
@@ -266,21 +368,34 @@ impl Host {
         let late_failure = Arc::new(Mutex::new(None));
         let report = late_failure.clone();
         let not_yet_called = self.environment.warming_up.token();
-        self.manager.add("the start function", |cx: RunContext| async move {
-            let cx = make_context(cx);
-            // Once it has run up to its first wait, it holds the campaign back by itself if it needs to.
-            let (outcome, ()) =
-                futures::join!(task::catch_panic(async { start(cx.clone()).await }), async { drop(not_yet_called) });
-            let result = outcome.unwrap_or_else(|panic| {
-                cx.recorder().record(Event::warning("StartPanicked", format!("the start function panicked: {panic}")));
-                Err(format!("panicked: {panic}").into())
-            });
-            match result {
-                Ok(()) if !cx.manager().is_stopping() => Err("it returned before the host was asked to stop".into()),
-                result => result.inspect_err(|error| *report.lock() = Some(text::chain(&**error))),
-            }
-        })?;
+        self.manager
+            .add("the start function", |cx: RunContext| async move {
+                let cx = make_context(cx);
+                // Once it has run up to its first wait, it holds the campaign back by itself if it needs to.
+                let (outcome, ()) = futures::join!(
+                    task::catch_panic(async { start(cx.clone()).await }),
+                    async { drop(not_yet_called) }
+                );
+                let result = outcome.unwrap_or_else(|panic| {
+                    cx.recorder().record(Event::warning(
+                        "StartPanicked",
+                        format!("the start function panicked: {panic}"),
+                    ));
+                    Err(format!("panicked: {panic}").into())
+                });
+                match result {
+                    Ok(()) if !cx.manager().is_stopping() => {
+                        Err("it returned before the host was asked to stop".into())
+                    }
+                    result => {
+                        result.inspect_err(|error| *report.lock() = Some(text::chain(&**error)))
+                    }
+                }
+            })?;
         self.serve().await?;
-        late_failure.lock().take().map_or(Ok(()), |failure| Err(Error::Start(failure)))
+        late_failure
+            .lock()
+            .take()
+            .map_or(Ok(()), |failure| Err(Error::Start(failure)))
     }
 }

@@ -48,7 +48,11 @@ impl Environment {
 
     /// A component's limits: its own, else the host's.
     pub(crate) fn quota(&self, config: &ComponentConfig) -> Arc<Quota> {
-        Quota::new(&config.name, config.limits.or(&self.options.limits), &self.metrics)
+        Quota::new(
+            &config.name,
+            config.limits.or(&self.options.limits),
+            &self.metrics,
+        )
     }
 
     /// A controller that shows in `/status`. A component's is named `COMPONENT/NAME`.
@@ -59,7 +63,8 @@ impl Environment {
         spec: ControllerSpec,
     ) -> Result<Controller, ControllerError> {
         let name = component.map_or(name.into(), |component| format!("{component}/{name}"));
-        Controller::new(&name, spec, &self.metrics).inspect(|controller| self.roster.enter(component, controller))
+        Controller::new(&name, spec, &self.metrics)
+            .inspect(|controller| self.roster.enter(component, controller))
     }
 
     /// A spec with the host's deadlines and thresholds.

@@ -45,9 +45,15 @@ impl Error {
     /// 2 for bad options or configuration, and 1 for any other failure.
     pub fn exit_code(&self) -> u8 {
         match self {
-            Self::Options(_) | Self::Config(_) | Self::Connect(_) | Self::Election(_) | Self::Observer(_) => 2,
+            Self::Options(_)
+            | Self::Config(_)
+            | Self::Connect(_)
+            | Self::Election(_)
+            | Self::Observer(_) => 2,
             Self::Manager(
-                ManagerError::InvalidPath(_) | ManagerError::DuplicatePath(_) | ManagerError::Certificate(_),
+                ManagerError::InvalidPath(_)
+                | ManagerError::DuplicatePath(_)
+                | ManagerError::Certificate(_),
             ) => 2,
             _ => 1,
         }

@@ -55,16 +55,16 @@ pub use {async_trait, axum, k8s_openapi, kube, prometheus, tokio_util, tracing};
 /// The controller loop, caches, queues, watchdogs and the supervisor.
 pub mod core {
     pub use davit_core::{
-        BoxError, Key, ResourceType, cache, controller, effects::ApiError, event, gate, health::CheckError, metrics,
-        observer, queue, startup, supervisor, watchdog,
+        BoxError, Key, ResourceType, cache, controller, effects::ApiError, event, gate,
+        health::CheckError, metrics, observer, queue, startup, supervisor, watchdog,
     };
 }
 
 /// The options of what talks to the cluster, and the local cluster.
 pub mod cluster {
     pub use davit_cluster::{
-        AuthOptions, ClientOptions, ConnectError, ConnectOptions, ElectionError, EventOptions, LocalCluster,
-        LocalClusterError, OwnerCheck,
+        AuthOptions, ClientOptions, ConnectError, ConnectOptions, ElectionError, EventOptions,
+        LocalCluster, LocalClusterError, OwnerCheck,
     };
 }
 

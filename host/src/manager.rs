@@ -57,7 +57,13 @@ impl Default for ManagerOptions {
 impl ManagerOptions {
     /// Whether a manager could be made, if its addresses are free.
     pub(crate) async fn validate(&self) -> Result<(), ManagerError> {
-        Manager::new(Self { probe_address: None, metrics_address: None, ..self.clone() }).await.map(drop)
+        Manager::new(Self {
+            probe_address: None,
+            metrics_address: None,
+            ..self.clone()
+        })
+        .await
+        .map(drop)
     }
 }
 
@@ -84,7 +90,9 @@ pub enum ManagerError {
     #[error("cannot serve metrics over TLS: {0}")]
     Certificate(String),
     /// A path is malformed.
-    #[error("the path {0:?} must be like /name or /name/part, of letters, digits, '-', '_' and '.'")]
+    #[error(
+        "the path {0:?} must be like /name or /name/part, of letters, digits, '-', '_' and '.'"
+    )]
     InvalidPath(String),
     /// A path is served already.
     #[error("the path {0} is served already; choose another")]
@@ -128,30 +136,63 @@ impl Manager {
     }
 
     /// As [`Self::new`], for runnables that write only while `gate` is open.
-    pub(crate) async fn with_gate(options: ManagerOptions, gate: Gate) -> Result<Self, ManagerError> {
+    pub(crate) async fn with_gate(
+        options: ManagerOptions,
+        gate: Gate,
+    ) -> Result<Self, ManagerError> {
         let health = Health::default();
         let endpoints = endpoints(&options, &health)?;
         let tls = match &options.metrics_certificate {
-            Some(certificate) => Some(Tls::load(certificate).await.map_err(ManagerError::Certificate)?),
+            Some(certificate) => Some(
+                Tls::load(certificate)
+                    .await
+                    .map_err(ManagerError::Certificate)?,
+            ),
             None => None,
         };
         let bind = async |server, flag, address: Option<BindAddress>, tls| match address {
             Some(address) => match Listener::bind(server, &address, tls).await {
                 Ok(listener) => Ok(Some(listener)),
-                Err(source) => Err(ManagerError::Bind { server, flag, address, source }),
+                Err(source) => Err(ManagerError::Bind {
+                    server,
+                    flag,
+                    address,
+                    source,
+                }),
             },
             None => Ok(None),
         };
-        let metrics_listener = bind("metrics", "--metrics-bind-address", options.metrics_address, tls).await?;
-        let probe_listener = bind("probes", "--health-probe-bind-address", options.probe_address, None).await?;
+        let metrics_listener = bind(
+            "metrics",
+            "--metrics-bind-address",
+            options.metrics_address,
+            tls,
+        )
+        .await?;
+        let probe_listener = bind(
+            "probes",
+            "--health-probe-bind-address",
+            options.probe_address,
+            None,
+        )
+        .await?;
 
         let metrics = Metrics::default();
         #[cfg(target_os = "linux")]
         // Cannot fail in a new registry.
-        let _ = metrics.registry().register(Box::new(prometheus::process_collector::ProcessCollector::for_self()));
-        let logger = options.logger.unwrap_or_else(|| tracing::dispatcher::get_default(Clone::clone));
+        let _ = metrics.registry().register(Box::new(
+            prometheus::process_collector::ProcessCollector::for_self(),
+        ));
+        let logger = options
+            .logger
+            .unwrap_or_else(|| tracing::dispatcher::get_default(Clone::clone));
         Ok(Self(Arc::new(Shared {
-            supervisor: Supervisor::new(options.graceful_shutdown_timeout, gate, options.base_context, logger),
+            supervisor: Supervisor::new(
+                options.graceful_shutdown_timeout,
+                gate,
+                options.base_context,
+                logger,
+            ),
             health,
             metrics,
             probe_address: probe_listener.as_ref().map(Listener::address),
@@ -171,7 +212,12 @@ impl Manager {
     }
 
     /// As [`Self::add`], for a runnable that must outlast the work.
-    pub(crate) fn add_at(&self, name: &str, stage: Stage, runnable: impl Runnable) -> Result<(), ManagerError> {
+    pub(crate) fn add_at(
+        &self,
+        name: &str,
+        stage: Stage,
+        runnable: impl Runnable,
+    ) -> Result<(), ManagerError> {
         Ok(self.0.supervisor.add(name, stage, runnable)?)
     }
 
@@ -195,7 +241,11 @@ impl Manager {
 
     /// Serves `path` on the metrics server, under the same access rule as `/metrics`. It must be
     /// added before the start, and the path must be free.
-    pub fn add_metrics_handler(&self, path: &str, handler: MethodRouter) -> Result<(), ManagerError> {
+    pub fn add_metrics_handler(
+        &self,
+        path: &str,
+        handler: MethodRouter,
+    ) -> Result<(), ManagerError> {
         check_path(path)?;
         self.before_start(|servers| {
             if path == server::METRICS_PATH || servers.handlers.contains_key(path) {
@@ -210,7 +260,9 @@ impl Manager {
     pub(crate) fn serve_status(&self, status: MethodRouter) -> Result<(), ManagerError> {
         self.add_metrics_handler(server::STATUS_PATH, status)?;
         self.before_start(|servers| {
-            servers.handlers.insert(server::PAGE_PATH.into(), server::page());
+            servers
+                .handlers
+                .insert(server::PAGE_PATH.into(), server::page());
             Ok(())
         })
     }
@@ -223,8 +275,17 @@ impl Manager {
         })
     }
 
-    fn before_start(&self, change: impl FnOnce(&mut Servers) -> Result<(), ManagerError>) -> Result<(), ManagerError> {
-        change(self.0.servers.lock().as_mut().ok_or(Refused::AlreadyStarted)?)
+    fn before_start(
+        &self,
+        change: impl FnOnce(&mut Servers) -> Result<(), ManagerError>,
+    ) -> Result<(), ManagerError> {
+        change(
+            self.0
+                .servers
+                .lock()
+                .as_mut()
+                .ok_or(Refused::AlreadyStarted)?,
+        )
     }
 
     /// The metrics behind `/metrics`.
@@ -264,7 +325,12 @@ impl Manager {
     /// Begins a clean stop, without keeping a manager that is never started, and its listeners, alive.
     pub(crate) fn stopper(&self) -> impl Fn() + Send + use<> {
         let manager = Arc::downgrade(&self.0);
-        move || manager.upgrade().iter().for_each(|manager| manager.supervisor.stop())
+        move || {
+            manager
+                .upgrade()
+                .iter()
+                .for_each(|manager| manager.supervisor.stop())
+        }
     }
 
     /// Makes SIGTERM and SIGINT begin a clean stop. A second signal exits the process with status 1.
@@ -272,46 +338,72 @@ impl Manager {
         let mut terminate = signal(SignalKind::terminate()).map_err(ManagerError::Signals)?;
         let mut interrupt = signal(SignalKind::interrupt()).map_err(ManagerError::Signals)?;
         let stopper = self.stopper();
-        self.add_at("signals", Stage::Servers, move |cx: RunContext| async move {
-            for is_second in [false, true] {
-                let name = tokio::select! {
-                    _ = terminate.recv() => "SIGTERM",
-                    _ = interrupt.recv() => "SIGINT",
-                    () = cx.stopping() => break,
-                };
-                if is_second {
-                    tracing::error!(signal = name, "a second signal; exiting at once");
-                    std::process::exit(1);
+        self.add_at(
+            "signals",
+            Stage::Servers,
+            move |cx: RunContext| async move {
+                for is_second in [false, true] {
+                    let name = tokio::select! {
+                        _ = terminate.recv() => "SIGTERM",
+                        _ = interrupt.recv() => "SIGINT",
+                        () = cx.stopping() => break,
+                    };
+                    if is_second {
+                        tracing::error!(signal = name, "a second signal; exiting at once");
+                        std::process::exit(1);
+                    }
+                    tracing::info!(signal = name, "received a signal");
+                    stopper();
                 }
-                tracing::info!(signal = name, "received a signal");
-                stopper();
-            }
-            Ok(())
-        })
+                Ok(())
+            },
+        )
     }
 
     /// Runs until [`Self::stop`] or a runnable's error, then stops everything. The servers answer
     /// until the end. A second start is an error.
     pub async fn start(&self) -> Result<(), RunError> {
-        let Servers { probes, metrics, handlers, reviewer } =
-            self.0.servers.lock().take().ok_or(Refused::AlreadyStarted)?;
-        let metrics =
-            metrics.map(|listener| (listener, server::metrics_routes(self.0.metrics.clone(), handlers, reviewer)));
+        let Servers {
+            probes,
+            metrics,
+            handlers,
+            reviewer,
+        } = self
+            .0
+            .servers
+            .lock()
+            .take()
+            .ok_or(Refused::AlreadyStarted)?;
+        let metrics = metrics.map(|listener| {
+            (
+                listener,
+                server::metrics_routes(self.0.metrics.clone(), handlers, reviewer),
+            )
+        });
         for (listener, routes) in probes.into_iter().chain(metrics) {
-            self.0.supervisor.add(listener.name(), Stage::Servers, move |cx| listener.serve(routes, cx))?;
+            self.0
+                .supervisor
+                .add(listener.name(), Stage::Servers, move |cx| {
+                    listener.serve(routes, cx)
+                })?;
         }
         self.0.supervisor.run().await
     }
 }
 
-fn endpoints(options: &ManagerOptions, health: &Health) -> Result<Vec<(String, Checks)>, ManagerError> {
+fn endpoints(
+    options: &ManagerOptions,
+    health: &Health,
+) -> Result<Vec<(String, Checks)>, ManagerError> {
     let (liveness, readiness) = (&options.liveness_endpoint, &options.readiness_endpoint);
     check_path(liveness).and(check_path(readiness))?;
     if liveness == readiness {
         return Err(ManagerError::DuplicatePath(readiness.clone()));
     }
-    let mut endpoints =
-        vec![(readiness.clone(), health.readiness.clone()), (liveness.clone(), health.liveness.clone())];
+    let mut endpoints = vec![
+        (readiness.clone(), health.readiness.clone()),
+        (liveness.clone(), health.liveness.clone()),
+    ];
     if liveness == LIVENESS_ENDPOINT {
         endpoints.push(("/healthz".into(), health.liveness.clone()));
     }
@@ -322,7 +414,10 @@ fn endpoints(options: &ManagerOptions, health: &Health) -> Result<Vec<(String, C
 
 fn check_path(path: &str) -> Result<(), ManagerError> {
     let plain = |part: &str| {
-        !part.trim_matches('.').is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        !part.trim_matches('.').is_empty()
+            && part
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
     match path.strip_prefix('/') {
         Some(rest) if rest.split('/').all(plain) => Ok(()),

@@ -102,7 +102,9 @@ pub struct OciOptions {
 
 impl Default for OciOptions {
     fn default() -> Self {
-        let configured = std::env::var_os("DOCKER_CONFIG").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+        let configured = std::env::var_os("DOCKER_CONFIG")
+            .filter(|folder| !folder.is_empty())
+            .map(PathBuf::from);
         let folder = configured.or_else(|| Some(std::env::home_dir()?.join(".docker")));
         Self {
             poll_interval: Duration::from_secs(60),

@@ -25,8 +25,10 @@ use crate::{
 
 /// All objects of a Rust type's kind, as in `target::<Secret>().in_namespace("team")`.
 pub fn target<K: kube::Resource<DynamicType = (), Scope: 'static>>() -> Target {
-    let mut resource = ResourceType::namespaced(&K::api_version(&()), &K::kind(&()), &K::plural(&()));
-    resource.namespaced = TypeId::of::<K::Scope>() == TypeId::of::<kube::core::NamespaceResourceScope>();
+    let mut resource =
+        ResourceType::namespaced(&K::api_version(&()), &K::kind(&()), &K::plural(&()));
+    resource.namespaced =
+        TypeId::of::<K::Scope>() == TypeId::of::<kube::core::NamespaceResourceScope>();
     Target::new(resource)
 }
 
@@ -48,12 +50,25 @@ impl StartContext {
         let informers = Arc::<Mutex<Vec<Weak<Informer>>>>::default();
         let checked = informers.clone();
         manager.add_readiness_check("informer-sync", move || {
-            let mut informers = checked.lock().iter().filter_map(Weak::upgrade).collect::<Vec<_>>().into_iter();
-            let unsynced = informers.find(|informer| informer.is_running() && !informer.store().state().synced);
-            unsynced.map_or(Ok(()), |informer| Err(format!("{} has not synced", informer.target())))
+            let mut informers = checked
+                .lock()
+                .iter()
+                .filter_map(Weak::upgrade)
+                .collect::<Vec<_>>()
+                .into_iter();
+            let unsynced = informers
+                .find(|informer| informer.is_running() && !informer.store().state().synced);
+            unsynced.map_or(Ok(()), |informer| {
+                Err(format!("{} has not synced", informer.target()))
+            })
         })?;
         let manager = manager.clone();
-        Ok(move |run| Self { environment, manager, run, informers })
+        Ok(move |run| Self {
+            environment,
+            manager,
+            run,
+            informers,
+        })
     }
 
     /// The host's options.
@@ -92,7 +107,9 @@ impl StartContext {
     }
 
     fn cluster(&self) -> Result<&Cluster, Error> {
-        self.environment.cluster("the start function").map_err(Error::Options)
+        self.environment
+            .cluster("the start function")
+            .map_err(Error::Options)
     }
 
     /// The cluster's address and credentials. A client made from them does not pass the write gate.
@@ -107,22 +124,32 @@ impl StartContext {
     /// read a cache that lacks them. [`SyncContext::begin_write`] announces one.
     pub fn client(&self) -> Result<kube::Client, Error> {
         let gate = self.environment.gate.clone();
-        Ok(self.cluster()?.client.kube(move || match SyncContext::current() {
-            Some(sync) => Ok(sync.permit().clone()),
-            None => Ok(Permit::new(gate.term().ok_or(Interruption::NotLeader)?, task::after(std::time::Duration::MAX))),
-        }))
+        Ok(self
+            .cluster()?
+            .client
+            .kube(move || match SyncContext::current() {
+                Some(sync) => Ok(sync.permit().clone()),
+                None => Ok(Permit::new(
+                    gate.term().ok_or(Interruption::NotLeader)?,
+                    task::after(std::time::Duration::MAX),
+                )),
+            }))
     }
 
     /// Gardener's DNS owner check, for [`Watchdogs`](davit_core::watchdog::Watchdogs). It asks the options' name server.
     pub fn owner_check(&self) -> Result<OwnerCheck, Error> {
-        Ok(OwnerCheck::new(self.cluster()?.client.clone(), self.options().watchdog_name_server))
+        Ok(OwnerCheck::new(
+            self.cluster()?.client.clone(),
+            self.options().watchdog_name_server,
+        ))
     }
 
     /// The informer of `target`, shared with guests that watch the same. Readiness waits for it.
     pub fn informer(&self, target: Target) -> Result<Arc<Informer>, Error> {
         let informer = self.cluster()?.informers.informer(target);
         let mut informers = self.informers.lock();
-        informers.retain(|known| known.strong_count() > 0 && known.as_ptr() != Arc::as_ptr(&informer));
+        informers
+            .retain(|known| known.strong_count() > 0 && known.as_ptr() != Arc::as_ptr(&informer));
         informers.push(Arc::downgrade(&informer));
         Ok(informer)
     }
@@ -140,19 +167,29 @@ impl StartContext {
         configure: impl FnOnce(ControllerSpec) -> ControllerSpec,
     ) -> Result<Controller, ControllerError> {
         // A source of its own gives it its own budget of events.
-        let recorder = self
-            .environment
-            .cluster
-            .as_ref()
-            .map_or_else(|| self.recorder().clone(), |cluster| cluster.events.recorder(name));
-        self.environment.controller(None, name, configure(self.environment.spec(syncer).recorder(recorder)))
+        let recorder = self.environment.cluster.as_ref().map_or_else(
+            || self.recorder().clone(),
+            |cluster| cluster.events.recorder(name),
+        );
+        self.environment.controller(
+            None,
+            name,
+            configure(self.environment.spec(syncer).recorder(recorder)),
+        )
     }
 
     /// [Prepares](startup::prepare) `controllers`, and runs them until the stop. If the start
     /// function gets here before its first wait, the host campaigns only once their caches are warm.
     pub async fn run_controllers(&self, controllers: Vec<Controller>) -> Result<(), BoxError> {
         let cold = self.environment.warming_up.token();
-        match startup::prepare(controllers, &[], self.options().cache_sync_timeout, &self.run).await {
+        match startup::prepare(
+            controllers,
+            &[],
+            self.options().cache_sync_timeout,
+            &self.run,
+        )
+        .await
+        {
             Ok(runner) => {
                 drop(cold);
                 Ok(runner.run(self.run.clone()).await?)
@@ -171,7 +208,13 @@ mod tests {
 
     #[test]
     fn a_target_has_its_types_group_and_scope() {
-        assert_eq!(target::<Deployment>().resource, ResourceType::namespaced("apps/v1", "Deployment", "deployments"));
-        assert_eq!(target::<Node>().resource, ResourceType::cluster_scoped("v1", "Node", "nodes"));
+        assert_eq!(
+            target::<Deployment>().resource,
+            ResourceType::namespaced("apps/v1", "Deployment", "deployments")
+        );
+        assert_eq!(
+            target::<Node>().resource,
+            ResourceType::cluster_scoped("v1", "Node", "nodes")
+        );
     }
 }

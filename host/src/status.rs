@@ -22,13 +22,20 @@ impl Roster {
     pub(crate) fn enter(&self, component: Option<&str>, controller: &Controller) {
         let mut controllers = self.0.lock();
         controllers.retain(|_, (_, reader)| !reader.is_dropped());
-        controllers.insert(controller.name().into(), (component.map(Into::into), controller.activity_reader()));
+        controllers.insert(
+            controller.name().into(),
+            (component.map(Into::into), controller.activity_reader()),
+        );
     }
 
     pub(crate) fn statuses(&self) -> Vec<ControllerStatus> {
         let controllers: Vec<_> = self.0.lock().values().cloned().collect();
-        let read =
-            |(component, reader): (_, ActivityReader)| Some(ControllerStatus { component, activity: reader.read()? });
+        let read = |(component, reader): (_, ActivityReader)| {
+            Some(ControllerStatus {
+                component,
+                activity: reader.read()?,
+            })
+        };
         controllers.into_iter().filter_map(read).collect()
     }
 }
@@ -51,7 +58,9 @@ pub(crate) fn informers(informers: &Informers) -> Vec<InformerStatus> {
             name: informer.target().to_string(),
             objects: store.len(),
             synced: state.synced,
-            last_contact_seconds: store.last_contact().map(|time| time.elapsed().as_millis() as f64 / 1000.0),
+            last_contact_seconds: store
+                .last_contact()
+                .map(|time| time.elapsed().as_millis() as f64 / 1000.0),
             problem: state.problem.map(|problem| problem.to_string()),
         });
     }

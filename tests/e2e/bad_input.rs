@@ -20,11 +20,22 @@ async fn exits(host: Host, code: i32, words: &[&str]) {
     assert_eq!(host.wait().await.code(), Some(code));
     // The reason is the last line of the log, or all that the parser of flags has printed.
     let log = host.log();
-    let reason = if log.starts_with('{') { log.lines().last().unwrap() } else { &log };
-    assert!(words.iter().all(|word| reason.contains(word)), "{words:?} are not all in: {reason}");
+    let reason = if log.starts_with('{') {
+        log.lines().last().unwrap()
+    } else {
+        &log
+    };
+    assert!(
+        words.iter().all(|word| reason.contains(word)),
+        "{words:?} are not all in: {reason}"
+    );
 }
 
-async fn refuses(arguments: impl IntoIterator<Item = impl AsRef<OsStr>>, code: i32, words: &[&str]) {
+async fn refuses(
+    arguments: impl IntoIterator<Item = impl AsRef<OsStr>>,
+    code: i32,
+    words: &[&str],
+) {
     exits(Host::spawn(arguments), code, words).await;
 }
 
@@ -56,7 +67,12 @@ async fn a_missing_or_unreadable_file_is_named() {
     let dir = tempfile::tempdir().unwrap();
     let file = dir.path().join("guest.wasm");
     let name = file.to_str().unwrap();
-    refuses(args!["--component", file], 1, &[name, "No such file", "check the path"]).await;
+    refuses(
+        args!["--component", file],
+        1,
+        &[name, "No such file", "check the path"],
+    )
+    .await;
 
     fs::write(&file, WatGuest::with_key("one").build()).unwrap();
     fs::set_permissions(&file, Permissions::from_mode(0o000)).unwrap();
@@ -66,25 +82,45 @@ async fn a_missing_or_unreadable_file_is_named() {
         symlink(&file, &file).unwrap();
     }
     let cause = fs::read(&file).unwrap_err().to_string();
-    refuses(args!["--component", file], 1, &[name, &cause, "let the host's user read it"]).await;
+    refuses(
+        args!["--component", file],
+        1,
+        &[name, &cause, "let the host's user read it"],
+    )
+    .await;
 }
 
 #[tokio::test]
 async fn a_file_that_is_no_controller_is_told_apart_by_what_it_is() {
     let dir = tempfile::tempdir().unwrap();
     for (wasm, [cause, remedy]) in wat_guests::unloadable() {
-        refuses(args!["--component", write(dir.path(), "guest.wasm", wasm)], 1, &["guest.wasm", cause, remedy]).await;
+        refuses(
+            args!["--component", write(dir.path(), "guest.wasm", wasm)],
+            1,
+            &["guest.wasm", cause, remedy],
+        )
+        .await;
     }
 }
 
 #[tokio::test]
 async fn a_setup_that_traps_or_never_returns_is_refused() {
     let dir = tempfile::tempdir().unwrap();
-    for (code, timeout, cause) in
-        [("unreachable", "1m", "unreachable"), ("(loop br 0)", "300ms", "setupTimeout limit of 300ms")]
-    {
-        let file = write(dir.path(), "guest.wasm", WatGuest::with_key("one").on_setup(code).build());
-        refuses(args!["--component", file, "--sync-timeout", timeout], 1, &["`setup` failed", cause]).await;
+    for (code, timeout, cause) in [
+        ("unreachable", "1m", "unreachable"),
+        ("(loop br 0)", "300ms", "setupTimeout limit of 300ms"),
+    ] {
+        let file = write(
+            dir.path(),
+            "guest.wasm",
+            WatGuest::with_key("one").on_setup(code).build(),
+        );
+        refuses(
+            args!["--component", file, "--sync-timeout", timeout],
+            1,
+            &["`setup` failed", cause],
+        )
+        .await;
     }
 }
 
@@ -112,20 +148,52 @@ async fn a_bad_flag_is_named_with_a_good_example() {
 
 #[tokio::test]
 async fn contradictory_flags_are_refused() {
-    refuses(["--component=a/x.wasm", "--component=b/x.wasm"], 2, &["used twice", "NAME=SOURCE"]).await;
-    refuses(["--local-cluster", "--context=prod"], 2, &["--local-cluster", "leave out"]).await;
+    refuses(
+        ["--component=a/x.wasm", "--component=b/x.wasm"],
+        2,
+        &["used twice", "NAME=SOURCE"],
+    )
+    .await;
+    refuses(
+        ["--local-cluster", "--context=prod"],
+        2,
+        &["--local-cluster", "leave out"],
+    )
+    .await;
 }
 
 #[tokio::test]
 async fn a_bad_configuration_file_is_named_with_its_fault() {
     let dir = tempfile::tempdir().unwrap();
-    refuses(args!["--config", dir.path().join("config.yaml")], 2, &["config.yaml", "No such file"]).await;
+    refuses(
+        args!["--config", dir.path().join("config.yaml")],
+        2,
+        &["config.yaml", "No such file"],
+    )
+    .await;
     for (entry, words) in [
-        ("{name: a, source: a.wasm, wrokers: 2}", ["wrokers", "workers"]),
-        ("{name: a, source: a.wasm, limits: {memory: 1GB}}", ["1GB", "such as 128Mi"]),
-        ("{name: a, source: a.wasm, workers: 0}", ["workers", "1 to 256"]),
+        (
+            "{name: a, source: a.wasm, wrokers: 2}",
+            ["wrokers", "workers"],
+        ),
+        (
+            "{name: a, source: a.wasm, limits: {memory: 1GB}}",
+            ["1GB", "such as 128Mi"],
+        ),
+        (
+            "{name: a, source: a.wasm, workers: 0}",
+            ["workers", "1 to 256"],
+        ),
     ] {
-        refuses(args!["--config", write(dir.path(), "config.yaml", format!("components: [{entry}]"))], 2, &words).await;
+        refuses(
+            args![
+                "--config",
+                write(dir.path(), "config.yaml", format!("components: [{entry}]"))
+            ],
+            2,
+            &words,
+        )
+        .await;
     }
 }
 
@@ -143,23 +211,59 @@ async fn a_broken_kubeconfig_is_named_and_nothing_else_is_tried() {
     let (dir, (_socket, address)) = (tempfile::tempdir().unwrap(), closed_port());
     let broken = write(dir.path(), "broken", "clusters: {{{");
     for file in [&broken, &dir.path().join("absent")] {
-        refuses(args!["--kubeconfig", file], 2, &[file.to_str().unwrap(), "repair it"]).await;
+        refuses(
+            args!["--kubeconfig", file],
+            2,
+            &[file.to_str().unwrap(), "repair it"],
+        )
+        .await;
     }
     let host = Host::from_command(Host::command([""; 0]).env("KUBECONFIG", &broken));
     exits(host, 2, &[broken.to_str().unwrap(), "repair it"]).await;
     let sound = write(dir.path(), "sound", kubeconfig_for(address));
-    refuses(args!["--kubeconfig", sound, "--context", "typo"], 2, &["typo", "--context", "only"]).await;
+    refuses(
+        args!["--kubeconfig", sound, "--context", "typo"],
+        2,
+        &["typo", "--context", "only"],
+    )
+    .await;
 }
 
 #[tokio::test]
 async fn a_cluster_that_is_absent_or_cannot_be_reached_is_named() {
     let (dir, (_socket, address)) = (tempfile::tempdir().unwrap(), closed_port());
-    let file = write(dir.path(), "guest.wasm", WatGuest::watching("", "ConfigMap", "configmaps").build());
-    refuses(args!["--component", file], 1, &["needs a cluster", "--kubeconfig", "--local-cluster"]).await;
+    let file = write(
+        dir.path(),
+        "guest.wasm",
+        WatGuest::watching("", "ConfigMap", "configmaps").build(),
+    );
+    refuses(
+        args!["--component", file],
+        1,
+        &["needs a cluster", "--kubeconfig", "--local-cluster"],
+    )
+    .await;
 
     let kubeconfig = write(dir.path(), "kubeconfig", kubeconfig_for(address));
-    let flags = args!["--component", file, "--kubeconfig", kubeconfig, "--cache-sync-timeout", "3s"];
-    refuses(flags, 1, &["configmaps", &address.to_string(), "Connection refused", "check "]).await;
+    let flags = args![
+        "--component",
+        file,
+        "--kubeconfig",
+        kubeconfig,
+        "--cache-sync-timeout",
+        "3s"
+    ];
+    refuses(
+        flags,
+        1,
+        &[
+            "configmaps",
+            &address.to_string(),
+            "Connection refused",
+            "check ",
+        ],
+    )
+    .await;
 }
 
 #[tokio::test]
@@ -169,5 +273,10 @@ async fn a_local_cluster_without_its_programs_says_how_to_get_them() {
     for variable in ["KUBEBUILDER_ASSETS", "PATH", "HOME", "XDG_CACHE_HOME"] {
         command.env(variable, empty.path());
     }
-    exits(Host::from_command(&mut command), 1, &["cannot find", "host setup"]).await;
+    exits(
+        Host::from_command(&mut command),
+        1,
+        &["cannot find", "host setup"],
+    )
+    .await;
 }

@@ -16,23 +16,46 @@ fn kubeconfig_of(scenario: &Scenario) -> Value {
 
 /// `user` is the kubeconfig's user, given the path of a file in which `content` wraps a token.
 async fn survives_a_new_token(user: fn(&str) -> Value, content: fn(&str) -> String) {
-    let Some(scenario) = Scenario::for_misbehave().await else { return };
-    let successor = scenario.cluster.user(&[rule("", "configmaps", "list watch patch")]).await;
+    let Some(scenario) = Scenario::for_misbehave().await else {
+        return;
+    };
+    let successor = scenario
+        .cluster
+        .user(&[rule("", "configmaps", "list watch patch")])
+        .await;
     let mut kubeconfig = kubeconfig_of(&scenario);
     kubeconfig["users"][0]["user"] = user(scenario.path("token").to_str().unwrap());
     scenario.put("kubeconfig", kubeconfig.to_string());
     scenario.put("token", content(scenario.user.token()));
-    let host = scenario.misbehave(args!["--kubeconfig", scenario.path("kubeconfig")]).await;
+    let host = scenario
+        .misbehave(args!["--kubeconfig", scenario.path("kubeconfig")])
+        .await;
     syncs(&scenario, "before").await;
 
     scenario.put("token", content(successor.token()));
     let username = scenario.user.username();
-    let account = format!("/api/v1/namespaces/default/serviceaccounts/{}", username.rsplit(':').next().unwrap());
-    scenario.cluster.admin().json::<Value>(Method::DELETE, &account, None::<&()>).await.unwrap();
-    let old = Client::new(config_from(scenario.user.kubeconfig()), ClientOptions::default(), &Metrics::default());
+    let account = format!(
+        "/api/v1/namespaces/default/serviceaccounts/{}",
+        username.rsplit(':').next().unwrap()
+    );
+    scenario
+        .cluster
+        .admin()
+        .json::<Value>(Method::DELETE, &account, None::<&()>)
+        .await
+        .unwrap();
+    let old = Client::new(
+        config_from(scenario.user.kubeconfig()),
+        ClientOptions::default(),
+        &Metrics::default(),
+    );
     let old = old.unwrap();
-    eventually("the old token to be refused", async || old.get::<Value>("/api").await.is_err_and(|it| it.code == 401))
-        .await;
+    eventually("the old token to be refused", async || {
+        old.get::<Value>("/api")
+            .await
+            .is_err_and(|it| it.code == 401)
+    })
+    .await;
     syncs(&scenario, "after").await;
     assert_eq!(host.logged(&["the sync failed"]), [Value::Null; 0]);
     assert!(!host.log().contains(successor.token()));
@@ -40,7 +63,11 @@ async fn survives_a_new_token(user: fn(&str) -> Value, content: fn(&str) -> Stri
 
 #[tokio::test]
 async fn a_rotated_token_file_is_picked_up_without_a_failed_sync() {
-    survives_a_new_token(|file| json!({"tokenFile": file}), |token| format!("{token}\n")).await;
+    survives_a_new_token(
+        |file| json!({"tokenFile": file}),
+        |token| format!("{token}\n"),
+    )
+    .await;
 }
 
 #[tokio::test]
@@ -55,12 +82,20 @@ async fn a_credential_plugin_is_asked_again_when_its_token_is_refused() {
 
 #[tokio::test]
 async fn a_new_ca_file_is_picked_up_after_one_failed_connection() {
-    let Some(scenario) = Scenario::new(&[]).await else { return };
+    let Some(scenario) = Scenario::new(&[]).await else {
+        return;
+    };
     let mut kubeconfig = kubeconfig_of(&scenario);
     let ca = &mut kubeconfig["clusters"][0]["cluster"]["certificate-authority"];
     let current = std::fs::read(std::mem::replace(ca, "ca.crt".into()).as_str().unwrap()).unwrap();
     scenario.put("kubeconfig", kubeconfig.to_string());
-    scenario.put("ca.crt", rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap().cert.pem());
+    scenario.put(
+        "ca.crt",
+        rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])
+            .unwrap()
+            .cert
+            .pem(),
+    );
     let mut options = ConnectOptions::default();
     options.kubeconfig = Some(scenario.path("kubeconfig"));
     let config = load_config(&options).await.unwrap().unwrap();
@@ -68,6 +103,9 @@ async fn a_new_ca_file_is_picked_up_after_one_failed_connection() {
 
     scenario.put("ca.crt", current);
     let error = client.get::<Value>("/api").await.unwrap_err();
-    assert!(error.message.contains("invalid peer certificate"), "{error}");
+    assert!(
+        error.message.contains("invalid peer certificate"),
+        "{error}"
+    );
     client.get::<Value>("/api").await.unwrap();
 }

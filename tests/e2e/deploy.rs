@@ -22,7 +22,10 @@ use serde_json::{Value, json};
 use crate::{
     controllers::{own_cluster, read},
     secure_metrics::scrape,
-    support::{Answer, Host, Registry, args, documents, eventually, guest, metric_in, repository, skip, wait_for_rbac},
+    support::{
+        Answer, Host, Registry, args, documents, eventually, guest, metric_in, repository, skip,
+        wait_for_rbac,
+    },
 };
 
 const NAMESPACE: &str = "davit-system";
@@ -53,41 +56,78 @@ impl Workplace {
             return None;
         };
         let (bed, dir) = (own_cluster().await?, tempfile::tempdir().unwrap());
-        Answer::of_command(Command::new("cp").arg("-R").arg(repository("examples/deploy")).arg(dir.path())).success();
-        fs::copy(guest("replicator"), dir.path().join("deploy/from-volume/replicator.wasm")).unwrap();
+        Answer::of_command(
+            Command::new("cp")
+                .arg("-R")
+                .arg(repository("examples/deploy"))
+                .arg(dir.path()),
+        )
+        .success();
+        fs::copy(
+            guest("replicator"),
+            dir.path().join("deploy/from-volume/replicator.wasm"),
+        )
+        .unwrap();
         Some(Self { dir, kubectl, bed })
     }
 
     /// A warning, such as one of Pod Security, is a failure.
     fn kubectl(&self, arguments: &str) -> String {
         let mut command = Command::new(&self.kubectl);
-        command.env_clear().env("HOME", self.dir.path()).env("KUBECONFIG", self.bed.cluster().kubeconfig());
-        command.current_dir(&self.dir).arg("--warnings-as-errors").args(arguments.split(' '));
+        command
+            .env_clear()
+            .env("HOME", self.dir.path())
+            .env("KUBECONFIG", self.bed.cluster().kubeconfig());
+        command
+            .current_dir(&self.dir)
+            .arg("--warnings-as-errors")
+            .args(arguments.split(' '));
         Answer::of_command(&mut command).success()
     }
 
     fn get(&self, object: &str) -> Value {
-        serde_json::from_str(&self.kubectl(&format!("get {object} --namespace {NAMESPACE} --output json"))).unwrap()
+        serde_json::from_str(&self.kubectl(&format!(
+            "get {object} --namespace {NAMESPACE} --output json"
+        )))
+        .unwrap()
     }
 
     /// Has the API server admit a pod of the stored Deployment, and returns the command that stands for its container.
     async fn pod(&self, name: &str) -> Command {
         let spec = self.get("deployment/davit")["spec"]["template"]["spec"].take();
         let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "namespace": NAMESPACE}, "spec": spec});
-        apply_yaml(&self.bed.client(), &pod.to_string()).await.unwrap();
+        apply_yaml(&self.bed.client(), &pod.to_string())
+            .await
+            .unwrap();
 
         let (root, container) = (self.dir.path().join(name), &spec["containers"][0]);
         for mount in items(&container["volumeMounts"]) {
-            let volume = items(&spec["volumes"]).iter().find(|it| it["name"] == mount["name"]).unwrap();
+            let volume = items(&spec["volumes"])
+                .iter()
+                .find(|it| it["name"] == mount["name"])
+                .unwrap();
             self.lay_out(volume, &root.join(&text(&mount["mountPath"])[1..]));
         }
-        let kubeconfig = self.bed.kubeconfig_for(NAMESPACE, text(&spec["serviceAccountName"])).await.unwrap();
+        let kubeconfig = self
+            .bed
+            .kubeconfig_for(NAMESPACE, text(&spec["serviceAccountName"]))
+            .await
+            .unwrap();
         let in_root = format!("={}/", root.display());
-        let arguments = items(&container["args"]).iter().map(|it| OsString::from(text(it).replace("=/", &in_root)));
+        let arguments = items(&container["args"])
+            .iter()
+            .map(|it| OsString::from(text(it).replace("=/", &in_root)));
         // In a pod, the namespace comes with the token.
-        let mut command = Host::command(arguments.chain(args!["--kubeconfig", kubeconfig, "--namespace", NAMESPACE]));
+        let mut command = Host::command(arguments.chain(args![
+            "--kubeconfig",
+            kubeconfig,
+            "--namespace",
+            NAMESPACE
+        ]));
         // As under a read-only root, the usual places cannot be written.
-        command.envs(["HOME", "TMPDIR", "XDG_CACHE_HOME"].map(|variable| (variable, "/dev/null/none")));
+        command.envs(
+            ["HOME", "TMPDIR", "XDG_CACHE_HOME"].map(|variable| (variable, "/dev/null/none")),
+        );
         command.env(text(&container["env"][0]["name"]), name);
         command
     }
@@ -103,7 +143,11 @@ impl Workplace {
             fs::write(folder.join(file), text(content)).unwrap();
         }
         for (file, content) in stored["binaryData"].as_object().into_iter().flatten() {
-            fs::write(folder.join(file), BASE64_STANDARD.decode(text(content)).unwrap()).unwrap();
+            fs::write(
+                folder.join(file),
+                BASE64_STANDARD.decode(text(content)).unwrap(),
+            )
+            .unwrap();
         }
     }
 
@@ -128,7 +172,14 @@ impl Workplace {
 async fn passes_its_probes(host: &Host) {
     host.ready().await;
     for probe in ["livenessProbe", "readinessProbe"] {
-        assert_eq!(host.probe(text(&shipped_pod()["containers"][0][probe]["httpGet"]["path"])).await.status, 200);
+        assert_eq!(
+            host.probe(text(
+                &shipped_pod()["containers"][0][probe]["httpGet"]["path"]
+            ))
+            .await
+            .status,
+            200
+        );
     }
 }
 
@@ -145,10 +196,18 @@ fn alerted_metrics() -> BTreeSet<String> {
 
 #[tokio::test]
 async fn the_manifests_run_the_replicator_from_a_volume_and_from_a_registry_and_fail_over() {
-    let Some(it) = Workplace::new().await else { return };
-    let Some(registry) = Registry::start().await else { return };
+    let Some(it) = Workplace::new().await else {
+        return;
+    };
+    let Some(registry) = Registry::start().await else {
+        return;
+    };
     it.kubectl("apply --server-side -k deploy/from-volume");
-    wait_for_rbac(it.bed.cluster().kubeconfig(), &documents(&read("examples/deploy/base/rbac.yaml"))).await;
+    wait_for_rbac(
+        it.bed.cluster().kubeconfig(),
+        &documents(&read("examples/deploy/base/rbac.yaml")),
+    )
+    .await;
     let token = it.scraper();
     let first = Host::from_command(&mut it.pod("first").await);
     passes_its_probes(&first).await;
@@ -156,18 +215,43 @@ async fn the_manifests_run_the_replicator_from_a_volume_and_from_a_registry_and_
 
     let (status, metrics) = scrape(&first, Some(&token)).await;
     let alerted = alerted_metrics();
-    let absent: Vec<_> = alerted.iter().filter(|name| metric_in(&metrics, name, &[]).is_none()).collect();
-    assert!(status == 200 && alerted.len() > 10 && absent.is_empty(), "{status}: {absent:?} of {alerted:?}");
+    let absent: Vec<_> = alerted
+        .iter()
+        .filter(|name| metric_in(&metrics, name, &[]).is_none())
+        .collect();
+    assert!(
+        status == 200 && alerted.len() > 10 && absent.is_empty(),
+        "{status}: {absent:?} of {alerted:?}"
+    );
 
-    registry.push("davit/replicator:stable", &fs::read(guest("replicator")).unwrap()).await;
-    let (config, address) = (it.dir.path().join("deploy/from-registry/config.yaml"), registry.address.to_string());
-    fs::write(&config, fs::read_to_string(&config).unwrap().replace("registry.example", &address)).unwrap();
+    registry
+        .push(
+            "davit/replicator:stable",
+            &fs::read(guest("replicator")).unwrap(),
+        )
+        .await;
+    let (config, address) = (
+        it.dir.path().join("deploy/from-registry/config.yaml"),
+        registry.address.to_string(),
+    );
+    fs::write(
+        &config,
+        fs::read_to_string(&config)
+            .unwrap()
+            .replace("registry.example", &address),
+    )
+    .unwrap();
     it.kubectl("apply --server-side -k deploy/from-registry");
     let second = Host::from_command(it.pod("second").await.env("DAVIT_OCI_PLAIN_HTTP", &address));
     passes_its_probes(&second).await;
     assert!(first.stop().await.success());
     it.replicates_into("team-b").await;
-    assert!(it.dir.path().join("second/var/cache/davit/host/oci").is_dir());
+    assert!(
+        it.dir
+            .path()
+            .join("second/var/cache/davit/host/oci")
+            .is_dir()
+    );
     for host in [first, second] {
         assert!(!host.log().contains("forbidden") && !host.log().contains("not cached"));
     }
@@ -178,28 +262,60 @@ fn the_shipped_rbac_is_what_host_rbac_prints_for_the_deployments_arguments() {
     let dir = tempfile::tempdir().unwrap();
     let config = read("examples/deploy/from-volume/config.yaml");
     let pulled = read("examples/deploy/from-registry/config.yaml");
-    assert_eq!(pulled.replace("oci://registry.example/davit/replicator:stable", "replicator.wasm"), config);
+    assert_eq!(
+        pulled.replace(
+            "oci://registry.example/davit/replicator:stable",
+            "replicator.wasm"
+        ),
+        config
+    );
     fs::write(dir.path().join("config.yaml"), config).unwrap();
     fs::copy(guest("replicator"), dir.path().join("replicator.wasm")).unwrap();
     let pod = shipped_pod();
-    let arguments = items(&pod["containers"][0]["args"]).iter().map(text).filter(|it| !it.starts_with("--cache-dir"));
+    let arguments = items(&pod["containers"][0]["args"])
+        .iter()
+        .map(text)
+        .filter(|it| !it.starts_with("--cache-dir"));
     let arguments = arguments.map(|it| it.replace("/etc/davit", dir.path().to_str().unwrap()));
-    let own = ["--namespace", NAMESPACE, "--service-account", text(&pod["serviceAccountName"])].map(String::from);
+    let own = [
+        "--namespace",
+        NAMESPACE,
+        "--service-account",
+        text(&pod["serviceAccountName"]),
+    ]
+    .map(String::from);
     let printed = Answer::of("rbac", arguments.chain(own)).success();
-    assert_eq!(read("examples/deploy/base/rbac.yaml"), printed, "generate it again, as docs/deploying.md says");
+    assert_eq!(
+        read("examples/deploy/base/rbac.yaml"),
+        printed,
+        "generate it again, as docs/deploying.md says"
+    );
 }
 
 #[test]
 fn the_pod_has_the_hosts_ports_and_outwaits_its_stop() {
     let (pod, defaults) = (shipped_pod(), ManagerOptions::default());
     let container = &pod["containers"][0];
-    for (name, address) in [("probes", defaults.probe_address), ("metrics", defaults.metrics_address)] {
-        let port = items(&container["ports"]).iter().find(|it| it["name"] == name).unwrap();
-        assert_eq!(address.unwrap().to_string(), format!(":{}", port["containerPort"]));
+    for (name, address) in [
+        ("probes", defaults.probe_address),
+        ("metrics", defaults.metrics_address),
+    ] {
+        let port = items(&container["ports"])
+            .iter()
+            .find(|it| it["name"] == name)
+            .unwrap();
+        assert_eq!(
+            address.unwrap().to_string(),
+            format!(":{}", port["containerPort"])
+        );
     }
-    let grace = items(&container["args"]).iter().find_map(|it| text(it).strip_prefix("--graceful-shutdown-timeout="));
+    let grace = items(&container["args"])
+        .iter()
+        .find_map(|it| text(it).strip_prefix("--graceful-shutdown-timeout="));
     let longest_stop = parse_duration(grace.unwrap()).unwrap() + 3 * Duration::from_secs(10);
-    assert!(Duration::from_secs(pod["terminationGracePeriodSeconds"].as_u64().unwrap()) > longest_stop);
+    assert!(
+        Duration::from_secs(pod["terminationGracePeriodSeconds"].as_u64().unwrap()) > longest_stop
+    );
 }
 
 #[test]
@@ -208,10 +324,16 @@ fn each_alert_fires_and_keeps_quiet_as_its_test_says() {
         return skip("promtool is not on PATH; tests/tools.sh installs it");
     };
     let mut command = Command::new(promtool);
-    command.current_dir(repository("examples/deploy")).args(["test", "rules", "alerts.test.yaml"]);
+    command
+        .current_dir(repository("examples/deploy"))
+        .args(["test", "rules", "alerts.test.yaml"]);
     Answer::of_command(&mut command).success();
     let tests = read("examples/deploy/alerts.test.yaml");
     for rule in items(&documents(&read("examples/deploy/alerts.yaml"))[0]["groups"][0]["rules"]) {
-        assert!(tests.contains(&format!("alertname: {}\n", text(&rule["alert"]))), "{} has no test", rule["alert"]);
+        assert!(
+            tests.contains(&format!("alertname: {}\n", text(&rule["alert"]))),
+            "{} has no test",
+            rule["alert"]
+        );
     }
 }

@@ -15,7 +15,9 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::support::{Cluster, Fault, PATIENCE, Proxy, Seen, config_from, eventually, metric_in, rule, skip};
+use crate::support::{
+    Cluster, Fault, PATIENCE, Proxy, Seen, config_from, eventually, metric_in, rule, skip,
+};
 
 const ALL_VERBS: &str = "get create update list watch";
 /// Lease duration, renew deadline and retry period, in milliseconds.
@@ -47,16 +49,36 @@ impl Contest {
     /// A candidate that may use `verbs` on leases, once it has made its first call.
     async fn enter(&self, identity: &str, timings: Timings, verbs: &str) -> Candidate {
         let user = self.cluster.user(&[]).await;
-        user.grant(Some(&self.namespace), &[rule("coordination.k8s.io", "leases", verbs)]).await;
+        user.grant(
+            Some(&self.namespace),
+            &[rule("coordination.k8s.io", "leases", verbs)],
+        )
+        .await;
         let proxy = Proxy::start(user.kubeconfig()).await;
         let (gate, metrics, notes) = (Gate::closed(), Metrics::default(), Arc::<Notes>::default());
-        let client = Client::new(config_from(proxy.kubeconfig()), ClientOptions::default(), &metrics).unwrap();
+        let client = Client::new(
+            config_from(proxy.kubeconfig()),
+            ClientOptions::default(),
+            &metrics,
+        )
+        .unwrap();
         let mut options = ElectionOptions::new("lock", &self.namespace, identity);
-        [options.lease_duration, options.renew_deadline, options.retry_period] = timings.map(Duration::from_millis);
+        [
+            options.lease_duration,
+            options.renew_deadline,
+            options.retry_period,
+        ] = timings.map(Duration::from_millis);
         let elector = Elector::new(client, options, gate.clone(), notes.clone(), &metrics).unwrap();
         let stop = CancellationToken::new();
         let running = task::spawn(elector.run(stop.clone().cancelled_owned()));
-        let candidate = Candidate { proxy, gate, metrics, notes, stop, running };
+        let candidate = Candidate {
+            proxy,
+            gate,
+            metrics,
+            notes,
+            stop,
+            running,
+        };
         candidate.makes(1, "get").await;
         candidate
     }
@@ -66,11 +88,18 @@ impl Contest {
     }
 
     async fn holder(&self) -> String {
-        self.lease().await["spec"]["holderIdentity"].as_str().unwrap().into()
+        self.lease().await["spec"]["holderIdentity"]
+            .as_str()
+            .unwrap()
+            .into()
     }
 
     async fn patch(&self, patch: Value) {
-        self.cluster.admin().json::<Value>(Method::PATCH, &self.path, Some(&patch)).await.unwrap();
+        self.cluster
+            .admin()
+            .json::<Value>(Method::PATCH, &self.path, Some(&patch))
+            .await
+            .unwrap();
     }
 
     /// Follows the renewals of `holder` for twice the quick lease duration, and allows no takeover.
@@ -82,7 +111,8 @@ impl Contest {
                 (&spec["holderIdentity"], &spec["leaseTransitions"]),
                 (&json!(holder), &first["leaseTransitions"])
             );
-            spec["renewTime"] != first["renewTime"] && start.elapsed() > 2 * Duration::from_millis(QUICK[0])
+            spec["renewTime"] != first["renewTime"]
+                && start.elapsed() > 2 * Duration::from_millis(QUICK[0])
         })
         .await;
     }
@@ -94,7 +124,11 @@ struct Notes(Mutex<Vec<String>>);
 impl Recorder for Notes {
     fn record(&self, event: Event) {
         assert_eq!(event.reason, "LeaderElection");
-        assert!(event.subject.is_some_and(|it| it.kind == "Lease" && !it.uid.is_empty()));
+        assert!(
+            event
+                .subject
+                .is_some_and(|it| it.kind == "Lease" && !it.uid.is_empty())
+        );
         self.0.lock().push(event.message);
     }
 }
@@ -110,12 +144,17 @@ struct Candidate {
 
 impl Candidate {
     async fn leads(&self) -> Term {
-        timeout(PATIENCE, self.gate.opened()).await.expect("the candidate never led")
+        timeout(PATIENCE, self.gate.opened())
+            .await
+            .expect("the candidate never led")
     }
 
     /// Waits until it has begun `count` calls with this verb.
     async fn makes(&self, count: usize, verb: &str) {
-        eventually("calls for the lease", async || self.calls(verb).len() >= count).await;
+        eventually("calls for the lease", async || {
+            self.calls(verb).len() >= count
+        })
+        .await;
     }
 
     fn calls(&self, verb: &str) -> Vec<Seen> {
@@ -135,11 +174,18 @@ impl Candidate {
 
 #[tokio::test]
 async fn a_standby_takes_over_at_a_release_without_waiting_for_its_poll() {
-    let Some(contest) = Contest::new().await else { return };
+    let Some(contest) = Contest::new().await else {
+        return;
+    };
     let mut first = contest.enter("first", STEADY, ALL_VERBS).await;
     first.leads().await;
-    contest.patch(json!({"metadata": {"labels": {"kept": "yes"}}})).await;
-    eventually("a renewal to conflict", async || first.metric("leader_election_slowpath_total") >= Some(1.0)).await;
+    contest
+        .patch(json!({"metadata": {"labels": {"kept": "yes"}}}))
+        .await;
+    eventually("a renewal to conflict", async || {
+        first.metric("leader_election_slowpath_total") >= Some(1.0)
+    })
+    .await;
     let second = contest.enter("second", SLEEPY, ALL_VERBS).await;
     second.makes(1, "watch").await;
     assert!(second.gate.term().is_none());
@@ -151,16 +197,33 @@ async fn a_standby_takes_over_at_a_release_without_waiting_for_its_poll() {
     second.leads().await;
     eprintln!("handover after a release: {:?}", stopped.elapsed());
     assert!(stopped.elapsed() < WELL_BEFORE_A_POLL);
-    assert_eq!([&first, &second].map(|it| it.metric("leader_election_master_status")), [Some(0.0), Some(1.0)]);
-    assert_eq!(*first.notes.0.lock(), ["first became leader", "first stopped leading"]);
+    assert_eq!(
+        [&first, &second].map(|it| it.metric("leader_election_master_status")),
+        [Some(0.0), Some(1.0)]
+    );
+    assert_eq!(
+        *first.notes.0.lock(),
+        ["first became leader", "first stopped leading"]
+    );
     let lease = contest.lease().await;
-    assert_eq!((&lease["spec"]["leaseTransitions"], &lease["metadata"]["labels"]["kept"]), (&json!(1), &json!("yes")));
-    eventually("the leader to end its watch", async || second.proxy.open(|it| it.is("watch", "leases")) == 0).await;
+    assert_eq!(
+        (
+            &lease["spec"]["leaseTransitions"],
+            &lease["metadata"]["labels"]["kept"]
+        ),
+        (&json!(1), &json!("yes"))
+    );
+    eventually("the leader to end its watch", async || {
+        second.proxy.open(|it| it.is("watch", "leases")) == 0
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn after_a_kill_a_standby_waits_out_the_lease_and_no_longer() {
-    let Some(contest) = Contest::new().await else { return };
+    let Some(contest) = Contest::new().await else {
+        return;
+    };
     let first = contest.enter("first", QUICK, ALL_VERBS).await;
     first.leads().await;
     let second = contest.enter("second", SLEEPY, ALL_VERBS).await;
@@ -172,7 +235,10 @@ async fn after_a_kill_a_standby_waits_out_the_lease_and_no_longer() {
     let killed = Instant::now();
     first.running.abort();
     second.leads().await;
-    eprintln!("handover after a kill, with a lease of 4 s: {:?}", killed.elapsed());
+    eprintln!(
+        "handover after a kill, with a lease of 4 s: {:?}",
+        killed.elapsed()
+    );
     assert!(before_last_renewal.elapsed() >= Duration::from_millis(QUICK[0]));
     assert!(killed.elapsed() < WELL_BEFORE_A_POLL);
     assert!(first.gate.term().is_none());
@@ -181,7 +247,9 @@ async fn after_a_kill_a_standby_waits_out_the_lease_and_no_longer() {
 #[tokio::test]
 async fn a_standby_whose_watch_is_denied_or_frozen_takes_over_by_polling() {
     for verbs in ["get create update", ALL_VERBS] {
-        let Some(contest) = Contest::new().await else { return };
+        let Some(contest) = Contest::new().await else {
+            return;
+        };
         let mut first = contest.enter("first", STEADY, ALL_VERBS).await;
         first.leads().await;
         let second = contest.enter("second", STEADY, verbs).await;
@@ -196,7 +264,9 @@ async fn a_standby_whose_watch_is_denied_or_frozen_takes_over_by_polling() {
 
 #[tokio::test]
 async fn blocked_lease_calls_end_the_term_by_the_renew_deadline_and_the_campaign_goes_on() {
-    let Some(contest) = Contest::new().await else { return };
+    let Some(contest) = Contest::new().await else {
+        return;
+    };
     let mut first = contest.enter("first", QUICK, ALL_VERBS).await;
     first.leads().await;
     let mut second = contest.enter("second", STEADY, ALL_VERBS).await;
@@ -211,33 +281,59 @@ async fn blocked_lease_calls_end_the_term_by_the_renew_deadline_and_the_campaign
     second.stop().await;
     first.leads().await;
     assert!(!term.is_current());
-    assert_eq!(first.notes.0.lock()[..3], ["first became leader", "first stopped leading", "first became leader"]);
+    assert_eq!(
+        first.notes.0.lock()[..3],
+        [
+            "first became leader",
+            "first stopped leading",
+            "first became leader"
+        ]
+    );
     first.stop().await;
 }
 
 #[tokio::test]
 async fn a_stop_while_a_renewals_reply_is_held_back_rereads_and_releases() {
-    let Some(contest) = Contest::new().await else { return };
+    let Some(contest) = Contest::new().await else {
+        return;
+    };
     let mut first = contest.enter("first", STEADY, ALL_VERBS).await;
     first.leads().await;
-    let held = first.proxy.once(|it| it.is("update", "leases"), Fault::HoldReply);
+    let held = first
+        .proxy
+        .once(|it| it.is("update", "leases"), Fault::HoldReply);
     held.hit().await;
-    let conflict = first.proxy.once(|it| it.is("update", "leases"), Fault::status(409, "Conflict"));
-    let _slow = first.proxy.on(|it| it.is("update", "leases"), Fault::Delay(Duration::from_millis(300)));
+    let conflict = first.proxy.once(
+        |it| it.is("update", "leases"),
+        Fault::status(409, "Conflict"),
+    );
+    let _slow = first.proxy.on(
+        |it| it.is("update", "leases"),
+        Fault::Delay(Duration::from_millis(300)),
+    );
     first.stop().await;
     assert_eq!(conflict.hits(), 1);
     let spec = contest.lease().await["spec"].take();
-    assert_eq!((&spec["holderIdentity"], &spec["leaseDurationSeconds"]), (&json!(""), &json!(1)));
+    assert_eq!(
+        (&spec["holderIdentity"], &spec["leaseDurationSeconds"]),
+        (&json!(""), &json!(1))
+    );
 }
 
 #[tokio::test]
 async fn a_successors_lease_is_never_cleared() {
-    let Some(contest) = Contest::new().await else { return };
+    let Some(contest) = Contest::new().await else {
+        return;
+    };
     let mut first = contest.enter("first", STEADY, ALL_VERBS).await;
     first.leads().await;
-    let held = first.proxy.once(|it| it.is("update", "leases"), Fault::HoldReply);
+    let held = first
+        .proxy
+        .once(|it| it.is("update", "leases"), Fault::HoldReply);
     held.hit().await;
-    contest.patch(json!({"spec": {"holderIdentity": "successor"}})).await;
+    contest
+        .patch(json!({"spec": {"holderIdentity": "successor"}}))
+        .await;
     assert!(first.gate.term().is_some());
     first.stop().await;
     assert_eq!(contest.holder().await, "successor");
@@ -245,7 +341,9 @@ async fn a_successors_lease_is_never_cleared() {
 
 #[tokio::test]
 async fn a_stop_ends_even_if_the_api_server_never_answers() {
-    let Some(contest) = Contest::new().await else { return };
+    let Some(contest) = Contest::new().await else {
+        return;
+    };
     let mut first = contest.enter("first", STEADY, ALL_VERBS).await;
     first.leads().await;
     let _block = first.proxy.on(|_| true, Fault::Stall);
@@ -255,20 +353,35 @@ async fn a_stop_ends_even_if_the_api_server_never_answers() {
 
 #[tokio::test]
 async fn a_leader_restores_a_deleted_lease_and_yields_to_another_holder() {
-    let Some(contest) = Contest::new().await else { return };
-    let (first, admin) = (contest.enter("first", STEADY, ALL_VERBS).await, contest.cluster.admin());
+    let Some(contest) = Contest::new().await else {
+        return;
+    };
+    let (first, admin) = (
+        contest.enter("first", STEADY, ALL_VERBS).await,
+        contest.cluster.admin(),
+    );
     let term = first.leads().await;
-    admin.json::<Value>(Method::DELETE, &contest.path, None::<&()>).await.unwrap();
-    eventually("the lease to be back", async || admin.get::<Value>(&contest.path).await).await;
+    admin
+        .json::<Value>(Method::DELETE, &contest.path, None::<&()>)
+        .await
+        .unwrap();
+    eventually("the lease to be back", async || {
+        admin.get::<Value>(&contest.path).await
+    })
+    .await;
     assert!(term.is_current());
-    contest.patch(json!({"spec": {"holderIdentity": "usurper"}})).await;
+    contest
+        .patch(json!({"spec": {"holderIdentity": "usurper"}}))
+        .await;
     timeout(WELL_BEFORE_A_POLL, term.ended()).await.unwrap();
     assert_eq!(contest.holder().await, "usurper");
 }
 
 #[tokio::test]
 async fn we_and_kube_controller_manager_respect_and_take_over_each_others_lease() {
-    let Some(contest) = Contest::new().await else { return };
+    let Some(contest) = Contest::new().await else {
+        return;
+    };
     let Some(program) = LocalCluster::find_program("kube-controller-manager") else {
         return skip("kube-controller-manager is not installed");
     };
@@ -279,20 +392,32 @@ async fn we_and_kube_controller_manager_respect_and_take_over_each_others_lease(
         .arg("--kubeconfig")
         .arg(proxy.kubeconfig())
         // A controller of nodes, of which this cluster has none.
-        .args(["--secure-port=0", "--controllers=ttl", "--leader-elect-resource-name=lock"])
+        .args([
+            "--secure-port=0",
+            "--controllers=ttl",
+            "--leader-elect-resource-name=lock",
+        ])
         .args(["--leader-elect-resource-namespace", &contest.namespace])
-        .args(["--leader-elect-lease-duration=4s", "--leader-elect-renew-deadline=3s"])
+        .args([
+            "--leader-elect-lease-duration=4s",
+            "--leader-elect-renew-deadline=3s",
+        ])
         .arg("--leader-elect-retry-period=250ms")
         .stderr(Stdio::null())
         .kill_on_drop(true)
         .spawn()
         .unwrap();
-    eventually("the rival to campaign", async || !proxy.requests(|it| it.is("get", "leases")).is_empty()).await;
+    eventually("the rival to campaign", async || {
+        !proxy.requests(|it| it.is("get", "leases")).is_empty()
+    })
+    .await;
     contest.assert_kept_by("first").await;
 
     first.stop().await;
-    let holder =
-        eventually("the rival to lead", async || Some(contest.holder().await).filter(|it| !it.is_empty())).await;
+    let holder = eventually("the rival to lead", async || {
+        Some(contest.holder().await).filter(|it| !it.is_empty())
+    })
+    .await;
     let second = contest.enter("second", STEADY, ALL_VERBS).await;
     contest.assert_kept_by(&holder).await;
     assert!(second.gate.term().is_none());

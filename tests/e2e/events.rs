@@ -25,29 +25,56 @@ struct Rig {
 impl Rig {
     async fn new() -> Option<Self> {
         let cluster = Cluster::shared()?;
-        let rules = [rule("", "events", "create patch"), rule("", "pods", "get"), rule("apps", "replicasets", "get")];
+        let rules = [
+            rule("", "events", "create patch"),
+            rule("", "pods", "get"),
+            rule("apps", "replicasets", "get"),
+        ];
         let proxy = Proxy::start(cluster.user(&rules).await.kubeconfig()).await;
-        Some(Self { cluster, namespace: cluster.namespace().await, proxy, metrics: Metrics::default() })
+        Some(Self {
+            cluster,
+            namespace: cluster.namespace().await,
+            proxy,
+            metrics: Metrics::default(),
+        })
     }
 
     /// The source is named after the namespace, which tells this test's events from others in `default`.
     fn events(&self, pod_name: &str) -> (Arc<dyn Recorder>, EventSink) {
-        let client =
-            Client::new(config_from(self.proxy.kubeconfig()), ClientOptions::default(), &self.metrics).unwrap();
+        let client = Client::new(
+            config_from(self.proxy.kubeconfig()),
+            ClientOptions::default(),
+            &self.metrics,
+        )
+        .unwrap();
         let mut options = EventOptions::default();
         options.pod_name = Some(pod_name.into());
-        let (events, sink) = Events::new(client, options, &self.namespace, "instance", &self.metrics);
+        let (events, sink) =
+            Events::new(client, options, &self.namespace, "instance", &self.metrics);
         (events.recorder(&self.namespace), sink)
     }
 
     fn subject(&self, name: &str) -> ObjectReference {
-        let (api_version, kind, namespace) = ("v1".into(), "ConfigMap".into(), self.namespace.clone());
-        ObjectReference { api_version, kind, namespace, name: name.into(), uid: "1234".into() }
+        let (api_version, kind, namespace) =
+            ("v1".into(), "ConfigMap".into(), self.namespace.clone());
+        ObjectReference {
+            api_version,
+            kind,
+            namespace,
+            name: name.into(),
+            uid: "1234".into(),
+        }
     }
 
     async fn stored(&self, reason: &str) -> Vec<Value> {
-        let path = format!("/api/v1/events?fieldSelector=source={},reason={reason}", self.namespace);
-        serde_json::from_value(self.cluster.admin().get::<Value>(&path).await.unwrap()["items"].take()).unwrap()
+        let path = format!(
+            "/api/v1/events?fieldSelector=source={},reason={reason}",
+            self.namespace
+        );
+        serde_json::from_value(
+            self.cluster.admin().get::<Value>(&path).await.unwrap()["items"].take(),
+        )
+        .unwrap()
     }
 
     async fn only(&self, reason: &str) -> Value {
@@ -56,7 +83,12 @@ impl Rig {
     }
 
     fn dropped(&self, cause: &str) -> f64 {
-        metric_in(&self.metrics.encode().unwrap(), "davit_events_dropped_total", &[("cause", cause)]).unwrap()
+        metric_in(
+            &self.metrics.encode().unwrap(),
+            "davit_events_dropped_total",
+            &[("cause", cause)],
+        )
+        .unwrap()
     }
 }
 
@@ -67,16 +99,33 @@ async fn a_repeat_patches_its_event_and_recreates_one_that_is_gone() {
     let _writing = task::spawn(sink.run(std::future::pending()));
     let repeat = async |count: u32| {
         recorder.record(Event::warning("Again", "once more").about(rig.subject("a")));
-        eventually("the count", async || rig.stored("Again").await.iter().any(|it| it["count"] == count)).await;
+        eventually("the count", async || {
+            rig.stored("Again")
+                .await
+                .iter()
+                .any(|it| it["count"] == count)
+        })
+        .await;
         rig.only("Again").await
     };
     let (first, second) = (repeat(1).await, repeat(2).await);
     assert_eq!(first["metadata"]["uid"], second["metadata"]["uid"]);
-    assert_eq!([&first["type"], &first["message"], &first["reportingInstance"]], ["Warning", "once more", "instance"]);
+    assert_eq!(
+        [
+            &first["type"],
+            &first["message"],
+            &first["reportingInstance"]
+        ],
+        ["Warning", "once more", "instance"]
+    );
     assert_eq!(first["involvedObject"]["uid"], "1234");
 
     let path = format!("/api/v1/namespaces/{}/events", rig.namespace);
-    rig.cluster.admin().json::<Value>(Method::DELETE, &path, None::<&()>).await.unwrap();
+    rig.cluster
+        .admin()
+        .json::<Value>(Method::DELETE, &path, None::<&()>)
+        .await
+        .unwrap();
     assert_eq!(repeat(3).await["firstTimestamp"], first["firstTimestamp"]);
 }
 
@@ -88,7 +137,10 @@ async fn floods_and_awkward_events_are_merged_fitted_and_flushed() {
         recorder.record(Event::normal("Similar", format!("step {n}")).about(rig.subject("a")));
         recorder.record(Event::normal(format!("Spam{n}"), "").about(rig.subject("b")));
     }
-    let cluster_scoped = ObjectReference { namespace: String::new(), ..rig.subject("system:Node") };
+    let cluster_scoped = ObjectReference {
+        namespace: String::new(),
+        ..rig.subject("system:Node")
+    };
     recorder.record(Event::normal("ClusterScoped", "").about(cluster_scoped));
     recorder.record(Event::normal("LongName", "").about(rig.subject(&"n".repeat(253))));
     recorder.record(Event::normal("LongNote", "é".repeat(2560)).about(rig.subject("c")));
@@ -97,11 +149,26 @@ async fn floods_and_awkward_events_are_merged_fitted_and_flushed() {
 
     let similar = rig.stored("Similar").await;
     let combined = similar.iter().find(|it| it["count"] == 991).unwrap();
-    assert_eq!((similar.len(), &combined["message"]), (10, &json!("(combined from similar events): step 999")));
-    assert_eq!((rig.stored("Spam24").await.len(), rig.stored("Spam25").await.len()), (1, 0));
+    assert_eq!(
+        (similar.len(), &combined["message"]),
+        (10, &json!("(combined from similar events): step 999"))
+    );
+    assert_eq!(
+        (
+            rig.stored("Spam24").await.len(),
+            rig.stored("Spam25").await.len()
+        ),
+        (1, 0)
+    );
     assert_eq!((rig.dropped("spam"), rig.dropped("rejected")), (975.0, 0.0));
-    assert_eq!(rig.only("ClusterScoped").await["metadata"]["namespace"], "default");
-    assert_eq!(rig.only("LongName").await["involvedObject"]["name"], "n".repeat(253));
+    assert_eq!(
+        rig.only("ClusterScoped").await["metadata"]["namespace"],
+        "default"
+    );
+    assert_eq!(
+        rig.only("LongName").await["involvedObject"]["name"],
+        "n".repeat(253)
+    );
     assert_eq!(rig.only("LongNote").await["message"], "é".repeat(510) + "…");
     rig.only(&"R".repeat(128)).await;
 }
@@ -111,29 +178,53 @@ async fn an_event_without_a_subject_is_about_the_workload_or_else_the_namespace(
     let Some(rig) = Rig::new().await else { return };
     let spec = json!({"containers": [{"name": "a", "image": "a"}]});
     // The garbage collector may be running, so every owner must exist.
-    let create = async |api: &str, plural: &str, name: &str, owner: Option<&Value>, spec: &Value| {
+    let create = async |api: &str,
+                        plural: &str,
+                        name: &str,
+                        owner: Option<&Value>,
+                        spec: &Value| {
         let owners = Vec::from_iter(owner.map(|it| {
             let (name, uid) = (&it["metadata"]["name"], &it["metadata"]["uid"]);
             json!({"apiVersion": it["apiVersion"], "kind": it["kind"], "name": name, "uid": uid, "controller": true})
         }));
         let object = json!({"metadata": {"name": name, "ownerReferences": owners}, "spec": spec});
-        rig.cluster.create(&format!("{api}/namespaces/{}/{plural}", rig.namespace), object).await
+        rig.cluster
+            .create(
+                &format!("{api}/namespaces/{}/{plural}", rig.namespace),
+                object,
+            )
+            .await
     };
     let labels = json!({"a": "b"});
     let set = json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": spec}});
     let deployment = create("/apis/apps/v1", "deployments", "web", None, &set).await;
-    let owned_set = create("/apis/apps/v1", "replicasets", "web-1", Some(&deployment), &set).await;
+    let owned_set = create(
+        "/apis/apps/v1",
+        "replicasets",
+        "web-1",
+        Some(&deployment),
+        &set,
+    )
+    .await;
     let lone_set = create("/apis/apps/v1", "replicasets", "lone", None, &set).await;
     create("/api/v1", "pods", "deployed", Some(&owned_set), &spec).await;
     create("/api/v1", "pods", "replicated", Some(&lone_set), &spec).await;
     let bare = create("/api/v1", "pods", "bare", None, &spec).await;
     let namespace = json!({"kind": "Namespace", "metadata": {"name": rig.namespace}});
 
-    for (pod, workload) in [("deployed", deployment), ("replicated", lone_set), ("bare", bare), ("none", namespace)] {
+    for (pod, workload) in [
+        ("deployed", deployment),
+        ("replicated", lone_set),
+        ("bare", bare),
+        ("none", namespace),
+    ] {
         let (recorder, sink) = rig.events(pod);
         recorder.record(Event::normal(pod, ""));
         sink.run(ready(())).await;
-        let (subject, metadata) = (rig.only(pod).await["involvedObject"].take(), &workload["metadata"]);
+        let (subject, metadata) = (
+            rig.only(pod).await["involvedObject"].take(),
+            &workload["metadata"],
+        );
         assert_eq!(
             [&subject["kind"], &subject["name"], &subject["uid"]],
             [&workload["kind"], &metadata["name"], &metadata["uid"]]
@@ -153,7 +244,9 @@ async fn a_write_whose_reply_is_lost_is_stored_once_by_the_flush() {
     let Some(rig) = Rig::new().await else { return };
     let ((recorder, sink), stop) = (rig.events("none"), CancellationToken::new());
     let writing = task::spawn(sink.run(stop.clone().cancelled_owned()));
-    let held = rig.proxy.once(|it| it.is("create", "events"), Fault::HoldReply);
+    let held = rig
+        .proxy
+        .once(|it| it.is("create", "events"), Fault::HoldReply);
     recorder.record(Event::normal("Held", ""));
     held.hit().await;
     recorder.record(Event::warning("OperatorRestart", ""));
@@ -174,8 +267,14 @@ async fn an_outage_delays_an_event_and_a_rejection_drops_it() {
         recorder.record(Event::normal(reason, "").about(rig.subject("a")));
     }
     let _writing = task::spawn(sink.run(std::future::pending()));
-    eventually("the second attempt", async || rig.stored("Delayed").await.pop()).await;
-    assert_eq!((rig.stored("Refused").await.len(), rig.dropped("rejected")), (0, 1.0));
+    eventually("the second attempt", async || {
+        rig.stored("Delayed").await.pop()
+    })
+    .await;
+    assert_eq!(
+        (rig.stored("Refused").await.len(), rig.dropped("rejected")),
+        (0, 1.0)
+    );
 }
 
 #[tokio::test]
@@ -183,8 +282,12 @@ async fn a_flush_gives_up_on_an_api_server_that_is_down_or_silent() {
     for fault in [Fault::Cut, Fault::Stall] {
         let Some(rig) = Rig::new().await else { return };
         let ((recorder, sink), outage) = (rig.events("none"), rig.proxy.on(|_| true, fault));
-        (0..20).for_each(|n| recorder.record(Event::normal("Lost", "").about(rig.subject(&n.to_string()))));
-        timeout(Duration::from_secs(20), sink.run(ready(()))).await.unwrap();
+        (0..20).for_each(|n| {
+            recorder.record(Event::normal("Lost", "").about(rig.subject(&n.to_string())))
+        });
+        timeout(Duration::from_secs(20), sink.run(ready(())))
+            .await
+            .unwrap();
         recorder.record(Event::normal("Late", ""));
         assert_eq!((outage.hits(), rig.dropped("stopped")), (1, 21.0));
     }

@@ -19,7 +19,9 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
-use crate::support::{Cluster, Fault, PATIENCE, Proxy, Seen, config_from, eventually, metric_in, rule};
+use crate::support::{
+    Cluster, Fault, PATIENCE, Proxy, Seen, config_from, eventually, metric_in, rule,
+};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -57,7 +59,8 @@ impl Rig {
     }
 
     fn target(&self) -> Target {
-        Target::new(ResourceType::namespaced("v1", "ConfigMap", "configmaps")).in_namespace(&self.namespace)
+        Target::new(ResourceType::namespaced("v1", "ConfigMap", "configmaps"))
+            .in_namespace(&self.namespace)
     }
 
     fn informer(&self) -> Arc<Informer> {
@@ -69,12 +72,19 @@ impl Rig {
     }
 
     async fn create(&self, name: &str) {
-        let object = json!({"metadata": {"name": name, "labels": {"name": name}}, "data": {"k": "v"}});
-        self.admin.json::<Value>(Method::POST, &self.path(""), Some(&object)).await.unwrap();
+        let object =
+            json!({"metadata": {"name": name, "labels": {"name": name}}, "data": {"k": "v"}});
+        self.admin
+            .json::<Value>(Method::POST, &self.path(""), Some(&object))
+            .await
+            .unwrap();
     }
 
     async fn delete(&self, path: &str) {
-        self.admin.json::<Value>(Method::DELETE, path, None::<&()>).await.unwrap();
+        self.admin
+            .json::<Value>(Method::DELETE, path, None::<&()>)
+            .await
+            .unwrap();
     }
 
     fn metric(&self, name: &str, labels: &[(&str, &str)]) -> Option<f64> {
@@ -97,16 +107,28 @@ fn decoded(object: &Object) -> Value {
 async fn holds(store: &Store, expected: &[&str]) {
     eventually(&format!("the store to hold {expected:?}"), async || {
         let state = store.state();
-        let names: Vec<_> = store.list(None).iter().map(|it| it.key().name().to_owned()).collect();
-        if state.synced && state.problem.is_none() && names == expected { Ok(()) } else { Err((state, names)) }
+        let names: Vec<_> = store
+            .list(None)
+            .iter()
+            .map(|it| it.key().name().to_owned())
+            .collect();
+        if state.synced && state.problem.is_none() && names == expected {
+            Ok(())
+        } else {
+            Err((state, names))
+        }
     })
     .await;
 }
 
 async fn fails_with(store: &Store, parts: &[&str]) {
-    eventually(&format!("a failure with {parts:?}"), async || match store.state().problem {
-        Some(Problem::Failing(message)) if parts.iter().all(|part| message.contains(part)) => Ok(()),
-        other => Err(other),
+    eventually(&format!("a failure with {parts:?}"), async || {
+        match store.state().problem {
+            Some(Problem::Failing(message)) if parts.iter().all(|part| message.contains(part)) => {
+                Ok(())
+            }
+            other => Err(other),
+        }
     })
     .await;
 }
@@ -124,51 +146,94 @@ impl Handler for Deletions {
 
 #[tokio::test]
 async fn an_informer_lists_once_and_then_follows_changes() {
-    let Some(rig) = Rig::new(|_| {}).await else { return };
+    let Some(rig) = Rig::new(|_| {}).await else {
+        return;
+    };
     rig.create("a").await;
     let informer = rig.informer();
     let (store, _started) = (informer.store(), informer.start());
     holds(store, &["a"]).await;
     let listed = decoded(&store.list(None)[0]);
-    assert_eq!((&listed["apiVersion"], &listed["kind"]), (&json!("v1"), &json!("ConfigMap")));
+    assert_eq!(
+        (&listed["apiVersion"], &listed["kind"]),
+        (&json!("v1"), &json!("ConfigMap"))
+    );
     assert_eq!(listed["metadata"].get("managedFields"), None);
 
     rig.create("b").await;
     rig.delete(&rig.path("a")).await;
     holds(store, &["b"]).await;
     let edit = json!({"data": {"k": "edited"}});
-    rig.admin.json::<Value>(Method::PATCH, &rig.path("b"), Some(&edit)).await.unwrap();
-    eventually("the edit", async || decoded(&store.list(None)[0])["data"] == edit["data"]).await;
+    rig.admin
+        .json::<Value>(Method::PATCH, &rig.path("b"), Some(&edit))
+        .await
+        .unwrap();
+    eventually("the edit", async || {
+        decoded(&store.list(None)[0])["data"] == edit["data"]
+    })
+    .await;
 
     let (lists, watches) = (rig.proxy.requests(is_list), rig.proxy.requests(is_watch));
-    assert_eq!(lists.iter().map(|it| &it.query).collect::<Vec<_>>(), ["resourceVersion=0&limit=500"]);
+    assert_eq!(
+        lists.iter().map(|it| &it.query).collect::<Vec<_>>(),
+        ["resourceVersion=0&limit=500"]
+    );
     assert_eq!(watches[0].parameter("allowWatchBookmarks"), Some("true"));
-    assert!((300..=600).contains(&watches[0].parameter("timeoutSeconds").unwrap().parse::<u32>().unwrap()));
+    assert!(
+        (300..=600).contains(
+            &watches[0]
+                .parameter("timeoutSeconds")
+                .unwrap()
+                .parse::<u32>()
+                .unwrap()
+        )
+    );
     let label = rig.target().to_string();
-    assert_eq!(rig.metric("davit_informer_lists_total", &[("informer", &label)]), Some(1.0));
-    assert_eq!(rig.metric("davit_informer_objects", &[("informer", &label)]), Some(1.0));
+    assert_eq!(
+        rig.metric("davit_informer_lists_total", &[("informer", &label)]),
+        Some(1.0)
+    );
+    assert_eq!(
+        rig.metric("davit_informer_objects", &[("informer", &label)]),
+        Some(1.0)
+    );
 }
 
 #[tokio::test]
 async fn equal_targets_share_one_watch_until_the_last_user_stops() {
-    let Some(rig) = Rig::new(|_| {}).await else { return };
+    let Some(rig) = Rig::new(|_| {}).await else {
+        return;
+    };
     rig.create("a").await;
     let first = rig.informer().start();
     let informer = rig.informer();
     assert!(informer.is_running());
-    assert!(!rig.informers.informer(rig.target().in_namespace("other")).is_running());
+    assert!(
+        !rig.informers
+            .informer(rig.target().in_namespace("other"))
+            .is_running()
+    );
     let second = informer.start();
     holds(informer.store(), &["a"]).await;
 
     drop(first);
     rig.create("b").await;
     holds(informer.store(), &["a", "b"]).await;
-    assert_eq!((rig.proxy.requests(is_list).len(), rig.proxy.requests(is_watch).len()), (1, 1));
+    assert_eq!(
+        (
+            rig.proxy.requests(is_list).len(),
+            rig.proxy.requests(is_watch).len()
+        ),
+        (1, 1)
+    );
 
     let object = Arc::downgrade(&informer.store().list(None)[0]);
     drop(second);
     eventually("the watch to close", async || rig.proxy.open(is_watch) == 0).await;
-    eventually("the objects to be freed", async || object.strong_count() == 0).await;
+    eventually("the objects to be freed", async || {
+        object.strong_count() == 0
+    })
+    .await;
     assert!(!rig.metrics.encode().unwrap().contains("davit_informer"));
 
     let _again = informer.start();
@@ -178,34 +243,59 @@ async fn equal_targets_share_one_watch_until_the_last_user_stops() {
 
 #[tokio::test]
 async fn a_frozen_watch_is_reopened_from_its_last_version() {
-    let Some(rig) = Rig::new(|it| it.watch_idle_timeout = 3 * SECOND).await else { return };
+    let Some(rig) = Rig::new(|it| it.watch_idle_timeout = 3 * SECOND).await else {
+        return;
+    };
     let informer = rig.informer();
     let (store, _started) = (informer.store(), informer.start());
     holds(store, &[]).await;
     rig.create("before").await;
     holds(store, &["before"]).await;
-    let version = store.list(None)[0].resource_version().parse::<u64>().unwrap();
+    let version = store.list(None)[0]
+        .resource_version()
+        .parse::<u64>()
+        .unwrap();
 
     rig.proxy.freeze(is_watch).await;
     rig.create("during").await;
-    let silence = || rig.metric("davit_informer_last_contact_seconds", &[]).unwrap();
+    let silence = || {
+        rig.metric("davit_informer_last_contact_seconds", &[])
+            .unwrap()
+    };
     eventually("the silence to show", async || silence() > 1.0).await;
     holds(store, &["before", "during"]).await;
     let reopened = rig.proxy.requests(is_watch).pop().unwrap();
-    assert!(reopened.parameter("resourceVersion").unwrap().parse::<u64>().unwrap() >= version);
+    assert!(
+        reopened
+            .parameter("resourceVersion")
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+            >= version
+    );
     assert_eq!(rig.proxy.requests(is_list).len(), 1);
 }
 
 #[tokio::test]
 async fn a_list_that_stalls_fails_at_its_deadline_and_is_retried() {
     for fault in [Fault::Stall, Fault::Freeze] {
-        let Some(rig) = Rig::new(|it| it.timeout = 2 * SECOND).await else { return };
+        let Some(rig) = Rig::new(|it| it.timeout = 2 * SECOND).await else {
+            return;
+        };
         rig.create("a").await;
         let stall = rig.proxy.on(is_list, fault);
         let informer = rig.informer();
         let _started = informer.start();
         stall.hit().await;
-        fails_with(informer.store(), &["cannot list configmaps", "http://127.0.0.1:", "no answer within 2s"]).await;
+        fails_with(
+            informer.store(),
+            &[
+                "cannot list configmaps",
+                "http://127.0.0.1:",
+                "no answer within 2s",
+            ],
+        )
+        .await;
         drop(stall);
         holds(informer.store(), &["a"]).await;
     }
@@ -213,9 +303,15 @@ async fn a_list_that_stalls_fails_at_its_deadline_and_is_retried() {
 
 #[tokio::test]
 async fn a_relist_after_an_expired_watch_reports_what_vanished_and_keeps_the_rest() {
-    let event = json!({"type": "ERROR", "object": {"kind": "Status", "code": 410, "message": "too old"}});
-    for expired in [Fault::status(410, "Expired"), Fault::Answer(http::Response::new(event.to_string().into()))] {
-        let Some(rig) = Rig::new(|_| {}).await else { return };
+    let event =
+        json!({"type": "ERROR", "object": {"kind": "Status", "code": 410, "message": "too old"}});
+    for expired in [
+        Fault::status(410, "Expired"),
+        Fault::Answer(http::Response::new(event.to_string().into())),
+    ] {
+        let Some(rig) = Rig::new(|_| {}).await else {
+            return;
+        };
         let (informer, deletions) = (rig.informer(), Arc::new(Deletions::default()));
         let (store, _started) = (informer.store(), informer.start());
         let _subscription = store.subscribe(deletions.clone());
@@ -238,11 +334,19 @@ async fn a_relist_after_an_expired_watch_reports_what_vanished_and_keeps_the_res
 
 #[tokio::test]
 async fn a_version_that_is_too_large_gives_way_to_the_newest() {
-    let Some(rig) = Rig::new(|_| {}).await else { return };
+    let Some(rig) = Rig::new(|_| {}).await else {
+        return;
+    };
     rig.create("a").await;
     let status = json!({"reason": "Timeout", "message": "Timeout: Too large resource version: 9, current: 7"});
-    let answer = http::Response::builder().status(504).header("retry-after", 1).body(status.to_string().into());
-    let _rule = rig.proxy.on(|it| is_list(it) && it.query.contains("resourceVersion"), Fault::Answer(answer.unwrap()));
+    let answer = http::Response::builder()
+        .status(504)
+        .header("retry-after", 1)
+        .body(status.to_string().into());
+    let _rule = rig.proxy.on(
+        |it| is_list(it) && it.query.contains("resourceVersion"),
+        Fault::Answer(answer.unwrap()),
+    );
     let informer = rig.informer();
     let _started = informer.start();
     holds(informer.store(), &["a"]).await;
@@ -253,7 +357,9 @@ async fn a_version_that_is_too_large_gives_way_to_the_newest() {
 
 #[tokio::test]
 async fn a_watch_that_cannot_reach_the_server_resumes_without_a_list_and_misses_nothing() {
-    let Some(rig) = Rig::new(|it| it.timeout = 3 * SECOND).await else { return };
+    let Some(rig) = Rig::new(|it| it.timeout = 3 * SECOND).await else {
+        return;
+    };
     let informer = rig.informer();
     let (store, _started) = (informer.store(), informer.start());
     holds(store, &[]).await;
@@ -273,7 +379,9 @@ async fn a_watch_that_cannot_reach_the_server_resumes_without_a_list_and_misses_
 #[tokio::test]
 async fn a_kind_is_followed_whenever_its_definition_is_installed() {
     const DEFINITIONS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
-    let Some(rig) = Rig::new(|_| {}).await else { return };
+    let Some(rig) = Rig::new(|_| {}).await else {
+        return;
+    };
     let widgets = ResourceType::namespaced("informers.davit.example/v1", "Widget", "widgets");
     let definition = json!({
         "metadata": {"name": widgets.to_string()},
@@ -288,46 +396,87 @@ async fn a_kind_is_followed_whenever_its_definition_is_installed() {
     let (store, _started) = (informer.store(), informer.start());
 
     for name in ["first", "second"] {
-        eventually("the kind to be awaited", async || store.state().problem == Some(Problem::NotServed)).await;
+        eventually("the kind to be awaited", async || {
+            store.state().problem == Some(Problem::NotServed)
+        })
+        .await;
         assert!(!store.state().synced && store.list(None).is_empty());
-        eventually("no watch to be left", async || rig.proxy.open(is_watch) == 0).await;
+        eventually("no watch to be left", async || {
+            rig.proxy.open(is_watch) == 0
+        })
+        .await;
         assert_eq!(rig.client.serves(&widgets).await, Ok(false));
 
         rig.cluster.create(DEFINITIONS, definition.clone()).await;
         let path = davit_cluster::resource_path(&widgets, &rig.namespace, "", "");
         let widget = json!({"apiVersion": widgets.api_version(), "kind": "Widget", "metadata": {"name": name}});
-        eventually("a widget", async || rig.admin.json::<Value>(Method::POST, &path, Some(&widget)).await).await;
+        eventually("a widget", async || {
+            rig.admin
+                .json::<Value>(Method::POST, &path, Some(&widget))
+                .await
+        })
+        .await;
         holds(store, &[name]).await;
-        assert_eq!(rig.client.list_live(informer.target()).await.unwrap()[0].key(), &Key::new(&rig.namespace, name));
+        assert_eq!(
+            rig.client.list_live(informer.target()).await.unwrap()[0].key(),
+            &Key::new(&rig.namespace, name)
+        );
         rig.delete(&format!("{DEFINITIONS}/{widgets}")).await;
     }
 }
 
 #[tokio::test]
 async fn a_kind_that_is_declared_wrongly_is_refused_with_the_mismatch() {
-    let Some(rig) = Rig::new(|_| {}).await else { return };
+    let Some(rig) = Rig::new(|_| {}).await else {
+        return;
+    };
     for (resource, mismatch) in [
-        (ResourceType::namespaced("v1", "Secret", "configmaps"), "as kind ConfigMap, not Secret"),
-        (ResourceType::cluster_scoped("v1", "ConfigMap", "configmaps"), "namespaced: true"),
+        (
+            ResourceType::namespaced("v1", "Secret", "configmaps"),
+            "as kind ConfigMap, not Secret",
+        ),
+        (
+            ResourceType::cluster_scoped("v1", "ConfigMap", "configmaps"),
+            "namespaced: true",
+        ),
     ] {
         let error = rig.client.serves(&resource).await.unwrap_err();
-        assert!(error.reason == ApiError::INVALID_ARGUMENT && error.message.contains(mismatch), "{error}");
+        assert!(
+            error.reason == ApiError::INVALID_ARGUMENT && error.message.contains(mismatch),
+            "{error}"
+        );
     }
-    assert_eq!(rig.client.serves(&ResourceType::namespaced("v1", "Nothing", "nothings")).await, Ok(false));
+    assert_eq!(
+        rig.client
+            .serves(&ResourceType::namespaced("v1", "Nothing", "nothings"))
+            .await,
+        Ok(false)
+    );
 }
 
 #[tokio::test]
 async fn a_denied_informer_names_verb_and_resource_and_recovers_once_granted() {
-    let Some(cluster) = Cluster::shared() else { return };
+    let Some(cluster) = Cluster::shared() else {
+        return;
+    };
     let user = cluster.user(&[]).await;
     let rig = Rig::behind(Proxy::start(user.kubeconfig()).await, cluster, |_| {}).await;
     rig.create("a").await;
     let informer = rig.informer();
     let _started = informer.start();
     for verb in ["list", "watch"] {
-        fails_with(informer.store(), &[&format!("cannot {verb} configmaps"), &user.username(), "RBAC"]).await;
+        fails_with(
+            informer.store(),
+            &[
+                &format!("cannot {verb} configmaps"),
+                &user.username(),
+                "RBAC",
+            ],
+        )
+        .await;
         assert_eq!(informer.store().state().synced, verb == "watch");
-        user.grant(Some(&rig.namespace), &[rule("", "configmaps", verb)]).await;
+        user.grant(Some(&rig.namespace), &[rule("", "configmaps", verb)])
+            .await;
     }
     rig.create("b").await;
     holds(informer.store(), &["a", "b"]).await;
@@ -335,8 +484,12 @@ async fn a_denied_informer_names_verb_and_resource_and_recovers_once_granted() {
 
 #[tokio::test]
 async fn a_metadata_informer_keeps_selected_metadata_under_the_real_kind() {
-    let Some(rig) = Rig::new(|_| {}).await else { return };
-    let mut target = rig.target().with_labels("name in (listed, watched)".parse().unwrap());
+    let Some(rig) = Rig::new(|_| {}).await else {
+        return;
+    };
+    let mut target = rig
+        .target()
+        .with_labels("name in (listed, watched)".parse().unwrap());
     (target.metadata_only, target.managed_fields) = (true, true);
     rig.create("listed").await;
     let informer = rig.informers.informer(target.clone());
@@ -348,76 +501,147 @@ async fn a_metadata_informer_keeps_selected_metadata_under_the_real_kind() {
 
     let cached: Vec<_> = store.list(None).iter().map(|it| decoded(it)).collect();
     for object in &cached {
-        assert!(object["kind"] == "ConfigMap" && object.get("data").is_none(), "{object}");
+        assert!(
+            object["kind"] == "ConfigMap" && object.get("data").is_none(),
+            "{object}"
+        );
         assert!(object["metadata"]["managedFields"].is_array(), "{object}");
     }
-    assert_eq!(rig.client.list_live(&target).await.unwrap().iter().map(|it| decoded(it)).collect::<Vec<_>>(), cached);
+    assert_eq!(
+        rig.client
+            .list_live(&target)
+            .await
+            .unwrap()
+            .iter()
+            .map(|it| decoded(it))
+            .collect::<Vec<_>>(),
+        cached
+    );
     for request in rig.proxy.requests(|it| it.resource() == "configmaps") {
-        assert!(request.headers["accept"].to_str().unwrap().contains("as=PartialObjectMetadata"));
+        assert!(
+            request.headers["accept"]
+                .to_str()
+                .unwrap()
+                .contains("as=PartialObjectMetadata")
+        );
     }
 }
 
 #[tokio::test]
 async fn a_live_list_follows_pages_and_starts_over_if_they_expire() {
-    let Some(rig) = Rig::new(|_| {}).await else { return };
+    let Some(rig) = Rig::new(|_| {}).await else {
+        return;
+    };
     let rig = &rig;
-    futures::stream::iter(0..501).for_each_concurrent(8, |n| async move { rig.create(&format!("n{n}")).await }).await;
-    assert_eq!(rig.client.list_live(&rig.target()).await.unwrap().len(), 501);
+    futures::stream::iter(0..501)
+        .for_each_concurrent(8, |n| async move { rig.create(&format!("n{n}")).await })
+        .await;
+    assert_eq!(
+        rig.client.list_live(&rig.target()).await.unwrap().len(),
+        501
+    );
     assert_eq!(rig.proxy.requests(is_list).len(), 2);
 
-    let _expired = rig.proxy.on(|it| it.parameter("continue").is_some(), Fault::status(410, "Expired"));
-    assert_eq!(rig.client.list_live(&rig.target()).await.unwrap().len(), 501);
+    let _expired = rig.proxy.on(
+        |it| it.parameter("continue").is_some(),
+        Fault::status(410, "Expired"),
+    );
+    assert_eq!(
+        rig.client.list_live(&rig.target()).await.unwrap().len(),
+        501
+    );
     assert_eq!(rig.proxy.requests(is_list).pop().unwrap().query, "");
 }
 
 #[tokio::test]
 async fn retry_after_is_obeyed_and_each_attempt_is_counted_and_signed() {
-    let Some(rig) = Rig::new(|_| {}).await else { return };
+    let Some(rig) = Rig::new(|_| {}).await else {
+        return;
+    };
     let _busy = rig.proxy.once(|_| true, Fault::retry_after(1));
     let object = json!({"metadata": {"name": "a"}});
-    rig.client.json::<Value>(Method::POST, &rig.path(""), Some(&object)).await.unwrap();
+    rig.client
+        .json::<Value>(Method::POST, &rig.path(""), Some(&object))
+        .await
+        .unwrap();
 
     let [first, second] = rig.proxy.requests(|_| true).try_into().unwrap();
     assert!(second.at - first.at >= SECOND && second.body == first.body);
-    assert_eq!(second.headers["user-agent"], concat!("davit/", env!("CARGO_PKG_VERSION")));
+    assert_eq!(
+        second.headers["user-agent"],
+        concat!("davit/", env!("CARGO_PKG_VERSION"))
+    );
     for code in ["429", "201"] {
-        assert_eq!(rig.metric("rest_client_requests_total", &[("code", code), ("method", "POST")]), Some(1.0));
+        assert_eq!(
+            rig.metric(
+                "rest_client_requests_total",
+                &[("code", code), ("method", "POST")]
+            ),
+            Some(1.0)
+        );
     }
-    assert_eq!(rig.metric("rest_client_request_duration_seconds_count", &[("verb", "POST")]), Some(2.0));
+    assert_eq!(
+        rig.metric(
+            "rest_client_request_duration_seconds_count",
+            &[("verb", "POST")]
+        ),
+        Some(2.0)
+    );
 }
 
 #[tokio::test]
 async fn a_cut_read_is_retried_but_a_cut_write_is_not() {
-    let Some(rig) = Rig::new(|_| {}).await else { return };
+    let Some(rig) = Rig::new(|_| {}).await else {
+        return;
+    };
     rig.create("a").await;
     let cut = rig.proxy.once(|_| true, Fault::Cut);
-    assert_eq!(rig.client.get::<Value>(&rig.path("a")).await.unwrap()["data"]["k"], "v");
+    assert_eq!(
+        rig.client.get::<Value>(&rig.path("a")).await.unwrap()["data"]["k"],
+        "v"
+    );
     assert_eq!(cut.hits(), 1);
 
     let cut = rig.proxy.on(|_| true, Fault::Cut);
-    let error = rig.client.json::<Value>(Method::DELETE, &rig.path("a"), None::<&()>).await.unwrap_err();
+    let error = rig
+        .client
+        .json::<Value>(Method::DELETE, &rig.path("a"), None::<&()>)
+        .await
+        .unwrap_err();
     assert!(error.outcome_is_unknown(), "{error}");
     assert_eq!(cut.hits(), 1);
 }
 
 #[tokio::test]
 async fn typed_and_untyped_calls_share_one_throttle() {
-    let Some(rig) = Rig::new(|it| (it.qps, it.burst) = (Some(5.0), 2)).await else { return };
-    let (typed, started) = (rig.client.kube(|| Err(Interruption::NotLeader)), Instant::now());
+    let Some(rig) = Rig::new(|it| (it.qps, it.burst) = (Some(5.0), 2)).await else {
+        return;
+    };
+    let (typed, started) = (
+        rig.client.kube(|| Err(Interruption::NotLeader)),
+        Instant::now(),
+    );
     for _ in 0..4 {
         rig.client.get::<Value>("/version").await.unwrap();
         typed.apiserver_version().await.unwrap();
     }
-    assert!(started.elapsed() >= SECOND, "8 calls at 5 a second, after a burst of 2");
+    assert!(
+        started.elapsed() >= SECOND,
+        "8 calls at 5 a second, after a burst of 2"
+    );
 }
 
 #[tokio::test]
 async fn a_call_from_a_passing_runtime_leaves_nothing_on_it() {
-    let Some(rig) = Rig::new(|_| {}).await else { return };
+    let Some(rig) = Rig::new(|_| {}).await else {
+        return;
+    };
     let client = rig.client.clone();
     let elsewhere = tokio::task::spawn_blocking(move || {
         // With neither I/O nor timers, so that a use of either would panic.
-        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .build()
+            .unwrap();
         runtime.block_on(client.get::<Value>("/version")).unwrap();
         runtime.metrics().num_alive_tasks()
     });
@@ -427,21 +651,35 @@ async fn a_call_from_a_passing_runtime_leaves_nothing_on_it() {
 #[tokio::test]
 async fn the_typed_client_writes_only_with_the_permit_of_the_calling_task() {
     tokio::task_local!(static PERMIT: Permit);
-    let Some(rig) = Rig::new(|_| {}).await else { return };
-    let typed = rig.client.kube(|| PERMIT.try_with(Permit::clone).map_err(|_| Interruption::NotLeader));
+    let Some(rig) = Rig::new(|_| {}).await else {
+        return;
+    };
+    let typed = rig.client.kube(|| {
+        PERMIT
+            .try_with(Permit::clone)
+            .map_err(|_| Interruption::NotLeader)
+    });
     let api = Api::<ConfigMap>::namespaced(typed, &rig.namespace);
     let create = async |name: &str| {
         let object = serde_json::from_value(json!({"metadata": {"name": name}})).unwrap();
-        api.create(&PostParams::default(), &object).await.map_err(|error| error.to_string())
+        api.create(&PostParams::default(), &object)
+            .await
+            .map_err(|error| error.to_string())
     };
 
     let error = create("refused").await.unwrap_err();
-    assert!(error.contains("write attempt rejected") && error.contains("not the leader"), "{error}");
+    assert!(
+        error.contains("write attempt rejected") && error.contains("not the leader"),
+        "{error}"
+    );
     assert!(rig.proxy.requests(|_| true).is_empty());
     assert_eq!(api.get_opt("refused").await.unwrap(), None);
 
     let permit = Permit::new(Gate::always_open().term().unwrap(), task::after(PATIENCE));
-    PERMIT.scope(permit.clone(), create("allowed")).await.unwrap();
+    PERMIT
+        .scope(permit.clone(), create("allowed"))
+        .await
+        .unwrap();
 
     let held = rig.proxy.on(|it| it.verb() == "create", Fault::HoldReply);
     let revoke = async {
@@ -455,13 +693,31 @@ async fn the_typed_client_writes_only_with_the_permit_of_the_calling_task() {
 
 #[tokio::test]
 async fn a_typed_watch_outlives_the_deadline_of_other_calls() {
-    let Some(rig) = Rig::new(|it| it.timeout = 2 * SECOND).await else { return };
+    let Some(rig) = Rig::new(|it| it.timeout = 2 * SECOND).await else {
+        return;
+    };
     let _slow = rig.proxy.on(is_watch, Fault::DelayEvents(3 * SECOND));
-    let api = Api::<ConfigMap>::namespaced(rig.client.kube(|| Err(Interruption::NotLeader)), &rig.namespace);
-    let version = api.list(&Default::default()).await.unwrap().metadata.resource_version.unwrap();
-    let mut events = api.watch(&WatchParams::default(), &version).await.unwrap().boxed();
+    let api = Api::<ConfigMap>::namespaced(
+        rig.client.kube(|| Err(Interruption::NotLeader)),
+        &rig.namespace,
+    );
+    let version = api
+        .list(&Default::default())
+        .await
+        .unwrap()
+        .metadata
+        .resource_version
+        .unwrap();
+    let mut events = api
+        .watch(&WatchParams::default(), &version)
+        .await
+        .unwrap()
+        .boxed();
     let started = Instant::now();
     rig.create("a").await;
     let event = timeout(PATIENCE, events.try_next()).await.unwrap().unwrap();
-    assert!(matches!(event, Some(WatchEvent::Added(_))) && started.elapsed() >= 3 * SECOND, "{event:?}");
+    assert!(
+        matches!(event, Some(WatchEvent::Added(_))) && started.elapsed() >= 3 * SECOND,
+        "{event:?}"
+    );
 }

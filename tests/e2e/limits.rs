@@ -19,48 +19,82 @@ async fn beside_a_good_guest(guest: Vec<u8>, limits: Value) -> Option<(Scenario,
     let scenario = Scenario::new(&[]).await?;
     scenario.put("greedy.wasm", guest);
     scenario.put("good.wasm", WatGuest::with_key("one").build());
-    let host = scenario.host(&[entry(&scenario, "greedy", limits), scenario.component("good")], [""; 0]);
+    let host = scenario.host(
+        &[
+            entry(&scenario, "greedy", limits),
+            scenario.component("good"),
+        ],
+        [""; 0],
+    );
     host.wait_for_successes("good/main", 1).await;
     Some((scenario, host))
 }
 
 fn relimit(scenario: &Scenario, limits: Value) {
-    scenario.configure(&[entry(scenario, "greedy", limits), scenario.component("good")]);
+    scenario.configure(&[
+        entry(scenario, "greedy", limits),
+        scenario.component("good"),
+    ]);
 }
 
 /// Sees syncs fail again and again at a limit, and leave no instance behind.
 async fn keeps_meeting(host: &Host, limit: &str, value: &str) {
-    let words = format!("the {limit} limit of {value} is reached; raise it with the component's `limits.{limit}`");
-    host.wait_for_log(&[FAILED, "greedy/main", &words, r#""attempt":5"#]).await;
+    let words = format!(
+        "the {limit} limit of {value} is reached; raise it with the component's `limits.{limit}`"
+    );
+    host.wait_for_log(&[FAILED, "greedy/main", &words, r#""attempt":5"#])
+        .await;
     assert!(host.limit_hits(limit).await >= 5.0);
-    eventually("its memory to be given back", async || host.component("greedy").await["memoryBytes"] == 0).await;
+    eventually("its memory to be given back", async || {
+        host.component("greedy").await["memoryBytes"] == 0
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn a_loop_in_start_up_code_or_setup_ends_at_its_deadline_and_holds_up_nobody() {
     let in_start = WatGuest::with_key("one").with_items("(func $start (loop br 0)) (start $start)");
     for guest in [in_start, WatGuest::with_key("one").on_setup("(loop br 0)")] {
-        let Some((scenario, host)) = beside_a_good_guest(guest.build(), json!({"setupTimeout": "1h"})).await else {
+        let Some((scenario, host)) =
+            beside_a_good_guest(guest.build(), json!({"setupTimeout": "1h"})).await
+        else {
             return;
         };
-        eventually("it to spin", async || host.component("greedy").await["cpuSeconds"].as_f64() > Some(0.05)).await;
+        eventually("it to spin", async || {
+            host.component("greedy").await["cpuSeconds"].as_f64() > Some(0.05)
+        })
+        .await;
         assert_eq!(host.component("greedy").await["state"], "waiting");
         relimit(&scenario, json!({"setupTimeout": "300ms"}));
-        host.wait_for_trouble("greedy", "failed", &["past its deadline", "setupTimeout limit of 300ms"]).await;
+        host.wait_for_trouble(
+            "greedy",
+            "failed",
+            &["past its deadline", "setupTimeout limit of 300ms"],
+        )
+        .await;
         assert!(host.limit_hits("setupTimeout").await >= 1.0);
-        eventually("the loop to end", async || host.component("greedy").await["instances"] == 0).await;
+        eventually("the loop to end", async || {
+            host.component("greedy").await["instances"] == 0
+        })
+        .await;
     }
 }
 
 #[tokio::test]
 async fn two_memories_and_a_table_share_one_limit() {
     // 4 MiB each, so that any two would fit.
-    let guest = WatGuest::with_key("one").with_items("(memory $second 0) (table $table 0 funcref)").on_sync(
-        "(drop (memory.grow (i32.const 63)))
+    let guest = WatGuest::with_key("one")
+        .with_items("(memory $second 0) (table $table 0 funcref)")
+        .on_sync(
+            "(drop (memory.grow (i32.const 63)))
          (drop (memory.grow $second (i32.const 64)))
          (drop (table.grow $table (ref.null func) (i32.const 524288)))",
-    );
-    let Some((scenario, host)) = beside_a_good_guest(guest.build(), json!({"memory": "10Mi"})).await else { return };
+        );
+    let Some((scenario, host)) =
+        beside_a_good_guest(guest.build(), json!({"memory": "10Mi"})).await
+    else {
+        return;
+    };
     keeps_meeting(&host, "memory", "10Mi").await;
     relimit(&scenario, json!({"memory": "12Mi"}));
     host.wait_for_successes("greedy/main", 1).await;
@@ -79,12 +113,20 @@ async fn a_huge_result_ends_at_the_value_limit_and_is_never_copied() {
          (return (i32.const 32))",
         BYTES >> 16
     ));
-    let Some((_scenario, host)) = beside_a_good_guest(guest.build(), json!({})).await else { return };
+    let Some((_scenario, host)) = beside_a_good_guest(guest.build(), json!({})).await else {
+        return;
+    };
     keeps_meeting(&host, "valueSize", "16Mi").await;
     if cfg!(target_os = "linux") {
         let status = std::fs::read_to_string(format!("/proc/{}/status", host.pid())).unwrap();
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB")).unwrap();
-        assert!(peak.trim().parse::<usize>().unwrap() < BYTES >> 10, "a peak of {peak} KiB");
+        let peak = status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))
+            .unwrap();
+        assert!(
+            peak.trim().parse::<usize>().unwrap() < BYTES >> 10,
+            "a peak of {peak} KiB"
+        );
     }
 }
 
@@ -100,8 +142,12 @@ async fn handles_without_end_meet_one_limit_whether_they_are_the_hosts_or_the_gu
     for (definitions, parameter) in [(pollables, "i64"), (own, "i32")] {
         let guest = WatGuest::with_key("one")
             .with_helper(definitions, &format!("(param {parameter}) (result i32)"))
-            .on_sync(&format!("(loop (drop (call $helper ({parameter}.const 1000000000))) (br 0))"));
-        let Some((_scenario, host)) = beside_a_good_guest(guest.build(), json!({})).await else { return };
+            .on_sync(&format!(
+                "(loop (drop (call $helper ({parameter}.const 1000000000))) (br 0))"
+            ));
+        let Some((_scenario, host)) = beside_a_good_guest(guest.build(), json!({})).await else {
+            return;
+        };
         keeps_meeting(&host, "handles", "1024").await;
     }
 }
@@ -110,8 +156,15 @@ async fn handles_without_end_meet_one_limit_whether_they_are_the_hosts_or_the_gu
 async fn a_revision_that_could_need_too_many_instances_is_refused_until_they_are_allowed() {
     let controller = json!({"name": "main", "workers": 65, "initialKeys": [{"name": "one"}]});
     let guest = WatGuest::declaring(json!({"controllers": [controller]}));
-    let Some((scenario, host)) = beside_a_good_guest(guest.build(), json!({})).await else { return };
-    host.wait_for_trouble("greedy", "failed", &["need 65 instances", "instances limit of 64", "`workers`"]).await;
+    let Some((scenario, host)) = beside_a_good_guest(guest.build(), json!({})).await else {
+        return;
+    };
+    host.wait_for_trouble(
+        "greedy",
+        "failed",
+        &["need 65 instances", "instances limit of 64", "`workers`"],
+    )
+    .await;
     assert_eq!(host.limit_hits("instances").await, 1.0);
     relimit(&scenario, json!({"instances": 65}));
     host.wait_for_successes("greedy/main", 1).await;
@@ -119,11 +172,22 @@ async fn a_revision_that_could_need_too_many_instances_is_refused_until_they_are
 
 #[tokio::test]
 async fn a_file_past_the_size_limit_is_refused_uncompiled() {
-    let guest = WatGuest::with_key("one").with_items(&format!(r#"(data (i32.const 8192) "{}")"#, "x".repeat(8192)));
-    let Some((scenario, host)) = beside_a_good_guest(guest.build(), json!({"componentSize": "8Ki"})).await else {
+    let guest = WatGuest::with_key("one").with_items(&format!(
+        r#"(data (i32.const 8192) "{}")"#,
+        "x".repeat(8192)
+    ));
+    let Some((scenario, host)) =
+        beside_a_good_guest(guest.build(), json!({"componentSize": "8Ki"})).await
+    else {
         return;
     };
-    let status = host.wait_for_trouble("greedy", "failed", &["greedy.wasm", "componentSize limit of 8Ki"]).await;
+    let status = host
+        .wait_for_trouble(
+            "greedy",
+            "failed",
+            &["greedy.wasm", "componentSize limit of 8Ki"],
+        )
+        .await;
     assert_eq!(status["history"][0]["cause"], "source");
     assert!(host.limit_hits("componentSize").await >= 1.0);
     relimit(&scenario, json!({"componentSize": "16Ki"}));
@@ -132,25 +196,54 @@ async fn a_file_past_the_size_limit_is_refused_uncompiled() {
 
 #[tokio::test]
 async fn one_components_api_rate_holds_up_neither_another_nor_the_lease() {
-    let leases = rule("coordination.k8s.io", "leases", "get list watch create update");
-    let Some(scenario) = Scenario::new(&[rule("", "configmaps", "list watch patch"), leases]).await else { return };
+    let leases = rule(
+        "coordination.k8s.io",
+        "leases",
+        "get list watch create update",
+    );
+    let Some(scenario) = Scenario::new(&[rule("", "configmaps", "list watch patch"), leases]).await
+    else {
+        return;
+    };
     let proxy = Proxy::start(scenario.user.kubeconfig()).await;
-    let order =
-        json!({"metadata": {"name": "busy", "labels": {"order": "main"}}, "data": {"steps": r#"["scribble"]"#}});
+    let order = json!({"metadata": {"name": "busy", "labels": {"order": "main"}}, "data": {"steps": r#"["scribble"]"#}});
     scenario.objects("v1", "configmaps").create(order).await;
-    let components = [entry(&scenario, "exercise", json!({"apiRate": 1})), scenario.component("misbehave")];
-    let host = scenario.host(&components, args!["--kubeconfig", proxy.kubeconfig(), "--leader-elect"]);
-    host.wait_for_log(&["API calls are held back", "apiRate limit of 1 "]).await;
+    let components = [
+        entry(&scenario, "exercise", json!({"apiRate": 1})),
+        scenario.component("misbehave"),
+    ];
+    let host = scenario.host(
+        &components,
+        args!["--kubeconfig", proxy.kubeconfig(), "--leader-elect"],
+    );
+    host.wait_for_log(&["API calls are held back", "apiRate limit of 1 "])
+        .await;
 
-    let calls = || proxy.requests(|it| it.is("patch", "configmaps") && it.path.ends_with("/busy")).len() as u64;
+    let calls = || {
+        proxy
+            .requests(|it| it.is("patch", "configmaps") && it.path.ends_with("/busy"))
+            .len() as u64
+    };
     let renewals = || proxy.requests(|it| it.is("update", "leases")).len();
     let (started, calls_before, renewals_before) = (Instant::now(), calls(), renewals());
     for number in 0..20 {
-        scenario.tell(&format!("other-{number}"), json!({"do": "ok"})).await;
+        scenario
+            .tell(&format!("other-{number}"), json!({"do": "ok"}))
+            .await;
     }
-    scenario.wait_synced_by("other-19", &scenario.revision("misbehave")).await;
-    eventually("a renewal, and more calls", async || renewals() > renewals_before && calls() > calls_before).await;
+    scenario
+        .wait_synced_by("other-19", &scenario.revision("misbehave"))
+        .await;
+    eventually("a renewal, and more calls", async || {
+        renewals() > renewals_before && calls() > calls_before
+    })
+    .await;
     assert!(calls() - calls_before <= started.elapsed().as_secs() + 3);
-    let held_back = host.metric("davit_limit_hits_total", &[("component", "misbehave"), ("limit", "apiRate")]).await;
+    let held_back = host
+        .metric(
+            "davit_limit_hits_total",
+            &[("component", "misbehave"), ("limit", "apiRate")],
+        )
+        .await;
     assert_eq!(held_back, Some(0.0));
 }

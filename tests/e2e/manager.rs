@@ -30,7 +30,10 @@ pub(crate) fn on_loopback() -> ManagerOptions {
 }
 
 pub(crate) async fn ended<T>(run: Task<T>) -> T {
-    tokio::time::timeout(PATIENCE, run).await.expect("the run did not end").unwrap()
+    tokio::time::timeout(PATIENCE, run)
+        .await
+        .expect("the run did not end")
+        .unwrap()
 }
 
 pub(crate) async fn ask(address: Option<SocketAddr>, path: &str) -> (u16, String) {
@@ -58,7 +61,11 @@ async fn never_ends(_: RunContext) -> Result<(), davit_core::BoxError> {
 
 /// A free port below those that the system hands out, so that no other test is given it meanwhile.
 fn quiet_port(from: u16) -> SocketAddr {
-    (from..from + 1000).find_map(|port| TcpListener::bind(("127.0.0.1", port)).ok()).unwrap().local_addr().unwrap()
+    (from..from + 1000)
+        .find_map(|port| TcpListener::bind(("127.0.0.1", port)).ok())
+        .unwrap()
+        .local_addr()
+        .unwrap()
 }
 
 /// A child process that another test is starting holds a copy of every socket for an instant.
@@ -74,9 +81,17 @@ async fn named_checks_reach_their_own_probe_and_a_duplicate_is_refused() {
     manager.add_liveness_check("pulse", || Ok(())).unwrap();
     manager.add_readiness_check("db", || Ok(())).unwrap();
     manager
-        .add_readiness_check("cache", move || is_warm.load(Ordering::SeqCst).then_some(()).ok_or("cold".into()))
+        .add_readiness_check("cache", move || {
+            is_warm
+                .load(Ordering::SeqCst)
+                .then_some(())
+                .ok_or("cold".into())
+        })
         .unwrap();
-    assert!(matches!(manager.add_readiness_check("cache", || Ok(())), Err(ManagerError::Check(_))));
+    assert!(matches!(
+        manager.add_readiness_check("cache", || Ok(())),
+        Err(ManagerError::Check(_))
+    ));
     let _run = start(&manager).await;
 
     let alive = "[+]pulse ok\nhealthz check passed\n";
@@ -84,7 +99,11 @@ async fn named_checks_reach_their_own_probe_and_a_duplicate_is_refused() {
         ("/livez", 200, "ok"),
         ("/livez?verbose", 200, alive),
         ("/healthz?verbose=0", 200, alive),
-        ("/readyz", 500, "[-]cache failed: reason withheld\n[+]db ok\nhealthz check failed\n"),
+        (
+            "/readyz",
+            500,
+            "[-]cache failed: reason withheld\n[+]db ok\nhealthz check failed\n",
+        ),
         ("/readyz?exclude=cache", 200, "ok"),
         (
             "/readyz?exclude=cache&exclude=db&verbose",
@@ -96,10 +115,16 @@ async fn named_checks_reach_their_own_probe_and_a_duplicate_is_refused() {
         ("/readyz/pulse", 404, "404 page not found\n"),
         ("/readyzz", 404, "404 page not found\n"),
     ] {
-        assert_eq!(ask(manager.probe_address(), path).await, (status, body.into()), "{path}");
+        assert_eq!(
+            ask(manager.probe_address(), path).await,
+            (status, body.into()),
+            "{path}"
+        );
     }
     warm.store(true, Ordering::SeqCst);
-    let reply = http_get(manager.probe_address().unwrap(), "/readyz").await.unwrap();
+    let reply = http_get(manager.probe_address().unwrap(), "/readyz")
+        .await
+        .unwrap();
     assert_eq!(reply.status, 200);
     assert_eq!(reply.headers["content-type"], "text/plain; charset=utf-8");
     assert_eq!(reply.headers["x-content-type-options"], "nosniff");
@@ -108,9 +133,12 @@ async fn named_checks_reach_their_own_probe_and_a_duplicate_is_refused() {
 #[tokio::test]
 async fn endpoints_can_be_moved_and_pass_without_checks() {
     let mut options = on_loopback();
-    (options.liveness_endpoint, options.readiness_endpoint) = ("/health".into(), "/health/ready".into());
+    (options.liveness_endpoint, options.readiness_endpoint) =
+        ("/health".into(), "/health/ready".into());
     let manager = Manager::new(options).await.unwrap();
-    manager.add_liveness_check("pulse", || Err("none".into())).unwrap();
+    manager
+        .add_liveness_check("pulse", || Err("none".into()))
+        .unwrap();
     let _run = start(&manager).await;
     for (path, status) in [
         ("/health", 500),
@@ -127,19 +155,39 @@ async fn endpoints_can_be_moved_and_pass_without_checks() {
 #[tokio::test]
 async fn extra_handlers_are_served_unless_their_path_is_taken_or_malformed() {
     let manager = Manager::new(on_loopback()).await.unwrap();
-    manager.add_metrics_handler("/debug/answer", get(async || "42")).unwrap();
+    manager
+        .add_metrics_handler("/debug/answer", get(async || "42"))
+        .unwrap();
     for path in ["/metrics", "/debug/answer"] {
         let refusal = manager.add_metrics_handler(path, get(async || "usurped"));
-        assert!(matches!(refusal, Err(ManagerError::DuplicatePath(_))), "{path}: {refusal:?}");
+        assert!(
+            matches!(refusal, Err(ManagerError::DuplicatePath(_))),
+            "{path}: {refusal:?}"
+        );
     }
     for path in ["", "/", "debug", "/a//b", "/a/..", "/{any}", "/*rest"] {
         let refusal = manager.add_metrics_handler(path, get(async || ""));
-        assert!(matches!(refusal, Err(ManagerError::InvalidPath(_))), "{path}: {refusal:?}");
+        assert!(
+            matches!(refusal, Err(ManagerError::InvalidPath(_))),
+            "{path}: {refusal:?}"
+        );
     }
-    manager.metrics().counters("widgets_total", "Widgets.", &["size"]).with_label_values(&["s"]).inc();
+    manager
+        .metrics()
+        .counters("widgets_total", "Widgets.", &["size"])
+        .with_label_values(&["s"])
+        .inc();
     let _run = start(&manager).await;
-    assert_eq!(ask(manager.metrics_address(), "/debug/answer").await, (200, "42".into()));
-    assert!(ask(manager.metrics_address(), "/metrics").await.1.contains("widgets_total{size=\"s\"} 1"));
+    assert_eq!(
+        ask(manager.metrics_address(), "/debug/answer").await,
+        (200, "42".into())
+    );
+    assert!(
+        ask(manager.metrics_address(), "/metrics")
+            .await
+            .1
+            .contains("widgets_total{size=\"s\"} 1")
+    );
     assert_eq!(ask(manager.probe_address(), "/debug/answer").await.0, 404);
 }
 
@@ -147,34 +195,52 @@ async fn extra_handlers_are_served_unless_their_path_is_taken_or_malformed() {
 async fn after_the_start_a_second_start_a_check_and_a_handler_are_refused_and_it_serves_on() {
     let manager = Manager::new(on_loopback()).await.unwrap();
     let run = start(&manager).await;
-    assert!(matches!(manager.start().await, Err(RunError::Refused(Refused::AlreadyStarted))));
+    assert!(matches!(
+        manager.start().await,
+        Err(RunError::Refused(Refused::AlreadyStarted))
+    ));
     for late in [
         manager.add_liveness_check("late", || Err("late".into())),
         manager.add_readiness_check("late", || Err("late".into())),
         manager.add_metrics_handler("/late", get(async || "")),
     ] {
-        assert!(matches!(late, Err(ManagerError::Refused(Refused::AlreadyStarted))), "{late:?}");
+        assert!(
+            matches!(late, Err(ManagerError::Refused(Refused::AlreadyStarted))),
+            "{late:?}"
+        );
     }
     assert_eq!(ask(manager.probe_address(), "/readyz").await.0, 200);
     assert_eq!(ask(manager.metrics_address(), "/late").await.0, 404);
 
-    manager.add("latecomer", async |_| Err("broke".into())).unwrap();
-    assert_eq!(ended(run).await.unwrap_err().to_string(), "latecomer: broke");
-    assert!(matches!(manager.start().await, Err(RunError::Refused(Refused::AlreadyStarted))));
+    manager
+        .add("latecomer", async |_| Err("broke".into()))
+        .unwrap();
+    assert_eq!(
+        ended(run).await.unwrap_err().to_string(),
+        "latecomer: broke"
+    );
+    assert!(matches!(
+        manager.start().await,
+        Err(RunError::Refused(Refused::AlreadyStarted))
+    ));
 }
 
 #[tokio::test]
 async fn a_failed_bind_names_its_flag_and_leaves_nothing_open() {
     let occupant = TcpListener::bind("127.0.0.1:0").unwrap();
     let (taken, free) = (occupant.local_addr().unwrap(), quiet_port(21000));
-    for (probes, metrics, flag) in
-        [(taken, free, "--health-probe-bind-address"), (free, taken, "--metrics-bind-address")]
-    {
+    for (probes, metrics, flag) in [
+        (taken, free, "--health-probe-bind-address"),
+        (free, taken, "--metrics-bind-address"),
+    ] {
         let mut options = ManagerOptions::default();
         options.probe_address = Some(probes.to_string().parse().unwrap());
         options.metrics_address = Some(metrics.to_string().parse().unwrap());
         let error = Manager::new(options).await.err().unwrap().to_string();
-        assert!(error.contains(&taken.to_string()) && error.contains(flag), "{error}");
+        assert!(
+            error.contains(&taken.to_string()) && error.contains(flag),
+            "{error}"
+        );
         assert_freed(free).await;
     }
 }
@@ -201,7 +267,10 @@ async fn the_servers_answer_until_the_last_runnable_has_ended_and_then_close() {
     draining.cancelled().await;
     assert_eq!(ask(manager.probe_address(), "/livez").await.0, 200);
     assert_eq!(ask(manager.metrics_address(), "/metrics").await.0, 200);
-    assert!(matches!(manager.add("late", never_ends), Err(ManagerError::Refused(Refused::Stopping))));
+    assert!(matches!(
+        manager.add("late", never_ends),
+        Err(ManagerError::Refused(Refused::Stopping))
+    ));
     assert!(!run.is_finished());
 
     done.cancel();
@@ -219,7 +288,10 @@ async fn the_grace_period_is_thirty_seconds_and_the_one_that_is_set_applies() {
     let run = start(&manager).await;
     let stopped = Instant::now();
     manager.stop();
-    assert_eq!(ended(run).await.unwrap_err().to_string(), "the grace period of 300ms ran out; had to stop stubborn");
+    assert_eq!(
+        ended(run).await.unwrap_err().to_string(),
+        "the grace period of 300ms ran out; had to stop stubborn"
+    );
     assert!(stopped.elapsed() >= Duration::from_millis(300));
 }
 
@@ -244,11 +316,18 @@ async fn without_listeners_runnables_get_the_embedders_context_and_logger() {
     let (log, mut options) = (Log::default(), ManagerOptions::default());
     let writer = log.clone();
     (options.probe_address, options.metrics_address) = (None, None);
-    options.logger = Some(Dispatch::new(tracing_subscriber::fmt().with_writer(move || writer.clone()).finish()));
+    options.logger = Some(Dispatch::new(
+        tracing_subscriber::fmt()
+            .with_writer(move || writer.clone())
+            .finish(),
+    ));
     options.base_context.values.insert(Arc::new(Tenant("blue")));
     let cancel = options.base_context.cancel.clone();
     let manager = Manager::new(options).await.unwrap();
-    assert_eq!((manager.probe_address(), manager.metrics_address()), (None, None));
+    assert_eq!(
+        (manager.probe_address(), manager.metrics_address()),
+        (None, None)
+    );
     let greeter = async |cx: RunContext| {
         tracing::info!("hello, {}", cx.value::<Arc<Tenant>>().unwrap().0);
         cx.stopping().await;
@@ -260,5 +339,8 @@ async fn without_listeners_runnables_get_the_embedders_context_and_logger() {
     cancel.cancel();
     ended(run).await.unwrap();
     let log = String::from_utf8(log.0.lock().clone()).unwrap();
-    assert!(log.contains("hello, blue") && log.contains("a parting error"), "{log}");
+    assert!(
+        log.contains("hello, blue") && log.contains("a parting error"),
+        "{log}"
+    );
 }

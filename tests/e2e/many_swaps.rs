@@ -9,13 +9,18 @@ use crate::support::{Host, Proxy, Scenario, another_build, args, eventually, rev
 async fn swap(scenario: &Scenario, host: &Host, wasm: &[u8]) {
     scenario.put("misbehave.wasm", wasm);
     let wanted = revision(wasm);
-    eventually("a swap", async || host.component("misbehave").await["revision"] == wanted).await;
+    eventually("a swap", async || {
+        host.component("misbehave").await["revision"] == wanted
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn two_hundred_swaps_under_edits_lose_nothing_overlap_nowhere_and_list_once() {
     const OBJECTS: usize = 8;
-    let Some(scenario) = Scenario::for_misbehave().await else { return };
+    let Some(scenario) = Scenario::for_misbehave().await else {
+        return;
+    };
     let proxy = Proxy::start(scenario.user.kubeconfig()).await;
     let mut component = scenario.component("misbehave");
     component["logLevel"] = "debug".into();
@@ -52,47 +57,91 @@ async fn two_hundred_swaps_under_edits_lose_nothing_overlap_nowhere_and_list_onc
     for name in (0..OBJECTS).map(|number| format!("object-{number}")) {
         let patch = kube::api::Patch::Merge(json!({"metadata": {"annotations": null}}));
         scenario.wait_synced_by(&name, &last).await;
-        scenario.config_maps().patch(&name, &Default::default(), &patch).await.unwrap();
+        scenario
+            .config_maps()
+            .patch(&name, &Default::default(), &patch)
+            .await
+            .unwrap();
         scenario.wait_synced_by(&name, &last).await;
     }
-    assert_eq!(host.metric("davit_revision_changes_total", &[("outcome", "swapped")]).await, Some(200.0));
-    assert_eq!(host.metric("controller_runtime_reconcile_errors_total", &[]).await, Some(0.0));
-    assert_eq!(proxy.requests(|seen| seen.is("list", "configmaps")).len(), 1);
+    assert_eq!(
+        host.metric("davit_revision_changes_total", &[("outcome", "swapped")])
+            .await,
+        Some(200.0)
+    );
+    assert_eq!(
+        host.metric("controller_runtime_reconcile_errors_total", &[])
+            .await,
+        Some(0.0)
+    );
+    assert_eq!(
+        proxy.requests(|seen| seen.is("list", "configmaps")).len(),
+        1
+    );
 
     let (mut asleep, lines) = (HashMap::new(), host.logged(&["guest::own_level"]));
     assert!(lines.len() > 400, "{} lines", lines.len());
     for line in lines {
-        let (key, dozes) = (line["span"]["key"].as_str().unwrap().to_owned(), line["message"] == "dozing off");
-        assert_ne!(asleep.insert(key, dozes).unwrap_or(false), dozes, "two syncs of one key overlap at {line}");
+        let (key, dozes) = (
+            line["span"]["key"].as_str().unwrap().to_owned(),
+            line["message"] == "dozing off",
+        );
+        assert_ne!(
+            asleep.insert(key, dozes).unwrap_or(false),
+            dozes,
+            "two syncs of one key overlap at {line}"
+        );
     }
 }
 
 #[tokio::test]
 async fn swaps_in_quick_succession_end_on_the_last_file() {
-    let Some(scenario) = Scenario::for_misbehave().await else { return };
-    let host = scenario.host(&[scenario.component("misbehave")], args!["--cache-dir", scenario.path("cache")]);
+    let Some(scenario) = Scenario::for_misbehave().await else {
+        return;
+    };
+    let host = scenario.host(
+        &[scenario.component("misbehave")],
+        args!["--cache-dir", scenario.path("cache")],
+    );
     scenario.tell("object", json!({"do": "ok"})).await;
     host.ready().await;
     for (compiles, tag) in [(2.0, "b"), (3.0, "c")] {
         scenario.put("misbehave.wasm", another_build("misbehave", tag));
-        eventually("a compile to begin", async || host.metric("davit_compiles_total", &[]).await == Some(compiles))
-            .await;
+        eventually("a compile to begin", async || {
+            host.metric("davit_compiles_total", &[]).await == Some(compiles)
+        })
+        .await;
     }
     let last = another_build("misbehave", "d");
     scenario.put("misbehave.wasm", &last);
     scenario.wait_synced_by("object", &revision(&last)).await;
-    assert_eq!(host.component("misbehave").await["history"][0]["to"], revision(&last));
+    assert_eq!(
+        host.component("misbehave").await["history"][0]["to"],
+        revision(&last)
+    );
 }
 
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_hundred_components_leave_memory_level_and_the_disk_cache_bounded() {
     const CACHE_BYTES: u64 = 32 << 20;
-    let Some(scenario) = Scenario::for_misbehave().await else { return };
-    let flags = args!["--cache-dir", scenario.path("cache"), "--cache-size", CACHE_BYTES.to_string()];
+    let Some(scenario) = Scenario::for_misbehave().await else {
+        return;
+    };
+    let flags = args![
+        "--cache-dir",
+        scenario.path("cache"),
+        "--cache-size",
+        CACHE_BYTES.to_string()
+    ];
     let host = scenario.host(&[scenario.component("misbehave")], flags);
     scenario.tell("object", json!({"do": "ok"})).await;
-    let resident = async || host.metric("process_resident_memory_bytes", &[]).await.unwrap() / f64::from(1 << 20);
+    let resident = async || {
+        host.metric("process_resident_memory_bytes", &[])
+            .await
+            .unwrap()
+            / f64::from(1 << 20)
+    };
 
     let mut early = 0.0;
     for number in 1..=100 {
@@ -113,12 +162,17 @@ async fn a_hundred_components_leave_memory_level_and_the_disk_cache_bounded() {
     assert!(late < early + 20.0, "{early} MiB grew to {late} MiB");
 
     let maps = std::fs::read_to_string(format!("/proc/{}/maps", host.pid())).unwrap();
-    let mapped: std::collections::HashSet<_> =
-        maps.lines().filter_map(|line| Some(line.split_once("/compiled/")?.1)).collect();
+    let mapped: std::collections::HashSet<_> = maps
+        .lines()
+        .filter_map(|line| Some(line.split_once("/compiled/")?.1))
+        .collect();
     assert!((1..=3).contains(&mapped.len()), "{mapped:?}");
     let cached: u64 = std::fs::read_dir(scenario.path("cache/compiled"))
         .unwrap()
         .map(|it| it.unwrap().metadata().unwrap().len())
         .sum();
-    assert!(CACHE_BYTES / 2 < cached && cached <= CACHE_BYTES, "{cached}");
+    assert!(
+        CACHE_BYTES / 2 < cached && cached <= CACHE_BYTES,
+        "{cached}"
+    );
 }

@@ -1,6 +1,9 @@
 //! Components from a real registry.
 
-use std::{collections::BTreeSet, ffi::OsString, fs, net::SocketAddr, os::unix::fs::DirBuilderExt, sync::Arc};
+use std::{
+    collections::BTreeSet, ffi::OsString, fs, net::SocketAddr, os::unix::fs::DirBuilderExt,
+    sync::Arc,
+};
 
 use axum::{
     Json, Router,
@@ -14,7 +17,9 @@ use base64::{
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use serde_json::{Value, json};
 
-use crate::support::{Flow, Host, Registry, Relay, Scenario, another_build, args, eventually, guest, revision};
+use crate::support::{
+    Flow, Host, Registry, Relay, Scenario, another_build, args, eventually, guest, revision,
+};
 
 const NAME: &str = "team/misbehave:main";
 const LOGIN: &str = "davit:correct horse";
@@ -35,11 +40,21 @@ impl Setting {
         let wasm = fs::read(guest("misbehave")).unwrap();
         let manifest = registry.push(NAME, &wasm).await;
         // Compiled code is shared with the other tests; pulls are not.
-        let compiled = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache/davit/compiled");
+        let compiled =
+            std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache/davit/compiled");
         fs::create_dir_all(scenario.path("cache")).unwrap();
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(&compiled).unwrap();
+        fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&compiled)
+            .unwrap();
         std::os::unix::fs::symlink(compiled, scenario.path("cache/compiled")).unwrap();
-        Some(Self { scenario, registry, first: revision(&wasm), manifest })
+        Some(Self {
+            scenario,
+            registry,
+            first: revision(&wasm),
+            manifest,
+        })
     }
 
     /// Moves the tag to another build, and returns its revision.
@@ -50,18 +65,42 @@ impl Setting {
     }
 
     fn host_with(&self, mut entry: Value, flags: &[OsString]) -> Host {
-        let Scenario { namespace, user, dir, .. } = &self.scenario;
+        let Scenario {
+            namespace,
+            user,
+            dir,
+            ..
+        } = &self.scenario;
         entry["namespaces"] = json!([namespace]);
         self.scenario.configure(&[entry]);
         let mut command = Host::command(flags);
-        command.args(args!["--config", dir.path().join("config.yaml"), "--cache-dir", dir.path().join("cache")]);
-        command.args(args!["--kubeconfig", user.kubeconfig(), "--namespace", namespace, "--oci-poll-interval=200ms"]);
-        Host::from_command(command.env("DOCKER_CONFIG", dir.path()).env("NO_PROXY", "127.0.0.1"))
+        command.args(args![
+            "--config",
+            dir.path().join("config.yaml"),
+            "--cache-dir",
+            dir.path().join("cache")
+        ]);
+        command.args(args![
+            "--kubeconfig",
+            user.kubeconfig(),
+            "--namespace",
+            namespace,
+            "--oci-poll-interval=200ms"
+        ]);
+        Host::from_command(
+            command
+                .env("DOCKER_CONFIG", dir.path())
+                .env("NO_PROXY", "127.0.0.1"),
+        )
     }
 
     /// A host that follows the tag at `address`, over plain HTTP.
     fn host(&self, address: SocketAddr, flags: &[&str]) -> Host {
-        let flags: Vec<_> = flags.iter().map(OsString::from).chain(plain(address)).collect();
+        let flags: Vec<_> = flags
+            .iter()
+            .map(OsString::from)
+            .chain(plain(address))
+            .collect();
         self.host_with(tagged(address), &flags)
     }
 
@@ -70,21 +109,28 @@ impl Setting {
         let name = format!("of-{}", host.pid());
         self.scenario.tell(&name, json!({"do": "ok"})).await;
         host.ready().await;
-        eventually(&format!("{revision} to serve"), async || host.component("misbehave").await["revision"] == revision)
-            .await;
+        eventually(&format!("{revision} to serve"), async || {
+            host.component("misbehave").await["revision"] == revision
+        })
+        .await;
         self.scenario.wait_synced_by(&name, revision).await;
     }
 
     /// The digests of the cached blobs, and of any other file there but a reference's record.
     fn cached(&self) -> BTreeSet<String> {
-        let files = fs::read_dir(self.scenario.path("cache/oci")).unwrap().map(|entry| entry.unwrap().path());
+        let files = fs::read_dir(self.scenario.path("cache/oci"))
+            .unwrap()
+            .map(|entry| entry.unwrap().path());
         let blobs = files.filter(|path| path.extension().is_none_or(|it| it != "ref"));
-        blobs.map(|path| revision(&fs::read(path).unwrap())).collect()
+        blobs
+            .map(|path| revision(&fs::read(path).unwrap()))
+            .collect()
     }
 
     fn log_in(&self, login: &str) {
         let auths = json!({self.registry.address.to_string(): {"auth": STANDARD.encode(login)}});
-        self.scenario.put("config.json", json!({"auths": auths}).to_string());
+        self.scenario
+            .put("config.json", json!({"auths": auths}).to_string());
     }
 }
 
@@ -104,7 +150,9 @@ async fn refuses(host: Host, parts: &[&str]) {
 
 #[tokio::test]
 async fn a_moved_tag_swaps_the_code_with_one_download_for_each_revision() {
-    let Some(setting) = Setting::new().await else { return };
+    let Some(setting) = Setting::new().await else {
+        return;
+    };
     let host = setting.host(setting.registry.address, &[]);
     setting.runs(&host, &setting.first).await;
     let second = setting.move_tag().await;
@@ -114,11 +162,18 @@ async fn a_moved_tag_swaps_the_code_with_one_download_for_each_revision() {
 
 #[tokio::test]
 async fn a_digest_reference_ignores_the_tag_and_needs_the_registry_only_once() {
-    let Some(mut setting) = Setting::new().await else { return };
+    let Some(mut setting) = Setting::new().await else {
+        return;
+    };
     setting.move_tag().await;
     let address = setting.registry.address;
     let entry = json!({"source": format!("oci://{address}/team/misbehave@{}", setting.manifest)});
-    setting.runs(&setting.host_with(entry.clone(), &plain(address)), &setting.first).await;
+    setting
+        .runs(
+            &setting.host_with(entry.clone(), &plain(address)),
+            &setting.first,
+        )
+        .await;
 
     setting.registry.stop();
     let host = setting.host_with(entry, &plain(address));
@@ -128,16 +183,22 @@ async fn a_digest_reference_ignores_the_tag_and_needs_the_registry_only_once() {
 
 #[tokio::test]
 async fn a_pin_holds_when_the_tag_moves_and_across_a_restart() {
-    let Some(setting) = Setting::new().await else { return };
+    let Some(setting) = Setting::new().await else {
+        return;
+    };
     let mut entry = tagged(setting.registry.address);
     entry["digest"] = setting.first.clone().into();
     let start = || setting.host_with(entry.clone(), &plain(setting.registry.address));
     let host = start();
     setting.runs(&host, &setting.first).await;
     let second = setting.move_tag().await;
-    host.wait_for_log(&["is pinned", &setting.first, &second]).await;
+    host.wait_for_log(&["is pinned", &setting.first, &second])
+        .await;
     setting.runs(&host, &setting.first).await;
-    assert_eq!(host.component("misbehave").await["history"][0]["to"], second);
+    assert_eq!(
+        host.component("misbehave").await["history"][0]["to"],
+        second
+    );
     drop(host);
     setting.runs(&start(), &setting.first).await;
     assert_eq!(setting.cached(), [setting.first.clone()].into());
@@ -145,7 +206,9 @@ async fn a_pin_holds_when_the_tag_moves_and_across_a_restart() {
 
 #[tokio::test]
 async fn a_blob_that_is_cut_midway_is_neither_run_nor_cached() {
-    let Some(setting) = Setting::new().await else { return };
+    let Some(setting) = Setting::new().await else {
+        return;
+    };
     let relay = Relay::start(setting.registry.address).await;
     let host = setting.host(relay.address, &[]);
     setting.runs(&host, &setting.first).await;
@@ -163,18 +226,26 @@ async fn a_blob_that_is_cut_midway_is_neither_run_nor_cached() {
 
 #[tokio::test]
 async fn a_blob_that_the_registry_has_damaged_is_neither_run_nor_cached() {
-    let Some(setting) = Setting::new().await else { return };
+    let Some(setting) = Setting::new().await else {
+        return;
+    };
     let blob = setting.registry.blob(&setting.first);
     let mut bytes = fs::read(&blob).unwrap();
     *bytes.last_mut().unwrap() ^= 1;
     fs::write(blob, &bytes).unwrap();
-    refuses(setting.host(setting.registry.address, &[]), &[&setting.first, &revision(&bytes)]).await;
+    refuses(
+        setting.host(setting.registry.address, &[]),
+        &[&setting.first, &revision(&bytes)],
+    )
+    .await;
     assert_eq!(setting.cached(), [].into());
 }
 
 #[tokio::test]
 async fn with_the_registry_stopped_a_restarted_host_starts_the_cached_revision() {
-    let Some(mut setting) = Setting::new().await else { return };
+    let Some(mut setting) = Setting::new().await else {
+        return;
+    };
     let address = setting.registry.address;
     let host = setting.host(address, &[]);
     setting.runs(&host, &setting.first).await;
@@ -187,8 +258,14 @@ async fn with_the_registry_stopped_a_restarted_host_starts_the_cached_revision()
 
     let host = setting.host(address, &[]);
     setting.runs(&host, &second).await;
-    host.wait_for_log(&["starting the cached revision", &second]).await;
-    host.wait_for_trouble("misbehave", "running", &["the cached revision is used", "cannot reach the registry"]).await;
+    host.wait_for_log(&["starting the cached revision", &second])
+        .await;
+    host.wait_for_trouble(
+        "misbehave",
+        "running",
+        &["the cached revision is used", "cannot reach the registry"],
+    )
+    .await;
     drop(host);
 
     fs::remove_dir_all(setting.scenario.path("cache/oci")).unwrap();
@@ -197,14 +274,19 @@ async fn with_the_registry_stopped_a_restarted_host_starts_the_cached_revision()
 
 #[tokio::test]
 async fn a_silent_registry_does_not_hold_up_a_cached_start_and_is_followed_once_it_answers() {
-    let Some(setting) = Setting::new().await else { return };
+    let Some(setting) = Setting::new().await else {
+        return;
+    };
     let relay = Relay::start(setting.registry.address).await;
-    setting.runs(&setting.host(relay.address, &[]), &setting.first).await;
+    setting
+        .runs(&setting.host(relay.address, &[]), &setting.first)
+        .await;
     let second = setting.move_tag().await;
 
     relay.set(Flow::Silent);
     let host = setting.host(relay.address, &["--oci-timeout=10s"]);
-    host.wait_for_log(&["starting the cached revision", "did not answer within 5s"]).await;
+    host.wait_for_log(&["starting the cached revision", "did not answer within 5s"])
+        .await;
     setting.runs(&host, &setting.first).await;
     relay.set(Flow::Pass);
     setting.runs(&host, &second).await;
@@ -213,7 +295,9 @@ async fn a_silent_registry_does_not_hold_up_a_cached_start_and_is_followed_once_
 
 #[tokio::test]
 async fn a_pull_works_without_a_cache_folder() {
-    let Some(setting) = Setting::new().await else { return };
+    let Some(setting) = Setting::new().await else {
+        return;
+    };
     setting.scenario.put("cache/oci", "a file is in the way");
     let host = setting.host(setting.registry.address, &[]);
     setting.runs(&host, &setting.first).await;
@@ -222,20 +306,25 @@ async fn a_pull_works_without_a_cache_folder() {
 
 #[tokio::test]
 async fn passwords_come_from_dockers_file_which_is_read_again() {
-    let Some(mut setting) = Setting::new().await else { return };
+    let Some(mut setting) = Setting::new().await else {
+        return;
+    };
     setting.scenario.put("htpasswd", HTPASSWD);
     let auth = json!({"htpasswd": {"realm": "tests", "path": setting.scenario.path("htpasswd")}});
     setting.registry.restart(auth, Value::Null).await;
     let start = || setting.host(setting.registry.address, &["--log-level=debug"]);
     refuses(start(), &["refused access", "has no credentials"]).await;
-    setting.scenario.put("config.json", r#"{"credsStore": "desktop"}"#);
+    setting
+        .scenario
+        .put("config.json", r#"{"credsStore": "desktop"}"#);
     refuses(start(), &["refused access", "helpers are not run"]).await;
 
     setting.log_in(LOGIN);
     let host = start();
     setting.runs(&host, &setting.first).await;
     setting.log_in("davit:wrong");
-    host.wait_for_log(&["refused access", "check the credentials"]).await;
+    host.wait_for_log(&["refused access", "check the credentials"])
+        .await;
     assert!(!host.log().contains("correct horse") && !host.log().contains(&STANDARD.encode(LOGIN)));
 }
 
@@ -247,7 +336,9 @@ fn pull_token() -> (String, String) {
     let header = json!({"typ": "JWT", "alg": "ES256", "x5c": [STANDARD.encode(certificate.der())]});
     let access = json!([{"type": "repository", "name": "team/misbehave", "actions": ["pull"]}]);
     let claims = json!({"iss": "tests", "aud": "registry", "nbf": now - 60, "exp": now + 3600, "access": access});
-    let signed = [header, claims].map(|part| URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
+    let signed = [header, claims]
+        .map(|part| URL_SAFE_NO_PAD.encode(part.to_string()))
+        .join(".");
 
     // A JWT has the signature's two numbers at 32 bytes each, where DER gives each a tag and a length.
     let der = rcgen::SigningKey::sign(&key, signed.as_bytes()).unwrap();
@@ -256,29 +347,43 @@ fn pull_token() -> (String, String) {
         let padded = [&[0; 32], &number[2..]].concat();
         padded[padded.len() - 32..].to_vec()
     });
-    (format!("{signed}.{}", URL_SAFE_NO_PAD.encode(signature.concat())), certificate.pem())
+    (
+        format!("{signed}.{}", URL_SAFE_NO_PAD.encode(signature.concat())),
+        certificate.pem(),
+    )
 }
 
 #[tokio::test]
 async fn a_token_is_fetched_with_the_password() {
-    let Some(mut setting) = Setting::new().await else { return };
+    let Some(mut setting) = Setting::new().await else {
+        return;
+    };
     let (token, certificate) = pull_token();
     let answer = Arc::new(json!({"token": token}));
     let issue = async move |headers: HeaderMap| {
-        let known = headers.get("authorization").is_some_and(|it| *it == format!("Basic {}", STANDARD.encode(LOGIN)));
-        known.then(|| Json(answer.clone())).ok_or((StatusCode::UNAUTHORIZED, "who is this?"))
+        let known = headers
+            .get("authorization")
+            .is_some_and(|it| *it == format!("Basic {}", STANDARD.encode(LOGIN)));
+        known
+            .then(|| Json(answer.clone()))
+            .ok_or((StatusCode::UNAUTHORIZED, "who is this?"))
     };
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let realm = format!("http://{}/token", listener.local_addr().unwrap());
-    let _server =
-        davit_core::task::spawn(axum::serve(listener, Router::new().route("/token", get(issue))).into_future());
+    let _server = davit_core::task::spawn(
+        axum::serve(listener, Router::new().route("/token", get(issue))).into_future(),
+    );
     setting.scenario.put("issuer.pem", certificate);
     let bundle = setting.scenario.path("issuer.pem");
     let auth = json!({"token": {"realm": realm, "service": "registry", "issuer": "tests", "rootcertbundle": bundle}});
     setting.registry.restart(auth, Value::Null).await;
 
     setting.log_in("davit:wrong");
-    refuses(setting.host(setting.registry.address, &[]), &["refused access", "who is this?"]).await;
+    refuses(
+        setting.host(setting.registry.address, &[]),
+        &["refused access", "who is this?"],
+    )
+    .await;
     setting.log_in(LOGIN);
     let host = setting.host(setting.registry.address, &["--log-level=debug"]);
     setting.runs(&host, &setting.first).await;
@@ -287,43 +392,77 @@ async fn a_token_is_fetched_with_the_password() {
 
 #[tokio::test]
 async fn one_process_speaks_tls_to_the_api_server_and_to_a_registry_with_a_private_ca() {
-    let Some(mut setting) = Setting::new().await else { return };
+    let Some(mut setting) = Setting::new().await else {
+        return;
+    };
     let mut params = CertificateParams::default();
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    params.distinguished_name.push(rcgen::DnType::CommonName, "private CA");
-    let (ca, key) =
-        (CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap(), KeyPair::generate().unwrap());
-    let certificate = CertificateParams::new(["127.0.0.1".into()]).unwrap().signed_by(&key, &ca).unwrap();
+    params
+        .distinguished_name
+        .push(rcgen::DnType::CommonName, "private CA");
+    let (ca, key) = (
+        CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap(),
+        KeyPair::generate().unwrap(),
+    );
+    let certificate = CertificateParams::new(["127.0.0.1".into()])
+        .unwrap()
+        .signed_by(&key, &ca)
+        .unwrap();
     let scenario = &setting.scenario;
     scenario.put("ca.pem", pull_token().1 + &ca.pem());
     scenario.put("tls.crt", certificate.pem());
     scenario.put("tls.key", key.serialize_pem());
     let tls = json!({"certificate": scenario.path("tls.crt"), "key": scenario.path("tls.key")});
     setting.registry.restart(json!({}), tls).await;
-    assert_eq!(crate::support::config_from(scenario.user.kubeconfig()).cluster_url.scheme_str(), Some("https"));
+    assert_eq!(
+        crate::support::config_from(scenario.user.kubeconfig())
+            .cluster_url
+            .scheme_str(),
+        Some("https")
+    );
 
     let entry = tagged(setting.registry.address);
-    refuses(setting.host_with(entry.clone(), &[]), &["certificate", "pass --oci-ca-file"]).await;
     refuses(
-        setting.host_with(entry.clone(), &args!["--oci-ca-file", scenario.path("tls.key")]),
+        setting.host_with(entry.clone(), &[]),
+        &["certificate", "pass --oci-ca-file"],
+    )
+    .await;
+    refuses(
+        setting.host_with(
+            entry.clone(),
+            &args!["--oci-ca-file", scenario.path("tls.key")],
+        ),
         &["no PEM certificate"],
     )
     .await;
-    setting.runs(&setting.host_with(entry, &args!["--oci-ca-file", scenario.path("ca.pem")]), &setting.first).await;
+    setting
+        .runs(
+            &setting.host_with(entry, &args!["--oci-ca-file", scenario.path("ca.pem")]),
+            &setting.first,
+        )
+        .await;
 }
 
 #[tokio::test]
 async fn plain_http_is_only_for_the_registries_that_are_named() {
-    let Some(setting) = Setting::new().await else { return };
+    let Some(setting) = Setting::new().await else {
+        return;
+    };
     let address = setting.registry.address;
     for flags in [&[][..], &args!["--oci-plain-http", "127.0.0.1"]] {
-        refuses(setting.host_with(tagged(address), flags), &[&format!("pass --oci-plain-http {address}")]).await;
+        refuses(
+            setting.host_with(tagged(address), flags),
+            &[&format!("pass --oci-plain-http {address}")],
+        )
+        .await;
     }
 }
 
 #[tokio::test]
 async fn what_is_too_large_absent_or_not_wasm_is_refused_before_any_download() {
-    let Some(setting) = Setting::new().await else { return };
+    let Some(setting) = Setting::new().await else {
+        return;
+    };
     let address = setting.registry.address;
     refuses(
         setting.host(address, &["--limit=componentSize=10Ki"]),
@@ -331,22 +470,39 @@ async fn what_is_too_large_absent_or_not_wasm_is_refused_before_any_download() {
     )
     .await;
     let absent = json!({"source": format!("oci://{address}/team/misbehave:absent")});
-    refuses(setting.host_with(absent, &plain(address)), &["does not have it"]).await;
+    refuses(
+        setting.host_with(absent, &plain(address)),
+        &["does not have it"],
+    )
+    .await;
     setting.registry.push_as(NAME, b"notes", "text/plain").await;
-    refuses(setting.host(address, &[]), &["0 layers of type application/wasm"]).await;
+    refuses(
+        setting.host(address, &[]),
+        &["0 layers of type application/wasm"],
+    )
+    .await;
     assert_eq!(setting.cached(), [].into());
 }
 
 #[tokio::test]
 async fn a_stalled_pull_ends_at_its_deadline_or_at_sigterm() {
-    let Some(setting) = Setting::new().await else { return };
+    let Some(setting) = Setting::new().await else {
+        return;
+    };
     let relay = Relay::start(setting.registry.address).await;
     relay.set(Flow::Stall);
-    let host = setting.host(relay.address, &["--oci-timeout=1h", "--graceful-shutdown-timeout=1h"]);
+    let host = setting.host(
+        relay.address,
+        &["--oci-timeout=1h", "--graceful-shutdown-timeout=1h"],
+    );
     eventually("the download to stall", async || relay.faults() > 0).await;
     assert_eq!(host.probe("/livez").await.status, 200);
     assert!(host.stop().await.success());
 
-    refuses(setting.host(relay.address, &["--oci-timeout=3s"]), &["did not end within 3s"]).await;
+    refuses(
+        setting.host(relay.address, &["--oci-timeout=3s"]),
+        &["did not end within 3s"],
+    )
+    .await;
     assert_eq!(setting.cached(), [].into());
 }

@@ -14,33 +14,57 @@ const FUTURE: &str = "9999-12-31T23:59:59-08:00";
 
 #[tokio::test]
 async fn a_python_guest_deletes_config_maps_when_they_expire_and_no_others() {
-    if !Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("wasm32-wasip2/release/expirer.wasm").exists() {
+    if !Path::new(env!("CARGO_TARGET_TMPDIR"))
+        .with_file_name("wasm32-wasip2/release/expirer.wasm")
+        .exists()
+    {
         return skip("the Python guest is not built; run examples/python/build.sh");
     }
-    let Some(scenario) = Scenario::with_generated_rbac().await else { return };
+    let Some(scenario) = Scenario::with_generated_rbac().await else {
+        return;
+    };
     let proxy = Proxy::start(scenario.user.kubeconfig()).await;
     let api = scenario.config_maps();
     let exists = async |name| api.get_opt(name).await.unwrap().is_some();
-    let gone = async |name| eventually(&format!("{name} to expire"), async || !exists(name).await).await;
+    let gone =
+        async |name| eventually(&format!("{name} to expire"), async || !exists(name).await).await;
 
     put(&scenario, "plain", None).await;
     put(&scenario, "lasting", Some(FUTURE)).await;
     put(&scenario, "malformed", Some("next Tuesday")).await;
     put(&scenario, "zoneless", Some("2020-01-01T00:00:00")).await;
-    let host = scenario.host(&[scenario.component("expirer")], args!["--kubeconfig", proxy.kubeconfig()]);
+    let host = scenario.host(
+        &[scenario.component("expirer")],
+        args!["--kubeconfig", proxy.kubeconfig()],
+    );
     host.ready().await;
 
     // A malformed time is explained.
-    host.wait_for_log(&["/malformed", "is 'next Tuesday'; write a time with its zone"]).await;
-    host.wait_for_log(&["/zoneless", "write a time with its zone"]).await;
+    host.wait_for_log(&[
+        "/malformed",
+        "is 'next Tuesday'; write a time with its zone",
+    ])
+    .await;
+    host.wait_for_log(&["/zoneless", "write a time with its zone"])
+        .await;
     assert_eq!(scenario.event("InvalidExpiry").await["type"], "Warning");
 
     // The exception is not caught, so the sync fails and is retried.
-    let refusal = proxy.on(|it| it.is("delete", "configmaps"), Fault::status(403, "Forbidden"));
+    let refusal = proxy.on(
+        |it| it.is("delete", "configmaps"),
+        Fault::status(403, "Forbidden"),
+    );
     let expired = put(&scenario, "expired", Some(PAST)).await;
     for name in ["replaced", "extended"] {
         put(&scenario, name, Some(PAST)).await;
-        host.wait_for_log(&[name, "Traceback", "expirer.py", "client.delete(key", "ApiError: Forbidden"]).await;
+        host.wait_for_log(&[
+            name,
+            "Traceback",
+            "expirer.py",
+            "client.delete(key",
+            "ApiError: Forbidden",
+        ])
+        .await;
     }
 
     // With the watch frozen, the retries act on objects that have changed since.
@@ -51,12 +75,17 @@ async fn a_python_guest_deletes_config_maps_when_they_expire_and_no_others() {
     put(&scenario, "extended", Some(FUTURE)).await;
     drop(refusal);
     for name in ["replaced", "extended"] {
-        host.wait_for_log(&[name, "not deleted, since it has changed (Conflict)"]).await;
+        host.wait_for_log(&[name, "not deleted, since it has changed (Conflict)"])
+            .await;
     }
     gone("expired").await;
     let subject = &scenario.event("Expired").await["involvedObject"];
-    assert_eq!((&subject["kind"], &subject["uid"]), (&json!("ConfigMap"), &json!(expired.metadata.uid)));
-    let deletes = proxy.requests(|it| it.is("delete", "configmaps") && it.path.ends_with("/expired"));
+    assert_eq!(
+        (&subject["kind"], &subject["uid"]),
+        (&json!("ConfigMap"), &json!(expired.metadata.uid))
+    );
+    let deletes =
+        proxy.requests(|it| it.is("delete", "configmaps") && it.path.ends_with("/expired"));
     let options: Value = serde_json::from_slice(&deletes[0].body).unwrap();
     assert_eq!(options["preconditions"]["uid"], subject["uid"]);
     proxy.cut(watch).await;
@@ -75,11 +104,19 @@ async fn a_python_guest_deletes_config_maps_when_they_expire_and_no_others() {
     for name in ["plain", "lasting", "zoneless", "replaced", "extended"] {
         assert!(exists(name).await, "{name} was deleted");
     }
-    assert_eq!(host.logged(&["/zoneless", "write a time with its zone"]).len(), 1, "a terminal error was retried");
+    assert_eq!(
+        host.logged(&["/zoneless", "write a time with its zone"])
+            .len(),
+        1,
+        "a terminal error was retried"
+    );
 
     // What expires while no host runs goes at the next start.
     put(&scenario, "lasting", Some(PAST)).await;
-    let host = scenario.host(&[scenario.component("expirer")], args!["--kubeconfig", proxy.kubeconfig()]);
+    let host = scenario.host(
+        &[scenario.component("expirer")],
+        args!["--kubeconfig", proxy.kubeconfig()],
+    );
     host.ready().await;
     gone("lasting").await;
 }
@@ -87,6 +124,11 @@ async fn a_python_guest_deletes_config_maps_when_they_expire_and_no_others() {
 async fn put(scenario: &Scenario, name: &str, expires_at: Option<&str>) -> ConfigMap {
     let annotations = expires_at.map_or(json!({}), |time| json!({EXPIRES_AT: time}));
     let metadata = json!({"name": name, "annotations": annotations});
-    let object = Patch::Apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata}));
-    scenario.config_maps().patch(name, &PatchParams::apply("tests"), &object).await.unwrap()
+    let object =
+        Patch::Apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata}));
+    scenario
+        .config_maps()
+        .patch(name, &PatchParams::apply("tests"), &object)
+        .await
+        .unwrap()
 }

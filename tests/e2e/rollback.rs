@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Fault, Host, Proxy, Scenario, another_build, args, eventually, guest, revision, rule};
+use crate::support::{
+    Fault, Host, Proxy, Scenario, another_build, args, eventually, guest, revision, rule,
+};
 
 const CONTROLLER: (&str, &str) = ("controller", "misbehave/main");
 
@@ -18,15 +20,24 @@ impl Trial {
     async fn start(scenario: Scenario, what: &str, flags: &[&str]) -> Self {
         let good = revision(&std::fs::read(guest("misbehave")).unwrap());
         let bad = revision(&another_build("misbehave", "b"));
-        scenario.tell("object", json!({"do": what, "only": bad})).await;
+        scenario
+            .tell("object", json!({"do": what, "only": bad}))
+            .await;
         let host = scenario.host(&[scenario.component("misbehave")], flags);
         scenario.wait_synced_by("object", &good).await;
         // The write's own echo is the last sync.
         eventually("the syncs to end", async || {
-            host.metric("controller_runtime_reconcile_total", &[CONTROLLER]).await >= Some(2.0)
+            host.metric("controller_runtime_reconcile_total", &[CONTROLLER])
+                .await
+                >= Some(2.0)
         })
         .await;
-        Self { scenario, host, good, bad }
+        Self {
+            scenario,
+            host,
+            good,
+            bad,
+        }
     }
 
     fn put(&self, tag: &str) -> String {
@@ -36,21 +47,36 @@ impl Trial {
     }
 
     async fn changes(&self, outcome: &str) -> Option<f64> {
-        self.host.metric("davit_revision_changes_total", &[("component", "misbehave"), ("outcome", outcome)]).await
+        self.host
+            .metric(
+                "davit_revision_changes_total",
+                &[("component", "misbehave"), ("outcome", outcome)],
+            )
+            .await
     }
 
     async fn rolled_back(&self) -> Value {
-        eventually("a rollback", async || self.changes("rolledBack").await == Some(1.0)).await;
+        eventually("a rollback", async || {
+            self.changes("rolledBack").await == Some(1.0)
+        })
+        .await;
         self.host.component("misbehave").await
     }
 }
 
 #[tokio::test]
 async fn a_trapping_revision_is_rolled_back_and_everyone_is_told() {
-    let Some(scenario) = Scenario::for_misbehave().await else { return };
+    let Some(scenario) = Scenario::for_misbehave().await else {
+        return;
+    };
     scenario.tell("bystander", json!({"do": "ok"})).await;
     let trial = Trial::start(scenario, "panic", &[]).await;
-    let Trial { scenario, host, good, bad } = &trial;
+    let Trial {
+        scenario,
+        host,
+        good,
+        bad,
+    } = &trial;
     trial.put("b");
 
     let status = trial.rolled_back().await;
@@ -59,29 +85,70 @@ async fn a_trapping_revision_is_rolled_back_and_everyone_is_told() {
         (&json!("running"), &json!(good), &json!(false))
     );
     let error = status["error"].as_str().unwrap();
-    assert!(error.contains(bad) && error.contains("told to panic"), "{error}");
-    let history: Vec<_> =
-        status["history"].as_array().unwrap().iter().map(|it| json!([it["outcome"], it["from"], it["to"]])).collect();
-    assert_eq!(history, [json!(["rolledBack", bad, good]), json!(["swapped", good, bad])]);
-    host.wait_for_log(&["rolled back", good, bad, "told to panic"]).await;
+    assert!(
+        error.contains(bad) && error.contains("told to panic"),
+        "{error}"
+    );
+    let history: Vec<_> = status["history"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| json!([it["outcome"], it["from"], it["to"]]))
+        .collect();
+    assert_eq!(
+        history,
+        [
+            json!(["rolledBack", bad, good]),
+            json!(["swapped", good, bad])
+        ]
+    );
+    host.wait_for_log(&["rolled back", good, bad, "told to panic"])
+        .await;
     for (reason, kind) in [("Swapped", "Normal"), ("RolledBack", "Warning")] {
         let event = scenario.event(reason).await;
         let message = event["message"].as_str().unwrap();
-        assert!(event["type"] == kind && message.contains(good) && message.contains(bad), "{event}");
+        assert!(
+            event["type"] == kind && message.contains(good) && message.contains(bad),
+            "{event}"
+        );
     }
-    let labels = [("outcome", "rolledBack"), ("from", bad), ("to", good), ("cause", "traps")];
-    assert_eq!(host.metric("davit_revision_last_change_info", &labels).await, Some(1.0));
-    assert_eq!(host.metric("davit_component_info", &[("revision", good)]).await, Some(1.0));
-    assert!(host.metric("controller_runtime_reconcile_panics_total", &[CONTROLLER]).await >= Some(3.0));
+    let labels = [
+        ("outcome", "rolledBack"),
+        ("from", bad),
+        ("to", good),
+        ("cause", "traps"),
+    ];
+    assert_eq!(
+        host.metric("davit_revision_last_change_info", &labels)
+            .await,
+        Some(1.0)
+    );
+    assert_eq!(
+        host.metric("davit_component_info", &[("revision", good)])
+            .await,
+        Some(1.0)
+    );
+    assert!(
+        host.metric("controller_runtime_reconcile_panics_total", &[CONTROLLER])
+            .await
+            >= Some(3.0)
+    );
     scenario.wait_synced_by("bystander", good).await;
     assert_eq!(host.probe("/readyz").await.status, 200);
 
     // A refusal comes between, to show that the same bytes were read again and not tried.
     scenario.put("misbehave.wasm", "");
-    assert!(scenario.event("SwapRefused").await["message"].as_str().unwrap().contains("empty"));
+    assert!(
+        scenario.event("SwapRefused").await["message"]
+            .as_str()
+            .unwrap()
+            .contains("empty")
+    );
     trial.put("b");
-    eventually("the rollback to be the error again", async || host.component("misbehave").await["error"] == error)
-        .await;
+    eventually("the rollback to be the error again", async || {
+        host.component("misbehave").await["error"] == error
+    })
+    .await;
     assert_eq!(trial.changes("swapped").await, Some(1.0));
 
     let mended = trial.put("c");
@@ -91,44 +158,77 @@ async fn a_trapping_revision_is_rolled_back_and_everyone_is_told() {
 
 #[tokio::test]
 async fn deadlines_roll_back() {
-    let Some(scenario) = Scenario::for_misbehave().await else { return };
+    let Some(scenario) = Scenario::for_misbehave().await else {
+        return;
+    };
     let trial = Trial::start(scenario, "sleep", &["--sync-timeout", "2s"]).await;
     trial.put("b");
     let status = trial.rolled_back().await;
     assert_eq!(status["revision"], trial.good);
-    assert!(status["error"].as_str().unwrap().contains("past its deadline"), "{status}");
+    assert!(
+        status["error"]
+            .as_str()
+            .unwrap()
+            .contains("past its deadline"),
+        "{status}"
+    );
 }
 
 #[tokio::test]
 async fn lasting_errors_roll_back_when_probation_ends() {
-    let Some(scenario) = Scenario::for_misbehave().await else { return };
+    let Some(scenario) = Scenario::for_misbehave().await else {
+        return;
+    };
     let trial = Trial::start(scenario, "fail", &["--probation", "2s"]).await;
     trial.put("b");
     let status = trial.rolled_back().await;
     assert_eq!(status["revision"], trial.good);
-    assert!(status["error"].as_str().unwrap().contains("lasting errors on 1 of 1 keys"), "{status}");
+    assert!(
+        status["error"]
+            .as_str()
+            .unwrap()
+            .contains("lasting errors on 1 of 1 keys"),
+        "{status}"
+    );
 }
 
 #[tokio::test]
 async fn an_object_that_breaks_every_revision_causes_no_rollback() {
-    let Some(scenario) = Scenario::for_misbehave().await else { return };
+    let Some(scenario) = Scenario::for_misbehave().await else {
+        return;
+    };
     scenario.tell("poison", json!({"do": "panic"})).await;
     let trial = Trial::start(scenario, "ok", &["--probation", "2s"]).await;
     trial.put("b");
-    trial.host.wait_for_log(&["passed probation", &trial.bad]).await;
+    trial
+        .host
+        .wait_for_log(&["passed probation", &trial.bad])
+        .await;
     assert_eq!(trial.changes("rolledBack").await, Some(0.0));
 }
 
 #[tokio::test]
 async fn the_clusters_failures_cause_no_rollback() {
     for fault in [Fault::status(503, "ServiceUnavailable"), Fault::Stall] {
-        let Some(scenario) = Scenario::for_misbehave().await else { return };
+        let Some(scenario) = Scenario::for_misbehave().await else {
+            return;
+        };
         let proxy = Proxy::start(scenario.user.kubeconfig()).await;
-        let flags = ["--probation", "7s", "--sync-timeout", "2s", "--kubeconfig", proxy.kubeconfig().to_str().unwrap()];
+        let flags = [
+            "--probation",
+            "7s",
+            "--sync-timeout",
+            "2s",
+            "--kubeconfig",
+            proxy.kubeconfig().to_str().unwrap(),
+        ];
         let trial = Trial::start(scenario, "ok", &flags).await;
         let failing = proxy.on(|seen| seen.is("patch", "configmaps"), fault);
         trial.put("b");
-        trial.host.wait_for_log(&["passed probation", &trial.bad]).await;
+        trial
+            .host
+            .wait_for_log(&["passed probation", &trial.bad])
+            .await;
         assert!(failing.hits() >= 2);
         assert_eq!(trial.changes("rolledBack").await, Some(0.0));
     }
@@ -136,16 +236,30 @@ async fn the_clusters_failures_cause_no_rollback() {
 
 #[tokio::test]
 async fn errors_on_a_stale_cache_cause_no_rollback() {
-    let Some(scenario) = Scenario::for_misbehave().await else { return };
+    let Some(scenario) = Scenario::for_misbehave().await else {
+        return;
+    };
     let proxy = Proxy::start(scenario.user.kubeconfig()).await;
-    let flags = ["--probation", "3s", "--kubeconfig", proxy.kubeconfig().to_str().unwrap()];
+    let flags = [
+        "--probation",
+        "3s",
+        "--kubeconfig",
+        proxy.kubeconfig().to_str().unwrap(),
+    ];
     let trial = Trial::start(scenario, "fail", &flags).await;
-    let reads =
-        ["list", "watch"].map(|verb| proxy.on(move |it| it.is(verb, "configmaps"), Fault::status(403, "Forbidden")));
+    let reads = ["list", "watch"].map(|verb| {
+        proxy.on(
+            move |it| it.is(verb, "configmaps"),
+            Fault::status(403, "Forbidden"),
+        )
+    });
     proxy.cut(|it| it.is("watch", "configmaps")).await;
     trial.host.wait_for_log(&["an informer is failing"]).await;
     trial.put("b");
-    trial.host.wait_for_log(&["passed probation", &trial.bad]).await;
+    trial
+        .host
+        .wait_for_log(&["passed probation", &trial.bad])
+        .await;
     trial.host.wait_for_log(&["told to fail"]).await;
     assert_eq!(trial.changes("rolledBack").await, Some(0.0));
     drop(reads);
@@ -153,12 +267,17 @@ async fn errors_on_a_stale_cache_cause_no_rollback() {
 
 #[tokio::test]
 async fn a_revision_comes_back_when_the_restored_one_fails_on_the_same_keys() {
-    let Some(scenario) = Scenario::for_misbehave().await else { return };
+    let Some(scenario) = Scenario::for_misbehave().await else {
+        return;
+    };
     let trial = Trial::start(scenario, "ok", &[]).await;
     trial.put("b");
     trial.scenario.wait_synced_by("object", &trial.bad).await;
     trial.scenario.tell("object", json!({"do": "panic"})).await;
-    eventually("the second swap", async || trial.changes("swapped").await == Some(2.0)).await;
+    eventually("the second swap", async || {
+        trial.changes("swapped").await == Some(2.0)
+    })
+    .await;
     trial.scenario.tell("object", json!({"do": "ok"})).await;
     trial.scenario.wait_synced_by("object", &trial.bad).await;
     assert_eq!(trial.changes("rolledBack").await, Some(1.0));
@@ -166,9 +285,13 @@ async fn a_revision_comes_back_when_the_restored_one_fails_on_the_same_keys() {
 
 #[tokio::test]
 async fn a_failing_revision_is_never_the_one_to_fall_back_on() {
-    let Some(scenario) = Scenario::for_misbehave().await else { return };
+    let Some(scenario) = Scenario::for_misbehave().await else {
+        return;
+    };
     let worse = revision(&another_build("misbehave", "c"));
-    scenario.tell("second", json!({"do": "panic", "only": worse})).await;
+    scenario
+        .tell("second", json!({"do": "panic", "only": worse}))
+        .await;
     let trial = Trial::start(scenario, "fail", &[]).await;
     trial.scenario.wait_synced_by("second", &trial.good).await;
     trial.put("b");
@@ -180,8 +303,12 @@ async fn a_failing_revision_is_never_the_one_to_fall_back_on() {
 #[tokio::test]
 async fn new_settings_reach_the_serving_code_whatever_the_source_holds() {
     for source_is_condemned in [true, false] {
-        let Some(scenario) = Scenario::for_misbehave().await else { return };
-        let Some(elsewhere) = Scenario::for_misbehave().await else { return };
+        let Some(scenario) = Scenario::for_misbehave().await else {
+            return;
+        };
+        let Some(elsewhere) = Scenario::for_misbehave().await else {
+            return;
+        };
         let trial = Trial::start(scenario, "panic", &[]).await;
         let error = if source_is_condemned {
             trial.put("b");
@@ -198,18 +325,30 @@ async fn new_settings_reach_the_serving_code_whatever_the_source_holds() {
         elsewhere.tell("object", json!({"do": "ok"})).await;
         elsewhere.wait_synced_by("object", &trial.good).await;
         eventually("the source's trouble to show", async || {
-            trial.host.component("misbehave").await["error"].to_string().contains(error)
+            trial.host.component("misbehave").await["error"]
+                .to_string()
+                .contains(error)
         })
         .await;
-        assert_eq!(trial.host.component("misbehave").await["revision"], trial.good);
+        assert_eq!(
+            trial.host.component("misbehave").await["revision"],
+            trial.good
+        );
     }
 }
 
 #[tokio::test]
 async fn a_pause_does_not_use_probation_up() {
-    let Some(scenario) = Scenario::for_misbehave().await else { return };
+    let Some(scenario) = Scenario::for_misbehave().await else {
+        return;
+    };
     let trial = Trial::start(scenario, "ok", &["--probation", "8s"]).await;
-    let Trial { scenario, host, good, bad } = &trial;
+    let Trial {
+        scenario,
+        host,
+        good,
+        bad,
+    } = &trial;
     let mut component = scenario.component("misbehave");
     trial.put("b");
     scenario.wait_synced_by("object", bad).await;
@@ -217,7 +356,9 @@ async fn a_pause_does_not_use_probation_up() {
     component["paused"] = true.into();
     scenario.configure(std::slice::from_ref(&component));
     host.wait_for_log(&[r#""message":"paused""#]).await;
-    scenario.tell("object", json!({"do": "panic", "only": bad})).await;
+    scenario
+        .tell("object", json!({"do": "panic", "only": bad}))
+        .await;
     // What is tested is that this much time changes nothing.
     tokio::time::sleep_until(unpaused_end).await;
     component["paused"] = false.into();
@@ -229,9 +370,15 @@ async fn a_pause_does_not_use_probation_up() {
 async fn a_standby_swaps_and_judges_the_new_code_when_it_leads() {
     let rules = [
         rule("", "configmaps", "list watch patch"),
-        rule("coordination.k8s.io", "leases", "get list watch create update"),
+        rule(
+            "coordination.k8s.io",
+            "leases",
+            "get list watch create update",
+        ),
     ];
-    let Some(scenario) = Scenario::new(&rules).await else { return };
+    let Some(scenario) = Scenario::new(&rules).await else {
+        return;
+    };
     let leader = Host::spawn(args![
         "--kubeconfig",
         scenario.user.kubeconfig(),
@@ -240,16 +387,32 @@ async fn a_standby_swaps_and_judges_the_new_code_when_it_leads() {
         "--leader-elect"
     ]);
     eventually("a leader", async || leader.status().await["leader"] == true).await;
-    let (good, bad) = (std::fs::read(guest("misbehave")).unwrap(), another_build("misbehave", "b"));
-    scenario.tell("object", json!({"do": "panic", "only": revision(&bad)})).await;
+    let (good, bad) = (
+        std::fs::read(guest("misbehave")).unwrap(),
+        another_build("misbehave", "b"),
+    );
+    scenario
+        .tell("object", json!({"do": "panic", "only": revision(&bad)}))
+        .await;
     let standby = scenario.host(&[scenario.component("misbehave")], ["--leader-elect"]);
     standby.ready().await;
 
     scenario.put("misbehave.wasm", &bad);
-    eventually("the swap", async || standby.component("misbehave").await["revision"] == revision(&bad)).await;
+    eventually("the swap", async || {
+        standby.component("misbehave").await["revision"] == revision(&bad)
+    })
+    .await;
     assert_eq!(standby.component("misbehave").await["state"], "standby");
-    assert_eq!(standby.metric("controller_runtime_reconcile_total", &[]).await, Some(0.0));
+    assert_eq!(
+        standby
+            .metric("controller_runtime_reconcile_total", &[])
+            .await,
+        Some(0.0)
+    );
     leader.stop().await;
     scenario.wait_synced_by("object", &revision(&good)).await;
-    assert_eq!(standby.component("misbehave").await["history"][0]["outcome"], "rolledBack");
+    assert_eq!(
+        standby.component("misbehave").await["history"][0]["outcome"],
+        "rolledBack"
+    );
 }

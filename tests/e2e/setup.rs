@@ -15,7 +15,8 @@ use tokio::{net::TcpListener, process::Command, time::timeout};
 use crate::support::{PATIENCE, built, skip};
 
 const PROGRAMS: [&str; 3] = ["etcd", "kube-apiserver", "kubectl"];
-const TOOLS: &str = "bash cc curl dirname grep gzip ln mkdir mktemp mv rm sed sha512sum shasum tar tr uname wget";
+const TOOLS: &str =
+    "bash cc curl dirname grep gzip ln mkdir mktemp mv rm sed sha512sum shasum tar tr uname wget";
 
 /// A home and a `PATH` of its own, and a release on a loopback server.
 struct Machine {
@@ -27,19 +28,33 @@ struct Machine {
 
 impl Machine {
     async fn new() -> Option<Self> {
-        if ["curl", "wget"].iter().all(|it| LocalCluster::find_program(it).is_none()) {
+        if ["curl", "wget"]
+            .iter()
+            .all(|it| LocalCluster::find_program(it).is_none())
+        {
             skip("neither curl nor wget is installed");
             return None;
         }
         let root = tempfile::tempdir().unwrap();
         script(&root.path().join("bin/rustup"), r#"echo "rustup $*" >&2"#);
         for tool in TOOLS.split(' ').filter_map(LocalCluster::find_program) {
-            symlink(&tool, root.path().join("bin").join(tool.file_name().unwrap())).unwrap();
+            symlink(
+                &tool,
+                root.path().join("bin").join(tool.file_name().unwrap()),
+            )
+            .unwrap();
         }
         for program in PROGRAMS {
-            script(&root.path().join("controller-tools/envtest").join(program), "");
+            script(
+                &root.path().join("controller-tools/envtest").join(program),
+                "",
+            );
         }
-        let tar = Command::new("tar").args(["-czf", "-", "controller-tools"]).current_dir(&root).output().await;
+        let tar = Command::new("tar")
+            .args(["-czf", "-", "controller-tools"])
+            .current_dir(&root)
+            .output()
+            .await;
         let release = tar.unwrap().stdout;
 
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -47,7 +62,12 @@ impl Machine {
         let body = release.clone();
         let app = axum::Router::new().fallback(move || std::future::ready(body.clone()));
         let server = task::spawn(async move { axum::serve(listener, app).await.unwrap() });
-        Some(Self { root, release, url, _server: server })
+        Some(Self {
+            root,
+            release,
+            url,
+            _server: server,
+        })
     }
 
     fn path(&self, path: &str) -> PathBuf {
@@ -58,24 +78,47 @@ impl Machine {
     /// failed, and what it said.
     async fn set_up(&self, expected: &[u8]) -> (Option<PathBuf>, String) {
         let mut command = Command::new(self.path("bin/bash"));
-        command.args(["-euo", "pipefail", "-c", r#"source "$0"; bash -c 'printf %s "$KUBEBUILDER_ASSETS"'"#]);
-        self.run(command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/setup.sh")), expected).await
+        command.args([
+            "-euo",
+            "pipefail",
+            "-c",
+            r#"source "$0"; bash -c 'printf %s "$KUBEBUILDER_ASSETS"'"#,
+        ]);
+        self.run(
+            command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/setup.sh")),
+            expected,
+        )
+        .await
     }
 
     async fn run(&self, command: &mut Command, expected: &[u8]) -> (Option<PathBuf>, String) {
-        let checksum: String = Sha512::digest(expected).iter().map(|byte| format!("{byte:02x}")).collect();
+        let checksum: String = Sha512::digest(expected)
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
         let platforms = ["darwin-amd64", "darwin-arm64", "linux-amd64", "linux-arm64"];
-        fs::write(self.path("list"), platforms.map(|it| format!("{checksum} {}/e-{it}.tar.gz\n", self.url)).concat())
-            .unwrap();
+        fs::write(
+            self.path("list"),
+            platforms
+                .map(|it| format!("{checksum} {}/e-{it}.tar.gz\n", self.url))
+                .concat(),
+        )
+        .unwrap();
         let output = command
             .env_clear()
             .env("HOME", self.path("a home"))
-            .env("PATH", std::env::join_paths([self.path("bin"), self.path("more")]).unwrap())
+            .env(
+                "PATH",
+                std::env::join_paths([self.path("bin"), self.path("more")]).unwrap(),
+            )
             .env("DAVIT_ENVTEST_LIST", self.path("list"))
             .kill_on_drop(true)
             .output();
         let output = timeout(PATIENCE, output).await.unwrap().unwrap();
-        let assets = output.status.success().then(|| String::from_utf8(output.stdout).unwrap().into());
+        let assets = output
+            .status
+            .success()
+            .then(|| String::from_utf8(output.stdout).unwrap().into());
         (assets, String::from_utf8(output.stderr).unwrap())
     }
 }
@@ -88,52 +131,93 @@ fn script(path: &Path, text: &str) {
 
 #[tokio::test]
 async fn the_release_is_downloaded_once_if_conda_cannot_install() {
-    let Some(machine) = Machine::new().await else { return };
+    let Some(machine) = Machine::new().await else {
+        return;
+    };
     script(&machine.path("bin/micromamba"), "exit 1");
     let installed = machine.path("a home/.cache/davit/control-plane/bin");
 
     let (assets, said) = machine.set_up(&machine.release).await;
     assert_eq!(assets.as_ref(), Some(&installed), "{said}");
-    for step in ["rustup target add wasm32-wasip2", "micromamba could not", "downloading"] {
+    for step in [
+        "rustup target add wasm32-wasip2",
+        "micromamba could not",
+        "downloading",
+    ] {
         assert!(said.contains(step), "{said}");
     }
     assert!(PROGRAMS.iter().all(|it| installed.join(it).is_file()));
 
     let (assets, said) = machine.set_up(&machine.release).await;
-    assert!(assets == Some(installed) && !said.contains("downloading"), "{said}");
+    assert!(
+        assets == Some(installed) && !said.contains("downloading"),
+        "{said}"
+    );
 }
 
 #[tokio::test]
 async fn a_download_with_the_wrong_checksum_installs_nothing() {
-    let Some(machine) = Machine::new().await else { return };
+    let Some(machine) = Machine::new().await else {
+        return;
+    };
     let (assets, said) = machine.set_up(b"another release").await;
-    assert!(assets.is_none() && said.contains("SHA-512") && said.contains("set KUBEBUILDER_ASSETS"), "{said}");
-    assert_eq!(fs::read_dir(machine.path("a home/.cache/davit")).unwrap().count(), 0);
+    assert!(
+        assets.is_none() && said.contains("SHA-512") && said.contains("set KUBEBUILDER_ASSETS"),
+        "{said}"
+    );
+    assert_eq!(
+        fs::read_dir(machine.path("a home/.cache/davit"))
+            .unwrap()
+            .count(),
+        0
+    );
 }
 
 #[tokio::test]
 async fn programs_that_are_spread_over_the_path_are_used() {
-    let Some(machine) = Machine::new().await else { return };
+    let Some(machine) = Machine::new().await else {
+        return;
+    };
     for path in ["bin/etcd", "bin/kubectl", "more/kube-apiserver"] {
         script(&machine.path(path), "");
     }
     let (assets, said) = machine.set_up(&machine.release).await;
     assert!(!said.contains("downloading"), "{said}");
-    assert!(assets.is_some_and(|folder| PROGRAMS.iter().all(|it| folder.join(it).is_file())), "{said}");
+    assert!(
+        assets.is_some_and(|folder| PROGRAMS.iter().all(|it| folder.join(it).is_file())),
+        "{said}"
+    );
 }
 
 #[tokio::test]
 async fn the_binary_alone_installs_a_control_plane_and_the_target_if_there_is_rust() {
-    let Some(machine) = Machine::new().await else { return };
-    let set_up = async |expected: &[u8]| machine.run(Command::new(built("release/host")).arg("setup"), expected).await;
+    let Some(machine) = Machine::new().await else {
+        return;
+    };
+    let set_up = async |expected: &[u8]| {
+        machine
+            .run(Command::new(built("release/host")).arg("setup"), expected)
+            .await
+    };
     let (succeeded, said) = set_up(b"another release").await;
     assert!(succeeded.is_none() && said.contains("SHA-512"), "{said}");
 
     let (succeeded, said) = set_up(&machine.release).await;
-    assert!(succeeded.is_some() && said.contains("only Python") && !said.contains("rustup target"), "{said}");
-    assert!(PROGRAMS.iter().all(|it| machine.path("a home/.cache/davit/control-plane/bin").join(it).is_file()));
+    assert!(
+        succeeded.is_some() && said.contains("only Python") && !said.contains("rustup target"),
+        "{said}"
+    );
+    assert!(PROGRAMS.iter().all(|it| {
+        machine
+            .path("a home/.cache/davit/control-plane/bin")
+            .join(it)
+            .is_file()
+    }));
 
     script(&machine.path("bin/cargo"), "");
     let (succeeded, said) = set_up(&machine.release).await;
-    assert!(succeeded.is_some() && said.contains("rustup target add wasm32-wasip2"), "{said}");
+    assert!(
+        succeeded.is_some() && said.contains("rustup target add wasm32-wasip2"),
+        "{said}"
+    );
 }

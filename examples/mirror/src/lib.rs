@@ -29,13 +29,19 @@ struct Config {
 
 impl Config {
     fn check_interval(&self) -> Duration {
-        self.check_interval.map_or(Duration::from_secs(30), Duration::from)
+        self.check_interval
+            .map_or(Duration::from_secs(30), Duration::from)
     }
 
     fn request(&self, cx: &Context, method: &str, path: &[&str]) -> Result<Request> {
-        let url =
-            path.iter().fold(self.url.trim_end_matches('/').into(), |url: String, it| format!("{url}/{}", segment(it)));
-        Ok(Request::new(method, url).bearer(&cx.secret_text("token")?).timeout(Duration::from_secs(10)))
+        let url = path
+            .iter()
+            .fold(self.url.trim_end_matches('/').into(), |url: String, it| {
+                format!("{url}/{}", segment(it))
+            });
+        Ok(Request::new(method, url)
+            .bearer(&cx.secret_text("token")?)
+            .timeout(Duration::from_secs(10)))
     }
 }
 
@@ -43,23 +49,35 @@ davit_guest::export!(setup);
 
 fn setup(cx: &Setup) -> Result<Component> {
     let config = Rc::new(cx.config::<Config>()?);
-    if config.check_interval.is_some_and(|it| it.is_negative()) || config.check_interval() < Duration::from_millis(100)
+    if config.check_interval.is_some_and(|it| it.is_negative())
+        || config.check_interval() < Duration::from_millis(100)
     {
         return Err(Error::new("`checkInterval` must be at least 100ms"));
     }
     let (for_check, for_sync) = (config.clone(), config.clone());
-    let watchdog = Watchdog::new(move |cx, namespace, owner| is_owner(cx, &for_check, namespace, owner));
+    let watchdog =
+        Watchdog::new(move |cx, namespace, owner| is_owner(cx, &for_check, namespace, owner));
     // No label selector: an object that lost the label would leave the cache with the finalizer still on it.
-    let mirror = Controller::for_each("mirror", Watch::all(), move |cx, object| sync(cx, &for_sync, object))
-        .may::<ConfigMap>([Verb::Patch])
-        .watchdog(watchdog.interval(config.check_interval()))
-        .backoff(Duration::from_millis(100), Duration::from_secs(60))
-        .workers(4);
-    Component::from(mirror).host_of(&config.url).context("`url`")
+    let mirror = Controller::for_each("mirror", Watch::all(), move |cx, object| {
+        sync(cx, &for_sync, object)
+    })
+    .may::<ConfigMap>([Verb::Patch])
+    .watchdog(watchdog.interval(config.check_interval()))
+    .backoff(Duration::from_millis(100), Duration::from_secs(60))
+    .workers(4);
+    Component::from(mirror)
+        .host_of(&config.url)
+        .context("`url`")
 }
 
 fn is_owner(cx: &Context, config: &Config, namespace: &str, owner: &str) -> Result<bool> {
-    Ok(config.request(cx, "GET", &["owners", namespace])?.send(cx)?.error_for_status()?.text().trim() == owner)
+    Ok(config
+        .request(cx, "GET", &["owners", namespace])?
+        .send(cx)?
+        .error_for_status()?
+        .text()
+        .trim()
+        == owner)
 }
 
 fn sync(cx: &Context, config: &Config, mut object: ConfigMap) -> Result<Action> {
@@ -81,7 +99,10 @@ fn sync(cx: &Context, config: &Config, mut object: ConfigMap) -> Result<Action> 
         // The finalizer comes first, so that no record can outlive its object.
         cx.add_finalizer(&mut object, MIRROR)?;
         let record = json!({"uid": object.uid(), "data": object.data.unwrap_or_default()});
-        request("PUT")?.json(&record)?.send(cx)?.error_for_status()?;
+        request("PUT")?
+            .json(&record)?
+            .send(cx)?
+            .error_for_status()?;
     } else {
         let response = request("DELETE")?.send(cx)?;
         if response.status != 404 {

@@ -25,8 +25,18 @@ impl Content for ConfigMap {
     const SOURCE: Source = Source::ConfigMap;
 
     fn entries(&self) -> BTreeMap<&str, &[u8]> {
-        let text = self.data.iter().flatten().map(|(key, value)| (key.as_str(), value.as_bytes()));
-        text.chain(self.binary_data.iter().flatten().map(|(key, value)| (key.as_str(), &value.0[..]))).collect()
+        let text = self
+            .data
+            .iter()
+            .flatten()
+            .map(|(key, value)| (key.as_str(), value.as_bytes()));
+        text.chain(
+            self.binary_data
+                .iter()
+                .flatten()
+                .map(|(key, value)| (key.as_str(), &value.0[..])),
+        )
+        .collect()
     }
 }
 
@@ -34,27 +44,52 @@ impl Content for Secret {
     const SOURCE: Source = Source::Secret;
 
     fn entries(&self) -> BTreeMap<&str, &[u8]> {
-        self.data.iter().flatten().map(|(key, value)| (key.as_str(), &value.0[..])).collect()
+        self.data
+            .iter()
+            .flatten()
+            .map(|(key, value)| (key.as_str(), &value.0[..]))
+            .collect()
     }
 }
 
 /// `SCHEME:HEX`, or none if the object does not exist. Without the operator's key, a Secret's UID is the key.
-pub(crate) fn fingerprint(cx: &Context, workload: &Key, used: &Use, hash_key: Option<&[u8]>) -> Result<Option<String>> {
+pub(crate) fn fingerprint(
+    cx: &Context,
+    workload: &Key,
+    used: &Use,
+    hash_key: Option<&[u8]>,
+) -> Result<Option<String>> {
     let key = Key::new(&workload.namespace, used.name);
     // With these mixed in, nobody can have a guess fingerprinted through an object of their own.
     let place = format!("{workload}/{used}");
     let digest = |secret: &[u8], entries: BTreeMap<&str, &[u8]>| {
-        let entries = entries.into_iter().filter(|(name, _)| used.key.is_none_or(|key| key == *name));
-        mac(secret, entries.flat_map(|(name, value)| [name.as_bytes(), value]).chain([place.as_bytes()]))
+        let entries = entries
+            .into_iter()
+            .filter(|(name, _)| used.key.is_none_or(|key| key == *name));
+        mac(
+            secret,
+            entries
+                .flat_map(|(name, value)| [name.as_bytes(), value])
+                .chain([place.as_bytes()]),
+        )
     };
     Ok(match (used.source, hash_key) {
-        (Source::ConfigMap, _) => cx.get::<ConfigMap>(&key)?.map(|it| format!("plain:{}", digest(b"", it.entries()))),
-        (Source::Secret, None) => cx
-            .get::<Secret>(&key)?
-            .map(|it| format!("uid:{}", digest(it.uid().unwrap_or_default().as_bytes(), it.entries()))),
-        (Source::Secret, Some(secret)) => {
-            cx.get::<Secret>(&key)?.map(|it| format!("key-{:.8}:{}", mac(secret, []), digest(secret, it.entries())))
-        }
+        (Source::ConfigMap, _) => cx
+            .get::<ConfigMap>(&key)?
+            .map(|it| format!("plain:{}", digest(b"", it.entries()))),
+        (Source::Secret, None) => cx.get::<Secret>(&key)?.map(|it| {
+            format!(
+                "uid:{}",
+                digest(it.uid().unwrap_or_default().as_bytes(), it.entries())
+            )
+        }),
+        (Source::Secret, Some(secret)) => cx.get::<Secret>(&key)?.map(|it| {
+            format!(
+                "key-{:.8}:{}",
+                mac(secret, []),
+                digest(secret, it.entries())
+            )
+        }),
     })
 }
 
@@ -69,5 +104,8 @@ fn mac<'a>(secret: &[u8], parts: impl IntoIterator<Item = &'a [u8]>) -> String {
         mac.update(&(part.len() as u64).to_be_bytes());
         mac.update(part);
     }
-    mac.finalize().into_bytes()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+    mac.finalize().into_bytes()[..16]
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
 }

@@ -46,13 +46,21 @@ fn setup(cx: &Setup) -> Result<Component> {
 }
 
 fn controller<W: Workload>(config: Config) -> Controller {
-    let objects = |workload: &W| workload.uses().iter().map(|it| it.source.object(it.name)).collect();
+    let objects = |workload: &W| {
+        workload
+            .uses()
+            .iter()
+            .map(|it| it.source.object(it.name))
+            .collect()
+    };
     let workloads = Watch::all().labels(OPTED_IN).index(BY_USED_OBJECT, objects);
-    Controller::for_each(&W::plural(&()), workloads, move |cx, workload| sync(cx, workload, &config))
-        .watch(Watch::all().filter(users::<W, ConfigMap>))
-        .watch(Watch::all().filter(users::<W, Secret>))
-        .may::<W>([Verb::Patch])
-        .workers(2)
+    Controller::for_each(&W::plural(&()), workloads, move |cx, workload| {
+        sync(cx, workload, &config)
+    })
+    .watch(Watch::all().filter(users::<W, ConfigMap>))
+    .watch(Watch::all().filter(users::<W, Secret>))
+    .may::<W>([Verb::Patch])
+    .workers(2)
 }
 
 /// The workloads that a change may concern. A change of metadata, or a deletion, concerns none.
@@ -62,8 +70,10 @@ fn users<W: Workload, C: Content>(cx: &Context, change: Change<C>) -> Result<Vec
         Change::Deleted(_) => return Ok(vec![]),
         _ => change.object().key(),
     };
-    let users =
-        cx.cache::<Metadata<W>>().within(&object.namespace).index(BY_USED_OBJECT, C::SOURCE.object(&object.name));
+    let users = cx
+        .cache::<Metadata<W>>()
+        .within(&object.namespace)
+        .index(BY_USED_OBJECT, C::SOURCE.object(&object.name));
     users.list()?.map(|it| Ok(it?.key())).collect()
 }
 
@@ -71,13 +81,27 @@ fn sync(cx: &Context, mut workload: impl Workload, config: &Config) -> Result<Ac
     if workload.is_deleting() {
         return Ok(Action::Done);
     }
-    let hash_key = config.hash_key_secret.as_ref().map(|name| cx.secret(name)).transpose()?;
+    let hash_key = config
+        .hash_key_secret
+        .as_ref()
+        .map(|name| cx.secret(name))
+        .transpose()?;
     if hash_key.as_ref().is_some_and(|it| it.len() < 16) {
-        return Err(Error::new("the secret that `hashKeySecret` names must hold at least 16 random bytes"));
+        return Err(Error::new(
+            "the secret that `hashKeySecret` names must hold at least 16 random bytes",
+        ));
     }
     // A record that is damaged, or was restored by an undo, counts as none: it is written anew, and nothing rolls.
-    let is_current = |record: &&str| workload.labels().get(SEEN_CHECKSUM).is_none_or(|it| *it == checksum(record));
-    let record = workload.annotation(SEEN).filter(is_current).and_then(|it| serde_json::from_str(it).ok());
+    let is_current = |record: &&str| {
+        workload
+            .labels()
+            .get(SEEN_CHECKSUM)
+            .is_none_or(|it| *it == checksum(record))
+    };
+    let record = workload
+        .annotation(SEEN)
+        .filter(is_current)
+        .and_then(|it| serde_json::from_str(it).ok());
     let before: BTreeMap<String, String> = record.unwrap_or_default();
 
     let (mut seen, mut changed) = (BTreeMap::new(), vec![]);
@@ -94,21 +118,35 @@ fn sync(cx: &Context, mut workload: impl Workload, config: &Config) -> Result<Ac
 
     let record = serde_json::to_string(&seen)?;
     cx.modify(&mut workload, |it| {
-        it.labels_mut().insert(SEEN_CHECKSUM.into(), checksum(&record));
+        it.labels_mut()
+            .insert(SEEN_CHECKSUM.into(), checksum(&record));
         it.annotations_mut().insert(SEEN.into(), record);
         if !changed.is_empty() {
-            let annotations = it.template_mut().metadata.get_or_insert_default().annotations.get_or_insert_default();
+            let annotations = it
+                .template_mut()
+                .metadata
+                .get_or_insert_default()
+                .annotations
+                .get_or_insert_default();
             annotations.insert(RELOADED_AT.into(), cx.now().to_string());
         }
     })?;
     if !changed.is_empty() {
-        cx.normal(&workload, "Reloaded", format_args!("Rolled for a change of {}", changed.join(", ")));
+        cx.normal(
+            &workload,
+            "Reloaded",
+            format_args!("Rolled for a change of {}", changed.join(", ")),
+        );
     }
     Ok(Action::Done)
 }
 
 fn checksum(record: &str) -> String {
-    Sha256::digest(record).iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+    Sha256::digest(record)
+        .iter()
+        .take(8)
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
 }
 
 trait Workload: Typed {
@@ -117,7 +155,11 @@ trait Workload: Typed {
     fn template_mut(&mut self) -> &mut PodTemplateSpec;
 
     fn uses(&self) -> Vec<Use<'_>> {
-        self.template().and_then(|it| it.spec.as_ref()).into_iter().flat_map(uses::of).collect()
+        self.template()
+            .and_then(|it| it.spec.as_ref())
+            .into_iter()
+            .flat_map(uses::of)
+            .collect()
     }
 }
 

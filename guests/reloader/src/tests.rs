@@ -19,8 +19,13 @@ fn settings(value: &str) -> ConfigMap {
 }
 
 fn db(password: &str, unused: &str) -> Secret {
-    let data = [("password", password), ("unused", unused)].map(|(key, value)| (key.into(), ByteString(value.into())));
-    Secret { metadata: key("db").metadata(), data: Some(data.into()), ..Default::default() }
+    let data = [("password", password), ("unused", unused)]
+        .map(|(key, value)| (key.into(), ByteString(value.into())));
+    Secret {
+        metadata: key("db").metadata(),
+        data: Some(data.into()),
+        ..Default::default()
+    }
 }
 
 fn workload(kind: &str) -> Value {
@@ -53,7 +58,11 @@ fn rolls_as(cluster: &mut Harness, controller: &str) -> bool {
     synced.outcome.unwrap();
     let rolled = synced.writes.iter().any(|it| it.body.get("spec").is_some());
     assert_eq!(synced.events.len(), usize::from(rolled));
-    assert_eq!(cluster.sync(controller, &key("web")).writes, [], "a further sync, as after a start or a swap");
+    assert_eq!(
+        cluster.sync(controller, &key("web")).writes,
+        [],
+        "a further sync, as after a start or a swap"
+    );
     rolled
 }
 
@@ -65,7 +74,9 @@ fn rolls(cluster: &mut Harness) -> bool {
 fn only_used_content_rolls_a_workload() {
     let mut cluster = cluster(json!({}));
     cluster.put(&db("one", "y"));
-    cluster.edit(&key("settings"), |it: &mut ConfigMap| _ = it.labels_mut().insert("a".into(), "b".into()));
+    cluster.edit(&key("settings"), |it: &mut ConfigMap| {
+        _ = it.labels_mut().insert("a".into(), "b".into())
+    });
     assert!(!rolls(&mut cluster));
     cluster.put(&db("two", "y"));
     assert!(rolls(&mut cluster));
@@ -89,23 +100,33 @@ fn a_deletion_rolls_nothing_but_a_first_appearance_does() {
     assert!(!rolls(&mut cluster));
     cluster.put(&settings("1"));
     assert!(!rolls(&mut cluster));
-    cluster.put(&ConfigMap { metadata: key("later").metadata(), ..settings("1") });
+    cluster.put(&ConfigMap {
+        metadata: key("later").metadata(),
+        ..settings("1")
+    });
     assert!(rolls(&mut cluster));
 }
 
 #[test]
 fn a_newly_used_key_causes_no_second_roll() {
     let mut cluster = cluster(json!({}));
-    let volume = serde_json::from_value(json!({"name": "v", "secret": {"secretName": "db"}})).unwrap();
-    cluster
-        .edit(&key("web"), |it: &mut Deployment| it.template_mut().spec.as_mut().unwrap().volumes = Some(vec![volume]));
+    let volume =
+        serde_json::from_value(json!({"name": "v", "secret": {"secretName": "db"}})).unwrap();
+    cluster.edit(&key("web"), |it: &mut Deployment| {
+        it.template_mut().spec.as_mut().unwrap().volumes = Some(vec![volume])
+    });
     assert!(!rolls(&mut cluster));
     cluster.put(&db("one", "y"));
     assert!(rolls(&mut cluster));
 }
 
 fn record(cluster: &Harness) -> String {
-    cluster.get::<Deployment>(&key("web")).unwrap().annotation(SEEN).unwrap().into()
+    cluster
+        .get::<Deployment>(&key("web"))
+        .unwrap()
+        .annotation(SEEN)
+        .unwrap()
+        .into()
 }
 
 #[test]
@@ -138,10 +159,19 @@ fn with_a_key_neither_a_recreated_secret_nor_a_new_key_rolls() {
 fn the_filter_queues_only_the_users_of_changed_content() {
     let mut cluster = cluster(json!({}));
     let mut queued = |change| cluster.filter("deployments", "configmaps", change).unwrap();
-    assert_eq!(queued(Change::Updated(settings("1"), settings("2"))), [key("web")]);
+    assert_eq!(
+        queued(Change::Updated(settings("1"), settings("2"))),
+        [key("web")]
+    );
     assert_eq!(queued(Change::Updated(settings("1"), settings("1"))), []);
     for other in [key("db"), Key::new("other", "settings")] {
-        assert_eq!(queued(Change::Added(ConfigMap { metadata: other.metadata(), ..settings("1") })), []);
+        assert_eq!(
+            queued(Change::Added(ConfigMap {
+                metadata: other.metadata(),
+                ..settings("1")
+            })),
+            []
+        );
     }
 }
 
@@ -160,17 +190,30 @@ fn init_containers_and_every_form_of_volume_count_as_uses() {
         ],
     }));
     let uses: Vec<_> = uses::of(&pod.unwrap()).iter().map(Use::to_string).collect();
-    assert_eq!(uses, ["ConfigMap/b/k", "ConfigMap/c/k", "ConfigMap/d", "Secret/a", "Secret/e"]);
+    assert_eq!(
+        uses,
+        [
+            "ConfigMap/b/k",
+            "ConfigMap/c/k",
+            "ConfigMap/d",
+            "Secret/a",
+            "Secret/e"
+        ]
+    );
 }
 
 #[test]
 fn an_undo_that_restores_an_old_record_rolls_nothing() {
     let mut cluster = cluster(json!({}));
     let mut old_annotations = None;
-    cluster.edit(&key("web"), |it: &mut Deployment| old_annotations = it.metadata.annotations.clone());
+    cluster.edit(&key("web"), |it: &mut Deployment| {
+        old_annotations = it.metadata.annotations.clone()
+    });
     cluster.put(&settings("2"));
     assert!(rolls(&mut cluster));
-    cluster.edit(&key("web"), |it: &mut Deployment| it.metadata.annotations = old_annotations);
+    cluster.edit(&key("web"), |it: &mut Deployment| {
+        it.metadata.annotations = old_annotations
+    });
     assert!(!rolls(&mut cluster));
     cluster.put(&settings("3"));
     assert!(rolls(&mut cluster));

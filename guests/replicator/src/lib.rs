@@ -19,7 +19,9 @@ const REPLICATED_FROM: &str = "davit.example/replicated-from";
 davit_guest::export!(setup);
 
 fn setup(_: &Setup) -> Result<Component> {
-    Ok(Component::new().controller(controller::<ConfigMap>()).controller(controller::<Secret>()))
+    Ok(Component::new()
+        .controller(controller::<ConfigMap>())
+        .controller(controller::<Secret>()))
 }
 
 fn controller<T: Content>() -> Controller {
@@ -42,24 +44,37 @@ fn sync<T: Content>(cx: &Context, object: T) -> Result<Action> {
 fn source_of(object: &impl Resource) -> Option<Key> {
     let (namespace, name) = object.annotation(REPLICATED_FROM)?.split_once('/')?;
     let own = object.key();
-    (name == own.name && namespace != own.namespace && is_namespace_name(namespace)).then(|| Key::new(namespace, name))
+    (name == own.name && namespace != own.namespace && is_namespace_name(namespace))
+        .then(|| Key::new(namespace, name))
 }
 
 /// A copy has none, so that an edit cannot start a chain.
 fn targets(source: &impl Resource) -> BTreeSet<&str> {
-    let listed = source.annotation(REPLICATE_TO).filter(|_| source_of(source).is_none()).unwrap_or_default();
+    let listed = source
+        .annotation(REPLICATE_TO)
+        .filter(|_| source_of(source).is_none())
+        .unwrap_or_default();
     let own = source.meta().namespace.as_deref();
-    listed.split(',').map(str::trim).filter(|it| !it.is_empty() && Some(*it) != own).collect()
+    listed
+        .split(',')
+        .map(str::trim)
+        .filter(|it| !it.is_empty() && Some(*it) != own)
+        .collect()
 }
 
 fn is_namespace_name(text: &str) -> bool {
     let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
-    (1..=63).contains(&text.len()) && text.chars().all(allowed) && !text.starts_with('-') && !text.ends_with('-')
+    (1..=63).contains(&text.len())
+        && text.chars().all(allowed)
+        && !text.starts_with('-')
+        && !text.ends_with('-')
 }
 
 /// Deletes a copy that is no longer wanted.
 fn collect<T: Content>(cx: &Context, copy: &T, source: &Key) -> Result<()> {
-    let wanted = cx.get::<T>(source)?.is_some_and(|it| targets(&it).contains(copy.key().namespace.as_str()));
+    let wanted = cx
+        .get::<T>(source)?
+        .is_some_and(|it| targets(&it).contains(copy.key().namespace.as_str()));
     if !wanted && !copy.is_deleting() {
         cx.delete(copy)?;
         info!(source:% = source; "deleted a copy that is no longer wanted");
@@ -78,7 +93,11 @@ fn spread<T: Content>(cx: &Context, source: &T) -> Result<()> {
         }
     }
     if !written.is_empty() {
-        cx.normal(source, "Replicated", format_args!("Copied to {}", written.join(", ")));
+        cx.normal(
+            source,
+            "Replicated",
+            format_args!("Copied to {}", written.join(", ")),
+        );
     }
     // A real failure says more than a lost race.
     let count = failures.len();
@@ -91,10 +110,17 @@ fn spread<T: Content>(cx: &Context, source: &T) -> Result<()> {
 /// Returns whether it wrote.
 fn replicate<T: Content>(cx: &Context, source: &T, namespace: &str) -> Result<bool> {
     if !is_namespace_name(namespace) {
-        cx.warning(source, "InvalidTarget", format_args!("{namespace:?} in {REPLICATE_TO} is not a namespace's name"));
+        cx.warning(
+            source,
+            "InvalidTarget",
+            format_args!("{namespace:?} in {REPLICATE_TO} is not a namespace's name"),
+        );
         return Ok(false);
     }
-    if cx.get::<Metadata<Namespace>>(&Key::cluster(namespace))?.is_none_or(|it| it.is_deleting()) {
+    if cx
+        .get::<Metadata<Namespace>>(&Key::cluster(namespace))?
+        .is_none_or(|it| it.is_deleting())
+    {
         return Ok(false);
     }
     let (from, to) = (source.key(), Key::new(namespace, source.name_any()));
@@ -116,7 +142,8 @@ fn replicate<T: Content>(cx: &Context, source: &T, namespace: &str) -> Result<bo
     }
     let mut copy = T::default().with_content_of(source);
     *copy.meta_mut() = to.metadata();
-    copy.annotations_mut().insert(REPLICATED_FROM.into(), from.to_string());
+    copy.annotations_mut()
+        .insert(REPLICATED_FROM.into(), from.to_string());
     cx.create(&copy).map(|_| true)
 }
 
@@ -131,7 +158,10 @@ trait Content: Typed + Default + PartialEq {
 
 impl Content for ConfigMap {
     fn with_content_of(self, source: &Self) -> Self {
-        Self { metadata: self.metadata, ..source.clone() }
+        Self {
+            metadata: self.metadata,
+            ..source.clone()
+        }
     }
 
     fn can_become(&self, _: &Self) -> bool {
@@ -141,7 +171,10 @@ impl Content for ConfigMap {
 
 impl Content for Secret {
     fn with_content_of(self, source: &Self) -> Self {
-        Self { metadata: self.metadata, ..source.clone() }
+        Self {
+            metadata: self.metadata,
+            ..source.clone()
+        }
     }
 
     fn can_become(&self, source: &Self) -> bool {

@@ -8,7 +8,10 @@ fn key(namespace: &str) -> Key {
 }
 
 fn namespace(name: &str) -> Namespace {
-    Namespace { metadata: Key::cluster(name).metadata(), ..Default::default() }
+    Namespace {
+        metadata: Key::cluster(name).metadata(),
+        ..Default::default()
+    }
 }
 
 fn config_map(namespace: &str, value: &str) -> ConfigMap {
@@ -20,14 +23,18 @@ fn config_map(namespace: &str, value: &str) -> ConfigMap {
 }
 
 fn aimed_at<T: Resource>(mut source: T, targets: &str) -> T {
-    source.annotations_mut().insert(REPLICATE_TO.into(), targets.into());
+    source
+        .annotations_mut()
+        .insert(REPLICATE_TO.into(), targets.into());
     source
 }
 
 /// The namespaces `home`, `a` and `b`, and a source in `home`.
 fn cluster(targets: &str) -> Harness {
     let mut cluster = Harness::new(setup).unwrap();
-    ["home", "a", "b"].iter().for_each(|name| cluster.put(&namespace(name)));
+    ["home", "a", "b"]
+        .iter()
+        .for_each(|name| cluster.put(&namespace(name)));
     cluster.put(&aimed_at(config_map("home", "1"), targets));
     cluster
 }
@@ -49,7 +56,10 @@ fn verbs(synced: &Synced) -> Vec<Verb> {
 #[test]
 fn copies_are_made_and_then_nothing_is_written() {
     let mut cluster = cluster(" a, b,,home,a");
-    assert_eq!(verbs(&sync(&mut cluster, "home")), [Verb::Create, Verb::Create]);
+    assert_eq!(
+        verbs(&sync(&mut cluster, "home")),
+        [Verb::Create, Verb::Create]
+    );
     assert_eq!(value(&cluster, "b").unwrap(), "1");
     for namespace in ["home", "a", "b"] {
         let again = sync(&mut cluster, namespace);
@@ -77,9 +87,15 @@ fn edited_and_deleted_copies_are_repaired() {
         it.labels_mut().insert("theirs".into(), "kept".into());
     });
     cluster.delete::<ConfigMap>(&key("b"));
-    assert_eq!(verbs(&sync(&mut cluster, "home")), [Verb::Update, Verb::Create]);
+    assert_eq!(
+        verbs(&sync(&mut cluster, "home")),
+        [Verb::Update, Verb::Create]
+    );
     let repaired = cluster.get::<ConfigMap>(&key("a")).unwrap();
-    assert_eq!((repaired.label("theirs"), &repaired.data), (Some("kept"), &config_map("a", "1").data));
+    assert_eq!(
+        (repaired.label("theirs"), &repaired.data),
+        (Some("kept"), &config_map("a", "1").data)
+    );
 }
 
 #[test]
@@ -88,9 +104,15 @@ fn a_copy_goes_when_its_source_stops_wanting_it_or_is_gone() {
     sync(&mut cluster, "home");
     cluster.put(&aimed_at(config_map("home", "1"), "b"));
     let preconditions = sync(&mut cluster, "a").writes.remove(0).options;
-    assert_eq!(preconditions.keys().collect::<Vec<_>>(), ["resourceVersion", "uid"]);
+    assert_eq!(
+        preconditions.keys().collect::<Vec<_>>(),
+        ["resourceVersion", "uid"]
+    );
     sync(&mut cluster, "b");
-    assert_eq!((value(&cluster, "a"), value(&cluster, "b")), (None, Some("1".into())));
+    assert_eq!(
+        (value(&cluster, "a"), value(&cluster, "b")),
+        (None, Some("1".into()))
+    );
     cluster.delete::<ConfigMap>(&key("home"));
     sync(&mut cluster, "b");
     assert_eq!(value(&cluster, "b"), None);
@@ -101,25 +123,46 @@ fn what_is_not_its_copy_is_left_alone_with_a_warning() {
     let mut cluster = cluster("a,b,No/Name");
     cluster.put(&config_map("a", "theirs"));
     let events = sync(&mut cluster, "home").events;
-    let warnings = events.iter().filter(|it| it.type_ == EventType::Warning).map(|it| it.reason.as_str());
-    assert_eq!(warnings.collect::<Vec<_>>(), ["InvalidTarget", "NotACopy", "NotACopy"]);
+    let warnings = events
+        .iter()
+        .filter(|it| it.type_ == EventType::Warning)
+        .map(|it| it.reason.as_str());
+    assert_eq!(
+        warnings.collect::<Vec<_>>(),
+        ["InvalidTarget", "NotACopy", "NotACopy"]
+    );
     assert_eq!(sync(&mut cluster, "a").writes, []);
-    assert_eq!((value(&cluster, "a").unwrap(), value(&cluster, "b").unwrap()), ("theirs".into(), "1".into()));
+    assert_eq!(
+        (value(&cluster, "a").unwrap(), value(&cluster, "b").unwrap()),
+        ("theirs".into(), "1".into())
+    );
 }
 
 #[test]
 fn a_copy_is_never_a_source() {
     let mut cluster = cluster("a");
     sync(&mut cluster, "home");
-    cluster.edit(&key("a"), |it: &mut ConfigMap| *it = aimed_at(it.clone(), "b"));
+    cluster.edit(&key("a"), |it: &mut ConfigMap| {
+        *it = aimed_at(it.clone(), "b")
+    });
     assert_eq!(sync(&mut cluster, "a").writes, []);
 }
 
 #[test]
 fn an_immutable_copy_is_replaced() {
     let mut cluster = cluster("a");
-    for (value, expected) in [("1", &[Verb::Create][..]), ("1", &[]), ("2", &[Verb::Delete, Verb::Create])] {
-        cluster.put(&aimed_at(ConfigMap { immutable: Some(true), ..config_map("home", value) }, "a"));
+    for (value, expected) in [
+        ("1", &[Verb::Create][..]),
+        ("1", &[]),
+        ("2", &[Verb::Delete, Verb::Create]),
+    ] {
+        cluster.put(&aimed_at(
+            ConfigMap {
+                immutable: Some(true),
+                ..config_map("home", value)
+            },
+            "a",
+        ));
         assert_eq!(verbs(&sync(&mut cluster, "home")), expected);
     }
 }
@@ -127,13 +170,23 @@ fn an_immutable_copy_is_replaced() {
 #[test]
 fn a_secret_of_another_type_is_replaced() {
     let mut cluster = cluster("");
-    for (type_, expected) in [("Opaque", &[Verb::Create][..]), ("davit.example/other", &[Verb::Delete, Verb::Create])] {
+    for (type_, expected) in [
+        ("Opaque", &[Verb::Create][..]),
+        ("davit.example/other", &[Verb::Delete, Verb::Create]),
+    ] {
         cluster.put(&aimed_at(
-            Secret { metadata: key("home").metadata(), type_: Some(type_.into()), ..Default::default() },
+            Secret {
+                metadata: key("home").metadata(),
+                type_: Some(type_.into()),
+                ..Default::default()
+            },
             "a",
         ));
         assert_eq!(verbs(&cluster.sync("secrets", &key("home"))), expected);
-        assert_eq!(cluster.get::<Secret>(&key("a")).unwrap().type_.unwrap(), type_);
+        assert_eq!(
+            cluster.get::<Secret>(&key("a")).unwrap().type_.unwrap(),
+            type_
+        );
     }
 }
 
@@ -144,7 +197,13 @@ fn one_failing_target_does_not_stop_the_others() {
         "a" => Err(Error::refusal(403, "Forbidden", "exceeded quota")),
         _ => Ok(()),
     });
-    let error = cluster.sync("configmaps", &key("home")).outcome.unwrap_err();
-    assert!(error.to_string().contains("copying to a: exceeded quota") && !error.is_requeue(), "{error}");
+    let error = cluster
+        .sync("configmaps", &key("home"))
+        .outcome
+        .unwrap_err();
+    assert!(
+        error.to_string().contains("copying to a: exceeded quota") && !error.is_requeue(),
+        "{error}"
+    );
     assert_eq!(value(&cluster, "b").unwrap(), "1");
 }

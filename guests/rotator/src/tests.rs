@@ -7,7 +7,11 @@ fn key() -> Key {
 }
 
 fn cluster() -> Harness {
-    Harness::with_config(setup, json!({"period": "1m40s", "overlap": "10s", "grace": "5s"})).unwrap()
+    Harness::with_config(
+        setup,
+        json!({"period": "1m40s", "overlap": "10s", "grace": "5s"}),
+    )
+    .unwrap()
 }
 
 fn sync(cluster: &mut Harness) -> Synced {
@@ -18,7 +22,9 @@ fn sync(cluster: &mut Harness) -> Synced {
 fn after(cluster: &mut Harness, seconds: u64) -> (usize, u64) {
     cluster.advance(Duration::from_secs(seconds));
     let synced = sync(cluster);
-    let Ok(Action::RequeueAfter(wait)) = synced.outcome else { panic!("{synced:?}") };
+    let Ok(Action::RequeueAfter(wait)) = synced.outcome else {
+        panic!("{synced:?}")
+    };
     (synced.writes.len(), wait.as_secs())
 }
 
@@ -49,7 +55,10 @@ fn the_schedule_survives_a_restart() {
     let mut second = cluster();
     second.put(&first.get::<Secret>(&key()).unwrap());
     let (writes, wait) = after(&mut second, 40);
-    assert!(writes == 0 && (50..=60).contains(&wait), "{writes} writes, then {wait} s");
+    assert!(
+        writes == 0 && (50..=60).contains(&wait),
+        "{writes} writes, then {wait} s"
+    );
 }
 
 #[test]
@@ -67,7 +76,9 @@ fn a_lost_value_or_an_unusable_time_rotates_at_once() {
     cluster.edit(&key(), |it: &mut Secret| it.data = None);
     assert_eq!(after(&mut cluster, 1), (1, 100));
     for time in ["now", "9000-01-01T00:00:00Z"] {
-        cluster.edit(&key(), |it: &mut Secret| _ = it.annotations_mut().insert(ROTATED_AT.into(), time.into()));
+        cluster.edit(&key(), |it: &mut Secret| {
+            _ = it.annotations_mut().insert(ROTATED_AT.into(), time.into())
+        });
         assert_eq!(after(&mut cluster, 1), (1, 10));
     }
 }
@@ -77,7 +88,10 @@ fn the_check_lasts_until_the_next_step_is_overdue_and_a_failure_does_not_renew_i
     let mut cluster = cluster();
     after(&mut cluster, 0);
     let report = cluster.health(FRESH).unwrap();
-    assert_eq!((&report.failure, report.lifetime), (&None, Some(Duration::from_secs(105))));
+    assert_eq!(
+        (&report.failure, report.lifetime),
+        (&None, Some(Duration::from_secs(105)))
+    );
     cluster.intercept_writes(|_| Err(Error::refusal(403, "Forbidden", "no")));
     cluster.advance(Duration::from_secs(100));
     sync(&mut cluster).outcome.unwrap_err();
@@ -87,9 +101,19 @@ fn the_check_lasts_until_the_next_step_is_overdue_and_a_failure_does_not_renew_i
 #[test]
 fn a_foreign_secret_is_left_alone_and_fails_the_check() {
     let mut cluster = cluster();
-    cluster.put(&Secret { metadata: key().metadata(), ..Default::default() });
+    cluster.put(&Secret {
+        metadata: key().metadata(),
+        ..Default::default()
+    });
     assert_eq!(sync(&mut cluster).writes, []);
-    assert!(cluster.health(FRESH).unwrap().failure.unwrap().contains("not the rotator's"));
+    assert!(
+        cluster
+            .health(FRESH)
+            .unwrap()
+            .failure
+            .unwrap()
+            .contains("not the rotator's")
+    );
 }
 
 #[test]

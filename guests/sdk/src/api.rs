@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, value::RawValue};
 
 use crate::{
-    Context, Key, Kind, Object, ObjectExt, Result, Typed, bindings::davit::controller::client::PatchType,
-    context::Options, json,
+    Context, Key, Kind, Object, ObjectExt, Result, Typed,
+    bindings::davit::controller::client::PatchType, context::Options, json,
 };
 
 /// A change to an object.
@@ -88,7 +88,14 @@ impl Context<'_> {
     /// Live calls about a kind that `T` does not state, as with kube's `DynamicObject`.
     pub fn api_of<T: Object>(&self, kind: Kind) -> Api<'_, T> {
         let (namespace, subresource, options) = Default::default();
-        Api { cx: self, kind, namespace, subresource, options, object: PhantomData }
+        Api {
+            cx: self,
+            kind,
+            namespace,
+            subresource,
+            options,
+            object: PhantomData,
+        }
     }
 }
 
@@ -121,13 +128,29 @@ impl<'a, T> Api<'a, T> {
 
     /// Aims at a subresource, whose bodies are of type `S`: `T` again for `status`, `Scale` for `scale`.
     pub fn subresource<S>(self, name: &str) -> Api<'a, S> {
-        let Self { cx, kind, namespace, options, .. } = self;
-        Api { cx, kind, namespace, subresource: name.into(), options, object: PhantomData }
+        let Self {
+            cx,
+            kind,
+            namespace,
+            options,
+            ..
+        } = self;
+        Api {
+            cx,
+            kind,
+            namespace,
+            subresource: name.into(),
+            options,
+            object: PhantomData,
+        }
     }
 
     /// The namespace of a list or a collection's delete. Without it, a list covers all.
     pub fn within(self, namespace: &str) -> Self {
-        Self { namespace: namespace.into(), ..self }
+        Self {
+            namespace: namespace.into(),
+            ..self
+        }
     }
 
     /// Narrows a list or a collection's delete by label.
@@ -148,7 +171,9 @@ impl<'a, T> Api<'a, T> {
     /// Goes on with a list after an earlier [`Page`].
     pub fn continue_from(mut self, token: &str) -> Self {
         // The token holds the version, and the server refuses to be told twice.
-        self.options.0.retain(|(name, _)| !name.starts_with("resourceVersion"));
+        self.options
+            .0
+            .retain(|(name, _)| !name.starts_with("resourceVersion"));
         self.option("continue", token)
     }
 
@@ -159,12 +184,14 @@ impl<'a, T> Api<'a, T> {
 
     /// Lists at exactly this version.
     pub fn exactly_at(self, version: &str) -> Self {
-        self.resource_version(version).option("resourceVersionMatch", "Exact")
+        self.resource_version(version)
+            .option("resourceVersionMatch", "Exact")
     }
 
     /// Lists at this version or a later one, also in pages.
     pub fn not_older_than(self, version: &str) -> Self {
-        self.resource_version(version).option("resourceVersionMatch", "NotOlderThan")
+        self.resource_version(version)
+            .option("resourceVersionMatch", "NotOlderThan")
     }
 
     /// Deletes only the object with this UID.
@@ -203,8 +230,19 @@ impl<'a, T> Api<'a, T> {
     }
 
     fn call(&self, operation: Operation, key: &Key) -> Result<Vec<u8>> {
-        let Self { kind, subresource, options, .. } = self;
-        self.cx.host.call(Request { operation, kind, key, subresource, options })
+        let Self {
+            kind,
+            subresource,
+            options,
+            ..
+        } = self;
+        self.cx.host.call(Request {
+            operation,
+            kind,
+            key,
+            subresource,
+            options,
+        })
     }
 
     fn fetch<R: DeserializeOwned>(&self, operation: Operation, key: &Key) -> Result<R> {
@@ -226,7 +264,8 @@ impl<'a, T> Api<'a, T> {
 
     /// Deletes all objects [within](Self::within) a namespace that match.
     pub fn delete_collection(&self) -> Result<()> {
-        self.call(Operation::DeleteCollection, &Key::new(&self.namespace, "")).map(drop)
+        self.call(Operation::DeleteCollection, &Key::new(&self.namespace, ""))
+            .map(drop)
     }
 }
 
@@ -244,10 +283,13 @@ impl<'a, T: Object> Api<'a, T> {
             metadata: kube::core::ListMeta,
             items: Option<Vec<Box<RawValue>>>,
         }
-        let list: List = json::decode(&self.call(Operation::List, &Key::new(&self.namespace, ""))?)?;
+        let list: List =
+            json::decode(&self.call(Operation::List, &Key::new(&self.namespace, ""))?)?;
         let items = list.items.into_iter().flatten();
         Ok(Page {
-            items: items.map(|item| json::decode_object(&self.kind.kind, item.get().as_bytes())).collect(),
+            items: items
+                .map(|item| json::decode_object(&self.kind.kind, item.get().as_bytes()))
+                .collect(),
             resource_version: list.metadata.resource_version.unwrap_or_default(),
             continue_token: list.metadata.continue_.filter(|token| !token.is_empty()),
         })
@@ -256,7 +298,11 @@ impl<'a, T: Object> Api<'a, T> {
     /// Lists to the end, by default in pages of 500. The list goes on after an object that does not fit `T`, and ends
     /// with the error of a failed request.
     pub fn list(self) -> impl Iterator<Item = Result<T>> + use<'a, T> {
-        let mut next = Some(if self.options.get("limit").is_some() { self } else { self.limit(500) });
+        let mut next = Some(if self.options.get("limit").is_some() {
+            self
+        } else {
+            self.limit(500)
+        });
         let pages = std::iter::from_fn(move || {
             let api = next.take()?;
             Some(match api.page() {
@@ -272,7 +318,10 @@ impl<'a, T: Object> Api<'a, T> {
 
     /// Creates an object, and returns it as stored.
     pub fn create(&self, object: &T) -> Result<T> {
-        self.fetch(Operation::Create(&json::encode(object)?), &Key::new(object.key().namespace, ""))
+        self.fetch(
+            Operation::Create(&json::encode(object)?),
+            &Key::new(object.key().namespace, ""),
+        )
     }
 
     /// Replaces an object. Its UID and `resourceVersion`, if it has them, are preconditions.
@@ -304,6 +353,9 @@ impl<'a, T: Object> Api<'a, T> {
             fields.insert("apiVersion".into(), self.kind.api_version().into());
             fields.insert("kind".into(), self.kind.kind.as_str().into());
         }
-        self.clone().field_manager(manager).force().patch(&object.key(), Patch::Apply(body))
+        self.clone()
+            .field_manager(manager)
+            .force()
+            .patch(&object.key(), Patch::Apply(body))
     }
 }

@@ -2,7 +2,10 @@
 
 use std::{fmt::Display, marker::PhantomData};
 
-use crate::{Context, Controller, Error, Key, Kind, Object, Result, Typed, context::Options, declare::WatchSpec, json};
+use crate::{
+    Context, Controller, Error, Key, Kind, Object, Result, Typed, context::Options,
+    declare::WatchSpec, json,
+};
 
 impl Context<'_> {
     /// One cached object, from the declared watch of `T`.
@@ -37,11 +40,14 @@ impl Source {
         };
         for metadata_only in [metadata_suffices, false] {
             let watches = controller.watches.iter();
-            let mut found = watches.filter(|it| it.resource == *kind && it.metadata_only == metadata_only);
+            let mut found =
+                watches.filter(|it| it.resource == *kind && it.metadata_only == metadata_only);
             match (found.next(), found.next()) {
                 (Some(watch), None) => return Ok(watch),
                 (Some(_), Some(_)) => {
-                    let message = format!("this controller watches {kind} more than once; choose with `cache_named`");
+                    let message = format!(
+                        "this controller watches {kind} more than once; choose with `cache_named`"
+                    );
                     return Err(Error::invalid_argument(message));
                 }
                 _ => {}
@@ -65,7 +71,12 @@ pub struct Cache<'a, T> {
 
 impl<'a, T: Object> Cache<'a, T> {
     fn new(cx: &'a Context<'a>, source: Source) -> Self {
-        Self { cx, source, options: Options::default(), object: PhantomData }
+        Self {
+            cx,
+            source,
+            options: Options::default(),
+            object: PhantomData,
+        }
     }
 
     /// Only objects in this namespace.
@@ -91,14 +102,25 @@ impl<'a, T: Object> Cache<'a, T> {
     pub fn get(&self, key: &Key) -> Result<Option<T>> {
         let watch = self.source.resolve(self.cx.controller)?;
         let found = self.cx.host.cache_get(&watch.name, key)?;
-        found.map(|bytes| json::decode_object(&watch.resource.kind, &bytes)).transpose()
+        found
+            .map(|bytes| json::decode_object(&watch.resource.kind, &bytes))
+            .transpose()
     }
 
     /// One snapshot, in the order of namespace and name.
     pub fn list(&self) -> Result<Listing<'a, T>> {
         let watch = self.source.resolve(self.cx.controller)?;
-        let pages = Box::new(self.cx.host.cache_list(&watch.name, &self.options)?.flatten());
-        Ok(Listing { kind: &watch.resource.kind, pages, object: PhantomData })
+        let pages = Box::new(
+            self.cx
+                .host
+                .cache_list(&watch.name, &self.options)?
+                .flatten(),
+        );
+        Ok(Listing {
+            kind: &watch.resource.kind,
+            pages,
+            object: PhantomData,
+        })
     }
 }
 
@@ -114,7 +136,10 @@ pub struct Listing<'a, T> {
 impl<T: Object> Listing<'_, T> {
     /// Leaves out, with a warning in the log, each object that does not fit `T`.
     pub fn skip_invalid(self) -> impl Iterator<Item = T> {
-        self.filter_map(|item| item.inspect_err(|error| log::warn!("skipped: {error}")).ok())
+        self.filter_map(|item| {
+            item.inspect_err(|error| log::warn!("skipped: {error}"))
+                .ok()
+        })
     }
 }
 
@@ -122,6 +147,8 @@ impl<T: Object> Iterator for Listing<'_, T> {
     type Item = Result<T>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.pages.next().map(|bytes| json::decode_object(self.kind, &bytes))
+        self.pages
+            .next()
+            .map(|bytes| json::decode_object(self.kind, &bytes))
     }
 }

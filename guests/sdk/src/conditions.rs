@@ -17,7 +17,9 @@ pub struct Conditions(pub Vec<Condition>);
 impl Conditions {
     /// Adds or replaces the condition of this type. `lastTransitionTime` moves only when the status does.
     pub fn set(&mut self, mut condition: Condition) {
-        let Some(old) = self.0.iter_mut().find(|it| it.type_ == condition.type_) else { return self.0.push(condition) };
+        let Some(old) = self.0.iter_mut().find(|it| it.type_ == condition.type_) else {
+            return self.0.push(condition);
+        };
         if old.status == condition.status {
             condition.last_transition_time = old.last_transition_time.clone();
         }
@@ -86,7 +88,10 @@ impl Context<'_> {
     ) -> Condition {
         Condition {
             type_: type_.into(),
-            status: status.into().map_or("Unknown", |holds| if holds { "True" } else { "False" }).into(),
+            status: status
+                .into()
+                .map_or("Unknown", |holds| if holds { "True" } else { "False" })
+                .into(),
             reason: reason.into(),
             message: message.into(),
             observed_generation: object.meta().generation,

@@ -43,12 +43,21 @@ enum Handling {
 impl Error {
     /// A failure with this message.
     pub fn new(message: impl Into<String>) -> Self {
-        Self(Box::new(Inner { message: message.into(), handling: Handling::Retry, refusal: None }))
+        Self(Box::new(Inner {
+            message: message.into(),
+            handling: Handling::Retry,
+            refusal: None,
+        }))
     }
 
     /// An error as the host or the API server would give it. The code is 0 for the host's.
     pub fn refusal(code: u16, reason: &str, message: impl Into<String>) -> Self {
-        Self::from_host(types::Error { code, reason: reason.into(), message: message.into(), status: None })
+        Self::from_host(types::Error {
+            code,
+            reason: reason.into(),
+            message: message.into(),
+            status: None,
+        })
     }
 
     pub(crate) fn invalid_argument(message: String) -> Self {
@@ -98,7 +107,11 @@ impl Error {
 
     /// The API server's HTTP status, if the error is the server's.
     pub fn code(&self) -> Option<u16> {
-        self.0.refusal.as_ref().map(|it| it.code).filter(|code| *code != 0)
+        self.0
+            .refusal
+            .as_ref()
+            .map(|it| it.code)
+            .filter(|code| *code != 0)
     }
 
     /// The API server's reason, such as `NotFound`, or the host's, such as `NotGranted`.

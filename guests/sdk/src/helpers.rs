@@ -2,7 +2,9 @@
 
 use serde_json::{Map, Value};
 
-use crate::{Action, Api, Context, Error, Object, ObjectExt, Patch, Result, ResultExt, Typed, json};
+use crate::{
+    Action, Api, Context, Error, Object, ObjectExt, Patch, Result, ResultExt, Typed, json,
+};
 
 impl<T: Object> Api<'_, T> {
     /// Writes what `edit` changes, and nothing if it changes nothing. Returns whether it wrote, and leaves the stored
@@ -14,8 +16,12 @@ impl<T: Object> Api<'_, T> {
         let mut edited = object.clone();
         edit(&mut edited);
         let [old, new] = [json::tree(object)?, json::tree(&edited)?].map(without_empty_metadata);
-        let Some(patch) = tied_patch(&old, &new, self.subresource == "status")? else { return Ok(false) };
-        *object = self.patch(&object.key(), Patch::Merge(patch)).requeue_if_stale()?;
+        let Some(patch) = tied_patch(&old, &new, self.subresource == "status")? else {
+            return Ok(false);
+        };
+        *object = self
+            .patch(&object.key(), Patch::Merge(patch))
+            .requeue_if_stale()?;
         Ok(true)
     }
 
@@ -29,12 +35,22 @@ impl<T: Object> Api<'_, T> {
         if has_finalizer(object, name) {
             return Ok(false);
         }
-        self.modify(object, |it| it.meta_mut().finalizers.get_or_insert_default().push(name.into()))
+        self.modify(object, |it| {
+            it.meta_mut()
+                .finalizers
+                .get_or_insert_default()
+                .push(name.into())
+        })
     }
 
     /// Removes the finalizer `name`, as [`Self::modify`] does. An object that is gone is no error.
     pub fn remove_finalizer(&self, object: &mut T, name: &str) -> Result<bool> {
-        let remove = |it: &mut T| it.meta_mut().finalizers.iter_mut().for_each(|all| all.retain(|it| it != name));
+        let remove = |it: &mut T| {
+            it.meta_mut()
+                .finalizers
+                .iter_mut()
+                .for_each(|all| all.retain(|it| it != name))
+        };
         Ok(self.modify(object, remove).optional()?.unwrap_or(false))
     }
 
@@ -60,20 +76,28 @@ impl<T: Object> Api<'_, T> {
 }
 
 fn has_finalizer(object: &impl Object, name: &str) -> bool {
-    object.meta().finalizers.iter().flatten().any(|it| it == name)
+    object
+        .meta()
+        .finalizers
+        .iter()
+        .flatten()
+        .any(|it| it == name)
 }
 
 /// `labels_mut` and its kin leave empty collections behind, which the server drops: they are no change.
 fn without_empty_metadata(mut object: Value) -> Value {
     if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
-        metadata
-            .retain(|_, it| !it.as_object().is_some_and(Map::is_empty) && !it.as_array().is_some_and(Vec::is_empty));
+        metadata.retain(|_, it| {
+            !it.as_object().is_some_and(Map::is_empty) && !it.as_array().is_some_and(Vec::is_empty)
+        });
     }
     object
 }
 
 fn tied_patch(old: &Value, new: &Value, status_only: bool) -> Result<Option<Value>> {
-    let Some(Value::Object(mut patch)) = json::diff(old, new) else { return Ok(None) };
+    let Some(Value::Object(mut patch)) = json::diff(old, new) else {
+        return Ok(None);
+    };
     patch.retain(|field, _| !status_only || field == "status");
     if patch.is_empty() {
         return Ok(None);
@@ -82,7 +106,10 @@ fn tied_patch(old: &Value, new: &Value, status_only: bool) -> Result<Option<Valu
     // The UID alone is not enough: a custom resource's status endpoint ignores it in a patch.
     for field in ["uid", "resourceVersion"] {
         let Some(value) = old["metadata"].get(field) else {
-            return Err(Error::new(format!("{} has no {field}; read it before changing it", json::key_of(old))));
+            return Err(Error::new(format!(
+                "{} has no {field}; read it before changing it",
+                json::key_of(old)
+            )));
         };
         patch["metadata"][field] = value.clone();
     }
@@ -108,10 +135,20 @@ impl Context<'_> {
     /// Deletes the object as it was read: its UID and version are preconditions, and if they fail the error is a
     /// [requeue](Error::requeue). An object that is gone is no error.
     pub fn delete<T: Typed>(&self, object: &T) -> Result<()> {
-        let (Some(uid), Some(version)) = (&object.meta().uid, &object.meta().resource_version) else {
-            return Err(Error::new(format!("{} was never read; `api().delete(key)` deletes by name", object.key())));
+        let (Some(uid), Some(version)) = (&object.meta().uid, &object.meta().resource_version)
+        else {
+            return Err(Error::new(format!(
+                "{} was never read; `api().delete(key)` deletes by name",
+                object.key()
+            )));
         };
-        self.api::<T>().uid(uid).resource_version(version).delete(&object.key()).optional().requeue_if_stale().map(drop)
+        self.api::<T>()
+            .uid(uid)
+            .resource_version(version)
+            .delete(&object.key())
+            .optional()
+            .requeue_if_stale()
+            .map(drop)
     }
 
     /// See [`Api::modify`].
@@ -120,7 +157,11 @@ impl Context<'_> {
     }
 
     /// See [`Api::modify_status`].
-    pub fn modify_status<T: Typed>(&self, object: &mut T, edit: impl FnOnce(&mut T)) -> Result<bool> {
+    pub fn modify_status<T: Typed>(
+        &self,
+        object: &mut T,
+        edit: impl FnOnce(&mut T),
+    ) -> Result<bool> {
         self.api().modify_status(object, edit)
     }
 

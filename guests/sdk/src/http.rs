@@ -23,7 +23,11 @@ use crate::{Context, Error, Result, ResultExt, json};
 
 /// Escapes text for one path segment or query value. No escape makes `.` and `..` safe; no object is named so.
 pub fn segment(text: &str) -> impl Display {
-    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
+        .remove(b'-')
+        .remove(b'.')
+        .remove(b'_')
+        .remove(b'~');
     utf8_percent_encode(text, RESERVED)
 }
 
@@ -50,7 +54,14 @@ impl Request {
     /// A request with any method.
     pub fn new(method: &str, url: impl Into<String>) -> Self {
         let (timeout, max_response_bytes) = (Duration::from_secs(30), 8 << 20);
-        Self { method: method.into(), url: url.into(), headers: vec![], body: vec![], timeout, max_response_bytes }
+        Self {
+            method: method.into(),
+            url: url.into(),
+            headers: vec![],
+            body: vec![],
+            timeout,
+            max_response_bytes,
+        }
     }
 
     /// A GET.
@@ -86,12 +97,17 @@ impl Request {
 
     /// Sets the body.
     pub fn body(self, body: impl Into<Vec<u8>>) -> Self {
-        Self { body: body.into(), ..self }
+        Self {
+            body: body.into(),
+            ..self
+        }
     }
 
     /// Sets a JSON body, and its content type.
     pub fn json(self, body: &impl Serialize) -> Result<Self> {
-        Ok(self.header("content-type", "application/json").body(json::encode(body)?))
+        Ok(self
+            .header("content-type", "application/json")
+            .body(json::encode(body)?))
     }
 
     /// How long the whole exchange may take; 30 s by default, and never more than the host's `--request-timeout`.
@@ -101,16 +117,26 @@ impl Request {
 
     /// Refuses a longer answer; 8 MiB by default.
     pub fn max_response_bytes(self, max_response_bytes: usize) -> Self {
-        Self { max_response_bytes, ..self }
+        Self {
+            max_response_bytes,
+            ..self
+        }
     }
 
     /// Sends it and reads the whole answer, whatever its status.
     pub fn send(&self, cx: &Context) -> Result<Response> {
         let url = Url::parse(&self.url)?;
         // A query may hold a credential, so messages leave it out.
-        let summary = format!("{} {}", self.method, self.url.split('?').next().unwrap_or_default());
+        let summary = format!(
+            "{} {}",
+            self.method,
+            self.url.split('?').next().unwrap_or_default()
+        );
         let response = cx.host.send(self, &url).context(&summary)?;
-        Ok(Response { summary, ..response })
+        Ok(Response {
+            summary,
+            ..response
+        })
     }
 }
 
@@ -129,12 +155,20 @@ pub struct Response {
 impl Response {
     /// An answer without headers.
     pub fn new(status: u16, body: impl Into<Vec<u8>>) -> Self {
-        Self { status, headers: vec![], body: body.into(), summary: String::new() }
+        Self {
+            status,
+            headers: vec![],
+            body: body.into(),
+            summary: String::new(),
+        }
     }
 
     /// The first header of this name.
     pub fn header(&self, name: &str) -> Option<&str> {
-        self.headers.iter().find(|(other, _)| other.eq_ignore_ascii_case(name)).map(|(_, value)| value.as_str())
+        self.headers
+            .iter()
+            .find(|(other, _)| other.eq_ignore_ascii_case(name))
+            .map(|(_, value)| value.as_str())
     }
 
     /// The body as text.
@@ -153,7 +187,12 @@ impl Response {
             return Ok(self);
         }
         let start = String::from_utf8_lossy(&self.body[..self.body.len().min(256)]);
-        Err(Error::new(format!("{}: HTTP {}: {}", self.summary, self.status, start.trim())))
+        Err(Error::new(format!(
+            "{}: HTTP {}: {}",
+            self.summary,
+            self.status,
+            start.trim()
+        )))
     }
 }
 
@@ -164,10 +203,14 @@ impl Url {
     pub(crate) fn parse(text: &str) -> Result<Self> {
         let url = Self(text.parse().context("the URL is malformed")?);
         if !matches!(url.0.scheme_str(), Some("http" | "https")) || url.authority().is_empty() {
-            return Err(Error::new("a URL must start with http:// or https://, and a host"));
+            return Err(Error::new(
+                "a URL must start with http:// or https://, and a host",
+            ));
         }
         if url.authority().contains('@') {
-            return Err(Error::new("a URL must not hold credentials; send them in a header"));
+            return Err(Error::new(
+                "a URL must not hold credentials; send them in a header",
+            ));
         }
         Ok(url)
     }

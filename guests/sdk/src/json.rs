@@ -18,7 +18,9 @@ pub(crate) fn tree(value: &impl Serialize) -> Result<Value> {
 pub(crate) fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     // Tracking the path allocates for every field, so only a second attempt does it.
     serde_json::from_slice(json).map_err(|plain| {
-        match serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(json)) {
+        match serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(
+            json,
+        )) {
             Err(error) => explain(&error.path().to_string(), &plain),
             Ok(_) => plain.into(),
         }
@@ -28,8 +30,14 @@ pub(crate) fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
 fn explain(path: &str, error: &serde_json::Error) -> Error {
     // The position is within bytes that nobody sees.
     let message = error.to_string();
-    let message = message.rsplit_once(" at line ").map_or(message.as_str(), |(message, _)| message);
-    Error::new(if path == "." { message.into() } else { format!("at `{path}`: {message}") })
+    let message = message
+        .rsplit_once(" at line ")
+        .map_or(message.as_str(), |(message, _)| message);
+    Error::new(if path == "." {
+        message.into()
+    } else {
+        format!("at `{path}`: {message}")
+    })
 }
 
 /// An error names the object and the field.
@@ -53,7 +61,10 @@ pub(crate) fn diff(old: &Value, new: &Value) -> Option<Value> {
         return (old != new).then(|| new.clone());
     };
     let mut patch = Map::new();
-    for name in new.keys().chain(old.keys().filter(|name| !new.contains_key(*name))) {
+    for name in new
+        .keys()
+        .chain(old.keys().filter(|name| !new.contains_key(*name)))
+    {
         let [old, new] = [old, new].map(|fields| fields.get(name).unwrap_or(&Value::Null));
         if let Some(change) = diff(old, new) {
             patch.insert(name.clone(), change);
@@ -72,7 +83,10 @@ mod tests {
     fn a_diff_holds_only_what_changed() {
         let old = json!({"same": 1, "gone": 2, "map": {"a": 1, "b": 2}, "list": [1]});
         let new = json!({"same": 1, "added": {"c": 3}, "map": {"a": 1, "b": 3}, "list": [1, 2]});
-        assert_eq!(diff(&old, &new), Some(json!({"gone": null, "added": {"c": 3}, "map": {"b": 3}, "list": [1, 2]})));
+        assert_eq!(
+            diff(&old, &new),
+            Some(json!({"gone": null, "added": {"c": 3}, "map": {"b": 3}, "list": [1, 2]}))
+        );
         assert_eq!(diff(&old, &old), None);
         assert_eq!(diff(&json!({}), &json!({"unset": null})), None);
     }

@@ -89,8 +89,9 @@ pub mod prelude {
     pub use serde_json::json;
 
     pub use crate::{
-        Action, Change, Check, Component, Conditions, Context, Controller, Error, EventType, Key, Kind, Metadata,
-        Metric, ObjectExt, Patch, Permission, Result, ResultExt, Setup, Typed, Verb, Watch, Watchdog,
+        Action, Change, Check, Component, Conditions, Context, Controller, Error, EventType, Key,
+        Kind, Metadata, Metric, ObjectExt, Patch, Permission, Result, ResultExt, Setup, Typed,
+        Verb, Watch, Watchdog,
     };
 }
 
@@ -106,7 +107,8 @@ macro_rules! export {
         const _: () = {
             struct Guest;
             impl $crate::Entry for Guest {
-                const SETUP: fn(&$crate::Setup) -> $crate::Result<$crate::Component> = __DAVIT_SETUP;
+                const SETUP: fn(&$crate::Setup) -> $crate::Result<$crate::Component> =
+                    __DAVIT_SETUP;
             }
             type Exports = $crate::Exports<Guest>;
     $crate::bindings::export_bindings!(Exports with_types_in $crate::bindings);

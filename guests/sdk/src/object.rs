@@ -5,7 +5,10 @@ use std::fmt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{
     Resource, ResourceExt,
-    core::{ApiResource, ClusterResourceScope, NamespaceResourceScope, ObjectMeta, OwnerRefExt, PartialObjectMeta},
+    core::{
+        ApiResource, ClusterResourceScope, NamespaceResourceScope, ObjectMeta, OwnerRefExt,
+        PartialObjectMeta,
+    },
 };
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -22,11 +25,17 @@ pub struct Key {
 
 impl Key {
     /// The one key of a controller that works on everything at once.
-    pub const SINGLETON: Self = Self { namespace: String::new(), name: String::new() };
+    pub const SINGLETON: Self = Self {
+        namespace: String::new(),
+        name: String::new(),
+    };
 
     /// The key of a namespaced object.
     pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
-        Self { namespace: namespace.into(), name: name.into() }
+        Self {
+            namespace: namespace.into(),
+            name: name.into(),
+        }
     }
 
     /// The key of a cluster-scoped object.
@@ -37,7 +46,11 @@ impl Key {
     /// Metadata with this namespace and name, to start a new object from.
     pub fn metadata(&self) -> ObjectMeta {
         let namespace = Some(self.namespace.clone()).filter(|it| !it.is_empty());
-        ObjectMeta { namespace, name: Some(self.name.clone()), ..ObjectMeta::default() }
+        ObjectMeta {
+            namespace,
+            name: Some(self.name.clone()),
+            ..ObjectMeta::default()
+        }
     }
 }
 
@@ -64,7 +77,10 @@ impl Kind {
     /// The kind of a Rust type.
     pub fn of<T: Typed>() -> Self {
         let namespaced = <T::Scope as Scope>::NAMESPACED;
-        Self { namespaced, ..Self::namespaced(&T::api_version(&()), &T::kind(&()), &T::plural(&())) }
+        Self {
+            namespaced,
+            ..Self::namespaced(&T::api_version(&()), &T::kind(&()), &T::plural(&()))
+        }
     }
 
     /// A namespaced kind. `api_version` is as in a manifest: `v1` or `apps/v1`.
@@ -81,17 +97,33 @@ impl Kind {
 
     /// A kind whose objects have no namespace.
     pub fn cluster_scoped(api_version: &str, kind: &str, plural: &str) -> Self {
-        Self { namespaced: false, ..Self::namespaced(api_version, kind, plural) }
+        Self {
+            namespaced: false,
+            ..Self::namespaced(api_version, kind, plural)
+        }
     }
 
     /// The same in kube's terms, as `DynamicObject::new` wants it.
     pub fn api_resource(&self) -> ApiResource {
-        let Self { group, version, kind, plural, .. } = self.clone();
-        ApiResource { api_version: self.api_version(), group, version, kind, plural }
+        let Self {
+            group,
+            version,
+            kind,
+            plural,
+            ..
+        } = self.clone();
+        ApiResource {
+            api_version: self.api_version(),
+            group,
+            version,
+            kind,
+            plural,
+        }
     }
 
     pub(crate) fn api_version(&self) -> String {
-        kube::core::api_version_from_group_version((&self.group).into(), (&self.version).into()).into()
+        kube::core::api_version_from_group_version((&self.group).into(), (&self.version).into())
+            .into()
     }
 }
 
@@ -137,7 +169,10 @@ pub trait ObjectExt: Resource + Sized {
     /// Its namespace and name.
     fn key(&self) -> Key {
         let meta = self.meta();
-        Key::new(meta.namespace.as_deref().unwrap_or_default(), meta.name.as_deref().unwrap_or_default())
+        Key::new(
+            meta.namespace.as_deref().unwrap_or_default(),
+            meta.name.as_deref().unwrap_or_default(),
+        )
     }
 
     /// The value of one label.
@@ -157,12 +192,15 @@ pub trait ObjectExt: Resource + Sized {
 
     /// The reference to its controlling owner.
     fn controller_ref(&self) -> Option<&OwnerReference> {
-        self.owner_references().iter().find(|it| it.controller == Some(true))
+        self.owner_references()
+            .iter()
+            .find(|it| it.controller == Some(true))
     }
 
     /// Whether this very `owner` controls it, not just one of the same name.
     fn is_controlled_by(&self, owner: &impl Resource) -> bool {
-        self.controller_ref().is_some_and(|it| Some(&it.uid) == owner.meta().uid.as_ref())
+        self.controller_ref()
+            .is_some_and(|it| Some(&it.uid) == owner.meta().uid.as_ref())
     }
 
     /// Makes `owner` its controlling owner, so that it goes when the owner goes.
@@ -171,10 +209,14 @@ pub trait ObjectExt: Resource + Sized {
     fn controlled_by(mut self, owner: &impl Typed) -> Result<Self> {
         let (key, owner_key) = (self.key(), owner.key());
         if owner.meta().uid.is_none() {
-            return Err(Error::new(format!("{owner_key} has no UID; only a stored object can be an owner")));
+            return Err(Error::new(format!(
+                "{owner_key} has no UID; only a stored object can be an owner"
+            )));
         }
         if !owner_key.namespace.is_empty() && owner_key.namespace != key.namespace {
-            return Err(Error::new(format!("{owner_key} cannot own {key}, which is outside its namespace")));
+            return Err(Error::new(format!(
+                "{owner_key} cannot own {key}, which is outside its namespace"
+            )));
         }
         self.set_controller_reference(owner, &())?;
         Ok(self)

@@ -28,17 +28,28 @@ pub struct Check {
 impl Check {
     /// A check whose failure marks the host not ready.
     pub const fn readiness(name: &'static str) -> Self {
-        Self { name, probe: "readiness", await_report: false }
+        Self {
+            name,
+            probe: "readiness",
+            await_report: false,
+        }
     }
 
     /// A check whose failure restarts the whole host.
     pub const fn liveness(name: &'static str) -> Self {
-        Self { name, probe: "liveness", await_report: false }
+        Self {
+            name,
+            probe: "liveness",
+            await_report: false,
+        }
     }
 
     /// On the leader, the check fails until its first report.
     pub const fn await_report(self) -> Self {
-        Self { await_report: true, ..self }
+        Self {
+            await_report: true,
+            ..self
+        }
     }
 }
 
@@ -55,17 +66,34 @@ pub struct Metric {
 impl Metric {
     /// A value that only grows. The name is exported verbatim.
     pub const fn counter(name: &'static str, help: &'static str) -> Self {
-        Self { name, kind: "counter", help, labels: &[], buckets: &[] }
+        Self {
+            name,
+            kind: "counter",
+            help,
+            labels: &[],
+            buckets: &[],
+        }
     }
 
     /// A value that goes up and down.
     pub const fn gauge(name: &'static str, help: &'static str) -> Self {
-        Self { kind: "gauge", ..Self::counter(name, help) }
+        Self {
+            kind: "gauge",
+            ..Self::counter(name, help)
+        }
     }
 
     /// A distribution, with these ascending upper bounds; Prometheus's defaults if there are none.
-    pub const fn histogram(name: &'static str, help: &'static str, buckets: &'static [f64]) -> Self {
-        Self { kind: "histogram", buckets, ..Self::counter(name, help) }
+    pub const fn histogram(
+        name: &'static str,
+        help: &'static str,
+        buckets: &'static [f64],
+    ) -> Self {
+        Self {
+            kind: "histogram",
+            buckets,
+            ..Self::counter(name, help)
+        }
     }
 
     /// The names of its labels. The host adds `component`.
@@ -77,16 +105,32 @@ impl Metric {
 impl Context<'_> {
     /// Records a Normal event about an object. It never waits, and fails no sync: the host merges and limits events.
     pub fn normal(&self, object: &impl Typed, reason: &str, message: impl Display) {
-        self.event(Some(object.object_ref(&())), EventType::Normal, reason, message);
+        self.event(
+            Some(object.object_ref(&())),
+            EventType::Normal,
+            reason,
+            message,
+        );
     }
 
     /// Records a Warning event about an object.
     pub fn warning(&self, object: &impl Typed, reason: &str, message: impl Display) {
-        self.event(Some(object.object_ref(&())), EventType::Warning, reason, message);
+        self.event(
+            Some(object.object_ref(&())),
+            EventType::Warning,
+            reason,
+            message,
+        );
     }
 
     /// Records an event about anything, or with `None` about the host's own workload.
-    pub fn event(&self, subject: Option<ObjectReference>, type_: EventType, reason: &str, message: impl Display) {
+    pub fn event(
+        &self,
+        subject: Option<ObjectReference>,
+        type_: EventType,
+        reason: &str,
+        message: impl Display,
+    ) {
         if let Err(error) = self.host.emit(subject, type_, reason, &message.to_string()) {
             log::warn!("the event {reason} was not recorded: {error}");
         }
@@ -94,12 +138,20 @@ impl Context<'_> {
 
     /// Starts a report on a declared check.
     pub fn health(&self, check: Check) -> Health<'_> {
-        Health { cx: self, check: check.name, lifetime: None }
+        Health {
+            cx: self,
+            check: check.name,
+            lifetime: None,
+        }
     }
 
     /// One series of a declared metric, by its label values in the declared order.
     pub fn metric(&self, metric: Metric, labels: &[&str]) -> Series<'_> {
-        Series { cx: self, metric: metric.name, labels: labels.iter().map(|it| (*it).into()).collect() }
+        Series {
+            cx: self,
+            metric: metric.name,
+            labels: labels.iter().map(|it| (*it).into()).collect(),
+        }
     }
 }
 
@@ -114,7 +166,10 @@ pub struct Health<'a> {
 impl Health<'_> {
     /// The check also fails once this long has passed without a new report.
     pub fn lifetime(self, lifetime: Duration) -> Self {
-        Self { lifetime: Some(lifetime), ..self }
+        Self {
+            lifetime: Some(lifetime),
+            ..self
+        }
     }
 
     /// Reports that the check passes.
@@ -124,7 +179,9 @@ impl Health<'_> {
 
     /// Reports that the check fails.
     pub fn fail(self, why: impl Display) -> Result<()> {
-        self.cx.host.report(self.check, Some(&why.to_string()), self.lifetime)
+        self.cx
+            .host
+            .report(self.check, Some(&why.to_string()), self.lifetime)
     }
 }
 

@@ -23,7 +23,10 @@ const MAX_ANSWER_BYTES: u64 = 64 << 10;
 
 /// `named` is the value of `DAVIT_HOST`.
 pub(crate) fn program(named: Option<OsString>) -> PathBuf {
-    named.filter(|it| !it.is_empty()).unwrap_or("host".into()).into()
+    named
+        .filter(|it| !it.is_empty())
+        .unwrap_or("host".into())
+        .into()
 }
 
 pub(crate) struct Host {
@@ -32,32 +35,57 @@ pub(crate) struct Host {
 }
 
 impl Host {
-    pub(crate) async fn start(program: &Path, kubeconfig: &Path, args: &[OsString]) -> Result<Self, Error> {
-        let failed = |problem| Error::Host { program: program.into(), problem };
+    pub(crate) async fn start(
+        program: &Path,
+        kubeconfig: &Path,
+        args: &[OsString],
+    ) -> Result<Self, Error> {
+        let failed = |problem| Error::Host {
+            program: program.into(),
+            problem,
+        };
         let spawned = Self::spawn(program, kubeconfig, args);
-        let mut host = spawned.map_err(|error| failed(format!("cannot run it: {error}; {REMEDY}")))?;
+        let mut host =
+            spawned.map_err(|error| failed(format!("cannot run it: {error}; {REMEDY}")))?;
         let exit = retry(async || match host.child.try_wait() {
             Ok(Some(status)) => Ok(Some(status)),
             _ => host.readiness().await.map(|()| None),
         });
         match exit.await {
             Ok(None) => Ok(host),
-            Ok(Some(status)) => Err(failed(format!("it ended ({status}); {REMEDY}. Its log:\n{}", host.log()))),
-            Err(why) => Err(failed(format!("it was not ready within {PATIENCE:?}: {why}"))),
+            Ok(Some(status)) => Err(failed(format!(
+                "it ended ({status}); {REMEDY}. Its log:\n{}",
+                host.log()
+            ))),
+            Err(why) => Err(failed(format!(
+                "it was not ready within {PATIENCE:?}: {why}"
+            ))),
         }
     }
 
     fn spawn(program: &Path, kubeconfig: &Path, args: &[OsString]) -> io::Result<Self> {
         let log = NamedTempFile::new()?;
         let mut command = Command::new(program);
-        command.args(["--health-probe-bind-address=127.0.0.1:0", "--metrics-bind-address=0", "--log-format=json"]);
+        command.args([
+            "--health-probe-bind-address=127.0.0.1:0",
+            "--metrics-bind-address=0",
+            "--log-format=json",
+        ]);
         command.arg("--kubeconfig").arg(kubeconfig).args(args);
         // The host reads its flags from these too, and the developer's are not meant for a test.
-        for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"DAVIT_")) {
+        for (name, _) in
+            std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"DAVIT_"))
+        {
             command.env_remove(name);
         }
-        command.stdin(Stdio::null()).stdout(log.as_file().try_clone()?).stderr(log.as_file().try_clone()?);
-        Ok(Self { child: command.spawn()?, log })
+        command
+            .stdin(Stdio::null())
+            .stdout(log.as_file().try_clone()?)
+            .stderr(log.as_file().try_clone()?);
+        Ok(Self {
+            child: command.spawn()?,
+            log,
+        })
     }
 
     pub(crate) fn log(&self) -> String {
@@ -66,16 +94,29 @@ impl Host {
 
     fn probe_address(&self) -> Option<SocketAddr> {
         let log = self.log();
-        let mut lines = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-        lines.find(|it| it["message"] == "listening" && it["server"] == "probes")?["address"].as_str()?.parse().ok()
+        let mut lines = log
+            .lines()
+            .filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        lines.find(|it| it["message"] == "listening" && it["server"] == "probes")?["address"]
+            .as_str()?
+            .parse()
+            .ok()
     }
 
     async fn readiness(&self) -> Result<(), String> {
-        let address = self.probe_address().ok_or("it has not logged where it listens")?;
+        let address = self
+            .probe_address()
+            .ok_or("it has not logged where it listens")?;
         let ask = async {
             let (mut stream, mut answer) = (TcpStream::connect(address).await?, String::new());
-            stream.write_all(b"GET /readyz?verbose HTTP/1.0\r\n\r\n").await?;
-            stream.take(MAX_ANSWER_BYTES).read_to_string(&mut answer).await.map(|_| answer)
+            stream
+                .write_all(b"GET /readyz?verbose HTTP/1.0\r\n\r\n")
+                .await?;
+            stream
+                .take(MAX_ANSWER_BYTES)
+                .read_to_string(&mut answer)
+                .await
+                .map(|_| answer)
         };
         let answer = ask.await.map_err(|error| error.to_string())?;
         match answer.split(' ').nth(1) {
@@ -100,15 +141,29 @@ mod tests {
     #[test]
     fn the_variable_comes_before_the_path() {
         assert_eq!(program(Some("/opt/davit".into())), Path::new("/opt/davit"));
-        assert_eq!([program(None), program(Some("".into()))], [Path::new("host"); 2]);
+        assert_eq!(
+            [program(None), program(Some("".into()))],
+            [Path::new("host"); 2]
+        );
     }
 
     #[tokio::test]
     async fn a_missing_or_foreign_program_is_named_with_the_remedy() {
         let dir = tempfile::tempdir().unwrap();
-        for (program, cause) in [(dir.path().join("absent"), "cannot run it"), ("false".into(), "it ended")] {
-            let error = Host::start(&program, dir.path(), &[]).await.err().unwrap().to_string();
-            assert!(error.starts_with(&format!("{}: {cause}", program.display())) && error.contains(REMEDY), "{error}");
+        for (program, cause) in [
+            (dir.path().join("absent"), "cannot run it"),
+            ("false".into(), "it ended"),
+        ] {
+            let error = Host::start(&program, dir.path(), &[])
+                .await
+                .err()
+                .unwrap()
+                .to_string();
+            assert!(
+                error.starts_with(&format!("{}: {cause}", program.display()))
+                    && error.contains(REMEDY),
+                "{error}"
+            );
         }
     }
 }

@@ -79,7 +79,10 @@ impl std::fmt::Debug for Error {
 }
 
 fn cannot<E: Into<BoxError>>(doing: impl Into<String>) -> impl FnOnce(E) -> Error {
-    |source| Error::Step { doing: doing.into(), source: source.into() }
+    |source| Error::Step {
+        doing: doing.into(),
+        source: source.into(),
+    }
 }
 
 /// How [`Testbed::run_with`] starts the host.
@@ -112,12 +115,21 @@ impl Testbed {
         let connect = async {
             let mut options = ConnectOptions::default();
             options.kubeconfig = Some(cluster.kubeconfig().into());
-            let mut config = load_config(&options).await?.ok_or("its kubeconfig is gone")?;
+            let mut config = load_config(&options)
+                .await?
+                .ok_or("its kubeconfig is gone")?;
             config.proxy_url = None;
             Ok::<_, BoxError>(kube::Client::try_from(config)?)
         };
-        let client = connect.await.map_err(cannot("connect to the local cluster"))?;
-        Ok(Self { host: None, client, cluster, dir: TempDir::new().map_err(cannot("make a temporary folder"))? })
+        let client = connect
+            .await
+            .map_err(cannot("connect to the local cluster"))?;
+        Ok(Self {
+            host: None,
+            client,
+            cluster,
+            dir: TempDir::new().map_err(cannot("make a temporary folder"))?,
+        })
     }
 
     /// The administrator's client.
@@ -132,38 +144,60 @@ impl Testbed {
 
     /// Applies a file, as [`apply_yaml`] does.
     pub async fn apply(&self, file: impl AsRef<Path>) -> Result<(), Error> {
-        let yaml = std::fs::read_to_string(&file).map_err(cannot(format!("read {}", file.as_ref().display())))?;
+        let yaml = std::fs::read_to_string(&file)
+            .map_err(cannot(format!("read {}", file.as_ref().display())))?;
         apply_yaml(&self.client, &yaml).await
     }
 
     /// Writes a kubeconfig for a service account that exists. A host that uses it shows whether that RBAC is enough.
-    pub async fn kubeconfig_for(&self, namespace: &str, service_account: &str) -> Result<PathBuf, Error> {
+    pub async fn kubeconfig_for(
+        &self,
+        namespace: &str,
+        service_account: &str,
+    ) -> Result<PathBuf, Error> {
         let write = async {
             let kind = ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", "ServiceAccount"));
             let accounts = Api::<DynamicObject>::namespaced_with(self.client(), namespace, &kind);
             let issued: Value = accounts
-                .create_subresource("token", service_account, &PostParams::default(), &json!({"spec": {}}))
+                .create_subresource(
+                    "token",
+                    service_account,
+                    &PostParams::default(),
+                    &json!({"spec": {}}),
+                )
                 .await?;
-            let mut config: Value = serde_json::from_slice(&std::fs::read(self.cluster.kubeconfig())?)?;
+            let mut config: Value =
+                serde_json::from_slice(&std::fs::read(self.cluster.kubeconfig())?)?;
             config["users"][0]["user"]["token"] = issued["status"]["token"].clone();
             let (file, path) = tempfile::NamedTempFile::new_in(&self.dir)?.keep()?;
             serde_json::to_writer(file, &config)?;
             Ok::<_, BoxError>(path)
         };
-        write.await.map_err(cannot(format!("act as the service account {namespace}/{service_account}")))
+        write.await.map_err(cannot(format!(
+            "act as the service account {namespace}/{service_account}"
+        )))
     }
 
     /// Runs a compiled guest, and waits until the host is ready. Apply the guest's CRDs first.
     pub async fn run(&mut self, guest: impl AsRef<Path>) -> Result<(), Error> {
         let args = vec!["--component".into(), guest.as_ref().into()];
-        self.run_with(HostOptions { args, ..HostOptions::default() }).await
+        self.run_with(HostOptions {
+            args,
+            ..HostOptions::default()
+        })
+        .await
     }
 
     /// Starts the host, and waits until it is ready. An earlier host is killed first, so this also tests a restart.
     pub async fn run_with(&mut self, options: HostOptions) -> Result<(), Error> {
         self.host = None;
-        let program = options.program.unwrap_or_else(|| host::program(std::env::var_os("DAVIT_HOST")));
-        let kubeconfig = options.kubeconfig.as_deref().unwrap_or(self.cluster.kubeconfig());
+        let program = options
+            .program
+            .unwrap_or_else(|| host::program(std::env::var_os("DAVIT_HOST")));
+        let kubeconfig = options
+            .kubeconfig
+            .as_deref()
+            .unwrap_or(self.cluster.kubeconfig());
         self.host = Some(Host::start(&program, kubeconfig, &options.args).await?);
         Ok(())
     }

@@ -46,7 +46,9 @@ pub async fn eventually<A: Attempt>(what: &str, mut attempt: impl AsyncFnMut() -
     outcome.unwrap_or_else(|last| panic!("gave up waiting for {what}; last: {last}"))
 }
 
-pub(crate) async fn retry<T>(mut attempt: impl AsyncFnMut() -> Result<T, String>) -> Result<T, String> {
+pub(crate) async fn retry<T>(
+    mut attempt: impl AsyncFnMut() -> Result<T, String>,
+) -> Result<T, String> {
     let (started, mut last) = (Instant::now(), String::from("no attempt ended"));
     while started.elapsed() < PATIENCE {
         match timeout_at(started + PATIENCE, attempt()).await {
@@ -54,7 +56,8 @@ pub(crate) async fn retry<T>(mut attempt: impl AsyncFnMut() -> Result<T, String>
             Ok(Err(why)) => last = why,
             Err(_) => break,
         }
-        sleep((started.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_millis(100))).await;
+        sleep((started.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_millis(100)))
+            .await;
     }
     Err(last)
 }

@@ -19,14 +19,16 @@ davit_guest::export!(setup);
 
 fn setup(_: &Setup) -> Result<Component> {
     // `reads` wakes a WebApp when an object that was in its way goes; `owns` covers only its own.
-    Ok(Controller::for_each("webapps", Watch::all().only_generation_changes(), sync)
-        .writes_status::<WebApp>()
-        .owns::<Deployment>()
-        .reads::<Deployment>()
-        .owns::<Service>()
-        .reads::<Service>()
-        .workers(4)
-        .into())
+    Ok(
+        Controller::for_each("webapps", Watch::all().only_generation_changes(), sync)
+            .writes_status::<WebApp>()
+            .owns::<Deployment>()
+            .reads::<Deployment>()
+            .owns::<Service>()
+            .reads::<Service>()
+            .workers(4)
+            .into(),
+    )
 }
 
 fn sync(cx: &Context, mut app: WebApp) -> Result<Action> {
@@ -44,15 +46,27 @@ fn sync(cx: &Context, mut app: WebApp) -> Result<Action> {
         Err(error) => {
             cx.warning(&app, "ApplyFailed", &error);
             report(cx, &mut app, Err(("ApplyFailed", error.to_string())))?;
-            Err(if error.is_invalid() { error.terminal() } else { error })
+            Err(if error.is_invalid() {
+                error.terminal()
+            } else {
+                error
+            })
         }
     }
 }
 
 /// Describes an object of the child's name that is not the child. A forced apply would take it over.
 fn obstacle<T: Typed>(cx: &Context, app: &WebApp) -> Result<Option<String>> {
-    let foreign = cx.get::<T>(&app.key())?.filter(|it| !it.is_controlled_by(app));
-    Ok(foreign.map(|it| format!("The {} {} exists, and is not this WebApp's", T::kind(&()), it.name_any())))
+    let foreign = cx
+        .get::<T>(&app.key())?
+        .filter(|it| !it.is_controlled_by(app));
+    Ok(foreign.map(|it| {
+        format!(
+            "The {} {} exists, and is not this WebApp's",
+            T::kind(&()),
+            it.name_any()
+        )
+    }))
 }
 
 fn apply(cx: &Context, app: &WebApp) -> Result<Deployment> {
@@ -60,13 +74,20 @@ fn apply(cx: &Context, app: &WebApp) -> Result<Deployment> {
     // An apply merges ports by number and protocol. So it would put ours beside an altered one, and fail on the names.
     if let Some(mut service) = cx.get::<Service>(&app.key())? {
         cx.api().field_manager(MANAGER).modify(&mut service, |it| {
-            let ports = it.spec.get_or_insert_default().ports.get_or_insert_default();
-            let is_wanted =
-                |it: &ServicePort| it.port == app.spec.port && it.protocol.as_deref().is_none_or(|it| it == "TCP");
+            let ports = it
+                .spec
+                .get_or_insert_default()
+                .ports
+                .get_or_insert_default();
+            let is_wanted = |it: &ServicePort| {
+                it.port == app.spec.port && it.protocol.as_deref().is_none_or(|it| it == "TCP")
+            };
             if !ports.iter().any(is_wanted) {
                 ports.insert(0, children::service_port(app));
             }
-            ports.retain(|it| is_wanted(it) || it.name.as_deref().is_some_and(|name| name != "http"));
+            ports.retain(|it| {
+                is_wanted(it) || it.name.as_deref().is_some_and(|name| name != "http")
+            });
         })?;
     }
     cx.apply(MANAGER, &children::service(app)?)?;
@@ -74,16 +95,40 @@ fn apply(cx: &Context, app: &WebApp) -> Result<Deployment> {
 }
 
 /// `applied` is the Deployment, or a reason and a message for why there is none.
-fn report(cx: &Context, app: &mut WebApp, applied: Result<&Deployment, (&str, String)>) -> Result<()> {
-    let ready_replicas =
-        applied.as_ref().ok().map(|it| it.status.as_ref().and_then(|it| it.ready_replicas).unwrap_or(0));
+fn report(
+    cx: &Context,
+    app: &mut WebApp,
+    applied: Result<&Deployment, (&str, String)>,
+) -> Result<()> {
+    let ready_replicas = applied.as_ref().ok().map(|it| {
+        it.status
+            .as_ref()
+            .and_then(|it| it.ready_replicas)
+            .unwrap_or(0)
+    });
     let conditions = match applied {
         Ok(deployment) => {
             let ready = is_rolled_out(deployment, app.spec.replicas);
-            let message = format!("{} of {} replicas are ready", ready_replicas.unwrap_or(0), app.spec.replicas);
+            let message = format!(
+                "{} of {} replicas are ready",
+                ready_replicas.unwrap_or(0),
+                app.spec.replicas
+            );
             [
-                cx.condition(app, "Reconciled", true, "Applied", "The Deployment and the Service match the spec"),
-                cx.condition(app, "Ready", ready, if ready { "RolledOut" } else { "RollingOut" }, message),
+                cx.condition(
+                    app,
+                    "Reconciled",
+                    true,
+                    "Applied",
+                    "The Deployment and the Service match the spec",
+                ),
+                cx.condition(
+                    app,
+                    "Ready",
+                    ready,
+                    if ready { "RolledOut" } else { "RollingOut" },
+                    message,
+                ),
             ]
         }
         Err((reason, message)) => {
@@ -94,7 +139,9 @@ fn report(cx: &Context, app: &mut WebApp, applied: Result<&Deployment, (&str, St
         let status = app.status.get_or_insert_default();
         status.observed_generation = app.metadata.generation;
         status.ready_replicas = ready_replicas;
-        conditions.into_iter().for_each(|it| status.conditions.set(it));
+        conditions
+            .into_iter()
+            .for_each(|it| status.conditions.set(it));
     })?;
     Ok(())
 }
@@ -102,7 +149,11 @@ fn report(cx: &Context, app: &mut WebApp, applied: Result<&Deployment, (&str, St
 /// Whether exactly the wanted pods exist, are up to date and are ready.
 fn is_rolled_out(deployment: &Deployment, replicas: i32) -> bool {
     deployment.status.as_ref().is_some_and(|status| {
-        let counts = [status.replicas, status.updated_replicas, status.ready_replicas];
+        let counts = [
+            status.replicas,
+            status.updated_replicas,
+            status.ready_replicas,
+        ];
         status.observed_generation >= deployment.metadata.generation
             && counts.iter().all(|it| it.unwrap_or(0) == replicas)
     })

@@ -9,7 +9,13 @@ use serde::{Deserialize, Serialize};
 
 /// One container image, served on one port.
 #[derive(Clone, CustomResource, Debug, Deserialize, JsonSchema, Serialize)]
-#[kube(group = "davit.example", version = "v1", kind = "WebApp", namespaced, status = "WebAppStatus")]
+#[kube(
+    group = "davit.example",
+    version = "v1",
+    kind = "WebApp",
+    namespaced,
+    status = "WebAppStatus"
+)]
 #[kube(doc = "A web application: a Deployment and a Service of the same name.")]
 #[kube(
     printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#

@@ -20,9 +20,19 @@ fn sync(cluster: &mut Harness) -> Synced {
 
 /// Its status, reason and generation.
 fn condition(cluster: &Harness, type_: &str) -> String {
-    let conditions = cluster.get::<WebApp>(&key()).unwrap().status.unwrap().conditions;
+    let conditions = cluster
+        .get::<WebApp>(&key())
+        .unwrap()
+        .status
+        .unwrap()
+        .conditions;
     let it = conditions.find(type_).unwrap();
-    format!("{} {} {}", it.status, it.reason, it.observed_generation.unwrap())
+    format!(
+        "{} {} {}",
+        it.status,
+        it.reason,
+        it.observed_generation.unwrap()
+    )
 }
 
 #[test]
@@ -32,7 +42,11 @@ fn the_committed_crd_is_current() {
     if std::env::var_os("UPDATE_CRD").is_some() {
         std::fs::write(path, &generated).unwrap();
     }
-    assert_eq!(std::fs::read_to_string(path).unwrap(), generated, "run this test with UPDATE_CRD=1");
+    assert_eq!(
+        std::fs::read_to_string(path).unwrap(),
+        generated,
+        "run this test with UPDATE_CRD=1"
+    );
 }
 
 #[test]
@@ -41,10 +55,21 @@ fn a_webapp_owns_its_children_and_writes_its_status_once() {
     sync(&mut cluster).outcome.unwrap();
     let app = cluster.get::<WebApp>(&key()).unwrap();
     let deployment = cluster.get::<Deployment>(&key()).unwrap();
-    assert!(deployment.is_controlled_by(&app) && cluster.get::<Service>(&key()).unwrap().is_controlled_by(&app));
+    assert!(
+        deployment.is_controlled_by(&app)
+            && cluster
+                .get::<Service>(&key())
+                .unwrap()
+                .is_controlled_by(&app)
+    );
     assert_eq!(deployment.spec.unwrap().replicas, Some(2));
     assert_eq!(condition(&cluster, "Reconciled"), "True Applied 1");
-    assert!(sync(&mut cluster).writes.iter().all(|it| it.subresource.is_empty()));
+    assert!(
+        sync(&mut cluster)
+            .writes
+            .iter()
+            .all(|it| it.subresource.is_empty())
+    );
 }
 
 #[test]
@@ -65,7 +90,9 @@ fn it_is_ready_only_while_the_current_spec_is_rolled_out() {
     sync(&mut cluster).outcome.unwrap();
     assert_eq!(condition(&cluster, "Ready"), "True RolledOut 1");
 
-    cluster.edit(&key(), |it: &mut WebApp| it.spec.image = "nginx:next".into());
+    cluster.edit(&key(), |it: &mut WebApp| {
+        it.spec.image = "nginx:next".into()
+    });
     sync(&mut cluster).outcome.unwrap();
     assert_eq!(condition(&cluster, "Ready"), "False RollingOut 2");
 }
@@ -74,9 +101,21 @@ fn it_is_ready_only_while_the_current_spec_is_rolled_out() {
 fn a_renumbered_port_is_put_back_before_the_apply() {
     let mut cluster = cluster();
     sync(&mut cluster).outcome.unwrap();
-    cluster.edit(&key(), |it: &mut Service| it.spec.as_mut().unwrap().ports.as_mut().unwrap()[0].port = 81);
-    let writes: Vec<_> = sync(&mut cluster).writes.into_iter().filter(|it| it.kind == "Service").collect();
-    assert_eq!(writes.iter().map(|it| it.options.contains_key("force")).collect::<Vec<_>>(), [false, true]);
+    cluster.edit(&key(), |it: &mut Service| {
+        it.spec.as_mut().unwrap().ports.as_mut().unwrap()[0].port = 81
+    });
+    let writes: Vec<_> = sync(&mut cluster)
+        .writes
+        .into_iter()
+        .filter(|it| it.kind == "Service")
+        .collect();
+    assert_eq!(
+        writes
+            .iter()
+            .map(|it| it.options.contains_key("force"))
+            .collect::<Vec<_>>(),
+        [false, true]
+    );
     assert_eq!(writes[0].body["spec"]["ports"][0]["port"], 80);
 }
 
@@ -87,18 +126,35 @@ fn only_our_own_port_is_replaced() {
     cluster.edit(&key(), |it: &mut Service| {
         let ports = it.spec.as_mut().unwrap().ports.as_mut().unwrap();
         ports[0].protocol = Some("UDP".into());
-        ports.push(ServicePort { name: Some("metrics".into()), port: 9090, ..Default::default() });
+        ports.push(ServicePort {
+            name: Some("metrics".into()),
+            port: 9090,
+            ..Default::default()
+        });
     });
-    let write = sync(&mut cluster).writes.into_iter().find(|it| it.kind == "Service").unwrap();
-    let ports = json!([{"name": "http", "port": 80, "targetPort": 80}, {"name": "metrics", "port": 9090}]);
+    let write = sync(&mut cluster)
+        .writes
+        .into_iter()
+        .find(|it| it.kind == "Service")
+        .unwrap();
+    let ports =
+        json!([{"name": "http", "port": 80, "targetPort": 80}, {"name": "metrics", "port": 9090}]);
     assert_eq!(write.body["spec"]["ports"], ports);
 }
 
 #[test]
 fn a_foreign_object_is_never_taken_over() {
     let mut cluster = cluster();
-    cluster.put(&Service { metadata: key().metadata(), ..Default::default() });
-    assert!(sync(&mut cluster).writes.iter().all(|it| it.kind == "WebApp"));
+    cluster.put(&Service {
+        metadata: key().metadata(),
+        ..Default::default()
+    });
+    assert!(
+        sync(&mut cluster)
+            .writes
+            .iter()
+            .all(|it| it.kind == "WebApp")
+    );
     assert_eq!(condition(&cluster, "Reconciled"), "False NameTaken 1");
     cluster.delete::<Service>(&key());
     sync(&mut cluster).outcome.unwrap();
@@ -109,10 +165,17 @@ fn a_foreign_object_is_never_taken_over() {
 fn a_refused_child_is_reported_and_retried_unless_it_is_invalid() {
     for (code, reason, terminal) in [(422, "Invalid", true), (403, "Forbidden", false)] {
         let mut cluster = cluster();
-        cluster.intercept_writes(
-            move |it| if it.kind == "Service" { Err(Error::refusal(code, reason, "no")) } else { Ok(()) },
+        cluster.intercept_writes(move |it| {
+            if it.kind == "Service" {
+                Err(Error::refusal(code, reason, "no"))
+            } else {
+                Ok(())
+            }
+        });
+        assert_eq!(
+            sync(&mut cluster).outcome.unwrap_err().is_terminal(),
+            terminal
         );
-        assert_eq!(sync(&mut cluster).outcome.unwrap_err().is_terminal(), terminal);
         assert_eq!(condition(&cluster, "Ready"), "False ApplyFailed 1");
     }
 }

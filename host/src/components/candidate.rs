@@ -34,7 +34,12 @@ impl Workshop {
     pub(super) fn new(name: &str, standing: Arc<Standing>, services: Arc<Services>) -> Self {
         let environment = &services.environment;
         let reports = Reports::new(name, environment.health.clone(), environment.gate.clone());
-        Self { reports, metrics: GuestMetrics::new(name, &environment.metrics), standing, services }
+        Self {
+            reports,
+            metrics: GuestMetrics::new(name, &environment.metrics),
+            standing,
+            services,
+        }
     }
 
     pub(super) fn follow_source(&self, config: &ComponentConfig) -> SourceFollower {
@@ -45,7 +50,11 @@ impl Workshop {
 
     /// Compiles if need be, runs the trial `setup`, and waits for caches and indexes for as long as
     /// that takes. `None` means refused for good.
-    pub(super) async fn prepare(self, material: Material, config: Arc<ComponentConfig>) -> Option<Arc<Revision>> {
+    pub(super) async fn prepare(
+        self,
+        material: Material,
+        config: Arc<ComponentConfig>,
+    ) -> Option<Arc<Revision>> {
         let digest = match &material {
             Material::Fetched(content) => content.digest.clone(),
             Material::Compiled(code) => code.digest().into(),
@@ -54,7 +63,12 @@ impl Workshop {
         let mut retry_after = FIRST_RETRY;
         let guest = loop {
             let code = match &material {
-                Material::Fetched(content) => self.services.engine.load(content.wasm.clone(), &digest).await,
+                Material::Fetched(content) => {
+                    self.services
+                        .engine
+                        .load(content.wasm.clone(), &digest)
+                        .await
+                }
                 Material::Compiled(code) => Ok(code.clone()),
             };
             let error = match async { Guest::set_up(code?, settings.clone()).await }.await {
@@ -64,10 +78,16 @@ impl Workshop {
             let (cause, may_be_the_machine) = match error {
                 LoadError::Compiler(_) | LoadError::CompileTimeout(_) => ("compiler", true),
                 LoadError::Setup(_) => ("setup", true),
-                LoadError::Declaration(_) | LoadError::MissingExport { .. } => ("declaration", false),
+                LoadError::Declaration(_) | LoadError::MissingExport { .. } => {
+                    ("declaration", false)
+                }
                 _ => ("file", false),
             };
-            self.refuse(Some(&digest), cause, &format!("{} ({digest}): {error}", config.source));
+            self.refuse(
+                Some(&digest),
+                cause,
+                &format!("{} ({digest}): {error}", config.source),
+            );
             if !may_be_the_machine {
                 return None;
             }
@@ -75,9 +95,16 @@ impl Workshop {
             retry_after = (retry_after * 2).min(LAST_RETRY);
         };
         drop(material);
-        guest.check_instances(config.workers).inspect_err(|error| self.refuse(Some(&digest), "limits", error)).ok()?;
+        guest
+            .check_instances(config.workers)
+            .inspect_err(|error| self.refuse(Some(&digest), "limits", error))
+            .ok()?;
         let assembled = Revision::assemble(guest, config, &self.services);
-        let revision = Arc::new(assembled.inspect_err(|error| self.refuse(Some(&digest), "grants", error)).ok()?);
+        let revision = Arc::new(
+            assembled
+                .inspect_err(|error| self.refuse(Some(&digest), "grants", error))
+                .ok()?,
+        );
         self.standing.set_candidate(&revision);
         self.services.progress.notify_one();
         join_all(revision.awaited.iter().map(|cache| cache.synced())).await;

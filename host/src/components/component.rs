@@ -54,7 +54,11 @@ struct Candidate {
 }
 
 impl Component {
-    pub(super) async fn run(workshop: Workshop, mut configs: watch::Receiver<Arc<ComponentConfig>>, cx: RunContext) {
+    pub(super) async fn run(
+        workshop: Workshop,
+        mut configs: watch::Receiver<Arc<ComponentConfig>>,
+        cx: RunContext,
+    ) {
         let config = configs.borrow_and_update().clone();
         let source = workshop.follow_source(&config);
         let mut this = Self {
@@ -90,7 +94,14 @@ impl Component {
             }
             this.adjust_if_needed();
         }
-        let Self { workshop, controllers, source, candidate, adjustment, .. } = this;
+        let Self {
+            workshop,
+            controllers,
+            source,
+            candidate,
+            adjustment,
+            ..
+        } = this;
         drop((source, candidate, adjustment));
         controllers.ended().await;
         workshop.reports.declare(&[]);
@@ -99,20 +110,35 @@ impl Component {
     fn reconfigure(&mut self, config: Arc<ComponentConfig>, cx: &RunContext) {
         let old = std::mem::replace(&mut self.config, config);
         if old.paused != self.config.paused {
-            tracing::info!("{}", if self.config.paused { "paused" } else { "resumed" });
+            tracing::info!(
+                "{}",
+                if self.config.paused {
+                    "paused"
+                } else {
+                    "resumed"
+                }
+            );
             if let Some(serving) = self.serving.as_ref().filter(|_| old.paused) {
                 // As on gaining leadership, every known key is synced, so checks are reported anew.
-                self.controllers.switch_to(serving, &self.workshop.services, cx);
+                self.controllers
+                    .switch_to(serving, &self.workshop.services, cx);
             }
             self.apply_pause();
-            if let (Some(serving), Some(fallback), true) = (&self.serving, &self.fallback, self.config.paused) {
+            if let (Some(serving), Some(fallback), true) =
+                (&self.serving, &self.fallback, self.config.paused)
+            {
                 // Time without syncs proves nothing, so it starts again with the next one.
-                serving
-                    .record
-                    .begin_probation(fallback.record.clone(), self.workshop.services.environment.options.probation);
+                serving.record.begin_probation(
+                    fallback.record.clone(),
+                    self.workshop.services.environment.options.probation,
+                );
             }
         }
-        if (ComponentConfig { paused: self.config.paused, ..ComponentConfig::clone(&old) }) != *self.config {
+        if (ComponentConfig {
+            paused: self.config.paused,
+            ..ComponentConfig::clone(&old)
+        }) != *self.config
+        {
             // It was made for settings that are no longer wanted.
             (self.candidate, self.adjustment) = (None, None);
             self.withdraw_if_not_granted();
@@ -123,10 +149,19 @@ impl Component {
 
     /// Refusing the new settings and serving on would leave the code with what the operator has taken away.
     fn withdraw_if_not_granted(&mut self) {
-        self.fallback.take_if(|fallback| self.config.admit(fallback.guest.declaration()).is_err());
-        let Some(serving) = self.serving.clone() else { return };
-        let Err(why) = self.config.admit(serving.guest.declaration()) else { return };
-        self.workshop.refuse(Some(serving.digest()), "grants", &format!("{} was stopped: {why}", serving.digest()));
+        self.fallback
+            .take_if(|fallback| self.config.admit(fallback.guest.declaration()).is_err());
+        let Some(serving) = self.serving.clone() else {
+            return;
+        };
+        let Err(why) = self.config.admit(serving.guest.declaration()) else {
+            return;
+        };
+        self.workshop.refuse(
+            Some(serving.digest()),
+            "grants",
+            &format!("{} was stopped: {why}", serving.digest()),
+        );
         serving.record.end_duty();
         (self.serving, self.fallback) = (None, None);
         self.controllers.stop_all_but(|_| false);
@@ -136,8 +171,12 @@ impl Component {
 
     fn apply_pause(&mut self) {
         // Access that was taken away must not last while the new settings are awaited, or if they are refused.
-        let overreaches = self.serving.as_ref().is_some_and(|it| !it.reaches_no_further_than(&self.config));
-        self.controllers.set_paused(self.config.paused || overreaches);
+        let overreaches = self
+            .serving
+            .as_ref()
+            .is_some_and(|it| !it.reaches_no_further_than(&self.config));
+        self.controllers
+            .set_paused(self.config.paused || overreaches);
         self.workshop.reports.set_paused(self.config.paused);
     }
 
@@ -151,11 +190,14 @@ impl Component {
             Ok(content) => content,
             Err(error) => {
                 self.candidate = None;
-                return self.workshop.refuse(error.digest.as_deref(), "source", &error.message);
+                return self
+                    .workshop
+                    .refuse(error.digest.as_deref(), "source", &error.message);
             }
         };
         let identity = Identity::new(&content.digest, &self.config);
-        self.candidate.take_if(|candidate| candidate.identity != identity);
+        self.candidate
+            .take_if(|candidate| candidate.identity != identity);
         if self.candidate.is_some() {
             return;
         }
@@ -174,7 +216,10 @@ impl Component {
             }
             _ => Material::Fetched(content),
         };
-        self.candidate = Some(Candidate { identity, prepared: self.prepare(material) });
+        self.candidate = Some(Candidate {
+            identity,
+            prepared: self.prepare(material),
+        });
     }
 
     fn prepare(&self, material: Material) -> Prepared {
@@ -187,10 +232,14 @@ impl Component {
         let is_other_code = identity.digest != serving.digest();
         let would_be_on_probation = serving.reaches_no_further_than(&self.config);
         let applies = |condemned: &Identity| {
-            let unpardoned = is_other_code && (condemned.same_inputs(identity) || !would_be_on_probation);
+            let unpardoned =
+                is_other_code && (condemned.same_inputs(identity) || !would_be_on_probation);
             condemned == identity || (condemned.digest == identity.digest && unpardoned)
         };
-        self.condemned.iter().find(|(condemned, _)| applies(condemned)).map(|(_, why)| why.as_str())
+        self.condemned
+            .iter()
+            .find(|(condemned, _)| applies(condemned))
+            .map(|(_, why)| why.as_str())
     }
 
     /// New settings, which may take access away, must not wait for a source that is broken.
@@ -199,15 +248,26 @@ impl Component {
         let wanted = Identity::new(serving.digest(), &self.config);
         let is_settled = serving.identity() == wanted
             || self.in_source.as_deref() == Some(serving.digest())
-            || self.adjustment.as_ref().is_some_and(|(tried, _)| *tried == wanted)
-            || self.condemned.iter().any(|(condemned, _)| condemned.same_settings(&wanted));
+            || self
+                .adjustment
+                .as_ref()
+                .is_some_and(|(tried, _)| *tried == wanted)
+            || self
+                .condemned
+                .iter()
+                .any(|(condemned, _)| condemned.same_settings(&wanted));
         if !is_settled {
-            self.adjustment = Some((wanted, Some(self.prepare(Material::Compiled(serving.guest.code().clone())))));
+            self.adjustment = Some((
+                wanted,
+                Some(self.prepare(Material::Compiled(serving.guest.code().clone()))),
+            ));
         }
     }
 
     fn finish_adjustment(&mut self, prepared: Option<Arc<Revision>>, cx: &RunContext) {
-        self.adjustment.iter_mut().for_each(|(_, prepared)| *prepared = None);
+        self.adjustment
+            .iter_mut()
+            .for_each(|(_, prepared)| *prepared = None);
         if let Some(revision) = prepared {
             (self.adjustment, self.candidate) = (None, None);
             self.swap_to(revision, cx);
@@ -245,12 +305,21 @@ impl Component {
             previous.record.presume_clean();
         }
         let is_unproven = previous.record.is_suspect() || !previous.record.has_clean_keys();
-        let fallback = self.fallback.take().filter(|_| is_unproven).unwrap_or_else(|| previous.clone());
+        let fallback = self
+            .fallback
+            .take()
+            .filter(|_| is_unproven)
+            .unwrap_or_else(|| previous.clone());
         previous.record.end_duty();
         let length = environment.options.probation;
         // Without clean keys, nothing could ever bring it back.
-        if !length.is_zero() && fallback.record.has_clean_keys() && fallback.reaches_no_further_than(&revision.config) {
-            revision.record.begin_probation(fallback.record.clone(), length);
+        if !length.is_zero()
+            && fallback.record.has_clean_keys()
+            && fallback.reaches_no_further_than(&revision.config)
+        {
+            revision
+                .record
+                .begin_probation(fallback.record.clone(), length);
             self.fallback = Some(fallback);
         }
     }
@@ -258,7 +327,10 @@ impl Component {
     fn follow(&mut self, verdict: Verdict, cx: &RunContext) {
         match verdict {
             Verdict::Passed => {
-                tracing::info!(revision = self.serving.as_ref().map(|it| it.digest()), "passed probation");
+                tracing::info!(
+                    revision = self.serving.as_ref().map(|it| it.digest()),
+                    "passed probation"
+                );
                 self.fallback = None;
             }
             Verdict::Condemned(charge) => self.roll_back(&charge, cx),
@@ -275,7 +347,9 @@ impl Component {
     }
 
     fn roll_back(&mut self, charge: &Charge, cx: &RunContext) {
-        let (Some(bad), Some(restored)) = (self.serving.clone(), self.fallback.take()) else { return };
+        let (Some(bad), Some(restored)) = (self.serving.clone(), self.fallback.take()) else {
+            return;
+        };
         // It was made from the code that has just been condemned.
         self.adjustment = None;
         restored.record.begin_retrial(charge);
@@ -288,8 +362,16 @@ impl Component {
             charge.cause,
             &charge.explanation,
         );
-        let settings = if bad.identity().same_settings(&restored.identity()) { "" } else { ", with its new settings," };
-        let why = format!("{}{settings} was rolled back after {}", bad.digest(), charge.explanation);
+        let settings = if bad.identity().same_settings(&restored.identity()) {
+            ""
+        } else {
+            ", with its new settings,"
+        };
+        let why = format!(
+            "{}{settings} was rolled back after {}",
+            bad.digest(),
+            charge.explanation
+        );
         standing.set_refusal(&why);
         if self.condemned.len() == MAX_CONDEMNED {
             self.condemned.remove(0);
@@ -298,7 +380,12 @@ impl Component {
     }
 
     fn switch_to(&mut self, revision: Arc<Revision>, cx: &RunContext) {
-        let Workshop { reports, metrics, standing, services } = &self.workshop;
+        let Workshop {
+            reports,
+            metrics,
+            standing,
+            services,
+        } = &self.workshop;
         reports.declare(&revision.guest.declaration().checks);
         metrics.declare(&revision.guest.declaration().metrics);
         self.controllers.switch_to(&revision, services, cx);

@@ -31,13 +31,21 @@ impl Controllers {
         self.stop_all_but(|name| revision.specs.iter().any(|(declared, _)| declared == name));
         let _guest_threads = services.engine.threads().enter();
         for (name, spec) in revision.specs.iter().cloned() {
-            let result = match self.running.get(&name).and_then(|running| running.controller.as_ref()) {
+            let result = match self
+                .running
+                .get(&name)
+                .and_then(|running| running.controller.as_ref())
+            {
                 Some(controller) => controller.replace(spec),
-                None => services.environment.controller(Some(&revision.config.name), &name, spec).map(|controller| {
-                    controller.set_paused(self.paused);
-                    let predecessor = self.running.remove(&name).map(|running| running.task);
-                    self.running.insert(name, Running::start(controller, predecessor, cx));
-                }),
+                None => services
+                    .environment
+                    .controller(Some(&revision.config.name), &name, spec)
+                    .map(|controller| {
+                        controller.set_paused(self.paused);
+                        let predecessor = self.running.remove(&name).map(|running| running.task);
+                        self.running
+                            .insert(name, Running::start(controller, predecessor, cx));
+                    }),
             };
             if let Err(error) = result {
                 tracing::error!(%error, "a controller was not started");
@@ -50,7 +58,8 @@ impl Controllers {
             running.controller = None;
             running.stop.cancel();
         }
-        self.running.retain(|_, running| !running.task.is_finished());
+        self.running
+            .retain(|_, running| !running.task.is_finished());
     }
 
     pub(super) fn set_paused(&mut self, paused: bool) {
@@ -77,6 +86,10 @@ impl Running {
                 tracing::error!(%error, "a controller has ended");
             }
         });
-        Self { controller: Some(controller), stop, task }
+        Self {
+            controller: Some(controller),
+            stop,
+            task,
+        }
     }
 }

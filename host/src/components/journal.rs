@@ -64,7 +64,9 @@ impl Journal {
             &["component", "outcome"],
         );
         for outcome in Outcome::ALL {
-            totals.with_label_values(&[component, outcome.label()]).reset();
+            totals
+                .with_label_values(&[component, outcome.label()])
+                .reset();
         }
         Self {
             component: component.into(),
@@ -95,11 +97,17 @@ impl Journal {
     }
 
     pub(super) fn set_serving(&self, digest: Option<&str>) {
-        if let Some(previous) = std::mem::replace(&mut *self.serving_digest.lock(), digest.map(Into::into)) {
-            let _ = self.serving.remove_label_values(&[&self.component, &previous]);
+        if let Some(previous) =
+            std::mem::replace(&mut *self.serving_digest.lock(), digest.map(Into::into))
+        {
+            let _ = self
+                .serving
+                .remove_label_values(&[&self.component, &previous]);
         }
         if let Some(digest) = digest {
-            self.serving.with_label_values(&[&self.component, digest]).set(1);
+            self.serving
+                .with_label_values(&[&self.component, digest])
+                .set(1);
         }
     }
 
@@ -112,15 +120,24 @@ impl Journal {
         message: &str,
     ) {
         let previous = from.map(Revision::digest);
-        let digests =
-            format!("{}: from {} to {}", self.component, previous.unwrap_or("nothing"), to.unwrap_or("nothing"));
+        let digests = format!(
+            "{}: from {} to {}",
+            self.component,
+            previous.unwrap_or("nothing"),
+            to.unwrap_or("nothing")
+        );
         let event = match outcome {
             Outcome::Swapped => {
                 tracing::info!(revision = to, previous, cause = message, "swapped");
                 Event::normal("Swapped", format!("{digests}: {message}"))
             }
             Outcome::Refused => {
-                tracing::error!(candidate = to, serving = previous, error = message, "not loaded");
+                tracing::error!(
+                    candidate = to,
+                    serving = previous,
+                    error = message,
+                    "not loaded"
+                );
                 Event::warning("SwapRefused", format!("{digests}: {message}"))
             }
             Outcome::RolledBack => {
@@ -130,7 +147,10 @@ impl Journal {
         };
         // Before its first revision, it is not known whether the component uses the cluster at all.
         if let Some(from) = from {
-            let recorder = self.cluster_recorder.as_deref().filter(|_| from.guest.declaration().needs_cluster());
+            let recorder = self
+                .cluster_recorder
+                .as_deref()
+                .filter(|_| from.guest.declaration().needs_cluster());
             recorder.unwrap_or(&LogRecorder).record(event);
         }
 
@@ -144,7 +164,9 @@ impl Journal {
         };
         let mut entries = self.entries.lock();
         self.forget_latest(&entries);
-        self.totals.with_label_values(&[&self.component, outcome.label()]).inc();
+        self.totals
+            .with_label_values(&[&self.component, outcome.label()])
+            .inc();
         self.latest.with_label_values(&self.labels(&entry)).set(1);
         entries.push_front(entry);
         entries.truncate(KEPT_ENTRIES);
@@ -171,7 +193,9 @@ impl Journal {
         self.set_serving(None);
         self.forget_latest(&self.entries.lock());
         for outcome in Outcome::ALL {
-            let _ = self.totals.remove_label_values(&[&self.component, outcome.label()]);
+            let _ = self
+                .totals
+                .remove_label_values(&[&self.component, outcome.label()]);
         }
     }
 }

@@ -52,8 +52,12 @@ struct Services {
 impl Services {
     fn new(environment: Arc<Environment>) -> Result<Arc<Self>, Error> {
         Ok(Arc::new(Self {
-            engine: Engine::new(environment.options.compile.clone(), &environment.options.limits, &environment.metrics)
-                .map_err(|error| Error::Engine(error.to_string()))?,
+            engine: Engine::new(
+                environment.options.compile.clone(),
+                &environment.options.limits,
+                &environment.metrics,
+            )
+            .map_err(|error| Error::Engine(error.to_string()))?,
             outbound: Outbound::new(environment.options.client.timeout),
             environment,
             progress: Notify::new(),
@@ -91,18 +95,31 @@ impl Components {
             return Ok(());
         }
         // Now, so that the host is never ready before its components are on the board.
-        configs.iter().try_for_each(|config| board.enter(config).map(drop)).map_err(ManagerError::from)?;
+        configs
+            .iter()
+            .try_for_each(|config| board.enter(config).map(drop))
+            .map_err(ManagerError::from)?;
         let reloads = environment.metrics.counters(
             "davit_config_reloads_total",
             "Changes of the list of components.",
             &["result"],
         );
         // From zero, or an alert on their increase would miss the first.
-        ["applied", "refused"].into_iter().for_each(|result| reloads.with_label_values(&[result]).reset());
+        ["applied", "refused"]
+            .into_iter()
+            .for_each(|result| reloads.with_label_values(&[result]).reset());
         let services = Services::new(environment)?;
-        let this = Self { services, board, members: HashMap::new(), leaving: HashMap::new(), reloads };
+        let this = Self {
+            services,
+            board,
+            members: HashMap::new(),
+            leaving: HashMap::new(),
+            reloads,
+        };
         let warming_up = this.services.environment.warming_up.token();
-        Ok(manager.add("components", |cx| this.run(desired, configs, warming_up, cx))?)
+        Ok(manager.add("components", |cx| {
+            this.run(desired, configs, warming_up, cx)
+        })?)
     }
 
     /// `warming_up` holds the campaign for leadership back until the first start has succeeded.
@@ -130,29 +147,50 @@ impl Components {
             }
         };
         stop.cancel();
-        try_join_all(self.members.into_values().map(|member| member.task).chain(self.leaving.into_values())).await?;
+        try_join_all(
+            self.members
+                .into_values()
+                .map(|member| member.task)
+                .chain(self.leaving.into_values()),
+        )
+        .await?;
         result
     }
 
     fn reload(&mut self, change: Result<Vec<ComponentConfig>, ConfigError>, cx: &RunContext) {
-        self.reloads.with_label_values(&[if change.is_ok() { "applied" } else { "refused" }]).inc();
-        self.board.set_config_error(change.as_ref().err().map(ToString::to_string));
+        self.reloads
+            .with_label_values(&[if change.is_ok() { "applied" } else { "refused" }])
+            .inc();
+        self.board
+            .set_config_error(change.as_ref().err().map(ToString::to_string));
         match change {
             Ok(configs) => {
-                tracing::info!(components = configs.len(), "reloaded the list of components");
+                tracing::info!(
+                    components = configs.len(),
+                    "reloaded the list of components"
+                );
                 self.apply(configs, cx);
             }
             Err(error) => {
                 tracing::error!(%error, "the changed configuration is refused; nothing changes");
-                self.services.environment.recorder.record(Event::warning("ConfigRefused", error.to_string()));
+                self.services
+                    .environment
+                    .recorder
+                    .record(Event::warning("ConfigRefused", error.to_string()));
             }
         }
     }
 
     fn apply(&mut self, configs: Vec<ComponentConfig>, cx: &RunContext) {
         self.leaving.retain(|_, task| !task.is_finished());
-        for (name, member) in self.members.extract_if(|name, _| !configs.iter().any(|config| config.name == *name)) {
-            tracing::info!(component = name, "removed; its objects are left as they are");
+        for (name, member) in self
+            .members
+            .extract_if(|name, _| !configs.iter().any(|config| config.name == *name))
+        {
+            tracing::info!(
+                component = name,
+                "removed; its objects are left as they are"
+            );
             member.stop.cancel();
             self.board.remove(&name);
             self.leaving.insert(name, member.task);
@@ -162,11 +200,9 @@ impl Components {
                 (Err(error), _) => {
                     tracing::error!(component = config.name, %error, "not started; give it another name")
                 }
-                (Ok(_), Some(member)) => drop(
-                    member
-                        .config
-                        .send_if_modified(|current| *std::mem::replace(current, Arc::new(config)) != **current),
-                ),
+                (Ok(_), Some(member)) => drop(member.config.send_if_modified(|current| {
+                    *std::mem::replace(current, Arc::new(config)) != **current
+                })),
                 (Ok(standing), None) => self.start(config, standing, cx),
             }
         }
@@ -176,8 +212,10 @@ impl Components {
     fn start(&mut self, config: ComponentConfig, standing: Arc<Standing>, cx: &RunContext) {
         let (name, (cx, stop)) = (config.name.clone(), cx.child());
         let (config, configs) = watch::channel(Arc::new(config));
-        let (predecessor, workshop) =
-            (self.leaving.remove(&name), Workshop::new(&name, standing, self.services.clone()));
+        let (predecessor, workshop) = (
+            self.leaving.remove(&name),
+            Workshop::new(&name, standing, self.services.clone()),
+        );
         let run = async move {
             // A removed component of this name may still have a key in flight.
             OptionFuture::from(predecessor).await;

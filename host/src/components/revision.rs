@@ -7,7 +7,10 @@ use davit_core::{
     Key,
     cache::{Cache, Target},
     controller::{ControllerSpec, Trigger, Watch},
-    declaration::{CheckerKind, ControllerDeclaration, TriggerDeclaration, WatchDeclaration, WatchdogDeclaration},
+    declaration::{
+        CheckerKind, ControllerDeclaration, TriggerDeclaration, WatchDeclaration,
+        WatchdogDeclaration,
+    },
     effects::{Granted, Grants, Namespaces},
     event::GuestLogRecorder,
     queue::{DefaultLimiter, Exponential},
@@ -41,9 +44,16 @@ pub(super) struct Identity {
 
 impl Identity {
     pub(super) fn new(digest: &str, config: &ComponentConfig) -> Self {
-        let settings =
-            ComponentConfig { source: Source::Path(PathBuf::new()), digest: None, paused: false, ..config.clone() };
-        Self { digest: digest.into(), settings }
+        let settings = ComponentConfig {
+            source: Source::Path(PathBuf::new()),
+            digest: None,
+            paused: false,
+            ..config.clone()
+        };
+        Self {
+            digest: digest.into(),
+            settings,
+        }
     }
 
     pub(super) fn same_settings(&self, other: &Self) -> bool {
@@ -53,24 +63,43 @@ impl Identity {
     /// Whether the settings differ in nothing that could mend failing code.
     pub(super) fn same_inputs(&self, other: &Self) -> bool {
         let (ours, theirs) = (&self.settings, &other.settings);
-        ours.config == theirs.config && ours.limits == theirs.limits && ours.secrets == theirs.secrets
+        ours.config == theirs.config
+            && ours.limits == theirs.limits
+            && ours.secrets == theirs.secrets
     }
 }
 
 impl Revision {
-    pub(super) fn assemble(guest: Guest, config: Arc<ComponentConfig>, services: &Services) -> Result<Self, String> {
+    pub(super) fn assemble(
+        guest: Guest,
+        config: Arc<ComponentConfig>,
+        services: &Services,
+    ) -> Result<Self, String> {
         let declaration = guest.declaration();
         let grants = Arc::new(config.admit(declaration)?);
-        let cluster = declaration.needs_cluster().then(|| services.environment.cluster("the component")).transpose()?;
+        let cluster = declaration
+            .needs_cluster()
+            .then(|| services.environment.cluster("the component"))
+            .transpose()?;
         let record = Arc::<Record>::default();
-        let assembly = Assembly { guest: &guest, record: &record, config: &config, services, cluster, grants };
+        let assembly = Assembly {
+            guest: &guest,
+            record: &record,
+            config: &config,
+            services,
+            cluster,
+            grants,
+        };
         let specs: Vec<_> = declaration
             .controllers
             .iter()
             .map(|it| Ok((it.name.clone(), assembly.spec(it)?)))
             .collect::<Result<_, String>>()?;
         Ok(Self {
-            awaited: specs.iter().flat_map(|(_, spec)| spec.awaited_caches()).collect(),
+            awaited: specs
+                .iter()
+                .flat_map(|(_, spec)| spec.awaited_caches())
+                .collect(),
             specs,
             guest,
             config,
@@ -82,19 +111,29 @@ impl Revision {
     pub(super) fn reaches_no_further_than(&self, theirs: &ComponentConfig) -> bool {
         let ours = &self.config;
         let within = |namespace| theirs.namespaces.contains(namespace);
-        let namespaces =
-            theirs.namespaces.is_empty() || (!ours.namespaces.is_empty() && ours.namespaces.iter().all(within));
-        let secrets = ours.secrets.values().all(|path| theirs.secrets.values().any(|kept| kept == path));
+        let namespaces = theirs.namespaces.is_empty()
+            || (!ours.namespaces.is_empty() && ours.namespaces.iter().all(within));
+        let secrets = ours
+            .secrets
+            .values()
+            .all(|path| theirs.secrets.values().any(|kept| kept == path));
         namespaces && secrets && self.keeps_its_grants_under(theirs)
     }
 
     fn keeps_its_grants_under(&self, theirs: &ComponentConfig) -> bool {
-        let Some(their_lines) = &theirs.grants else { return true };
+        let Some(their_lines) = &theirs.grants else {
+            return true;
+        };
         let (ours, declaration) = (&self.config, self.guest.declaration());
-        let are_all_kept =
-            ours.grants.as_ref().is_some_and(|lines| lines.iter().all(|line| their_lines.contains(line)));
+        let are_all_kept = ours
+            .grants
+            .as_ref()
+            .is_some_and(|lines| lines.iter().all(|line| their_lines.contains(line)));
         are_all_kept
-            || match (ours.admit(declaration), Grants::admit(declaration, &ours.namespaces, Some(their_lines))) {
+            || match (
+                ours.admit(declaration),
+                Grants::admit(declaration, &ours.namespaces, Some(their_lines)),
+            ) {
                 (Ok(before), Ok(after)) => before.reach_as_far_as(&after),
                 _ => false,
             }
@@ -121,27 +160,50 @@ struct Assembly<'a> {
 impl Assembly<'_> {
     fn spec(&self, declared: &ControllerDeclaration) -> Result<ControllerSpec, String> {
         let environment = &self.services.environment;
-        let caches =
-            declared.watches.iter().map(|watch| self.cache(&declared.name, watch)).collect::<Result<Vec<_>, _>>()?;
+        let caches = declared
+            .watches
+            .iter()
+            .map(|watch| self.cache(&declared.name, watch))
+            .collect::<Result<Vec<_>, _>>()?;
         let client = self.cluster.map(|cluster| cluster.client.clone());
-        let effects =
-            LiveEffects::new(client, caches.clone(), self.services.outbound.clone(), self.guest.quota().clone())
-                .with_secrets(self.config.secrets.clone());
-        let effects =
-            Granted::new(effects, self.grants.clone(), &declared.watches, &self.config.name, &environment.metrics);
+        let effects = LiveEffects::new(
+            client,
+            caches.clone(),
+            self.services.outbound.clone(),
+            self.guest.quota().clone(),
+        )
+        .with_secrets(self.config.secrets.clone());
+        let effects = Granted::new(
+            effects,
+            self.grants.clone(),
+            &declared.watches,
+            &self.config.name,
+            &environment.metrics,
+        );
         let controller = GuestController::new(self.guest, &declared.name, Arc::new(effects));
 
-        let watchdogs = declared.watchdog.map(|watchdog| self.watchdogs(watchdog, &controller)).transpose()?;
-        let syncer = WithinGrants { grants: self.grants.clone(), inner: controller.syncer(watchdogs) };
+        let watchdogs = declared
+            .watchdog
+            .map(|watchdog| self.watchdogs(watchdog, &controller))
+            .transpose()?;
+        let syncer = WithinGrants {
+            grants: self.grants.clone(),
+            inner: controller.syncer(watchdogs),
+        };
         let mut spec = environment
-            .spec(Recorded { syncer, record: self.record.clone(), caches: caches.clone() })
+            .spec(Recorded {
+                syncer,
+                record: self.record.clone(),
+                caches: caches.clone(),
+            })
             .quota(self.guest.quota().clone())
             // The component has awaited the caches, and knows better what to do if they go again.
             .cache_sync_timeout(Duration::MAX)
             .workers(self.config.workers.unwrap_or(declared.workers) as usize)
-            .recorder(self.cluster.map_or(Arc::new(GuestLogRecorder(self.guest.quota().clone())), |cluster| {
-                cluster.events.recorder(&self.config.name)
-            }));
+            .recorder(self.cluster.map_or(
+                Arc::new(GuestLogRecorder(self.guest.quota().clone())),
+                |cluster| cluster.events.recorder(&self.config.name),
+            ));
         for (watch, cache) in declared.watches.iter().zip(caches) {
             spec = spec.watch(triggers(watch, cache, &controller));
         }
@@ -184,14 +246,28 @@ impl Assembly<'_> {
         for index in &watch.indexes {
             cache = cache.with_index(index, self.guest.indexer(controller, &watch.name, index));
         }
-        Ok(if watch.optional { cache.optional() } else { cache })
+        Ok(if watch.optional {
+            cache.optional()
+        } else {
+            cache
+        })
     }
 
-    fn watchdogs(&self, declared: WatchdogDeclaration, controller: &GuestController) -> Result<Watchdogs, String> {
+    fn watchdogs(
+        &self,
+        declared: WatchdogDeclaration,
+        controller: &GuestController,
+    ) -> Result<Watchdogs, String> {
         let mut options = WatchdogOptions::default();
-        options.interval = declared.interval_ms.map_or(options.interval, Duration::from_millis);
-        options.timeout = declared.timeout_ms.map_or(options.timeout, Duration::from_millis);
-        options.idle_timeout = declared.idle_timeout_ms.map_or(options.idle_timeout, Duration::from_millis);
+        options.interval = declared
+            .interval_ms
+            .map_or(options.interval, Duration::from_millis);
+        options.timeout = declared
+            .timeout_ms
+            .map_or(options.timeout, Duration::from_millis);
+        options.idle_timeout = declared
+            .idle_timeout_ms
+            .map_or(options.idle_timeout, Duration::from_millis);
         let environment = &self.services.environment;
         let factory: Arc<dyn CheckerFactory> = match declared.checker {
             CheckerKind::Guest => Arc::new(controller.checkers(options.timeout)),
@@ -221,5 +297,9 @@ fn triggers(declared: &WatchDeclaration, cache: Cache, controller: &GuestControl
     if declared.skip_sync {
         watch = watch.skip_sync();
     }
-    if declared.only_generation_changes { watch.only_generation_changes() } else { watch }
+    if declared.only_generation_changes {
+        watch.only_generation_changes()
+    } else {
+        watch
+    }
 }

@@ -32,7 +32,11 @@ pub(super) struct Board {
 
 impl Board {
     pub(super) fn new(environment: Arc<Environment>) -> Arc<Self> {
-        Arc::new(Self { environment, standings: Mutex::default(), config_error: Mutex::default() })
+        Arc::new(Self {
+            environment,
+            standings: Mutex::default(),
+            config_error: Mutex::default(),
+        })
     }
 
     /// Adds a component, or notes its new configuration.
@@ -44,7 +48,10 @@ impl Board {
         }
         let standing = Standing::new(config, &self.environment);
         let checked = standing.clone();
-        self.environment.health.readiness.add(&config.name, Arc::new(move || checked.readiness()))?;
+        self.environment
+            .health
+            .readiness
+            .add(&config.name, Arc::new(move || checked.readiness()))?;
         standings.insert(config.name.clone(), standing.clone());
         Ok(standing)
     }
@@ -61,13 +68,29 @@ impl Board {
     }
 
     pub(super) fn progress(&self) -> Vec<(String, Progress)> {
-        self.standings.lock().iter().map(|(name, standing)| (name.clone(), standing.progress())).collect()
+        self.standings
+            .lock()
+            .iter()
+            .map(|(name, standing)| (name.clone(), standing.progress()))
+            .collect()
     }
 
     pub(super) fn status(&self) -> HostStatus {
-        let election_error = self.environment.election_failure.get().and_then(|failure| failure.borrow().clone());
-        let mut components: Vec<_> = self.standings.lock().values().map(|standing| standing.status()).collect();
-        for component in components.iter_mut().filter(|it| matches!(it.state, State::Standby) && !it.paused) {
+        let election_error = self
+            .environment
+            .election_failure
+            .get()
+            .and_then(|failure| failure.borrow().clone());
+        let mut components: Vec<_> = self
+            .standings
+            .lock()
+            .values()
+            .map(|standing| standing.status())
+            .collect();
+        for component in components
+            .iter_mut()
+            .filter(|it| matches!(it.state, State::Standby) && !it.paused)
+        {
             component.error = component.error.take().or(election_error.clone());
         }
         HostStatus {
@@ -78,7 +101,12 @@ impl Board {
             config_error: self.config_error.lock().clone(),
             components,
             controllers: self.environment.roster.statuses(),
-            informers: self.environment.cluster.iter().flat_map(|it| status::informers(&it.informers)).collect(),
+            informers: self
+                .environment
+                .cluster
+                .iter()
+                .flat_map(|it| status::informers(&it.informers))
+                .collect(),
         }
     }
 }
@@ -126,7 +154,10 @@ enum State {
 pub(super) enum Progress {
     Loading,
     Failed(String),
-    Syncing { informers: Vec<String>, only_awaits_kinds: bool },
+    Syncing {
+        informers: Vec<String>,
+        only_awaits_kinds: bool,
+    },
     Serving,
 }
 
@@ -152,7 +183,9 @@ struct Facts {
 
 impl Facts {
     fn candidate(&self) -> Option<(Arc<Revision>, Instant)> {
-        self.candidate.as_ref().and_then(|(revision, since)| Some((revision.upgrade()?, *since)))
+        self.candidate
+            .as_ref()
+            .and_then(|(revision, since)| Some((revision.upgrade()?, *since)))
     }
 }
 
@@ -181,7 +214,9 @@ impl Standing {
         }
         (facts.serving, facts.refusal) = (Arc::downgrade(revision), None);
         // After a rollback, another revision may still be on its way.
-        facts.candidate.take_if(|(candidate, _)| candidate.as_ptr() == Arc::as_ptr(revision));
+        facts
+            .candidate
+            .take_if(|(candidate, _)| candidate.as_ptr() == Arc::as_ptr(revision));
         self.journal.set_serving(Some(revision.digest()));
     }
 
@@ -213,7 +248,10 @@ impl Standing {
                 only_awaits_kinds: only_awaits_kinds(&candidate),
             }
         } else {
-            facts.refusal.clone().map_or(Progress::Loading, Progress::Failed)
+            facts
+                .refusal
+                .clone()
+                .map_or(Progress::Loading, Progress::Failed)
         }
     }
 
@@ -221,18 +259,26 @@ impl Standing {
         let status = self.status();
         match status.state {
             State::Running | State::Standby => Ok(()),
-            State::Waiting | State::Failed => Err(status.error.unwrap_or_else(|| "it is starting".into())),
+            State::Waiting | State::Failed => {
+                Err(status.error.unwrap_or_else(|| "it is starting".into()))
+            }
         }
     }
 
     fn status(&self) -> ComponentStatus {
         let (facts, config) = (self.facts.lock(), self.config.lock());
         let (serving, candidate) = (facts.serving.upgrade(), facts.candidate());
-        let overreaches = serving.as_ref().is_some_and(|it| !it.reaches_no_further_than(&config));
+        let overreaches = serving
+            .as_ref()
+            .is_some_and(|it| !it.reaches_no_further_than(&config));
         let state = match (&serving, &candidate) {
             (Some(serving), _) if serving.guest.failure().is_some() => State::Failed,
-            (Some(serving), _) if !serving.awaited.iter().all(|cache| cache.is_synced()) => State::Waiting,
-            (Some(_), _) if config.paused || overreaches || self.gate.term().is_none() => State::Standby,
+            (Some(serving), _) if !serving.awaited.iter().all(|cache| cache.is_synced()) => {
+                State::Waiting
+            }
+            (Some(_), _) if config.paused || overreaches || self.gate.term().is_none() => {
+                State::Standby
+            }
             (Some(_), _) => State::Running,
             (None, Some((candidate, since)))
                 if since.elapsed() >= self.cache_sync_timeout && !only_awaits_kinds(candidate) =>
@@ -248,20 +294,42 @@ impl Standing {
                     .then(|| format!("waiting for {}", unsynced(&candidate.awaited).join("; ")))
             };
             let trouble = informer_trouble(&candidate).or_else(overdue)?;
-            Some(if serving.is_some() { format!("candidate {}: {trouble}", candidate.digest()) } else { trouble })
+            Some(if serving.is_some() {
+                format!("candidate {}: {trouble}", candidate.digest())
+            } else {
+                trouble
+            })
         });
-        let serving_trouble =
-            serving.as_ref().and_then(|it| it.guest.failure().map(Into::into).or_else(|| informer_trouble(it)));
-        let outage =
-            facts.outage.lock().as_ref().map(|it| format!("the cached revision is used, since the pull fails: {it}"));
-        let held = overreaches.then(|| "it starts no syncs until the settings that narrow its access serve".into());
-        let errors: Vec<String> =
-            [held, serving_trouble, candidate_trouble, facts.refusal.clone(), outage].into_iter().flatten().collect();
+        let serving_trouble = serving.as_ref().and_then(|it| {
+            it.guest
+                .failure()
+                .map(Into::into)
+                .or_else(|| informer_trouble(it))
+        });
+        let outage = facts
+            .outage
+            .lock()
+            .as_ref()
+            .map(|it| format!("the cached revision is used, since the pull fails: {it}"));
+        let held = overreaches
+            .then(|| "it starts no syncs until the settings that narrow its access serve".into());
+        let errors: Vec<String> = [
+            held,
+            serving_trouble,
+            candidate_trouble,
+            facts.refusal.clone(),
+            outage,
+        ]
+        .into_iter()
+        .flatten()
+        .collect();
         ComponentStatus {
             name: config.name.clone(),
             source: config.source.to_string(),
             paused: config.paused,
-            probation: serving.as_ref().is_some_and(|it| it.record.is_on_probation()),
+            probation: serving
+                .as_ref()
+                .is_some_and(|it| it.record.is_on_probation()),
             cpu_seconds: self.usage.cpu_seconds(),
             memory_bytes: self.usage.memory_bytes(),
             instances: self.usage.instances(),
@@ -276,11 +344,16 @@ impl Standing {
 
 /// Whether all that holds it back is that kinds are not served.
 fn only_awaits_kinds(revision: &Revision) -> bool {
-    let unsynced = revision
-        .awaited
-        .iter()
-        .flat_map(|cache| cache.informers().iter().map(|it| it.store().state()).filter(|state| !cache.accepts(state)));
-    unsynced.into_iter().all(|state| state.problem == Some(Problem::NotServed))
+    let unsynced = revision.awaited.iter().flat_map(|cache| {
+        cache
+            .informers()
+            .iter()
+            .map(|it| it.store().state())
+            .filter(|state| !cache.accepts(state))
+    });
+    unsynced
+        .into_iter()
+        .all(|state| state.problem == Some(Problem::NotServed))
 }
 
 fn informer_trouble(revision: &Revision) -> Option<String> {
@@ -289,8 +362,12 @@ fn informer_trouble(revision: &Revision) -> Option<String> {
         for informer in cache.informers() {
             let state = informer.store().state();
             let expected = state.problem == Some(Problem::NotServed) && cache.accepts(&state);
-            troubles
-                .extend(state.problem.filter(|_| !expected).map(|problem| format!("{}: {problem}", informer.target())));
+            troubles.extend(
+                state
+                    .problem
+                    .filter(|_| !expected)
+                    .map(|problem| format!("{}: {problem}", informer.target())),
+            );
         }
     }
     troubles.sort();

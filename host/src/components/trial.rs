@@ -14,15 +14,32 @@ pub(crate) struct Trial {
 
 impl Trial {
     pub(crate) fn new(environment: Arc<Environment>) -> Result<Self, Error> {
-        Ok(Self { board: Board::new(environment.clone()), services: Services::new(environment)? })
+        Ok(Self {
+            board: Board::new(environment.clone()),
+            services: Services::new(environment)?,
+        })
     }
 
-    pub(crate) async fn set_up(&self, config: &ComponentConfig, content: Content) -> Result<Guest, String> {
-        let standing = self.board.enter(config).map_err(|error| error.to_string())?;
-        let settings = Workshop::new(&config.name, standing, self.services.clone()).settings(config);
-        let code = self.services.engine.load(content.wasm, &content.digest).await;
+    pub(crate) async fn set_up(
+        &self,
+        config: &ComponentConfig,
+        content: Content,
+    ) -> Result<Guest, String> {
+        let standing = self
+            .board
+            .enter(config)
+            .map_err(|error| error.to_string())?;
+        let settings =
+            Workshop::new(&config.name, standing, self.services.clone()).settings(config);
+        let code = self
+            .services
+            .engine
+            .load(content.wasm, &content.digest)
+            .await;
         let guest = async { Guest::set_up(code?, Arc::new(settings)).await };
-        let guest = guest.await.map_err(|error| format!("{}: {error}", config.source))?;
+        let guest = guest
+            .await
+            .map_err(|error| format!("{}: {error}", config.source))?;
         guest.check_instances(config.workers)?;
         Ok(guest)
     }

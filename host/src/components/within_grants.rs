@@ -18,8 +18,13 @@ pub(super) struct WithinGrants<T> {
 /// The owner check reads a record for the guest.
 #[async_trait]
 impl<T: CheckerFactory> CheckerFactory for WithinGrants<T> {
-    async fn checker(&self, namespace: &str, owner: &str) -> Result<Option<Arc<dyn Checker>>, BoxError> {
-        self.grants.check_owner_record(namespace, &format!("{owner}-owner"))?;
+    async fn checker(
+        &self,
+        namespace: &str,
+        owner: &str,
+    ) -> Result<Option<Arc<dyn Checker>>, BoxError> {
+        self.grants
+            .check_owner_record(namespace, &format!("{owner}-owner"))?;
         self.inner.checker(namespace, owner).await
     }
 }
@@ -31,7 +36,8 @@ impl<T: Syncer> Syncer for WithinGrants<T> {
         let key = cx.key().clone();
         match self.inner.sync(cx).await {
             Err(SyncError::Failed(error))
-                if !key.namespace().is_empty() && self.grants.check_namespace(key.namespace()).is_err() =>
+                if !key.namespace().is_empty()
+                    && self.grants.check_namespace(key.namespace()).is_err() =>
             {
                 Err(SyncError::Terminal(error))
             }

@@ -27,9 +27,17 @@ pub(super) fn list(path: &Path) -> Listing {
     let mut files = Vec::new();
     for entry in fs::read_dir(path)? {
         let entry = entry?;
-        let (file, hidden) = (entry.path(), entry.file_name().as_encoded_bytes().starts_with(b"."));
+        let (file, hidden) = (
+            entry.path(),
+            entry.file_name().as_encoded_bytes().starts_with(b"."),
+        );
         // `is_file` follows symlinks, which is all that a Kubernetes volume shows.
-        if !hidden && file.extension().is_some_and(|extension| extension == "wasm") && file.is_file() {
+        if !hidden
+            && file
+                .extension()
+                .is_some_and(|extension| extension == "wasm")
+            && file.is_file()
+        {
             files.push(file);
         }
     }
@@ -46,10 +54,16 @@ pub(super) fn expand(
     let mut names = HashSet::new();
     let mut listed = Vec::new();
     for entry in entries {
-        let fault = |problem| ConfigError::Component { name: entry.name.clone(), problem };
+        let fault = |problem| ConfigError::Component {
+            name: entry.name.clone(),
+            problem,
+        };
         let files = match &entry.source {
             Source::Path(path) => list(path).map_err(|error| {
-                fault(format!("cannot list {}: {error}; let the host's user read it", path.display()))
+                fault(format!(
+                    "cannot list {}: {error}; let the host's user read it",
+                    path.display()
+                ))
             })?,
             Source::Oci(_) => None,
         };
@@ -59,29 +73,48 @@ pub(super) fn expand(
         }
         entry.validate().map_err(fault)?;
         if files.is_none() && !names.insert(entry.name.clone()) {
-            return Err(fault("the name is used twice; give one another, with `name` or as in NAME=SOURCE".into()));
+            return Err(fault(
+                "the name is used twice; give one another, with `name` or as in NAME=SOURCE".into(),
+            ));
         }
         listed.push((entry, files));
     }
 
     let (mut components, mut skipped) = (Vec::new(), Vec::new());
     for (entry, files) in listed {
-        let named = ComponentConfig { has_own_name: true, ..entry.clone() };
+        let named = ComponentConfig {
+            has_own_name: true,
+            ..entry.clone()
+        };
         let Some(files) = files else {
             components.push(named);
             continue;
         };
         for file in files {
             let stem = file.file_stem().unwrap_or_default().to_string_lossy();
-            let name = if entry.has_own_name { format!("{}-{stem}", entry.name) } else { stem.into() };
+            let name = if entry.has_own_name {
+                format!("{}-{stem}", entry.name)
+            } else {
+                stem.into()
+            };
             if let Err(problem) = text::check_plain_name(&name) {
                 skipped.push((file, problem));
             } else if !names.insert(name.clone()) {
-                skipped.push((file, format!("another component has the name {}", text::quoted(&name))));
+                skipped.push((
+                    file,
+                    format!("another component has the name {}", text::quoted(&name)),
+                ));
             } else {
-                components.push(ComponentConfig { name, source: Source::Path(file), ..named.clone() });
+                components.push(ComponentConfig {
+                    name,
+                    source: Source::Path(file),
+                    ..named.clone()
+                });
             }
         }
     }
-    Ok(Expansion { components, skipped })
+    Ok(Expansion {
+        components,
+        skipped,
+    })
 }

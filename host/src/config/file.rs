@@ -79,9 +79,13 @@ struct Entry {
 }
 
 /// Refuses a key with no value, whose default would be to allow everything.
-fn written<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
+fn written<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
     let missing = || de::Error::custom("the list is missing; to grant nothing, write `grants: []`");
-    Option::deserialize(deserializer)?.ok_or_else(missing).map(Some)
+    Option::deserialize(deserializer)?
+        .ok_or_else(missing)
+        .map(Some)
 }
 
 /// Written out, since a derived one cannot let `x-` keys pass and refuse the rest.
@@ -101,9 +105,14 @@ impl<'de> Deserialize<'de> for File {
                 while let Some(key) = map.next_key::<String>()? {
                     if key == "components" {
                         // A template that rendered nothing must not remove every component.
-                        let missing =
-                            || de::Error::custom("the list is missing; to run nothing, write `components: []`");
-                        file = Some(File { components: map.next_value::<Option<_>>()?.ok_or_else(missing)? });
+                        let missing = || {
+                            de::Error::custom(
+                                "the list is missing; to run nothing, write `components: []`",
+                            )
+                        };
+                        file = Some(File {
+                            components: map.next_value::<Option<_>>()?.ok_or_else(missing)?,
+                        });
                     } else if key.starts_with("x-") || key == "$schema" {
                         map.next_value::<IgnoredAny>()?;
                     } else {
@@ -125,10 +134,16 @@ pub(super) fn read(path: &Path) -> Result<Vec<ComponentConfig>, String> {
 }
 
 pub(super) fn parse(text: &str, base: &Path) -> Result<Vec<ComponentConfig>, String> {
-    let file: File = yaml::parse(text)?.ok_or("it is empty; to run nothing, write `components: []`")?;
+    let file: File =
+        yaml::parse(text)?.ok_or("it is empty; to run nothing, write `components: []`")?;
     let mut names = HashSet::new();
-    let convert = |(index, entry): (usize, Entry)| entry.convert(&Place { index, text, base }, &mut names);
-    file.components.into_iter().enumerate().map(convert).collect()
+    let convert =
+        |(index, entry): (usize, Entry)| entry.convert(&Place { index, text, base }, &mut names);
+    file.components
+        .into_iter()
+        .enumerate()
+        .map(convert)
+        .collect()
 }
 
 /// Where an entry stands.
@@ -143,8 +158,14 @@ impl Place<'_> {
         format!("components[{}].{key}", self.index)
     }
 
-    fn read<T>(&self, key: &str, scalar: &Scalar, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<T, String> {
-        parse(scalar.value.trim()).map_err(|problem| yaml::fault(scalar.defined, &self.key(key), &problem))
+    fn read<T>(
+        &self,
+        key: &str,
+        scalar: &Scalar,
+        parse: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Result<T, String> {
+        parse(scalar.value.trim())
+            .map_err(|problem| yaml::fault(scalar.defined, &self.key(key), &problem))
     }
 
     fn optional<T>(
@@ -153,44 +174,82 @@ impl Place<'_> {
         scalar: Option<&Scalar>,
         parse: impl FnOnce(&str) -> Result<T, String>,
     ) -> Result<Option<T>, String> {
-        scalar.map(|scalar| self.read(key, scalar, parse)).transpose()
+        scalar
+            .map(|scalar| self.read(key, scalar, parse))
+            .transpose()
     }
 }
 
 impl Entry {
-    fn convert(self, place: &Place<'_>, names: &mut HashSet<String>) -> Result<ComponentConfig, String> {
-        let source = place.read("source", &self.source, |text| Ok(text.parse::<Source>()?))?.relative_to(place.base);
-        let name = place.optional("name", self.name.as_ref(), |it| text::check_plain_name(it).map(|()| it.into()))?;
+    fn convert(
+        self,
+        place: &Place<'_>,
+        names: &mut HashSet<String>,
+    ) -> Result<ComponentConfig, String> {
+        let source = place
+            .read("source", &self.source, |text| Ok(text.parse::<Source>()?))?
+            .relative_to(place.base);
+        let name = place.optional("name", self.name.as_ref(), |it| {
+            text::check_plain_name(it).map(|()| it.into())
+        })?;
         let mut component = ComponentConfig::with_optional_name(name, source);
-        if !component.source.path().is_some_and(Path::is_dir) && !names.insert(component.name.clone()) {
-            let problem = format!("the name {} is used twice; give one another", text::quoted(&component.name));
-            return Err(yaml::fault(self.name.unwrap_or(self.source).referenced, &place.key("name"), &problem));
+        if !component.source.path().is_some_and(Path::is_dir)
+            && !names.insert(component.name.clone())
+        {
+            let problem = format!(
+                "the name {} is used twice; give one another",
+                text::quoted(&component.name)
+            );
+            return Err(yaml::fault(
+                self.name.unwrap_or(self.source).referenced,
+                &place.key("name"),
+                &problem,
+            ));
         }
 
         component.digest = place.optional("digest", self.digest.as_ref(), parse_digest)?;
         component.workers = place.optional("workers", self.workers.as_ref(), parse_workers)?;
-        component.paused = place.optional("paused", self.paused.as_ref(), parse_switch)?.unwrap_or(false);
+        component.paused = place
+            .optional("paused", self.paused.as_ref(), parse_switch)?
+            .unwrap_or(false);
         component.log_level = place.optional("logLevel", self.log_level.as_ref(), parse_level)?;
         for (LimitKey(limit), value) in self.limits.into_iter().flatten() {
-            place.optional(&format!("limits.{}", limit.name()), value.as_ref(), |text| {
-                limits::check_own(limit)?;
-                Ok(component.limits.set(limit, units::parse_limit(limit, text)?)?)
-            })?;
+            place.optional(
+                &format!("limits.{}", limit.name()),
+                value.as_ref(),
+                |text| {
+                    limits::check_own(limit)?;
+                    Ok(component
+                        .limits
+                        .set(limit, units::parse_limit(limit, text)?)?)
+                },
+            )?;
         }
         if let Some(config) = self.config {
             component.config = yaml::to_json(config, &place.key("config"), place.text)?;
         }
         for namespace in self.namespaces.iter().flatten() {
             let parse = |it: &str| text::check_namespace(it).map(|()| it.into());
-            component.namespaces.push(place.read("namespaces", namespace, parse)?);
+            component
+                .namespaces
+                .push(place.read("namespaces", namespace, parse)?);
         }
         let grant = |(index, line): (usize, Spanned<GrantLine>)| {
             let key = place.key(&format!("grants[{index}]"));
-            line.value.convert().map_err(|problem| yaml::fault(line.defined, &key, &problem))
+            line.value
+                .convert()
+                .map_err(|problem| yaml::fault(line.defined, &key, &problem))
         };
-        component.grants = self.grants.map(|lines| lines.into_iter().enumerate().map(grant).collect()).transpose()?;
+        component.grants = self
+            .grants
+            .map(|lines| lines.into_iter().enumerate().map(grant).collect())
+            .transpose()?;
         for (name, path) in self.secrets.into_iter().flatten() {
-            let parse = |it: &str| (!it.is_empty()).then(|| place.base.join(it)).ok_or("name a file".to_owned());
+            let parse = |it: &str| {
+                (!it.is_empty())
+                    .then(|| place.base.join(it))
+                    .ok_or("name a file".to_owned())
+            };
             let path = place.read(&format!("secrets.{name}"), &path, parse)?;
             component.secrets.insert(name, path);
         }
@@ -201,9 +260,14 @@ impl Entry {
 /// Also as `sha256sum` and PowerShell print it.
 fn parse_digest(text: &str) -> Result<String, String> {
     let lower = text.to_ascii_lowercase();
-    Some(format!("sha256:{}", lower.strip_prefix("sha256:").unwrap_or(&lower)))
-        .filter(|digest| is_digest(digest))
-        .ok_or_else(|| "write sha256: and the 64 digits that `sha256sum` prints for the .wasm file".into())
+    Some(format!(
+        "sha256:{}",
+        lower.strip_prefix("sha256:").unwrap_or(&lower)
+    ))
+    .filter(|digest| is_digest(digest))
+    .ok_or_else(|| {
+        "write sha256: and the 64 digits that `sha256sum` prints for the .wasm file".into()
+    })
 }
 
 fn parse_workers(text: &str) -> Result<u32, String> {
@@ -221,6 +285,9 @@ fn parse_switch(text: &str) -> Result<bool, String> {
 
 fn parse_level(text: &str) -> Result<LevelFilter, String> {
     // `LevelFilter` alone would also take a digit, or nothing.
-    let level = text.parse().ok().filter(|_| text.starts_with(char::is_alphabetic));
+    let level = text
+        .parse()
+        .ok()
+        .filter(|_| text.starts_with(char::is_alphabetic));
     level.ok_or_else(|| "write off, error, warn, info, debug or trace".into())
 }

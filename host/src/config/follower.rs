@@ -36,7 +36,11 @@ impl DesiredFollower {
     /// `current` is what `desired` last stood for.
     pub(crate) fn new(desired: Desired, current: Vec<ComponentConfig>) -> Self {
         let (sender, answers) = watch::channel(Ok(current.clone()));
-        Self { answers, _task: task::spawn(follow(Survey::new(desired, &current), sender)), last: Ok(current) }
+        Self {
+            answers,
+            _task: task::spawn(follow(Survey::new(desired, &current), sender)),
+            last: Ok(current),
+        }
     }
 
     /// Waits for an answer that differs from the last one. Dropping the future loses nothing.
@@ -60,8 +64,12 @@ async fn follow(mut survey: Survey, answers: watch::Sender<Answer>) {
     let mut reported = Vec::new();
     loop {
         let now = Instant::now();
-        let polled = tokio::task::spawn_blocking(move || (survey.poll(now), survey.can_change(), survey)).await;
-        let Ok((expansion, can_change, returned)) = polled else { return };
+        let polled =
+            tokio::task::spawn_blocking(move || (survey.poll(now), survey.can_change(), survey))
+                .await;
+        let Ok((expansion, can_change, returned)) = polled else {
+            return;
+        };
         survey = returned;
         if let Some(expansion) = expansion {
             let answer = expansion.map(|Expansion { components, skipped }| {
@@ -96,7 +104,9 @@ struct Sighting(Fingerprint, Instant);
 impl Sighting {
     fn renew(earlier: Option<Self>, path: &Path, now: Instant) -> Self {
         let fingerprint = Fingerprint::of(path);
-        earlier.filter(|earlier| earlier.0 == fingerprint).unwrap_or(Self(fingerprint, now))
+        earlier
+            .filter(|earlier| earlier.0 == fingerprint)
+            .unwrap_or(Self(fingerprint, now))
     }
 
     fn has_settled(self, now: Instant) -> bool {
@@ -117,18 +127,32 @@ impl Survey {
         let mut directories = HashMap::<PathBuf, Members>::new();
         let folders = desired.fixed.iter().filter_map(|entry| entry.source.path());
         directories.extend(folders.map(|path| (path.into(), Members::default())));
-        for file in current.iter().filter_map(|component| component.source.path()) {
-            let members = directories.entry(file.parent().unwrap_or(file).into()).or_default();
+        for file in current
+            .iter()
+            .filter_map(|component| component.source.path())
+        {
+            let members = directories
+                .entry(file.parent().unwrap_or(file).into())
+                .or_default();
             members.admitted.insert(file.into(), Instant::now());
         }
-        Self { desired, file: None, entries: None, directories }
+        Self {
+            desired,
+            file: None,
+            entries: None,
+            directories,
+        }
     }
 
     /// `None` while the configuration file may be half written.
     fn poll(&mut self, now: Instant) -> Option<Result<Expansion, ConfigError>> {
         if let Some(path) = &self.desired.file {
             let sighting = Sighting::renew(self.file, path, now);
-            if self.file.replace(sighting).is_none_or(|earlier| earlier.0 != sighting.0) {
+            if self
+                .file
+                .replace(sighting)
+                .is_none_or(|earlier| earlier.0 != sighting.0)
+            {
                 self.entries = None;
             }
             if !sighting.has_settled(now) {
@@ -138,7 +162,9 @@ impl Survey {
         // An error may be the machine's fault, and pass without any change to the file.
         if !matches!(self.entries, Some(Ok(_))) {
             let entries = self.desired.entries();
-            if self.desired.file.as_deref().map(Fingerprint::of) != self.file.map(|sighting| sighting.0) {
+            if self.desired.file.as_deref().map(Fingerprint::of)
+                != self.file.map(|sighting| sighting.0)
+            {
                 return None;
             }
             self.entries = Some(entries);
@@ -163,7 +189,12 @@ impl Survey {
 
     /// A path that is absent may yet become a directory.
     fn can_change(&self) -> bool {
-        let mut paths = self.desired.fixed.iter().map(|entry| &entry.source).filter_map(Source::path);
+        let mut paths = self
+            .desired
+            .fixed
+            .iter()
+            .map(|entry| &entry.source)
+            .filter_map(Source::path);
         self.desired.file.is_some() || paths.any(|path| !path.is_file())
     }
 }
@@ -183,8 +214,10 @@ impl Members {
                 None => drop(self.admitted.insert(file.clone(), now)),
             }
         }
-        self.admitted.retain(|_, last_seen| now - *last_seen < ABSENCE_GRACE);
+        self.admitted
+            .retain(|_, last_seen| now - *last_seen < ABSENCE_GRACE);
         // The directory itself may be away for a moment.
-        Ok((listing.is_some() || !self.admitted.is_empty()).then(|| self.admitted.keys().cloned().collect()))
+        Ok((listing.is_some() || !self.admitted.is_empty())
+            .then(|| self.admitted.keys().cloned().collect()))
     }
 }

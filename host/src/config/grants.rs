@@ -34,24 +34,40 @@ pub(super) struct GrantLine {
 }
 
 /// Refuses a list with nothing in it, or removing the last item would allow everything.
-pub(super) fn narrowing<'de, D: Deserializer<'de>, T: Deserialize<'de>>(list: D) -> Result<Option<Vec<T>>, D::Error> {
-    let empty = || de::Error::custom("the list is empty; name at least one, or remove the key to allow all");
-    Option::<Vec<T>>::deserialize(list)?.filter(|it| !it.is_empty()).ok_or_else(empty).map(Some)
+pub(super) fn narrowing<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    list: D,
+) -> Result<Option<Vec<T>>, D::Error> {
+    let empty = || {
+        de::Error::custom("the list is empty; name at least one, or remove the key to allow all")
+    };
+    Option::<Vec<T>>::deserialize(list)?
+        .filter(|it| !it.is_empty())
+        .ok_or_else(empty)
+        .map(Some)
 }
 
 impl GrantLine {
     pub(super) fn convert(mut self) -> Result<Grant, String> {
         let (host, probe) = (self.host.take(), self.probe.take());
-        match (host, probe.as_deref().map(str::trim), self == Self::default()) {
+        match (
+            host,
+            probe.as_deref().map(str::trim),
+            self == Self::default(),
+        ) {
             (None, None, _) => {}
             (Some(host), None, true) => return Ok(Grant::Host(host.trim().parse()?)),
             (None, Some("liveness"), true) => return Ok(Grant::Liveness),
-            (None, Some(_), true) => return Err("write `probe: liveness`; readiness needs no grant".into()),
+            (None, Some(_), true) => {
+                return Err("write `probe: liveness`; readiness needs no grant".into());
+            }
             _ => return Err("`host` or `probe` stands alone; give it a line of its own".into()),
         }
         let word = |text: Option<String>| text.unwrap_or_default().trim().to_owned();
-        let words = |list: Option<Vec<String>>| list.into_iter().flatten().map(Some).map(word).collect();
-        let resource = self.resource.ok_or("a grant needs `resource` and `verbs`, or `host`")?;
+        let words =
+            |list: Option<Vec<String>>| list.into_iter().flatten().map(Some).map(word).collect();
+        let resource = self
+            .resource
+            .ok_or("a grant needs `resource` and `verbs`, or `host`")?;
         let mut rule = Rule::new(&word(self.group), resource.trim(), &[]);
         (rule.subresource, rule.verbs) = (word(self.subresource), words(self.verbs));
         (rule.names, rule.namespaces) = (words(self.names), words(self.namespaces));

@@ -102,17 +102,26 @@ impl ComponentConfig {
     }
 
     fn with_optional_name(name: Option<String>, source: Source) -> Self {
-        Self { has_own_name: name.is_some(), ..Self::new(name.unwrap_or_else(|| source.default_name()), source) }
+        Self {
+            has_own_name: name.is_some(),
+            ..Self::new(name.unwrap_or_else(|| source.default_name()), source)
+        }
     }
 
     fn validate(&self) -> Result<(), String> {
-        self.namespaces.iter().try_for_each(|namespace| text::check_namespace(namespace))?;
+        self.namespaces
+            .iter()
+            .try_for_each(|namespace| text::check_namespace(namespace))?;
         for grant in self.grants.iter().flatten() {
             if let Grant::Rule(rule) = grant {
                 rule.validate()?;
             }
         }
-        if self.digest.as_deref().is_some_and(|digest| !crate::sources::is_digest(digest)) {
+        if self
+            .digest
+            .as_deref()
+            .is_some_and(|digest| !crate::sources::is_digest(digest))
+        {
             return Err("`digest` is sha256: and 64 hexadecimal digits in lower case".into());
         }
         Limit::ALL
@@ -124,7 +133,10 @@ impl ComponentConfig {
 }
 
 fn check_workers(workers: u32) -> Result<(), String> {
-    (1..=256).contains(&workers).then_some(()).ok_or_else(|| "`workers` is a whole number from 1 to 256".into())
+    (1..=256)
+        .contains(&workers)
+        .then_some(())
+        .ok_or_else(|| "`workers` is a whole number from 1 to 256".into())
 }
 
 /// `[NAME=]SOURCE`, as `--component` takes it.
@@ -153,7 +165,10 @@ impl Desired {
     fn entries(&self) -> Result<Vec<ComponentConfig>, ConfigError> {
         let mut entries = self.fixed.clone();
         if let Some(path) = &self.file {
-            entries.extend(file::read(path).map_err(|problem| ConfigError::File { path: path.clone(), problem })?);
+            entries.extend(file::read(path).map_err(|problem| ConfigError::File {
+                path: path.clone(),
+                problem,
+            })?);
         }
         Ok(entries)
     }
@@ -168,5 +183,7 @@ pub(crate) async fn resolve(desired: &Desired) -> Result<Vec<ComponentConfig>, C
 pub(crate) async fn expand(desired: &Desired) -> Result<directory::Expansion, ConfigError> {
     let desired = desired.clone();
     let expand = move || directory::expand(&desired.entries()?, directory::list);
-    tokio::task::spawn_blocking(expand).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+    tokio::task::spawn_blocking(expand)
+        .await
+        .unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }

@@ -33,13 +33,25 @@ impl Source {
     /// The file's stem, or the repository's last part.
     pub(super) fn default_name(&self) -> String {
         match self {
-            Self::Path(path) => path.file_stem().unwrap_or_default().to_string_lossy().into(),
-            Self::Oci(reference) => reference.0.repository().rsplit('/').next().unwrap_or_default().into(),
+            Self::Path(path) => path
+                .file_stem()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into(),
+            Self::Oci(reference) => reference
+                .0
+                .repository()
+                .rsplit('/')
+                .next()
+                .unwrap_or_default()
+                .into(),
         }
     }
 
     pub(super) fn relative_to(self, base: &Path) -> Self {
-        self.path().map(|path| Self::Path(base.join(path))).unwrap_or(self)
+        self.path()
+            .map(|path| Self::Path(base.join(path)))
+            .unwrap_or(self)
     }
 }
 
@@ -48,8 +60,15 @@ impl FromStr for Source {
 
     fn from_str(text: &str) -> Result<Self, InvalidInput> {
         // A password may hold any character, and the other errors repeat the text.
-        if text.split_once("://").is_some_and(|(_, rest)| holds_credentials(rest)) {
-            return Err("a source holds no credentials; put them in Docker's config.json".to_owned().into());
+        if text
+            .split_once("://")
+            .is_some_and(|(_, rest)| holds_credentials(rest))
+        {
+            return Err(
+                "a source holds no credentials; put them in Docker's config.json"
+                    .to_owned()
+                    .into(),
+            );
         }
         if let Some(reference) = text.strip_prefix("oci://") {
             return Ok(Self::Oci(parse_reference(reference)?));
@@ -67,9 +86,14 @@ impl FromStr for Source {
 
 /// Whether it starts with `USER@` or `USER:PASSWORD@`, where the password may hold a `/`.
 fn holds_credentials(reference: &str) -> bool {
-    let Some((before, after)) = reference.split_once('@') else { return false };
+    let Some((before, after)) = reference.split_once('@') else {
+        return false;
+    };
     let is_digest = after.starts_with("sha") && !after.contains(['/', '@', '.']);
-    let has_password = before.split('/').next().is_some_and(|start| start.contains(':'));
+    let has_password = before
+        .split('/')
+        .next()
+        .is_some_and(|start| start.contains(':'));
     !before.contains('/') || (has_password && !is_digest)
 }
 
@@ -102,24 +126,50 @@ mod tests {
     fn a_reference_is_named_by_the_last_part_of_its_repository() {
         let by_digest = format!("oci://localhost/web@sha256:{}", "a".repeat(64));
         for (text, name, source) in [
-            ("oci://registry.example:5000/team/web:v1", "web", "oci://registry.example:5000/team/web:v1"),
-            ("blue=oci://registry.example/web", "blue", "oci://registry.example/web:latest"),
+            (
+                "oci://registry.example:5000/team/web:v1",
+                "web",
+                "oci://registry.example:5000/team/web:v1",
+            ),
+            (
+                "blue=oci://registry.example/web",
+                "blue",
+                "oci://registry.example/web:latest",
+            ),
             (&by_digest, "web", &by_digest),
         ] {
             let component: ComponentConfig = text.parse().unwrap();
-            assert_eq!((&*component.name, &*component.source.to_string()), (name, source));
+            assert_eq!(
+                (&*component.name, &*component.source.to_string()),
+                (name, source)
+            );
         }
     }
 
     #[test]
     fn a_reference_names_its_registry_and_holds_no_password() {
-        for text in ["oci://", "oci://web:v1", "oci://team/web", "oci://a.example/Web", "https://a.example/web"] {
+        for text in [
+            "oci://",
+            "oci://web:v1",
+            "oci://team/web",
+            "oci://a.example/Web",
+            "https://a.example/web",
+        ] {
             assert!(
-                text.parse::<ComponentConfig>().unwrap_err().to_string().contains("oci://REGISTRY/REPOSITORY"),
+                text.parse::<ComponentConfig>()
+                    .unwrap_err()
+                    .to_string()
+                    .contains("oci://REGISTRY/REPOSITORY"),
                 "{text}"
             );
         }
-        let error = "oci://me:hunter2@a.example/web".parse::<ComponentConfig>().unwrap_err().to_string();
-        assert!(error.contains("config.json") && !error.contains("hunter2"), "{error}");
+        let error = "oci://me:hunter2@a.example/web"
+            .parse::<ComponentConfig>()
+            .unwrap_err()
+            .to_string();
+        assert!(
+            error.contains("config.json") && !error.contains("hunter2"),
+            "{error}"
+        );
     }
 }

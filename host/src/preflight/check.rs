@@ -83,16 +83,23 @@ pub async fn check(builder: &Builder, against: Against) -> Report {
     let components = report.check_components(builder, &namespace).await;
     let needs_cluster = options.election.is_some()
         || options.reviews_callers()
-        || components.iter().any(|component| component.declaration.needs_cluster());
+        || components
+            .iter()
+            .any(|component| component.declaration.needs_cluster());
     if lacks_cluster && needs_cluster {
         let message = "this host needs a cluster, and none is configured; pass --kubeconfig, set KUBECONFIG, or check the rest with --offline";
         report.add(Severity::Error, "cluster", None, message);
     }
     if let Some((client, server)) = cluster {
-        match report.check_cluster(&client, &components, options, &namespace).await {
+        match report
+            .check_cluster(&client, &components, options, &namespace)
+            .await
+        {
             Ok(()) => report.cluster = Some(server),
             Err(error) => {
-                let message = format!("kinds and RBAC were not checked: {error}; to do without, pass --offline");
+                let message = format!(
+                    "kinds and RBAC were not checked: {error}; to do without, pass --offline"
+                );
                 report.add(Severity::Error, "cluster", None, message);
             }
         }
@@ -102,25 +109,54 @@ pub async fn check(builder: &Builder, against: Against) -> Report {
 }
 
 /// A client, its server, and the host's own namespace.
-async fn connect(options: &Options, user: Option<String>) -> Result<Option<(Client, String, String)>, Error> {
-    let Some(mut config) = davit_cluster::load_config(&options.connect).await? else { return Ok(None) };
+async fn connect(
+    options: &Options,
+    user: Option<String>,
+) -> Result<Option<(Client, String, String)>, Error> {
+    let Some(mut config) = davit_cluster::load_config(&options.connect).await? else {
+        return Ok(None);
+    };
     // A pod's namespace is that of its service account.
-    let of_account = user.as_deref().and_then(|it| it.strip_prefix("system:serviceaccount:")?.split(':').next());
+    let of_account = user
+        .as_deref()
+        .and_then(|it| it.strip_prefix("system:serviceaccount:")?.split(':').next());
     let given = options.namespace.as_deref().or(of_account);
-    let namespace = given.map_or_else(|| davit_cluster::detect_namespace(Some(&config)), Into::into);
+    let namespace = given.map_or_else(
+        || davit_cluster::detect_namespace(Some(&config)),
+        Into::into,
+    );
     if user.is_some() {
         let it = &mut config.auth_info;
-        (it.impersonate, it.impersonate_uid, it.impersonate_groups, it.impersonate_user_extra) =
-            (user, None, None, None);
+        (
+            it.impersonate,
+            it.impersonate_uid,
+            it.impersonate_groups,
+            it.impersonate_user_extra,
+        ) = (user, None, None, None);
     }
     let server = davit_cluster::server_of(&config).into();
-    Ok(Some((Client::new(config, options.client.clone(), &Metrics::default())?, server, namespace)))
+    Ok(Some((
+        Client::new(config, options.client.clone(), &Metrics::default())?,
+        server,
+        namespace,
+    )))
 }
 
 impl Report {
-    fn add(&mut self, severity: Severity, check: &'static str, component: Option<&str>, message: impl Into<String>) {
+    fn add(
+        &mut self,
+        severity: Severity,
+        check: &'static str,
+        component: Option<&str>,
+        message: impl Into<String>,
+    ) {
         self.exit_code = self.exit_code.max((severity == Severity::Error).into());
-        self.findings.push(Finding { severity, check, component: component.map(Into::into), message: message.into() });
+        self.findings.push(Finding {
+            severity,
+            check,
+            component: component.map(Into::into),
+            message: message.into(),
+        });
     }
 
     /// Notes an error that would end a run before it has begun.
@@ -132,14 +168,32 @@ impl Report {
 
     async fn check_options(&mut self, options: &Options) {
         let mut observer = FileObserver::new(options.observer_interval);
-        let observed = options.restart_on_change.iter().map(|path| observer.observe(path).map_err(Error::from));
-        let verdicts = [options.validate(), options.manager.validate().await.map_err(Error::from)];
-        verdicts.into_iter().chain(observed).filter_map(Result::err).for_each(|error| self.fail(error));
+        let observed = options
+            .restart_on_change
+            .iter()
+            .map(|path| observer.observe(path).map_err(Error::from));
+        let verdicts = [
+            options.validate(),
+            options.manager.validate().await.map_err(Error::from),
+        ];
+        verdicts
+            .into_iter()
+            .chain(observed)
+            .filter_map(Result::err)
+            .for_each(|error| self.fail(error));
     }
 
     fn check_local_cluster(&mut self) {
-        for program in ["etcd", "kube-apiserver"].into_iter().filter(|it| LocalCluster::find_program(it).is_none()) {
-            self.add(Severity::Error, "cluster", None, LocalClusterError::Missing(program).to_string());
+        for program in ["etcd", "kube-apiserver"]
+            .into_iter()
+            .filter(|it| LocalCluster::find_program(it).is_none())
+        {
+            self.add(
+                Severity::Error,
+                "cluster",
+                None,
+                LocalClusterError::Missing(program).to_string(),
+            );
         }
     }
 
@@ -153,21 +207,42 @@ impl Report {
             Ok(survey) => survey,
             Err(error) => {
                 self.fail(error);
-                let of_flags = Desired { file: None, ..builder.desired.clone() };
-                Survey::load(&of_flags, &builder.options, namespace).await.unwrap_or_default()
+                let of_flags = Desired {
+                    file: None,
+                    ..builder.desired.clone()
+                };
+                Survey::load(&of_flags, &builder.options, namespace)
+                    .await
+                    .unwrap_or_default()
             }
         };
-        survey.skipped.into_iter().for_each(|why| self.add(Severity::Warning, "configuration", None, why));
-        survey.failed.into_iter().for_each(|(name, error)| self.add(Severity::Error, "component", Some(&name), error));
+        survey
+            .skipped
+            .into_iter()
+            .for_each(|why| self.add(Severity::Warning, "configuration", None, why));
+        survey
+            .failed
+            .into_iter()
+            .for_each(|(name, error)| self.add(Severity::Error, "component", Some(&name), error));
         for component in &survey.loaded {
             let name = &component.config.name;
-            self.components.insert(name.clone(), component.digest.clone());
+            self.components
+                .insert(name.clone(), component.digest.clone());
             if let Err(refusal) = Needs::default().add_component(component, &Scopes::default()) {
                 self.add(Severity::Error, "grants", Some(name), refusal);
             }
             // They are read when the guest asks, and may be mounted only where the host runs.
-            for (secret, path) in component.config.secrets.iter().filter(|(_, path)| !path.is_file()) {
-                let message = format!("the secret {} is not a file here: {}", text::quoted(secret), path.display());
+            for (secret, path) in component
+                .config
+                .secrets
+                .iter()
+                .filter(|(_, path)| !path.is_file())
+            {
+                let message = format!(
+                    "the secret {} is not a file here: {}",
+                    text::quoted(secret),
+                    path.display()
+                );
                 self.add(Severity::Warning, "configuration", Some(name), message);
             }
         }
@@ -183,8 +258,12 @@ impl Report {
     ) -> Result<(), ApiError> {
         // First, so that a cluster that does not answer is one finding and one wait.
         let mut scopes = Scopes(reviews::served(client, "").await?);
-        let permissions = components.iter().flat_map(|component| &component.declaration.permissions);
-        let mut groups: BTreeSet<_> = permissions.map(|permission| permission.group.as_str()).collect();
+        let permissions = components
+            .iter()
+            .flat_map(|component| &component.declaration.permissions);
+        let mut groups: BTreeSet<_> = permissions
+            .map(|permission| permission.group.as_str())
+            .collect();
         groups.retain(|group| *group != "*");
         let mut discovered = BTreeSet::from([""]);
         for group in groups.into_iter().filter(|group| !group.is_empty()) {
@@ -193,23 +272,42 @@ impl Report {
                     scopes.0.extend(resources);
                     discovered.insert(group);
                 }
-                Err(error) => self.add(Severity::Error, "kinds", None, format!("cannot discover {group}: {error}")),
+                Err(error) => self.add(
+                    Severity::Error,
+                    "kinds",
+                    None,
+                    format!("cannot discover {group}: {error}"),
+                ),
             }
         }
         let mut needs = Needs::of_host(options, namespace);
         for component in components {
-            self.check_kinds(client, component, &scopes, &discovered).await;
+            self.check_kinds(client, component, &scopes, &discovered)
+                .await;
             // A refusal is among the findings already.
             let _ = needs.add_component(component, &scopes);
         }
         self.check_access(client, &needs).await
     }
 
-    async fn check_kinds(&mut self, client: &Client, component: &Loaded, served: &Scopes, groups: &BTreeSet<&str>) {
+    async fn check_kinds(
+        &mut self,
+        client: &Client,
+        component: &Loaded,
+        served: &Scopes,
+        groups: &BTreeSet<&str>,
+    ) {
         let (name, declaration) = (Some(&*component.config.name), &component.declaration);
         let mut watched = BTreeMap::new();
-        for watch in declaration.controllers.iter().flat_map(|controller| &controller.watches) {
-            let key = (GroupResource::from(&watch.resource), &watch.resource.version);
+        for watch in declaration
+            .controllers
+            .iter()
+            .flat_map(|controller| &controller.watches)
+        {
+            let key = (
+                GroupResource::from(&watch.resource),
+                &watch.resource.version,
+            );
             let (_, optional) = watched.entry(key).or_insert((&watch.resource, true));
             *optional &= watch.optional;
         }
@@ -217,17 +315,29 @@ impl Report {
             let absent = format!("the cluster does not serve {resource}/{version}");
             let (severity, message) = match client.serves(resource).await {
                 Ok(true) => continue,
-                Ok(false) if *optional => (Severity::Warning, format!("{absent}, so its optional watch stays empty")),
-                Ok(false) => (Severity::Error, format!("{absent}, so the component would wait; install its CRD")),
+                Ok(false) if *optional => (
+                    Severity::Warning,
+                    format!("{absent}, so its optional watch stays empty"),
+                ),
+                Ok(false) => (
+                    Severity::Error,
+                    format!("{absent}, so the component would wait; install its CRD"),
+                ),
                 Err(error) => (Severity::Error, error.to_string()),
             };
             self.add(severity, "kinds", name, message);
         }
-        let called = declaration.permissions.iter().map(|it| GroupResource::new(&it.group, &it.resource));
+        let called = declaration
+            .permissions
+            .iter()
+            .map(|it| GroupResource::new(&it.group, &it.resource));
         for resource in called.collect::<BTreeSet<_>>() {
-            let is_known = served.0.contains_key(&resource) || watched.keys().any(|(it, _)| *it == resource);
+            let is_known =
+                served.0.contains_key(&resource) || watched.keys().any(|(it, _)| *it == resource);
             if !is_known && !resource.is_wildcard() && groups.contains(&*resource.group) {
-                let message = format!("the cluster does not serve {resource}, so calls to it fail; install its CRD");
+                let message = format!(
+                    "the cluster does not serve {resource}, so calls to it fail; install its CRD"
+                );
                 self.add(Severity::Warning, "kinds", name, message);
             }
         }
@@ -237,7 +347,10 @@ impl Report {
         let mut lacking = BTreeMap::<_, Vec<_>>::new();
         for access in reviews::denied(client, needs.purposes.keys()).await? {
             for purpose in &needs.purposes[access] {
-                lacking.entry((purpose, access.objects())).or_default().push(access.verb);
+                lacking
+                    .entry((purpose, access.objects()))
+                    .or_default()
+                    .push(access.verb);
             }
         }
         for ((purpose, objects), verbs) in lacking {
@@ -245,11 +358,18 @@ impl Report {
             let (severity, component, lack) = match purpose {
                 Purpose::Component(name) => (Severity::Error, Some(name.as_str()), lack),
                 Purpose::Host(task) => (Severity::Error, None, format!("{lack}, for {task}")),
-                Purpose::FindingWorkload => {
-                    (Severity::Warning, None, format!("{lack}, so its own events will not name its workload"))
-                }
+                Purpose::FindingWorkload => (
+                    Severity::Warning,
+                    None,
+                    format!("{lack}, so its own events will not name its workload"),
+                ),
             };
-            self.add(severity, "rbac", component, format!("{lack}; apply the output of `host rbac`"));
+            self.add(
+                severity,
+                "rbac",
+                component,
+                format!("{lack}; apply the output of `host rbac`"),
+            );
         }
         Ok(())
     }

@@ -39,13 +39,28 @@ impl Survey {
     /// Loads the components of `builder`. With no namespace given, the host's is `default`.
     pub async fn of(builder: &Builder) -> Result<Self, Error> {
         builder.options.validate()?;
-        Self::load(&builder.desired, &builder.options, offline_namespace(&builder.options)).await
+        Self::load(
+            &builder.desired,
+            &builder.options,
+            offline_namespace(&builder.options),
+        )
+        .await
     }
 
-    pub(super) async fn load(desired: &Desired, options: &Options, namespace: &str) -> Result<Self, Error> {
+    pub(super) async fn load(
+        desired: &Desired,
+        options: &Options,
+        namespace: &str,
+    ) -> Result<Self, Error> {
         let expansion = config::expand(desired).await?;
-        let skipped = expansion.skipped.iter().map(|(file, why)| format!("{} is left out: {why}", file.display()));
-        let mut survey = Self { skipped: skipped.collect(), ..Self::default() };
+        let skipped = expansion
+            .skipped
+            .iter()
+            .map(|(file, why)| format!("{} is left out: {why}", file.display()));
+        let mut survey = Self {
+            skipped: skipped.collect(),
+            ..Self::default()
+        };
         let environment = Arc::new(Environment {
             options: options.clone(),
             namespace: namespace.into(),
@@ -64,8 +79,17 @@ impl Survey {
         let mut uncached = options.clone();
         uncached.compile.cache_dir = None;
         for config in expansion.components {
-            let content = SourceFollower::with_options(&config, &uncached, environment.quota(&config)).next().await;
-            match async { trial.set_up(&config, content.map_err(|error| error.message)?).await }.await {
+            let content =
+                SourceFollower::with_options(&config, &uncached, environment.quota(&config))
+                    .next()
+                    .await;
+            match async {
+                trial
+                    .set_up(&config, content.map_err(|error| error.message)?)
+                    .await
+            }
+            .await
+            {
                 Ok(guest) => survey.loaded.push(Loaded {
                     config,
                     digest: guest.code().digest().into(),

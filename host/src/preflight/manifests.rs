@@ -30,23 +30,43 @@ pub fn rbac(
     cluster_scoped: &[GroupResource],
 ) -> Result<Rbac, String> {
     let namespace = offline_namespace(&builder.options);
-    let scopes = Scopes(cluster_scoped.iter().map(|resource| (resource.clone(), false)).collect());
+    let scopes = Scopes(
+        cluster_scoped
+            .iter()
+            .map(|resource| (resource.clone(), false))
+            .collect(),
+    );
     let mut needs = Needs::of_host(&builder.options, namespace);
     for component in &survey.loaded {
         let name = &component.config.name;
-        needs.add_component(component, &scopes).map_err(|problem| format!("{name}: {problem}"))?;
+        needs
+            .add_component(component, &scopes)
+            .map_err(|problem| format!("{name}: {problem}"))?;
     }
-    let warnings = needs.warnings.iter().map(|(component, warning)| format!("{component}: {warning}")).collect();
-    Ok(Rbac { objects: objects(needs.least(), namespace, service_account), warnings })
+    let warnings = needs
+        .warnings
+        .iter()
+        .map(|(component, warning)| format!("{component}: {warning}"))
+        .collect();
+    Ok(Rbac {
+        objects: objects(needs.least(), namespace, service_account),
+        warnings,
+    })
 }
 
 fn objects<'a>(needs: impl Iterator<Item = &'a Access>, home: &str, account: &str) -> Vec<Value> {
     let mut by_namespace = BTreeMap::<_, Vec<_>>::new();
-    needs.for_each(|access| by_namespace.entry(access.namespace.as_deref()).or_default().push(access));
+    needs.for_each(|access| {
+        by_namespace
+            .entry(access.namespace.as_deref())
+            .or_default()
+            .push(access)
+    });
     // With the account's namespace in it, so that two hosts never overwrite each other's roles.
     let name = format!("davit:{home}:{account}");
-    let mut objects =
-        vec![json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": account, "namespace": home}})];
+    let mut objects = vec![
+        json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": account, "namespace": home}}),
+    ];
     for (namespace, needs) in by_namespace {
         let (kind, metadata) = match namespace {
             Some(namespace) => ("Role", json!({"name": name, "namespace": namespace})),
@@ -69,20 +89,28 @@ fn objects<'a>(needs: impl Iterator<Item = &'a Access>, home: &str, account: &st
 fn rules(needs: &[&Access]) -> Vec<Value> {
     let mut verbs = BTreeMap::<_, BTreeSet<_>>::new();
     for access in needs {
-        verbs.entry((&access.resource, &access.subresource, &access.name)).or_default().insert(access.verb);
+        verbs
+            .entry((&access.resource, &access.subresource, &access.name))
+            .or_default()
+            .insert(access.verb);
     }
     let mut names = BTreeMap::<_, Vec<_>>::new();
     for ((resource, subresource, name), verbs) in verbs {
-        names.entry((resource, subresource, name.is_some(), verbs)).or_default().extend(name);
+        names
+            .entry((resource, subresource, name.is_some(), verbs))
+            .or_default()
+            .extend(name);
     }
-    let rule = |((resource, subresource, _, verbs), names): ((&GroupResource, &String, _, _), Vec<_>)| {
-        let slash = if subresource.is_empty() { "" } else { "/" };
-        let path = format!("{}{slash}{subresource}", resource.plural);
-        let mut rule = json!({"apiGroups": [resource.group], "resources": [path], "verbs": verbs});
-        if !names.is_empty() {
-            rule["resourceNames"] = json!(names);
-        }
-        rule
-    };
+    let rule =
+        |((resource, subresource, _, verbs), names): ((&GroupResource, &String, _, _), Vec<_>)| {
+            let slash = if subresource.is_empty() { "" } else { "/" };
+            let path = format!("{}{slash}{subresource}", resource.plural);
+            let mut rule =
+                json!({"apiGroups": [resource.group], "resources": [path], "verbs": verbs});
+            if !names.is_empty() {
+                rule["resourceNames"] = json!(names);
+            }
+            rule
+        };
     names.into_iter().map(rule).collect()
 }

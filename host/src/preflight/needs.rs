@@ -31,8 +31,15 @@ impl Access {
     /// Such as `secrets "login" in team-a`.
     pub(super) fn objects(&self) -> String {
         let slash = if self.subresource.is_empty() { "" } else { "/" };
-        let name = self.name.as_ref().map(|name| format!(" {name:?}")).unwrap_or_default();
-        let place = self.namespace.as_ref().map_or("across the cluster".into(), |it| format!("in {it}"));
+        let name = self
+            .name
+            .as_ref()
+            .map(|name| format!(" {name:?}"))
+            .unwrap_or_default();
+        let place = self
+            .namespace
+            .as_ref()
+            .map_or("across the cluster".into(), |it| format!("in {it}"));
         format!("{}{slash}{}{name} {place}", self.resource, self.subresource)
     }
 
@@ -83,8 +90,19 @@ struct Rule<'a> {
 }
 
 impl<'a> Rule<'a> {
-    fn new(group: &'a str, plural: &'a str, verbs: &'a [&'static str], namespaces: &'a [String]) -> Self {
-        Self { group, plural, verbs, namespaces, ..Self::default() }
+    fn new(
+        group: &'a str,
+        plural: &'a str,
+        verbs: &'a [&'static str],
+        namespaces: &'a [String],
+    ) -> Self {
+        Self {
+            group,
+            plural,
+            verbs,
+            namespaces,
+            ..Self::default()
+        }
     }
 
     fn events(namespaces: &'a [String]) -> Self {
@@ -97,41 +115,86 @@ impl Needs {
     pub(super) fn of_host(options: &Options, namespace: &str) -> Self {
         let (mut needs, own) = (Self::default(), [namespace.to_owned()]);
         needs.add(Rule::events(&own), &Purpose::Host("its own events"));
-        needs.add(Rule::new("", "pods", &["get"], &own), &Purpose::FindingWorkload);
-        needs.add(Rule::new("apps", "replicasets", &["get"], &own), &Purpose::FindingWorkload);
+        needs.add(
+            Rule::new("", "pods", &["get"], &own),
+            &Purpose::FindingWorkload,
+        );
+        needs.add(
+            Rule::new("apps", "replicasets", &["get"], &own),
+            &Purpose::FindingWorkload,
+        );
         if let Some(election) = &options.election {
-            let place = [election.namespace.as_deref().unwrap_or(namespace).to_owned()];
+            let place = [election
+                .namespace
+                .as_deref()
+                .unwrap_or(namespace)
+                .to_owned()];
             // A standby follows the Lease with a selector on its name, which RBAC honours.
             let verbs = &["create", "get", "list", "update", "watch"];
             let names = std::slice::from_ref(&election.id);
             let purpose = Purpose::Host("leader election");
-            needs.add(Rule { names, ..Rule::new("coordination.k8s.io", "leases", verbs, &place) }, &purpose);
+            needs.add(
+                Rule {
+                    names,
+                    ..Rule::new("coordination.k8s.io", "leases", verbs, &place)
+                },
+                &purpose,
+            );
             needs.add(Rule::events(&place), &purpose);
         }
         for (wanted, group, plural) in [
-            (options.metrics_auth.authenticate, "authentication.k8s.io", "tokenreviews"),
-            (options.metrics_auth.authorize, "authorization.k8s.io", "subjectaccessreviews"),
+            (
+                options.metrics_auth.authenticate,
+                "authentication.k8s.io",
+                "tokenreviews",
+            ),
+            (
+                options.metrics_auth.authorize,
+                "authorization.k8s.io",
+                "subjectaccessreviews",
+            ),
         ] {
             if wanted && options.reviews_callers() {
-                needs.add(Rule::new(group, plural, &["create"], &[]), &Purpose::Host("--metrics-secure"));
+                needs.add(
+                    Rule::new(group, plural, &["create"], &[]),
+                    &Purpose::Host("--metrics-secure"),
+                );
             }
         }
         needs
     }
 
     /// Adds what a component may do within its grants. Fails if a run would refuse the component.
-    pub(super) fn add_component(&mut self, component: &Loaded, scopes: &Scopes) -> Result<(), String> {
-        let Loaded { config, declaration, .. } = component;
+    pub(super) fn add_component(
+        &mut self,
+        component: &Loaded,
+        scopes: &Scopes,
+    ) -> Result<(), String> {
+        let Loaded {
+            config,
+            declaration,
+            ..
+        } = component;
         let grants = config.admit(declaration)?;
         let size = |it: &Permission| {
-            let namespaces = if it.namespaces.is_empty() { &config.namespaces } else { &it.namespaces };
+            let namespaces = if it.namespaces.is_empty() {
+                &config.namespaces
+            } else {
+                &it.namespaces
+            };
             it.verbs.len() * it.names.len().max(1) * namespaces.len().max(1)
         };
         if grants.permissions().map(size).sum::<usize>() > MAX_ACCESSES {
-            return Err(format!("its permissions come to more than {MAX_ACCESSES} verbs on objects; declare fewer"));
+            return Err(format!(
+                "its permissions come to more than {MAX_ACCESSES} verbs on objects; declare fewer"
+            ));
         }
         let purpose = Purpose::Component(config.name.clone());
-        for watch in declaration.controllers.iter().flat_map(|controller| &controller.watches) {
+        for watch in declaration
+            .controllers
+            .iter()
+            .flat_map(|controller| &controller.watches)
+        {
             let resource = GroupResource::from(&watch.resource);
             if scopes.is_namespaced(&resource, declaration) != Some(watch.resource.namespaced) {
                 return Err(format!(
@@ -141,12 +204,25 @@ impl Needs {
             }
             let names = Vec::from_iter(watch.field_selector.only_name().map(String::from));
             if let Some(namespaces) = listed(grants.watch_namespaces(watch)) {
-                let rule = Rule::new(&resource.group, &resource.plural, &["list", "watch"], &namespaces);
-                self.add(Rule { names: &names, ..rule }, &purpose);
+                let rule = Rule::new(
+                    &resource.group,
+                    &resource.plural,
+                    &["list", "watch"],
+                    &namespaces,
+                );
+                self.add(
+                    Rule {
+                        names: &names,
+                        ..rule
+                    },
+                    &purpose,
+                );
             }
         }
         // The DNS owner check's call is among these.
-        grants.permissions().for_each(|permission| self.add_permission(permission, component, scopes));
+        grants
+            .permissions()
+            .for_each(|permission| self.add_permission(permission, component, scopes));
         if let Some(namespaces) = listed(grants.event_namespaces()) {
             self.add(Rule::events(&namespaces), &purpose);
         }
@@ -154,19 +230,30 @@ impl Needs {
     }
 
     fn add_permission(&mut self, permission: &Permission, component: &Loaded, scopes: &Scopes) {
-        let Loaded { config, declaration, .. } = component;
+        let Loaded {
+            config,
+            declaration,
+            ..
+        } = component;
         let resource = GroupResource::new(&permission.group, &permission.resource);
         let mut warn = |warning| self.warnings.insert((config.name.clone(), warning));
-        let namespaces = match (scopes.is_namespaced(&resource, declaration), &*permission.namespaces) {
+        let namespaces = match (
+            scopes.is_namespaced(&resource, declaration),
+            &*permission.namespaces,
+        ) {
             (Some(false), []) => Vec::new(),
             // The host refuses every such call.
             (Some(false), _) => return,
             (scope, []) => {
                 if scope.is_none() && !config.namespaces.is_empty() {
                     warn(if resource.is_wildcard() {
-                        format!("{resource} is allowed in its namespaces alone; declare cluster-scoped kinds by name")
+                        format!(
+                            "{resource} is allowed in its namespaces alone; declare cluster-scoped kinds by name"
+                        )
                     } else {
-                        format!("{resource} is taken to be namespaced; if it is not, pass --cluster-scoped {resource}")
+                        format!(
+                            "{resource} is taken to be namespaced; if it is not, pass --cluster-scoped {resource}"
+                        )
                     });
                 }
                 config.namespaces.clone()
@@ -175,7 +262,9 @@ impl Needs {
         };
         let subresource = match &*permission.subresource {
             "*" if resource.plural != "*" => {
-                warn(format!("RBAC has no wildcard for the subresources of {resource}; declare each by name"));
+                warn(format!(
+                    "RBAC has no wildcard for the subresources of {resource}; declare each by name"
+                ));
                 ""
             }
             "*" => "",
@@ -183,34 +272,68 @@ impl Needs {
         };
         // The host refuses a call on a collection if it is held to names or a subresource.
         let has_collections = permission.names.is_empty() && subresource.is_empty();
-        let usable = |verb: &&Verb| has_collections || !matches!(verb, Verb::List | Verb::DeleteCollection);
-        let verbs: Vec<_> = permission.verbs.iter().filter(usable).map(|verb| verb.name()).collect();
+        let usable =
+            |verb: &&Verb| has_collections || !matches!(verb, Verb::List | Verb::DeleteCollection);
+        let verbs: Vec<_> = permission
+            .verbs
+            .iter()
+            .filter(usable)
+            .map(|verb| verb.name())
+            .collect();
         let rule = Rule::new(&resource.group, &resource.plural, &verbs, &namespaces);
-        self.add(Rule { subresource, names: &permission.names, ..rule }, &Purpose::Component(config.name.clone()));
+        self.add(
+            Rule {
+                subresource,
+                names: &permission.names,
+                ..rule
+            },
+            &Purpose::Component(config.name.clone()),
+        );
     }
 
     fn add(&mut self, rule: Rule<'_>, purpose: &Purpose) {
         fn each(list: &[String]) -> impl Iterator<Item = Option<String>> {
-            list.iter().cloned().map(Some).chain(list.is_empty().then_some(None))
+            list.iter()
+                .cloned()
+                .map(Some)
+                .chain(list.is_empty().then_some(None))
         }
         for &verb in rule.verbs {
             // A new object's name is in the body, which RBAC does not read.
-            let names = if verb == "create" && rule.subresource.is_empty() { &[] } else { rule.names };
+            let names = if verb == "create" && rule.subresource.is_empty() {
+                &[]
+            } else {
+                rule.names
+            };
             for (namespace, name) in
                 each(rule.namespaces).flat_map(|it| each(names).map(move |name| (it.clone(), name)))
             {
                 let resource = GroupResource::new(rule.group, rule.plural);
-                let access = Access { resource, subresource: rule.subresource.into(), namespace, name, verb };
-                self.purposes.entry(access).or_default().insert(purpose.clone());
+                let access = Access {
+                    resource,
+                    subresource: rule.subresource.into(),
+                    namespace,
+                    name,
+                    verb,
+                };
+                self.purposes
+                    .entry(access)
+                    .or_default()
+                    .insert(purpose.clone());
             }
         }
     }
 
     /// Without those that another includes.
     pub(super) fn least(&self) -> impl Iterator<Item = &Access> {
-        let is_included =
-            |it: &Access| it.widenings().iter().any(|wide| wide != it && self.purposes.contains_key(wide));
-        self.purposes.keys().filter(move |access| !is_included(access))
+        let is_included = |it: &Access| {
+            it.widenings()
+                .iter()
+                .any(|wide| wide != it && self.purposes.contains_key(wide))
+        };
+        self.purposes
+            .keys()
+            .filter(move |access| !is_included(access))
     }
 }
 

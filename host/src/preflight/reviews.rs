@@ -13,7 +13,10 @@ use super::{GroupResource, needs::Access};
 const CONCURRENT_REVIEWS: usize = 8;
 
 /// The resources and subresources that the cluster serves in any version of `group`, and whether each is namespaced.
-pub(super) async fn served(client: &Client, group: &str) -> Result<BTreeMap<GroupResource, bool>, ApiError> {
+pub(super) async fn served(
+    client: &Client,
+    group: &str,
+) -> Result<BTreeMap<GroupResource, bool>, ApiError> {
     let list = async |path: &str, field: &str| match client.get::<Value>(path).await {
         Ok(answer) => Ok(answer[field].as_array().cloned().unwrap_or_default()),
         Err(error) if error.is_not_found() => Ok(Vec::new()),
@@ -24,7 +27,11 @@ pub(super) async fn served(client: &Client, group: &str) -> Result<BTreeMap<Grou
         paths.insert("/api/v1".to_owned());
     } else {
         let versions = list(&format!("/apis/{group}"), "versions").await?;
-        paths.extend(versions.iter().filter_map(|it| Some(format!("/apis/{group}/{}", it["version"].as_str()?))));
+        paths.extend(
+            versions
+                .iter()
+                .filter_map(|it| Some(format!("/apis/{group}/{}", it["version"].as_str()?))),
+        );
     }
     let mut resources = BTreeMap::new();
     for path in paths {
@@ -55,6 +62,10 @@ pub(super) async fn denied<'a>(
         let answer: Value = client.json(Method::POST, path, Some(&question)).await?;
         Ok::<_, ApiError>((answer["status"]["allowed"] != true).then_some(access))
     };
-    let verdicts: Vec<_> = stream::iter(needs).map(review).buffered(CONCURRENT_REVIEWS).try_collect().await?;
+    let verdicts: Vec<_> = stream::iter(needs)
+        .map(review)
+        .buffered(CONCURRENT_REVIEWS)
+        .try_collect()
+        .await?;
     Ok(verdicts.into_iter().flatten().collect())
 }

@@ -20,22 +20,43 @@ const BUILT_IN: &[(&str, &str)] = &[
     ("apiregistration.k8s.io", "apiservices"),
     ("apps", ""),
     ("authentication.k8s.io", "selfsubjectreviews tokenreviews"),
-    ("authorization.k8s.io", "selfsubjectaccessreviews selfsubjectrulesreviews subjectaccessreviews"),
+    (
+        "authorization.k8s.io",
+        "selfsubjectaccessreviews selfsubjectrulesreviews subjectaccessreviews",
+    ),
     ("autoscaling", ""),
     ("batch", ""),
-    ("certificates.k8s.io", "certificatesigningrequests clustertrustbundles"),
+    (
+        "certificates.k8s.io",
+        "certificatesigningrequests clustertrustbundles",
+    ),
     ("coordination.k8s.io", ""),
     ("discovery.k8s.io", ""),
     ("events.k8s.io", ""),
-    ("flowcontrol.apiserver.k8s.io", "flowschemas prioritylevelconfigurations"),
+    (
+        "flowcontrol.apiserver.k8s.io",
+        "flowschemas prioritylevelconfigurations",
+    ),
     ("internal.apiserver.k8s.io", "storageversions"),
-    ("networking.k8s.io", "ingressclasses ipaddresses servicecidrs"),
+    (
+        "networking.k8s.io",
+        "ingressclasses ipaddresses servicecidrs",
+    ),
     ("node.k8s.io", "runtimeclasses"),
     ("policy", ""),
-    ("rbac.authorization.k8s.io", "clusterrolebindings clusterroles"),
-    ("resource.k8s.io", "deviceclasses devicetaintrules resourceslices"),
+    (
+        "rbac.authorization.k8s.io",
+        "clusterrolebindings clusterroles",
+    ),
+    (
+        "resource.k8s.io",
+        "deviceclasses devicetaintrules resourceslices",
+    ),
     ("scheduling.k8s.io", "priorityclasses"),
-    ("storage.k8s.io", "csidrivers csinodes storageclasses volumeattachments volumeattributesclasses"),
+    (
+        "storage.k8s.io",
+        "csidrivers csinodes storageclasses volumeattachments volumeattributesclasses",
+    ),
     ("storagemigration.k8s.io", "storageversionmigrations"),
 ];
 
@@ -49,7 +70,10 @@ pub struct GroupResource {
 impl GroupResource {
     /// The resource `plural` of `group`, which is empty for the core group.
     pub fn new(group: &str, plural: &str) -> Self {
-        Self { group: group.into(), plural: plural.into() }
+        Self {
+            group: group.into(),
+            plural: plural.into(),
+        }
     }
 
     pub(super) fn is_wildcard(&self) -> bool {
@@ -67,16 +91,25 @@ impl FromStr for GroupResource {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let is_name = text.split('.').all(|label| text::check_namespace(label).is_ok());
+        let is_name = text
+            .split('.')
+            .all(|label| text::check_namespace(label).is_ok());
         let parts = text.split_once('.').filter(|_| is_name);
-        let (plural, group) = parts.ok_or("write the plural and the group, as in clusterissuers.cert-manager.io")?;
+        let (plural, group) =
+            parts.ok_or("write the plural and the group, as in clusterissuers.cert-manager.io")?;
         Ok(Self::new(group, plural))
     }
 }
 
 impl fmt::Display for GroupResource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}{}", self.plural, if self.group.is_empty() { "" } else { "." }, self.group)
+        write!(
+            f,
+            "{}{}{}",
+            self.plural,
+            if self.group.is_empty() { "" } else { "." },
+            self.group
+        )
     }
 }
 
@@ -86,19 +119,37 @@ pub(super) struct Scopes(pub(super) BTreeMap<GroupResource, bool>);
 
 impl Scopes {
     /// The guest's own word comes last, or it could get Secrets into a ClusterRole by calling them cluster-scoped.
-    pub(super) fn is_namespaced(&self, resource: &GroupResource, declaration: &Declaration) -> Option<bool> {
+    pub(super) fn is_namespaced(
+        &self,
+        resource: &GroupResource,
+        declaration: &Declaration,
+    ) -> Option<bool> {
         let built_in = || {
-            let (_, cluster_scoped) = BUILT_IN.iter().find(|(group, _)| *group == resource.group)?;
-            Some(!cluster_scoped.split_whitespace().any(|plural| plural == resource.plural))
+            let (_, cluster_scoped) = BUILT_IN
+                .iter()
+                .find(|(group, _)| *group == resource.group)?;
+            Some(
+                !cluster_scoped
+                    .split_whitespace()
+                    .any(|plural| plural == resource.plural),
+            )
         };
         let declared = || {
-            let watches = declaration.controllers.iter().flat_map(|controller| &controller.watches);
-            let owners = watches.clone().flat_map(|watch| &watch.triggers).filter_map(|trigger| match trigger {
-                TriggerDeclaration::Owner(owner) => Some(owner),
-                _ => None,
-            });
+            let watches = declaration
+                .controllers
+                .iter()
+                .flat_map(|controller| &controller.watches);
+            let owners = watches
+                .clone()
+                .flat_map(|watch| &watch.triggers)
+                .filter_map(|trigger| match trigger {
+                    TriggerDeclaration::Owner(owner) => Some(owner),
+                    _ => None,
+                });
             let mut kinds = watches.map(|watch| &watch.resource).chain(owners);
-            kinds.find(|it| it.group == resource.group && it.plural == resource.plural).map(|it| it.namespaced)
+            kinds
+                .find(|it| it.group == resource.group && it.plural == resource.plural)
+                .map(|it| it.namespaced)
         };
         if resource.is_wildcard() {
             return None;
@@ -106,6 +157,10 @@ impl Scopes {
             // What the owner check reads.
             return Some(true);
         }
-        self.0.get(resource).copied().or_else(built_in).or_else(declared)
+        self.0
+            .get(resource)
+            .copied()
+            .or_else(built_in)
+            .or_else(declared)
     }
 }

@@ -21,7 +21,10 @@ pub struct BindAddress {
 impl BindAddress {
     /// `:port`.
     pub fn all_interfaces(port: u16) -> Self {
-        Self { host: String::new(), port }
+        Self {
+            host: String::new(),
+            port,
+        }
     }
 
     pub(super) async fn bind(&self) -> io::Result<TcpListener> {
@@ -53,17 +56,28 @@ impl FromStr for BindAddress {
 
     fn from_str(text: &str) -> Result<Self, InvalidInput> {
         let address = text.rsplit_once(':').and_then(|(written, port)| {
-            let bracketed = written.strip_prefix('[').and_then(|it| it.strip_suffix(']'));
+            let bracketed = written
+                .strip_prefix('[')
+                .and_then(|it| it.strip_suffix(']'));
             let host = bracketed.or((!written.contains(':')).then_some(written))?;
-            (!host.contains(['[', ']'])).then_some(Self { host: host.into(), port: port.parse().ok()? })
+            (!host.contains(['[', ']'])).then_some(Self {
+                host: host.into(),
+                port: port.parse().ok()?,
+            })
         });
-        address.ok_or_else(|| format!("{text:?} is not an address; write :8080, 127.0.0.1:8080 or [::1]:8080").into())
+        address.ok_or_else(|| {
+            format!("{text:?} is not an address; write :8080, 127.0.0.1:8080 or [::1]:8080").into()
+        })
     }
 }
 
 impl fmt::Display for BindAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { host, port } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+        if host.contains(':') {
+            write!(f, "[{host}]:{port}")
+        } else {
+            write!(f, "{host}:{port}")
+        }
     }
 }

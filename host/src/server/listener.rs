@@ -33,9 +33,18 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
-    pub(crate) async fn bind(name: &'static str, address: &BindAddress, tls: Option<Tls>) -> io::Result<Self> {
+    pub(crate) async fn bind(
+        name: &'static str,
+        address: &BindAddress,
+        tls: Option<Tls>,
+    ) -> io::Result<Self> {
         let socket = address.bind().await?;
-        Ok(Self { name, address: socket.local_addr()?, socket, tls: tls.map(Arc::new) })
+        Ok(Self {
+            name,
+            address: socket.local_addr()?,
+            socket,
+            tls: tls.map(Arc::new),
+        })
     }
 
     pub(crate) fn name(&self) -> &'static str {
@@ -63,7 +72,8 @@ impl Listener {
                     if by_age.len() >= MAX_CONNECTIONS {
                         by_age.remove(0).abort();
                     }
-                    let connection = handle(stream, peer, self.tls.clone(), routes.clone(), cx.clone());
+                    let connection =
+                        handle(stream, peer, self.tls.clone(), routes.clone(), cx.clone());
                     by_age.push(connections.spawn(connection.with_current_subscriber()));
                 }
                 Err(error) => {
@@ -78,13 +88,25 @@ impl Listener {
     }
 }
 
-async fn handle(stream: TcpStream, peer: SocketAddr, tls: Option<Arc<Tls>>, routes: Router, cx: RunContext) {
+async fn handle(
+    stream: TcpStream,
+    peer: SocketAddr,
+    tls: Option<Arc<Tls>>,
+    routes: Router,
+    cx: RunContext,
+) {
     let served = async {
         stream.set_nodelay(true)?;
         match tls {
             Some(tls) => {
                 let handshake = tls.acceptor().await.accept(stream);
-                answer(tokio::time::timeout(HEADER_TIMEOUT, handshake).await??, peer, routes, cx).await
+                answer(
+                    tokio::time::timeout(HEADER_TIMEOUT, handshake).await??,
+                    peer,
+                    routes,
+                    cx,
+                )
+                .await
             }
             None => answer(stream, peer, routes, cx).await,
         }
@@ -102,7 +124,9 @@ async fn answer(
 ) -> Result<(), BoxError> {
     let service = TowerToHyperService::new(Extension(ConnectInfo(peer)).layer(routes));
     let mut http = hyper::server::conn::http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).max_buf_size(MAX_HEADER_BYTES);
+    http.timer(TokioTimer::new())
+        .header_read_timeout(HEADER_TIMEOUT)
+        .max_buf_size(MAX_HEADER_BYTES);
     let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(stream), service));
     tokio::select! {
         result = connection.as_mut() => return Ok(result?),

@@ -28,15 +28,25 @@ pub(crate) fn metrics_routes(
 ) -> Router {
     let scrape = get(move || async move {
         match metrics.encode() {
-            Ok(text) => ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response(),
-            Err(error) => {
-                (StatusCode::INTERNAL_SERVER_ERROR, format!("cannot encode metrics: {error}\n")).into_response()
-            }
+            Ok(text) => (
+                [(
+                    header::CONTENT_TYPE,
+                    "text/plain; version=0.0.4; charset=utf-8",
+                )],
+                text,
+            )
+                .into_response(),
+            Err(error) => (
+                StatusCode::INTERNAL_SERVER_ERROR,
+                format!("cannot encode metrics: {error}\n"),
+            )
+                .into_response(),
         }
     });
-    let routes = handlers
-        .into_iter()
-        .fold(Router::new().route(METRICS_PATH, scrape), |routes, (path, handler)| routes.route(&path, handler));
+    let routes = handlers.into_iter().fold(
+        Router::new().route(METRICS_PATH, scrape),
+        |routes, (path, handler)| routes.route(&path, handler),
+    );
     let routes = routes.fallback(|| async { (StatusCode::NOT_FOUND, "404 page not found\n") });
     routes.layer(from_fn_with_state(reviewer.map(Arc::new), admit))
 }
@@ -48,33 +58,62 @@ async fn admit(
     next: Next,
 ) -> Response {
     // The page has no rule of its own.
-    let path = if request.uri().path() == PAGE_PATH { STATUS_PATH } else { request.uri().path() }.to_owned();
+    let path = if request.uri().path() == PAGE_PATH {
+        STATUS_PATH
+    } else {
+        request.uri().path()
+    }
+    .to_owned();
     let is_status = path == STATUS_PATH;
     let is_local = peer.ip().to_canonical().is_loopback();
-    let refusal = if is_status && is_local && request.headers().get(header::HOST).is_none_or(names_loopback) {
+    let refusal = if is_status
+        && is_local
+        && request
+            .headers()
+            .get(header::HOST)
+            .is_none_or(names_loopback)
+    {
         None
     } else if let Some(reviewer) = reviewer {
-        let token =
-            request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()).map(str::to_owned);
+        let token = request
+            .headers()
+            .get(header::AUTHORIZATION)
+            .and_then(|value| value.to_str().ok())
+            .map(str::to_owned);
         let method = request.method().clone();
-        let verdict = reviewer.review(token.as_deref(), method.as_str(), &path).await;
-        verdict
-            .err()
-            .map(|refusal| (StatusCode::from_u16(refusal.status).unwrap_or(StatusCode::FORBIDDEN), refusal.message))
+        let verdict = reviewer
+            .review(token.as_deref(), method.as_str(), &path)
+            .await;
+        verdict.err().map(|refusal| {
+            (
+                StatusCode::from_u16(refusal.status).unwrap_or(StatusCode::FORBIDDEN),
+                refusal.message,
+            )
+        })
     } else {
         let advice = match is_local {
             true => "ask for it at localhost or 127.0.0.1, not by another name",
             false => "use kubectl port-forward, or --metrics-secure",
         };
-        is_status.then(|| (StatusCode::FORBIDDEN, format!("/status is for loopback callers; {advice}")))
+        is_status.then(|| {
+            (
+                StatusCode::FORBIDDEN,
+                format!("/status is for loopback callers; {advice}"),
+            )
+        })
     };
     let mut response = match refusal {
         Some((status, message)) => (status, format!("{message}\n")).into_response(),
         None => next.run(request).await,
     };
-    response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response.headers_mut().insert(
+        header::X_CONTENT_TYPE_OPTIONS,
+        HeaderValue::from_static("nosniff"),
+    );
     if is_status {
-        response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        response
+            .headers_mut()
+            .insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
     }
     response
 }
@@ -82,10 +121,13 @@ async fn admit(
 /// A web site can point its own name at 127.0.0.1, and so have a browser call from loopback. The
 /// `Host` header then still holds that name.
 fn names_loopback(host: &HeaderValue) -> bool {
-    let Ok(authority) = Authority::try_from(host.as_bytes()) else { return false };
+    let Ok(authority) = Authority::try_from(host.as_bytes()) else {
+        return false;
+    };
     let name = authority.host().trim_matches(['[', ']']);
     let address = name.parse::<IpAddr>().map(|it| it.to_canonical());
-    name.eq_ignore_ascii_case("localhost") || address.is_ok_and(|it| it.is_loopback() || it.is_unspecified())
+    name.eq_ignore_ascii_case("localhost")
+        || address.is_ok_and(|it| it.is_loopback() || it.is_unspecified())
 }
 
 #[cfg(test)]
@@ -98,29 +140,71 @@ mod tests {
     async fn answer(peer: &str, host: &str, path: &str) -> StatusCode {
         let handlers = [STATUS_PATH, PAGE_PATH].map(|path| (path.into(), get(async || "{}")));
         let peer: SocketAddr = peer.parse().unwrap();
-        let request = Request::get(path).header(header::HOST, host).extension(ConnectInfo(peer));
+        let request = Request::get(path)
+            .header(header::HOST, host)
+            .extension(ConnectInfo(peer));
         let routes = metrics_routes(Metrics::default(), handlers.into(), None);
-        routes.oneshot(request.body(Body::empty()).unwrap()).await.unwrap().status()
+        routes
+            .oneshot(request.body(Body::empty()).unwrap())
+            .await
+            .unwrap()
+            .status()
     }
 
     #[tokio::test]
     async fn without_reviews_status_and_its_page_are_for_loopback_callers_and_metrics_for_all() {
-        for (peer, status) in
-            [("127.0.0.1:1", 200), ("[::1]:1", 200), ("[::ffff:127.0.0.1]:1", 200), ("192.0.2.1:1", 403)]
-        {
-            for (path, status) in [(STATUS_PATH, status), (PAGE_PATH, status), (METRICS_PATH, 200)] {
-                assert_eq!(answer(peer, "localhost:8080", path).await, status, "{peer} {path}");
+        for (peer, status) in [
+            ("127.0.0.1:1", 200),
+            ("[::1]:1", 200),
+            ("[::ffff:127.0.0.1]:1", 200),
+            ("192.0.2.1:1", 403),
+        ] {
+            for (path, status) in [
+                (STATUS_PATH, status),
+                (PAGE_PATH, status),
+                (METRICS_PATH, 200),
+            ] {
+                assert_eq!(
+                    answer(peer, "localhost:8080", path).await,
+                    status,
+                    "{peer} {path}"
+                );
             }
         }
     }
 
     #[tokio::test]
     async fn a_loopback_caller_must_also_name_loopback() {
-        let ours = ["localhost", "LocalHost:80", "127.0.0.1:8080", "[::1]:8080", "0.0.0.0:8080", "[::]:8080"];
-        let others = ["rebound.example:8080", "localhost.example", "127.0.0.1.example", "192.0.2.1:8080", ""];
-        for (host, status) in ours.map(|it| (it, 200)).into_iter().chain(others.map(|it| (it, 403))) {
-            for (path, status) in [(STATUS_PATH, status), (PAGE_PATH, status), (METRICS_PATH, 200)] {
-                assert_eq!(answer("127.0.0.1:1", host, path).await, status, "{host} {path}");
+        let ours = [
+            "localhost",
+            "LocalHost:80",
+            "127.0.0.1:8080",
+            "[::1]:8080",
+            "0.0.0.0:8080",
+            "[::]:8080",
+        ];
+        let others = [
+            "rebound.example:8080",
+            "localhost.example",
+            "127.0.0.1.example",
+            "192.0.2.1:8080",
+            "",
+        ];
+        for (host, status) in ours
+            .map(|it| (it, 200))
+            .into_iter()
+            .chain(others.map(|it| (it, 403)))
+        {
+            for (path, status) in [
+                (STATUS_PATH, status),
+                (PAGE_PATH, status),
+                (METRICS_PATH, 200),
+            ] {
+                assert_eq!(
+                    answer("127.0.0.1:1", host, path).await,
+                    status,
+                    "{host} {path}"
+                );
             }
         }
     }

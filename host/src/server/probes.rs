@@ -24,15 +24,20 @@ fn answer(endpoints: &[(String, Checks)], uri: &Uri) -> Answer {
         match path.strip_prefix(endpoint.as_str()) {
             Some("") => {
                 let query = || form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
-                let excluded: Vec<_> =
-                    query().filter(|(name, _)| name == "exclude").map(|(_, value)| value.trim().to_owned()).collect();
+                let excluded: Vec<_> = query()
+                    .filter(|(name, _)| name == "exclude")
+                    .map(|(_, value)| value.trim().to_owned())
+                    .collect();
                 return checks.answer_all(query().any(|(name, _)| name == "verbose"), &excluded);
             }
             Some(rest) if rest.starts_with('/') => return checks.answer_one(&rest[1..]),
             _ => {}
         }
     }
-    Answer { status: 404, body: "404 page not found\n".into() }
+    Answer {
+        status: 404,
+        body: "404 page not found\n".into(),
+    }
 }
 
 /// Resolves `.` and `..`, and drops repeated and trailing slashes.

@@ -11,16 +11,26 @@ fn go_address(text: &str) -> Option<String> {
         None => text.split_once(':')?,
     };
     let port: u16 = port.parse().ok().filter(|_| !host.contains(['[', ']']))?;
-    Some(if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") })
+    Some(if host.contains(':') {
+        format!("[{host}]:{port}")
+    } else {
+        format!("{host}:{port}")
+    })
 }
 
 #[test]
 fn an_address_is_split_as_go_splits_it() {
-    const PIECES: &[&str] = &["a", "1", "65536", ":", "::", "[", "]", ".", "%", "-", "+", " ", "é"];
-    let addresses = matching(r"(|localhost|127\.0\.0\.1|\[::1\]|\[fe80::1%lo\]|\[127\.0\.0\.1\]):[0-9]{1,5}");
+    const PIECES: &[&str] = &[
+        "a", "1", "65536", ":", "::", "[", "]", ".", "%", "-", "+", " ", "é",
+    ];
+    let addresses =
+        matching(r"(|localhost|127\.0\.0\.1|\[::1\]|\[fe80::1%lo\]|\[127\.0\.0\.1\]):[0-9]{1,5}");
     check_parser(5000, near(addresses, PIECES), |text| {
         let parsed = text.parse::<BindAddress>().ok();
-        assert_eq!(parsed.as_ref().map(BindAddress::to_string), go_address(&text));
+        assert_eq!(
+            parsed.as_ref().map(BindAddress::to_string),
+            go_address(&text)
+        );
         parsed.is_some()
     });
 }
@@ -41,5 +51,7 @@ fn go_clean(path: &str) -> String {
 
 #[test]
 fn a_probe_path_is_cleaned_as_go_cleans_it() {
-    check(2000, matching(r"(/|/|/|\.|\.\.|a|é){0,12}"), |path| assert_eq!(clean(&path), go_clean(&path)));
+    check(2000, matching(r"(/|/|/|\.|\.\.|a|é){0,12}"), |path| {
+        assert_eq!(clean(&path), go_clean(&path))
+    });
 }

@@ -38,14 +38,23 @@ struct Loaded {
 impl Tls {
     pub(crate) async fn load(source: &Certificate) -> Result<Self, String> {
         let pair = source.read().await?;
-        let loaded = Loaded { acceptor: acceptor(&pair)?, last_read: Ok(pair), read_at: Instant::now() };
-        Ok(Self { source: source.clone(), current: Mutex::new(loaded) })
+        let loaded = Loaded {
+            acceptor: acceptor(&pair)?,
+            last_read: Ok(pair),
+            read_at: Instant::now(),
+        };
+        Ok(Self {
+            source: source.clone(),
+            current: Mutex::new(loaded),
+        })
     }
 
     /// Files that do not make a pair, as in the middle of a rotation, leave the old certificate serving.
     pub(super) async fn acceptor(&self) -> TlsAcceptor {
         let mut current = self.current.lock().await;
-        if matches!(self.source, Certificate::Directory(_)) && current.read_at.elapsed() >= REREAD_AFTER {
+        if matches!(self.source, Certificate::Directory(_))
+            && current.read_at.elapsed() >= REREAD_AFTER
+        {
             let read = self.source.read().await;
             if read != current.last_read {
                 match read.as_ref().map_err(Clone::clone).and_then(acceptor) {
@@ -69,7 +78,10 @@ impl Certificate {
                 let names = ["localhost", "127.0.0.1", "::1"].map(String::from);
                 let made = rcgen::generate_simple_self_signed(names)
                     .map_err(|error| format!("cannot make a certificate: {error}"))?;
-                Ok((made.cert.pem().into(), made.signing_key.serialize_pem().into()))
+                Ok((
+                    made.cert.pem().into(),
+                    made.signing_key.serialize_pem().into(),
+                ))
             }
             Self::Directory(dir) => {
                 let read = async |name| {
@@ -92,10 +104,13 @@ fn acceptor((certificates, key): &PemPair) -> Result<TlsAcceptor, String> {
     let chain = CertificateDer::pem_slice_iter(certificates)
         .collect::<Result<_, _>>()
         .map_err(|error| format!("tls.crt is not PEM: {error}"))?;
-    let key =
-        PrivateKeyDer::from_pem_slice(key).map_err(|error| format!("tls.key holds no PEM private key: {error}"))?;
+    let key = PrivateKeyDer::from_pem_slice(key)
+        .map_err(|error| format!("tls.key holds no PEM private key: {error}"))?;
     let config = ServerConfig::builder_with_provider(davit_cluster::crypto_provider())
         .with_safe_default_protocol_versions()
         .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
-    Ok(Arc::new(config.map_err(|error| format!("tls.crt and tls.key do not make a pair: {error}"))?).into())
+    Ok(Arc::new(
+        config.map_err(|error| format!("tls.crt and tls.key do not make a pair: {error}"))?,
+    )
+    .into())
 }

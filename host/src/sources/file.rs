@@ -34,13 +34,16 @@ impl Fingerprint {
 
     fn is_fresh(self) -> bool {
         let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
-        self.0.is_ok_and(|[.., changed_at]| now.saturating_sub(SETTLE_TIME).as_nanos() < changed_at.unsigned_abs())
+        self.0.is_ok_and(|[.., changed_at]| {
+            now.saturating_sub(SETTLE_TIME).as_nanos() < changed_at.unsigned_abs()
+        })
     }
 }
 
 impl From<io::Result<Metadata>> for Fingerprint {
     fn from(metadata: io::Result<Metadata>) -> Self {
-        let nanos = |seconds: i64, nanos: i64| i128::from(seconds) * 1_000_000_000 + i128::from(nanos);
+        let nanos =
+            |seconds: i64, nanos: i64| i128::from(seconds) * 1_000_000_000 + i128::from(nanos);
         let describe = |it: Metadata| {
             [
                 it.dev().into(),
@@ -63,12 +66,18 @@ pub(super) struct FileFollower {
 
 impl FileFollower {
     pub(super) fn new(path: PathBuf, size: SizeLimit) -> Self {
-        Self { path, size, seen: None, failures: 0 }
+        Self {
+            path,
+            size,
+            seen: None,
+            failures: 0,
+        }
     }
 
     /// What the file holds: at once the first time, and then whenever it may have changed.
     pub(super) async fn next(&mut self) -> Result<Content, String> {
-        let retry_at = (self.failures > 0).then(|| Instant::now() + backoff(self.failures, FIRST_RETRY, LONGEST_RETRY));
+        let retry_at = (self.failures > 0)
+            .then(|| Instant::now() + backoff(self.failures, FIRST_RETRY, LONGEST_RETRY));
         loop {
             let before = self.fingerprint().await;
             if self.seen == Some(before) && retry_at.is_none_or(|at| Instant::now() < at) {
@@ -85,7 +94,11 @@ impl FileFollower {
             let content = blocking(move || read(&path, &size)).await.flatten();
             if self.fingerprint().await == before {
                 self.seen = Some(before);
-                self.failures = if content.is_ok() { 0 } else { self.failures.saturating_add(1) };
+                self.failures = if content.is_ok() {
+                    0
+                } else {
+                    self.failures.saturating_add(1)
+                };
                 return content;
             }
         }
@@ -109,11 +122,17 @@ fn read(path: &Path, size: &SizeLimit) -> Result<Content, String> {
     // Opening a pipe would wait for ever.
     let metadata = std::fs::metadata(path).map_err(unreadable)?;
     if !metadata.is_file() {
-        return Err(format!("{} is not a regular file; name a .wasm file", path.display()));
+        return Err(format!(
+            "{} is not a regular file; name a .wasm file",
+            path.display()
+        ));
     }
-    size.check(metadata.len()).map_err(|problem| format!("{}: {problem}", path.display()))?;
+    size.check(metadata.len())
+        .map_err(|problem| format!("{}: {problem}", path.display()))?;
     // If it grows meanwhile, its fingerprint changes and it is read again.
     let mut wasm = Vec::new();
-    std::fs::File::open(path).and_then(|file| file.take(size.bytes()).read_to_end(&mut wasm)).map_err(unreadable)?;
+    std::fs::File::open(path)
+        .and_then(|file| file.take(size.bytes()).read_to_end(&mut wasm))
+        .map_err(unreadable)?;
     Ok(Content::of(wasm))
 }

@@ -29,7 +29,10 @@ pub(crate) struct Content {
 impl Content {
     /// Blocks.
     fn of(wasm: Vec<u8>) -> Self {
-        Self { digest: davit_wasm::digest(&wasm), wasm: wasm.into() }
+        Self {
+            digest: davit_wasm::digest(&wasm),
+            wasm: wasm.into(),
+        }
     }
 }
 
@@ -44,7 +47,10 @@ pub(crate) struct SourceError {
 
 impl From<String> for SourceError {
     fn from(message: String) -> Self {
-        Self { message, digest: None }
+        Self {
+            message,
+            digest: None,
+        }
     }
 }
 
@@ -76,16 +82,36 @@ impl SourceFollower {
         Self::with_options(config, &environment.options, environment.quota(config))
     }
 
-    pub(crate) fn with_options(config: &ComponentConfig, options: &Options, quota: Arc<Quota>) -> Self {
+    pub(crate) fn with_options(
+        config: &ComponentConfig,
+        options: &Options,
+        quota: Arc<Quota>,
+    ) -> Self {
         let size = SizeLimit(quota);
         let (pin, outage) = (Pin(config.digest.clone()), Outage::default());
         let kind = match &config.source {
             Source::Path(path) => Kind::File(FileFollower::new(path.clone(), size)),
-            Source::Oci(reference) => {
-                Kind::Oci(OciFollower::new(reference.0.clone(), pin.clone(), size, outage.clone(), options).into())
-            }
+            Source::Oci(reference) => Kind::Oci(
+                OciFollower::new(
+                    reference.0.clone(),
+                    pin.clone(),
+                    size,
+                    outage.clone(),
+                    options,
+                )
+                .into(),
+            ),
         };
-        Self { idle: Some(Follower { source: config.source.clone(), pin, kind, last_error: None }), busy: None, outage }
+        Self {
+            idle: Some(Follower {
+                source: config.source.clone(),
+                pin,
+                kind,
+                last_error: None,
+            }),
+            busy: None,
+            outage,
+        }
     }
 
     /// What the source holds: at once the first time, and then whenever it may have changed. An
@@ -113,13 +139,21 @@ impl SourceFollower {
 
 impl Follower {
     async fn next(&mut self) -> Result<Content, SourceError> {
-        let named = |error: SourceError| SourceError { message: format!("{}: {error}", self.source), ..error };
+        let named = |error: SourceError| SourceError {
+            message: format!("{}: {error}", self.source),
+            ..error
+        };
         loop {
             let content = match &mut self.kind {
                 Kind::File(file) => file.next().await.map_err(SourceError::from),
                 Kind::Oci(oci) => oci.next().await.map_err(named),
             };
-            let content = content.and_then(|content| self.pin.check(&content.digest).map(|()| content).map_err(named));
+            let content = content.and_then(|content| {
+                self.pin
+                    .check(&content.digest)
+                    .map(|()| content)
+                    .map_err(named)
+            });
             let error = content.as_ref().err();
             if error.is_none() || error != self.last_error.as_ref() {
                 self.last_error = error.cloned();
@@ -160,21 +194,35 @@ impl SizeLimit {
         if bytes <= self.bytes() {
             return Ok(());
         }
-        Err(format!("it has {bytes} bytes: {}, or build it in release mode", self.0.hit(Limit::ComponentSize)))
+        Err(format!(
+            "it has {bytes} bytes: {}, or build it in release mode",
+            self.0.hit(Limit::ComponentSize)
+        ))
     }
 }
 
 /// Whether `text` is written as [`davit_wasm::digest`] writes it.
 pub(crate) fn is_digest(text: &str) -> bool {
-    let is_hex = |hex: &str| hex.len() == 64 && hex.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+    let is_hex = |hex: &str| {
+        hex.len() == 64
+            && hex
+                .bytes()
+                .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    };
     text.strip_prefix("sha256:").is_some_and(is_hex)
 }
 
 /// The wait after this many failures in a row.
 fn backoff(failures: u32, first: Duration, longest: Duration) -> Duration {
-    first.saturating_mul(2_u32.saturating_pow(failures.saturating_sub(1))).min(longest)
+    first
+        .saturating_mul(2_u32.saturating_pow(failures.saturating_sub(1)))
+        .min(longest)
 }
 
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, String> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| error.to_string())
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, String> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| error.to_string())
 }

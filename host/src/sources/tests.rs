@@ -15,8 +15,14 @@ fn follow(path: &Path, pin: Option<String>) -> SourceFollower {
 }
 
 async fn within(millis: u64, follower: &mut SourceFollower) -> Option<Result<Bytes, String>> {
-    let content = tokio::time::timeout(Duration::from_millis(millis), follower.next()).await.ok()?;
-    Some(content.map(|content| content.wasm).map_err(|error| error.message))
+    let content = tokio::time::timeout(Duration::from_millis(millis), follower.next())
+        .await
+        .ok()?;
+    Some(
+        content
+            .map(|content| content.wasm)
+            .map_err(|error| error.message),
+    )
 }
 
 #[tokio::test(start_paused = true)]
@@ -25,7 +31,10 @@ async fn a_pin_refuses_other_bytes_and_names_both_digests() {
     let mut follower = follow(file.path(), Some(digest(b"good")));
     fs::write(&file, "tampered").unwrap();
     let error = within(1000, &mut follower).await.unwrap().unwrap_err();
-    assert!(error.contains(&digest(b"good")) && error.contains(&digest(b"tampered")), "{error}");
+    assert!(
+        error.contains(&digest(b"good")) && error.contains(&digest(b"tampered")),
+        "{error}"
+    );
     fs::write(&file, "good").unwrap();
     assert_eq!(within(1000, &mut follower).await, Some(Ok("good".into())));
 }
@@ -38,7 +47,13 @@ async fn an_error_is_told_once_and_the_same_content_follows_the_repair() {
     let mut follower = follow(&path, None);
     assert_eq!(within(1000, &mut follower).await, Some(Ok("one".into())));
     fs::rename(&path, &away).unwrap();
-    assert!(within(1000, &mut follower).await.unwrap().unwrap_err().contains("cannot read"));
+    assert!(
+        within(1000, &mut follower)
+            .await
+            .unwrap()
+            .unwrap_err()
+            .contains("cannot read")
+    );
     assert_eq!(within(20_000, &mut follower).await, None);
     fs::rename(&away, &path).unwrap();
     assert_eq!(within(1000, &mut follower).await, Some(Ok("one".into())));
@@ -53,7 +68,11 @@ async fn a_cancelled_call_does_not_restart_the_pull() {
     options.oci.docker_config = None;
     options.oci.plain_http = vec![registry.clone()];
     options.oci.timeout = Duration::from_millis(500);
-    let mut follower = SourceFollower::with_options(&format!("oci://{registry}/a").parse().unwrap(), &options, quota());
+    let mut follower = SourceFollower::with_options(
+        &format!("oci://{registry}/a").parse().unwrap(),
+        &options,
+        quota(),
+    );
     // A pull that began anew with each call would never reach its deadline.
     for _ in 0..6000 {
         if let Some(content) = within(10, &mut follower).await {
@@ -65,6 +84,7 @@ async fn a_cancelled_call_does_not_restart_the_pull() {
 
 #[test]
 fn waits_double_up_to_their_limit() {
-    let waits = [1, 2, 3, 7, u32::MAX].map(|it| backoff(it, Duration::from_secs(1), Duration::from_secs(60)).as_secs());
+    let waits = [1, 2, 3, 7, u32::MAX]
+        .map(|it| backoff(it, Duration::from_secs(1), Duration::from_secs(60)).as_secs());
     assert_eq!(waits, [1, 2, 4, 60, 60]);
 }

@@ -6,10 +6,18 @@ use super::*;
 
 /// Takes a decimal number off the front of `text`, as a numerator and a denominator.
 fn decimal(text: &mut &str) -> Option<(u128, u128)> {
-    let (number, rest) = text.split_at(text.find(|c| !matches!(c, '0'..='9' | '.')).unwrap_or(text.len()));
+    let (number, rest) = text.split_at(
+        text.find(|c| !matches!(c, '0'..='9' | '.'))
+            .unwrap_or(text.len()),
+    );
     *text = rest;
-    let places = number.split_once('.').map_or(0, |(_, fraction)| fraction.len());
-    Some((number.replacen('.', "", 1).parse().ok()?, 10_u128.checked_pow(places as u32)?))
+    let places = number
+        .split_once('.')
+        .map_or(0, |(_, fraction)| fraction.len());
+    Some((
+        number.replacen('.', "", 1).parse().ok()?,
+        10_u128.checked_pow(places as u32)?,
+    ))
 }
 
 /// In nanoseconds.
@@ -22,7 +30,10 @@ fn go_duration(text: &str) -> Option<i64> {
     loop {
         let (numerator, denominator) = decimal(&mut rest)?;
         let unit;
-        (unit, rest) = rest.split_at(rest.find(|c| matches!(c, '0'..='9' | '.')).unwrap_or(rest.len()));
+        (unit, rest) = rest.split_at(
+            rest.find(|c| matches!(c, '0'..='9' | '.'))
+                .unwrap_or(rest.len()),
+        );
         let nanos: u128 = match unit {
             "ns" => 1,
             "us" | "\u{b5}s" | "\u{3bc}s" => 1000,
@@ -34,7 +45,9 @@ fn go_duration(text: &str) -> Option<i64> {
         };
         total += numerator.checked_mul(nanos)? / denominator;
         if rest.is_empty() {
-            return i64::try_from(total).ok().map(|it| if text.starts_with('-') { -it } else { it });
+            return i64::try_from(total)
+                .ok()
+                .map(|it| if text.starts_with('-') { -it } else { it });
         }
     }
 }
@@ -48,14 +61,34 @@ const USUAL_DURATION: &str = concat!(
 #[test]
 fn a_duration_that_go_could_have_printed_is_read_as_go_reads_it() {
     check(3000, matching(USUAL_DURATION), |text| {
-        assert_eq!(parse_duration(&text).unwrap().as_nanos(), go_duration(&text).unwrap() as u128);
+        assert_eq!(
+            parse_duration(&text).unwrap().as_nanos(),
+            go_duration(&text).unwrap() as u128
+        );
     });
 }
 
 #[test]
 fn no_text_means_another_duration_than_in_go() {
-    const PIECES: &[&str] =
-        &["0", "7", "999999999", ".", ",", "h", "m", "M", "s", "ms", "ns", "d", "-", "+", " ", ":", "é"];
+    const PIECES: &[&str] = &[
+        "0",
+        "7",
+        "999999999",
+        ".",
+        ",",
+        "h",
+        "m",
+        "M",
+        "s",
+        "ms",
+        "ns",
+        "d",
+        "-",
+        "+",
+        " ",
+        ":",
+        "é",
+    ];
     check_parser(5000, near(matching(USUAL_DURATION), PIECES), |text| {
         let parsed = parse_duration(&text);
         if let (Ok(parsed), Some(expected)) = (&parsed, go_duration(&text)) {
@@ -69,16 +102,25 @@ fn no_text_means_another_duration_than_in_go() {
 fn quantity(text: &str) -> Option<u64> {
     let mut suffix = text.trim();
     let (numerator, denominator) = decimal(&mut suffix)?;
-    let power =
-        |suffixes: [&str; 5], base: u128| Some(base.pow(suffixes.iter().position(|it| *it == suffix.trim())? as u32));
-    let unit = power(["", "k", "M", "G", "T"], 1000).or(power(["", "Ki", "Mi", "Gi", "Ti"], 1024))?;
-    numerator.checked_mul(unit)?.div_ceil(denominator).try_into().ok()
+    let power = |suffixes: [&str; 5], base: u128| {
+        Some(base.pow(suffixes.iter().position(|it| *it == suffix.trim())? as u32))
+    };
+    let unit =
+        power(["", "k", "M", "G", "T"], 1000).or(power(["", "Ki", "Mi", "Gi", "Ti"], 1024))?;
+    numerator
+        .checked_mul(unit)?
+        .div_ceil(denominator)
+        .try_into()
+        .ok()
 }
 
 #[test]
 fn a_size_is_exactly_the_quantity_that_kubernetes_reads() {
-    const PIECES: &[&str] = &["0", "7", ".", "k", "K", "M", "m", "i", "B", "e3", "-", "+", " ", "é"];
-    let sizes = matching(r"([0-9]{1,3}(\.[0-9]{0,3})?|\.[0-9]{1,20}|[0-9]{15,20})(|k|M|G|T|Ki|Mi|Gi|Ti)");
+    const PIECES: &[&str] = &[
+        "0", "7", ".", "k", "K", "M", "m", "i", "B", "e3", "-", "+", " ", "é",
+    ];
+    let sizes =
+        matching(r"([0-9]{1,3}(\.[0-9]{0,3})?|\.[0-9]{1,20}|[0-9]{15,20})(|k|M|G|T|Ki|Mi|Gi|Ti)");
     check_parser(5000, near(sizes, PIECES), |text| {
         assert_eq!(parse_bytes(&text).ok(), quantity(&text));
         quantity(&text).is_some()

@@ -37,11 +37,25 @@ pub async fn idle(report: &mut Report, arena: &Arena, rounds: usize) {
             // One object that comes and goes shows that it works, and makes the code of a sync and a write resident.
             arena.scenario.tell("visitor", json!({"do": "ok"})).await;
             running.reaches(1, Running::patches).await;
-            arena.scenario.objects("v1", "configmaps").delete("visitor").await;
-            assert_eq!(running.count("davit_compiles_total", &[]).await, usize::from(who == COLD));
+            arena
+                .scenario
+                .objects("v1", "configmaps")
+                .delete("visitor")
+                .await;
+            assert_eq!(
+                running.count("davit_compiles_total", &[]).await,
+                usize::from(who == COLD)
+            );
             rest().await;
 
-            let sleeps = |name: &str| running.sleeps().iter().filter(|it| it.0.contains(name)).map(|it| it.1).sum();
+            let sleeps = |name: &str| {
+                running
+                    .sleeps()
+                    .iter()
+                    .filter(|it| it.0.contains(name))
+                    .map(|it| it.1)
+                    .sum()
+            };
             let before: [f64; 2] = ["epoch", ""].map(sleeps);
             sleep(WATCHED).await;
             let after = ["epoch", ""].map(sleeps);
@@ -59,14 +73,26 @@ pub async fn idle(report: &mut Report, arena: &Arena, rounds: usize) {
 }
 
 /// Returns the rows of the time and of the resident memory.
-pub async fn start(report: &mut Report, arena: &Arena, contenders: &[Contender], rounds: usize) -> [Row; 2] {
+pub async fn start(
+    report: &mut Report,
+    arena: &Arena,
+    contenders: &[Contender],
+    rounds: usize,
+) -> [Row; 2] {
     let objects = arena.objects;
     let time = report.row_of("Start, cache and sync # objects", objects, "s");
-    let first = report.row(&format!("From a restart to the first sync, {objects} objects"), "s");
+    let first = report.row(
+        &format!("From a restart to the first sync, {objects} objects"),
+        "s",
+    );
     let resident = report.row_of("Resident with # objects", objects, "MiB");
     let peak = report.row_of("Peak resident with # objects", objects, "MiB");
     // Warms the cache of compiled code, and the API server.
-    Contender::Davit.start(arena, None).await.reaches(objects, Running::syncs).await;
+    Contender::Davit
+        .start(arena, None)
+        .await
+        .reaches(objects, Running::syncs)
+        .await;
     for contender in contenders.iter().cycle().take(rounds * contenders.len()) {
         let (running, who) = (contender.start(arena, None).await, contender.name());
         for (row, syncs) in [(&first, 1), (&time, objects)] {
@@ -87,13 +113,24 @@ pub async fn empty_syncs(report: &mut Report, arena: &Arena, rounds: usize) {
     for contender in Contender::PAIR.repeat(rounds) {
         let running = match contender {
             Contender::Davit => Running::davit(arena, &[arena.bench("again")], &[]).await,
-            Contender::Peer(form) => Running::peer(arena, form, &["--again", "--workers", "1"]).await,
+            Contender::Peer(form) => {
+                Running::peer(arena, form, &["--again", "--workers", "1"]).await
+            }
         };
         let (began, before) = running.reaches(2 * arena.objects, Running::syncs).await;
         sleep(Duration::from_secs(1)).await;
         let (ended, after) = running.reaches(before + 1, Running::syncs).await;
-        assert_eq!(running.count("controller_runtime_reconcile_errors_total", &[]).await, 0);
-        report.add(&row, &contender.name(), (ended - began).as_secs_f64() * 1e6 / (after - before) as f64);
+        assert_eq!(
+            running
+                .count("controller_runtime_reconcile_errors_total", &[])
+                .await,
+            0
+        );
+        report.add(
+            &row,
+            &contender.name(),
+            (ended - began).as_secs_f64() * 1e6 / (after - before) as f64,
+        );
     }
     report.aim(&row, Aim::AtMost(10.0));
 }
@@ -103,12 +140,19 @@ pub async fn readers(report: &mut Report, arena: &Arena, rounds: usize) {
     let time = report.row_of("From an edit to the syncs of its # readers", keys, "ms");
     let resident = report.row_of("Resident with # readers", keys, "MiB");
     let secrets = arena.scenario.objects("v1", "secrets");
-    secrets.create(json!({"metadata": {"name": "shared"}})).await;
+    secrets
+        .create(json!({"metadata": {"name": "shared"}}))
+        .await;
     let running = Running::davit(arena, &[arena.bench("read")], &[]).await;
     running.reaches(keys, Running::syncs).await;
     for round in 1..=rounds {
         let began = Instant::now();
-        secrets.merge("shared", json!({"stringData": {"round": round.to_string()}})).await;
+        secrets
+            .merge(
+                "shared",
+                json!({"stringData": {"round": round.to_string()}}),
+            )
+            .await;
         let (ended, _) = running.reaches(keys * (round + 1), Running::syncs).await;
         report.add(&time, DAVIT, (ended - began).as_secs_f64() * 1e3);
     }

@@ -25,7 +25,12 @@ pub enum Contender {
 }
 
 impl Contender {
-    pub const ALL: [Self; 4] = [Self::Davit, Self::Peer("default"), Self::Peer("paged"), Self::Peer("unpaged")];
+    pub const ALL: [Self; 4] = [
+        Self::Davit,
+        Self::Peer("default"),
+        Self::Peer("paged"),
+        Self::Peer("unpaged"),
+    ];
     pub const PAIR: [Self; 2] = [Self::Davit, Self::Peer("default")];
 
     pub fn name(self) -> String {
@@ -44,7 +49,14 @@ impl Contender {
                 component["workers"] = workers.into();
                 Running::davit(arena, &[component], &[]).await
             }
-            Self::Peer(form) => Running::peer(arena, form, &["--workers", &workers.unwrap_or(0).to_string()]).await,
+            Self::Peer(form) => {
+                Running::peer(
+                    arena,
+                    form,
+                    &["--workers", &workers.unwrap_or(0).to_string()],
+                )
+                .await
+            }
         }
     }
 }
@@ -60,18 +72,35 @@ impl Running {
         let scenario = &arena.scenario;
         scenario.configure(components);
         let mut command = Host::command(args!["--config", scenario.path("config.yaml")]);
-        Self::spawn(command.arg("--kubeconfig").arg(scenario.user.kubeconfig()).args(flags)).await
+        Self::spawn(
+            command
+                .arg("--kubeconfig")
+                .arg(scenario.user.kubeconfig())
+                .args(flags),
+        )
+        .await
     }
 
     pub async fn peer(arena: &Arena, form: &str, flags: &[&str]) -> Self {
         let mut command = Command::new(built("release/kube-rs-peer"));
-        command.env_clear().env("KUBECONFIG", arena.scenario.user.kubeconfig());
-        Self::spawn(command.args(["--namespace", &arena.scenario.namespace, "--form", form]).args(flags)).await
+        command
+            .env_clear()
+            .env("KUBECONFIG", arena.scenario.user.kubeconfig());
+        Self::spawn(
+            command
+                .args(["--namespace", &arena.scenario.namespace, "--form", form])
+                .args(flags),
+        )
+        .await
     }
 
     async fn spawn(command: &mut Command) -> Self {
         let (started, process) = (Instant::now(), Host::from_command(command));
-        Self { metrics: process.address("metrics").await, process, started }
+        Self {
+            metrics: process.address("metrics").await,
+            process,
+            started,
+        }
     }
 
     pub async fn count(&self, name: &str, labels: &[(&str, &str)]) -> usize {
@@ -84,17 +113,28 @@ impl Running {
     }
 
     pub async fn patches(&self) -> usize {
-        self.count("rest_client_requests_total", &[("method", "PATCH"), ("code", "200")]).await
+        self.count(
+            "rest_client_requests_total",
+            &[("method", "PATCH"), ("code", "200")],
+        )
+        .await
     }
 
     /// Polls until `count` gives at least `wanted`, and returns when that was and what it gave.
-    pub async fn reaches(&self, wanted: usize, count: impl AsyncFn(&Self) -> usize) -> (Instant, usize) {
+    pub async fn reaches(
+        &self,
+        wanted: usize,
+        count: impl AsyncFn(&Self) -> usize,
+    ) -> (Instant, usize) {
         let began = Instant::now();
         loop {
             let asked = Instant::now();
             match count(self).await {
                 count if count >= wanted => return (Instant::now(), count),
-                count => assert!(began.elapsed() < PATIENCE, "it is stuck at {count} of {wanted}"),
+                count => assert!(
+                    began.elapsed() < PATIENCE,
+                    "it is stuck at {count} of {wanted}"
+                ),
             }
             // The answers of a hundred components are long, and must not take the time that is measured.
             sleep(POLL_INTERVAL.max(4 * asked.elapsed())).await;
@@ -103,29 +143,48 @@ impl Running {
 
     /// Checks that it has cached the arena's objects, and has made exactly `syncs` syncs, all successful.
     pub async fn confirm(&self, arena: &Arena, syncs: usize) {
-        let successes = self.count("controller_runtime_reconcile_total", &[("result", "success")]).await;
+        let successes = self
+            .count(
+                "controller_runtime_reconcile_total",
+                &[("result", "success")],
+            )
+            .await;
         assert_eq!([self.syncs().await, successes], [syncs; 2]);
         assert!(self.count("davit_informer_objects", &[]).await >= arena.objects);
     }
 
     /// In MiB: `VmRSS`, `VmHWM` or `RssAnon` of `status`, or `Pss` of `smaps_rollup`.
     pub fn memory(&self, file: &str, field: &str) -> f64 {
-        number_in(&fs::read_to_string(format!("/proc/{}/{file}", self.process.pid())).unwrap(), field) / 1024.0
+        number_in(
+            &fs::read_to_string(format!("/proc/{}/{file}", self.process.pid())).unwrap(),
+            field,
+        ) / 1024.0
     }
 
     /// How often each of its threads has slept so far, with the thread's name.
     pub fn sleeps(&self) -> Vec<(String, f64)> {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.process.pid())).unwrap().map(|it| it.unwrap().path());
+        let threads = fs::read_dir(format!("/proc/{}/task", self.process.pid()))
+            .unwrap()
+            .map(|it| it.unwrap().path());
         let read = |thread: std::path::PathBuf| {
-            let [name, status] = ["comm", "status"].map(|it| fs::read_to_string(thread.join(it)).ok());
-            Some((name?.trim().into(), number_in(&status?, "voluntary_ctxt_switches")))
+            let [name, status] =
+                ["comm", "status"].map(|it| fs::read_to_string(thread.join(it)).ok());
+            Some((
+                name?.trim().into(),
+                number_in(&status?, "voluntary_ctxt_switches"),
+            ))
         };
         threads.filter_map(read).collect()
     }
 }
 
 fn number_in(text: &str, field: &str) -> f64 {
-    let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.split_whitespace().next());
+    let value = text.lines().find_map(|line| {
+        line.strip_prefix(field)?
+            .strip_prefix(':')?
+            .split_whitespace()
+            .next()
+    });
     value.expect(field).parse().unwrap()
 }
 

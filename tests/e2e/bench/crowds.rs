@@ -15,26 +15,54 @@ use crate::support::{another_build, eventually, metric_in};
 pub async fn measure(report: &mut Report, arena: &Arena, size: Size, servers_own: f64) {
     let objects = arena.objects;
     let open_watches = async || all_watches(arena).await - servers_own;
-    let counts = if objects == 0 { vec![size.components] } else { vec![size.components / 10, size.components] };
+    let counts = if objects == 0 {
+        vec![size.components]
+    } else {
+        vec![size.components / 10, size.components]
+    };
     for count in counts {
-        let time = report.row_of(&format!("Start # controllers on {objects} objects"), count, "s");
-        let memory = report.row_of(&format!("Memory (PSS) of # controllers on {objects} objects"), count, "MiB");
-        let watches = report.row(&format!("Watches of {count} controllers on {objects} objects"), "open");
+        let time = report.row_of(
+            &format!("Start # controllers on {objects} objects"),
+            count,
+            "s",
+        );
+        let memory = report.row_of(
+            &format!("Memory (PSS) of # controllers on {objects} objects"),
+            count,
+            "MiB",
+        );
+        let watches = report.row(
+            &format!("Watches of {count} controllers on {objects} objects"),
+            "open",
+        );
         let components = different_components(arena, count);
         // Warms the cache of compiled code.
         start(Contender::Davit, arena, &components).await;
         // Of the tuned forms, the paged one needs less memory.
         let contenders = &Contender::ALL[..if objects == 0 { 2 } else { 3 }];
         for contender in contenders.repeat(size.rounds.min(3)) {
-            eventually("earlier watches to close", async || open_watches().await == 0.0).await;
+            eventually("earlier watches to close", async || {
+                open_watches().await == 0.0
+            })
+            .await;
             let (began, who) = (Instant::now(), contender.name());
             let crowd = start(contender, arena, &components).await;
             if objects > 0 {
                 report.add(&time, &who, began.elapsed().as_secs_f64());
             }
-            eventually("their watches to open", async || open_watches().await >= crowd.len() as f64).await;
+            eventually("their watches to open", async || {
+                open_watches().await >= crowd.len() as f64
+            })
+            .await;
             rest().await;
-            report.add(&memory, &who, crowd.iter().map(|it| it.memory("smaps_rollup", "Pss")).sum());
+            report.add(
+                &memory,
+                &who,
+                crowd
+                    .iter()
+                    .map(|it| it.memory("smaps_rollup", "Pss"))
+                    .sum(),
+            );
             if objects > 0 && count == size.components {
                 report.add(&watches, &who, open_watches().await);
             }
@@ -43,7 +71,9 @@ pub async fn measure(report: &mut Report, arena: &Arena, size: Size, servers_own
             }
         }
         if objects > 0 && count == size.components {
-            contenders[1..].iter().for_each(|rival| report.aim(&memory, Aim::Ratio(rival.name(), 0.25)));
+            contenders[1..]
+                .iter()
+                .for_each(|rival| report.aim(&memory, Aim::Ratio(rival.name(), 0.25)));
         }
     }
 }
@@ -52,7 +82,9 @@ pub async fn measure(report: &mut Report, arena: &Arena, size: Size, servers_own
 fn different_components(arena: &Arena, count: usize) -> Vec<Value> {
     let component = |number| {
         let name = format!("crowd-{number}");
-        arena.scenario.put(&format!("{name}.wasm"), another_build("misbehave", &name));
+        arena
+            .scenario
+            .put(&format!("{name}.wasm"), another_build("misbehave", &name));
         arena.scenario.component(&name)
     };
     (0..count).map(component).collect()
@@ -62,11 +94,16 @@ fn different_components(arena: &Arena, count: usize) -> Vec<Value> {
 async fn start(contender: Contender, arena: &Arena, components: &[Value]) -> Vec<Running> {
     let Contender::Peer(form) = contender else {
         let host = Running::davit(arena, components, &["--cache-sync-timeout", "15m"]).await;
-        host.reaches(components.len() * arena.objects, Running::syncs).await;
-        host.reaches(components.len(), async |it| it.count("davit_component_info", &[]).await).await;
+        host.reaches(components.len() * arena.objects, Running::syncs)
+            .await;
+        host.reaches(components.len(), async |it| {
+            it.count("davit_component_info", &[]).await
+        })
+        .await;
         return vec![host];
     };
-    let crowd = futures::future::join_all(components.iter().map(|_| Running::peer(arena, form, &[]))).await;
+    let crowd =
+        futures::future::join_all(components.iter().map(|_| Running::peer(arena, form, &[]))).await;
     for running in &crowd {
         running.reaches(arena.objects, Running::syncs).await;
     }
@@ -76,8 +113,24 @@ async fn start(contender: Contender, arena: &Arena, components: &[Value]) -> Vec
 /// On one namespace's ConfigMaps, as the API server counts them. Its own in kube-system is among them.
 pub async fn all_watches(arena: &Arena) -> f64 {
     let request = Request::get("/metrics").body(Default::default()).unwrap();
-    let metrics = arena.scenario.cluster.admin().send(request, None).await.unwrap();
-    let labels = [("resource", "configmaps"), ("scope", "namespace"), ("verb", "WATCH")];
-    let open = |labels: &[_]| metric_in(str::from_utf8(&metrics).unwrap(), "apiserver_longrunning_requests", labels);
+    let metrics = arena
+        .scenario
+        .cluster
+        .admin()
+        .send(request, None)
+        .await
+        .unwrap();
+    let labels = [
+        ("resource", "configmaps"),
+        ("scope", "namespace"),
+        ("verb", "WATCH"),
+    ];
+    let open = |labels: &[_]| {
+        metric_in(
+            str::from_utf8(&metrics).unwrap(),
+            "apiserver_longrunning_requests",
+            labels,
+        )
+    };
     open(&labels).unwrap_or_default()
 }

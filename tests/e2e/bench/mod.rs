@@ -30,8 +30,20 @@ struct Size {
     rounds: usize,
 }
 
-const FULL: Size = Size { objects: 10_000, components: 100, edits: 500, writes: 2000, rounds: 5 };
-const TINY: Size = Size { objects: 50, components: 10, edits: 10, writes: 100, rounds: 1 };
+const FULL: Size = Size {
+    objects: 10_000,
+    components: 100,
+    edits: 500,
+    writes: 2000,
+    rounds: 5,
+};
+const TINY: Size = Size {
+    objects: 50,
+    components: 10,
+    edits: 10,
+    writes: 100,
+    rounds: 1,
+};
 
 /// A namespace whose ConfigMaps the contenders work on.
 struct Arena {
@@ -42,20 +54,33 @@ struct Arena {
 
 impl Arena {
     async fn new(cluster: Cluster, order: &'static str) -> Self {
-        let rules = [rule("", "configmaps", "list watch patch"), rule("", "secrets", "list watch")];
-        Self { scenario: Scenario::on(cluster, &rules).await, order, objects: 0 }
+        let rules = [
+            rule("", "configmaps", "list watch patch"),
+            rule("", "secrets", "list watch"),
+        ];
+        Self {
+            scenario: Scenario::on(cluster, &rules).await,
+            order,
+            objects: 0,
+        }
     }
 
     /// Each is 2.3 KB as the API server serves it.
     async fn grow_to(&mut self, objects: usize) {
-        let mut data: Map<_, _> = (0..16).map(|it| (format!("setting-{it:02}"), "x".repeat(80).into())).collect();
+        let mut data: Map<_, _> = (0..16)
+            .map(|it| (format!("setting-{it:02}"), "x".repeat(80).into()))
+            .collect();
         data.insert("do".into(), self.order.into());
         let api = self.scenario.objects("v1", "configmaps");
         let create = |number| {
             let metadata = json!({"name": format!("object-{number}"), "labels": {"davit.example/misbehave": ""}});
             api.create(json!({"metadata": metadata, "data": data}))
         };
-        futures::stream::iter(self.objects..objects).map(create).buffer_unordered(16).count().await;
+        futures::stream::iter(self.objects..objects)
+            .map(create)
+            .buffer_unordered(16)
+            .count()
+            .await;
         self.objects = objects;
     }
 
@@ -70,10 +95,19 @@ impl Arena {
 #[tokio::test]
 #[ignore = "a measurement, for a quiet machine: tests/bench.sh"]
 async fn run() {
-    let size = if env::var_os("BENCH_TINY").is_some() { TINY } else { FULL };
+    let size = if env::var_os("BENCH_TINY").is_some() {
+        TINY
+    } else {
+        FULL
+    };
     let only = env::var("BENCH_ONLY").ok();
-    let wanted = |part: &str| only.as_ref().is_none_or(|only| only.split(',').any(|it| it == part));
-    let own = OwnCluster::start().await.expect("the benchmark needs etcd and kube-apiserver");
+    let wanted = |part: &str| {
+        only.as_ref()
+            .is_none_or(|only| only.split(',').any(|it| it == part))
+    };
+    let own = OwnCluster::start()
+        .await
+        .expect("the benchmark needs etcd and kube-apiserver");
     let mut report = Report::default();
 
     let mut arena = Arena::new(own.cluster(), "noop").await;
@@ -95,13 +129,18 @@ async fn run() {
     if wanted("readers") {
         readers(&mut report, &arena, size.rounds).await;
     }
-    if ["start", "readers", "empty", "swap", "scale"].into_iter().any(wanted) {
+    if ["start", "readers", "empty", "swap", "scale"]
+        .into_iter()
+        .any(wanted)
+    {
         arena.grow_to(size.objects).await;
     }
     if wanted("start") || wanted("scale") {
         let [time, resident] = start(&mut report, &arena, &Contender::ALL, size.rounds).await;
         report.aim(&time, Aim::Ratio(Contender::ALL[1].name(), 0.65));
-        Contender::ALL[2..].iter().for_each(|tuned| report.aim(&time, Aim::Ratio(tuned.name(), 1.0)));
+        Contender::ALL[2..]
+            .iter()
+            .for_each(|tuned| report.aim(&time, Aim::Ratio(tuned.name(), 1.0)));
         report.aim(&resident, Aim::AtMost(50.0));
     }
     if wanted("readers") {
@@ -115,7 +154,13 @@ async fn run() {
     }
     if wanted("scale") {
         arena.grow_to(size.objects * 10).await;
-        start(&mut report, &arena, &Contender::ALL[..2], size.rounds.min(3)).await;
+        start(
+            &mut report,
+            &arena,
+            &Contender::ALL[..2],
+            size.rounds.min(3),
+        )
+        .await;
     }
     report.publish(&built("release").with_file_name("bench"));
 }

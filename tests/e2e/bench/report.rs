@@ -40,7 +40,11 @@ pub fn percentile(samples: &[f64], percent: usize) -> f64 {
 
 /// Three significant digits, or all before the point.
 fn figure(value: f64) -> String {
-    let decimals = if value == 0.0 { 0.0 } else { (2.0 - value.log10().floor()).clamp(0.0, 3.0) };
+    let decimals = if value == 0.0 {
+        0.0
+    } else {
+        (2.0 - value.log10().floor()).clamp(0.0, 3.0)
+    };
     format!("{value:.*}", decimals as usize)
 }
 
@@ -55,30 +59,46 @@ impl Series {
 
     fn describe(&self) -> String {
         let [least, median, most] = [0, 50, 100].map(|it| figure(percentile(&self.samples, it)));
-        if least == most { median } else { format!("{median} ({least}–{most})") }
+        if least == most {
+            median
+        } else {
+            format!("{median} ({least}–{most})")
+        }
     }
 }
 
 impl Work {
     fn median_of(&self, who: &str) -> Option<f64> {
-        self.series.iter().find(|it| it.who == who).map(Series::median)
+        self.series
+            .iter()
+            .find(|it| it.who == who)
+            .map(Series::median)
     }
 
     /// Davit's median as a part of a rival's.
     fn ratio_to(&self, rival: &Series) -> Option<f64> {
-        Some(self.median_of("Davit")? / rival.median()).filter(|ratio| !rival.is_davit() && ratio.is_finite())
+        Some(self.median_of("Davit")? / rival.median())
+            .filter(|ratio| !rival.is_davit() && ratio.is_finite())
     }
 
     fn judge(&self, aim: &Aim) -> (String, bool) {
         let davits = || self.series.iter().filter(|it| it.is_davit());
         let (text, bound) = match aim {
             Aim::AlwaysAtMost(most) => {
-                let (within, over): (Vec<f64>, _) = davits().flat_map(|it| &it.samples).partition(|it| *it <= most);
+                let (within, over): (Vec<f64>, _) = davits()
+                    .flat_map(|it| &it.samples)
+                    .partition(|it| *it <= most);
                 let count = within.len() + over.len();
-                return (format!("each ≤ {most} ({} of {count} are)", within.len()), over.is_empty());
+                return (
+                    format!("each ≤ {most} ({} of {count} are)", within.len()),
+                    over.is_empty(),
+                );
             }
             Aim::AtMost(most) => (format!("≤ {most}"), *most),
-            Aim::Ratio(rival, most) => (format!("≤ {most} of {rival}"), most * self.median_of(rival).unwrap()),
+            Aim::Ratio(rival, most) => (
+                format!("≤ {most} of {rival}"),
+                most * self.median_of(rival).unwrap(),
+            ),
         };
         (text, davits().all(|it| it.median() <= bound))
     }
@@ -87,7 +107,13 @@ impl Work {
 impl Report {
     pub fn row(&mut self, name: &str, unit: &'static str) -> Row {
         eprintln!("measuring: {name}");
-        self.0.push(Work { name: name.into(), unit, scale: None, series: vec![], aims: vec![] });
+        self.0.push(Work {
+            name: name.into(),
+            unit,
+            scale: None,
+            series: vec![],
+            aims: vec![],
+        });
         Row(self.0.len() - 1)
     }
 
@@ -102,7 +128,10 @@ impl Report {
         let series = &mut self.0[row.0].series;
         match series.iter_mut().find(|it| it.who == who) {
             Some(series) => series.samples.push(sample),
-            None => series.push(Series { who: who.into(), samples: vec![sample] }),
+            None => series.push(Series {
+                who: who.into(),
+                samples: vec![sample],
+            }),
         }
     }
 
@@ -114,37 +143,75 @@ impl Report {
         self.0.retain(|work| !work.series.is_empty());
         fs::create_dir_all(folder).unwrap();
         let json = serde_json::to_string_pretty(&self.json()).unwrap();
-        for (name, text) in [("table.md", self.table()), ("results.json", json), ("plot.svg", self.plot())] {
+        for (name, text) in [
+            ("table.md", self.table()),
+            ("results.json", json),
+            ("plot.svg", self.plot()),
+        ] {
             fs::write(folder.join(name), text).unwrap();
         }
-        println!("\n{}\ntable.md, results.json and plot.svg are in {}", self.table(), folder.display());
+        println!(
+            "\n{}\ntable.md, results.json and plot.svg are in {}",
+            self.table(),
+            folder.display()
+        );
     }
 
     /// Each aim of a row, and whether it is met.
     fn verdicts(&self, work: &Work) -> Vec<(String, bool)> {
         let growth = work.scale.as_ref().and_then(|(name, size)| {
-            let tenth = self.0.iter().find(|it| it.scale == Some((name.clone(), size / 10)))?;
+            let tenth = self
+                .0
+                .iter()
+                .find(|it| it.scale == Some((name.clone(), size / 10)))?;
             let growth = work.median_of("Davit")? / tenth.median_of("Davit")?;
-            Some((format!("≤ 10 times a tenth's (is {})", figure(growth)), growth <= 10.0))
+            Some((
+                format!("≤ 10 times a tenth's (is {})", figure(growth)),
+                growth <= 10.0,
+            ))
         });
-        work.aims.iter().map(|aim| work.judge(aim)).chain(growth).collect()
+        work.aims
+            .iter()
+            .map(|aim| work.judge(aim))
+            .chain(growth)
+            .collect()
     }
 
     fn table(&self) -> String {
-        let mut table = String::from("| Work | Davit | kube-rs | Ratio | Aim |\n|---|---|---|---|---|\n");
+        let mut table =
+            String::from("| Work | Davit | kube-rs | Ratio | Aim |\n|---|---|---|---|---|\n");
         for work in &self.0 {
             let cell = |is_davit: bool| {
                 let describe = |it: &Series| match it.who.split_once(' ') {
                     Some((_, form)) => format!("{form}: {}", it.describe()),
                     None => it.describe(),
                 };
-                work.series.iter().filter(|it| it.is_davit() == is_davit).map(describe).collect::<Vec<_>>()
+                work.series
+                    .iter()
+                    .filter(|it| it.is_davit() == is_davit)
+                    .map(describe)
+                    .collect::<Vec<_>>()
             };
-            let ratios = work.series.iter().filter_map(|it| work.ratio_to(it)).map(|it| format!("{it:.2}")).collect();
-            let verdict = |(aim, met): (String, bool)| format!("{aim}: {}", if met { "met" } else { "**missed**" });
+            let ratios = work
+                .series
+                .iter()
+                .filter_map(|it| work.ratio_to(it))
+                .map(|it| format!("{it:.2}"))
+                .collect();
+            let verdict = |(aim, met): (String, bool)| {
+                format!("{aim}: {}", if met { "met" } else { "**missed**" })
+            };
             let verdicts = self.verdicts(work).into_iter().map(verdict).collect();
-            let cells = [cell(true), cell(false), ratios, verdicts].map(|it: Vec<String>| it.join("<br>"));
-            writeln!(table, "| {} ({}) | {} |", work.name, work.unit, cells.join(" | ")).unwrap();
+            let cells =
+                [cell(true), cell(false), ratios, verdicts].map(|it: Vec<String>| it.join("<br>"));
+            writeln!(
+                table,
+                "| {} ({}) | {} |",
+                work.name,
+                work.unit,
+                cells.join(" | ")
+            )
+            .unwrap();
         }
         table
     }
@@ -152,7 +219,11 @@ impl Report {
     fn json(&self) -> Value {
         let work = |work: &Work| {
             let series = |it: &Series| json!({"who": it.who, "median": it.median(), "davitRatio": work.ratio_to(it), "samples": it.samples});
-            let aims: Value = self.verdicts(work).iter().map(|(aim, met)| json!({"aim": aim, "met": met})).collect();
+            let aims: Value = self
+                .verdicts(work)
+                .iter()
+                .map(|(aim, met)| json!({"aim": aim, "met": met}))
+                .collect();
             let series: Value = work.series.iter().map(series).collect();
             json!({"work": work.name, "unit": work.unit, "series": series, "aims": aims})
         };
@@ -164,15 +235,33 @@ impl Report {
         const LEFT: f64 = 140.0;
         const LONGEST: f64 = 420.0;
         let (mut shapes, mut y) = (String::new(), 0);
-        for work in self.0.iter().filter(|it| !it.aims.is_empty() && it.series.iter().any(|it| !it.is_davit())) {
+        for work in self
+            .0
+            .iter()
+            .filter(|it| !it.aims.is_empty() && it.series.iter().any(|it| !it.is_davit()))
+        {
             y += 28;
-            writeln!(shapes, r#"<text x="8" y="{y}" font-weight="bold">{} ({})</text>"#, work.name, work.unit).unwrap();
-            let most = work.series.iter().map(|it| percentile(&it.samples, 100)).fold(f64::MIN_POSITIVE, f64::max);
+            writeln!(
+                shapes,
+                r#"<text x="8" y="{y}" font-weight="bold">{} ({})</text>"#,
+                work.name, work.unit
+            )
+            .unwrap();
+            let most = work
+                .series
+                .iter()
+                .map(|it| percentile(&it.samples, 100))
+                .fold(f64::MIN_POSITIVE, f64::max);
             for series in &work.series {
                 y += 18;
-                let [least, median, worst] = [0, 50, 100].map(|it| percentile(&series.samples, it) / most * LONGEST);
+                let [least, median, worst] =
+                    [0, 50, 100].map(|it| percentile(&series.samples, it) / most * LONGEST);
                 let (who, value) = (&series.who, figure(series.median()));
-                let colour = if series.is_davit() { "#1f6feb" } else { "#9aa4b0" };
+                let colour = if series.is_davit() {
+                    "#1f6feb"
+                } else {
+                    "#9aa4b0"
+                };
                 let (top, middle, from, to) = (y - 11, y - 4, LEFT + least, LEFT + worst);
                 writeln!(
                     shapes,
@@ -194,9 +283,14 @@ impl Report {
 #[test]
 fn a_miss_is_reported_as_a_miss() {
     let mut report = Report::default();
-    let (small, large) = (report.row_of("# keys", 1, "s"), report.row_of("# keys", 10, "s"));
+    let (small, large) = (
+        report.row_of("# keys", 1, "s"),
+        report.row_of("# keys", 10, "s"),
+    );
     report.add(&small, "Davit", 0.1);
-    [3.0, 1.0, 2.0].into_iter().for_each(|sample| report.add(&large, "Davit", sample));
+    [3.0, 1.0, 2.0]
+        .into_iter()
+        .for_each(|sample| report.add(&large, "Davit", sample));
     report.add(&large, "kube-rs", 4.0);
     report.aim(&large, Aim::Ratio("kube-rs".into(), 0.5));
     report.aim(&large, Aim::AtMost(1.5));

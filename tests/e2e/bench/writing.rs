@@ -21,22 +21,43 @@ const WORKERS: u32 = 8;
 
 /// From sending an edit that takes the annotation away, to seeing it back in a watch.
 pub async fn reaction(report: &mut Report, cluster: Cluster, size: Size) {
-    let rows = ["median", "99th percentile"].map(|it| report.row(&format!("From an edit to the write: {it}"), "ms"));
+    let rows = ["median", "99th percentile"]
+        .map(|it| report.row(&format!("From an edit to the write: {it}"), "ms"));
     let mut arena = Arena::new(cluster, "ok").await;
     arena.grow_to(1).await;
-    let (objects, api) = (arena.scenario.objects("v1", "configmaps"), arena.scenario.config_maps());
+    let (objects, api) = (
+        arena.scenario.objects("v1", "configmaps"),
+        arena.scenario.config_maps(),
+    );
     for contender in Contender::PAIR.repeat(size.rounds) {
         let running = contender.start(&arena, None).await;
         running.reaches(1, Running::patches).await;
-        let version = api.get_metadata("object-0").await.unwrap().resource_version().unwrap();
-        let mut changes = Box::pin(api.watch_metadata(&WatchParams::default(), &version).await.unwrap());
+        let version = api
+            .get_metadata("object-0")
+            .await
+            .unwrap()
+            .resource_version()
+            .unwrap();
+        let mut changes = Box::pin(
+            api.watch_metadata(&WatchParams::default(), &version)
+                .await
+                .unwrap(),
+        );
         let mut times = Vec::new();
         for _ in 0..size.edits {
             let began = Instant::now();
-            objects.merge("object-0", json!({"metadata": {"annotations": null}})).await;
+            objects
+                .merge("object-0", json!({"metadata": {"annotations": null}}))
+                .await;
             loop {
-                match timeout(PATIENCE, changes.try_next()).await.unwrap().unwrap() {
-                    Some(WatchEvent::Modified(it)) if it.annotations().contains_key(SYNCED_BY) => break,
+                match timeout(PATIENCE, changes.try_next())
+                    .await
+                    .unwrap()
+                    .unwrap()
+                {
+                    Some(WatchEvent::Modified(it)) if it.annotations().contains_key(SYNCED_BY) => {
+                        break;
+                    }
                     Some(WatchEvent::Modified(_) | WatchEvent::Bookmark(_)) => {}
                     other => panic!("an edit was followed by {other:?}"),
                 }
@@ -47,7 +68,8 @@ pub async fn reaction(report: &mut Report, cluster: Cluster, size: Size) {
             report.add(row, &contender.name(), percentile(&times, percent));
         }
     }
-    rows.iter().for_each(|row| report.aim(row, Aim::Ratio(Contender::PAIR[1].name(), 1.1)));
+    rows.iter()
+        .for_each(|row| report.aim(row, Aim::Ratio(Contender::PAIR[1].name(), 1.1)));
 }
 
 /// Each contender finds the other's annotation on every object, and writes its own.
@@ -60,12 +82,27 @@ pub async fn throughput(report: &mut Report, cluster: Cluster, size: Size) {
         let running = contender.start(&arena, Some(WORKERS)).await;
         let (began, before) = running.reaches(1, Running::patches).await;
         let (ended, after) = running.reaches(size.writes, Running::patches).await;
-        report.add(&row, &contender.name(), (ended - began).as_secs_f64() * 1e3 / (after - before).max(1) as f64);
+        report.add(
+            &row,
+            &contender.name(),
+            (ended - began).as_secs_f64() * 1e3 / (after - before).max(1) as f64,
+        );
 
-        let objects = arena.scenario.config_maps().list_metadata(&ListParams::default()).await.unwrap();
-        let mut writers: Vec<_> = objects.iter().map(|it| it.annotations()[SYNCED_BY].clone()).collect();
+        let objects = arena
+            .scenario
+            .config_maps()
+            .list_metadata(&ListParams::default())
+            .await
+            .unwrap();
+        let mut writers: Vec<_> = objects
+            .iter()
+            .map(|it| it.annotations()[SYNCED_BY].clone())
+            .collect();
         writers.dedup();
-        assert!(writers.len() == 1 && previous.replace(writers.clone()) != Some(writers), "it left objects out");
+        assert!(
+            writers.len() == 1 && previous.replace(writers.clone()) != Some(writers),
+            "it left objects out"
+        );
     }
     report.aim(&row, Aim::Ratio(Contender::PAIR[1].name(), 1.1));
 }

@@ -57,9 +57,14 @@ struct Mirrored {
 impl Mirrored {
     async fn start() -> Option<Self> {
         let scenario = Scenario::with_generated_rbac().await?;
-        let remote = Arc::new(Mutex::new(Remote { token: "first", owner: "blue", ..Remote::default() }));
+        let remote = Arc::new(Mutex::new(Remote {
+            token: "first",
+            owner: "blue",
+            ..Remote::default()
+        }));
         let (state, namespace) = (remote.clone(), scenario.namespace.clone());
-        let server = WebServer::start(move |request| state.lock().answer(&namespace, request)).await;
+        let server =
+            WebServer::start(move |request| state.lock().answer(&namespace, request)).await;
         scenario.put("token", "first\n");
         let mut component = sample_component(&scenario, "examples/mirror", "mirror");
         component["config"]["url"] = server.url("").into();
@@ -67,13 +72,21 @@ impl Mirrored {
         component["secrets"]["token"] = json!(scenario.path("token"));
         let host = scenario.host(&[component], [""; 0]);
         apply_sample(&scenario, "examples/mirror/samples/configmap.yaml").await;
-        let this = Self { host, config_maps: scenario.objects("v1", "configmaps"), scenario, remote, server };
+        let this = Self {
+            host,
+            config_maps: scenario.objects("v1", "configmaps"),
+            scenario,
+            remote,
+            server,
+        };
         this.wait_for_record("on").await;
         Some(this)
     }
 
     async fn set(&self, mode: &str) {
-        self.config_maps.merge("flags", json!({"data": {"dark-mode": mode}})).await;
+        self.config_maps
+            .merge("flags", json!({"data": {"dark-mode": mode}}))
+            .await;
     }
 
     async fn wait_for_record(&self, mode: &str) {
@@ -86,7 +99,9 @@ impl Mirrored {
 
 #[tokio::test]
 async fn a_record_follows_its_object_through_a_new_token_and_never_outlives_it() {
-    let Some(it) = Mirrored::start().await else { return };
+    let Some(it) = Mirrored::start().await else {
+        return;
+    };
     let object = it.config_maps.get("flags").await;
     assert_eq!(object["metadata"]["finalizers"], json!([MIRROR]));
     assert_eq!(it.remote.lock().record["uid"], object["metadata"]["uid"]);
@@ -96,10 +111,16 @@ async fn a_record_follows_its_object_through_a_new_token_and_never_outlives_it()
     it.set("off").await;
     it.wait_for_record("off").await;
 
-    it.config_maps.merge("flags", json!({"metadata": {"labels": null}})).await;
-    it.config_maps.until("flags", |it| it["metadata"]["finalizers"].is_null()).await;
+    it.config_maps
+        .merge("flags", json!({"metadata": {"labels": null}}))
+        .await;
+    it.config_maps
+        .until("flags", |it| it["metadata"]["finalizers"].is_null())
+        .await;
     assert!(it.remote.lock().record.is_null());
-    it.config_maps.merge("flags", json!({"metadata": {"labels": {MIRROR: "true"}}})).await;
+    it.config_maps
+        .merge("flags", json!({"metadata": {"labels": {MIRROR: "true"}}}))
+        .await;
     it.wait_for_record("off").await;
 
     it.remote.lock().fails_writes = true;
@@ -114,19 +135,33 @@ async fn a_record_follows_its_object_through_a_new_token_and_never_outlives_it()
 
 #[tokio::test]
 async fn another_owner_stops_the_sync_in_progress_and_all_writes_until_it_is_undone() {
-    let Some(it) = Mirrored::start().await else { return };
+    let Some(it) = Mirrored::start().await else {
+        return;
+    };
     it.remote.lock().stalls_writes = true;
     let before = it.server.count(Method::PUT);
     it.set("off").await;
-    eventually("a PUT that hangs", async || it.server.count(Method::PUT) > before).await;
+    eventually("a PUT that hangs", async || {
+        it.server.count(Method::PUT) > before
+    })
+    .await;
     it.remote.lock().owner = "green";
-    it.host.wait_for_log(&["the sync failed", "its check is false"]).await;
+    it.host
+        .wait_for_log(&["the sync failed", "its check is false"])
+        .await;
     it.remote.lock().stalls_writes = false;
     assert_eq!(it.scenario.event("NotOwner").await["type"], "Warning");
 
     it.config_maps.delete("flags").await;
-    let refusals =
-        async || it.host.metric("controller_runtime_reconcile_total", &[("result", "requeue_after")]).await.unwrap();
+    let refusals = async || {
+        it.host
+            .metric(
+                "controller_runtime_reconcile_total",
+                &[("result", "requeue_after")],
+            )
+            .await
+            .unwrap()
+    };
     let before = refusals().await;
     eventually("more refusals", async || refusals().await >= before + 3.0).await;
     assert_eq!(it.server.count(Method::DELETE), 0);
@@ -139,14 +174,22 @@ async fn another_owner_stops_the_sync_in_progress_and_all_writes_until_it_is_und
 
 #[tokio::test]
 async fn removing_the_component_strips_no_finalizer() {
-    let Some(it) = Mirrored::start().await else { return };
+    let Some(it) = Mirrored::start().await else {
+        return;
+    };
     let object = it.config_maps.get("flags").await;
     it.scenario.configure(&[it.scenario.component("misbehave")]);
-    eventually("the component to go", async || it.host.component("mirror").await.is_null()).await;
+    eventually("the component to go", async || {
+        it.host.component("mirror").await.is_null()
+    })
+    .await;
     assert_eq!(it.config_maps.get("flags").await, object);
 
     it.config_maps.delete("flags").await;
     assert!(it.host.stop().await.success());
-    assert_eq!(it.config_maps.get("flags").await["metadata"]["finalizers"], json!([MIRROR]));
+    assert_eq!(
+        it.config_maps.get("flags").await["metadata"]["finalizers"],
+        json!([MIRROR])
+    );
     assert_eq!(it.server.count(Method::DELETE), 0);
 }

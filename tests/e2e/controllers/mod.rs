@@ -19,15 +19,22 @@ pub(crate) fn read(path: &str) -> String {
 
 /// Applies a sample in the scenario's namespace.
 async fn apply_sample(scenario: &Scenario, path: &str) {
-    let yaml = read(path).replace("namespace: default", &format!("namespace: {}", scenario.namespace));
+    let yaml = read(path).replace(
+        "namespace: default",
+        &format!("namespace: {}", scenario.namespace),
+    );
     apply_yaml(&scenario.cluster.client(), &yaml).await.unwrap();
 }
 
 /// The component in a sample configuration, moved into the scenario.
 fn sample_component(scenario: &Scenario, folder: &str, name: &str) -> Value {
-    let config: Value = serde_saphyr::from_str(&read(&format!("{folder}/samples/config.yaml"))).unwrap();
+    let config: Value =
+        serde_saphyr::from_str(&read(&format!("{folder}/samples/config.yaml"))).unwrap();
     let mut component = config["components"][0].clone();
-    assert_eq!(component["source"], format!("../../../target/wasm32-wasip2/release/{name}.wasm"));
+    assert_eq!(
+        component["source"],
+        format!("../../../target/wasm32-wasip2/release/{name}.wasm")
+    );
     for field in ["source", "namespaces"] {
         component[field] = scenario.component(name)[field].take();
     }
@@ -37,7 +44,9 @@ fn sample_component(scenario: &Scenario, folder: &str, name: &str) -> Value {
 /// A cluster that no other test shares, for a controller that runs in all namespaces.
 pub(crate) async fn own_cluster() -> Option<Testbed> {
     match Testbed::start().await {
-        Err(davit_testkit::Error::Cluster(missing @ LocalClusterError::Missing(_))) => skip(&missing.to_string()),
+        Err(davit_testkit::Error::Cluster(missing @ LocalClusterError::Missing(_))) => {
+            skip(&missing.to_string())
+        }
         other => return Some(other.unwrap()),
     }
     None
@@ -49,7 +58,9 @@ fn writes(proxy: &Proxy) -> Vec<Seen> {
 }
 
 async fn syncs(host: &Host) -> f64 {
-    host.metric("controller_runtime_reconcile_total", &[]).await.unwrap_or_default()
+    host.metric("controller_runtime_reconcile_total", &[])
+        .await
+        .unwrap_or_default()
 }
 
 /// Waits until the host has ended this many syncs, and has none queued or running.
@@ -61,7 +72,11 @@ async fn settle(host: &Host, syncs: f64) {
             sum("controller_runtime_reconcile_total"),
             sum("workqueue_depth") + sum("controller_runtime_active_workers"),
         );
-        if ended >= syncs && open == 0.0 { Ok(()) } else { Err((ended, open)) }
+        if ended >= syncs && open == 0.0 {
+            Ok(())
+        } else {
+            Err((ended, open))
+        }
     })
     .await;
 }

@@ -15,44 +15,87 @@ fn rolled_at(workload: &Value) -> &Value {
 
 #[tokio::test]
 async fn a_deployment_rolls_once_for_each_change_and_never_for_a_start_or_a_swap() {
-    let Some(scenario) = Scenario::with_generated_rbac().await else { return };
-    let (deployments, config_maps) = (scenario.objects("apps/v1", "deployments"), scenario.objects("v1", "configmaps"));
+    let Some(scenario) = Scenario::with_generated_rbac().await else {
+        return;
+    };
+    let (deployments, config_maps) = (
+        scenario.objects("apps/v1", "deployments"),
+        scenario.objects("v1", "configmaps"),
+    );
     apply_sample(&scenario, "guests/reloader/samples/deployment.yaml").await;
     let proxy = Proxy::start(scenario.user.kubeconfig()).await;
-    let start = || scenario.host(&[scenario.component("reloader")], args!["--kubeconfig", proxy.kubeconfig()]);
+    let start = || {
+        scenario.host(
+            &[scenario.component("reloader")],
+            args!["--kubeconfig", proxy.kubeconfig()],
+        )
+    };
     let host = start();
     let recorded = deployments.until("web", |it| record(it).is_string()).await;
     assert!(rolled_at(&recorded).is_null());
 
-    config_maps.merge("settings", json!({"metadata": {"labels": {"no": "content"}}})).await;
-    config_maps.create(json!({"metadata": {"name": "unused"}, "data": {"a": "b"}})).await;
-    config_maps.merge("settings", json!({"data": {"GREETING": "hi"}})).await;
-    let rolled = deployments.until("web", |it| rolled_at(it).is_string()).await;
-    assert!(scenario.event("Reloaded").await["message"].as_str().unwrap().contains("settings"));
+    config_maps
+        .merge(
+            "settings",
+            json!({"metadata": {"labels": {"no": "content"}}}),
+        )
+        .await;
+    config_maps
+        .create(json!({"metadata": {"name": "unused"}, "data": {"a": "b"}}))
+        .await;
+    config_maps
+        .merge("settings", json!({"data": {"GREETING": "hi"}}))
+        .await;
+    let rolled = deployments
+        .until("web", |it| rolled_at(it).is_string())
+        .await;
+    assert!(
+        scenario.event("Reloaded").await["message"]
+            .as_str()
+            .unwrap()
+            .contains("settings")
+    );
 
     assert!(host.stop().await.success());
     let host = start();
     settle(&host, 1.0).await;
     let (before, next) = (syncs(&host).await, another_build("reloader", "next"));
     scenario.put("reloader.wasm", &next);
-    eventually("the swap", async || host.component("reloader").await["revision"] == revision(&next)).await;
+    eventually("the swap", async || {
+        host.component("reloader").await["revision"] == revision(&next)
+    })
+    .await;
     settle(&host, before + 1.0).await;
     assert_eq!(deployments.get("web").await, rolled);
     assert_eq!(writes(&proxy).len(), 2);
 
     assert!(host.stop().await.success());
-    config_maps.merge("settings", json!({"data": {"GREETING": "while the host was down"}})).await;
+    config_maps
+        .merge(
+            "settings",
+            json!({"data": {"GREETING": "while the host was down"}}),
+        )
+        .await;
     let host = start();
-    deployments.until("web", |it| rolled_at(it) != rolled_at(&rolled)).await;
+    deployments
+        .until("web", |it| rolled_at(it) != rolled_at(&rolled))
+        .await;
     settle(&host, 2.0).await;
     assert_eq!(writes(&proxy).len(), 3);
 }
 
 #[tokio::test]
 async fn a_stateful_set_rolls_for_the_key_of_a_secret_that_it_uses_and_for_no_other() {
-    let Some(scenario) = Scenario::with_generated_rbac().await else { return };
-    let (sets, secrets) = (scenario.objects("apps/v1", "statefulsets"), scenario.objects("v1", "secrets"));
-    secrets.create(json!({"metadata": {"name": "login"}, "stringData": {"used": "1", "other": "1"}})).await;
+    let Some(scenario) = Scenario::with_generated_rbac().await else {
+        return;
+    };
+    let (sets, secrets) = (
+        scenario.objects("apps/v1", "statefulsets"),
+        scenario.objects("v1", "secrets"),
+    );
+    secrets
+        .create(json!({"metadata": {"name": "login"}, "stringData": {"used": "1", "other": "1"}}))
+        .await;
     scenario.put("key", "sixteen bytes, and a few");
     let mut component = scenario.component("reloader");
     component["config"] = json!({"hashKeySecret": "key"});
@@ -60,18 +103,30 @@ async fn a_stateful_set_rolls_for_the_key_of_a_secret_that_it_uses_and_for_no_ot
     let host = scenario.host(&[component], [""; 0]);
     host.ready().await;
 
-    let env = json!([{"name": "USED", "valueFrom": {"secretKeyRef": {"name": "login", "key": "used"}}}]);
+    let env =
+        json!([{"name": "USED", "valueFrom": {"secretKeyRef": {"name": "login", "key": "used"}}}]);
     let pod = json!({"metadata": {"labels": {"app": "db"}}, "spec": {"containers": [{"name": "db", "image": "db", "env": env}]}});
     let metadata = json!({"name": "db", "labels": {"davit.example/reload": "true"}});
     sets.create(json!({"metadata": metadata, "spec": {"selector": {"matchLabels": {"app": "db"}}, "template": pod}}))
         .await;
-    let recorded = sets.until("db", |it| record(it).as_str().is_some_and(|it| it.contains("key-"))).await;
+    let recorded = sets
+        .until("db", |it| {
+            record(it).as_str().is_some_and(|it| it.contains("key-"))
+        })
+        .await;
     settle(&host, 2.0).await;
 
     let before = syncs(&host).await;
-    secrets.merge("login", json!({"stringData": {"other": "2"}})).await;
+    secrets
+        .merge("login", json!({"stringData": {"other": "2"}}))
+        .await;
     settle(&host, before + 1.0).await;
     assert_eq!(sets.get("db").await, recorded);
-    secrets.merge("login", json!({"stringData": {"used": "2"}})).await;
-    assert_eq!(sets.until("db", |it| rolled_at(it).is_string()).await["metadata"]["generation"], 2);
+    secrets
+        .merge("login", json!({"stringData": {"used": "2"}}))
+        .await;
+    assert_eq!(
+        sets.until("db", |it| rolled_at(it).is_string()).await["metadata"]["generation"],
+        2
+    );
 }

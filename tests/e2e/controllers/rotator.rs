@@ -13,58 +13,93 @@ const ROTATED_AT: &str = "davit.example/rotated-at";
 
 async fn scenario() -> Option<(Scenario, Proxy, Objects)> {
     let scenario = Scenario::with_generated_rbac().await?;
-    let (proxy, secrets) = (Proxy::start(scenario.user.kubeconfig()).await, scenario.objects("v1", "secrets"));
+    let (proxy, secrets) = (
+        Proxy::start(scenario.user.kubeconfig()).await,
+        scenario.objects("v1", "secrets"),
+    );
     Some((scenario, proxy, secrets))
 }
 
 fn start(scenario: &Scenario, proxy: &Proxy, period: &str, overlap: &str) -> Host {
     let mut component = sample_component(scenario, "guests/rotator", "rotator");
-    for (field, value) in
-        [("namespace", &*scenario.namespace), ("period", period), ("overlap", overlap), ("grace", "2s")]
-    {
+    for (field, value) in [
+        ("namespace", &*scenario.namespace),
+        ("period", period),
+        ("overlap", overlap),
+        ("grace", "2s"),
+    ] {
         component["config"][field] = value.into();
     }
     scenario.host(&[component], args!["--kubeconfig", proxy.kubeconfig()])
 }
 
 fn rotated_at(secret: &Value) -> Timestamp {
-    secret["metadata"]["annotations"][ROTATED_AT].as_str().unwrap().parse().unwrap()
+    secret["metadata"]["annotations"][ROTATED_AT]
+        .as_str()
+        .unwrap()
+        .parse()
+        .unwrap()
 }
 
 async fn wait_until_stale(host: &Host) {
     eventually("the check to fail", async || {
         let reply = host.probe("/readyz?verbose").await;
-        let failed = reply.body.lines().any(|it| it.starts_with("[-]") && it.contains("fresh"));
-        if reply.status != 200 && failed { Ok(()) } else { Err(reply.body) }
+        let failed = reply
+            .body
+            .lines()
+            .any(|it| it.starts_with("[-]") && it.contains("fresh"));
+        if reply.status != 200 && failed {
+            Ok(())
+        } else {
+            Err(reply.body)
+        }
     })
     .await;
 }
 
 #[tokio::test]
 async fn the_schedule_and_the_overlap_survive_a_restart() {
-    let Some((scenario, proxy, secrets)) = scenario().await else { return };
+    let Some((scenario, proxy, secrets)) = scenario().await else {
+        return;
+    };
     let host = start(&scenario, &proxy, "1h", "10m");
     host.ready().await;
     let first = secrets.get(NAME).await;
     assert!(first["data"]["current"].is_string() && first["data"]["previous"].is_null());
-    assert_eq!(host.metric("rotator_rotations_total", &[("component", "rotator")]).await, Some(1.0));
-    assert_eq!(scenario.event("Rotated").await["involvedObject"]["name"], NAME);
+    assert_eq!(
+        host.metric("rotator_rotations_total", &[("component", "rotator")])
+            .await,
+        Some(1.0)
+    );
+    assert_eq!(
+        scenario.event("Rotated").await["involvedObject"]["name"],
+        NAME
+    );
     assert!(host.stop().await.success());
 
     // The annotation is the whole schedule, so setting it back stands in for waiting.
     let due_soon = async |minutes| {
         let due = Timestamp::now() + Duration::from_secs(8);
         let since = due - Duration::from_mins(minutes);
-        secrets.merge(NAME, json!({"metadata": {"annotations": {ROTATED_AT: since.to_string()}}})).await;
+        secrets
+            .merge(
+                NAME,
+                json!({"metadata": {"annotations": {ROTATED_AT: since.to_string()}}}),
+            )
+            .await;
         due
     };
     let due = due_soon(60).await;
     let host = start(&scenario, &proxy, "1h", "10m");
-    let second = secrets.until(NAME, |it| it["data"]["current"] != first["data"]["current"]).await;
+    let second = secrets
+        .until(NAME, |it| it["data"]["current"] != first["data"]["current"])
+        .await;
     assert!(rotated_at(&second) >= due);
     assert_eq!(second["data"]["previous"], first["data"]["current"]);
     eventually("the time of the rotation", async || {
-        let seconds = host.metric("rotator_last_rotation_timestamp_seconds", &[]).await;
+        let seconds = host
+            .metric("rotator_last_rotation_timestamp_seconds", &[])
+            .await;
         seconds == Some(rotated_at(&second).as_duration().as_secs_f64())
     })
     .await;
@@ -72,7 +107,9 @@ async fn the_schedule_and_the_overlap_survive_a_restart() {
 
     let due = due_soon(10).await;
     let host = start(&scenario, &proxy, "1h", "10m");
-    let third = secrets.until(NAME, |it| it["data"]["previous"].is_null()).await;
+    let third = secrets
+        .until(NAME, |it| it["data"]["previous"].is_null())
+        .await;
     assert!(Timestamp::now() >= due);
     assert_eq!(third["data"]["current"], second["data"]["current"]);
     settle(&host, 2.0).await;
@@ -81,8 +118,12 @@ async fn the_schedule_and_the_overlap_survive_a_restart() {
 
 #[tokio::test]
 async fn the_check_fails_for_a_foreign_secret_and_for_an_overdue_rotation() {
-    let Some((scenario, proxy, secrets)) = scenario().await else { return };
-    let foreign = secrets.create(json!({"metadata": {"name": NAME}, "stringData": {"current": "theirs"}})).await;
+    let Some((scenario, proxy, secrets)) = scenario().await else {
+        return;
+    };
+    let foreign = secrets
+        .create(json!({"metadata": {"name": NAME}, "stringData": {"current": "theirs"}}))
+        .await;
     let host = start(&scenario, &proxy, "2s", "1s");
     scenario.event("NotManaged").await;
     wait_until_stale(&host).await;
@@ -90,8 +131,14 @@ async fn the_check_fails_for_a_foreign_secret_and_for_an_overdue_rotation() {
 
     secrets.delete(NAME).await;
     host.ready().await;
-    eventually("a timer to rotate it", async || host.metric("rotator_rotations_total", &[]).await >= Some(2.0)).await;
-    let outage = proxy.on(|it| it.is("patch", "secrets"), Fault::status(500, "InternalError"));
+    eventually("a timer to rotate it", async || {
+        host.metric("rotator_rotations_total", &[]).await >= Some(2.0)
+    })
+    .await;
+    let outage = proxy.on(
+        |it| it.is("patch", "secrets"),
+        Fault::status(500, "InternalError"),
+    );
     outage.hit().await;
     wait_until_stale(&host).await;
     drop(outage);

@@ -10,78 +10,172 @@ const ALL_VERBS: &str = "get create update patch delete deletecollection";
 
 /// Makes the calls in one sync. Each must give its value, or an error with that reason.
 async fn assert_calls(it: &Exercise, calls: &[(Value, Value)]) {
-    let results = it.run("calls", calls.iter().map(|(call, _)| json!({"call": call})).collect()).await;
+    let results = it
+        .run(
+            "calls",
+            calls
+                .iter()
+                .map(|(call, _)| json!({"call": call}))
+                .collect(),
+        )
+        .await;
     for (position, (call, expected)) in calls.iter().enumerate() {
         let result = &results[position];
-        assert_eq!(result.get("error").unwrap_or(result), expected, "{call} gave {result}");
-        assert!(result.get("error").is_none_or(Value::is_string), "{call} gave {result}");
+        assert_eq!(
+            result.get("error").unwrap_or(result),
+            expected,
+            "{call} gave {result}"
+        );
+        assert!(
+            result.get("error").is_none_or(Value::is_string),
+            "{call} gave {result}"
+        );
     }
 }
 
 #[tokio::test]
 async fn every_verb_patch_type_and_option_reaches_the_server() {
-    let Some(it) = Exercise::start(ALL_VERBS).await else { return };
+    let Some(it) = Exercise::start(ALL_VERBS).await else {
+        return;
+    };
     for name in ["x", "y", "z"] {
         it.put(name, json!({"set": "1"}), json!({})).await;
     }
-    let write =
-        |verb, body, options| json!({"verb": verb, "name": "a", "body": body, "options": options, "show": "/data"});
+    let write = |verb, body, options| json!({"verb": verb, "name": "a", "body": body, "options": options, "show": "/data"});
     let data = |value| json!({"data": {"v": value}});
     let applied = json!({"apiVersion": "v1", "kind": "ConfigMap", "data": {"v": "6"}});
-    let (none, get) = (|| json!({}), || json!({"verb": "get", "name": "a", "show": "/data"}));
+    let (none, get) = (
+        || json!({}),
+        || json!({"verb": "get", "name": "a", "show": "/data"}),
+    );
     let list = || json!({"verb": "list", "options": {"labels": "set", "limit": "2"}, "show": ""});
     let calls = [
-        (write("create", data("0"), json!({"dryRun": ""})), json!({"v": "0"})),
+        (
+            write("create", data("0"), json!({"dryRun": ""})),
+            json!({"v": "0"}),
+        ),
         (get(), json!("NotFound")),
-        (write("create", json!({"typo": 1}), json!({"strict": ""})), json!("BadRequest")),
+        (
+            write("create", json!({"typo": 1}), json!({"strict": ""})),
+            json!("BadRequest"),
+        ),
         (write("create", data("1"), none()), json!({"v": "1"})),
         (write("create", data("1"), none()), json!("AlreadyExists")),
         (write("update", data("2"), none()), json!({"v": "2"})),
         (write("merge", data("3"), none()), json!({"v": "3"})),
-        (write("json", json!([{"op": "replace", "path": "/data/v", "value": "4"}]), none()), json!({"v": "4"})),
-        (write("strategic", json!({"data": {"$patch": "replace", "v": "5"}}), none()), json!({"v": "5"})),
-        (write("apply", applied.clone(), json!({"manager": "old controller"})), json!("Conflict")),
-        (write("apply", applied, json!({"manager": "old controller", "force": ""})), json!({"v": "6"})),
-        (json!({"verb": "get", "name": "a", "show": "/metadata/managedFields/0/manager"}), json!("old controller")),
-        (json!({"verb": "delete", "name": "a", "options": {"uid": "another"}}), json!("Conflict")),
-        (json!({"verb": "delete", "name": "a", "options": {"dryRun": ""}}), Value::Null),
+        (
+            write(
+                "json",
+                json!([{"op": "replace", "path": "/data/v", "value": "4"}]),
+                none(),
+            ),
+            json!({"v": "4"}),
+        ),
+        (
+            write(
+                "strategic",
+                json!({"data": {"$patch": "replace", "v": "5"}}),
+                none(),
+            ),
+            json!({"v": "5"}),
+        ),
+        (
+            write(
+                "apply",
+                applied.clone(),
+                json!({"manager": "old controller"}),
+            ),
+            json!("Conflict"),
+        ),
+        (
+            write(
+                "apply",
+                applied,
+                json!({"manager": "old controller", "force": ""}),
+            ),
+            json!({"v": "6"}),
+        ),
+        (
+            json!({"verb": "get", "name": "a", "show": "/metadata/managedFields/0/manager"}),
+            json!("old controller"),
+        ),
+        (
+            json!({"verb": "delete", "name": "a", "options": {"uid": "another"}}),
+            json!("Conflict"),
+        ),
+        (
+            json!({"verb": "delete", "name": "a", "options": {"dryRun": ""}}),
+            Value::Null,
+        ),
         (get(), json!({"v": "6"})),
         (json!({"verb": "delete", "name": "a"}), Value::Null),
         (get(), json!("NotFound")),
-        (json!({"verb": "deleteCollection", "options": {"labels": "set", "dryRun": ""}}), Value::Null),
+        (
+            json!({"verb": "deleteCollection", "options": {"labels": "set", "dryRun": ""}}),
+            Value::Null,
+        ),
         (list(), json!(["x", "y", "z"])),
-        (json!({"verb": "deleteCollection", "options": {"labels": "set"}}), Value::Null),
+        (
+            json!({"verb": "deleteCollection", "options": {"labels": "set"}}),
+            Value::Null,
+        ),
         (list(), json!([])),
-        (json!({"verb": "delete", "name": "kept", "options": {"foreground": ""}}), Value::Null),
+        (
+            json!({"verb": "delete", "name": "kept", "options": {"foreground": ""}}),
+            Value::Null,
+        ),
     ];
     it.put("kept", json!({}), json!({})).await;
     assert_calls(&it, &calls).await;
     assert_eq!(
-        it.proxy.requests(|it| it.parameter("limit") == Some("2") && it.parameter("continue").is_some()).len(),
+        it.proxy
+            .requests(|it| it.parameter("limit") == Some("2") && it.parameter("continue").is_some())
+            .len(),
         1
     );
     let deletion = it.proxy.requests(|it| it.path.ends_with("/kept")).remove(0);
-    assert_eq!(serde_json::from_slice::<Value>(&deletion.body).unwrap()["propagationPolicy"], "Foreground");
+    assert_eq!(
+        serde_json::from_slice::<Value>(&deletion.body).unwrap()["propagationPolicy"],
+        "Foreground"
+    );
 }
 
 #[tokio::test]
 async fn a_warning_of_the_api_server_is_logged_once() {
-    let Some(it) = Exercise::start("patch").await else { return };
+    let Some(it) = Exercise::start("patch").await else {
+        return;
+    };
     let typo = json!({"call": {"verb": "merge", "name": "a", "body": {"dta": {}}}});
     it.run("a", json!([typo, typo])).await;
     let warnings = it.host.logged(&["the API server warns"]);
-    assert_eq!(warnings.iter().map(|it| &it["warning"]).collect::<Vec<_>>(), [r#"unknown field "dta""#]);
+    assert_eq!(
+        warnings.iter().map(|it| &it["warning"]).collect::<Vec<_>>(),
+        [r#"unknown field "dta""#]
+    );
 }
 
 #[tokio::test]
 async fn subresources_are_read_written_and_posted_to() {
-    let rules =
-        [rule("apps", "deployments/status deployments/scale", "get update patch"), rule("", "pods/eviction", "create")];
-    let Some(scenario) = Exercise::scenario("", &rules).await else { return };
-    let (deployments, pods) = (scenario.objects("apps/v1", "deployments"), scenario.objects("v1", "pods"));
+    let rules = [
+        rule(
+            "apps",
+            "deployments/status deployments/scale",
+            "get update patch",
+        ),
+        rule("", "pods/eviction", "create"),
+    ];
+    let Some(scenario) = Exercise::scenario("", &rules).await else {
+        return;
+    };
+    let (deployments, pods) = (
+        scenario.objects("apps/v1", "deployments"),
+        scenario.objects("v1", "pods"),
+    );
     let pod = json!({"metadata": {"name": "a", "labels": {"app": "a"}}, "spec": {"containers": [{"name": "a", "image": "a"}]}});
     let spec = json!({"selector": {"matchLabels": {"app": "a"}}, "template": pod});
-    deployments.create(json!({"metadata": {"name": "a"}, "spec": spec})).await;
+    deployments
+        .create(json!({"metadata": {"name": "a"}, "spec": spec}))
+        .await;
     pods.create(pod).await;
     let it = Exercise::start_in(scenario, json!({}), &[]).await;
 
@@ -95,8 +189,24 @@ async fn subresources_are_read_written_and_posted_to() {
     let calls = [
         (call("get", "scale", json!({}), "/spec/replicas"), json!(1)),
         (call("update", "scale", scale, "/spec/replicas"), json!(3)),
-        (call("merge", "scale", json!({"spec": {"replicas": 4}}), "/spec/replicas"), json!(4)),
-        (call("merge", "status", json!({"status": {"replicas": 2}}), "/status/replicas"), json!(2)),
+        (
+            call(
+                "merge",
+                "scale",
+                json!({"spec": {"replicas": 4}}),
+                "/spec/replicas",
+            ),
+            json!(4),
+        ),
+        (
+            call(
+                "merge",
+                "status",
+                json!({"status": {"replicas": 2}}),
+                "/status/replicas",
+            ),
+            json!(2),
+        ),
         // Granted by the host, but not by RBAC.
         (call("get", "", json!({}), ""), json!("Forbidden")),
         (
@@ -111,34 +221,87 @@ async fn subresources_are_read_written_and_posted_to() {
 
 #[tokio::test]
 async fn a_malformed_oversized_or_ungranted_call_is_refused_before_it_is_sent() {
-    let Some(scenario) = Exercise::scenario(ALL_VERBS, &[rule("", "secrets", ALL_VERBS)]).await else { return };
+    let Some(scenario) = Exercise::scenario(ALL_VERBS, &[rule("", "secrets", ALL_VERBS)]).await
+    else {
+        return;
+    };
     let elsewhere = scenario.cluster.namespace().await;
     let it = Exercise::start_in(scenario, json!({}), &[]).await;
-    let (get, merge) =
-        (|name| json!({"verb": "get", "name": name}), |body| json!({"verb": "merge", "name": "a", "body": body}));
+    let (get, merge) = (
+        |name| json!({"verb": "get", "name": name}),
+        |body| json!({"verb": "merge", "name": "a", "body": body}),
+    );
     let invalid = "InvalidArgument";
     let cases = [
         (get("../secrets/a"), invalid, "name"),
         (get("a/status"), invalid, "name"),
         (get(".."), invalid, "name"),
         (get("a?watch=true"), invalid, "name"),
-        (json!({"verb": "get", "namespace": "a/secrets/b?", "name": "a"}), invalid, "namespace"),
-        (json!({"verb": "get", "name": "a", "subresource": "../../secrets/a"}), invalid, "subresource"),
+        (
+            json!({"verb": "get", "namespace": "a/secrets/b?", "name": "a"}),
+            invalid,
+            "namespace",
+        ),
+        (
+            json!({"verb": "get", "name": "a", "subresource": "../../secrets/a"}),
+            invalid,
+            "subresource",
+        ),
         (
             json!({"verb": "create", "name": "a", "body": {"apiVersion": "v1", "kind": "Secret"}}),
             invalid,
             "the body's kind",
         ),
-        (merge(json!({"metadata": {"namespace": elsewhere}})), invalid, "the body's namespace"),
-        (merge(json!({"metadata": {"name": "b"}})), invalid, "the body's name"),
-        (json!({"verb": "get", "name": "a", "options": {"force": ""}}), invalid, "unknown option \"force\""),
-        (json!({"verb": "apply", "name": "a", "body": {}}), invalid, "fieldManager"),
-        (json!({"verb": "create", "name": "a", "pad": 3 << 20}), "LimitExceeded", "bytes"),
-        (json!({"verb": "get", "name": "a", "kind": ["v1", "Secret", "secrets"]}), "NotGranted", "permissions"),
-        (json!({"verb": "get", "name": "a", "namespace": elsewhere}), "NotGranted", "namespaces"),
-        (json!({"verb": "list", "namespace": "", "options": {"labels": "ours"}}), "NotGranted", "all namespaces"),
+        (
+            merge(json!({"metadata": {"namespace": elsewhere}})),
+            invalid,
+            "the body's namespace",
+        ),
+        (
+            merge(json!({"metadata": {"name": "b"}})),
+            invalid,
+            "the body's name",
+        ),
+        (
+            json!({"verb": "get", "name": "a", "options": {"force": ""}}),
+            invalid,
+            "unknown option \"force\"",
+        ),
+        (
+            json!({"verb": "apply", "name": "a", "body": {}}),
+            invalid,
+            "fieldManager",
+        ),
+        (
+            json!({"verb": "create", "name": "a", "pad": 3 << 20}),
+            "LimitExceeded",
+            "bytes",
+        ),
+        (
+            json!({"verb": "get", "name": "a", "kind": ["v1", "Secret", "secrets"]}),
+            "NotGranted",
+            "permissions",
+        ),
+        (
+            json!({"verb": "get", "name": "a", "namespace": elsewhere}),
+            "NotGranted",
+            "namespaces",
+        ),
+        (
+            json!({"verb": "list", "namespace": "", "options": {"labels": "ours"}}),
+            "NotGranted",
+            "all namespaces",
+        ),
     ];
-    let results = it.run("bad", cases.iter().map(|(call, ..)| json!({"call": call})).collect()).await;
+    let results = it
+        .run(
+            "bad",
+            cases
+                .iter()
+                .map(|(call, ..)| json!({"call": call}))
+                .collect(),
+        )
+        .await;
     for (position, (_, reason, complaint)) in cases.iter().enumerate() {
         assert_refused(&results[position], reason, complaint);
     }

@@ -16,12 +16,24 @@ fn grants(config_maps: &[Value]) -> Value {
 }
 
 #[tokio::test]
-async fn calls_caches_indexes_and_filters_reach_only_what_is_granted_though_the_informer_is_there() {
-    let Some(scenario) = Exercise::scenario("get patch", &[]).await else { return };
-    let (ours, theirs) = (scenario.namespace.clone(), scenario.cluster.namespace().await);
-    for (name, labels) in [("their-input", json!({"input": ""})), ("their-signal", json!({"signal": ""}))] {
+async fn calls_caches_indexes_and_filters_reach_only_what_is_granted_though_the_informer_is_there()
+{
+    let Some(scenario) = Exercise::scenario("get patch", &[]).await else {
+        return;
+    };
+    let (ours, theirs) = (
+        scenario.namespace.clone(),
+        scenario.cluster.namespace().await,
+    );
+    for (name, labels) in [
+        ("their-input", json!({"input": ""})),
+        ("their-signal", json!({"signal": ""})),
+    ] {
         let object = json!({"metadata": {"name": name, "labels": labels}, "data": {"colour": "red", "wake": "theirs"}});
-        scenario.cluster.create(&format!("/api/v1/namespaces/{theirs}/configmaps"), object).await;
+        scenario
+            .cluster
+            .create(&format!("/api/v1/namespaces/{theirs}/configmaps"), object)
+            .await;
     }
     let lines = [
         json!({"resource": "configmaps", "verbs": ["list", "watch"], "namespaces": [ours]}),
@@ -30,15 +42,22 @@ async fn calls_caches_indexes_and_filters_reach_only_what_is_granted_though_the_
     let settings = json!({"namespaces": [ours, theirs], "grants": grants(&lines)});
     let it = Exercise::start_in(scenario, settings.clone(), &[]).await;
     // A neighbour in the same host that may see the other namespace.
-    let (mut own, mut neighbour) = (it.scenario.component("exercise"), it.scenario.component("exercise"));
-    own.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
+    let (mut own, mut neighbour) = (
+        it.scenario.component("exercise"),
+        it.scenario.component("exercise"),
+    );
+    own.as_object_mut()
+        .unwrap()
+        .extend(settings.as_object().unwrap().clone());
     (neighbour["name"], neighbour["namespaces"]) = (json!("neighbour"), json!([theirs]));
     it.scenario.configure(&[own, neighbour]);
-    it.host.wait_for_log(&["filtered: added theirs", "neighbour"]).await;
-    it.put("mine", json!({"input": ""}), json!({"colour": "red"})).await;
+    it.host
+        .wait_for_log(&["filtered: added theirs", "neighbour"])
+        .await;
+    it.put("mine", json!({"input": ""}), json!({"colour": "red"}))
+        .await;
 
-    let get =
-        |namespace: &str, name| json!({"call": {"verb": "get", "namespace": namespace, "name": name, "show": "/data"}});
+    let get = |namespace: &str, name| json!({"call": {"verb": "get", "namespace": namespace, "name": name, "show": "/data"}});
     let steps = json!([
         get(&ours, "mine"),
         get(&ours, "a"),
@@ -48,43 +67,107 @@ async fn calls_caches_indexes_and_filters_reach_only_what_is_granted_though_the_
         {"list": ["inputs", "", "red"]},
     ]);
     it.order("main", "a", steps).await;
-    let results = it.until("a", |results| results[5] == json!(["mine"]) && results[4] == 1).await["results"].take();
+    let results = it
+        .until("a", |results| {
+            results[5] == json!(["mine"]) && results[4] == 1
+        })
+        .await["results"]
+        .take();
     assert_eq!(results[0], json!({"colour": "red"}));
-    assert_refused(&results[1], "NotGranted", &format!(r#""names":["a"],"namespaces":["{ours}"]}} to its `grants`"#));
+    assert_refused(
+        &results[1],
+        "NotGranted",
+        &format!(r#""names":["a"],"namespaces":["{ours}"]}} to its `grants`"#),
+    );
     assert_refused(&results[2], "NotGranted", "to its `grants`");
     assert_refused(&results[3], "NotGranted", "line in `grants`");
-    assert!(it.host.metric("davit_grant_refusals_total", &[("component", "exercise")]).await >= Some(3.0));
-    it.host.wait_for_log(&["a call was refused", "their-input", "to its `grants`"]).await;
+    assert!(
+        it.host
+            .metric("davit_grant_refusals_total", &[("component", "exercise")])
+            .await
+            >= Some(3.0)
+    );
+    it.host
+        .wait_for_log(&["a call was refused", "their-input", "to its `grants`"])
+        .await;
     let filtered = it.host.logged(&["filtered: added theirs"]);
-    assert!(filtered.iter().all(|line| line.to_string().contains("neighbour")), "{filtered:?}");
+    assert!(
+        filtered
+            .iter()
+            .all(|line| line.to_string().contains("neighbour")),
+        "{filtered:?}"
+    );
 }
 
 #[tokio::test]
-async fn a_secrets_values_stay_out_of_the_log_events_metrics_and_status_when_the_api_server_quotes_them() {
+async fn a_secrets_values_stay_out_of_the_log_events_metrics_and_status_when_the_api_server_quotes_them()
+ {
     const STORED: [&str; 2] = ["stored-value", "c3RvcmVkLXZhbHVl"];
-    let Some(scenario) = Exercise::scenario("", &[rule("", "secrets", "create patch")]).await else { return };
+    let Some(scenario) = Exercise::scenario("", &[rule("", "secrets", "create patch")]).await
+    else {
+        return;
+    };
     let secret = json!({"metadata": {"name": "s"}, "stringData": {"key": STORED[0]}});
     scenario.objects("v1", "secrets").create(secret).await;
-    let it = Exercise::start_in(scenario, json!({"config": {"secrets": true}}), &["--log-level", "trace"]).await;
+    let it = Exercise::start_in(
+        scenario,
+        json!({"config": {"secrets": true}}),
+        &["--log-level", "trace"],
+    )
+    .await;
 
     let call = |verb, body| {
-        let options = if verb == "apply" { json!({"manager": "m"}) } else { json!({}) };
+        let options = if verb == "apply" {
+            json!({"manager": "m"})
+        } else {
+            json!({})
+        };
         json!({"call": {"verb": verb, "kind": ["v1", "Secret", "secrets"], "name": "s", "body": body, "options": options}})
     };
     let steps = json!([
         call("merge", json!({"data": {"new": "sent value"}})),
         call("strategic", json!({"data": {"new": "sent value"}})),
-        call("json", json!([{"op": "add", "path": "/data/new", "value": "sent value"}])),
-        call("apply", json!({"apiVersion": "v1", "kind": "Secret", "stringData": {"pin": 8_675_309_123_u64}})),
+        call(
+            "json",
+            json!([{"op": "add", "path": "/data/new", "value": "sent value"}])
+        ),
+        call(
+            "apply",
+            json!({"apiVersion": "v1", "kind": "Secret", "stringData": {"pin": 8_675_309_123_u64}})
+        ),
         call("merge", json!({"stringData": {"new": "sent value"}})),
     ]);
     let results = it.run("a", steps).await;
-    assert!((0..4).all(|step| results[step]["code"].as_u64() >= Some(400)) && results[4].is_null(), "{results}");
+    assert!(
+        (0..4).all(|step| results[step]["code"].as_u64() >= Some(400)) && results[4].is_null(),
+        "{results}"
+    );
     assert_refused(&results[0], "Invalid", "(withheld): illegal base64 data");
 
-    let events = it.scenario.objects("v1", "events").get("").await.to_string();
-    let output = [it.host.log(), events, it.host.metrics().await, it.host.status().await.to_string()].concat();
-    for value in [STORED[0], STORED[1], "sent value", "8675309123", it.scenario.user.token()] {
-        assert_eq!(output.lines().find(|line| line.contains(value)), None, "{value}");
+    let events = it
+        .scenario
+        .objects("v1", "events")
+        .get("")
+        .await
+        .to_string();
+    let output = [
+        it.host.log(),
+        events,
+        it.host.metrics().await,
+        it.host.status().await.to_string(),
+    ]
+    .concat();
+    for value in [
+        STORED[0],
+        STORED[1],
+        "sent value",
+        "8675309123",
+        it.scenario.user.token(),
+    ] {
+        assert_eq!(
+            output.lines().find(|line| line.contains(value)),
+            None,
+            "{value}"
+        );
     }
 }

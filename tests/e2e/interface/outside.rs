@@ -15,7 +15,9 @@ use crate::support::{Host, WebServer, args, config_from, metric_in, skip};
 
 #[tokio::test]
 async fn http_reaches_only_granted_hosts_and_follows_no_redirect() {
-    let Some(scenario) = Exercise::scenario("", &[]).await else { return };
+    let Some(scenario) = Exercise::scenario("", &[]).await else {
+        return;
+    };
     let other = WebServer::start(|_| Some("other".into_response())).await;
     let target = other.url("/");
     let granted = WebServer::start(move |request| match request.path.as_str() {
@@ -23,41 +25,99 @@ async fn http_reaches_only_granted_hosts_and_follows_no_redirect() {
         path => Some(vec![0_u8; path[1..].parse().unwrap()].into_response()),
     })
     .await;
-    let it = Exercise::start_in(scenario, json!({"config": {"hosts": [granted.address]}}), &[]).await;
+    let it = Exercise::start_in(
+        scenario,
+        json!({"config": {"hosts": [granted.address]}}),
+        &[],
+    )
+    .await;
 
-    let urls = [granted.url("/1000000"), granted.url("/moved"), other.url("/"), granted.url("/9000000")];
-    let results = it.run("a", urls.iter().map(|url| json!({"http": ["GET", url]})).collect()).await;
-    assert_eq!(results[0], json!({"status": 200, "location": null, "bytes": 1_000_000}));
-    assert_eq!(results[1], json!({"status": 307, "location": other.url("/"), "bytes": 0}));
+    let urls = [
+        granted.url("/1000000"),
+        granted.url("/moved"),
+        other.url("/"),
+        granted.url("/9000000"),
+    ];
+    let results = it
+        .run(
+            "a",
+            urls.iter()
+                .map(|url| json!({"http": ["GET", url]}))
+                .collect(),
+        )
+        .await;
+    assert_eq!(
+        results[0],
+        json!({"status": 200, "location": null, "bytes": 1_000_000})
+    );
+    assert_eq!(
+        results[1],
+        json!({"status": 307, "location": other.url("/"), "bytes": 0})
+    );
     assert_refused(&results[2], "NotGranted", "Component::host");
-    assert!(results[3]["message"].as_str().unwrap().contains("httpResponseSize limit of 8Mi"), "{results}");
-    assert_eq!((granted.count(Method::GET), other.count(Method::GET)), (3, 0));
-    it.host.wait_for_log(&["may not call", &other.address.to_string()]).await;
+    assert!(
+        results[3]["message"]
+            .as_str()
+            .unwrap()
+            .contains("httpResponseSize limit of 8Mi"),
+        "{results}"
+    );
+    assert_eq!(
+        (granted.count(Method::GET), other.count(Method::GET)),
+        (3, 0)
+    );
+    it.host
+        .wait_for_log(&["may not call", &other.address.to_string()])
+        .await;
 }
 
 #[tokio::test]
 async fn https_reaches_a_server_only_if_the_host_trusts_its_certificate() {
-    let Some(scenario) = Exercise::scenario("", &[]).await else { return };
+    let Some(scenario) = Exercise::scenario("", &[]).await else {
+        return;
+    };
     // The API server is the TLS server at hand. The guest calls it as a stranger would.
     let config = config_from(scenario.user.kubeconfig());
     let address = config.cluster_url.authority().unwrap().as_str();
     let mut component = scenario.component("exercise");
     component["config"] = json!({"hosts": [address]});
     scenario.configure(&[component]);
-    let steps = ["version", "api"].map(|path| json!({"http": ["GET", format!("https://{address}/{path}")]}));
+    let steps = ["version", "api"]
+        .map(|path| json!({"http": ["GET", format!("https://{address}/{path}")]}));
     let metadata = json!({"name": "a", "labels": {"order": "main"}});
     scenario
         .objects("v1", "configmaps")
         .create(json!({"metadata": metadata, "data": {"steps": json!(steps).to_string()}}))
         .await;
-    scenario.put("other.crt", rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap().cert.pem());
+    scenario.put(
+        "other.crt",
+        rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])
+            .unwrap()
+            .cert
+            .pem(),
+    );
 
     for (roots, results) in [
-        (scenario.cluster.kubeconfig().with_file_name("tls.crt"), [r#"status\":200"#, r#"status\":403"#]),
-        (scenario.path("other.crt"), ["no answer from 127.0.0.1", "invalid peer certificate"]),
+        (
+            scenario.cluster.kubeconfig().with_file_name("tls.crt"),
+            [r#"status\":200"#, r#"status\":403"#],
+        ),
+        (
+            scenario.path("other.crt"),
+            ["no answer from 127.0.0.1", "invalid peer certificate"],
+        ),
     ] {
-        let flags = args!["--config", scenario.path("config.yaml"), "--kubeconfig", scenario.user.kubeconfig()];
-        let host = Host::from_command(Host::command(flags).env("SSL_CERT_FILE", roots).env_remove("SSL_CERT_DIR"));
+        let flags = args![
+            "--config",
+            scenario.path("config.yaml"),
+            "--kubeconfig",
+            scenario.user.kubeconfig()
+        ];
+        let host = Host::from_command(
+            Host::command(flags)
+                .env("SSL_CERT_FILE", roots)
+                .env_remove("SSL_CERT_DIR"),
+        );
         let report = host.wait_for_log(&["report "]).await.to_string();
         assert!(results.iter().all(|it| report.contains(it)), "{report}");
     }
@@ -65,11 +125,23 @@ async fn https_reaches_a_server_only_if_the_host_trusts_its_certificate() {
 
 #[tokio::test]
 async fn only_named_secrets_of_a_bounded_size_are_read() {
-    let Some(scenario) = Exercise::scenario("", &[]).await else { return };
+    let Some(scenario) = Exercise::scenario("", &[]).await else {
+        return;
+    };
     scenario.put("token", "open sesame\n");
     scenario.put("large", vec![b'x'; (1 << 20) + 1]);
-    let it = Exercise::start_in(scenario, json!({"secrets": {"token": "token", "large": "large"}}), &[]).await;
-    let results = it.run("a", json!([{"secret": "token"}, {"secret": "large"}, {"secret": "config.yaml"}])).await;
+    let it = Exercise::start_in(
+        scenario,
+        json!({"secrets": {"token": "token", "large": "large"}}),
+        &[],
+    )
+    .await;
+    let results = it
+        .run(
+            "a",
+            json!([{"secret": "token"}, {"secret": "large"}, {"secret": "config.yaml"}]),
+        )
+        .await;
     assert_eq!(results[0], "open sesame");
     assert_refused(&results[1], "LimitExceeded", "1 MiB");
     assert_refused(&results[2], "Unavailable", "`secrets`");
@@ -91,19 +163,44 @@ async fn guest_metrics() -> Option<String> {
         ("add", 0, AWKWARD, -1),
         ("set", 2, "", 1),
     ];
-    let results = it.run("a", samples.iter().map(|sample| json!({"metric": sample})).collect()).await;
+    let results = it
+        .run(
+            "a",
+            samples
+                .iter()
+                .map(|sample| json!({"metric": sample}))
+                .collect(),
+        )
+        .await;
     assert_refused(&results[7], "InvalidArgument", "exercise_jobs_total");
     assert_refused(&results[8], "InvalidArgument", "exercise_size_bytes");
-    Some(it.host.metrics().await.lines().filter(|it| it.contains("exercise_")).flat_map(|it| [it, "\n"]).collect())
+    Some(
+        it.host
+            .metrics()
+            .await
+            .lines()
+            .filter(|it| it.contains("exercise_"))
+            .flat_map(|it| [it, "\n"])
+            .collect(),
+    )
 }
 
 #[tokio::test]
 async fn guest_metrics_are_exported_in_a_form_that_promtool_accepts() {
-    let Some(text) = guest_metrics().await else { return };
+    let Some(text) = guest_metrics().await else {
+        return;
+    };
     let value = |name, label| metric_in(&text, name, &[("component", "exercise"), label]);
-    assert_eq!(value("exercise_jobs_total", ("kind", AWKWARD)), Some(5.0), "{text}");
     assert_eq!(
-        [value("exercise_level", ("kind", "kept")), value("exercise_level", ("kind", "dropped"))],
+        value("exercise_jobs_total", ("kind", AWKWARD)),
+        Some(5.0),
+        "{text}"
+    );
+    assert_eq!(
+        [
+            value("exercise_level", ("kind", "kept")),
+            value("exercise_level", ("kind", "dropped"))
+        ],
         [Some(5.0), None]
     );
     assert_eq!(
@@ -111,10 +208,26 @@ async fn guest_metrics_are_exported_in_a_form_that_promtool_accepts() {
         [0.0, 1.0, 1.0].map(Some)
     );
 
-    let Some(promtool) = LocalCluster::find_program("promtool") else { return skip("promtool is not installed") };
+    let Some(promtool) = LocalCluster::find_program("promtool") else {
+        return skip("promtool is not installed");
+    };
     let mut command = Command::new(promtool);
-    let mut check = command.args(["check", "metrics"]).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    check.stdin.take().unwrap().write_all(text.as_bytes()).unwrap();
+    let mut check = command
+        .args(["check", "metrics"])
+        .stdin(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    check
+        .stdin
+        .take()
+        .unwrap()
+        .write_all(text.as_bytes())
+        .unwrap();
     let verdict = check.wait_with_output().unwrap();
-    assert!(verdict.status.success(), "{}\n{text}", String::from_utf8_lossy(&verdict.stderr));
+    assert!(
+        verdict.status.success(),
+        "{}\n{text}",
+        String::from_utf8_lossy(&verdict.stderr)
+    );
 }

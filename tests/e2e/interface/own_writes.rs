@@ -22,14 +22,18 @@ async fn disturb_inputs(it: &Exercise, fault: Fault) -> Rule {
 
 /// Has the order synced again, and waits until it finds three children.
 async fn assert_three_children(it: &Exercise) {
-    it.config_maps.merge("parent", json!({"data": {"poke": "1"}})).await;
+    it.config_maps
+        .merge("parent", json!({"data": {"poke": "1"}}))
+        .await;
     assert_eq!(it.report("parent", 1).await["results"], json!([3]));
     assert_eq!((it.count("create"), it.count("delete")), (3, 0));
 }
 
 #[tokio::test]
 async fn late_watch_events_cause_no_second_create() {
-    let Some(scenario) = Exercise::scenario("create delete", &[]).await else { return };
+    let Some(scenario) = Exercise::scenario("create delete", &[]).await else {
+        return;
+    };
     let it = Exercise::start_in(scenario, json!({}), &["--own-writes-timeout=1m"]).await;
     let _late = disturb_inputs(&it, Fault::DelayEvents(Duration::from_secs(3))).await;
     let lists = it.count("list");
@@ -40,7 +44,9 @@ async fn late_watch_events_cause_no_second_create() {
 
 #[tokio::test]
 async fn a_key_reads_live_when_its_writes_do_not_show_in_time() {
-    let Some(scenario) = Exercise::scenario("create delete", &[]).await else { return };
+    let Some(scenario) = Exercise::scenario("create delete", &[]).await else {
+        return;
+    };
     let it = Exercise::start_in(scenario, json!({}), &["--own-writes-timeout=500ms"]).await;
     let _frozen = disturb_inputs(&it, Fault::Freeze).await;
     it.run("parent", json!([{"children": 3}])).await;
@@ -50,108 +56,199 @@ async fn a_key_reads_live_when_its_writes_do_not_show_in_time() {
 
 #[tokio::test]
 async fn a_key_reads_live_after_a_write_whose_answer_was_lost() {
-    let Some(it) = Exercise::start("create delete").await else { return };
+    let Some(it) = Exercise::start("create delete").await else {
+        return;
+    };
     let _frozen = disturb_inputs(&it, Fault::Freeze).await;
-    let held = it.proxy.once(|it| it.is("create", "configmaps"), Fault::HoldReply);
+    let held = it
+        .proxy
+        .once(|it| it.is("create", "configmaps"), Fault::HoldReply);
     it.order("main", "parent", json!([{"children": 1}])).await;
     held.hit().await;
     it.proxy.cut(|it| it.is("create", "configmaps")).await;
-    assert_eq!(it.report("parent", 0).await["results"][0]["error"], "Unreachable");
+    assert_eq!(
+        it.report("parent", 0).await["results"][0]["error"],
+        "Unreachable"
+    );
 
-    it.config_maps.merge("parent", json!({"data": {"poke": "1"}})).await;
+    it.config_maps
+        .merge("parent", json!({"data": {"poke": "1"}}))
+        .await;
     assert_eq!(it.report("parent", 1).await["results"], json!([1]));
     assert_eq!((it.count("create"), it.count("delete")), (1, 0));
 }
 
 #[tokio::test]
 async fn a_failing_syncs_own_write_does_not_cut_its_backoff_short_but_an_edit_does() {
-    let Some(it) = Exercise::start("patch").await else { return };
-    it.put("a", json!({"order": "main"}), json!({"steps": r#"["stamp"]"#, "end": "fail"})).await;
+    let Some(it) = Exercise::start("patch").await else {
+        return;
+    };
+    it.put(
+        "a",
+        json!({"order": "main"}),
+        json!({"steps": r#"["stamp"]"#, "end": "fail"}),
+    )
+    .await;
     it.report("a", 7).await;
-    it.config_maps.merge("a", json!({"data": {"steps": "[]", "end": null}})).await;
+    it.config_maps
+        .merge("a", json!({"data": {"steps": "[]", "end": null}}))
+        .await;
     // The next retry would be 12.8 s away.
-    assert_eq!(it.until("a", |it| *it == json!([])).await["cause"], "updated");
+    assert_eq!(
+        it.until("a", |it| *it == json!([])).await["cause"],
+        "updated"
+    );
 
     let stamps = it.proxy.requests(|it| it.is("patch", "configmaps"));
     for (retry, pair) in stamps.windows(2).enumerate() {
         let gap = pair[1].at - pair[0].at;
-        assert!(gap >= Duration::from_millis(100 << retry), "retry {retry} came after {gap:?}");
+        assert!(
+            gap >= Duration::from_millis(100 << retry),
+            "retry {retry} came after {gap:?}"
+        );
     }
 }
 
 #[tokio::test]
 async fn an_edit_is_synced_even_if_a_failing_syncs_idle_patch_returns_its_version() {
-    let Some(it) = Exercise::start("get patch").await else { return };
-    it.put("a", json!({"input": ""}), json!({"ours": "1"})).await;
+    let Some(it) = Exercise::start("get patch").await else {
+        return;
+    };
+    it.put("a", json!({"input": ""}), json!({"ours": "1"}))
+        .await;
     let idle = json!({"verb": "merge", "name": "a", "body": {"data": {"ours": "1"}}});
-    let steps = json!([{"get": ["inputs", "a"]}, {"call": {"verb": "get", "name": "a"}}, {"call": idle}]);
-    it.put("failing", json!({"order": "main"}), json!({"steps": steps.to_string(), "end": "fail"})).await;
+    let steps =
+        json!([{"get": ["inputs", "a"]}, {"call": {"verb": "get", "name": "a"}}, {"call": idle}]);
+    it.put(
+        "failing",
+        json!({"order": "main"}),
+        json!({"steps": steps.to_string(), "end": "fail"}),
+    )
+    .await;
     // The retry after the next one is 12.8 s away.
     it.report("failing", 6).await;
-    let held = it.proxy.once(|it| it.is("get", "configmaps"), Fault::HoldReply);
+    let held = it
+        .proxy
+        .once(|it| it.is("get", "configmaps"), Fault::HoldReply);
     let _late = disturb_inputs(&it, Fault::DelayEvents(Duration::from_secs(2))).await;
     held.hit().await;
-    it.config_maps.merge("a", json!({"data": {"theirs": "1"}})).await;
+    it.config_maps
+        .merge("a", json!({"data": {"theirs": "1"}}))
+        .await;
     drop(held);
-    assert_ne!(it.until("failing", |it| it[0]["data"]["theirs"] == "1").await["cause"], "retry");
+    assert_ne!(
+        it.until("failing", |it| it[0]["data"]["theirs"] == "1")
+            .await["cause"],
+        "retry"
+    );
 }
 
 #[tokio::test]
 async fn a_hot_loop_is_throttled_and_reported_once_with_its_fields() {
-    let Some(scenario) = Exercise::scenario("patch", &[]).await else { return };
+    let Some(scenario) = Exercise::scenario("patch", &[]).await else {
+        return;
+    };
     let it = Exercise::start_in(scenario, json!({}), &["--hot-loop-threshold=4"]).await;
     // Each edit by somebody else causes a write too, and is no loop.
     it.put("a", json!({"input": ""}), json!({})).await;
     let copy = json!({"verb": "merge", "name": "a", "body": {"data": {"v": "ours"}}});
-    it.run("busy", json!([{"get": ["inputs", "a"]}, {"call": copy}])).await;
+    it.run("busy", json!([{"get": ["inputs", "a"]}, {"call": copy}]))
+        .await;
     for round in 0..8 {
-        it.config_maps.merge("a", json!({"data": {"v": round.to_string()}})).await;
-        it.config_maps.until("a", |it| it["data"]["v"] == "ours").await;
+        it.config_maps
+            .merge("a", json!({"data": {"v": round.to_string()}}))
+            .await;
+        it.config_maps
+            .until("a", |it| it["data"]["v"] == "ours")
+            .await;
     }
 
     it.run("hot", json!(["stamp"])).await;
     let event = it.scenario.event("HotLoop").await;
     let message = event["message"].as_str().unwrap();
-    assert!(message.contains("/hot") && message.contains("metadata.annotations.stamp"), "{message}");
+    assert!(
+        message.contains("/hot") && message.contains("metadata.annotations.stamp"),
+        "{message}"
+    );
     it.report("hot", 5).await;
-    let stamps = it.proxy.requests(|it| it.verb() == "patch" && it.path.ends_with("/hot"));
-    let gaps: Vec<_> = stamps.windows(2).map(|pair| pair[1].at - pair[0].at).collect();
-    assert!(gaps[3] >= Duration::from_secs(1) && gaps[4] >= Duration::from_secs(2), "{gaps:?}");
-    assert_eq!(it.host.metric("davit_hot_loops_total", &[]).await, Some(1.0));
+    let stamps = it
+        .proxy
+        .requests(|it| it.verb() == "patch" && it.path.ends_with("/hot"));
+    let gaps: Vec<_> = stamps
+        .windows(2)
+        .map(|pair| pair[1].at - pair[0].at)
+        .collect();
+    assert!(
+        gaps[3] >= Duration::from_secs(1) && gaps[4] >= Duration::from_secs(2),
+        "{gaps:?}"
+    );
+    assert_eq!(
+        it.host.metric("davit_hot_loops_total", &[]).await,
+        Some(1.0)
+    );
 }
 
 #[tokio::test]
 async fn writes_for_a_deleted_object_do_not_land_on_its_namesake() {
     const GROUP: &str = "namesake.exercise.test";
-    let rules = [rule(GROUP, "widgets", "list watch patch"), rule(GROUP, "widgets/status", "patch")];
-    let Some(scenario) = Exercise::scenario("get", &rules).await else { return };
+    let rules = [
+        rule(GROUP, "widgets", "list watch patch"),
+        rule(GROUP, "widgets/status", "patch"),
+    ];
+    let Some(scenario) = Exercise::scenario("get", &rules).await else {
+        return;
+    };
     create_widget(&scenario, GROUP).await;
     let widgets = scenario.objects(&format!("{GROUP}/v1"), "widgets");
     let it = Exercise::start_in(scenario, json!({"config": {"group": GROUP}}), &[]).await;
     it.run("awaits", json!([{"get": ["widgets", "w"]}])).await;
     it.until("awaits", |it| it[0].is_object()).await;
 
-    let slow = it.proxy.once(|it| it.is("get", "configmaps"), Fault::HoldReply);
+    let slow = it
+        .proxy
+        .once(|it| it.is("get", "configmaps"), Fault::HoldReply);
     let wait = json!({"call": {"verb": "get", "name": "a"}});
-    it.order("main", "a", json!([{"get": ["widgets", "w"]}, wait, "status", "finalize"])).await;
+    it.order(
+        "main",
+        "a",
+        json!([{"get": ["widgets", "w"]}, wait, "status", "finalize"]),
+    )
+    .await;
     slow.hit().await;
     widgets.delete("w").await;
     create_widget(&it.scenario, GROUP).await;
     it.config_maps.delete("a").await;
-    let (widget, order) = (widgets.get("w").await, it.order("main", "a", json!([])).await);
+    let (widget, order) = (
+        widgets.get("w").await,
+        it.order("main", "a", json!([])).await,
+    );
     it.run("after-it", json!([])).await;
     drop(slow);
 
     let stale = it.report("a", 0).await["results"].take();
-    assert_eq!([&stale[2]["error"], &stale[3]["error"]], ["Conflict"; 2], "{stale}");
+    assert_eq!(
+        [&stale[2]["error"], &stale[3]["error"]],
+        ["Conflict"; 2],
+        "{stale}"
+    );
     assert_eq!(it.report("a", 1).await["uid"], order["metadata"]["uid"]);
     assert_eq!(widgets.get("w").await, widget);
 
-    it.until("awaits", |it| it[0]["metadata"]["uid"] == widget["metadata"]["uid"]).await;
-    it.run("b", json!([{"get": ["widgets", "w"]}, "status", "finalize"])).await;
+    it.until("awaits", |it| {
+        it[0]["metadata"]["uid"] == widget["metadata"]["uid"]
+    })
+    .await;
+    it.run(
+        "b",
+        json!([{"get": ["widgets", "w"]}, "status", "finalize"]),
+    )
+    .await;
     let widget: Value = widgets.get("w").await;
     assert_eq!(
-        (&widget["status"]["seen"], &widget["metadata"]["finalizers"][0]),
+        (
+            &widget["status"]["seen"],
+            &widget["metadata"]["finalizers"][0]
+        ),
         (&json!(true), &json!("davit.example/exercise"))
     );
 }

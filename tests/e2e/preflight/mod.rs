@@ -27,9 +27,16 @@ fn all_refuse(source: impl Into<OsString>, flags: &[OsString], cause: &str) {
     ] {
         let answer = Answer::of(subcommand, [own, flags].concat());
         let printed = format!("{}{}", answer.stdout, answer.stderr);
-        let lines: Vec<_> = printed.lines().filter(|line| !line.starts_with("1 error.")).collect();
-        let is_clear = matches!(lines[..], [line] if line.starts_with("error: ") && line.contains(cause));
-        assert!(is_clear && answer.code == Some(1), "{subcommand}: {answer:#?}");
+        let lines: Vec<_> = printed
+            .lines()
+            .filter(|line| !line.starts_with("1 error."))
+            .collect();
+        let is_clear =
+            matches!(lines[..], [line] if line.starts_with("error: ") && line.contains(cause));
+        assert!(
+            is_clear && answer.code == Some(1),
+            "{subcommand}: {answer:#?}"
+        );
     }
 }
 
@@ -43,19 +50,30 @@ fn a_wrong_path_or_file_gets_one_message_and_a_failure() {
         all_refuse(&file, &[], cause);
     }
     for subcommand in ["inspect", "rbac", "check"] {
-        let answer = Answer::of(subcommand, args!["--config", dir.path().join("absent.yaml")]);
+        let answer = Answer::of(
+            subcommand,
+            args!["--config", dir.path().join("absent.yaml")],
+        );
         let printed = format!("{}{}", answer.stdout, answer.stderr);
-        assert!(answer.code == Some(2) && printed.contains("absent.yaml: cannot read it"), "{answer:#?}");
+        assert!(
+            answer.code == Some(2) && printed.contains("absent.yaml: cannot read it"),
+            "{answer:#?}"
+        );
     }
 }
 
 #[tokio::test]
 async fn a_registry_that_has_gone_is_a_failure_and_not_a_stale_answer() {
-    let Some(mut registry) = Registry::start().await else { return };
+    let Some(mut registry) = Registry::start().await else {
+        return;
+    };
     let wasm = WatGuest::with_key("pulled").build();
     registry.push("team/tiny:v1", &wasm).await;
     let address = registry.address.to_string();
-    let (source, flags) = (format!("oci://{address}/team/tiny:v1"), args!["--oci-plain-http", address]);
+    let (source, flags) = (
+        format!("oci://{address}/team/tiny:v1"),
+        args!["--oci-plain-http", address],
+    );
     let shown = Answer::of("inspect", [&args![source][..], &flags].concat()).success();
     assert!(shown.contains(&crate::support::revision(&wasm)), "{shown}");
     registry.stop();

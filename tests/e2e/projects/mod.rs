@@ -26,7 +26,10 @@ impl Desk {
     fn new() -> Self {
         let desk = Self(tempfile::tempdir().unwrap());
         fs::create_dir(desk.path("")).unwrap();
-        desk.write("../.cargo/config.toml", fs::read(repository("tests/shared-build.toml")).unwrap());
+        desk.write(
+            "../.cargo/config.toml",
+            fs::read(repository("tests/shared-build.toml")).unwrap(),
+        );
         desk
     }
 
@@ -53,28 +56,60 @@ impl Desk {
         let scratch = Path::new(env!("CARGO_TARGET_TMPDIR"));
         let mut command = Command::new("bash");
         command.args(["-ec", script]).current_dir(self.path(""));
-        for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"DAVIT_")) {
+        for (name, _) in
+            env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"DAVIT_"))
+        {
             command.env_remove(name);
         }
         let path = env::var_os("PATH").unwrap();
-        command.env("PATH", env::join_paths([built("release")].into_iter().chain(env::split_paths(&path))).unwrap());
+        command.env(
+            "PATH",
+            env::join_paths(
+                [built("release")]
+                    .into_iter()
+                    .chain(env::split_paths(&path)),
+            )
+            .unwrap(),
+        );
         // The home folder stays, for rustup and cargo, so a missing file hides its kubeconfig.
-        command.env("KUBECONFIG", self.path("no-kubeconfig")).env("KUBECACHEDIR", self.0.path().join("kubectl"));
-        command.env_remove("KUBERNETES_SERVICE_HOST").env("CARGO_TERM_COLOR", "never");
-        command.env("CARGO_TARGET_DIR", scratch.parent().unwrap()).env("DAVIT_CACHE_DIR", scratch.join("cache/davit"));
-        command.envs(["DAVIT_HEALTH_PROBE_BIND_ADDRESS", "DAVIT_METRICS_BIND_ADDRESS"].map(|it| (it, "127.0.0.1:0")));
+        command
+            .env("KUBECONFIG", self.path("no-kubeconfig"))
+            .env("KUBECACHEDIR", self.0.path().join("kubectl"));
+        command
+            .env_remove("KUBERNETES_SERVICE_HOST")
+            .env("CARGO_TERM_COLOR", "never");
+        command
+            .env("CARGO_TARGET_DIR", scratch.parent().unwrap())
+            .env("DAVIT_CACHE_DIR", scratch.join("cache/davit"));
+        command.envs(
+            [
+                "DAVIT_HEALTH_PROBE_BIND_ADDRESS",
+                "DAVIT_METRICS_BIND_ADDRESS",
+            ]
+            .map(|it| (it, "127.0.0.1:0")),
+        );
         command
     }
 
     async fn output(&self, script: &str) -> Output {
         let mut command = tokio::process::Command::from(self.shell(script));
-        tokio::time::timeout(BUILD_PATIENCE, command.kill_on_drop(true).output()).await.expect(script).unwrap()
+        tokio::time::timeout(BUILD_PATIENCE, command.kill_on_drop(true).output())
+            .await
+            .expect(script)
+            .unwrap()
     }
 
     /// Runs a script that must succeed, and returns what it printed.
     async fn run(&self, script: &str) -> String {
-        let Output { status, stdout, stderr } = self.output(script).await;
-        let (stdout, stderr) = (String::from_utf8_lossy(&stdout), String::from_utf8_lossy(&stderr));
+        let Output {
+            status,
+            stdout,
+            stderr,
+        } = self.output(script).await;
+        let (stdout, stderr) = (
+            String::from_utf8_lossy(&stdout),
+            String::from_utf8_lossy(&stderr),
+        );
         assert!(status.success(), "{script}\n{stdout}{stderr}");
         stdout.into()
     }
@@ -82,9 +117,18 @@ impl Desk {
     /// Repeats a script until it prints a line like `pattern`.
     async fn prints(&self, script: &str, pattern: &str) {
         // Once without a short deadline, since it may build.
-        let shows = |output: String| if output.lines().any(|it| is_like(it, pattern)) { Ok(()) } else { Err(output) };
+        let shows = |output: String| {
+            if output.lines().any(|it| is_like(it, pattern)) {
+                Ok(())
+            } else {
+                Err(output)
+            }
+        };
         if shows(self.run(script).await).is_err() {
-            eventually(&format!("{script} to print {pattern}"), async || shows(self.run(script).await)).await;
+            eventually(&format!("{script} to print {pattern}"), async || {
+                shows(self.run(script).await)
+            })
+            .await;
         }
     }
 
@@ -92,14 +136,23 @@ impl Desk {
     async fn refuses(&self, script: &str, code: i32, words: &[&str]) {
         let Output { status, stderr, .. } = self.output(script).await;
         let said = String::from_utf8_lossy(&stderr);
-        let errors: Vec<_> = said.lines().filter(|it| it.starts_with("error: ")).collect();
-        assert!(matches!(errors[..], [error] if words.iter().all(|it| error.contains(it))), "{script}: {said}");
+        let errors: Vec<_> = said
+            .lines()
+            .filter(|it| it.starts_with("error: "))
+            .collect();
+        assert!(
+            matches!(errors[..], [error] if words.iter().all(|it| error.contains(it))),
+            "{script}: {said}"
+        );
         assert_eq!(status.code(), Some(code), "{script}: {said}");
     }
 
     /// Starts a command that keeps running, with both its streams in the order in which it writes them.
     fn start(&self, command: &str) -> Terminal {
-        Terminal { host: Host::from_command(&mut self.shell(&format!("exec {command} 2>&1"))), read: Cell::new(0) }
+        Terminal {
+            host: Host::from_command(&mut self.shell(&format!("exec {command} 2>&1"))),
+            read: Cell::new(0),
+        }
     }
 }
 
@@ -119,8 +172,14 @@ impl Terminal {
                 return self.read.set(number + 1);
             }
             // Nothing follows these without a save.
-            let is_stuck = log.lines().skip(self.read.get()).any(|it| it.ends_with("Waiting for the next save"));
-            assert!(self.host.is_running() && !is_stuck && Instant::now() < deadline, "no line like {pattern:?}");
+            let is_stuck = log
+                .lines()
+                .skip(self.read.get())
+                .any(|it| it.ends_with("Waiting for the next save"));
+            assert!(
+                self.host.is_running() && !is_stuck && Instant::now() < deadline,
+                "no line like {pattern:?}"
+            );
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     }
@@ -135,8 +194,10 @@ impl Terminal {
 fn is_like(line: &str, pattern: &str) -> bool {
     match pattern.split_once('…') {
         None => line == pattern,
-        Some((start, more)) => line
-            .strip_prefix(start)
-            .is_some_and(|rest| (0..=rest.len()).filter_map(|at| rest.get(at..)).any(|it| is_like(it, more))),
+        Some((start, more)) => line.strip_prefix(start).is_some_and(|rest| {
+            (0..=rest.len())
+                .filter_map(|at| rest.get(at..))
+                .any(|it| is_like(it, more))
+        }),
     }
 }

@@ -9,45 +9,89 @@ use crate::support::{Cluster, skip};
 
 #[tokio::test]
 async fn a_project_with_a_custom_resource_passes_its_tests_and_runs_even_inside_a_workspace() {
-    let Some(_installed) = Cluster::shared() else { return };
+    let Some(_installed) = Cluster::shared() else {
+        return;
+    };
     let desk = Desk::new();
     desk.write("Cargo.toml", "[workspace]\n");
     // The SDK's prelude has a `Check` too.
-    let said = desk.run("host new site-checks --kind Check --group ops.example.com").await;
+    let said = desk
+        .run("host new site-checks --kind Check --group ops.example.com")
+        .await;
     assert!(said.contains("a workspace of its own"), "{said}");
-    desk.prints("cd site-checks; cargo test --release", "test result: ok. 2 passed…").await;
+    desk.prints(
+        "cd site-checks; cargo test --release",
+        "test result: ok. 2 passed…",
+    )
+    .await;
 
     let terminal = desk.start("host dev site-checks --local-cluster");
     terminal.shows("==> Applied crd.yaml").await;
     terminal.shows("… serving …").await;
     let kubectl = |arguments| format!("cd site-checks; source .davit/env; kubectl {arguments}");
     desk.run(&kubectl("apply -f samples/hello.yaml")).await;
-    desk.prints(&kubectl("get checks.ops.example.com"), "hello … Hello, world!").await;
-    assert!(terminal.host.logged(&["warning"]).is_empty(), "the project builds without warnings");
+    desk.prints(
+        &kubectl("get checks.ops.example.com"),
+        "hello … Hello, world!",
+    )
+    .await;
+    assert!(
+        terminal.host.logged(&["warning"]).is_empty(),
+        "the project builds without warnings"
+    );
 
-    desk.edit("site-checks/crd.yaml", "scope: Namespaced", "scope: Sideways");
-    terminal.shows("==> Cannot apply crd.yaml: …Sideways…").await;
-    desk.edit("site-checks/crd.yaml", "scope: Sideways", "scope: Namespaced");
+    desk.edit(
+        "site-checks/crd.yaml",
+        "scope: Namespaced",
+        "scope: Sideways",
+    );
+    terminal
+        .shows("==> Cannot apply crd.yaml: …Sideways…")
+        .await;
+    desk.edit(
+        "site-checks/crd.yaml",
+        "scope: Sideways",
+        "scope: Namespaced",
+    );
     desk.edit("site-checks/crd.yaml", "name: Greeting", "name: Words");
-    desk.prints(&kubectl("get checks.ops.example.com"), "NAME … WORDS").await;
+    desk.prints(&kubectl("get checks.ops.example.com"), "NAME … WORDS")
+        .await;
     terminal.press_control_c().await;
 }
 
 #[tokio::test]
 async fn a_python_project_passes_its_tests_runs_and_is_swapped() {
-    let Some(cluster) = Cluster::shared() else { return };
+    let Some(cluster) = Cluster::shared() else {
+        return;
+    };
     let desk = Desk::new();
-    if !desk.output("python3 -c 'import ensurepip, venv'").await.status.success() {
+    if !desk
+        .output("python3 -c 'import ensurepip, venv'")
+        .await
+        .status
+        .success()
+    {
         return skip("python3 with its venv module is not installed");
     }
-    let Some(kubectl) = LocalCluster::find_program("kubectl") else { return skip("kubectl is not installed") };
-    desk.run("host new py-greeter --language python; test -x py-greeter/build.sh").await;
-    desk.prints("cd py-greeter; python3 -m unittest discover src 2>&1", "Ran 2 tests …").await;
+    let Some(kubectl) = LocalCluster::find_program("kubectl") else {
+        return skip("kubectl is not installed");
+    };
+    desk.run("host new py-greeter --language python; test -x py-greeter/build.sh")
+        .await;
+    desk.prints(
+        "cd py-greeter; python3 -m unittest discover src 2>&1",
+        "Ran 2 tests …",
+    )
+    .await;
 
     let kubeconfig = format!("--kubeconfig {:?}", cluster.kubeconfig());
-    let kubectl = format!("{kubectl:?} {kubeconfig} --namespace {}", cluster.namespace().await);
+    let kubectl = format!(
+        "{kubectl:?} {kubeconfig} --namespace {}",
+        cluster.namespace().await
+    );
     let greeting = format!("{kubectl} get configmap hello -o jsonpath='{{.data.greeting}}'");
-    desk.run(&format!("{kubectl} apply -f py-greeter/samples/hello.yaml")).await;
+    desk.run(&format!("{kubectl} apply -f py-greeter/samples/hello.yaml"))
+        .await;
     let terminal = desk.start(&format!("host dev py-greeter {kubeconfig}"));
     terminal.shows("… serving …").await;
     desk.prints(&greeting, "Hello, world!").await;
@@ -55,32 +99,64 @@ async fn a_python_project_passes_its_tests_runs_and_is_swapped() {
     desk.edit("py-greeter/src/greetings.py", "Hello", "Howdy");
     terminal.shows("… swapped …").await;
     desk.prints(&greeting, "Howdy, world!").await;
-    assert_eq!(terminal.host.logged(&["==> Building"]).len(), 2, "a build's own files started another");
+    assert_eq!(
+        terminal.host.logged(&["==> Building"]).len(),
+        2,
+        "a build's own files started another"
+    );
     terminal.press_control_c().await;
 }
 
 #[tokio::test]
 async fn a_project_holds_the_whole_sdk_and_no_unfilled_word() {
     let desk = Desk::new();
-    desk.run("host new plain; host new custom --kind Policy; host new snake --language python").await;
-    for (original, copy) in [("guests/sdk/src", "plain/sdk/src"), ("wit", "plain/sdk/wit"), ("wit", "snake/sdk/wit")] {
-        desk.run(&format!("diff -r {:?} {copy}", repository(original))).await;
+    desk.run("host new plain; host new custom --kind Policy; host new snake --language python")
+        .await;
+    for (original, copy) in [
+        ("guests/sdk/src", "plain/sdk/src"),
+        ("wit", "plain/sdk/wit"),
+        ("wit", "snake/sdk/wit"),
+    ] {
+        desk.run(&format!("diff -r {:?} {copy}", repository(original)))
+            .await;
     }
-    desk.run("if grep -rE '@[A-Za-z]+@' .; then exit 1; fi").await;
-    assert!(desk.read("custom/crd.yaml").contains("policies.example.com"));
+    desk.run("if grep -rE '@[A-Za-z]+@' .; then exit 1; fi")
+        .await;
+    assert!(
+        desk.read("custom/crd.yaml")
+            .contains("policies.example.com")
+    );
     assert_eq!(desk.run("ls -A").await, "custom\nplain\nsnake\n");
 }
 
 #[tokio::test]
 async fn nothing_is_overwritten_and_nothing_is_left_by_a_refusal() {
     let desk = Desk::new();
-    desk.run("mkdir empty full; echo mine >full/README.md; echo mine >file; ln -s nowhere link").await;
+    desk.run("mkdir empty full; echo mine >full/README.md; echo mine >file; ln -s nowhere link")
+        .await;
     let before = desk.run("find . | sort").await;
     for taken in ["empty", "full", "file", "link"] {
-        desk.refuses(&format!("host new {taken}"), 2, &[taken, "exists already"]).await;
+        desk.refuses(&format!("host new {taken}"), 2, &[taken, "exists already"])
+            .await;
     }
-    for name in ["Greeter", "my_controller", "1st", "dash-", "'a b'", ".", "..", "/", "$'a\\e[2J'", &"a".repeat(64)] {
-        desk.refuses(&format!("host new {name}"), 2, &["lower-case letters", "my-controller"]).await;
+    for name in [
+        "Greeter",
+        "my_controller",
+        "1st",
+        "dash-",
+        "'a b'",
+        ".",
+        "..",
+        "/",
+        "$'a\\e[2J'",
+        &"a".repeat(64),
+    ] {
+        desk.refuses(
+            &format!("host new {name}"),
+            2,
+            &["lower-case letters", "my-controller"],
+        )
+        .await;
     }
     for (arguments, words) in [
         ("missing/greeter", ["missing/greeter", "No such file"]),
@@ -89,13 +165,25 @@ async fn nothing_is_overwritten_and_nothing_is_left_by_a_refusal() {
         ("a --kind backup", ["--kind", "capital"]),
         ("a --kind String", ["--kind", "choose another"]),
         ("a --kind Backup --group ops", ["--group", "one dot"]),
-        ("a --kind Backup --group apps.k8s.io", ["--group", "reserved"]),
+        (
+            "a --kind Backup --group apps.k8s.io",
+            ["--group", "reserved"],
+        ),
         ("a --kind Backup --language python", ["--kind", "python"]),
     ] {
-        desk.refuses(&format!("host new {arguments}"), 2, &words).await;
+        desk.refuses(&format!("host new {arguments}"), 2, &words)
+            .await;
     }
     // As on a disk that fills up: the first files fit.
-    desk.refuses("trap '' XFSZ; ulimit -f 8; host new greeter", 1, &["cannot write greeter", "too large"]).await;
+    desk.refuses(
+        "trap '' XFSZ; ulimit -f 8; host new greeter",
+        1,
+        &["cannot write greeter", "too large"],
+    )
+    .await;
     assert_eq!(desk.run("find . | sort").await, before);
-    assert_eq!(fs::read_to_string(desk.path("full/README.md")).unwrap(), "mine\n");
+    assert_eq!(
+        fs::read_to_string(desk.path("full/README.md")).unwrap(),
+        "mine\n"
+    );
 }

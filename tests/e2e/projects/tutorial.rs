@@ -5,7 +5,9 @@ use crate::support::{Cluster, Process};
 
 #[tokio::test]
 async fn the_tutorial_ends_with_an_edited_controller_swapped_in() {
-    let Some(_installed) = Cluster::shared() else { return };
+    let Some(_installed) = Cluster::shared() else {
+        return;
+    };
     let page = std::fs::read_to_string(repository("docs/tutorial.md")).unwrap();
     let desk = Desk::new();
     let mut first_terminal = None;
@@ -18,13 +20,19 @@ async fn the_tutorial_ends_with_an_edited_controller_swapped_in() {
         match language {
             "sh" | "console" => {
                 while let Some(line) = lines.next() {
-                    let command = if language == "sh" { line } else { line.strip_prefix("$ ").unwrap() };
+                    let command = if language == "sh" {
+                        line
+                    } else {
+                        line.strip_prefix("$ ").unwrap()
+                    };
                     let script = format!("{state}{command}");
                     if command.starts_with("host dev ") {
                         first_terminal = Some(desk.start(command));
                     } else if command.starts_with("cd ") || command.starts_with("source ") {
                         state = script + "\n";
-                    } else if let Some(answer) = lines.next_if(|it| language == "console" && !it.starts_with("$ ")) {
+                    } else if let Some(answer) =
+                        lines.next_if(|it| language == "console" && !it.starts_with("$ "))
+                    {
                         desk.prints(&script, answer).await;
                     } else {
                         desk.run(&script).await;
@@ -37,24 +45,44 @@ async fn the_tutorial_ends_with_an_edited_controller_swapped_in() {
                 }
             }
             "diff" => {
-                let [file, old, new] = ["--- ", "-", "+"].map(|it| lines.next().unwrap().strip_prefix(it).unwrap());
+                let [file, old, new] =
+                    ["--- ", "-", "+"].map(|it| lines.next().unwrap().strip_prefix(it).unwrap());
                 assert_eq!(lines.next(), None, "an edit changes one line");
                 desk.edit(file, old, new);
             }
-            "rust" => lines.for_each(|line| assert!(desk.read("greeter/src/lib.rs").contains(line), "{line}")),
+            "rust" => lines
+                .for_each(|line| assert!(desk.read("greeter/src/lib.rs").contains(line), "{line}")),
             _ => panic!("what does a reader do with a block of {language:?}?"),
         }
     }
 
     let terminal = first_terminal.unwrap();
     assert!(!terminal.host.logged(&[" swapped ", "previous="]).is_empty());
-    assert!(terminal.host.logged(&["warning"]).is_empty(), "the project builds without warnings");
-    desk.refuses("host dev greeter --local-cluster", 1, &["another `host dev", "stop it"]).await;
+    assert!(
+        terminal.host.logged(&["warning"]).is_empty(),
+        "the project builds without warnings"
+    );
+    desk.refuses(
+        "host dev greeter --local-cluster",
+        1,
+        &["another `host dev", "stop it"],
+    )
+    .await;
 
-    let (children, kubeconfig) = (Process::children_of(terminal.host.pid()), desk.path("greeter/.davit/kubeconfig"));
+    let (children, kubeconfig) = (
+        Process::children_of(terminal.host.pid()),
+        desk.path("greeter/.davit/kubeconfig"),
+    );
     let private_file = kubeconfig.canonicalize().unwrap();
-    assert!(children.iter().any(|it| it.command.contains("kube-apiserver")));
+    assert!(
+        children
+            .iter()
+            .any(|it| it.command.contains("kube-apiserver"))
+    );
     terminal.press_control_c().await;
-    crate::support::eventually("its children to end", async || !children.iter().any(Process::is_alive)).await;
+    crate::support::eventually("its children to end", async || {
+        !children.iter().any(Process::is_alive)
+    })
+    .await;
     assert!(!private_file.exists() && !kubeconfig.is_symlink());
 }

@@ -6,7 +6,9 @@ use std::{fs, path::PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::support::{Host, SYNCED_BY, Scenario, args, eventually, http_get, repository, revision, rule};
+use crate::support::{
+    Host, SYNCED_BY, Scenario, args, eventually, http_get, repository, revision, rule,
+};
 
 const REPLICATE_TO: &str = "davit.example/replicate-to";
 
@@ -16,12 +18,24 @@ fn released(path: &str) -> PathBuf {
 
 #[tokio::test]
 async fn the_released_configuration_runs_the_released_guests() {
-    let writable = rule("", "configmaps secrets", "list watch create update patch delete");
-    let Some(scenario) = Scenario::new(&[writable, rule("", "namespaces", "list watch")]).await else { return };
+    let writable = rule(
+        "",
+        "configmaps secrets",
+        "list watch create update patch delete",
+    );
+    let Some(scenario) = Scenario::new(&[writable, rule("", "namespaces", "list watch")]).await
+    else {
+        return;
+    };
     for name in ["released-home", "released-copies"] {
-        scenario.cluster.create("/api/v1/namespaces", json!({"metadata": {"name": name}})).await;
+        scenario
+            .cluster
+            .create("/api/v1/namespaces", json!({"metadata": {"name": name}}))
+            .await;
     }
-    let path = |namespace: &str, name: &str| format!("/api/v1/namespaces/released-{namespace}/configmaps{name}");
+    let path = |namespace: &str, name: &str| {
+        format!("/api/v1/namespaces/released-{namespace}/configmaps{name}")
+    };
     let labels = json!({"davit.example/misbehave": ""});
     for object in [
         json!({"metadata": {"name": "source", "annotations": {REPLICATE_TO: "released-copies"}}, "data": {"a": "1"}}),
@@ -30,27 +44,47 @@ async fn the_released_configuration_runs_the_released_guests() {
     ] {
         scenario.cluster.create(&path("home", ""), object).await;
     }
-    let host = Host::spawn(args!["--config", released("config.yaml"), "--kubeconfig", scenario.user.kubeconfig()]);
+    let host = Host::spawn(args![
+        "--config",
+        released("config.yaml"),
+        "--kubeconfig",
+        scenario.user.kubeconfig()
+    ]);
 
     let admin = scenario.cluster.admin();
-    let copy: Value = eventually("the copy", async || admin.get(&path("copies", "/source")).await).await;
+    let copy: Value = eventually("the copy", async || {
+        admin.get(&path("copies", "/source")).await
+    })
+    .await;
     assert_eq!(copy["data"], json!({"a": "1"}));
     let misbehave = revision(&fs::read(released("plugins/misbehave.wasm")).unwrap());
     eventually("misbehave's write", async || {
-        admin.get::<Value>(&path("home", "/order")).await.unwrap()["metadata"]["annotations"][SYNCED_BY] == misbehave
+        admin.get::<Value>(&path("home", "/order")).await.unwrap()["metadata"]["annotations"]
+            [SYNCED_BY]
+            == misbehave
     })
     .await;
-    host.wait_for_log(&["misbehave/main", "told to panic"]).await;
+    host.wait_for_log(&["misbehave/main", "told to panic"])
+        .await;
     assert_eq!(host.component("webapp").await["paused"], true);
 }
 
 #[tokio::test]
 async fn todays_replicator_takes_over_the_copies_of_the_released_one() {
-    let Some(scenario) = Scenario::with_generated_rbac().await else { return };
+    let Some(scenario) = Scenario::with_generated_rbac().await else {
+        return;
+    };
     let other = Scenario::on(scenario.cluster, &[]).await;
-    let (sources, copies) = (scenario.objects("v1", "configmaps"), other.objects("v1", "configmaps"));
+    let (sources, copies) = (
+        scenario.objects("v1", "configmaps"),
+        other.objects("v1", "configmaps"),
+    );
     for name in ["edited", "deleted"] {
-        sources.create(json!({"metadata": {"name": name, "annotations": {REPLICATE_TO: other.namespace}}})).await;
+        sources
+            .create(
+                json!({"metadata": {"name": name, "annotations": {REPLICATE_TO: other.namespace}}}),
+            )
+            .await;
     }
     let mut component = scenario.component("replicator");
     component["namespaces"] = json!([scenario.namespace, other.namespace]);
@@ -71,8 +105,15 @@ async fn todays_replicator_takes_over_the_copies_of_the_released_one() {
 
 #[test]
 fn a_declaration_with_every_released_key_is_still_read() {
-    let declaration = davit_core::declaration::Declaration::parse(&fs::read(released("declaration.json")).unwrap());
-    assert_eq!(declaration.unwrap().controllers[0].watches[0].triggers.len(), 5);
+    let declaration = davit_core::declaration::Declaration::parse(
+        &fs::read(released("declaration.json")).unwrap(),
+    );
+    assert_eq!(
+        declaration.unwrap().controllers[0].watches[0]
+            .triggers
+            .len(),
+        5
+    );
 }
 
 /// Other tests hold these pages to the host.
@@ -80,26 +121,49 @@ fn a_declaration_with_every_released_key_is_still_read() {
 fn every_released_command_flag_and_metric_is_still_in_the_reference() {
     let is_documented = |entry: &&str| {
         let (page, names) = entry.split_once(' ').unwrap();
-        fs::read_to_string(repository(&format!("docs/{page}.md"))).unwrap().lines().any(|line| {
-            let words: Vec<_> = line.split(|c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c)).collect();
-            names.split(' ').all(|name| words.contains(&name))
-        })
+        fs::read_to_string(repository(&format!("docs/{page}.md")))
+            .unwrap()
+            .lines()
+            .any(|line| {
+                let words: Vec<_> = line
+                    .split(|c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c))
+                    .collect();
+                names.split(' ').all(|name| words.contains(&name))
+            })
     };
     let entries = fs::read_to_string(released("names.txt")).unwrap();
     assert!(entries.lines().count() > 100);
-    assert_eq!(entries.lines().filter(|it| !is_documented(it)).collect::<Vec<_>>(), [""; 0]);
+    assert_eq!(
+        entries
+            .lines()
+            .filter(|it| !is_documented(it))
+            .collect::<Vec<_>>(),
+        [""; 0]
+    );
 }
 
 #[tokio::test]
 async fn every_released_route_and_status_field_is_still_served() {
-    let Some(scenario) = Scenario::new(&[rule("", "configmaps", "list watch patch")]).await else { return };
+    let Some(scenario) = Scenario::new(&[rule("", "configmaps", "list watch patch")]).await else {
+        return;
+    };
     scenario.tell("failing", json!({"do": "fail"})).await;
     scenario.tell("in-flight", json!({"do": "sleep"})).await;
     let host = scenario.host(&[scenario.component("misbehave")], [""; 0]);
     host.ready().await;
-    for (server, routes) in [("probes", ["/livez", "/healthz", "/readyz"]), ("metrics", ["/", "/metrics", "/status"])] {
+    for (server, routes) in [
+        ("probes", ["/livez", "/healthz", "/readyz"]),
+        ("metrics", ["/", "/metrics", "/status"]),
+    ] {
         for route in routes {
-            assert_eq!(http_get(host.address(server).await, route).await.unwrap().status, 200, "{route}");
+            assert_eq!(
+                http_get(host.address(server).await, route)
+                    .await
+                    .unwrap()
+                    .status,
+                200,
+                "{route}"
+            );
         }
     }
 
@@ -108,8 +172,15 @@ async fn every_released_route_and_status_field_is_still_served() {
     let fields = fs::read_to_string(released("status-fields.txt")).unwrap();
     eventually("every released field", async || {
         let status = host.status().await;
-        let missing: Vec<_> = fields.lines().filter(|field| !has_field(&status, field)).collect();
-        if missing.is_empty() { Ok(()) } else { Err(format!("{missing:?}")) }
+        let missing: Vec<_> = fields
+            .lines()
+            .filter(|field| !has_field(&status, field))
+            .collect();
+        if missing.is_empty() {
+            Ok(())
+        } else {
+            Err(format!("{missing:?}"))
+        }
     })
     .await;
 }

@@ -28,12 +28,19 @@ fn annotation<'a>(object: &'a Value, name: &str) -> &'a str {
 }
 
 fn place(object: &Value) -> (&str, &str, &str) {
-    (text(&object["kind"]), text(&object["metadata"]["namespace"]), text(&object["metadata"]["name"]))
+    (
+        text(&object["kind"]),
+        text(&object["metadata"]["namespace"]),
+        text(&object["metadata"]["name"]),
+    )
 }
 
 impl Snapshot {
     pub async fn take(admin: &Client) -> Result<Self, ApiError> {
-        let mut snapshot = Self { objects: Vec::new(), taken: Timestamp::now() };
+        let mut snapshot = Self {
+            objects: Vec::new(),
+            taken: Timestamp::now(),
+        };
         for (kind, path) in [
             ("ConfigMap", "/api/v1/configmaps"),
             ("Secret", "/api/v1/secrets"),
@@ -60,15 +67,22 @@ impl Snapshot {
         for object in &self.objects {
             let ((kind, namespace, name), labels) = (place(object), &object["metadata"]["labels"]);
             let (done, complaint) = match kind {
-                "WebApp" => (self.has_its_children(object), "differs from its children or its status"),
-                "Deployment" if labels["davit.example/reload"] == "true" => (self.is_rolled(object), "is not rolled"),
-                "ConfigMap" if labels["davit.example/misbehave"].is_string() => {
-                    (annotation(object, SYNCED_BY) == revision_in(namespace), "is not synced by the current revision")
+                "WebApp" => (
+                    self.has_its_children(object),
+                    "differs from its children or its status",
+                ),
+                "Deployment" if labels["davit.example/reload"] == "true" => {
+                    (self.is_rolled(object), "is not rolled")
                 }
+                "ConfigMap" if labels["davit.example/misbehave"].is_string() => (
+                    annotation(object, SYNCED_BY) == revision_in(namespace),
+                    "is not synced by the current revision",
+                ),
                 _ if namespace == SOURCES => (self.has_its_copies(object), "lacks a true copy"),
-                _ if TARGETS.contains(&namespace) => {
-                    (targets(self.find(kind, SOURCES, name)).any(|it| it == namespace), "is a copy that nobody wants")
-                }
+                _ if TARGETS.contains(&namespace) => (
+                    targets(self.find(kind, SOURCES, name)).any(|it| it == namespace),
+                    "is a copy that nobody wants",
+                ),
                 _ => continue,
             };
             judged += 1;
@@ -76,24 +90,35 @@ impl Snapshot {
                 undone.push(format!("{kind} {namespace}/{name} {complaint}"));
             }
         }
-        if undone.is_empty() { Ok(judged) } else { Err(undone) }
+        if undone.is_empty() {
+            Ok(judged)
+        } else {
+            Err(undone)
+        }
     }
 
     /// Null if there is none.
     fn find(&self, kind: &str, namespace: &str, name: &str) -> &Value {
-        self.objects.iter().find(|it| place(it) == (kind, namespace, name)).unwrap_or(&Value::Null)
+        self.objects
+            .iter()
+            .find(|it| place(it) == (kind, namespace, name))
+            .unwrap_or(&Value::Null)
     }
 
     fn has_its_copies(&self, source: &Value) -> bool {
         let (kind, _, name) = place(source);
-        targets(source).map(|it| self.find(kind, it, name)).all(|copy| {
-            copy["data"] == source["data"] && annotation(copy, REPLICATED_FROM) == format!("{SOURCES}/{name}")
-        })
+        targets(source)
+            .map(|it| self.find(kind, it, name))
+            .all(|copy| {
+                copy["data"] == source["data"]
+                    && annotation(copy, REPLICATED_FROM) == format!("{SOURCES}/{name}")
+            })
     }
 
     fn has_its_children(&self, app: &Value) -> bool {
         let ((_, namespace, name), spec) = (place(app), &app["spec"]);
-        let [deployment, service] = ["Deployment", "Service"].map(|kind| &self.find(kind, namespace, name)["spec"]);
+        let [deployment, service] =
+            ["Deployment", "Service"].map(|kind| &self.find(kind, namespace, name)["spec"]);
         app["status"]["observedGeneration"] == app["metadata"]["generation"]
             && deployment["replicas"] == spec["replicas"]
             && deployment["template"]["spec"]["containers"][0]["image"] == spec["image"]
@@ -104,8 +129,13 @@ impl Snapshot {
     fn is_rolled(&self, deployment: &Value) -> bool {
         let (_, namespace, name) = place(deployment);
         let time = |text: &str| text.parse::<Timestamp>().ok();
-        let edited = time(text(&self.find("ConfigMap", namespace, name)["data"]["editedAt"]));
-        let rolled = time(annotation(&deployment["spec"]["template"], "davit.example/reloaded-at"));
+        let edited = time(text(
+            &self.find("ConfigMap", namespace, name)["data"]["editedAt"],
+        ));
+        let rolled = time(annotation(
+            &deployment["spec"]["template"],
+            "davit.example/reloaded-at",
+        ));
         !annotation(deployment, "davit.example/reloader-seen").is_empty() && rolled >= edited
     }
 
@@ -166,7 +196,11 @@ mod tests {
 
     fn judge(objects: &Value) -> Result<usize, Vec<String>> {
         let objects = objects.as_object().unwrap().values().cloned().collect();
-        Snapshot { objects, taken: NOON.parse().unwrap() }.judge(|_| "new".into())
+        Snapshot {
+            objects,
+            taken: NOON.parse().unwrap(),
+        }
+        .judge(|_| "new".into())
     }
 
     #[test]
@@ -181,16 +215,31 @@ mod tests {
             ("/app/spec/image", json!("next"), "differs"),
             ("/deployment/spec/replicas", json!(7), "differs"),
             ("/service", Value::Null, "differs"),
-            ("/reloaded/spec/template/metadata/annotations/davit.example~1reloaded-at", json!(EARLIER), "not rolled"),
+            (
+                "/reloaded/spec/template/metadata/annotations/davit.example~1reloaded-at",
+                json!(EARLIER),
+                "not rolled",
+            ),
             ("/reloaded/spec/template", Value::Null, "not rolled"),
             ("/rotated", Value::Null, "overdue"),
-            ("/rotated/metadata/annotations/davit.example~1rotated-at", json!(EARLIER), "overdue"),
-            ("/order/metadata/annotations/davit.example~1synced-by", json!("old"), "not synced"),
+            (
+                "/rotated/metadata/annotations/davit.example~1rotated-at",
+                json!(EARLIER),
+                "overdue",
+            ),
+            (
+                "/order/metadata/annotations/davit.example~1synced-by",
+                json!("old"),
+                "not synced",
+            ),
         ] {
             let mut objects = converged();
             *objects.pointer_mut(pointer).unwrap() = value;
             let undone = judge(&objects).expect_err(pointer);
-            assert!(undone.len() == 1 && undone[0].contains(complaint), "{pointer}: {undone:?}");
+            assert!(
+                undone.len() == 1 && undone[0].contains(complaint),
+                "{pointer}: {undone:?}"
+            );
         }
     }
 }

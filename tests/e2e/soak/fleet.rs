@@ -15,7 +15,9 @@ use super::{
     terms::History,
     workload::{APPS, MISCHIEF, ORDERS, ROTATED, ROTATION_PERIOD, Workload},
 };
-use crate::support::{Fault, OwnCluster, Scenario, another_build, eventually, guest, revision, rule, wat_guests};
+use crate::support::{
+    Fault, OwnCluster, Scenario, another_build, eventually, guest, revision, rule, wat_guests,
+};
 
 const ROGUE: &str = "rogue";
 const BAD_FILE_STAYS: Duration = Duration::from_secs(3);
@@ -37,23 +39,44 @@ pub struct Fleet {
 
 async fn configure(cluster: &OwnCluster) -> Scenario {
     let rules = [
-        rule("", "configmaps secrets services", "list watch create update patch delete"),
+        rule(
+            "",
+            "configmaps secrets services",
+            "list watch create update patch delete",
+        ),
         rule("", "namespaces", "list watch"),
-        rule("apps", "deployments statefulsets", "list watch create patch"),
-        rule("davit.example", "webapps webapps/status", "list watch patch"),
-        rule("coordination.k8s.io", "leases", "get list watch create update"),
+        rule(
+            "apps",
+            "deployments statefulsets",
+            "list watch create patch",
+        ),
+        rule(
+            "davit.example",
+            "webapps webapps/status",
+            "list watch patch",
+        ),
+        rule(
+            "coordination.k8s.io",
+            "leases",
+            "get list watch create update",
+        ),
     ];
     let scenario = Scenario::on(cluster.cluster(), &rules).await;
     let [replicator, webapp, reloader, mut rotator, mut misbehave] = SWAPPED.map(|name| {
         let source = scenario.component(name)["source"].take();
         json!({"name": name, "source": source})
     });
-    rotator["config"] =
-        json!({"namespace": APPS, "name": ROTATED, "period": format!("{ROTATION_PERIOD:?}"), "overlap": "1s"});
+    rotator["config"] = json!({"namespace": APPS, "name": ROTATED, "period": format!("{ROTATION_PERIOD:?}"), "overlap": "1s"});
     misbehave["namespaces"] = json!([ORDERS]);
-    scenario.put(&format!("{ROGUE}.wasm"), std::fs::read(guest("misbehave")).unwrap());
+    scenario.put(
+        &format!("{ROGUE}.wasm"),
+        std::fs::read(guest("misbehave")).unwrap(),
+    );
     let mut rogue = scenario.component(ROGUE);
-    (rogue["namespaces"], rogue["limits"]) = (json!([MISCHIEF]), json!({"memory": "32Mi", "syncTimeout": "2s"}));
+    (rogue["namespaces"], rogue["limits"]) = (
+        json!([MISCHIEF]),
+        json!({"memory": "32Mi", "syncTimeout": "2s"}),
+    );
     scenario.configure(&[replicator, webapp, reloader, rotator, misbehave, rogue]);
     scenario
 }
@@ -66,7 +89,17 @@ impl Fleet {
         eventually("the elder to lead", async || elder.leads()).await;
         let younger = Arc::new(Member::start(&scenario, "younger-1", began).await).into();
         let (killed, sleepers) = Default::default();
-        Self { elder, younger, killed, sleepers, workload, began, logs, scenario, cluster }
+        Self {
+            elder,
+            younger,
+            killed,
+            sleepers,
+            workload,
+            began,
+            logs,
+            scenario,
+            cluster,
+        }
     }
 
     pub fn members(&self) -> [Arc<Member>; 2] {
@@ -77,7 +110,11 @@ impl Fleet {
     async fn roles(&self) -> [Arc<Member>; 2] {
         eventually("a host to lead", async || {
             let [elder, younger] = self.members();
-            if elder.leads() { Some([elder, younger]) } else { younger.leads().then_some([younger, elder]) }
+            if elder.leads() {
+                Some([elder, younger])
+            } else {
+                younger.leads().then_some([younger, elder])
+            }
         })
         .await
     }
@@ -90,7 +127,9 @@ impl Fleet {
                 leader.freeze(takeover_by(&rival)).await;
                 self.end_sleeper(&sleeper).await;
             }
-            Outage::FreezeLeaderFor { ms } => leader.freeze(sleep(Duration::from_millis(*ms))).await,
+            Outage::FreezeLeaderFor { ms } => {
+                leader.freeze(sleep(Duration::from_millis(*ms))).await
+            }
             Outage::BlockLease => self.block_lease(&leader, &rival).await,
             Outage::KillLeader => {
                 if Arc::ptr_eq(&leader, &self.elder) {
@@ -114,8 +153,16 @@ impl Fleet {
     /// Has the leader begin a sync that will want to write after the term, and cannot have been in transit.
     async fn start_sleeper(&self) -> String {
         let name = format!("sleeper-{}", self.sleepers.lock().len());
-        self.sleepers.lock().insert(name.clone(), self.began.elapsed() + SLEEPER_SLEEPS);
-        self.workload.tell(ORDERS, &name, json!({"do": "slow", "ms": SLEEPER_SLEEPS.as_millis().to_string()})).await;
+        self.sleepers
+            .lock()
+            .insert(name.clone(), self.began.elapsed() + SLEEPER_SLEEPS);
+        self.workload
+            .tell(
+                ORDERS,
+                &name,
+                json!({"do": "slow", "ms": SLEEPER_SLEEPS.as_millis().to_string()}),
+            )
+            .await;
         // Time to begin it. If it has not, the outage only proves less.
         sleep(Duration::from_millis(300)).await;
         name
@@ -141,7 +188,10 @@ impl Fleet {
     pub async fn suffer_upset(&self, upset: &Upset) {
         match *upset {
             Upset::GoodSwap { component, build } => {
-                self.scenario.put(&format!("{component}.wasm"), another_build(component, &format!("build-{build}")));
+                self.scenario.put(
+                    &format!("{component}.wasm"),
+                    another_build(component, &format!("build-{build}")),
+                );
                 self.wait_until_current(&self.elder, component).await;
             }
             Upset::BrokenFile { component, flaw } => {
@@ -150,11 +200,13 @@ impl Fleet {
             }
             Upset::PanickingRevision => {
                 let tag = format!("{:?}", self.began.elapsed());
-                self.spoil("replicator", &another_build("broken-replicator", &tag)).await;
+                self.spoil("replicator", &another_build("broken-replicator", &tag))
+                    .await;
             }
             Upset::CutConnections => {
                 let [elder, younger] = self.members();
-                let _held = [&elder, &younger].map(|it| it.proxy.on(is_guests_write, Fault::HoldReply));
+                let _held =
+                    [&elder, &younger].map(|it| it.proxy.on(is_guests_write, Fault::HoldReply));
                 sleep(Duration::from_millis(500)).await;
                 elder.proxy.cut(|_| true).await;
                 // It may just have been killed.
@@ -169,7 +221,9 @@ impl Fleet {
         let good = std::fs::read(self.scenario.path(&file)).unwrap();
         self.scenario.put(&file, bad);
         let tried = |it: &serde_json::Value| it["revision"] == digest || it["error"].is_string();
-        self.elder.wait_until(component, "try a bad file", tried).await;
+        self.elder
+            .wait_until(component, "try a bad file", tried)
+            .await;
         sleep(BAD_FILE_STAYS).await;
         self.scenario.put(&file, good);
         self.wait_until_current(&self.elder, component).await;
@@ -178,7 +232,9 @@ impl Fleet {
     async fn wait_until_current(&self, member: &Member, component: &str) {
         let wanted = self.scenario.revision(component);
         let serves = |it: &serde_json::Value| it["revision"] == wanted && it["error"].is_null();
-        member.wait_until(component, &format!("serve {wanted}"), serves).await;
+        member
+            .wait_until(component, &format!("serve {wanted}"), serves)
+            .await;
     }
 
     /// Waits until both hosts serve what the files hold, and all work is done. Returns the number of objects.
@@ -188,11 +244,21 @@ impl Fleet {
                 self.wait_until_current(&member, component).await;
             }
         }
-        let (admin, [rogue, misbehave]) =
-            (self.cluster.cluster().admin(), [ROGUE, "misbehave"].map(|it| self.scenario.revision(it)));
+        let (admin, [rogue, misbehave]) = (
+            self.cluster.cluster().admin(),
+            [ROGUE, "misbehave"].map(|it| self.scenario.revision(it)),
+        );
         eventually("every object to converge", async || {
-            let snapshot = Snapshot::take(&admin).await.map_err(|error| vec![error.to_string()])?;
-            snapshot.judge(|namespace| if namespace == MISCHIEF { rogue.clone() } else { misbehave.clone() })
+            let snapshot = Snapshot::take(&admin)
+                .await
+                .map_err(|error| vec![error.to_string()])?;
+            snapshot.judge(|namespace| {
+                if namespace == MISCHIEF {
+                    rogue.clone()
+                } else {
+                    misbehave.clone()
+                }
+            })
         })
         .await
     }
@@ -209,5 +275,8 @@ impl Fleet {
 }
 
 async fn takeover_by(rival: &Member) {
-    eventually(&format!("{} to take over", rival.name), async || rival.leads()).await;
+    eventually(&format!("{} to take over", rival.name), async || {
+        rival.leads()
+    })
+    .await;
 }

@@ -10,8 +10,11 @@ const LONG_RUN: usize = 480;
 const FEWEST_SAMPLES: usize = 16;
 
 /// Its name, and how much it may rise in a short run and in a long one.
-const MEASURES: [(&str, f64, f64); 3] =
-    [("resident MiB", 24.0, 8.0), ("threads", 6.0, 1.0), ("file descriptors", 32.0, 6.0)];
+const MEASURES: [(&str, f64, f64); 3] = [
+    ("resident MiB", 24.0, 8.0),
+    ("threads", 6.0, 1.0),
+    ("file descriptors", 32.0, 6.0),
+];
 
 /// In the order of `MEASURES`.
 pub type Sample = [f64; 3];
@@ -19,15 +22,30 @@ pub type Sample = [f64; 3];
 /// Read from the kernel, so it works on a stopped process too.
 pub fn sample(pid: u32) -> Option<Sample> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    let field = |name| status.lines().find_map(|it| it.strip_prefix(name)?.split_whitespace().next()?.parse().ok());
+    let field = |name| {
+        status.lines().find_map(|it| {
+            it.strip_prefix(name)?
+                .split_whitespace()
+                .next()?
+                .parse()
+                .ok()
+        })
+    };
     let (resident_kib, threads): (f64, f64) = (field("VmRSS:")?, field("Threads:")?);
-    Some([resident_kib / 1024.0, threads, fs::read_dir(format!("/proc/{pid}/fd")).ok()?.count() as f64])
+    Some([
+        resident_kib / 1024.0,
+        threads,
+        fs::read_dir(format!("/proc/{pid}/fd")).ok()?.count() as f64,
+    ])
 }
 
 /// A line for each measure, which is an error if it grew.
 pub fn judge(samples: &[Sample]) -> Vec<Result<String, String>> {
     if samples.len() < FEWEST_SAMPLES {
-        return vec![Err(format!("{} samples are too few to tell growth", samples.len()))];
+        return vec![Err(format!(
+            "{} samples are too few to tell growth",
+            samples.len()
+        ))];
     }
     let quarter = samples.len() / 4;
     let verdict = |(index, (name, short, long)): (usize, (&str, f64, f64))| {
@@ -36,11 +54,24 @@ pub fn judge(samples: &[Sample]) -> Vec<Result<String, String>> {
             values.sort_by(f64::total_cmp);
             values[values.len() / 10]
         };
-        let (early, late) = (lowest_decile(&samples[quarter..2 * quarter]), lowest_decile(&samples[3 * quarter..]));
+        let (early, late) = (
+            lowest_decile(&samples[quarter..2 * quarter]),
+            lowest_decile(&samples[3 * quarter..]),
+        );
         let peak = samples.iter().map(|it| it[index]).fold(0.0, f64::max);
-        let allowed = if samples.len() < LONG_RUN { short } else { long };
-        let line = format!("{name}: {early:.0} early, {late:.0} late (may rise by {allowed}), {peak:.0} at the peak");
-        if late - early <= allowed { Ok(line) } else { Err(line) }
+        let allowed = if samples.len() < LONG_RUN {
+            short
+        } else {
+            long
+        };
+        let line = format!(
+            "{name}: {early:.0} early, {late:.0} late (may rise by {allowed}), {peak:.0} at the peak"
+        );
+        if late - early <= allowed {
+            Ok(line)
+        } else {
+            Err(line)
+        }
     };
     MEASURES.into_iter().enumerate().map(verdict).collect()
 }
@@ -54,7 +85,10 @@ mod tests {
             let (minutes, busy) = (f64::from(second) / 60.0, f64::from(second / 20 % 2));
             leak.map(|leak| 20.0 * minutes.min(1.0) + 40.0 * busy + leak * minutes)
         };
-        judge(&(0..seconds).map(sample).collect::<Vec<_>>()).iter().map(Result::is_ok).collect()
+        judge(&(0..seconds).map(sample).collect::<Vec<_>>())
+            .iter()
+            .map(Result::is_ok)
+            .collect()
     }
 
     #[test]

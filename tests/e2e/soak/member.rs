@@ -38,11 +38,29 @@ impl Member {
     pub async fn start(scenario: &Scenario, name: &str, run_began: Instant) -> Self {
         let proxy = Proxy::start(scenario.user.kubeconfig()).await;
         let mut command = Host::command(Self::flags(scenario));
-        command.args(args!["--kubeconfig", proxy.kubeconfig(), "--identity", name, "--probation", "8s"]);
-        command.args(["--leader-election-lease-duration", LEASE_DURATION, "--leader-election-retry-period", "500ms"]);
-        command.args(["--leader-election-renew-deadline", &format!("{RENEW_DEADLINE:?}")]);
+        command.args(args![
+            "--kubeconfig",
+            proxy.kubeconfig(),
+            "--identity",
+            name,
+            "--probation",
+            "8s"
+        ]);
+        command.args([
+            "--leader-election-lease-duration",
+            LEASE_DURATION,
+            "--leader-election-retry-period",
+            "500ms",
+        ]);
+        command.args([
+            "--leader-election-renew-deadline",
+            &format!("{RENEW_DEADLINE:?}"),
+        ]);
         let host = Host::from_command(&mut command);
-        let history = History { host: name.into(), ..History::default() };
+        let history = History {
+            host: name.into(),
+            ..History::default()
+        };
         Self {
             name: name.into(),
             metrics: host.address("metrics").await,
@@ -55,7 +73,13 @@ impl Member {
 
     /// Those that decide what RBAC it needs.
     pub fn flags(scenario: &Scenario) -> [std::ffi::OsString; 5] {
-        args!["--config", scenario.path("config.yaml"), "--namespace", scenario.namespace, "--leader-elect"]
+        args![
+            "--config",
+            scenario.path("config.yaml"),
+            "--namespace",
+            scenario.namespace,
+            "--leader-elect"
+        ]
     }
 
     /// Moves the requests that have ended from the proxy, which would keep them whole, into the history.
@@ -69,19 +93,30 @@ impl Member {
             let arrived = seen.at - self.run_began;
             if is_guests_write(&seen) {
                 let what = format!("{} {}", seen.method, seen.path);
-                history.writes.push(Write { what, arrived, not_before: Duration::ZERO });
+                history.writes.push(Write {
+                    what,
+                    arrived,
+                    not_before: Duration::ZERO,
+                });
             } else if is_lease_call(&seen)
                 && seen.method != Method::GET
                 && let Some((_, at)) = seen.answer.get().filter(|(status, _)| status.is_success())
             {
-                history.renewals.push(Span { from: arrived, to: *at - self.run_began });
+                history.renewals.push(Span {
+                    from: arrived,
+                    to: *at - self.run_began,
+                });
             }
         }
     }
 
     pub fn leads(&self) -> bool {
         self.take_notes();
-        self.history.lock().renewals.last().is_some_and(|it| self.run_began.elapsed() < it.from + RENEW_DEADLINE)
+        self.history
+            .lock()
+            .renewals
+            .last()
+            .is_some_and(|it| self.run_began.elapsed() < it.from + RENEW_DEADLINE)
     }
 
     /// Holds it stopped while `meanwhile` runs.
@@ -90,15 +125,23 @@ impl Member {
         let from = self.run_began.elapsed();
         meanwhile.await;
         self.host.signal(Signal::CONT);
-        self.history.lock().freezes.push(Span { from, to: self.run_began.elapsed() });
+        self.history.lock().freezes.push(Span {
+            from,
+            to: self.run_began.elapsed(),
+        });
     }
 
     /// Its history so far. `sleepers` are the names of objects whose sync sleeps until a given time.
     pub fn history(&self, sleepers: &HashMap<String, Duration>) -> History {
         let mut history = self.history.lock().clone();
         for write in &mut history.writes {
-            write.not_before =
-                write.what.rsplit('/').next().and_then(|it| sleepers.get(it)).copied().unwrap_or_default();
+            write.not_before = write
+                .what
+                .rsplit('/')
+                .next()
+                .and_then(|it| sleepers.get(it))
+                .copied()
+                .unwrap_or_default();
         }
         history
     }
@@ -111,21 +154,38 @@ impl Member {
         self.host.wait().await;
         self.take_notes();
         self.note(self.proxy.requests(|_| true));
-        std::fs::write(logs.join(format!("{}.log", self.name)), self.host.log() + "\n").unwrap();
+        std::fs::write(
+            logs.join(format!("{}.log", self.name)),
+            self.host.log() + "\n",
+        )
+        .unwrap();
     }
 
     pub async fn read(&self, path: &str) -> String {
         let reply = http_get(self.metrics, path).await;
-        reply.unwrap_or_else(|error| panic!("{} does not answer {path}: {error:#}", self.name)).body
+        reply
+            .unwrap_or_else(|error| panic!("{} does not answer {path}: {error:#}", self.name))
+            .body
     }
 
     /// Waits until a component's entry in `/status` is as wanted.
     pub async fn wait_until(&self, component: &str, what: &str, wanted: impl Fn(&Value) -> bool) {
-        eventually(&format!("{component} on {} to {what}", self.name), async || {
-            let status: Value = serde_json::from_str(&self.read("/status").await).unwrap();
-            let entry = status["components"].as_array().into_iter().flatten().find(|it| it["name"] == component);
-            if entry.is_some_and(&wanted) { Ok(()) } else { Err(entry.map(Value::to_string)) }
-        })
+        eventually(
+            &format!("{component} on {} to {what}", self.name),
+            async || {
+                let status: Value = serde_json::from_str(&self.read("/status").await).unwrap();
+                let entry = status["components"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .find(|it| it["name"] == component);
+                if entry.is_some_and(&wanted) {
+                    Ok(())
+                } else {
+                    Err(entry.map(Value::to_string))
+                }
+            },
+        )
         .await;
     }
 }

@@ -56,22 +56,40 @@ impl Round {
     pub fn draw(rng: &mut Rng) -> Self {
         let outages = vec![
             Outage::FreezeLeader,
-            Outage::FreezeLeaderFor { ms: rng.u64(200..2000) },
+            Outage::FreezeLeaderFor {
+                ms: rng.u64(200..2000),
+            },
             Outage::BlockLease,
             Outage::KillLeader,
             Outage::KillYounger,
             Outage::RestartApiServer,
         ];
-        let mut upsets = vec![Upset::PanickingRevision, Upset::CutConnections, Upset::CutConnections];
-        upsets.push(Upset::BrokenFile { component: SWAPPED[rng.usize(..SWAPPED.len())], flaw: rng.usize(..1000) });
-        upsets.extend(SWAPPED.map(|component| Upset::GoodSwap { component, build: rng.u8(..GOOD_BUILDS) }));
-        Self { outages: spread(rng, outages), upsets: spread(rng, upsets) }
+        let mut upsets = vec![
+            Upset::PanickingRevision,
+            Upset::CutConnections,
+            Upset::CutConnections,
+        ];
+        upsets.push(Upset::BrokenFile {
+            component: SWAPPED[rng.usize(..SWAPPED.len())],
+            flaw: rng.usize(..1000),
+        });
+        upsets.extend(SWAPPED.map(|component| Upset::GoodSwap {
+            component,
+            build: rng.u8(..GOOD_BUILDS),
+        }));
+        Self {
+            outages: spread(rng, outages),
+            upsets: spread(rng, upsets),
+        }
     }
 }
 
 fn spread<T>(rng: &mut Rng, mut faults: Vec<T>) -> Vec<(Duration, T)> {
     rng.shuffle(&mut faults);
-    faults.into_iter().map(|fault| (Duration::from_millis(rng.u64(500..4000)), fault)).collect()
+    faults
+        .into_iter()
+        .map(|fault| (Duration::from_millis(rng.u64(500..4000)), fault))
+        .collect()
 }
 
 #[test]

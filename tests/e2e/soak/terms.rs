@@ -47,8 +47,14 @@ pub struct Verdict {
 
 impl History {
     fn terms(&self, renew_deadline: Duration) -> Vec<Span> {
-        let mut spans: Vec<_> =
-            self.renewals.iter().map(|it| Span { from: it.to, to: it.from + renew_deadline }).collect();
+        let mut spans: Vec<_> = self
+            .renewals
+            .iter()
+            .map(|it| Span {
+                from: it.to,
+                to: it.from + renew_deadline,
+            })
+            .collect();
         spans.retain(|it| it.from < it.to);
         spans.sort_by_key(|it| it.from);
         spans.dedup_by(|next, term| {
@@ -71,19 +77,29 @@ pub fn judge(histories: &[History], renew_deadline: Duration) -> Verdict {
             // Whether it can have passed the gate in a term, at most `TRANSIT` before `time`.
             let left_by = |time: Duration| {
                 let earliest = write.not_before.max(time.saturating_sub(TRANSIT));
-                terms.iter().any(|term| earliest.max(term.from) <= time.min(term.to))
+                terms
+                    .iter()
+                    .any(|term| earliest.max(term.from) <= time.min(term.to))
             };
             let thawed = |freeze: &Span| (freeze.from..=freeze.to + TRANSIT).contains(&arrived);
-            if terms.iter().any(|term| (term.from..=term.to).contains(&arrived)) {
+            if terms
+                .iter()
+                .any(|term| (term.from..=term.to).contains(&arrived))
+            {
                 verdict.in_term += 1;
             } else if left_by(arrived) {
                 verdict.in_transit += 1;
-            } else if history.freezes.iter().any(|freeze| thawed(freeze) && left_by(freeze.from)) {
+            } else if history
+                .freezes
+                .iter()
+                .any(|freeze| thawed(freeze) && left_by(freeze.from))
+            {
                 verdict.frozen_in_transit += 1;
             } else {
-                verdict
-                    .violations
-                    .push(format!("{} sent {} at {arrived:.3?}, outside a term", history.host, write.what));
+                verdict.violations.push(format!(
+                    "{} sent {} at {arrived:.3?}, outside a term",
+                    history.host, write.what
+                ));
             }
         }
         all_terms.extend(terms.into_iter().map(|term| (term, &history.host)));
@@ -91,10 +107,16 @@ pub fn judge(histories: &[History], renew_deadline: Duration) -> Verdict {
     all_terms.sort_by_key(|(term, _)| term.from);
     for [(first, one), (second, other)] in all_terms.array_windows() {
         if second.from < first.to {
-            verdict.violations.push(format!("{other} took the lease at {:.3?}, while {one} could lead", second.from));
+            verdict.violations.push(format!(
+                "{other} took the lease at {:.3?}, while {one} could lead",
+                second.from
+            ));
         }
     }
-    Verdict { terms: all_terms.len(), ..verdict }
+    Verdict {
+        terms: all_terms.len(),
+        ..verdict
+    }
 }
 
 mod tests {
@@ -103,30 +125,57 @@ mod tests {
     const DEADLINE: Duration = Duration::from_secs(4);
 
     fn span(from: f64, to: f64) -> Span {
-        Span { from: Duration::from_secs_f64(from), to: Duration::from_secs_f64(to) }
+        Span {
+            from: Duration::from_secs_f64(from),
+            to: Duration::from_secs_f64(to),
+        }
     }
 
     /// It leads from 10.1 to 16, and from 40.1 to 44.
     fn leader() -> History {
         let renewals = vec![span(10.0, 10.1), span(12.0, 12.1), span(40.0, 40.1)];
-        History { host: "a".into(), renewals, ..History::default() }
+        History {
+            host: "a".into(),
+            renewals,
+            ..History::default()
+        }
     }
 
     /// The counts: in a term, in transit, frozen in transit, violations.
     fn judge_write(mut history: History, not_before: f64, arrived: f64) -> [usize; 4] {
-        let Span { from: not_before, to: arrived } = span(not_before, arrived);
-        history.writes.push(Write { what: "a patch".into(), arrived, not_before });
+        let Span {
+            from: not_before,
+            to: arrived,
+        } = span(not_before, arrived);
+        history.writes.push(Write {
+            what: "a patch".into(),
+            arrived,
+            not_before,
+        });
         let verdict = judge(&[history], DEADLINE);
-        [verdict.in_term, verdict.in_transit, verdict.frozen_in_transit, verdict.violations.len()]
+        [
+            verdict.in_term,
+            verdict.in_transit,
+            verdict.frozen_in_transit,
+            verdict.violations.len(),
+        ]
     }
 
     #[test]
     fn a_write_before_between_or_after_terms_is_a_violation() {
         for arrived in [10.2, 15.9, 41.0] {
-            assert_eq!(judge_write(leader(), 0.0, arrived), [1, 0, 0, 0], "{arrived}");
+            assert_eq!(
+                judge_write(leader(), 0.0, arrived),
+                [1, 0, 0, 0],
+                "{arrived}"
+            );
         }
         for arrived in [5.0, 10.05, 17.6, 40.05, 50.0] {
-            assert_eq!(judge_write(leader(), 0.0, arrived), [0, 0, 0, 1], "{arrived}");
+            assert_eq!(
+                judge_write(leader(), 0.0, arrived),
+                [0, 0, 0, 1],
+                "{arrived}"
+            );
         }
     }
 
@@ -138,24 +187,49 @@ mod tests {
 
     #[test]
     fn a_freeze_excuses_only_what_can_have_passed_the_gate_before_it() {
-        let frozen = |from| History { freezes: vec![span(from, 30.0)], ..leader() };
+        let frozen = |from| History {
+            freezes: vec![span(from, 30.0)],
+            ..leader()
+        };
         assert_eq!(judge_write(frozen(13.0), 0.0, 30.1), [0, 0, 1, 0]);
-        assert_eq!(judge_write(frozen(13.0), 0.0, 31.6), [0, 0, 0, 1], "long after the thaw");
-        assert_eq!(judge_write(frozen(13.0), 13.5, 30.1), [0, 0, 0, 1], "asleep at the freeze");
-        assert_eq!(judge_write(frozen(20.0), 0.0, 30.1), [0, 0, 0, 1], "a standby at the freeze");
+        assert_eq!(
+            judge_write(frozen(13.0), 0.0, 31.6),
+            [0, 0, 0, 1],
+            "long after the thaw"
+        );
+        assert_eq!(
+            judge_write(frozen(13.0), 13.5, 30.1),
+            [0, 0, 0, 1],
+            "asleep at the freeze"
+        );
+        assert_eq!(
+            judge_write(frozen(20.0), 0.0, 30.1),
+            [0, 0, 0, 1],
+            "a standby at the freeze"
+        );
     }
 
     #[test]
     fn a_renewal_that_is_answered_after_its_deadline_earns_no_term() {
-        let history = History { renewals: vec![span(10.0, 15.0)], ..leader() };
+        let history = History {
+            renewals: vec![span(10.0, 15.0)],
+            ..leader()
+        };
         assert_eq!(judge_write(history, 0.0, 15.1), [0, 0, 0, 1]);
     }
 
     #[test]
     fn two_hosts_terms_must_not_overlap() {
-        let rival = |at| History { host: "b".into(), renewals: vec![span(at, at)], ..History::default() };
+        let rival = |at| History {
+            host: "b".into(),
+            renewals: vec![span(at, at)],
+            ..History::default()
+        };
         let apart = judge(&[leader(), rival(16.1)], DEADLINE);
         assert_eq!((apart.terms, apart.violations.len()), (3, 0));
-        assert_eq!(judge(&[leader(), rival(15.9)], DEADLINE).violations.len(), 1);
+        assert_eq!(
+            judge(&[leader(), rival(15.9)], DEADLINE).violations.len(),
+            1
+        );
     }
 }

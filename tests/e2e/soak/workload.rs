@@ -41,8 +41,16 @@ pub struct Workload {
 }
 
 fn path(kind: &str, namespace: &str, name: &str) -> String {
-    let root = if api_version(kind) == "v1" { "api" } else { "apis" };
-    format!("/{root}/{}/namespaces/{namespace}/{}s/{name}", api_version(kind), kind.to_lowercase())
+    let root = if api_version(kind) == "v1" {
+        "api"
+    } else {
+        "apis"
+    };
+    format!(
+        "/{root}/{}/namespaces/{namespace}/{}s/{name}",
+        api_version(kind),
+        kind.to_lowercase()
+    )
 }
 
 fn api_version(kind: &str) -> &'static str {
@@ -55,12 +63,26 @@ fn api_version(kind: &str) -> &'static str {
 
 impl Workload {
     pub async fn create(cluster: Cluster, rng: &mut Rng) -> Self {
-        apply_yaml(&cluster.client(), include_str!("../../../guests/webapp/crd.yaml")).await.unwrap();
+        apply_yaml(
+            &cluster.client(),
+            include_str!("../../../guests/webapp/crd.yaml"),
+        )
+        .await
+        .unwrap();
         for name in [SOURCES, APPS, ORDERS, MISCHIEF].iter().chain(&TARGETS) {
-            cluster.create("/api/v1/namespaces", json!({"metadata": {"name": name}})).await;
+            cluster
+                .create("/api/v1/namespaces", json!({"metadata": {"name": name}}))
+                .await;
         }
-        let workload = Self { admin: cluster.admin(), pranks: 0.into(), accepted: 0.into() };
-        eventually("WebApps to be served", async || workload.edit_app(rng, "app-0").await).await;
+        let workload = Self {
+            admin: cluster.admin(),
+            pranks: 0.into(),
+            accepted: 0.into(),
+        };
+        eventually("WebApps to be served", async || {
+            workload.edit_app(rng, "app-0").await
+        })
+        .await;
         for number in 0..OBJECTS_OF_A_KIND {
             let name = format!("reloaded-{number}");
             let container = json!({"name": "app", "image": "app", "envFrom": [{"configMapRef": {"name": name}}]});
@@ -74,7 +96,11 @@ impl Workload {
             assert!(workload.apply("ConfigMap", APPS, &name, json!({})).await);
             assert!(workload.apply("Deployment", APPS, &name, deployment).await);
             assert!(workload.edit_app(rng, &format!("app-{number}")).await);
-            assert!(workload.edit_source(rng, "ConfigMap", &format!("source-{number}")).await);
+            assert!(
+                workload
+                    .edit_source(rng, "ConfigMap", &format!("source-{number}"))
+                    .await
+            );
         }
         workload
     }
@@ -88,28 +114,61 @@ impl Workload {
             self.edit(rng).await;
             sleep(EDIT_PAUSE).await;
         }
-        eventually("the last prank to be called off", async || self.call_off_prank().await).await;
+        eventually("the last prank to be called off", async || {
+            self.call_off_prank().await
+        })
+        .await;
     }
 
     async fn edit(&self, rng: &mut Rng) -> bool {
         let number = rng.usize(..OBJECTS_OF_A_KIND);
-        let [source, app, reloaded, order] = ["source", "app", "reloaded", "order"].map(|it| format!("{it}-{number}"));
-        let (kind, target) = (["ConfigMap", "Secret"][rng.usize(..2)], TARGETS[rng.usize(..TARGETS.len())]);
+        let [source, app, reloaded, order] =
+            ["source", "app", "reloaded", "order"].map(|it| format!("{it}-{number}"));
+        let (kind, target) = (
+            ["ConfigMap", "Secret"][rng.usize(..2)],
+            TARGETS[rng.usize(..TARGETS.len())],
+        );
         match rng.u8(..40) {
             0..10 => self.edit_source(rng, kind, &source).await,
             10..12 => self.delete(kind, SOURCES, &source).await,
             12..14 => self.delete(kind, target, &source).await,
-            14..16 => self.merge(kind, target, &source, json!({"data": {"value": "AAAA"}})).await,
+            14..16 => {
+                self.merge(kind, target, &source, json!({"data": {"value": "AAAA"}}))
+                    .await
+            }
             16..20 => self.edit_app(rng, &app).await,
-            20..22 => self.merge("Deployment", APPS, &app, json!({"spec": {"replicas": 99}})).await,
+            20..22 => {
+                self.merge("Deployment", APPS, &app, json!({"spec": {"replicas": 99}}))
+                    .await
+            }
             22 => self.delete("Deployment", APPS, &app).await,
             23 => self.delete("Service", APPS, &app).await,
-            24..29 => self.merge("ConfigMap", APPS, &reloaded, json!({"data": {"editedAt": Timestamp::now()}})).await,
+            24..29 => {
+                self.merge(
+                    "ConfigMap",
+                    APPS,
+                    &reloaded,
+                    json!({"data": {"editedAt": Timestamp::now()}}),
+                )
+                .await
+            }
             29 => self.delete("Secret", APPS, ROTATED).await,
             _ => {
                 let task = ["ok", "slow", "event", "forbidden"][rng.usize(..4)];
-                self.tell(ORDERS, &order, json!({"do": task, "ms": rng.u32(..300).to_string()})).await
-                    && self.merge("ConfigMap", ORDERS, &order, json!({"metadata": {"annotations": null}})).await
+                self.tell(
+                    ORDERS,
+                    &order,
+                    json!({"do": task, "ms": rng.u32(..300).to_string()}),
+                )
+                .await
+                    && self
+                        .merge(
+                            "ConfigMap",
+                            ORDERS,
+                            &order,
+                            json!({"metadata": {"annotations": null}}),
+                        )
+                        .await
             }
         }
     }
@@ -118,55 +177,91 @@ impl Workload {
         let targets: Vec<_> = TARGETS.into_iter().filter(|_| rng.bool()).collect();
         // Eight hexadecimal digits are also base64, as a Secret needs.
         let data = json!({"value": format!("{:08x}", rng.u32(..))});
-        let source = json!({"metadata": {"annotations": {REPLICATE_TO: targets.join(",")}}, "data": data});
+        let source =
+            json!({"metadata": {"annotations": {REPLICATE_TO: targets.join(",")}}, "data": data});
         self.apply(kind, SOURCES, name, source).await
     }
 
     async fn edit_app(&self, rng: &mut Rng, name: &str) -> bool {
         let spec = json!({"image": format!("app:{}", rng.u32(..)), "replicas": rng.u8(1..9), "port": rng.u16(80..83)});
-        self.apply("WebApp", APPS, name, json!({"spec": spec})).await
+        self.apply("WebApp", APPS, name, json!({"spec": spec}))
+            .await
     }
 
     async fn next_prank(&self) {
         if self.call_off_prank().await {
             let number = self.pranks.fetch_add(1, Relaxed) + 1;
-            self.tell(MISCHIEF, &format!("prank-{number}"), json!({"do": PRANKS[number % PRANKS.len()]})).await;
+            self.tell(
+                MISCHIEF,
+                &format!("prank-{number}"),
+                json!({"do": PRANKS[number % PRANKS.len()]}),
+            )
+            .await;
             if let Some(old) = number.checked_sub(PRANKS_KEPT) {
-                self.delete("ConfigMap", MISCHIEF, &format!("prank-{old}")).await;
+                self.delete("ConfigMap", MISCHIEF, &format!("prank-{old}"))
+                    .await;
             }
         }
     }
 
     async fn call_off_prank(&self) -> bool {
-        self.tell(MISCHIEF, &format!("prank-{}", self.pranks.load(Relaxed)), json!({"do": "ok"})).await
+        self.tell(
+            MISCHIEF,
+            &format!("prank-{}", self.pranks.load(Relaxed)),
+            json!({"do": "ok"}),
+        )
+        .await
     }
 
     pub async fn tell(&self, namespace: &str, name: &str, data: Value) -> bool {
-        let order = json!({"metadata": {"labels": {"davit.example/misbehave": "true"}}, "data": data});
+        let order =
+            json!({"metadata": {"labels": {"davit.example/misbehave": "true"}}, "data": data});
         self.apply("ConfigMap", namespace, name, order).await
     }
 
     pub async fn delete(&self, kind: &str, namespace: &str, name: &str) -> bool {
-        self.send(Method::DELETE, path(kind, namespace, name), "application/json", json!({})).await
+        self.send(
+            Method::DELETE,
+            path(kind, namespace, name),
+            "application/json",
+            json!({}),
+        )
+        .await
     }
 
     async fn apply(&self, kind: &str, namespace: &str, name: &str, mut object: Value) -> bool {
         (object["apiVersion"], object["kind"]) = (api_version(kind).into(), kind.into());
         object["metadata"]["name"] = name.into();
         let path = path(kind, namespace, name) + "?fieldManager=soak&force=true";
-        self.send(Method::PATCH, path, "application/apply-patch+yaml", object).await
+        self.send(Method::PATCH, path, "application/apply-patch+yaml", object)
+            .await
     }
 
     async fn merge(&self, kind: &str, namespace: &str, name: &str, patch: Value) -> bool {
-        self.send(Method::PATCH, path(kind, namespace, name), "application/merge-patch+json", patch).await
+        self.send(
+            Method::PATCH,
+            path(kind, namespace, name),
+            "application/merge-patch+json",
+            patch,
+        )
+        .await
     }
 
     /// Whether it was accepted. An edit may find its object gone, or the API server down.
     async fn send(&self, method: Method, path: String, media_type: &str, body: Value) -> bool {
-        let request = Request::builder().method(method).uri(&path).header(CONTENT_TYPE, media_type);
-        let outcome = self.admin.send(request.body(body.to_string().into()).unwrap(), None).await;
+        let request = Request::builder()
+            .method(method)
+            .uri(&path)
+            .header(CONTENT_TYPE, media_type);
+        let outcome = self
+            .admin
+            .send(request.body(body.to_string().into()).unwrap(), None)
+            .await;
         if let Err(error) = &outcome {
-            assert!(![400, 415, 422].contains(&error.code), "the edit of {path} is invalid: {error}");
+            assert!(
+                ![400, 415, 422].contains(&error.code),
+                "the edit of {path} is invalid: {error}"
+            );
         }
         self.accepted.fetch_add(outcome.is_ok().into(), Relaxed);
         outcome.is_ok()

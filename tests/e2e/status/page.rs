@@ -9,11 +9,19 @@ const MARKUP: &str = "<img src=x onerror=alert(1)></pre><script>alert(2)</script
 
 #[tokio::test]
 async fn the_page_shows_what_is_stuck_as_text_and_keeps_up_without_disturbing_its_reader() {
-    let Some(scenario) = Scenario::for_misbehave().await else { return };
-    let Some(browser) = Browser::start().await else { return };
+    let Some(scenario) = Scenario::for_misbehave().await else {
+        return;
+    };
+    let Some(browser) = Browser::start().await else {
+        return;
+    };
     let host = scenario.misbehave(["--identity", MARKUP]).await;
-    browser.open(&format!("http://{}/", host.address("metrics").await)).await;
-    browser.wait_for_text("#verdict", "Nothing is failing · 1 component running").await;
+    browser
+        .open(&format!("http://{}/", host.address("metrics").await))
+        .await;
+    browser
+        .wait_for_text("#verdict", "Nothing is failing · 1 component running")
+        .await;
 
     markup_stays_text(&scenario, &browser).await;
     the_keyboard_opens_a_failure_and_a_refresh_leaves_it_so(&scenario, &browser).await;
@@ -25,7 +33,9 @@ async fn the_page_shows_what_is_stuck_as_text_and_keeps_up_without_disturbing_it
     assert_eq!(browser.console().await, json!([]));
 
     host.signal(Signal::STOP);
-    browser.wait_for_text("#verdict", "The host does not answer").await;
+    browser
+        .wait_for_text("#verdict", "The host does not answer")
+        .await;
     browser.wait_for_text("main", "misbehave/main").await;
     host.signal(Signal::CONT);
     browser.wait_for_text("#verdict", "2 keys failing").await;
@@ -38,19 +48,32 @@ async fn markup_stays_text(scenario: &Scenario, browser: &Browser) {
         browser.wait_for_text(".trouble", text).await;
     }
     browser.wait_for_text("#host", MARKUP).await;
-    assert_eq!(browser.eval("[document.images.length, document.scripts.length]").await, json!([0, 1]));
+    assert_eq!(
+        browser
+            .eval("[document.images.length, document.scripts.length]")
+            .await,
+        json!([0, 1])
+    );
 }
 
-async fn the_keyboard_opens_a_failure_and_a_refresh_leaves_it_so(scenario: &Scenario, browser: &Browser) {
+async fn the_keyboard_opens_a_failure_and_a_refresh_leaves_it_so(
+    scenario: &Scenario,
+    browser: &Browser,
+) {
     browser.press(&[Browser::TAB, Browser::ENTER]).await;
     browser.wait_for_text(":focus", "Resume").await;
-    browser.press(&[Browser::ENTER, Browser::TAB, Browser::TAB, Browser::ENTER]).await;
+    browser
+        .press(&[Browser::ENTER, Browser::TAB, Browser::TAB, Browser::ENTER])
+        .await;
     browser.wait_for_text(".trouble[open] pre", MARKUP).await;
-    browser.eval("getSelection().selectAllChildren($('.trouble pre'))").await;
+    browser
+        .eval("getSelection().selectAllChildren($('.trouble pre'))")
+        .await;
     let reader = "[$('.trouble[open] :focus b')?.innerText, getSelection().toString()]";
     let before = browser.eval(reader).await;
     assert!(
-        before[0] == format!("{}/odd", scenario.namespace) && before[1].as_str().unwrap().contains(MARKUP),
+        before[0] == format!("{}/odd", scenario.namespace)
+            && before[1].as_str().unwrap().contains(MARKUP),
         "{before}"
     );
 
@@ -61,7 +84,9 @@ async fn the_keyboard_opens_a_failure_and_a_refresh_leaves_it_so(scenario: &Scen
     browser.wait_for_text(".trouble", "2 attempts").await;
     assert_eq!(browser.eval(reader).await, before);
     browser.eval("getSelection().removeAllRanges()").await;
-    browser.wait_for_text(".trouble[open] pre", "something else").await;
+    browser
+        .wait_for_text(".trouble[open] pre", "something else")
+        .await;
 }
 
 async fn a_swap_is_marked_on_each_plot(scenario: &Scenario, host: &Host, browser: &Browser) {
@@ -70,7 +95,10 @@ async fn a_swap_is_marked_on_each_plot(scenario: &Scenario, host: &Host, browser
     let next = another_build("misbehave", "one");
     scenario.put("misbehave.wasm", &next);
     host.wait_for_revision("misbehave", &revision(&next)).await;
-    eventually("the marks", async || browser.eval(marks).await == json!([1, 1, 1])).await;
+    eventually("the marks", async || {
+        browser.eval(marks).await == json!([1, 1, 1])
+    })
+    .await;
     browser.wait_for_text(".head", &revision(&next)[..19]).await;
     let drawn = "[$('.errors .area').getBBox().height > 50, $('.mark').getBBox().x > 0, $('svg').ariaLabel.includes('swapped')]";
     assert_eq!(browser.eval(drawn).await, json!([true, true, true]));
@@ -89,9 +117,16 @@ async fn both_colour_schemes_can_be_read(browser: &Browser) {
 async fn it_fits_a_narrow_window(browser: &Browser) {
     let phone = json!({"width": 360, "height": 700, "deviceScaleFactor": 1, "mobile": false});
     browser.emulate("setDeviceMetricsOverride", phone).await;
-    browser.eval("document.querySelectorAll('details').forEach((it) => { it.open = true })").await;
-    let widths = browser.eval("[innerWidth, document.documentElement.scrollWidth]").await;
-    assert!(widths[0] == 360 && widths[1].as_u64() <= Some(360), "{widths}");
+    browser
+        .eval("document.querySelectorAll('details').forEach((it) => { it.open = true })")
+        .await;
+    let widths = browser
+        .eval("[innerWidth, document.documentElement.scrollWidth]")
+        .await;
+    assert!(
+        widths[0] == 360 && widths[1].as_u64() <= Some(360),
+        "{widths}"
+    );
 }
 
 #[tokio::test]
@@ -100,6 +135,9 @@ async fn the_page_may_load_nothing_from_elsewhere_and_is_not_on_the_probe_listen
     let page = http_get(host.address("metrics").await, "/").await.unwrap();
     assert_eq!(page.headers["content-type"], "text/html; charset=utf-8");
     let policy = page.headers["content-security-policy"].to_str().unwrap();
-    assert!(policy.starts_with("default-src 'none'; ") && !policy.contains("unsafe"), "{policy}");
+    assert!(
+        policy.starts_with("default-src 'none'; ") && !policy.contains("unsafe"),
+        "{policy}"
+    );
     assert_eq!(host.probe("/").await.status, 404);
 }

@@ -30,21 +30,39 @@ impl Browser {
     pub const ENTER: &str = "\u{e007}";
 
     pub async fn start() -> Option<Self> {
-        let browser =
-            ["chromium", "chromium-browser", "google-chrome"].into_iter().find_map(LocalCluster::find_program);
-        let (Some(browser), Some(driver)) = (browser, LocalCluster::find_program("chromedriver")) else {
-            skip("chromium or chromedriver is not on PATH; on Debian, install chromium and chromium-driver");
+        let browser = ["chromium", "chromium-browser", "google-chrome"]
+            .into_iter()
+            .find_map(LocalCluster::find_program);
+        let (Some(browser), Some(driver)) = (browser, LocalCluster::find_program("chromedriver"))
+        else {
+            skip(
+                "chromium or chromedriver is not on PATH; on Debian, install chromium and chromium-driver",
+            );
             return None;
         };
         let home = tempfile::tempdir().unwrap();
         let (log, profile) = (home.path().join("log"), home.path().join("profile"));
         let mut command = Command::new(driver);
-        command.arg("--port=0").env("HOME", home.path()).env("TMPDIR", home.path()).process_group(0);
-        let driver = command.stdout(File::create(&log).unwrap()).stderr(Stdio::null()).spawn().unwrap();
-        let mut this = Self { driver, url: String::new(), _home: home };
+        command
+            .arg("--port=0")
+            .env("HOME", home.path())
+            .env("TMPDIR", home.path())
+            .process_group(0);
+        let driver = command
+            .stdout(File::create(&log).unwrap())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        let mut this = Self {
+            driver,
+            url: String::new(),
+            _home: home,
+        };
         let port: u16 = eventually("chromedriver to listen", async || {
             let log = fs::read_to_string(&log).unwrap();
-            let port = log.split_once("successfully on port ").and_then(|(_, rest)| rest.split_once('.'));
+            let port = log
+                .split_once("successfully on port ")
+                .and_then(|(_, rest)| rest.split_once('.'));
             port.and_then(|(port, _)| port.parse().ok()).ok_or(log)
         })
         .await;
@@ -54,10 +72,11 @@ impl Browser {
         args.push("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1".into());
         // Chromium refuses to run as root in its sandbox.
         args.extend(geteuid().is_root().then(|| "--no-sandbox".into()));
-        let wanted =
-            json!({"goog:chromeOptions": {"binary": browser, "args": args}, "goog:loggingPrefs": {"browser": "ALL"}});
+        let wanted = json!({"goog:chromeOptions": {"binary": browser, "args": args}, "goog:loggingPrefs": {"browser": "ALL"}});
         this.url = format!("http://127.0.0.1:{port}/session");
-        let session = this.post("", json!({"capabilities": {"alwaysMatch": wanted}})).await;
+        let session = this
+            .post("", json!({"capabilities": {"alwaysMatch": wanted}}))
+            .await;
         this.url = format!("{}/{}", this.url, session["sessionId"].as_str().unwrap());
         Some(this)
     }
@@ -68,15 +87,22 @@ impl Browser {
 
     /// The value of a JavaScript expression, in which `$` is `document.querySelector`.
     pub async fn eval(&self, expression: &str) -> Value {
-        let script = format!("const $ = (selector) => document.querySelector(selector); return {expression};");
-        self.post("/execute/sync", json!({"script": script, "args": []})).await
+        let script = format!(
+            "const $ = (selector) => document.querySelector(selector); return {expression};"
+        );
+        self.post("/execute/sync", json!({"script": script, "args": []}))
+            .await
     }
 
     /// Waits until the first element of `selector` shows `text`.
     pub async fn wait_for_text(&self, selector: &str, text: &str) {
         eventually(&format!("{selector} to show {text:?}"), async || {
             let shown = self.eval(&format!("$({selector:?})?.innerText")).await;
-            if shown.as_str().is_some_and(|it| it.contains(text)) { Ok(()) } else { Err(shown) }
+            if shown.as_str().is_some_and(|it| it.contains(text)) {
+                Ok(())
+            } else {
+                Err(shown)
+            }
         })
         .await;
     }
@@ -84,12 +110,20 @@ impl Browser {
     pub async fn press(&self, keys: &[&str]) {
         let stroke = |key| ["keyDown", "keyUp"].map(|what| json!({"type": what, "value": key}));
         let strokes: Vec<_> = keys.iter().flat_map(stroke).collect();
-        self.post("/actions", json!({"actions": [{"type": "key", "id": "keyboard", "actions": strokes}]})).await;
+        self.post(
+            "/actions",
+            json!({"actions": [{"type": "key", "id": "keyboard", "actions": strokes}]}),
+        )
+        .await;
     }
 
     /// Calls `Emulation.METHOD` of the DevTools protocol.
     pub async fn emulate(&self, method: &str, parameters: Value) {
-        self.post("/goog/cdp/execute", json!({"cmd": format!("Emulation.{method}"), "params": parameters})).await;
+        self.post(
+            "/goog/cdp/execute",
+            json!({"cmd": format!("Emulation.{method}"), "params": parameters}),
+        )
+        .await;
     }
 
     /// What the console has shown since the last call: errors of scripts, loads and the content security policy.
@@ -98,15 +132,31 @@ impl Browser {
     }
 
     async fn post(&self, path: &str, body: Value) -> Value {
-        let request = http::Request::post(format!("{}{path}", self.url)).header("content-type", "application/json");
-        let request = request.body(Full::new(Bytes::from(body.to_string()))).unwrap();
+        let request = http::Request::post(format!("{}{path}", self.url))
+            .header("content-type", "application/json");
+        let request = request
+            .body(Full::new(Bytes::from(body.to_string())))
+            .unwrap();
         let exchange = async {
-            let response = Client::builder(TokioExecutor::new()).build_http().request(request).await.unwrap();
-            (response.status(), response.into_body().collect().await.unwrap().to_bytes())
+            let response = Client::builder(TokioExecutor::new())
+                .build_http()
+                .request(request)
+                .await
+                .unwrap();
+            (
+                response.status(),
+                response.into_body().collect().await.unwrap().to_bytes(),
+            )
         };
-        let (status, answer) = tokio::time::timeout(PATIENCE, exchange).await.expect("an answer from chromedriver");
+        let (status, answer) = tokio::time::timeout(PATIENCE, exchange)
+            .await
+            .expect("an answer from chromedriver");
         let mut answer: Value = serde_json::from_slice(&answer).unwrap();
-        assert!(status.is_success(), "{path} {body}: {}", answer["value"]["message"]);
+        assert!(
+            status.is_success(),
+            "{path} {body}: {}",
+            answer["value"]["message"]
+        );
         answer["value"].take()
     }
 }

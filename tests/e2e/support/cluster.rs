@@ -29,7 +29,10 @@ struct Place {
 
 impl Place {
     fn of(local: &Arc<LocalCluster>) -> Self {
-        Self { kubeconfig: local.kubeconfig().into(), local: Arc::downgrade(local) }
+        Self {
+            kubeconfig: local.kubeconfig().into(),
+            local: Arc::downgrade(local),
+        }
     }
 }
 
@@ -50,7 +53,10 @@ impl OwnCluster {
     pub async fn start() -> Option<Self> {
         let local = LocalCluster::start().await.map(Arc::new);
         let local = unless_missing(local.as_ref())?.clone();
-        Some(Self { cluster: Cluster(Box::leak(Box::new(Place::of(&local)))), local })
+        Some(Self {
+            cluster: Cluster(Box::leak(Box::new(Place::of(&local)))),
+            local,
+        })
     }
 
     pub fn cluster(&self) -> Cluster {
@@ -59,7 +65,10 @@ impl OwnCluster {
 
     /// Kills the API server, and waits until a new one is ready at the same address.
     pub async fn restart_api_server(&self) {
-        self.local.restart_api_server().await.unwrap_or_else(|error| panic!("{error}"));
+        self.local
+            .restart_api_server()
+            .await
+            .unwrap_or_else(|error| panic!("{error}"));
     }
 }
 
@@ -67,9 +76,14 @@ impl Cluster {
     /// The cluster, started on first use. `None`, with a notice, if its programs are not installed.
     pub fn shared() -> Option<Self> {
         // Never dropped: its janitor cleans up when the test binary exits.
-        static CLUSTER: OnceLock<Result<(Arc<LocalCluster>, Place), LocalClusterError>> = OnceLock::new();
+        static CLUSTER: OnceLock<Result<(Arc<LocalCluster>, Place), LocalClusterError>> =
+            OnceLock::new();
         let start = || {
-            let local = Arc::new(tokio::runtime::Runtime::new().unwrap().block_on(LocalCluster::start())?);
+            let local = Arc::new(
+                tokio::runtime::Runtime::new()
+                    .unwrap()
+                    .block_on(LocalCluster::start())?,
+            );
             let place = Place::of(&local);
             Ok((local, place))
         };
@@ -80,7 +94,11 @@ impl Cluster {
     /// Starts the garbage collector, which then runs for all tests. `None`, with a notice, if
     /// kube-controller-manager is not installed.
     pub fn with_garbage_collector(self) -> Option<Self> {
-        let local = self.0.local.upgrade().expect("its OwnCluster is still held");
+        let local = self
+            .0
+            .local
+            .upgrade()
+            .expect("its OwnCluster is still held");
         unless_missing(local.start_garbage_collector().as_ref()).map(|()| self)
     }
 
@@ -96,18 +114,27 @@ impl Cluster {
 
     /// An untyped client for the administrator, on the calling test's runtime.
     pub fn admin(&self) -> Client {
-        Client::new(config_from(self.kubeconfig()), ClientOptions::default(), &Metrics::default()).unwrap()
+        Client::new(
+            config_from(self.kubeconfig()),
+            ClientOptions::default(),
+            &Metrics::default(),
+        )
+        .unwrap()
     }
 
     /// Creates an object in the collection at `path`, and returns it.
     pub async fn create(&self, path: &str, object: Value) -> Value {
-        self.admin().json(Method::POST, path, Some(&object)).await.unwrap_or_else(|error| panic!("{path}: {error}"))
+        self.admin()
+            .json(Method::POST, path, Some(&object))
+            .await
+            .unwrap_or_else(|error| panic!("{path}: {error}"))
     }
 
     /// Creates a namespace that no other test uses, and returns its name.
     pub async fn namespace(&self) -> String {
         let name = unique("test");
-        self.create("/api/v1/namespaces", json!({"metadata": {"name": name}})).await;
+        self.create("/api/v1/namespaces", json!({"metadata": {"name": name}}))
+            .await;
         name
     }
 
@@ -120,14 +147,27 @@ impl Cluster {
 
     /// A new service account that may do nothing.
     pub async fn user_in(&self, namespace: &str) -> User {
-        let (accounts, name) = (format!("/api/v1/namespaces/{namespace}/serviceaccounts"), unique("user"));
-        self.create(&accounts, json!({"metadata": {"name": name}})).await;
-        let issued = self.create(&format!("{accounts}/{name}/token"), json!({"spec": {}})).await;
+        let (accounts, name) = (
+            format!("/api/v1/namespaces/{namespace}/serviceaccounts"),
+            unique("user"),
+        );
+        self.create(&accounts, json!({"metadata": {"name": name}}))
+            .await;
+        let issued = self
+            .create(&format!("{accounts}/{name}/token"), json!({"spec": {}}))
+            .await;
         let token = issued["status"]["token"].as_str().unwrap().to_owned();
 
-        let mut config: Value = serde_json::from_slice(&std::fs::read(self.kubeconfig()).unwrap()).unwrap();
+        let mut config: Value =
+            serde_json::from_slice(&std::fs::read(self.kubeconfig()).unwrap()).unwrap();
         config["users"][0]["user"]["token"] = token.as_str().into();
-        User { cluster: *self, namespace: namespace.into(), name, token, kubeconfig: temporary_json(&config) }
+        User {
+            cluster: *self,
+            namespace: namespace.into(),
+            name,
+            token,
+            kubeconfig: temporary_json(&config),
+        }
     }
 }
 
@@ -159,20 +199,34 @@ impl User {
         const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";
         let Some(first) = rules.first() else { return };
         let name = unique("grant");
-        self.cluster.create(&format!("{RBAC}/clusterroles"), json!({"metadata": {"name": name}, "rules": rules})).await;
-        let bindings = namespace.map_or("clusterrolebindings".into(), |it| format!("namespaces/{it}/rolebindings"));
+        self.cluster
+            .create(
+                &format!("{RBAC}/clusterroles"),
+                json!({"metadata": {"name": name}, "rules": rules}),
+            )
+            .await;
+        let bindings = namespace.map_or("clusterrolebindings".into(), |it| {
+            format!("namespaces/{it}/rolebindings")
+        });
         let binding = json!({
             "metadata": {"name": name},
             "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": name},
             "subjects": [{"kind": "ServiceAccount", "namespace": self.namespace, "name": self.name}],
         });
-        self.cluster.create(&format!("{RBAC}/{bindings}"), binding).await;
+        self.cluster
+            .create(&format!("{RBAC}/{bindings}"), binding)
+            .await;
         wait_until_allowed(&self.cluster.admin(), &self.username(), namespace, first).await;
     }
 }
 
 /// Waits until the API server allows `user` the first thing that `rule` names.
-pub(super) async fn wait_until_allowed(admin: &Client, user: &str, namespace: Option<&str>, rule: &PolicyRule) {
+pub(super) async fn wait_until_allowed(
+    admin: &Client,
+    user: &str,
+    namespace: Option<&str>,
+    rule: &PolicyRule,
+) {
     let one = |list: &Option<Vec<String>>| list.iter().flatten().next().cloned();
     let verb = &rule.verbs[0];
     let spec = match one(&rule.non_resource_urls) {
@@ -185,9 +239,16 @@ pub(super) async fn wait_until_allowed(admin: &Client, user: &str, namespace: Op
             "name": one(&rule.resource_names),
         }}),
     };
-    let (path, review) = ("/apis/authorization.k8s.io/v1/subjectaccessreviews", json!({"spec": spec}));
+    let (path, review) = (
+        "/apis/authorization.k8s.io/v1/subjectaccessreviews",
+        json!({"spec": spec}),
+    );
     eventually("a grant to take effect", async || {
-        admin.json::<Value>(Method::POST, path, Some(&review)).await.unwrap()["status"]["allowed"] == true
+        admin
+            .json::<Value>(Method::POST, path, Some(&review))
+            .await
+            .unwrap()["status"]["allowed"]
+            == true
     })
     .await;
 }

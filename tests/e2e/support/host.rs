@@ -44,7 +44,10 @@ impl Host {
         let mut command = Command::new(built("release/host"));
         command.args(&args);
         for (flag, value) in DEFAULT_FLAGS {
-            if !args.iter().any(|it| it.to_string_lossy().split('=').next() == Some(flag)) {
+            if !args
+                .iter()
+                .any(|it| it.to_string_lossy().split('=').next() == Some(flag))
+            {
                 command.args([flag, value]);
             }
         }
@@ -52,9 +55,17 @@ impl Host {
         for name in inherited.filter(|it| it.to_string_lossy().starts_with("DAVIT_")) {
             command.env_remove(name);
         }
-        command.env_remove("KUBECONFIG").env_remove("KUBERNETES_SERVICE_HOST").env_remove("RUST_LOG");
-        command.env("HOME", scratch.join("home")).env("XDG_CACHE_HOME", scratch.join("cache"));
-        if let Some(folder) = LocalCluster::find_program("kube-apiserver").as_deref().and_then(Path::parent) {
+        command
+            .env_remove("KUBECONFIG")
+            .env_remove("KUBERNETES_SERVICE_HOST")
+            .env_remove("RUST_LOG");
+        command
+            .env("HOME", scratch.join("home"))
+            .env("XDG_CACHE_HOME", scratch.join("cache"));
+        if let Some(folder) = LocalCluster::find_program("kube-apiserver")
+            .as_deref()
+            .and_then(Path::parent)
+        {
             command.env("KUBEBUILDER_ASSETS", folder);
         }
         command
@@ -62,10 +73,22 @@ impl Host {
 
     /// Starts an altered [`command`](Self::command), or a program that embeds the host.
     pub fn from_command(command: &mut Command) -> Self {
-        let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut child = command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
         let lines = Arc::default();
-        let readers = [capture(child.stdout.take().unwrap(), &lines), capture(child.stderr.take().unwrap(), &lines)];
-        Self { child: child.into(), lines, readers }
+        let readers = [
+            capture(child.stdout.take().unwrap(), &lines),
+            capture(child.stderr.take().unwrap(), &lines),
+        ];
+        Self {
+            child: child.into(),
+            lines,
+            readers,
+        }
     }
 
     pub fn pid(&self) -> u32 {
@@ -80,8 +103,12 @@ impl Host {
     /// The lines that hold all of `parts`. One that is not JSON is returned as a string.
     pub fn logged(&self, parts: &[&str]) -> Vec<Value> {
         let lines = self.lines.lock();
-        let matching = lines.iter().filter(|line| parts.iter().all(|part| line.contains(part)));
-        matching.map(|line| serde_json::from_str(line).unwrap_or_else(|_| line.as_str().into())).collect()
+        let matching = lines
+            .iter()
+            .filter(|line| parts.iter().all(|part| line.contains(part)));
+        matching
+            .map(|line| serde_json::from_str(line).unwrap_or_else(|_| line.as_str().into()))
+            .collect()
     }
 
     /// Waits for a line that holds all of `parts`, and returns the first.
@@ -89,7 +116,10 @@ impl Host {
         eventually(&format!("a log line with {parts:?}"), async || {
             let ended = self.output_has_ended();
             let line = self.logged(parts).into_iter().next();
-            assert!(line.is_some() || !ended, "the host ended without logging {parts:?}");
+            assert!(
+                line.is_some() || !ended,
+                "the host ended without logging {parts:?}"
+            );
             line
         })
         .await
@@ -97,7 +127,12 @@ impl Host {
 
     /// Where the server `probes` or `metrics` listens.
     pub async fn address(&self, server: &str) -> SocketAddr {
-        let line = self.wait_for_log(&[r#""message":"listening""#, &format!(r#""server":"{server}""#)]).await;
+        let line = self
+            .wait_for_log(&[
+                r#""message":"listening""#,
+                &format!(r#""server":"{server}""#),
+            ])
+            .await;
         line["address"].as_str().unwrap().parse().unwrap()
     }
 
@@ -110,7 +145,11 @@ impl Host {
     pub async fn ready(&self) {
         eventually("the host to be ready", async || {
             let reply = self.probe("/readyz?verbose").await;
-            if reply.status == 200 { Ok(()) } else { Err(reply.body) }
+            if reply.status == 200 {
+                Ok(())
+            } else {
+                Err(reply.body)
+            }
         })
         .await;
     }
@@ -123,46 +162,74 @@ impl Host {
     /// One component's entry in `/status`, or null.
     pub async fn component(&self, name: &str) -> Value {
         let status = self.status().await;
-        status["components"].as_array().unwrap().iter().find(|it| it["name"] == name).cloned().unwrap_or_default()
+        status["components"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|it| it["name"] == name)
+            .cloned()
+            .unwrap_or_default()
     }
 
     /// Waits until a component serves this revision.
     pub async fn wait_for_revision(&self, name: &str, revision: &str) {
         eventually(&format!("{name} to serve {revision}"), async || {
             let status = self.component(name).await;
-            if status["revision"] == revision { Ok(()) } else { Err(status) }
+            if status["revision"] == revision {
+                Ok(())
+            } else {
+                Err(status)
+            }
         })
         .await;
     }
 
     /// Waits until a component is in `state`, with an error that holds all of `parts`. Returns its entry.
     pub async fn wait_for_trouble(&self, name: &str, state: &str, parts: &[&str]) -> Value {
-        eventually(&format!("{name} to be {state} with {parts:?}"), async || {
-            let status = self.component(name).await;
-            let named = status["error"].as_str().is_some_and(|error| parts.iter().all(|part| error.contains(part)));
-            if named && status["state"] == state { Ok(status) } else { Err(status) }
-        })
+        eventually(
+            &format!("{name} to be {state} with {parts:?}"),
+            async || {
+                let status = self.component(name).await;
+                let named = status["error"]
+                    .as_str()
+                    .is_some_and(|error| parts.iter().all(|part| error.contains(part)));
+                if named && status["state"] == state {
+                    Ok(status)
+                } else {
+                    Err(status)
+                }
+            },
+        )
         .await
     }
 
     /// How many syncs of `COMPONENT/CONTROLLER` have succeeded.
     pub async fn successes(&self, controller: &str) -> u32 {
         let labels = [("controller", controller), ("result", "success")];
-        self.metric("controller_runtime_reconcile_total", &labels).await.unwrap_or(0.0) as u32
+        self.metric("controller_runtime_reconcile_total", &labels)
+            .await
+            .unwrap_or(0.0) as u32
     }
 
     pub async fn wait_for_successes(&self, controller: &str, count: u32) {
-        eventually(&format!("{count} syncs by {controller}"), async || self.successes(controller).await >= count).await;
+        eventually(&format!("{count} syncs by {controller}"), async || {
+            self.successes(controller).await >= count
+        })
+        .await;
     }
 
     /// How often any component has hit `limit`.
     pub async fn limit_hits(&self, limit: &str) -> f64 {
-        self.metric("davit_limit_hits_total", &[("limit", limit)]).await.unwrap()
+        self.metric("davit_limit_hits_total", &[("limit", limit)])
+            .await
+            .unwrap()
     }
 
     /// Waits until exactly `count` syncs are running.
     pub async fn wait_for_active_syncs(&self, count: u32) {
-        let active = async || self.metric("controller_runtime_active_workers", &[]).await == Some(count.into());
+        let active = async || {
+            self.metric("controller_runtime_active_workers", &[]).await == Some(count.into())
+        };
         eventually(&format!("{count} syncs to be running"), active).await;
     }
 
@@ -193,8 +260,14 @@ impl Host {
 
     /// Waits until it has exited and its log is complete.
     pub async fn wait(&self) -> ExitStatus {
-        let status = eventually("the host to exit", async || self.child.lock().try_wait().unwrap()).await;
-        eventually("the host's children to close its output", async || self.output_has_ended()).await;
+        let status = eventually("the host to exit", async || {
+            self.child.lock().try_wait().unwrap()
+        })
+        .await;
+        eventually("the host's children to close its output", async || {
+            self.output_has_ended()
+        })
+        .await;
         status
     }
 
@@ -223,7 +296,9 @@ fn capture(stream: impl Read + Send + 'static, lines: &Arc<Mutex<Vec<String>>>) 
     let lines = lines.clone();
     std::thread::spawn(move || {
         for line in BufReader::new(stream).split(b'\n').map_while(Result::ok) {
-            lines.lock().push(String::from_utf8_lossy(&line).into_owned());
+            lines
+                .lock()
+                .push(String::from_utf8_lossy(&line).into_owned());
         }
     })
 }
@@ -233,10 +308,14 @@ pub fn metric_in(text: &str, name: &str, labels: &[(&str, &str)]) -> Option<f64>
     let value = |line: &str| {
         let (series, value) = line.strip_prefix(name)?.rsplit_once(' ')?;
         let has = |(label, value): &(&str, &str)| {
-            ["{", ","].iter().any(|it| series.contains(&format!("{it}{label}={value:?}")))
+            ["{", ","]
+                .iter()
+                .any(|it| series.contains(&format!("{it}{label}={value:?}")))
         };
         ((series.is_empty() || series.starts_with('{')) && labels.iter().all(has))
             .then(|| value.parse::<f64>().unwrap())
     };
-    text.lines().filter_map(value).reduce(|sum, value| sum + value)
+    text.lines()
+        .filter_map(value)
+        .reduce(|sum, value| sum + value)
 }

@@ -19,9 +19,16 @@ pub struct Reply {
 pub async fn http_get(address: SocketAddr, path: &str) -> anyhow::Result<Reply> {
     let client = Client::builder(TokioExecutor::new()).build_http::<Empty<Bytes>>();
     let exchange = async {
-        let (head, body) = client.get(format!("http://{address}{path}").parse()?).await?.into_parts();
+        let (head, body) = client
+            .get(format!("http://{address}{path}").parse()?)
+            .await?
+            .into_parts();
         let body = String::from_utf8(body.collect().await?.to_bytes().into())?;
-        Ok(Reply { status: head.status.as_u16(), headers: head.headers, body })
+        Ok(Reply {
+            status: head.status.as_u16(),
+            headers: head.headers,
+            body,
+        })
     };
     tokio::time::timeout(PATIENCE, exchange).await?
 }

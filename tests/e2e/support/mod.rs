@@ -8,7 +8,12 @@
 //! let host = Host::spawn(args!["--kubeconfig", proxy.kubeconfig(), "--component", guest("misbehave")]);
 //! host.ready().await;
 //! ```
-#![allow(dead_code, unused_imports, unused_macros, reason = "a toolbox, from which each test takes a few things")]
+#![allow(
+    dead_code,
+    unused_imports,
+    unused_macros,
+    reason = "a toolbox, from which each test takes a few things"
+)]
 
 mod answer;
 mod browser;
@@ -57,24 +62,37 @@ pub(crate) use args;
 pub fn skip(why: &str) {
     assert!(std::env::var_os("CI").is_none(), "{why}");
     // Written directly, because the test harness hides what a passing test prints.
-    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or_default());
+    let _ = writeln!(
+        std::io::stderr(),
+        "SKIPPED {}: {why}",
+        std::thread::current().name().unwrap_or_default()
+    );
 }
 
 /// `tmp` in the target folder. `E2E_TARGET_DIR` names another target folder than the one of this build.
 fn scratch() -> PathBuf {
-    std::env::var_os("E2E_TARGET_DIR").map_or(env!("CARGO_TARGET_TMPDIR").into(), |it| Path::new(&it).join("tmp"))
+    std::env::var_os("E2E_TARGET_DIR").map_or(env!("CARGO_TARGET_TMPDIR").into(), |it| {
+        Path::new(&it).join("tmp")
+    })
 }
 
 /// A file that cargo has built, by its path within the target folder.
 pub fn built(path: &str) -> PathBuf {
     let file = scratch().with_file_name(path);
-    assert!(file.exists(), "{} is not built; tests/run.sh builds it", file.display());
+    assert!(
+        file.exists(),
+        "{} is not built; tests/run.sh builds it",
+        file.display()
+    );
     file
 }
 
 /// The compiled guest of a package.
 pub fn guest(name: &str) -> PathBuf {
-    built(&format!("wasm32-wasip2/release/{}.wasm", name.replace('-', "_")))
+    built(&format!(
+        "wasm32-wasip2/release/{}.wasm",
+        name.replace('-', "_")
+    ))
 }
 
 /// The same guest with another digest: it ends in a custom section named `tag`.
@@ -88,7 +106,9 @@ pub fn another_build(name: &str, tag: &str) -> Vec<u8> {
 
 /// The revision that the host reports for these bytes.
 pub fn revision(wasm: &[u8]) -> String {
-    Sha256::digest(wasm).iter().fold("sha256:".into(), |text, byte| format!("{text}{byte:02x}"))
+    Sha256::digest(wasm)
+        .iter()
+        .fold("sha256:".into(), |text, byte| format!("{text}{byte:02x}"))
 }
 
 /// A file or folder of the checkout.
@@ -99,9 +119,21 @@ pub fn repository(path: &str) -> PathBuf {
 /// The files with this extension in `folder` and below, without what builds leave there.
 pub fn files_in(folder: &Path, extension: &str) -> Vec<PathBuf> {
     let within = |entry: std::fs::DirEntry| match entry.path() {
-        path if path.ends_with("target") || entry.file_name().as_encoded_bytes().starts_with(b".") => vec![],
+        path if path.ends_with("target")
+            || entry.file_name().as_encoded_bytes().starts_with(b".") =>
+        {
+            vec![]
+        }
         path if entry.file_type().unwrap().is_dir() => files_in(&path, extension),
-        path => Vec::from_iter(path.extension().is_some_and(|it| it == extension).then_some(path)),
+        path => Vec::from_iter(
+            path.extension()
+                .is_some_and(|it| it == extension)
+                .then_some(path),
+        ),
     };
-    std::fs::read_dir(folder).unwrap().map(Result::unwrap).flat_map(within).collect()
+    std::fs::read_dir(folder)
+        .unwrap()
+        .map(Result::unwrap)
+        .flat_map(within)
+        .collect()
 }

@@ -15,9 +15,19 @@ pub struct Objects {
 impl Scenario {
     /// The objects of one kind in the scenario's namespace.
     pub fn objects(&self, api_version: &str, plural: &str) -> Objects {
-        let root = if api_version.contains('/') { "apis" } else { "api" };
-        let path = format!("/{root}/{api_version}/namespaces/{}/{plural}", self.namespace);
-        Objects { client: self.cluster.admin(), path }
+        let root = if api_version.contains('/') {
+            "apis"
+        } else {
+            "api"
+        };
+        let path = format!(
+            "/{root}/{api_version}/namespaces/{}/{plural}",
+            self.namespace
+        );
+        Objects {
+            client: self.cluster.admin(),
+            path,
+        }
     }
 }
 
@@ -31,25 +41,45 @@ impl Objects {
     }
 
     pub async fn create(&self, object: Value) -> Value {
-        self.client.json(Method::POST, &self.path, Some(&object)).await.unwrap()
+        self.client
+            .json(Method::POST, &self.path, Some(&object))
+            .await
+            .unwrap()
     }
 
     pub async fn merge(&self, name: &str, patch: Value) {
-        let request =
-            Request::patch(format!("{}/{name}", self.path)).header(CONTENT_TYPE, "application/merge-patch+json");
-        self.client.send(request.body(patch.to_string().into()).unwrap(), None).await.unwrap();
+        let request = Request::patch(format!("{}/{name}", self.path))
+            .header(CONTENT_TYPE, "application/merge-patch+json");
+        self.client
+            .send(request.body(patch.to_string().into()).unwrap(), None)
+            .await
+            .unwrap();
     }
 
     pub async fn delete(&self, name: &str) {
-        self.client.json::<Value>(Method::DELETE, &format!("{}/{name}", self.path), None::<&Value>).await.unwrap();
+        self.client
+            .json::<Value>(
+                Method::DELETE,
+                &format!("{}/{name}", self.path),
+                None::<&Value>,
+            )
+            .await
+            .unwrap();
     }
 
     /// Waits until the object, or null for none, is as wanted.
     pub async fn until(&self, name: &str, wanted: impl Fn(&Value) -> bool) -> Value {
-        eventually(&format!("{}/{name} to be as wanted", self.path), async || {
-            let object = self.get(name).await;
-            if wanted(&object) { Ok(object) } else { Err(object.to_string()) }
-        })
+        eventually(
+            &format!("{}/{name} to be as wanted", self.path),
+            async || {
+                let object = self.get(name).await;
+                if wanted(&object) {
+                    Ok(object)
+                } else {
+                    Err(object.to_string())
+                }
+            },
+        )
         .await
     }
 }

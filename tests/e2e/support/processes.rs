@@ -13,17 +13,31 @@ pub struct Process {
 impl Process {
     /// All but those that have ended and only wait to be reaped.
     pub fn all() -> Vec<Self> {
-        let columns = ["pid=", "ppid=", "rss=", "stat=", "args="].into_iter().flat_map(|it| ["-o", it]);
-        let output = Command::new("ps").arg("-Aww").args(columns).output().expect("ps, from procps");
+        let columns = ["pid=", "ppid=", "rss=", "stat=", "args="]
+            .into_iter()
+            .flat_map(|it| ["-o", it]);
+        let output = Command::new("ps")
+            .arg("-Aww")
+            .args(columns)
+            .output()
+            .expect("ps, from procps");
         assert!(output.status.success(), "{output:?}");
         let parse = |line: &str| {
             let mut words = line.split_whitespace();
             let (pid, parent) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
             let (resident_kib, state) = (words.next()?.parse().ok()?, words.next()?);
             let command = words.collect::<Vec<_>>().join(" ");
-            (!state.starts_with('Z')).then_some(Self { pid, parent, resident_kib, command })
+            (!state.starts_with('Z')).then_some(Self {
+                pid,
+                parent,
+                resident_kib,
+                command,
+            })
         };
-        String::from_utf8_lossy(&output.stdout).lines().filter_map(parse).collect()
+        String::from_utf8_lossy(&output.stdout)
+            .lines()
+            .filter_map(parse)
+            .collect()
     }
 
     pub fn find(pid: u32) -> Option<Self> {
@@ -31,7 +45,10 @@ impl Process {
     }
 
     pub fn children_of(parent: u32) -> Vec<Self> {
-        Self::all().into_iter().filter(|it| it.parent == parent).collect()
+        Self::all()
+            .into_iter()
+            .filter(|it| it.parent == parent)
+            .collect()
     }
 
     pub fn is_alive(&self) -> bool {

@@ -70,7 +70,9 @@ impl Seen {
 
     /// A query parameter, still percent-encoded.
     pub fn parameter(&self, name: &str) -> Option<&str> {
-        self.query.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+        self.query
+            .split('&')
+            .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
     }
 
     /// The plural, the name and the subresource.
@@ -113,7 +115,9 @@ impl Fault {
     /// A 429 with `Retry-After`.
     pub fn retry_after(seconds: u32) -> Self {
         let mut response = status(429, "TooManyRequests");
-        response.headers_mut().insert(header::RETRY_AFTER, seconds.into());
+        response
+            .headers_mut()
+            .insert(header::RETRY_AFTER, seconds.into());
         Self::Answer(response)
     }
 }
@@ -121,7 +125,9 @@ impl Fault {
 fn status(code: u16, reason: &str) -> Response<Bytes> {
     let message = format!("the proxy says {reason}");
     let status = json!({"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": code, "reason": reason, "message": message});
-    let response = Response::builder().status(code).header(header::CONTENT_TYPE, "application/json");
+    let response = Response::builder()
+        .status(code)
+        .header(header::CONTENT_TYPE, "application/json");
     response.body(status.to_string().into()).unwrap()
 }
 
@@ -145,7 +151,10 @@ impl Rule {
 
     /// Waits for the first hit.
     pub async fn hit(&self) {
-        eventually("a request to meet the proxy's rule", async || self.hits() > 0).await;
+        eventually("a request to meet the proxy's rule", async || {
+            self.hits() > 0
+        })
+        .await;
     }
 }
 
@@ -180,8 +189,11 @@ impl Proxy {
     pub async fn start(kubeconfig: &Path) -> Self {
         let mut config = config_from(kubeconfig);
         config.default_retry = false;
-        let shared =
-            Arc::new(Shared { upstream: config.try_into().unwrap(), rules: Mutex::default(), seen: Mutex::default() });
+        let shared = Arc::new(Shared {
+            upstream: config.try_into().unwrap(),
+            rules: Mutex::default(),
+            seen: Mutex::default(),
+        });
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let kubeconfig = temporary_json(&json!({
             "current-context": "proxy",
@@ -196,7 +208,11 @@ impl Proxy {
                 connections.spawn(serving.clone().serve(stream));
             }
         });
-        Self { shared, kubeconfig, _server: server }
+        Self {
+            shared,
+            kubeconfig,
+            _server: server,
+        }
     }
 
     /// A kubeconfig that leads through the proxy.
@@ -205,31 +221,62 @@ impl Proxy {
     }
 
     /// Applies `fault` to every new request that matches. The oldest rule that matches wins.
-    pub fn on(&self, matches: impl Fn(&Seen) -> bool + Send + Sync + 'static, fault: Fault) -> Rule {
+    pub fn on(
+        &self,
+        matches: impl Fn(&Seen) -> bool + Send + Sync + 'static,
+        fault: Fault,
+    ) -> Rule {
         self.times(usize::MAX, matches, fault)
     }
 
     /// Applies `fault` to the next request that matches.
-    pub fn once(&self, matches: impl Fn(&Seen) -> bool + Send + Sync + 'static, fault: Fault) -> Rule {
+    pub fn once(
+        &self,
+        matches: impl Fn(&Seen) -> bool + Send + Sync + 'static,
+        fault: Fault,
+    ) -> Rule {
         self.times(1, matches, fault)
     }
 
     /// Applies `fault` to the next `limit` requests that match.
-    pub fn times(&self, limit: usize, matches: impl Fn(&Seen) -> bool + Send + Sync + 'static, fault: Fault) -> Rule {
+    pub fn times(
+        &self,
+        limit: usize,
+        matches: impl Fn(&Seen) -> bool + Send + Sync + 'static,
+        fault: Fault,
+    ) -> Rule {
         let (matches, dropped) = (Box::new(matches), CancellationToken::new());
-        let rule = Arc::new(RuleState { matches, fault, limit, hits: 0.into(), dropped });
+        let rule = Arc::new(RuleState {
+            matches,
+            fault,
+            limit,
+            hits: 0.into(),
+            dropped,
+        });
         self.shared.rules.lock().push((rule.clone(), 0));
         Rule(rule)
     }
 
     /// The requests so far that match, oldest first.
     pub fn requests(&self, matches: impl Fn(&Seen) -> bool) -> Vec<Seen> {
-        self.shared.seen.lock().iter().map(|(seen, _)| seen).filter(|it| matches(it)).cloned().collect()
+        self.shared
+            .seen
+            .lock()
+            .iter()
+            .map(|(seen, _)| seen)
+            .filter(|it| matches(it))
+            .cloned()
+            .collect()
     }
 
     /// Returns the requests that are no longer being answered, and forgets them.
     pub fn take_ended(&self) -> Vec<Seen> {
-        self.shared.seen.lock().extract_if(.., |(_, it)| it.strong_count() == 0).map(|(seen, _)| seen).collect()
+        self.shared
+            .seen
+            .lock()
+            .extract_if(.., |(_, it)| it.strong_count() == 0)
+            .map(|(seen, _)| seen)
+            .collect()
     }
 
     /// How many requests that match are being answered now.
@@ -239,21 +286,35 @@ impl Proxy {
 
     /// Waits until a request that matches is open, then closes the connections of all such.
     pub async fn cut(&self, matches: impl Fn(&Seen) -> bool) {
-        self.some_exchanges(matches).await.iter().for_each(|it| it.cut.cancel());
+        self.some_exchanges(matches)
+            .await
+            .iter()
+            .for_each(|it| it.cut.cancel());
     }
 
     /// Waits until a request that matches is open, then stops the answers of all such, without closing them.
     pub async fn freeze(&self, matches: impl Fn(&Seen) -> bool) {
-        self.some_exchanges(matches).await.iter().for_each(|it| it.frozen.cancel());
+        self.some_exchanges(matches)
+            .await
+            .iter()
+            .for_each(|it| it.frozen.cancel());
     }
 
     async fn some_exchanges(&self, matches: impl Fn(&Seen) -> bool) -> Vec<Arc<Exchange>> {
-        eventually("an open request that matches", async || Some(self.exchanges(&matches)).filter(|it| !it.is_empty()))
-            .await
+        eventually("an open request that matches", async || {
+            Some(self.exchanges(&matches)).filter(|it| !it.is_empty())
+        })
+        .await
     }
 
     fn exchanges(&self, matches: impl Fn(&Seen) -> bool) -> Vec<Arc<Exchange>> {
-        self.shared.seen.lock().iter().filter(|(seen, _)| matches(seen)).filter_map(|(_, it)| it.upgrade()).collect()
+        self.shared
+            .seen
+            .lock()
+            .iter()
+            .filter(|(seen, _)| matches(seen))
+            .filter_map(|(_, it)| it.upgrade())
+            .collect()
     }
 }
 
@@ -294,12 +355,18 @@ impl Shared {
             answer: Arc::default(),
         };
         let answer = seen.answer.clone();
-        let exchange = Arc::new(Exchange { cut, frozen: CancellationToken::new() });
+        let exchange = Arc::new(Exchange {
+            cut,
+            frozen: CancellationToken::new(),
+        });
         let rule = self.rule_for(&seen);
         self.seen.lock().push((seen, Arc::downgrade(&exchange)));
 
         let mut lag = Duration::ZERO;
-        if let Some(rule) = rule.as_ref().filter(|it| !matches!(it.fault, Fault::HoldReply)) {
+        if let Some(rule) = rule
+            .as_ref()
+            .filter(|it| !matches!(it.fault, Fault::HoldReply))
+        {
             rule.hits.fetch_add(1, SeqCst);
             match &rule.fault {
                 Fault::Stall => pending().await,
@@ -312,7 +379,10 @@ impl Shared {
             }
         }
         head.headers.remove(header::HOST);
-        let response = self.upstream.send(Request::from_parts(head, body.into())).await?;
+        let response = self
+            .upstream
+            .send(Request::from_parts(head, body.into()))
+            .await?;
         answer.get_or_init(|| (response.status(), Instant::now()));
         if let Some(rule) = rule.filter(|it| matches!(it.fault, Fault::HoldReply)) {
             rule.hits.fetch_add(1, SeqCst);
@@ -327,17 +397,25 @@ fn relay(mut body: kube::client::Body, lag: Duration, exchange: Arc<Exchange>) -
     let (sender, receiver) = mpsc::channel(4096);
     let reader = task::spawn(async move {
         while let Some(frame) = body.frame().await {
-            let _ = sender.send((Instant::now() + lag, frame.map(|it| it.into_data().unwrap_or_default()))).await;
+            let _ = sender
+                .send((
+                    Instant::now() + lag,
+                    frame.map(|it| it.into_data().unwrap_or_default()),
+                ))
+                .await;
         }
     });
-    Body::from_stream(futures::stream::unfold((receiver, exchange, reader), move |mut state| async move {
-        let next = state.0.recv().await;
-        if let Some((due, _)) = next.as_ref().filter(|_| !lag.is_zero()) {
-            sleep_until(*due).await;
-        }
-        if state.1.frozen.is_cancelled() {
-            pending::<()>().await;
-        }
-        Some((next?.1, state))
-    }))
+    Body::from_stream(futures::stream::unfold(
+        (receiver, exchange, reader),
+        move |mut state| async move {
+            let next = state.0.recv().await;
+            if let Some((due, _)) = next.as_ref().filter(|_| !lag.is_zero()) {
+                sleep_until(*due).await;
+            }
+            if state.1.frozen.is_cancelled() {
+                pending::<()>().await;
+            }
+            Some((next?.1, state))
+        },
+    ))
 }

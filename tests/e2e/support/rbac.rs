@@ -13,19 +13,35 @@ pub fn apply_generated_rbac(admin_kubeconfig: &Path, flags: &[OsString]) -> Vec<
     let yaml = Answer::of("rbac", flags).success();
     let objects = documents(&yaml);
     let apply = async || {
-        davit_testkit::apply_yaml(&config_from(admin_kubeconfig).try_into().unwrap(), &yaml).await.unwrap();
+        davit_testkit::apply_yaml(&config_from(admin_kubeconfig).try_into().unwrap(), &yaml)
+            .await
+            .unwrap();
         wait_for_rbac(admin_kubeconfig, &objects).await;
     };
-    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let runtime = || {
+        tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap()
+    };
     std::thread::scope(|scope| scope.spawn(|| runtime().block_on(apply())).join().unwrap());
     objects
 }
 
 /// Waits until the API server has taken in each role of an output of `host rbac`.
 pub async fn wait_for_rbac(admin_kubeconfig: &Path, objects: &[Value]) {
-    let admin = Client::new(config_from(admin_kubeconfig), ClientOptions::default(), &Metrics::default()).unwrap();
+    let admin = Client::new(
+        config_from(admin_kubeconfig),
+        ClientOptions::default(),
+        &Metrics::default(),
+    )
+    .unwrap();
     let account = |field: &str| objects[0]["metadata"][field].as_str().unwrap();
-    let user = format!("system:serviceaccount:{}:{}", account("namespace"), account("name"));
+    let user = format!(
+        "system:serviceaccount:{}:{}",
+        account("namespace"),
+        account("name")
+    );
     for role in objects {
         if let Some(rule) = role["rules"].as_array().and_then(|rules| rules.last()) {
             let rule = serde_json::from_value(rule.clone()).unwrap();

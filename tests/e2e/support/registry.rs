@@ -31,12 +31,19 @@ pub struct Registry {
 impl Registry {
     /// Open to all, over plain HTTP.
     pub async fn start() -> Option<Self> {
-        let [Some(registry), Some(oras)] = ["docker-registry", "oras"].map(LocalCluster::find_program) else {
+        let [Some(registry), Some(oras)] =
+            ["docker-registry", "oras"].map(LocalCluster::find_program)
+        else {
             skip("docker-registry or oras is not on PATH; tests/tools.sh installs them");
             return None;
         };
         let (dir, address) = (tempfile::tempdir().unwrap(), ([127, 0, 0, 1], 0).into());
-        let mut this = Self { programs: [registry, oras], dir, child: None, address };
+        let mut this = Self {
+            programs: [registry, oras],
+            dir,
+            child: None,
+            address,
+        };
         this.restart(json!({}), Value::Null).await;
         Some(this)
     }
@@ -44,7 +51,10 @@ impl Registry {
     /// Serves the same content on a new port, with these `auth` and `http.tls` settings.
     pub async fn restart(&mut self, auth: Value, tls: Value) {
         self.stop();
-        let (config, log) = (self.dir.path().join("registry.yaml"), self.dir.path().join("log"));
+        let (config, log) = (
+            self.dir.path().join("registry.yaml"),
+            self.dir.path().join("log"),
+        );
         let settings = json!({
             "version": "0.1",
             "storage": {"filesystem": {"rootdirectory": self.dir.path().join("storage")}},
@@ -53,12 +63,21 @@ impl Registry {
         });
         fs::write(&config, settings.to_string()).unwrap();
         let mut command = Command::new(&self.programs[0]);
-        command.arg("serve").arg(config).env_clear().stdout(Stdio::null()).stderr(File::create(&log).unwrap());
+        command
+            .arg("serve")
+            .arg(config)
+            .env_clear()
+            .stdout(Stdio::null())
+            .stderr(File::create(&log).unwrap());
         self.child = Some(command.spawn().unwrap());
         self.address = eventually("the registry to listen", async || {
             let log = fs::read_to_string(&log).unwrap();
-            let address = log.split_once("listening on ").and_then(|(_, rest)| rest.split_once([',', '"']));
-            address.and_then(|(address, _)| address.parse().ok()).ok_or(log)
+            let address = log
+                .split_once("listening on ")
+                .and_then(|(_, rest)| rest.split_once([',', '"']));
+            address
+                .and_then(|(address, _)| address.parse().ok())
+                .ok_or(log)
         })
         .await;
     }
@@ -77,22 +96,46 @@ impl Registry {
 
     pub async fn push_as(&self, name: &str, content: &[u8], media_type: &str) -> String {
         let dir = self.dir.path();
-        let config = json!({"architecture": "wasm", "os": "wasip2", "layerDigests": [revision(content)]});
+        let config =
+            json!({"architecture": "wasm", "os": "wasip2", "layerDigests": [revision(content)]});
         fs::write(dir.join("wasm.json"), config.to_string()).unwrap();
         fs::write(dir.join("guest.wasm"), content).unwrap();
         let mut oras = tokio::process::Command::new(&self.programs[1]);
-        oras.current_dir(dir).env_clear().env("HOME", dir).kill_on_drop(true);
-        oras.args(["push", "--plain-http", &format!("{}/{name}", self.address), "--export-manifest", "manifest"]);
-        oras.args(["--config", "wasm.json:application/vnd.wasm.config.v0+json", &format!("guest.wasm:{media_type}")]);
-        let output = tokio::time::timeout(super::PATIENCE, oras.output()).await.unwrap().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        oras.current_dir(dir)
+            .env_clear()
+            .env("HOME", dir)
+            .kill_on_drop(true);
+        oras.args([
+            "push",
+            "--plain-http",
+            &format!("{}/{name}", self.address),
+            "--export-manifest",
+            "manifest",
+        ]);
+        oras.args([
+            "--config",
+            "wasm.json:application/vnd.wasm.config.v0+json",
+            &format!("guest.wasm:{media_type}"),
+        ]);
+        let output = tokio::time::timeout(super::PATIENCE, oras.output())
+            .await
+            .unwrap()
+            .unwrap();
+        assert!(
+            output.status.success(),
+            "{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         revision(&fs::read(dir.join("manifest")).unwrap())
     }
 
     /// Where the registry keeps a blob.
     pub fn blob(&self, digest: &str) -> PathBuf {
         let hex = digest.trim_start_matches("sha256:");
-        self.dir.path().join(format!("storage/docker/registry/v2/blobs/sha256/{}/{hex}/data", &hex[..2]))
+        self.dir.path().join(format!(
+            "storage/docker/registry/v2/blobs/sha256/{}/{hex}/data",
+            &hex[..2]
+        ))
     }
 }
 
@@ -132,8 +175,13 @@ struct RelayState {
 impl Relay {
     pub async fn start(registry: SocketAddr) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, state) =
-            (listener.local_addr().unwrap(), Arc::new(Mutex::new(RelayState { flow: Flow::Pass, faults: 0 })));
+        let (address, state) = (
+            listener.local_addr().unwrap(),
+            Arc::new(Mutex::new(RelayState {
+                flow: Flow::Pass,
+                faults: 0,
+            })),
+        );
         let shared = state.clone();
         let accept = async move {
             let mut connections = JoinSet::new();
@@ -141,7 +189,11 @@ impl Relay {
                 connections.spawn(relay(client, registry, shared.clone()));
             }
         };
-        Self { address, state, _task: task::spawn(accept) }
+        Self {
+            address,
+            state,
+            _task: task::spawn(accept),
+        }
     }
 
     pub fn set(&self, flow: Flow) {
@@ -154,7 +206,11 @@ impl Relay {
     }
 }
 
-async fn relay(client: TcpStream, registry: SocketAddr, state: Arc<Mutex<RelayState>>) -> std::io::Result<()> {
+async fn relay(
+    client: TcpStream,
+    registry: SocketAddr,
+    state: Arc<Mutex<RelayState>>,
+) -> std::io::Result<()> {
     let (mut from_client, mut to_client) = client.into_split();
     let (mut from_registry, mut to_registry) = TcpStream::connect(registry).await?.into_split();
     let answers = async {
@@ -163,7 +219,11 @@ async fn relay(client: TcpStream, registry: SocketAddr, state: Arc<Mutex<RelaySt
             let flow = state.lock().flow;
             if flow == Flow::Silent || (flow != Flow::Pass && sent > MIDWAY) {
                 state.lock().faults += 1;
-                return if flow == Flow::Cut { Ok(()) } else { std::future::pending().await };
+                return if flow == Flow::Cut {
+                    Ok(())
+                } else {
+                    std::future::pending().await
+                };
             }
             to_client.write_all(&buffer[..length]).await?;
             sent += length;

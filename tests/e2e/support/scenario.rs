@@ -27,23 +27,47 @@ impl Scenario {
 
     /// As [`new`](Self::new), in another cluster than the shared one.
     pub async fn on(cluster: Cluster, rules: &[PolicyRule]) -> Self {
-        let user = cluster.user(&[rules, &[rule("", "events", "create patch")]].concat()).await;
+        let user = cluster
+            .user(&[rules, &[rule("", "events", "create patch")]].concat())
+            .await;
         let (namespace, dir) = (cluster.namespace().await, tempfile::tempdir().unwrap());
-        Self { namespace, cluster, user, dir, generates_rbac: false }
+        Self {
+            namespace,
+            cluster,
+            user,
+            dir,
+            generates_rbac: false,
+        }
     }
 
     /// For shipped guests: the user may do exactly what `host rbac` prints for the [host](Self::host) last started.
     pub async fn with_generated_rbac() -> Option<Self> {
         let cluster = Cluster::shared()?;
         let (namespace, dir) = (cluster.namespace().await, tempfile::tempdir().unwrap());
-        Some(Self { user: cluster.user_in(&namespace).await, namespace, cluster, dir, generates_rbac: true })
+        Some(Self {
+            user: cluster.user_in(&namespace).await,
+            namespace,
+            cluster,
+            dir,
+            generates_rbac: true,
+        })
     }
 
     /// Applies what `host rbac` prints for the user of a [generating](Self::with_generated_rbac) scenario.
     pub fn generate_rbac(&self, components: &[Value], flags: &[OsString]) -> Vec<Value> {
-        self.put("for-rbac.yaml", json!({"components": components}).to_string());
+        self.put(
+            "for-rbac.yaml",
+            json!({"components": components}).to_string(),
+        );
         let (config, account) = (self.path("for-rbac.yaml"), &self.user.name);
-        let own = args!["--config", config, "--namespace", self.namespace, "--service-account", account];
+        let own = args![
+            "--config",
+            config,
+            "--namespace",
+            self.namespace,
+            "--service-account",
+            account
+        ];
         apply_generated_rbac(self.cluster.kubeconfig(), &[&own, flags].concat())
     }
 
@@ -76,7 +100,11 @@ impl Scenario {
     }
 
     /// Starts a host on `components`, as the scenario's user unless `flags` name a kubeconfig.
-    pub fn host(&self, components: &[Value], flags: impl IntoIterator<Item = impl Into<OsString>>) -> Host {
+    pub fn host(
+        &self,
+        components: &[Value],
+        flags: impl IntoIterator<Item = impl Into<OsString>>,
+    ) -> Host {
         self.configure(components);
         let mut flags: Vec<OsString> = flags.into_iter().map(Into::into).collect();
         if self.generates_rbac {
@@ -85,7 +113,12 @@ impl Scenario {
         if !flags.iter().any(|flag| flag == "--kubeconfig") {
             flags.extend(args!["--kubeconfig", self.user.kubeconfig()]);
         }
-        flags.extend(args!["--config", self.path("config.yaml"), "--namespace", self.namespace]);
+        flags.extend(args![
+            "--config",
+            self.path("config.yaml"),
+            "--namespace",
+            self.namespace
+        ]);
         Host::spawn(flags)
     }
 
@@ -108,13 +141,27 @@ impl Scenario {
     /// Creates or replaces the ConfigMap that tells `misbehave` what to do.
     pub async fn tell(&self, name: &str, data: Value) -> ConfigMap {
         let metadata = json!({"name": name, "labels": {"davit.example/misbehave": "true"}});
-        let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data});
-        self.config_maps().patch(name, &PatchParams::apply("tests").force(), &Patch::Apply(object)).await.unwrap()
+        let object =
+            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data});
+        self.config_maps()
+            .patch(
+                name,
+                &PatchParams::apply("tests").force(),
+                &Patch::Apply(object),
+            )
+            .await
+            .unwrap()
     }
 
     /// The revision of `misbehave` that last synced a ConfigMap.
     pub async fn synced_by(&self, name: &str) -> Option<String> {
-        self.config_maps().get(name).await.unwrap().metadata.annotations?.remove(SYNCED_BY)
+        self.config_maps()
+            .get(name)
+            .await
+            .unwrap()
+            .metadata
+            .annotations?
+            .remove(SYNCED_BY)
     }
 
     pub async fn wait_synced_by(&self, name: &str, revision: &str) {
@@ -126,10 +173,15 @@ impl Scenario {
 
     /// Waits for an event with this reason in the namespace.
     pub async fn event(&self, reason: &str) -> Value {
-        let path = format!("/api/v1/namespaces/{}/events?fieldSelector=reason%3D{reason}", self.namespace);
+        let path = format!(
+            "/api/v1/namespaces/{}/events?fieldSelector=reason%3D{reason}",
+            self.namespace
+        );
         let admin = self.cluster.admin();
         eventually(&format!("an event {reason}"), async || {
-            admin.get::<Value>(&path).await.unwrap()["items"].get(0).cloned()
+            admin.get::<Value>(&path).await.unwrap()["items"]
+                .get(0)
+                .cloned()
         })
         .await
     }

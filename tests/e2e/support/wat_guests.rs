@@ -38,31 +38,58 @@ impl WatGuest {
 
     /// Instructions that `setup` runs first, such as `unreachable` or `(loop br 0)`.
     pub fn on_setup(self, instructions: &str) -> Self {
-        Self { on_setup: instructions.into(), ..self }
+        Self {
+            on_setup: instructions.into(),
+            ..self
+        }
     }
 
     /// More of the core module, such as a second memory or a start function.
     pub fn with_items(self, items: &str) -> Self {
-        Self { items: items.into(), ..self }
+        Self {
+            items: items.into(),
+            ..self
+        }
     }
 
     /// Lets the code call `$helper`, a core function of this `signature` that `definitions` give to the component.
     pub fn with_helper(self, definitions: &str, signature: &str) -> Self {
-        Self { imports: definitions.into(), helper: Some(signature.into()), ..self }
+        Self {
+            imports: definitions.into(),
+            helper: Some(signature.into()),
+            ..self
+        }
     }
 
     /// Instructions that each sync runs first.
     pub fn on_sync(self, instructions: &str) -> Self {
-        Self { on_sync: instructions.into(), ..self }
+        Self {
+            on_sync: instructions.into(),
+            ..self
+        }
     }
 
     pub fn build(&self) -> Vec<u8> {
-        let Self { declaration, imports, items, helper, on_setup, on_sync } = self;
-        let (import_helper, pass_helper) = helper.as_ref().map_or_else(Default::default, |signature| {
-            (format!(r#"(import "host" "helper" (func $helper {signature}))"#), r#"(export "helper" (func $helper))"#)
-        });
+        let Self {
+            declaration,
+            imports,
+            items,
+            helper,
+            on_setup,
+            on_sync,
+        } = self;
+        let (import_helper, pass_helper) =
+            helper.as_ref().map_or_else(Default::default, |signature| {
+                (
+                    format!(r#"(import "host" "helper" (func $helper {signature}))"#),
+                    r#"(export "helper" (func $helper))"#,
+                )
+            });
         let declaration = declaration.to_string();
-        let (length, escaped) = (declaration.len(), declaration.bytes().map(|it| format!("\\{it:02x}")));
+        let (length, escaped) = (
+            declaration.len(),
+            declaration.bytes().map(|it| format!("\\{it:02x}")),
+        );
         let escaped: String = escaped.collect();
         // In memory: the outcome `done` at 0, setup's result at 16, a key's parts at 1024, the declaration at 2048.
         let text = format!(
@@ -130,8 +157,13 @@ pub fn cli_command() -> Vec<u8> {
 
 /// A guest that imports `davit:controller/teleport`, as if from a later release.
 pub fn needing_a_newer_host() -> Vec<u8> {
-    let imports = r#"(import "davit:controller/teleport@0.1.99" (instance (export "beam" (func))))"#.into();
-    WatGuest { imports, ..WatGuest::with_key("one") }.build()
+    let imports =
+        r#"(import "davit:controller/teleport@0.1.99" (instance (export "beam" (func))))"#.into();
+    WatGuest {
+        imports,
+        ..WatGuest::with_key("one")
+    }
+    .build()
 }
 
 /// A guest that declares no workers.
@@ -149,8 +181,17 @@ pub fn unloadable() -> Vec<(Vec<u8>, [&'static str; 2])> {
         (vec![], ["the file is empty", BUILD]),
         (b"#!/bin/sh\n".into(), ["not WebAssembly", BUILD]),
         (core_module(), ["a core module", BUILD]),
-        (cli_command(), ["it exports wasi:cli/run", "davit_guest::export!"]),
-        (needing_a_newer_host(), ["davit:controller/teleport", "upgrade the host"]),
-        (with_an_invalid_declaration(), ["controllers[0].workers", "1 to 256"]),
+        (
+            cli_command(),
+            ["it exports wasi:cli/run", "davit_guest::export!"],
+        ),
+        (
+            needing_a_newer_host(),
+            ["davit:controller/teleport", "upgrade the host"],
+        ),
+        (
+            with_an_invalid_declaration(),
+            ["controllers[0].workers", "1 to 256"],
+        ),
     ]
 }

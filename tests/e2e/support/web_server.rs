@@ -25,22 +25,34 @@ pub struct WebServer {
 
 impl WebServer {
     /// A request for which `answer` gives `None` is never answered.
-    pub async fn start(answer: impl Fn(&Received) -> Option<Response> + Send + Sync + 'static) -> Self {
+    pub async fn start(
+        answer: impl Fn(&Received) -> Option<Response> + Send + Sync + 'static,
+    ) -> Self {
         let (answer, received) = (Arc::new(answer), Arc::<Mutex<Vec<_>>>::default());
         let record = received.clone();
-        let router =
-            Router::new().fallback(move |method: Method, uri: Uri, headers: HeaderMap, body: Bytes| async move {
-                let request = Received { method, path: uri.path().into(), headers, body };
+        let router = Router::new().fallback(
+            move |method: Method, uri: Uri, headers: HeaderMap, body: Bytes| async move {
+                let request = Received {
+                    method,
+                    path: uri.path().into(),
+                    headers,
+                    body,
+                };
                 let response = answer(&request);
                 record.lock().push(request);
                 match response {
                     Some(response) => response,
                     None => pending().await,
                 }
-            });
+            },
+        );
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        Self { address, received, _task: task::spawn(async { axum::serve(listener, router).await.unwrap() }) }
+        Self {
+            address,
+            received,
+            _task: task::spawn(async { axum::serve(listener, router).await.unwrap() }),
+        }
     }
 
     pub fn url(&self, path: &str) -> String {
@@ -49,6 +61,10 @@ impl WebServer {
 
     /// How many requests with this method have come.
     pub fn count(&self, method: Method) -> usize {
-        self.received.lock().iter().filter(|it| it.method == method).count()
+        self.received
+            .lock()
+            .iter()
+            .filter(|it| it.method == method)
+            .count()
     }
 }

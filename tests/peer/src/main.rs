@@ -64,13 +64,24 @@ async fn reconcile(object: Arc<ConfigMap>, cx: Arc<Context>) -> kube::Result<Act
         // As long as the host's, so that both send and store as much.
         let revision = format!("sha256:{:064}", std::process::id());
         if object.annotations().get(SYNCED_BY) != Some(&revision) {
-            let patch = json!({"metadata": {"uid": object.uid(), "annotations": {SYNCED_BY: revision}}});
-            cx.api.patch(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;
+            let patch =
+                json!({"metadata": {"uid": object.uid(), "annotations": {SYNCED_BY: revision}}});
+            cx.api
+                .patch(
+                    &object.name_any(),
+                    &PatchParams::default(),
+                    &Patch::Merge(patch),
+                )
+                .await?;
             cx.patches.fetch_add(1, Relaxed);
         }
     }
     cx.syncs.fetch_add(1, Relaxed);
-    Ok(if cx.again { Action::requeue(Duration::ZERO) } else { Action::await_change() })
+    Ok(if cx.again {
+        Action::requeue(Duration::ZERO)
+    } else {
+        Action::await_change()
+    })
 }
 
 fn controller(api: Api<ConfigMap>, form: Form) -> Controller<ConfigMap> {
@@ -78,10 +89,17 @@ fn controller(api: Api<ConfigMap>, form: Form) -> Controller<ConfigMap> {
     match form {
         Form::Default => return Controller::new(api, config),
         Form::Paged => {}
-        Form::Unpaged => config = watcher::Config { page_size: None, ..config.any_semantic() },
+        Form::Unpaged => {
+            config = watcher::Config {
+                page_size: None,
+                ..config.any_semantic()
+            }
+        }
     }
     let (store, writer) = reflector::store();
-    let events = watcher(api, config).default_backoff().modify(|it| it.metadata.managed_fields = None);
+    let events = watcher(api, config)
+        .default_backoff()
+        .modify(|it| it.metadata.managed_fields = None);
     Controller::for_stream(events.reflect(writer).applied_objects(), store)
 }
 
@@ -89,8 +107,14 @@ fn controller(api: Api<ConfigMap>, form: Form) -> Controller<ConfigMap> {
 async fn main() -> anyhow::Result<()> {
     let flags = Flags::parse();
     let api = Api::namespaced(Client::try_default().await?, &flags.namespace);
-    let controller = controller(api.clone(), flags.form).with_config(Config::default().concurrency(flags.workers));
-    let cx = Arc::new(Context { api, again: flags.again, syncs: 0.into(), patches: 0.into() });
+    let controller = controller(api.clone(), flags.form)
+        .with_config(Config::default().concurrency(flags.workers));
+    let cx = Arc::new(Context {
+        api,
+        again: flags.again,
+        syncs: 0.into(),
+        patches: 0.into(),
+    });
 
     let (counts, store) = (cx.clone(), controller.store());
     let metrics = move || async move {
@@ -104,12 +128,26 @@ async fn main() -> anyhow::Result<()> {
         )
     };
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
-    eprintln!("{}", json!({"message": "listening", "server": "metrics", "address": listener.local_addr()?}));
+    eprintln!(
+        "{}",
+        json!({"message": "listening", "server": "metrics", "address": listener.local_addr()?})
+    );
     tokio::spawn(
-        axum::serve(listener, axum::Router::new().route("/metrics", axum::routing::get(metrics))).into_future(),
+        axum::serve(
+            listener,
+            axum::Router::new().route("/metrics", axum::routing::get(metrics)),
+        )
+        .into_future(),
     );
 
-    let syncs = controller.run(reconcile, |_, _, _| Action::requeue(Duration::from_secs(1)), cx);
-    syncs.filter_map(async |it| it.err()).for_each(async |error| eprintln!("{error}")).await;
+    let syncs = controller.run(
+        reconcile,
+        |_, _, _| Action::requeue(Duration::from_secs(1)),
+        cx,
+    );
+    syncs
+        .filter_map(async |it| it.err())
+        .for_each(async |error| eprintln!("{error}"))
+        .await;
     Ok(())
 }

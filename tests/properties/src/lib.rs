@@ -23,9 +23,22 @@ const DEFAULT_SEED: u64 = 1;
 #[track_caller]
 pub fn check<S: Strategy>(cases: u32, inputs: S, test: impl Fn(S::Value)) {
     let from_environment = Config::default();
-    let cases = if std::env::var_os("PROPTEST_CASES").is_some() { from_environment.cases } else { cases };
-    let seed = if let RngSeed::Fixed(seed) = from_environment.rng_seed { seed } else { DEFAULT_SEED };
-    let config = Config { cases, rng_seed: RngSeed::Fixed(seed), failure_persistence: None, ..from_environment };
+    let cases = if std::env::var_os("PROPTEST_CASES").is_some() {
+        from_environment.cases
+    } else {
+        cases
+    };
+    let seed = if let RngSeed::Fixed(seed) = from_environment.rng_seed {
+        seed
+    } else {
+        DEFAULT_SEED
+    };
+    let config = Config {
+        cases,
+        rng_seed: RngSeed::Fixed(seed),
+        failure_persistence: None,
+        ..from_environment
+    };
     let outcome = TestRunner::new(config).run(&inputs, |input| {
         // For the jitter in the code under test.
         fastrand::seed(seed);
@@ -41,8 +54,13 @@ pub fn check<S: Strategy>(cases: u32, inputs: S, test: impl Fn(S::Value)) {
 #[track_caller]
 pub fn check_paused<S: Strategy>(cases: u32, inputs: S, test: impl AsyncFn(S::Value)) {
     check(cases, inputs, |input| {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-        runtime.expect("a runtime without I/O").block_on(test(input));
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .start_paused(true)
+            .build();
+        runtime
+            .expect("a runtime without I/O")
+            .block_on(test(input));
     });
 }
 
@@ -56,5 +74,8 @@ pub fn check_parser<S: Strategy>(cases: u32, inputs: S, test: impl Fn(S::Value) 
         tried.set(tried.get() + 1);
     });
     let (tried, taken) = (tried.get(), taken.get());
-    assert!(tried < 200 || (5..95).contains(&(taken * 100 / tried)), "the parser took {taken} of {tried} inputs");
+    assert!(
+        tried < 200 || (5..95).contains(&(taken * 100 / tried)),
+        "the parser took {taken} of {tried} inputs"
+    );
 }

@@ -38,8 +38,13 @@ pub fn label_selectors() -> BoxedStrategy<String> {
         "é",
         "99999999999999999999",
     ];
-    let (label, value) = (r"(a|a|a|b|b|in|x\.io/a|x[.a-]{2}io/a|k{62,64})", "(|a|a|b|in|7|07|v{62,64})");
-    let test = format!("|(=|==|!=) ?{value}|[<>] ?(6|7|8)| (in|notin) ?\\({value}( ?, ?{value}){{0,2}}\\)");
+    let (label, value) = (
+        r"(a|a|a|b|b|in|x\.io/a|x[.a-]{2}io/a|k{62,64})",
+        "(|a|a|b|in|7|07|v{62,64})",
+    );
+    let test = format!(
+        "|(=|==|!=) ?{value}|[<>] ?(6|7|8)| (in|notin) ?\\({value}( ?, ?{value}){{0,2}}\\)"
+    );
     let term = format!("(! ?{label}|{label} ?({test})|{label} ?({test}))");
     near(matching(&format!("{term}( ?, ?{term}){{0,2}}")), PIECES)
 }

@@ -5,7 +5,9 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::watch::{Trigger, WatchSpec};
-use crate::{Action, Context, Error, Key, Object, Permission, Result, Typed, Verb, Watch, context::millis};
+use crate::{
+    Action, Context, Error, Key, Object, Permission, Result, Typed, Verb, Watch, context::millis,
+};
 
 type SyncFn = Box<dyn Fn(&Context, &Key) -> Result<Action>>;
 type CheckFn = Box<dyn Fn(&Context, &str, &str) -> Result<bool>>;
@@ -66,14 +68,20 @@ impl Controller {
         sync: impl Fn(&Context, T) -> Result<Action> + 'static,
     ) -> Self {
         let source = watch.spec.name.clone();
-        Self::new(name, move |cx, key| cx.cache_named(&source).get(key)?.map_or(Ok(Action::Done), |it| sync(cx, it)))
-            .watch(watch.triggers_own_key())
+        Self::new(name, move |cx, key| {
+            cx.cache_named(&source)
+                .get(key)?
+                .map_or(Ok(Action::Done), |it| sync(cx, it))
+        })
+        .watch(watch.triggers_own_key())
     }
 
     /// Adds a watch.
     pub fn watch<T>(mut self, watch: Watch<T>) -> Self {
         if self.watches.iter().any(|it| it.name == watch.spec.name) {
-            self.mistake = Some("has two watches of one name; merge them, or tell them apart with `Watch::alias`");
+            self.mistake = Some(
+                "has two watches of one name; merge them, or tell them apart with `Watch::alias`",
+            );
         }
         self.watches.push(watch.spec);
         self
@@ -97,11 +105,23 @@ impl Controller {
 
     /// A change to a `T` queues its controlling owner of the main kind. Allows creating, changing and deleting a `T`.
     pub fn owns<T: Typed>(self) -> Self {
-        let Some(main) = self.watches.iter().find(|it| it.triggers.contains(&Trigger::OwnKey)) else {
-            return Self { mistake: Some("calls `owns` before it has a main kind; call `manages` first"), ..self };
+        let Some(main) = self
+            .watches
+            .iter()
+            .find(|it| it.triggers.contains(&Trigger::OwnKey))
+        else {
+            return Self {
+                mistake: Some("calls `owns` before it has a main kind; call `manages` first"),
+                ..self
+            };
         };
         let owner = Trigger::Owner(main.resource.clone());
-        self.trigger(Watch::<T>::all().spec, owner).may::<T>([Verb::Create, Verb::Update, Verb::Patch, Verb::Delete])
+        self.trigger(Watch::<T>::all().spec, owner).may::<T>([
+            Verb::Create,
+            Verb::Update,
+            Verb::Patch,
+            Verb::Delete,
+        ])
     }
 
     /// A change to a `T` queues every key whose last sync read it, missed it or listed it.
@@ -138,38 +158,69 @@ impl Controller {
 
     /// Drops a key after this many retries. By default they never end.
     pub fn max_retries(self, retries: u32) -> Self {
-        Self { max_retries: Some(retries), ..self }
+        Self {
+            max_retries: Some(retries),
+            ..self
+        }
     }
 
     /// Replays the cache through the triggers this often, at most every second. By default never.
     pub fn resync(self, period: Duration) -> Self {
-        Self { resync_ms: Some(millis(period)), ..self }
+        Self {
+            resync_ms: Some(millis(period)),
+            ..self
+        }
     }
 
     /// A failing key's delay doubles from `base` to `max`; by default from 5 ms to 1000 s.
     pub fn backoff(self, base: Duration, max: Duration) -> Self {
-        Self { backoff: Some(Backoff { base_ms: millis(base), max_ms: millis(max) }), ..self }
+        Self {
+            backoff: Some(Backoff {
+                base_ms: millis(base),
+                max_ms: millis(max),
+            }),
+            ..self
+        }
     }
 
     /// What [`Context::guard`] checks.
     pub fn watchdog(self, watchdog: Watchdog) -> Self {
-        Self { watchdog: Some(watchdog), ..self }
+        Self {
+            watchdog: Some(watchdog),
+            ..self
+        }
     }
 
     pub(crate) fn watch_named(&self, name: &str) -> Result<&WatchSpec> {
-        let unknown = || Error::not_granted(format!("this controller declares no watch named `{name}`"));
-        self.watches.iter().find(|it| it.name == name).ok_or_else(unknown)
+        let unknown =
+            || Error::not_granted(format!("this controller declares no watch named `{name}`"));
+        self.watches
+            .iter()
+            .find(|it| it.name == name)
+            .ok_or_else(unknown)
     }
 
-    pub(crate) fn watchdog_applies(&self, cx: &Context, namespace: &str, owner: &str) -> Result<bool> {
+    pub(crate) fn watchdog_applies(
+        &self,
+        cx: &Context,
+        namespace: &str,
+        owner: &str,
+    ) -> Result<bool> {
         let applies = self.watchdog.as_ref().and_then(|it| it.applies.as_ref());
         applies.map_or(Ok(true), |applies| applies(cx, namespace, owner))
     }
 
-    pub(crate) fn watchdog_check(&self, cx: &Context, namespace: &str, owner: &str) -> Result<bool> {
+    pub(crate) fn watchdog_check(
+        &self,
+        cx: &Context,
+        namespace: &str,
+        owner: &str,
+    ) -> Result<bool> {
         match self.watchdog.as_ref().and_then(|it| it.check.as_ref()) {
             Some(check) => check(cx, namespace, owner),
-            None => Err(Error::new("this controller declares no watchdog with a check of its own")),
+            None => Err(Error::new(
+                "this controller declares no watchdog with a check of its own",
+            )),
         }
     }
 }
@@ -193,32 +244,55 @@ impl Watchdog {
     /// `check` is given a namespace and an owner, and says whether work may go on. An error stops it too.
     /// It may read the cache and the cluster, and send HTTP GET and HEAD.
     pub fn new(check: impl Fn(&Context, &str, &str) -> Result<bool> + 'static) -> Self {
-        Self { checker: "guest", check: Some(Box::new(check)), ..Self::dns_owner() }
+        Self {
+            checker: "guest",
+            check: Some(Box::new(check)),
+            ..Self::dns_owner()
+        }
     }
 
     /// The host's own check, which is Gardener's: the `OWNER-owner` DNSRecord, then a TXT lookup.
     pub fn dns_owner() -> Self {
         let (interval_ms, timeout_ms, idle_timeout_ms) = Default::default();
-        Self { checker: "dnsOwner", interval_ms, timeout_ms, idle_timeout_ms, check: None, applies: None }
+        Self {
+            checker: "dnsOwner",
+            interval_ms,
+            timeout_ms,
+            idle_timeout_ms,
+            check: None,
+            applies: None,
+        }
     }
 
     /// With a check of the guest's own: where `applies` is false, work goes on unguarded.
     pub fn applies(self, applies: impl Fn(&Context, &str, &str) -> Result<bool> + 'static) -> Self {
-        Self { applies: Some(Box::new(applies)), ..self }
+        Self {
+            applies: Some(Box::new(applies)),
+            ..self
+        }
     }
 
     /// The time between checks; 30 s by default, and at least 100 ms.
     pub fn interval(self, interval: Duration) -> Self {
-        Self { interval_ms: Some(millis(interval)), ..self }
+        Self {
+            interval_ms: Some(millis(interval)),
+            ..self
+        }
     }
 
     /// How long a check may take; 2 min by default.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout_ms: Some(millis(timeout)), ..self }
+        Self {
+            timeout_ms: Some(millis(timeout)),
+            ..self
+        }
     }
 
     /// How long an unused watchdog is kept; 10 min by default.
     pub fn idle_timeout(self, timeout: Duration) -> Self {
-        Self { idle_timeout_ms: Some(millis(timeout)), ..self }
+        Self {
+            idle_timeout_ms: Some(millis(timeout)),
+            ..self
+        }
     }
 }

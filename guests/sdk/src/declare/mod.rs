@@ -68,7 +68,11 @@ impl Component {
     /// Runs `setup`, and reports what its builders could not.
     pub(crate) fn build(setup: impl FnOnce(&Setup) -> Result<Self>, host: Host) -> Result<Self> {
         let component = setup(&Setup { host })?;
-        match component.controllers.iter().find_map(|it| Some((&it.name, it.mistake?))) {
+        match component
+            .controllers
+            .iter()
+            .find_map(|it| Some((&it.name, it.mistake?)))
+        {
             Some((name, mistake)) => Err(Error::new(format!("the controller `{name}` {mistake}"))),
             None => Ok(component),
         }
@@ -76,8 +80,13 @@ impl Component {
 
     pub(crate) fn context<'a>(&'a self, controller: &str, host: Host<'a>) -> Result<Context<'a>> {
         match self.controllers.iter().find(|it| it.name == controller) {
-            Some(controller) => Ok(Context { setup: Setup { host }, controller }),
-            None => Err(Error::new(format!("`setup` declares no controller named `{controller}`"))),
+            Some(controller) => Ok(Context {
+                setup: Setup { host },
+                controller,
+            }),
+            None => Err(Error::new(format!(
+                "`setup` declares no controller named `{controller}`"
+            ))),
         }
     }
 }

@@ -47,12 +47,22 @@ impl Permission {
     /// Allows these verbs on a resource, by its group and plural name. `*` stands for all.
     pub fn new(group: &str, resource: &str, verbs: impl Into<Vec<Verb>>) -> Self {
         let (subresource, names, namespaces) = Default::default();
-        Self { group: group.into(), resource: resource.into(), subresource, verbs: verbs.into(), names, namespaces }
+        Self {
+            group: group.into(),
+            resource: resource.into(),
+            subresource,
+            verbs: verbs.into(),
+            names,
+            namespaces,
+        }
     }
 
     /// Is about this subresource instead of the object.
     pub fn subresource(self, name: &str) -> Self {
-        Self { subresource: name.into(), ..self }
+        Self {
+            subresource: name.into(),
+            ..self
+        }
     }
 
     /// Only objects of this name. Repeat it for several.

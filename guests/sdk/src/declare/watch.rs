@@ -97,7 +97,9 @@ impl WatchSpec {
     }
 
     pub(crate) fn filter(&self, cx: &Context, change: Change<Vec<u8>>) -> Result<Vec<Key>> {
-        let Some((last, others)) = self.filters.split_last() else { return Ok(vec![]) };
+        let Some((last, others)) = self.filters.split_last() else {
+            return Ok(vec![]);
+        };
         let mut keys = vec![];
         for filter in others {
             keys.extend(filter(cx, change.clone())?);
@@ -109,7 +111,10 @@ impl WatchSpec {
     pub(crate) fn index(&self, index: &str, object: &[u8]) -> Result<Vec<String>> {
         match self.indexes.iter().find(|(name, _)| name == index) {
             Some((_, indexer)) => indexer(object),
-            None => Err(Error::invalid_argument(format!("the watch `{}` has no index named `{index}`", self.name))),
+            None => Err(Error::invalid_argument(format!(
+                "the watch `{}` has no index named `{index}`",
+                self.name
+            ))),
         }
     }
 }
@@ -134,7 +139,10 @@ impl<T: Typed> Watch<T> {
 impl<T: Object> Watch<T> {
     /// All objects of a kind that `T` does not state, as with kube's `DynamicObject`.
     pub fn of(kind: Kind) -> Self {
-        Self { spec: WatchSpec::new(kind, T::metadata_api()), object: PhantomData }
+        Self {
+            spec: WatchSpec::new(kind, T::metadata_api()),
+            object: PhantomData,
+        }
     }
 
     fn with(mut self, edit: impl FnOnce(&mut WatchSpec)) -> Self {
@@ -203,12 +211,18 @@ impl<T: Object> Watch<T> {
     }
 
     /// A change queues the keys that `filter` returns. It may read the cache. If it fails, every known key is queued.
-    pub fn filter(mut self, filter: impl Fn(&Context, Change<T>) -> Result<Vec<Key>> + 'static) -> Self {
+    pub fn filter(
+        mut self,
+        filter: impl Fn(&Context, Change<T>) -> Result<Vec<Key>> + 'static,
+    ) -> Self {
         let kind = self.spec.resource.kind.clone();
         self.spec.trigger(Trigger::Filter);
-        self.spec
-            .filters
-            .push(Box::new(move |cx, change| filter(cx, change.try_map(|bytes| json::decode_object(&kind, &bytes))?)));
+        self.spec.filters.push(Box::new(move |cx, change| {
+            filter(
+                cx,
+                change.try_map(|bytes| json::decode_object(&kind, &bytes))?,
+            )
+        }));
         self
     }
 
@@ -223,7 +237,10 @@ impl<T: Object> Watch<T> {
     /// Files each object under the values that `values` gives, for [`Cache::index`](crate::Cache::index).
     pub fn index(mut self, name: &str, values: impl Fn(&T) -> Vec<String> + 'static) -> Self {
         let kind = self.spec.resource.kind.clone();
-        self.spec.indexes.push((name.into(), Box::new(move |bytes| Ok(values(&json::decode_object(&kind, bytes)?)))));
+        self.spec.indexes.push((
+            name.into(),
+            Box::new(move |bytes| Ok(values(&json::decode_object(&kind, bytes)?))),
+        ));
         self
     }
 }

@@ -27,16 +27,32 @@ pub(crate) struct Host<'a> {
 }
 
 impl<'a> Host<'a> {
-    pub(super) fn new(state: &'a RefCell<State>, component: &'a Component, controller: &'a str) -> Self {
-        Self { state, component, controller, syncing: false.into() }
+    pub(super) fn new(
+        state: &'a RefCell<State>,
+        component: &'a Component,
+        controller: &'a str,
+    ) -> Self {
+        Self {
+            state,
+            component,
+            controller,
+            syncing: false.into(),
+        }
     }
 
     pub(super) fn syncing(self) -> Self {
-        Self { syncing: true.into(), ..self }
+        Self {
+            syncing: true.into(),
+            ..self
+        }
     }
 
     fn require_sync(&self) -> Result<()> {
-        if self.syncing.get() { Ok(()) } else { Err(Error::refusal(0, "Interrupted", "only a sync may do this")) }
+        if self.syncing.get() {
+            Ok(())
+        } else {
+            Err(Error::refusal(0, "Interrupted", "only a sync may do this"))
+        }
     }
 
     pub(crate) fn config(&self) -> Vec<u8> {
@@ -57,9 +73,18 @@ impl<'a> Host<'a> {
 
     pub(crate) fn secret(&self, name: &str) -> Result<Vec<u8>> {
         let unknown = || {
-            Error::refusal(0, "Unavailable", format!("there is no secret `{name}`; give it with `Harness::set_secret`"))
+            Error::refusal(
+                0,
+                "Unavailable",
+                format!("there is no secret `{name}`; give it with `Harness::set_secret`"),
+            )
         };
-        self.state.borrow().secrets.get(name).cloned().ok_or_else(unknown)
+        self.state
+            .borrow()
+            .secrets
+            .get(name)
+            .cloned()
+            .ok_or_else(unknown)
     }
 
     pub(crate) fn cause(&self) -> String {
@@ -79,22 +104,39 @@ impl<'a> Host<'a> {
     }
 
     fn watch(&self, name: &str) -> Result<&WatchSpec> {
-        let controller = self.component.controllers.iter().find(|it| it.name == self.controller);
-        controller.ok_or("only a controller has watches")?.watch_named(name)
+        let controller = self
+            .component
+            .controllers
+            .iter()
+            .find(|it| it.name == self.controller);
+        controller
+            .ok_or("only a controller has watches")?
+            .watch_named(name)
     }
 
     fn watched(&self, watch: &WatchSpec) -> Result<Vec<Value>> {
         let namespace = watch.namespace.as_deref().unwrap_or_default();
         let store = &self.state.borrow().cached;
-        let mut objects = store.list(&watch.resource, namespace, &watch.label_selector, &watch.field_selector)?;
+        let mut objects = store.list(
+            &watch.resource,
+            namespace,
+            &watch.label_selector,
+            &watch.field_selector,
+        )?;
         if watch.metadata_only {
-            objects.iter_mut().for_each(|it| *it = json!({"metadata": it["metadata"]}));
+            objects
+                .iter_mut()
+                .for_each(|it| *it = json!({"metadata": it["metadata"]}));
         }
         Ok(objects)
     }
 
     pub(crate) fn cache_get(&self, watch: &str, key: &Key) -> Result<Option<Vec<u8>>> {
-        self.watched(self.watch(watch)?)?.iter().find(|it| json::key_of(it) == *key).map(json::encode).transpose()
+        self.watched(self.watch(watch)?)?
+            .iter()
+            .find(|it| json::key_of(it) == *key)
+            .map(json::encode)
+            .transpose()
     }
 
     pub(crate) fn cache_list(
@@ -104,15 +146,29 @@ impl<'a> Host<'a> {
     ) -> Result<impl Iterator<Item = Vec<Vec<u8>>> + use<>> {
         let watch = self.watch(watch)?;
         let index = options.get("index").zip(options.get("indexValue"));
-        if let Some((index, _)) = index.filter(|(index, _)| watch.indexes.iter().all(|(name, _)| name != index)) {
-            return Err(Error::invalid_argument(format!("the watch `{}` has no index named `{index}`", watch.name)));
+        if let Some((index, _)) =
+            index.filter(|(index, _)| watch.indexes.iter().all(|(name, _)| name != index))
+        {
+            return Err(Error::invalid_argument(format!(
+                "the watch `{}` has no index named `{index}`",
+                watch.name
+            )));
         }
         let mut pages = vec![];
         for object in self.watched(watch)? {
             let bytes = json::encode(&object)?;
-            let filed = |(index, value)| watch.index(index, &bytes).is_ok_and(|all| all.iter().any(|it| it == value));
-            if options.get("namespace").is_none_or(|it| it.is_empty() || object["metadata"]["namespace"] == it)
-                && selector::matches_labels(options.get("labelSelector").unwrap_or_default(), &object)?
+            let filed = |(index, value)| {
+                watch
+                    .index(index, &bytes)
+                    .is_ok_and(|all| all.iter().any(|it| it == value))
+            };
+            if options
+                .get("namespace")
+                .is_none_or(|it| it.is_empty() || object["metadata"]["namespace"] == it)
+                && selector::matches_labels(
+                    options.get("labelSelector").unwrap_or_default(),
+                    &object,
+                )?
                 && index.is_none_or(filed)
             {
                 pages.push(vec![bytes]);
@@ -122,7 +178,9 @@ impl<'a> Host<'a> {
     }
 
     fn permit(&self, verb: Verb, request: &Request, key: &Key) -> Result<()> {
-        let Request { kind, subresource, .. } = request;
+        let Request {
+            kind, subresource, ..
+        } = request;
         let covers = |pattern: &str, text: &str| pattern == "*" || pattern == text;
         let lists = |all: &[String], one: &String| all.is_empty() || all.contains(one);
         let granted = self.component.permissions.iter().any(|it| {
@@ -134,40 +192,73 @@ impl<'a> Host<'a> {
                 && lists(&it.namespaces, &key.namespace)
         });
         let resource = format!("{kind}/{subresource}");
-        let message = format!("no declared permission allows {verb:?} on {} {key}", resource.trim_end_matches('/'));
-        if granted { Ok(()) } else { Err(Error::not_granted(message)) }
+        let message = format!(
+            "no declared permission allows {verb:?} on {} {key}",
+            resource.trim_end_matches('/')
+        );
+        if granted {
+            Ok(())
+        } else {
+            Err(Error::not_granted(message))
+        }
     }
 
     pub(crate) fn call(&self, request: Request) -> Result<Vec<u8>> {
         let (verb, body, suitable) = match request.operation {
             Operation::Get => (Verb::Get, None, "resourceVersion"),
-            Operation::List => {
-                (Verb::List, None, "labelSelector fieldSelector limit continue resourceVersion resourceVersionMatch")
-            }
-            Operation::Create(body) => (Verb::Create, Some(body), "fieldManager fieldValidation dryRun"),
-            Operation::Update(body) => (Verb::Update, Some(body), "fieldManager fieldValidation dryRun"),
+            Operation::List => (
+                Verb::List,
+                None,
+                "labelSelector fieldSelector limit continue resourceVersion resourceVersionMatch",
+            ),
+            Operation::Create(body) => (
+                Verb::Create,
+                Some(body),
+                "fieldManager fieldValidation dryRun",
+            ),
+            Operation::Update(body) => (
+                Verb::Update,
+                Some(body),
+                "fieldManager fieldValidation dryRun",
+            ),
             Operation::Patch(PatchType::Apply, body) => {
                 if request.subresource.is_empty() {
                     self.permit(Verb::Create, &request, request.key)?;
                 }
-                request
-                    .options
-                    .get("fieldManager")
-                    .ok_or_else(|| Error::invalid_argument("an apply needs a field manager".into()))?;
-                (Verb::Patch, Some(body), "fieldManager fieldValidation dryRun force")
+                request.options.get("fieldManager").ok_or_else(|| {
+                    Error::invalid_argument("an apply needs a field manager".into())
+                })?;
+                (
+                    Verb::Patch,
+                    Some(body),
+                    "fieldManager fieldValidation dryRun force",
+                )
             }
-            Operation::Patch(_, body) => (Verb::Patch, Some(body), "fieldManager fieldValidation dryRun"),
-            Operation::Delete => {
-                (Verb::Delete, None, "uid resourceVersion propagationPolicy gracePeriodSeconds dryRun")
-            }
+            Operation::Patch(_, body) => (
+                Verb::Patch,
+                Some(body),
+                "fieldManager fieldValidation dryRun",
+            ),
+            Operation::Delete => (
+                Verb::Delete,
+                None,
+                "uid resourceVersion propagationPolicy gracePeriodSeconds dryRun",
+            ),
             Operation::DeleteCollection => (
                 Verb::DeleteCollection,
                 None,
                 "labelSelector fieldSelector propagationPolicy gracePeriodSeconds dryRun",
             ),
         };
-        if let Some((name, _)) = request.options.0.iter().find(|(name, _)| suitable.split(' ').all(|it| it != name)) {
-            return Err(Error::invalid_argument(format!("the option `{name}` does not suit {verb:?}")));
+        if let Some((name, _)) = request
+            .options
+            .0
+            .iter()
+            .find(|(name, _)| suitable.split(' ').all(|it| it != name))
+        {
+            return Err(Error::invalid_argument(format!(
+                "the option `{name}` does not suit {verb:?}"
+            )));
         }
         let body: Value = body.map(json::decode).transpose()?.unwrap_or_default();
         let mut key = request.key.clone();
@@ -188,7 +279,10 @@ impl<'a> Host<'a> {
                 options: request.options.0.iter().cloned().collect(),
             };
             state.writes.push(write.clone());
-            state.interceptor.as_mut().map_or(Ok(()), |intercept| intercept(&write))?;
+            state
+                .interceptor
+                .as_mut()
+                .map_or(Ok(()), |intercept| intercept(&write))?;
         }
         json::encode(&match request.options.get("dryRun") {
             Some(_) => state.live.clone().serve(&request, body, state.now)?,
@@ -217,12 +311,22 @@ impl<'a> Host<'a> {
 
     pub(crate) fn enqueue_rate_limited(&self, key: &Key) -> Result<()> {
         self.note_queued(key, None)?;
-        *self.state.borrow_mut().requeues.entry((self.controller.into(), key.clone())).or_default() += 1;
+        *self
+            .state
+            .borrow_mut()
+            .requeues
+            .entry((self.controller.into(), key.clone()))
+            .or_default() += 1;
         Ok(())
     }
 
     pub(crate) fn requeues(&self, key: &Key) -> u32 {
-        self.state.borrow().requeues.get(&(self.controller.into(), key.clone())).copied().unwrap_or_default()
+        self.state
+            .borrow()
+            .requeues
+            .get(&(self.controller.into(), key.clone()))
+            .copied()
+            .unwrap_or_default()
     }
 
     /// Makes the guest's own check, once.
@@ -236,7 +340,11 @@ impl<'a> Host<'a> {
         self.syncing.set(true);
         match verdict {
             Ok(true) => Ok(()),
-            Ok(false) => Err(Error::refusal(0, "WatchdogRefused", format!("the check of {namespace} is false"))),
+            Ok(false) => Err(Error::refusal(
+                0,
+                "WatchdogRefused",
+                format!("the check of {namespace} is false"),
+            )),
             Err(error) => Err(Error::refusal(0, "WatchdogRefused", error.to_string())),
         }
     }
@@ -251,27 +359,60 @@ impl<'a> Host<'a> {
         message: &str,
     ) -> Result<()> {
         self.require_sync()?;
-        self.state.borrow_mut().events.push(Event { subject, type_, reason: reason.into(), message: message.into() });
+        self.state.borrow_mut().events.push(Event {
+            subject,
+            type_,
+            reason: reason.into(),
+            message: message.into(),
+        });
         Ok(())
     }
 
-    pub(crate) fn report(&self, check: &str, failure: Option<&str>, lifetime: Option<Duration>) -> Result<()> {
+    pub(crate) fn report(
+        &self,
+        check: &str,
+        failure: Option<&str>,
+        lifetime: Option<Duration>,
+    ) -> Result<()> {
         if self.component.checks.iter().all(|it| it.name != check) {
-            return Err(Error::invalid_argument(format!("the check `{check}` was not declared")));
+            return Err(Error::invalid_argument(format!(
+                "the check `{check}` was not declared"
+            )));
         }
-        self.state.borrow_mut().reports.insert(check.into(), Report { failure: failure.map(Into::into), lifetime });
+        self.state.borrow_mut().reports.insert(
+            check.into(),
+            Report {
+                failure: failure.map(Into::into),
+                lifetime,
+            },
+        );
         Ok(())
     }
 
-    pub(crate) fn measure(&self, metric: &str, labels: &[String], measurement: Measurement) -> Result<()> {
+    pub(crate) fn measure(
+        &self,
+        metric: &str,
+        labels: &[String],
+        measurement: Measurement,
+    ) -> Result<()> {
         let refused = |problem| Error::invalid_argument(format!("the metric `{metric}` {problem}"));
-        let declared = self.component.metrics.iter().find(|it| it.name == metric && it.labels.len() == labels.len());
-        let declared = declared.ok_or_else(|| refused("was not declared, or has another number of labels"))?;
-        let (series, id) = (&mut self.state.borrow_mut().series, (metric.into(), labels.into()));
+        let declared = self
+            .component
+            .metrics
+            .iter()
+            .find(|it| it.name == metric && it.labels.len() == labels.len());
+        let declared =
+            declared.ok_or_else(|| refused("was not declared, or has another number of labels"))?;
+        let (series, id) = (
+            &mut self.state.borrow_mut().series,
+            (metric.into(), labels.into()),
+        );
         match (declared.kind, measurement) {
             ("counter", Measurement::Add(amount @ 0.0..))
             | ("gauge", Measurement::Add(amount))
-            | ("histogram", Measurement::Observe(amount)) => *series.entry(id).or_default() += amount,
+            | ("histogram", Measurement::Observe(amount)) => {
+                *series.entry(id).or_default() += amount
+            }
             ("gauge", Measurement::Set(value)) => _ = series.insert(id, value),
             (_, Measurement::Remove) => _ = series.remove(&id),
             _ => return Err(refused("is of a type that cannot change so")),
@@ -283,13 +424,26 @@ impl<'a> Host<'a> {
         let usual_port = if url.is_https() { 443 } else { 80 };
         let host = url.0.host().unwrap_or_default().to_ascii_lowercase();
         let address = format!("{host}:{}", url.0.port_u16().unwrap_or(usual_port));
-        let mut patterns = self.component.hosts.iter().flat_map(|it| [it.clone(), format!("{it}:{usual_port}")]);
-        if !patterns.any(|it| it.strip_prefix('*').map_or(it == address, |domain| address.ends_with(domain))) {
-            return Err(Error::not_granted(format!("{address} is not a declared host")));
+        let mut patterns = self
+            .component
+            .hosts
+            .iter()
+            .flat_map(|it| [it.clone(), format!("{it}:{usual_port}")]);
+        if !patterns.any(|it| {
+            it.strip_prefix('*')
+                .map_or(it == address, |domain| address.ends_with(domain))
+        }) {
+            return Err(Error::not_granted(format!(
+                "{address} is not a declared host"
+            )));
         }
         if !matches!(request.method.as_str(), "GET" | "HEAD") {
             self.require_sync()?;
         }
-        self.state.borrow_mut().server.as_mut().ok_or("nothing answers; see `Harness::serve_http`")?(request)
+        self.state
+            .borrow_mut()
+            .server
+            .as_mut()
+            .ok_or("nothing answers; see `Harness::serve_http`")?(request)
     }
 }

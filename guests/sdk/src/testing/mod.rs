@@ -24,7 +24,9 @@ use serde::Serialize;
 use serde_json::Value;
 
 use self::{host::Host, store::Store};
-use crate::{Action, Change, Check, Component, EventType, Key, Kind, Metric, Result, Setup, Typed, Verb};
+use crate::{
+    Action, Change, Check, Component, EventType, Key, Kind, Metric, Result, Setup, Typed, Verb,
+};
 use crate::{http, json};
 
 /// A write that the API server was asked for.
@@ -119,9 +121,16 @@ impl Harness {
     }
 
     /// Runs `setup` with this as the operator's `config`.
-    pub fn with_config(setup: impl FnOnce(&Setup) -> Result<Component>, config: impl Serialize) -> Result<Self> {
+    pub fn with_config(
+        setup: impl FnOnce(&Setup) -> Result<Component>,
+        config: impl Serialize,
+    ) -> Result<Self> {
         let now = Timestamp::from_second(Timestamp::now().as_second())?;
-        let state = RefCell::new(State { config: json::encode(&config)?, now, ..State::default() });
+        let state = RefCell::new(State {
+            config: json::encode(&config)?,
+            now,
+            ..State::default()
+        });
         let component = Component::build(setup, Host::new(&state, &Component::new(), ""))?;
         Ok(Self { component, state })
     }
@@ -136,13 +145,22 @@ impl Harness {
     #[track_caller]
     pub fn put(&mut self, object: &impl Serialize) {
         let object = json::tree(object).expect("the object must be JSON");
-        self.state.get_mut().live.put(object).expect("the object cannot be stored");
+        self.state
+            .get_mut()
+            .live
+            .put(object)
+            .expect("the object cannot be stored");
     }
 
     /// A stored object.
     #[track_caller]
     pub fn get<T: Typed>(&self, key: &Key) -> Option<T> {
-        let object = self.state.borrow().live.get(&Kind::of::<T>(), key)?.to_string();
+        let object = self
+            .state
+            .borrow()
+            .live
+            .get(&Kind::of::<T>(), key)?
+            .to_string();
         Some(json::decode(object.as_bytes()).expect("the stored object must fit its type"))
     }
 
@@ -158,7 +176,10 @@ impl Harness {
     #[track_caller]
     pub fn delete<T: Typed>(&mut self, key: &Key) {
         let state = self.state.get_mut();
-        state.live.delete(&Kind::of::<T>(), key, state.now).expect("the object cannot be deleted");
+        state
+            .live
+            .delete(&Kind::of::<T>(), key, state.now)
+            .expect("the object cannot be deleted");
     }
 
     /// While frozen, the cache lags: it shows the objects as they are now, whatever happens to them.
@@ -175,13 +196,19 @@ impl Harness {
     }
 
     /// Answers HTTP requests to the declared hosts. Nothing is ever sent.
-    pub fn serve_http(&mut self, server: impl FnMut(&http::Request) -> Result<http::Response> + 'static) {
+    pub fn serve_http(
+        &mut self,
+        server: impl FnMut(&http::Request) -> Result<http::Response> + 'static,
+    ) {
         self.state.get_mut().server = Some(Box::new(server));
     }
 
     /// Sets one of the operator's secrets.
     pub fn set_secret(&mut self, name: &str, content: impl Into<Vec<u8>>) {
-        self.state.get_mut().secrets.insert(name.into(), content.into());
+        self.state
+            .get_mut()
+            .secrets
+            .insert(name.into(), content.into());
     }
 
     /// Moves [`Context::now`](crate::Context::now) on.
@@ -201,22 +228,50 @@ impl Harness {
     pub fn sync(&mut self, controller: &str, key: &Key) -> Synced {
         self.begin();
         let host = Host::new(&self.state, &self.component, controller).syncing();
-        let cx = self.component.context(controller, host).expect("the test names an unknown controller");
+        let cx = self
+            .component
+            .context(controller, host)
+            .expect("the test names an unknown controller");
         let outcome = (cx.controller.sync)(&cx, key);
 
         let state = self.state.get_mut();
-        let requeues = state.requeues.entry((controller.into(), key.clone())).or_default();
-        let retried = outcome.as_ref().map_or_else(|error| !error.is_terminal(), |it| *it == Action::Requeue);
+        let requeues = state
+            .requeues
+            .entry((controller.into(), key.clone()))
+            .or_default();
+        let retried = outcome
+            .as_ref()
+            .map_or_else(|error| !error.is_terminal(), |it| *it == Action::Requeue);
         *requeues = if retried { *requeues + 1 } else { 0 };
-        let State { writes, events, queued, .. } = state;
-        Synced { outcome, writes: writes.split_off(0), events: events.split_off(0), queued: queued.split_off(0) }
+        let State {
+            writes,
+            events,
+            queued,
+            ..
+        } = state;
+        Synced {
+            outcome,
+            writes: writes.split_off(0),
+            events: events.split_off(0),
+            queued: queued.split_off(0),
+        }
     }
 
     /// Shows a change to the filter of the watch of this name, and returns the keys that it would queue.
-    pub fn filter(&mut self, controller: &str, watch: &str, change: Change<impl Serialize>) -> Result<Vec<Key>> {
+    pub fn filter(
+        &mut self,
+        controller: &str,
+        watch: &str,
+        change: Change<impl Serialize>,
+    ) -> Result<Vec<Key>> {
         self.begin();
-        let cx = self.component.context(controller, Host::new(&self.state, &self.component, controller))?;
-        cx.controller.watch_named(watch)?.filter(&cx, change.try_map(|it| json::encode(&it))?)
+        let cx = self.component.context(
+            controller,
+            Host::new(&self.state, &self.component, controller),
+        )?;
+        cx.controller
+            .watch_named(watch)?
+            .filter(&cx, change.try_map(|it| json::encode(&it))?)
     }
 
     /// The last report on a check.
@@ -227,6 +282,10 @@ impl Harness {
     /// The value of one series; for a histogram, the sum of its observations.
     pub fn metric(&self, metric: Metric, labels: &[&str]) -> Option<f64> {
         let labels = labels.iter().map(|it| (*it).into()).collect();
-        self.state.borrow().series.get(&(metric.name.into(), labels)).copied()
+        self.state
+            .borrow()
+            .series
+            .get(&(metric.name.into(), labels))
+            .copied()
     }
 }

@@ -9,7 +9,14 @@ pub(super) fn matches_labels(selector: &str, object: &Value) -> Result<bool> {
 }
 
 pub(super) fn matches_fields(selector: &str, object: &Value) -> Result<bool> {
-    matches(selector, |path| Some(path.split('.').fold(object, |it, field| &it[field]).as_str().unwrap_or_default()))
+    matches(selector, |path| {
+        Some(
+            path.split('.')
+                .fold(object, |it, field| &it[field])
+                .as_str()
+                .unwrap_or_default(),
+        )
+    })
 }
 
 fn matches<'a>(selector: &str, lookup: impl Fn(&str) -> Option<&'a str>) -> Result<bool> {
@@ -25,14 +32,20 @@ fn matches<'a>(selector: &str, lookup: impl Fn(&str) -> Option<&'a str>) -> Resu
             match head.split_whitespace().collect::<Vec<_>>()[..] {
                 [name, "in"] => member(name),
                 [name, "notin"] => !member(name),
-                _ => return Err(Error::invalid_argument(format!("`{term}` is not a selector's term"))),
+                _ => {
+                    return Err(Error::invalid_argument(format!(
+                        "`{term}` is not a selector's term"
+                    )));
+                }
             }
         } else if let Some((name, value)) = term.split_once("!=") {
             lookup(name.trim()) != Some(value.trim())
         } else if let Some((name, value)) = term.split_once("==").or_else(|| term.split_once('=')) {
             lookup(name.trim()) == Some(value.trim())
         } else if term.contains(['<', '>', '(', ')']) {
-            return Err(Error::invalid_argument(format!("the harness cannot match `{term}`")));
+            return Err(Error::invalid_argument(format!(
+                "the harness cannot match `{term}`"
+            )));
         } else if let Some(name) = term.strip_prefix('!') {
             lookup(name.trim()).is_none()
         } else {
@@ -49,7 +62,15 @@ mod tests {
     #[test]
     fn every_form_of_term_is_matched() {
         let object = serde_json::json!({"metadata": {"labels": {"a": "1", "b": "2"}}});
-        for selector in ["", "a", "!c", "a=1,b==2", "a!=2", "c!=2", "a in (0, 1),b notin (3,4)"] {
+        for selector in [
+            "",
+            "a",
+            "!c",
+            "a=1,b==2",
+            "a!=2",
+            "c!=2",
+            "a in (0, 1),b notin (3,4)",
+        ] {
             assert!(matches_labels(selector, &object).unwrap(), "{selector}");
         }
         for selector in ["c", "!a", "a=1,b=1", "a!=1", "a in (2,3)", "b notin (1,2)"] {

@@ -27,7 +27,9 @@ fn id(kind: &Kind, key: &Key) -> Id {
 }
 
 fn has_finalizers(object: &Value) -> bool {
-    object["metadata"]["finalizers"].as_array().is_some_and(|it| !it.is_empty())
+    object["metadata"]["finalizers"]
+        .as_array()
+        .is_some_and(|it| !it.is_empty())
 }
 
 /// Sets a field, or removes it for null.
@@ -41,7 +43,11 @@ fn check_preconditions(old: &Value, uid: Option<&str>, version: Option<&str>) ->
     if holds("uid", uid) && holds("resourceVersion", version) {
         return Ok(());
     }
-    Err(Error::refusal(409, "Conflict", format!("{} has been modified", json::key_of(old))))
+    Err(Error::refusal(
+        409,
+        "Conflict",
+        format!("{} has been modified", json::key_of(old)),
+    ))
 }
 
 impl Store {
@@ -50,10 +56,18 @@ impl Store {
     }
 
     fn require(&self, kind: &Kind, key: &Key) -> Result<Value> {
-        self.get(kind, key).cloned().ok_or_else(|| Error::refusal(404, "NotFound", format!("{kind} {key} not found")))
+        self.get(kind, key)
+            .cloned()
+            .ok_or_else(|| Error::refusal(404, "NotFound", format!("{kind} {key} not found")))
     }
 
-    pub(super) fn list(&self, kind: &Kind, namespace: &str, labels: &str, fields: &str) -> Result<Vec<Value>> {
+    pub(super) fn list(
+        &self,
+        kind: &Kind,
+        namespace: &str,
+        labels: &str,
+        fields: &str,
+    ) -> Result<Vec<Value>> {
         let mut found = vec![];
         for ((api_version, name, key), object) in &self.objects {
             if (api_version, name) == (&kind.api_version(), &kind.kind)
@@ -69,10 +83,16 @@ impl Store {
 
     pub(super) fn put(&mut self, mut object: Value) -> Result<Value> {
         let key = json::key_of(&object);
-        let (Some(api_version), Some(kind), false) =
-            (object["apiVersion"].as_str(), object["kind"].as_str(), key.name.is_empty())
-        else {
-            return Err(Error::refusal(422, "Invalid", "an object needs apiVersion, kind and a name"));
+        let (Some(api_version), Some(kind), false) = (
+            object["apiVersion"].as_str(),
+            object["kind"].as_str(),
+            key.name.is_empty(),
+        ) else {
+            return Err(Error::refusal(
+                422,
+                "Invalid",
+                "an object needs apiVersion, kind and a name",
+            ));
         };
         let id = (api_version.into(), kind.into(), key);
         self.version += 1;
@@ -80,12 +100,16 @@ impl Store {
             for field in ["uid", "resourceVersion", "generation", "deletionTimestamp"] {
                 set(&mut object["metadata"], field, &old["metadata"][field]);
             }
-            let Some(Value::Object(changes)) = json::diff(old, &object) else { return Ok(old.clone()) };
+            let Some(Value::Object(changes)) = json::diff(old, &object) else {
+                return Ok(old.clone());
+            };
             if changes.keys().any(|it| it != "metadata" && it != "status") {
-                object["metadata"]["generation"] = json!(old["metadata"]["generation"].as_i64().unwrap_or(0) + 1);
+                object["metadata"]["generation"] =
+                    json!(old["metadata"]["generation"].as_i64().unwrap_or(0) + 1);
             }
         } else {
-            object["metadata"]["uid"] = format!("00000000-0000-4000-8000-{:012}", self.version).into();
+            object["metadata"]["uid"] =
+                format!("00000000-0000-4000-8000-{:012}", self.version).into();
             object["metadata"]["generation"] = 1.into();
         }
         object["metadata"]["resourceVersion"] = self.version.to_string().into();
@@ -112,19 +136,30 @@ impl Store {
     }
 
     fn create(&mut self, kind: &Kind, mut object: Value) -> Result<Value> {
-        if let (None, Some(prefix)) = (object["metadata"].get("name"), object["metadata"]["generateName"].as_str()) {
+        if let (None, Some(prefix)) = (
+            object["metadata"].get("name"),
+            object["metadata"]["generateName"].as_str(),
+        ) {
             object["metadata"]["name"] = format!("{prefix}{:05}", self.version).into();
         }
         let key = json::key_of(&object);
         if self.get(kind, &key).is_some() {
-            return Err(Error::refusal(409, "AlreadyExists", format!("{kind} {key} already exists")));
+            return Err(Error::refusal(
+                409,
+                "AlreadyExists",
+                format!("{kind} {key} already exists"),
+            ));
         }
         set(&mut object, "status", &Value::Null);
         self.put(object)
     }
 
     fn replace(&mut self, request: &Request, mut old: Value, mut new: Value) -> Result<Value> {
-        check_preconditions(&old, new["metadata"]["uid"].as_str(), new["metadata"]["resourceVersion"].as_str())?;
+        check_preconditions(
+            &old,
+            new["metadata"]["uid"].as_str(),
+            new["metadata"]["resourceVersion"].as_str(),
+        )?;
         if request.subresource == "status" {
             set(&mut old, "status", &new["status"]);
             return self.put(old);
@@ -133,22 +168,53 @@ impl Store {
         self.put(new)
     }
 
-    pub(super) fn serve(&mut self, request: &Request, body: Value, now: Timestamp) -> Result<Value> {
-        let Request { kind, key, options, operation, .. } = *request;
+    pub(super) fn serve(
+        &mut self,
+        request: &Request,
+        body: Value,
+        now: Timestamp,
+    ) -> Result<Value> {
+        let Request {
+            kind,
+            key,
+            options,
+            operation,
+            ..
+        } = *request;
         let option = |name| options.get(name).unwrap_or_default();
-        let matching = || self.list(kind, &key.namespace, option("labelSelector"), option("fieldSelector"));
+        let matching = || {
+            self.list(
+                kind,
+                &key.namespace,
+                option("labelSelector"),
+                option("fieldSelector"),
+            )
+        };
         if !matches!(request.subresource, "" | "status") {
             self.require(kind, key)?;
-            return if body.is_null() { Err("the harness cannot read this subresource".into()) } else { Ok(body) };
+            return if body.is_null() {
+                Err("the harness cannot read this subresource".into())
+            } else {
+                Ok(body)
+            };
         }
         match operation {
             Operation::Get => self.require(kind, key),
             Operation::List => {
-                let mut items: Vec<_> = matching()?.into_iter().skip(option("continue").parse().unwrap_or(0)).collect();
+                let mut items: Vec<_> = matching()?
+                    .into_iter()
+                    .skip(option("continue").parse().unwrap_or(0))
+                    .collect();
                 let mut metadata = json!({"resourceVersion": self.version.to_string()});
-                if let Some(limit) = option("limit").parse().ok().filter(|it| (1..items.len()).contains(it)) {
+                if let Some(limit) = option("limit")
+                    .parse()
+                    .ok()
+                    .filter(|it| (1..items.len()).contains(it))
+                {
                     items.truncate(limit);
-                    metadata["continue"] = (option("continue").parse().unwrap_or(0) + limit).to_string().into();
+                    metadata["continue"] = (option("continue").parse().unwrap_or(0) + limit)
+                        .to_string()
+                        .into();
                 }
                 Ok(json!({"metadata": metadata, "items": items}))
             }
@@ -163,18 +229,27 @@ impl Store {
                 let old = self.require(kind, key)?;
                 let mut new = old.clone();
                 match patch_type {
-                    PatchType::Json => json_patch::patch(&mut new, &serde_json::from_value::<json_patch::Patch>(body)?)
-                        .map_err(|error| Error::refusal(422, "Invalid", error.to_string()))?,
+                    PatchType::Json => json_patch::patch(
+                        &mut new,
+                        &serde_json::from_value::<json_patch::Patch>(body)?,
+                    )
+                    .map_err(|error| Error::refusal(422, "Invalid", error.to_string()))?,
                     _ => json_patch::merge(&mut new, &body),
                 }
                 self.replace(request, old, new)
             }
             Operation::Delete => {
-                check_preconditions(&self.require(kind, key)?, options.get("uid"), options.get("resourceVersion"))?;
+                check_preconditions(
+                    &self.require(kind, key)?,
+                    options.get("uid"),
+                    options.get("resourceVersion"),
+                )?;
                 self.delete(kind, key, now)
             }
             Operation::DeleteCollection => {
-                let deleted = matching()?.into_iter().map(|it| self.delete(kind, &json::key_of(&it), now));
+                let deleted = matching()?
+                    .into_iter()
+                    .map(|it| self.delete(kind, &json::key_of(&it), now));
                 Ok(json!({"items": deleted.collect::<Result<Vec<_>>>()?}))
             }
         }

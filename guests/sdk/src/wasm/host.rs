@@ -9,7 +9,9 @@ use k8s_openapi::{api::core::v1::ObjectReference, jiff::Timestamp};
 use crate::{
     Context, Error, EventType, Key, Kind, Result,
     api::{Operation, Request},
-    bindings::davit::controller::{cache, client, context::Call, health, metrics, queue, recorder, types, watchdog},
+    bindings::davit::controller::{
+        cache, client, context::Call, health, metrics, queue, recorder, types, watchdog,
+    },
     context::{Options, millis},
     http,
     report::Measurement,
@@ -18,12 +20,27 @@ use crate::{
 pub(crate) struct Host<'a>(pub(super) &'a Call);
 
 fn key(key: &Key) -> types::Key {
-    types::Key { namespace: key.namespace.clone(), name: key.name.clone() }
+    types::Key {
+        namespace: key.namespace.clone(),
+        name: key.name.clone(),
+    }
 }
 
 fn resource(kind: &Kind) -> types::ResourceType {
-    let Kind { group, version, kind, plural, namespaced } = kind.clone();
-    types::ResourceType { group, version, kind, plural, namespaced }
+    let Kind {
+        group,
+        version,
+        kind,
+        plural,
+        namespaced,
+    } = kind.clone();
+    types::ResourceType {
+        group,
+        version,
+        kind,
+        plural,
+        namespaced,
+    }
 }
 
 impl Host<'_> {
@@ -73,7 +90,9 @@ impl Host<'_> {
         options: &Options,
     ) -> Result<impl Iterator<Item = Vec<Vec<u8>>> + use<>> {
         let listing = cache::list(watch, &options.0).map_err(Error::from_host)?;
-        Ok(std::iter::from_fn(move || Some(listing.next_page()).filter(|page| !page.is_empty())))
+        Ok(std::iter::from_fn(move || {
+            Some(listing.next_page()).filter(|page| !page.is_empty())
+        }))
     }
 
     pub(crate) fn call(&self, request: Request) -> Result<Vec<u8>> {
@@ -117,7 +136,13 @@ impl Host<'_> {
         queue::requeues(&key(queued))
     }
 
-    pub(crate) fn guard(&self, _: &Context, namespace: &str, owner: &str, work: &str) -> Result<()> {
+    pub(crate) fn guard(
+        &self,
+        _: &Context,
+        namespace: &str,
+        owner: &str,
+        work: &str,
+    ) -> Result<()> {
         watchdog::guard(namespace, owner, work).map_err(Error::from_host)
     }
 
@@ -146,11 +171,21 @@ impl Host<'_> {
         recorder::emit(subject.as_ref(), type_, reason, message).map_err(Error::from_host)
     }
 
-    pub(crate) fn report(&self, check: &str, failure: Option<&str>, lifetime: Option<Duration>) -> Result<()> {
+    pub(crate) fn report(
+        &self,
+        check: &str,
+        failure: Option<&str>,
+        lifetime: Option<Duration>,
+    ) -> Result<()> {
         health::report(check, failure, lifetime.map(millis)).map_err(Error::from_host)
     }
 
-    pub(crate) fn measure(&self, metric: &str, labels: &[String], measurement: Measurement) -> Result<()> {
+    pub(crate) fn measure(
+        &self,
+        metric: &str,
+        labels: &[String],
+        measurement: Measurement,
+    ) -> Result<()> {
         match measurement {
             Measurement::Add(amount) => metrics::add(metric, labels, amount),
             Measurement::Set(value) => metrics::set(metric, labels, value),

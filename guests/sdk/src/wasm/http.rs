@@ -3,7 +3,10 @@
 use wasip2::{
     http::{
         outgoing_handler,
-        types::{ErrorCode, Fields, IncomingResponse, Method, OutgoingBody, OutgoingRequest, RequestOptions, Scheme},
+        types::{
+            ErrorCode, Fields, IncomingResponse, Method, OutgoingBody, OutgoingRequest,
+            RequestOptions, Scheme,
+        },
     },
     io::streams::StreamError,
 };
@@ -22,22 +25,34 @@ pub(super) fn send(request: &Request, url: &Url) -> Result<Response> {
     let body = outgoing.body().map_err(refused("body"))?;
     let options = RequestOptions::new();
     let timeout = Some(request.timeout.as_nanos().try_into().unwrap_or(u64::MAX));
-    options.set_connect_timeout(timeout).map_err(refused("timeout"))?;
-    options.set_first_byte_timeout(timeout).map_err(refused("timeout"))?;
-    options.set_between_bytes_timeout(timeout).map_err(refused("timeout"))?;
+    options
+        .set_connect_timeout(timeout)
+        .map_err(refused("timeout"))?;
+    options
+        .set_first_byte_timeout(timeout)
+        .map_err(refused("timeout"))?;
+    options
+        .set_between_bytes_timeout(timeout)
+        .map_err(refused("timeout"))?;
     let pending = outgoing_handler::handle(outgoing, Some(options)).map_err(failed)?;
 
     // A write fails if the connection did, or if the server answered early. The answer then says more.
     let _ = write(body, &request.body);
     pending.subscribe().block();
-    let response = pending.get().and_then(Result::ok).ok_or("the host gave no answer")?.map_err(failed)?;
+    let response = pending
+        .get()
+        .and_then(Result::ok)
+        .ok_or("the host gave no answer")?
+        .map_err(failed)?;
     read(&response, request.max_response_bytes)
 }
 
 fn head(request: &Request, url: &Url) -> Result<OutgoingRequest> {
     let headers = Fields::new();
     for (name, value) in &request.headers {
-        headers.append(name, value.as_bytes()).map_err(|error| format!("the header `{name}` is refused: {error}"))?;
+        headers
+            .append(name, value.as_bytes())
+            .map_err(|error| format!("the header `{name}` is refused: {error}"))?;
     }
     let method = match request.method.as_str() {
         "GET" => Method::Get,
@@ -49,22 +64,42 @@ fn head(request: &Request, url: &Url) -> Result<OutgoingRequest> {
         other => Method::Other(other.into()),
     };
     if !request.body.is_empty() || matches!(method, Method::Post | Method::Put | Method::Patch) {
-        headers.set("content-length", &[request.body.len().to_string().into_bytes()])?;
+        headers.set(
+            "content-length",
+            &[request.body.len().to_string().into_bytes()],
+        )?;
     }
     let outgoing = OutgoingRequest::new(headers);
-    let path = format!("{}{}", url.0.path(), url.0.query().map_or(String::new(), |query| format!("?{query}")));
+    let path = format!(
+        "{}{}",
+        url.0.path(),
+        url.0
+            .query()
+            .map_or(String::new(), |query| format!("?{query}"))
+    );
     outgoing.set_method(&method).map_err(refused("method"))?;
     outgoing
-        .set_scheme(Some(if url.is_https() { &Scheme::Https } else { &Scheme::Http }))
+        .set_scheme(Some(if url.is_https() {
+            &Scheme::Https
+        } else {
+            &Scheme::Http
+        }))
         .map_err(refused("scheme"))?;
-    outgoing.set_authority(Some(url.authority())).map_err(refused("host"))?;
-    outgoing.set_path_with_query(Some(&path)).map_err(refused("path"))?;
+    outgoing
+        .set_authority(Some(url.authority()))
+        .map_err(refused("host"))?;
+    outgoing
+        .set_path_with_query(Some(&path))
+        .map_err(refused("path"))?;
     Ok(outgoing)
 }
 
 fn write(body: OutgoingBody, bytes: &[u8]) -> Option<()> {
     let stream = body.write().ok()?;
-    bytes.chunks(WRITE_BYTES).try_for_each(|chunk| stream.blocking_write_and_flush(chunk)).ok()?;
+    bytes
+        .chunks(WRITE_BYTES)
+        .try_for_each(|chunk| stream.blocking_write_and_flush(chunk))
+        .ok()?;
     drop(stream);
     OutgoingBody::finish(body, None).ok()
 }
@@ -72,7 +107,9 @@ fn write(body: OutgoingBody, bytes: &[u8]) -> Option<()> {
 fn read(incoming: &IncomingResponse, max_bytes: usize) -> Result<Response> {
     let mut response = Response::new(incoming.status(), vec![]);
     let headers = incoming.headers().entries().into_iter();
-    response.headers = headers.map(|(name, value)| (name, String::from_utf8_lossy(&value).into())).collect();
+    response.headers = headers
+        .map(|(name, value)| (name, String::from_utf8_lossy(&value).into()))
+        .collect();
     let body = incoming.consume().map_err(refused("answer"))?;
     let stream = body.stream().map_err(refused("answer"))?;
     while response.body.len() <= max_bytes {
@@ -84,7 +121,9 @@ fn read(incoming: &IncomingResponse, max_bytes: usize) -> Result<Response> {
             }
         }
     }
-    Err(Error::new(format!("the answer has more than {max_bytes} bytes; raise `max_response_bytes`")))
+    Err(Error::new(format!(
+        "the answer has more than {max_bytes} bytes; raise `max_response_bytes`"
+    )))
 }
 
 fn refused(part: &str) -> impl Fn(()) -> Error {
@@ -93,14 +132,18 @@ fn refused(part: &str) -> impl Fn(()) -> Error {
 
 fn failed(code: ErrorCode) -> Error {
     match code {
-        ErrorCode::HttpRequestDenied => {
-            Error::refusal(0, "NotGranted", "denied: the host must be declared with `Component::host` and granted")
-        }
+        ErrorCode::HttpRequestDenied => Error::refusal(
+            0,
+            "NotGranted",
+            "denied: the host must be declared with `Component::host` and granted",
+        ),
         // The host puts its own errors as `MESSAGE (REASON)`.
-        ErrorCode::InternalError(Some(text)) => match text.strip_suffix(')').and_then(|it| it.rsplit_once(" (")) {
-            Some((message, reason)) => Error::refusal(0, reason, message),
-            None => Error::new(text),
-        },
+        ErrorCode::InternalError(Some(text)) => {
+            match text.strip_suffix(')').and_then(|it| it.rsplit_once(" (")) {
+                Some((message, reason)) => Error::refusal(0, reason, message),
+                None => Error::new(text),
+            }
+        }
         other => Error::new(format!("{other:?}").replace("ErrorCode::", "")),
     }
 }

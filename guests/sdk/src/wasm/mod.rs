@@ -11,7 +11,9 @@ use crate::{
     Action, Change, Component, Context, Key, Result, Setup,
     bindings::{
         davit::controller::{context::Call, types},
-        exports::davit::controller::{checker, filter, indexer, reconciler, reconciler::Outcome, setup},
+        exports::davit::controller::{
+            checker, filter, indexer, reconciler, reconciler::Outcome, setup,
+        },
     },
     context::millis,
     json,
@@ -52,7 +54,9 @@ impl<E: Entry> setup::Guest for Exports<E> {
 
 impl<E> reconciler::Guest for Exports<E> {
     fn sync(call: &Call, key: types::Key) -> Outcome {
-        match serve(call, |cx| (cx.controller.sync)(cx, &Key::new(key.namespace, key.name))) {
+        match serve(call, |cx| {
+            (cx.controller.sync)(cx, &Key::new(key.namespace, key.name))
+        }) {
             Ok(Action::Done) => Outcome::Done,
             Ok(Action::RequeueAfter(delay)) => Outcome::AgainAfter(millis(delay)),
             Ok(Action::Requeue) => Outcome::Requeue(String::new()),
@@ -64,29 +68,49 @@ impl<E> reconciler::Guest for Exports<E> {
 }
 
 impl<E> filter::Guest for Exports<E> {
-    fn filter(call: &Call, watch: String, change: filter::Change) -> Result<Vec<types::Key>, String> {
+    fn filter(
+        call: &Call,
+        watch: String,
+        change: filter::Change,
+    ) -> Result<Vec<types::Key>, String> {
         let change = match change {
             filter::Change::Added(new) => Change::Added(new),
             filter::Change::Updated((old, new)) => Change::Updated(old, new),
             filter::Change::Deleted(old) => Change::Deleted(old),
         };
-        let keys = told(serve(call, |cx| cx.controller.watch_named(&watch)?.filter(cx, change)))?;
-        Ok(keys.into_iter().map(|Key { namespace, name }| types::Key { namespace, name }).collect())
+        let keys = told(serve(call, |cx| {
+            cx.controller.watch_named(&watch)?.filter(cx, change)
+        }))?;
+        Ok(keys
+            .into_iter()
+            .map(|Key { namespace, name }| types::Key { namespace, name })
+            .collect())
     }
 }
 
 impl<E> indexer::Guest for Exports<E> {
-    fn index(call: &Call, watch: String, index: String, object: Vec<u8>) -> Result<Vec<String>, String> {
-        told(serve(call, |cx| cx.controller.watch_named(&watch)?.index(&index, &object)))
+    fn index(
+        call: &Call,
+        watch: String,
+        index: String,
+        object: Vec<u8>,
+    ) -> Result<Vec<String>, String> {
+        told(serve(call, |cx| {
+            cx.controller.watch_named(&watch)?.index(&index, &object)
+        }))
     }
 }
 
 impl<E> checker::Guest for Exports<E> {
     fn applies(call: &Call, namespace: String, owner: String) -> Result<bool, String> {
-        told(serve(call, |cx| cx.controller.watchdog_applies(cx, &namespace, &owner)))
+        told(serve(call, |cx| {
+            cx.controller.watchdog_applies(cx, &namespace, &owner)
+        }))
     }
 
     fn check(call: &Call, namespace: String, owner: String) -> Result<bool, String> {
-        told(serve(call, |cx| cx.controller.watchdog_check(cx, &namespace, &owner)))
+        told(serve(call, |cx| {
+            cx.controller.watchdog_check(cx, &namespace, &owner)
+        }))
     }
 }

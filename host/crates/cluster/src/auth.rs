@@ -40,7 +40,11 @@ pub struct AuthOptions {
 
 impl Default for AuthOptions {
     fn default() -> Self {
-        Self { authenticate: true, authorize: true, always_allowed_users: Vec::new() }
+        Self {
+            authenticate: true,
+            authorize: true,
+            always_allowed_users: Vec::new(),
+        }
     }
 }
 
@@ -106,7 +110,12 @@ impl Reviewer {
     }
 
     /// Decides on one request. `path` is without the query.
-    pub async fn review(&self, authorization_header: Option<&str>, method: &str, path: &str) -> Result<(), Refusal> {
+    pub async fn review(
+        &self,
+        authorization_header: Option<&str>,
+        method: &str,
+        path: &str,
+    ) -> Result<(), Refusal> {
         let refusal = |status, message| Refusal { status, message };
         let user = match self.authenticate(authorization_header).await {
             Ok(Some(user)) => user,
@@ -116,28 +125,52 @@ impl Reviewer {
                 return Err(refusal(500, "Authentication failed".into()));
             }
         };
-        match self.authorize(&user, &method.to_ascii_lowercase(), path).await {
+        match self
+            .authorize(&user, &method.to_ascii_lowercase(), path)
+            .await
+        {
             Ok(true) => Ok(()),
-            Ok(false) => Err(refusal(403, format!("Authorization denied for user {}", user.username))),
+            Ok(false) => Err(refusal(
+                403,
+                format!("Authorization denied for user {}", user.username),
+            )),
             Err(error) => {
                 tracing::warn!(%error, user = user.username, "a SubjectAccessReview failed");
-                Err(refusal(500, format!("Authorization for user {} failed", user.username)))
+                Err(refusal(
+                    500,
+                    format!("Authorization for user {} failed", user.username),
+                ))
             }
         }
     }
 
     async fn authenticate(&self, header: Option<&str>) -> Result<Option<Arc<User>>, ApiError> {
         if !self.options.authenticate {
-            let (username, groups) = ("system:anonymous".into(), vec!["system:unauthenticated".into()]);
-            return Ok(Some(Arc::new(User { username, groups, ..User::default() })));
+            let (username, groups) = (
+                "system:anonymous".into(),
+                vec!["system:unauthenticated".into()],
+            );
+            return Ok(Some(Arc::new(User {
+                username,
+                groups,
+                ..User::default()
+            })));
         }
-        let Some(token) = header.and_then(bearer_token) else { return Ok(None) };
+        let Some(token) = header.and_then(bearer_token) else {
+            return Ok(None);
+        };
         let key = Sha256::digest(token).into();
         let known = self.users.get(&key);
         if known.is_some() || self.rejected.get(&key).is_some() {
             return Ok(known);
         }
-        let status = self.ask("authentication.k8s.io/v1", "TokenReview", json!({ "token": token })).await?;
+        let status = self
+            .ask(
+                "authentication.k8s.io/v1",
+                "TokenReview",
+                json!({ "token": token }),
+            )
+            .await?;
         let user = status.authenticated.then(|| Arc::new(status.user));
         match &user {
             Some(user) => self.users.put(key, user.clone()),
@@ -163,15 +196,25 @@ impl Reviewer {
         if known_allowed || self.denied.get(&key).is_some() {
             return Ok(known_allowed);
         }
-        let ReviewStatus { allowed, .. } = self.ask("authorization.k8s.io/v1", "SubjectAccessReview", spec).await?;
+        let ReviewStatus { allowed, .. } = self
+            .ask("authorization.k8s.io/v1", "SubjectAccessReview", spec)
+            .await?;
         if allowed { &self.allowed } else { &self.denied }.put(key, ());
         Ok(allowed)
     }
 
-    async fn ask(&self, api_version: &str, kind: &str, spec: Value) -> Result<ReviewStatus, ApiError> {
+    async fn ask(
+        &self,
+        api_version: &str,
+        kind: &str,
+        spec: Value,
+    ) -> Result<ReviewStatus, ApiError> {
         let path = format!("/apis/{api_version}/{}s", kind.to_ascii_lowercase());
         let review = json!({ "apiVersion": api_version, "kind": kind, "spec": spec });
-        let attempt = || self.client.json::<Review>(Method::POST, &path, Some(&review));
+        let attempt = || {
+            self.client
+                .json::<Review>(Method::POST, &path, Some(&review))
+        };
         let answer = within(REVIEW_TIMEOUT, async {
             let _turn = self.reviews.acquire().await;
             with_retries(attempt).await
@@ -180,7 +223,9 @@ impl Reviewer {
     }
 }
 
-async fn with_retries<T, F: Future<Output = Result<T, ApiError>>>(attempt: impl Fn() -> F) -> Result<T, ApiError> {
+async fn with_retries<T, F: Future<Output = Result<T, ApiError>>>(
+    attempt: impl Fn() -> F,
+) -> Result<T, ApiError> {
     let mut pause = FIRST_RETRY_PAUSE;
     for _ in 1..ATTEMPTS {
         match attempt().await {
@@ -195,7 +240,8 @@ async fn with_retries<T, F: Future<Output = Result<T, ApiError>>>(attempt: impl 
 
 fn bearer_token(header: &str) -> Option<&str> {
     let (scheme, token) = header.trim().split_once(' ')?;
-    (scheme.eq_ignore_ascii_case("bearer") && token.len() <= MAX_TOKEN_BYTES).then(|| token.trim_start())
+    (scheme.eq_ignore_ascii_case("bearer") && token.len() <= MAX_TOKEN_BYTES)
+        .then(|| token.trim_start())
 }
 
 /// A bounded cache by SHA-256, whose entries a hit does not keep alive.
@@ -206,7 +252,10 @@ struct Expiring<T> {
 
 impl<T: Clone> Expiring<T> {
     fn new(lifetime: Duration) -> Self {
-        Self { lifetime, entries: Mutex::new(LruCache::sparse(REMEMBERED)) }
+        Self {
+            lifetime,
+            entries: Mutex::new(LruCache::sparse(REMEMBERED)),
+        }
     }
 
     fn get(&self, key: &[u8; 32]) -> Option<T> {
@@ -228,7 +277,13 @@ mod tests {
         // Nothing is sent: the address only has to parse.
         let config = kube::Config::new("http://127.0.0.1:0".parse().unwrap());
         let client = Client::new(config, Default::default(), &Default::default()).unwrap();
-        let Reviewer { users, rejected, allowed, denied, .. } = Reviewer::new(client, AuthOptions::default());
+        let Reviewer {
+            users,
+            rejected,
+            allowed,
+            denied,
+            ..
+        } = Reviewer::new(client, AuthOptions::default());
         assert_lasts(users, Arc::default(), 60).await;
         assert_lasts(rejected, (), 60).await;
         assert_lasts(allowed, (), 300).await;
@@ -259,7 +314,14 @@ mod tests {
     #[test]
     fn only_a_bearer_token_is_a_token() {
         assert_eq!(bearer_token(" bEaReR  abc "), Some("abc"));
-        for header in ["", "abc", "Bearer", "Bearer  ", "Basic abc", &format!("Bearer {}", "a".repeat(70_000))] {
+        for header in [
+            "",
+            "abc",
+            "Bearer",
+            "Bearer  ",
+            "Basic abc",
+            &format!("Bearer {}", "a".repeat(70_000)),
+        ] {
             assert_eq!(bearer_token(header), None);
         }
     }

@@ -27,7 +27,9 @@ pub struct ConnectOptions {
 #[non_exhaustive]
 pub enum ConnectError {
     /// A kubeconfig is missing or broken.
-    #[error("cannot use the kubeconfig {files}: {cause}; repair it, or name another with --kubeconfig")]
+    #[error(
+        "cannot use the kubeconfig {files}: {cause}; repair it, or name another with --kubeconfig"
+    )]
     #[non_exhaustive]
     Kubeconfig {
         /// The file, or the files that were merged.
@@ -50,10 +52,14 @@ pub enum ConnectError {
     #[error("the context {} is named, but there is no kubeconfig; name one with --kubeconfig", quoted(.0))]
     NoKubeconfig(String),
     /// This is a pod, but its service account cannot be read.
-    #[error("cannot use the pod's service account: {0}; mount its token, or name a kubeconfig with --kubeconfig")]
+    #[error(
+        "cannot use the pod's service account: {0}; mount its token, or name a kubeconfig with --kubeconfig"
+    )]
     InCluster(#[source] BoxError),
     /// The certificates, credentials or proxy are unusable.
-    #[error("cannot make a client for {server}: {cause}; check the kubeconfig's certificates, credentials and proxy")]
+    #[error(
+        "cannot make a client for {server}: {cause}; check the kubeconfig's certificates, credentials and proxy"
+    )]
     #[non_exhaustive]
     Client {
         /// The API server's address.
@@ -74,7 +80,9 @@ pub enum ConnectError {
 pub async fn load_config(options: &ConnectOptions) -> Result<Option<kube::Config>, ConnectError> {
     let files = kubeconfig_files(options, env::var_os("KUBECONFIG"), env::home_dir());
     if !files.is_empty() {
-        return load_files(&files, options.context.as_deref()).await.map(Some);
+        return load_files(&files, options.context.as_deref())
+            .await
+            .map(Some);
     }
     if let Some(context) = &options.context {
         return Err(ConnectError::NoKubeconfig(context.clone()));
@@ -82,47 +90,89 @@ pub async fn load_config(options: &ConnectOptions) -> Result<Option<kube::Config
     if env::var_os("KUBERNETES_SERVICE_HOST").is_none_or(|it| it.is_empty()) {
         return Ok(None);
     }
-    kube::Config::incluster().map(Some).map_err(|error| ConnectError::InCluster(error.into()))
+    kube::Config::incluster()
+        .map(Some)
+        .map_err(|error| ConnectError::InCluster(error.into()))
 }
 
-fn kubeconfig_files(options: &ConnectOptions, variable: Option<OsString>, home: Option<PathBuf>) -> Vec<PathBuf> {
+fn kubeconfig_files(
+    options: &ConnectOptions,
+    variable: Option<OsString>,
+    home: Option<PathBuf>,
+) -> Vec<PathBuf> {
     if let Some(file) = &options.kubeconfig {
         return vec![file.clone()];
     }
-    let listed: Vec<_> = variable.iter().flat_map(env::split_paths).filter(|it| !it.as_os_str().is_empty()).collect();
+    let listed: Vec<_> = variable
+        .iter()
+        .flat_map(env::split_paths)
+        .filter(|it| !it.as_os_str().is_empty())
+        .collect();
     if listed.iter().any(|it| it.exists()) {
         // As in kubectl, a list may have gaps.
-        return listed.into_iter().filter(|it| it.try_exists().unwrap_or(true)).collect();
+        return listed
+            .into_iter()
+            .filter(|it| it.try_exists().unwrap_or(true))
+            .collect();
     }
     if !listed.is_empty() {
         return listed;
     }
-    home.map(|it| it.join(".kube/config")).into_iter().filter(|it| it.symlink_metadata().is_ok()).collect()
+    home.map(|it| it.join(".kube/config"))
+        .into_iter()
+        .filter(|it| it.symlink_metadata().is_ok())
+        .collect()
 }
 
-async fn load_files(paths: &[PathBuf], context: Option<&str>) -> Result<kube::Config, ConnectError> {
+async fn load_files(
+    paths: &[PathBuf],
+    context: Option<&str>,
+) -> Result<kube::Config, ConnectError> {
     let mut merged = Kubeconfig::default();
     for path in paths {
         let next = Kubeconfig::read_from(path).and_then(|it| merged.merge(it));
         merged = next.map_err(|error| broken(path.display().to_string(), &error))?;
     }
-    let files = paths.iter().map(|it| it.display().to_string()).collect::<Vec<_>>().join(", ");
-    let wanted = context.or(merged.current_context.as_deref()).filter(|it| !it.is_empty());
+    let files = paths
+        .iter()
+        .map(|it| it.display().to_string())
+        .collect::<Vec<_>>()
+        .join(", ");
+    let wanted = context
+        .or(merged.current_context.as_deref())
+        .filter(|it| !it.is_empty());
     let known: Vec<_> = merged.contexts.iter().map(|it| it.name.as_str()).collect();
     if !wanted.is_some_and(|it| known.contains(&it)) {
         return Err(ConnectError::Context {
             files,
-            missing: wanted.map_or("no current context".into(), |it| format!("no context {}", quoted(it))),
-            known: if known.is_empty() { "none".into() } else { known.join(", ") },
+            missing: wanted.map_or("no current context".into(), |it| {
+                format!("no context {}", quoted(it))
+            }),
+            known: if known.is_empty() {
+                "none".into()
+            } else {
+                known.join(", ")
+            },
         });
     }
-    let options = KubeConfigOptions { context: wanted.map(Into::into), ..KubeConfigOptions::default() };
-    let context = merged.contexts.iter().find(|it| Some(&*it.name) == wanted).and_then(|it| it.context.as_ref());
-    let cluster = merged.clusters.iter().find(|it| context.is_some_and(|context| context.cluster == it.name));
+    let options = KubeConfigOptions {
+        context: wanted.map(Into::into),
+        ..KubeConfigOptions::default()
+    };
+    let context = merged
+        .contexts
+        .iter()
+        .find(|it| Some(&*it.name) == wanted)
+        .and_then(|it| it.context.as_ref());
+    let cluster = merged
+        .clusters
+        .iter()
+        .find(|it| context.is_some_and(|context| context.cluster == it.name));
     let cluster = cluster.and_then(|it| it.cluster.as_ref());
     let names_proxy = cluster.is_some_and(|it| it.proxy_url.is_some());
-    let ca_file =
-        cluster.filter(|it| it.certificate_authority_data.is_none()).and_then(|it| it.certificate_authority.clone());
+    let ca_file = cluster
+        .filter(|it| it.certificate_authority_data.is_none())
+        .and_then(|it| it.certificate_authority.clone());
     let config = kube::Config::from_custom_kubeconfig(merged, &options).await;
     let mut config = config.map_err(|error| broken(files, &error))?;
     // So that a new CA is noticed, as it is in a pod.
@@ -135,21 +185,34 @@ async fn load_files(paths: &[PathBuf], context: Option<&str>) -> Result<kube::Co
 }
 
 fn is_loopback(host: &str) -> bool {
-    host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|it: IpAddr| it.is_loopback())
+    host == "localhost"
+        || host
+            .trim_matches(['[', ']'])
+            .parse()
+            .is_ok_and(|it: IpAddr| it.is_loopback())
 }
 
 fn broken(files: String, error: &KubeconfigError) -> ConnectError {
     let cause = match error {
         KubeconfigError::ReadConfig(cause, _) => cause.to_string(),
         // The parser's further lines quote the file, which holds credentials.
-        other => other.to_string().lines().next().unwrap_or_default().to_owned(),
+        other => other
+            .to_string()
+            .lines()
+            .next()
+            .unwrap_or_default()
+            .to_owned(),
     };
     ConnectError::Kubeconfig { files, cause }
 }
 
 /// The API server's host and port, without any user and password that its address holds.
 pub fn server_of(config: &kube::Config) -> &str {
-    config.cluster_url.authority().and_then(|it| it.as_str().rsplit('@').next()).unwrap_or_default()
+    config
+        .cluster_url
+        .authority()
+        .and_then(|it| it.as_str().rsplit('@').next())
+        .unwrap_or_default()
 }
 
 /// The host's own namespace: the service account's, else the kubeconfig's, else `default`.
@@ -159,8 +222,15 @@ pub fn detect_namespace(config: Option<&kube::Config>) -> String {
 
 fn namespace_from(file: &Path, config: Option<&kube::Config>) -> String {
     let mounted = std::fs::read_to_string(file).unwrap_or_default();
-    let candidates = [mounted.trim(), config.map_or("", |it| &it.default_namespace)];
-    candidates.into_iter().find(|it| !it.is_empty()).unwrap_or("default").to_owned()
+    let candidates = [
+        mounted.trim(),
+        config.map_or("", |it| &it.default_namespace),
+    ];
+    candidates
+        .into_iter()
+        .find(|it| !it.is_empty())
+        .unwrap_or("default")
+        .to_owned()
 }
 
 #[cfg(test)]
@@ -184,26 +254,57 @@ contexts:
         if let Some(text) = text {
             fs::write(&file, text).unwrap();
         }
-        let options = ConnectOptions { kubeconfig: Some(file), context: context.map(Into::into) };
-        load_config(&options).await.map(Option::unwrap).map_err(|error| error.to_string())
+        let options = ConnectOptions {
+            kubeconfig: Some(file),
+            context: context.map(Into::into),
+        };
+        load_config(&options)
+            .await
+            .map(Option::unwrap)
+            .map_err(|error| error.to_string())
     }
 
     #[tokio::test]
     async fn a_named_context_overrides_the_current_one() {
-        assert_eq!(load(Some(TWO_CONTEXTS), None).await.unwrap().default_namespace, "default");
-        assert_eq!(load(Some(TWO_CONTEXTS), Some("b")).await.unwrap().default_namespace, "team-b");
+        assert_eq!(
+            load(Some(TWO_CONTEXTS), None)
+                .await
+                .unwrap()
+                .default_namespace,
+            "default"
+        );
+        assert_eq!(
+            load(Some(TWO_CONTEXTS), Some("b"))
+                .await
+                .unwrap()
+                .default_namespace,
+            "team-b"
+        );
     }
 
     #[tokio::test]
     async fn a_bad_kubeconfig_is_named_with_cause_and_remedy() {
         for (text, context, cause, remedy) in [
             (None, None, "No such file", "--kubeconfig"),
-            (Some("users: [{user: {token: hunter2"), None, "YAML", "--kubeconfig"),
+            (
+                Some("users: [{user: {token: hunter2"),
+                None,
+                "YAML",
+                "--kubeconfig",
+            ),
             (Some(""), None, "no current context", "--context"),
-            (Some(TWO_CONTEXTS), Some("z"), "no context \"z\"", "it has: a, b"),
+            (
+                Some(TWO_CONTEXTS),
+                Some("z"),
+                "no context \"z\"",
+                "it has: a, b",
+            ),
         ] {
             let error = load(text, context).await.unwrap_err();
-            assert!(error.contains("my-config") && error.contains(cause) && error.contains(remedy), "{error}");
+            assert!(
+                error.contains("my-config") && error.contains(cause) && error.contains(remedy),
+                "{error}"
+            );
             assert!(!error.contains("hunter2"), "{error}");
         }
     }
@@ -212,7 +313,10 @@ contexts:
     fn the_option_beats_the_variable_which_beats_the_home_folder() {
         let home = tempfile::tempdir().unwrap();
         let find = |option: Option<&str>, variable: &str| {
-            let options = ConnectOptions { kubeconfig: option.map(Into::into), context: None };
+            let options = ConnectOptions {
+                kubeconfig: option.map(Into::into),
+                context: None,
+            };
             kubeconfig_files(&options, Some(variable.into()), Some(home.path().into()))
         };
         assert_eq!(find(None, ""), [] as [PathBuf; 0]);
@@ -221,7 +325,10 @@ contexts:
         fs::write(&default, "").unwrap();
         assert_eq!(find(None, ""), [default.as_path()]);
         assert_eq!(find(None, "missing"), [Path::new("missing")]);
-        assert_eq!(find(None, &format!("missing:{}", default.display())), [default.as_path()]);
+        assert_eq!(
+            find(None, &format!("missing:{}", default.display())),
+            [default.as_path()]
+        );
         assert_eq!(find(Some("named"), "missing"), [Path::new("named")]);
     }
 

@@ -28,5 +28,7 @@ pub fn crypto_provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
     let ring = rustls::crypto::ring::default_provider();
     // Fails if there is a provider already, which is as good.
     let _ = ring.clone().install_default();
-    rustls::crypto::CryptoProvider::get_default().cloned().unwrap_or_else(|| ring.into())
+    rustls::crypto::CryptoProvider::get_default()
+        .cloned()
+        .unwrap_or_else(|| ring.into())
 }

@@ -11,5 +11,8 @@ pub(crate) fn is_dns_subdomain(text: &str) -> bool {
 }
 
 pub(crate) fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
+    rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .into_owned()
 }

@@ -65,30 +65,45 @@ impl OwnerCheck {
     /// Looks up through `name_server`, or if that is `None`, as the system is configured.
     #[doc(hidden)]
     pub fn new(client: Client, name_server: Option<SocketAddr>) -> Self {
-        Self { client, name_server }
+        Self {
+            client,
+            name_server,
+        }
     }
 }
 
 #[async_trait]
 impl CheckerFactory for OwnerCheck {
-    async fn checker(&self, namespace: &str, owner: &str) -> Result<Option<Arc<dyn Checker>>, BoxError> {
+    async fn checker(
+        &self,
+        namespace: &str,
+        owner: &str,
+    ) -> Result<Option<Arc<dyn Checker>>, BoxError> {
         let record = format!("{owner}-owner");
         if !is_dns_label(namespace) || !is_dns_subdomain(&record) {
             return Err(OwnerError::InvalidName(quoted(&record), quoted(namespace)).into());
         }
-        let path = format!("/apis/extensions.gardener.cloud/v1alpha1/namespaces/{namespace}/dnsrecords/{record}");
+        let path = format!(
+            "/apis/extensions.gardener.cloud/v1alpha1/namespaces/{namespace}/dnsrecords/{record}"
+        );
         let spec = match self.client.get::<DnsRecord>(&path).await {
             Ok(found) => found.spec,
             Err(error) if error.is_not_found() => return Ok(None),
             Err(error) => return Err(OwnerError::Read(record, error).into()),
         };
-        let name = Name::from_ascii(&spec.name).ok().filter(|name| name.num_labels() > 0);
+        let name = Name::from_ascii(&spec.name)
+            .ok()
+            .filter(|name| name.num_labels() > 0);
         let (Some(mut name), Some(expected)) = (name, spec.values.into_iter().next()) else {
             return Err(OwnerError::Incomplete(record).into());
         };
         // Otherwise a record under one of the pod's search domains could answer in its place.
         name.set_fqdn(true);
-        Ok(Some(Arc::new(TextCheck { name, expected, name_server: self.name_server })))
+        Ok(Some(Arc::new(TextCheck {
+            name,
+            expected,
+            name_server: self.name_server,
+        })))
     }
 }
 
@@ -105,7 +120,10 @@ impl TextCheck {
             None => TokioResolver::builder_tokio()?,
             Some(address) => {
                 let mut server = NameServerConfig::udp_and_tcp(address.ip());
-                server.connections.iter_mut().for_each(|connection| connection.port = address.port());
+                server
+                    .connections
+                    .iter_mut()
+                    .for_each(|connection| connection.port = address.port());
                 let config = ResolverConfig::from_name_servers(vec![server]);
                 TokioResolver::builder_with_config(config, TokioRuntimeProvider::default())
             }
@@ -121,10 +139,16 @@ impl Checker for TextCheck {
         let resolver = self.resolver().map_err(OwnerError::Resolver)?;
         let lookup = resolver.txt_lookup(self.name.clone()).await;
         let lookup = lookup.map_err(|error| OwnerError::Lookup(self.name.to_string(), error))?;
-        let text = lookup.answers().iter().find_map(|record| match &record.data {
-            RData::TXT(text) => Some(text.txt_data.concat()),
-            _ => None,
-        });
-        Ok(text.ok_or_else(|| OwnerError::NoText(self.name.to_string()))? == self.expected.as_bytes())
+        let text = lookup
+            .answers()
+            .iter()
+            .find_map(|record| match &record.data {
+                RData::TXT(text) => Some(text.txt_data.concat()),
+                _ => None,
+            });
+        Ok(
+            text.ok_or_else(|| OwnerError::NoText(self.name.to_string()))?
+                == self.expected.as_bytes(),
+        )
     }
 }

@@ -41,18 +41,29 @@ pub struct Event {
 impl Event {
     /// A routine event about this process's workload.
     pub fn normal(reason: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { subject: None, event_type: EventType::Normal, reason: reason.into(), message: message.into() }
+        Self {
+            subject: None,
+            event_type: EventType::Normal,
+            reason: reason.into(),
+            message: message.into(),
+        }
     }
 
     /// A warning about this process's workload.
     pub fn warning(reason: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { event_type: EventType::Warning, ..Self::normal(reason, message) }
+        Self {
+            event_type: EventType::Warning,
+            ..Self::normal(reason, message)
+        }
     }
 
     /// Makes the event one about `subject`.
     #[must_use]
     pub fn about(self, subject: ObjectReference) -> Self {
-        Self { subject: Some(subject), ..self }
+        Self {
+            subject: Some(subject),
+            ..self
+        }
     }
 }
 
@@ -68,7 +79,9 @@ pub struct LogRecorder;
 
 impl Recorder for LogRecorder {
     fn record(&self, event: Event) {
-        let subject = event.subject.map(|it| format!("{} {}", it.kind, crate::Key::new(&it.namespace, &it.name)));
+        let subject = event
+            .subject
+            .map(|it| format!("{} {}", it.kind, crate::Key::new(&it.namespace, &it.name)));
         tracing::info!(r#type = ?event.event_type, reason = event.reason, subject, note = event.message, "event");
     }
 }
@@ -79,7 +92,10 @@ pub struct GuestLogRecorder(pub std::sync::Arc<crate::limits::Quota>);
 
 impl Recorder for GuestLogRecorder {
     fn record(&self, event: Event) {
-        if self.0.allows_log_line(event.reason.len() + event.message.len()) {
+        if self
+            .0
+            .allows_log_line(event.reason.len() + event.message.len())
+        {
             LogRecorder.record(event);
         }
     }

@@ -78,19 +78,28 @@ struct TermState {
 
 impl Term {
     fn new(until: Option<Instant>) -> Self {
-        Self(Arc::new(TermState { until: Mutex::new(until), closed: CancellationToken::new() }))
+        Self(Arc::new(TermState {
+            until: Mutex::new(until),
+            closed: CancellationToken::new(),
+        }))
     }
 
     /// Whether the term still lasts.
     pub fn is_current(&self) -> bool {
-        !self.0.closed.is_cancelled() && self.0.until.lock().is_none_or(|until| Instant::now() < until)
+        !self.0.closed.is_cancelled()
+            && self
+                .0
+                .until
+                .lock()
+                .is_none_or(|until| Instant::now() < until)
     }
 
     /// Moves the end of the term. Returns false, and changes nothing, if it has ended already.
     #[doc(hidden)]
     pub fn extend(&self, new_end: Instant) -> bool {
         let mut until = self.0.until.lock();
-        let lasts = !self.0.closed.is_cancelled() && until.is_none_or(|until| Instant::now() < until);
+        let lasts =
+            !self.0.closed.is_cancelled() && until.is_none_or(|until| Instant::now() < until);
         if lasts {
             *until = Some(new_end);
         }
@@ -144,7 +153,12 @@ impl Permit {
     /// A permit within `term` that lasts until `deadline` at most.
     #[doc(hidden)]
     pub fn new(term: Term, deadline: Instant) -> Self {
-        Self(Arc::new(PermitState { term, deadline, revocation: OnceLock::new(), revoked: CancellationToken::new() }))
+        Self(Arc::new(PermitState {
+            term,
+            deadline,
+            revocation: OnceLock::new(),
+            revoked: CancellationToken::new(),
+        }))
     }
 
     /// The latest time at which the permit ends.

@@ -6,7 +6,9 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use prometheus::{CounterVec, GaugeVec, HistogramOpts, HistogramVec, Opts, core::Collector, proto::MetricFamily};
+use prometheus::{
+    CounterVec, GaugeVec, HistogramOpts, HistogramVec, Opts, core::Collector, proto::MetricFamily,
+};
 
 use crate::{
     declaration::{MetricDeclaration, MetricKind},
@@ -49,7 +51,10 @@ enum Family {
 impl GuestMetrics {
     /// No metrics yet. They are exported for as long as this lives.
     pub fn new(component: &str, metrics: &Metrics) -> Arc<Self> {
-        let this = Arc::new(Self { component: component.into(), metrics: Mutex::default() });
+        let this = Arc::new(Self {
+            component: component.into(),
+            metrics: Mutex::default(),
+        });
         metrics.refresh_on_scrape(Arc::<Self>::downgrade(&this));
         this
     }
@@ -61,16 +66,23 @@ impl GuestMetrics {
         for declaration in declared {
             match self.family(declaration) {
                 Ok(family) => {
-                    let metric = Metric { declaration: declaration.clone(), family, series: HashSet::new() };
+                    let metric = Metric {
+                        declaration: declaration.clone(),
+                        family,
+                        series: HashSet::new(),
+                    };
                     metrics.entry(declaration.name.clone()).or_insert(metric);
                 }
-                Err(error) => tracing::error!(metric = declaration.name, %error, "a declared metric is not exported"),
+                Err(error) => {
+                    tracing::error!(metric = declaration.name, %error, "a declared metric is not exported")
+                }
             }
         }
     }
 
     fn family(&self, declaration: &MetricDeclaration) -> prometheus::Result<Family> {
-        let options = Opts::new(&declaration.name, &declaration.help).const_label("component", &self.component);
+        let options = Opts::new(&declaration.name, &declaration.help)
+            .const_label("component", &self.component);
         let labels: Vec<&str> = declaration.labels.iter().map(String::as_str).collect();
         Ok(match declaration.kind {
             MetricKind::Counter => Family::Counter(CounterVec::new(options, &labels)?),
@@ -83,10 +95,19 @@ impl GuestMetrics {
     }
 
     /// Applies a guest's sample.
-    pub fn record(&self, name: &str, labels: Vec<String>, sample: Sample, quota: &Quota) -> Result<(), ApiError> {
+    pub fn record(
+        &self,
+        name: &str,
+        labels: Vec<String>,
+        sample: Sample,
+        quota: &Quota,
+    ) -> Result<(), ApiError> {
         let mut metrics = self.metrics.lock();
-        let is_new = metrics.get(name).is_some_and(|metric| !metric.series.contains(&labels));
-        let held_before_new = is_new.then(|| metrics.values().map(|metric| metric.series.len()).sum());
+        let is_new = metrics
+            .get(name)
+            .is_some_and(|metric| !metric.series.contains(&labels));
+        let held_before_new =
+            is_new.then(|| metrics.values().map(|metric| metric.series.len()).sum());
         let metric = metrics
             .get_mut(name)
             .ok_or_else(|| ApiError::invalid(format!("no metric {} is declared", quoted(name))))?;
@@ -97,7 +118,9 @@ impl GuestMetrics {
             )));
         }
         if labels.iter().any(|value| value.len() > MAX_LABEL_BYTES) {
-            return Err(ApiError::limit(format!("a label value of {name} has more than {MAX_LABEL_BYTES} bytes")));
+            return Err(ApiError::limit(format!(
+                "a label value of {name} has more than {MAX_LABEL_BYTES} bytes"
+            )));
         }
         if matches!(sample, Sample::Remove) {
             // Fails only if there is no such series, which is no error here.
@@ -113,18 +136,18 @@ impl GuestMetrics {
             quota.allow_another(Limit::MetricSeries, held)?;
         }
         let applied = match (&metric.family, sample) {
-            (Family::Counter(family), Sample::Add(amount)) if amount >= 0.0 => {
-                family.get_metric_with_label_values(&labels).map(|it| it.inc_by(amount))
-            }
-            (Family::Gauge(family), Sample::Add(amount)) => {
-                family.get_metric_with_label_values(&labels).map(|it| it.add(amount))
-            }
-            (Family::Gauge(family), Sample::Set(value)) => {
-                family.get_metric_with_label_values(&labels).map(|it| it.set(value))
-            }
-            (Family::Histogram(family), Sample::Observe(value)) => {
-                family.get_metric_with_label_values(&labels).map(|it| it.observe(value))
-            }
+            (Family::Counter(family), Sample::Add(amount)) if amount >= 0.0 => family
+                .get_metric_with_label_values(&labels)
+                .map(|it| it.inc_by(amount)),
+            (Family::Gauge(family), Sample::Add(amount)) => family
+                .get_metric_with_label_values(&labels)
+                .map(|it| it.add(amount)),
+            (Family::Gauge(family), Sample::Set(value)) => family
+                .get_metric_with_label_values(&labels)
+                .map(|it| it.set(value)),
+            (Family::Histogram(family), Sample::Observe(value)) => family
+                .get_metric_with_label_values(&labels)
+                .map(|it| it.observe(value)),
             _ => {
                 return Err(ApiError::invalid(format!(
                     "{name} is a {:?}, to which {sample:?} does not apply",
@@ -172,7 +195,9 @@ mod tests {
         let quota = Quota::new("a", Default::default(), &Metrics::default());
         for guest in &guests {
             guest.declare(&[counter()]);
-            guest.record("jobs_total", vec!["x".into()], Sample::Add(2.0), &quota).unwrap();
+            guest
+                .record("jobs_total", vec!["x".into()], Sample::Add(2.0), &quota)
+                .unwrap();
             guest.declare(&[counter()]);
         }
         let expected = "# HELP jobs_total Jobs.\n# TYPE jobs_total counter\njobs_total{component=\"a\",kind=\"x\"} 2\njobs_total{component=\"b\",kind=\"x\"} 2\n";
@@ -188,13 +213,24 @@ mod tests {
         limits.set(Limit::MetricSeries, MAX_SERIES as u64).unwrap();
         let quota = Quota::new("a", limits, &Metrics::default());
         let add = |label: usize, amount| {
-            guest.record("jobs_total", vec![label.to_string()], Sample::Add(amount), &quota).map_err(|it| it.reason)
+            guest
+                .record(
+                    "jobs_total",
+                    vec![label.to_string()],
+                    Sample::Add(amount),
+                    &quota,
+                )
+                .map_err(|it| it.reason)
         };
         assert_eq!(add(0, -1.0), Err(ApiError::INVALID_ARGUMENT.into()));
         assert_eq!(add(0, f64::NAN), Err(ApiError::INVALID_ARGUMENT.into()));
-        (0..MAX_SERIES).try_for_each(|label| add(label, 1.0)).unwrap();
+        (0..MAX_SERIES)
+            .try_for_each(|label| add(label, 1.0))
+            .unwrap();
         assert_eq!(add(MAX_SERIES, 1.0), Err(ApiError::LIMIT_EXCEEDED.into()));
-        guest.record("jobs_total", vec!["0".into()], Sample::Remove, &quota).unwrap();
+        guest
+            .record("jobs_total", vec!["0".into()], Sample::Remove, &quota)
+            .unwrap();
         assert_eq!(add(MAX_SERIES, 1.0), Ok(()));
     }
 }

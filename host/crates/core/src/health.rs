@@ -37,7 +37,9 @@ pub struct Answer {
 impl Checks {
     /// Adds a check. Its name is one or more plain names joined by `/`.
     pub fn add(&self, name: &str, check: Check) -> Result<(), CheckError> {
-        name.split('/').try_for_each(crate::text::check_plain_name).map_err(CheckError::InvalidName)?;
+        name.split('/')
+            .try_for_each(crate::text::check_plain_name)
+            .map_err(CheckError::InvalidName)?;
         let mut checks = self.0.lock();
         if checks.contains_key(name) {
             return Err(CheckError::Duplicate(name.into()));
@@ -77,10 +79,16 @@ impl Checks {
             let _ = writeln!(lines, "[{sign}]{name} {verdict}");
         }
         if !failed && !verbose {
-            return Answer { status: 200, body: "ok".into() };
+            return Answer {
+                status: 200,
+                body: "ok".into(),
+            };
         }
-        let unknown: std::collections::BTreeSet<_> =
-            excluded.iter().filter(|name| !checks.contains_key(*name)).map(|name| format!("{name:?}")).collect();
+        let unknown: std::collections::BTreeSet<_> = excluded
+            .iter()
+            .filter(|name| !checks.contains_key(*name))
+            .map(|name| format!("{name:?}"))
+            .collect();
         if !unknown.is_empty() {
             let _ = writeln!(
                 lines,
@@ -88,16 +96,32 @@ impl Checks {
                 Vec::from_iter(unknown).join(",")
             );
         }
-        let (status, verdict) = if failed { (500, "failed") } else { (200, "passed") };
-        Answer { status, body: format!("{lines}healthz check {verdict}\n") }
+        let (status, verdict) = if failed {
+            (500, "failed")
+        } else {
+            (200, "passed")
+        };
+        Answer {
+            status,
+            body: format!("{lines}healthz check {verdict}\n"),
+        }
     }
 
     /// The answer for one check.
     pub fn answer_one(&self, name: &str) -> Answer {
         match self.snapshot().get(name).map(run) {
-            Some(Ok(())) => Answer { status: 200, body: "ok".into() },
-            Some(Err(reason)) => Answer { status: 500, body: format!("internal server error: {reason}\n") },
-            None => Answer { status: 404, body: "404 page not found\n".into() },
+            Some(Ok(())) => Answer {
+                status: 200,
+                body: "ok".into(),
+            },
+            Some(Err(reason)) => Answer {
+                status: 500,
+                body: format!("internal server error: {reason}\n"),
+            },
+            None => Answer {
+                status: 404,
+                body: "404 page not found\n".into(),
+            },
         }
     }
 }
@@ -129,14 +153,20 @@ mod tests {
     }
 
     fn answer(status: u16, body: &str) -> Answer {
-        Answer { status, body: body.into() }
+        Answer {
+            status,
+            body: body.into(),
+        }
     }
 
     #[test]
     fn a_failure_is_always_verbose_and_withholds_its_reason() {
         assert_eq!(
             checks().answer_all(false, &[]),
-            answer(500, "[+]a ok\n[-]b failed: reason withheld\nhealthz check failed\n")
+            answer(
+                500,
+                "[+]a ok\n[-]b failed: reason withheld\nhealthz check failed\n"
+            )
         );
     }
 
@@ -151,20 +181,32 @@ mod tests {
     #[test]
     fn one_check_gives_its_reason() {
         assert_eq!(checks().answer_one("a"), answer(200, "ok"));
-        assert_eq!(checks().answer_one("b"), answer(500, "internal server error: no disk\n"));
-        assert_eq!(checks().answer_one("c"), answer(404, "404 page not found\n"));
+        assert_eq!(
+            checks().answer_one("b"),
+            answer(500, "internal server error: no disk\n")
+        );
+        assert_eq!(
+            checks().answer_one("c"),
+            answer(404, "404 page not found\n")
+        );
     }
 
     #[test]
     fn a_probe_without_checks_passes_as_ping() {
-        assert_eq!(Checks::default().answer_all(true, &[]), answer(200, "[+]ping ok\nhealthz check passed\n"));
+        assert_eq!(
+            Checks::default().answer_all(true, &[]),
+            answer(200, "[+]ping ok\nhealthz check passed\n")
+        );
         assert_eq!(Checks::default().answer_one("ping"), answer(200, "ok"));
     }
 
     #[test]
     fn a_duplicate_name_is_refused_and_the_first_check_stays() {
         let checks = checks();
-        assert_eq!(checks.add("b", Arc::new(|| Ok(()))), Err(CheckError::Duplicate("b".into())));
+        assert_eq!(
+            checks.add("b", Arc::new(|| Ok(()))),
+            Err(CheckError::Duplicate("b".into()))
+        );
         assert_eq!(checks.answer_one("b").status, 500);
     }
 }

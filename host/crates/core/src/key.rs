@@ -13,16 +13,23 @@ pub struct Key {
 impl Key {
     /// The key of `name` in `namespace`.
     pub fn new(namespace: &str, name: &str) -> Self {
-        Self { namespace: namespace.into(), name: name.into() }
+        Self {
+            namespace: namespace.into(),
+            name: name.into(),
+        }
     }
 
     /// As [`Self::new`], for text that is not trusted: each part has at most 253 bytes.
     #[doc(hidden)]
     pub fn checked(namespace: &str, name: &str) -> Result<Self, String> {
-        match [namespace, name].into_iter().find(|part| part.len() > 253 || part.contains(char::is_control)) {
-            Some(part) => {
-                Err(format!("{} in a key has more than 253 bytes, or a control character", crate::text::quoted(part)))
-            }
+        match [namespace, name]
+            .into_iter()
+            .find(|part| part.len() > 253 || part.contains(char::is_control))
+        {
+            Some(part) => Err(format!(
+                "{} in a key has more than 253 bytes, or a control character",
+                crate::text::quoted(part)
+            )),
             None => Ok(Self::new(namespace, name)),
         }
     }

@@ -44,7 +44,9 @@ pub enum ObserverError {
         source: io::Error,
     },
     /// A round of reads did not come to an end.
-    #[error("reading the observed files did not finish within {READ_TIMEOUT:?}; check their file system")]
+    #[error(
+        "reading the observed files did not finish within {READ_TIMEOUT:?}; check their file system"
+    )]
     Stalled,
 }
 
@@ -114,7 +116,14 @@ impl FileObserver {
     #[must_use]
     pub fn with_metrics(self, metrics: &Metrics) -> Self {
         let help = "Changes that were noticed in observed files.";
-        Self { changes: Some(metrics.counters("davit_observed_file_changes_total", help, &["file", "change"])), ..self }
+        Self {
+            changes: Some(metrics.counters(
+                "davit_observed_file_changes_total",
+                help,
+                &["file", "change"],
+            )),
+            ..self
+        }
     }
 
     /// Observes `path`, which need not exist, from its present state on. If it is observed
@@ -128,7 +137,11 @@ impl FileObserver {
 
     /// As [`observe`](Self::observe), but from the `content` that the caller has read, so that a
     /// change since then is noticed. Empty content also stands for a file that is absent now.
-    pub fn observe_from(&mut self, path: impl Into<PathBuf>, content: impl AsRef<[u8]>) -> Result<(), ObserverError> {
+    pub fn observe_from(
+        &mut self,
+        path: impl Into<PathBuf>,
+        content: impl AsRef<[u8]>,
+    ) -> Result<(), ObserverError> {
         let (path, content) = (path.into(), content.as_ref());
         let existed = read(&path)?.is_some() || !content.is_empty();
         self.add(path, existed.then(|| Sha256::digest(content).into()));
@@ -164,10 +177,16 @@ impl FileObserver {
             let paths: Vec<_> = self.files.iter().map(|(path, _)| path.clone()).collect();
             tokio::task::spawn_blocking(move || paths.iter().map(|path| read(path)).collect())
         });
-        let round = tokio::time::timeout(READ_TIMEOUT, reading).await.map_err(|_| ObserverError::Stalled)?;
+        let round = tokio::time::timeout(READ_TIMEOUT, reading)
+            .await
+            .map_err(|_| ObserverError::Stalled)?;
         self.reading = None;
         self.next_poll = after(self.interval);
-        for ((path, known), found) in self.files.iter_mut().zip(round.map_err(|_| ObserverError::Stalled)?) {
+        for ((path, known), found) in self
+            .files
+            .iter_mut()
+            .zip(round.map_err(|_| ObserverError::Stalled)?)
+        {
             let kind = match found.map(|found| (std::mem::replace(known, found), found)) {
                 Ok((old, new)) if old == new => continue,
                 Ok((None, _)) => ChangeKind::Created,
@@ -179,9 +198,14 @@ impl FileObserver {
                 }
             };
             if let Some(changes) = &self.changes {
-                changes.with_label_values(&[&*path.to_string_lossy(), kind.word()]).inc();
+                changes
+                    .with_label_values(&[&*path.to_string_lossy(), kind.word()])
+                    .inc();
             }
-            self.unreported.push_back(Ok(FileChange { path: path.clone(), kind }));
+            self.unreported.push_back(Ok(FileChange {
+                path: path.clone(),
+                kind,
+            }));
         }
         Ok(())
     }
@@ -199,7 +223,10 @@ fn read(path: &Path) -> Result<Content, ObserverError> {
     match digest {
         Ok(digest) => Ok(Some(digest)),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        Err(source) => Err(ObserverError::Unreadable { path: path.into(), source }),
+        Err(source) => Err(ObserverError::Unreadable {
+            path: path.into(),
+            source,
+        }),
     }
 }
 
@@ -228,7 +255,13 @@ mod tests {
 
     /// The next change within three polls.
     async fn next(observer: &mut FileObserver) -> Option<ChangeKind> {
-        Some(timeout(3 * INTERVAL, observer.changed()).await.ok()?.unwrap().kind)
+        Some(
+            timeout(3 * INTERVAL, observer.changed())
+                .await
+                .ok()?
+                .unwrap()
+                .kind,
+        )
     }
 
     #[tokio::test(start_paused = true)]
@@ -238,14 +271,28 @@ mod tests {
         let mut observer = FileObserver::new(INTERVAL).with_metrics(&metrics);
         observer.observe(&path).unwrap();
         observer.observe(&path).unwrap();
-        let steps = [(Some(""), "created"), (Some("x"), "modified"), (Some(""), "modified"), (None, "deleted")];
+        let steps = [
+            (Some(""), "created"),
+            (Some("x"), "modified"),
+            (Some(""), "modified"),
+            (None, "deleted"),
+        ];
         for (polls, (content, word)) in (0..).zip(steps) {
-            content.map_or_else(|| fs::remove_file(&path), |content| fs::write(&path, content)).unwrap();
-            assert_eq!(observer.changed().await.unwrap().to_string(), format!("file {} was {word}", path.display()));
+            content
+                .map_or_else(
+                    || fs::remove_file(&path),
+                    |content| fs::write(&path, content),
+                )
+                .unwrap();
+            assert_eq!(
+                observer.changed().await.unwrap().to_string(),
+                format!("file {} was {word}", path.display())
+            );
             assert_eq!(start.elapsed(), polls * INTERVAL);
         }
         assert_eq!(next(&mut observer).await, None);
-        let sample = format!("davit_observed_file_changes_total{{change=\"modified\",file={path:?}}} 2");
+        let sample =
+            format!("davit_observed_file_changes_total{{change=\"modified\",file={path:?}}} 2");
         assert!(metrics.encode().unwrap().contains(&sample));
     }
 
@@ -253,14 +300,22 @@ mod tests {
     async fn only_the_content_behind_a_link_counts() {
         let folder = tempfile::tempdir().unwrap();
         let at = |name| folder.path().join(name);
-        let point_at = |target| symlink(target, at("new")).and_then(|()| fs::rename(at("new"), at("link"))).unwrap();
+        let point_at = |target| {
+            symlink(target, at("new"))
+                .and_then(|()| fs::rename(at("new"), at("link")))
+                .unwrap()
+        };
         for (name, content) in [("a", "1"), ("b", "1"), ("c", "2")] {
             fs::write(at(name), content).unwrap();
         }
         point_at("a");
         let mut observer = FileObserver::new(INTERVAL);
         observer.observe(at("link")).unwrap();
-        for (target, change) in [("b", None), ("c", Some(ChangeKind::Modified)), ("gone", Some(ChangeKind::Deleted))] {
+        for (target, change) in [
+            ("b", None),
+            ("c", Some(ChangeKind::Modified)),
+            ("gone", Some(ChangeKind::Deleted)),
+        ] {
             point_at(target);
             assert_eq!(next(&mut observer).await, change);
         }
@@ -282,7 +337,11 @@ mod tests {
             on_disk.inspect(|content| fs::write(&path, content).unwrap());
             let mut observer = FileObserver::new(INTERVAL);
             observer.observe_from(&path, given).unwrap();
-            assert_eq!(next(&mut observer).await, change, "{given:?} against {on_disk:?}");
+            assert_eq!(
+                next(&mut observer).await,
+                change,
+                "{given:?} against {on_disk:?}"
+            );
         }
     }
 
@@ -291,8 +350,13 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let [first, second] = ["a", "b"].map(|name| folder.path().join(name));
         let mut observer = FileObserver::new(INTERVAL);
-        observer.observe(&first).and_then(|()| observer.observe(&second)).unwrap();
-        fs::create_dir(&first).and_then(|()| fs::write(&second, "")).unwrap();
+        observer
+            .observe(&first)
+            .and_then(|()| observer.observe(&second))
+            .unwrap();
+        fs::create_dir(&first)
+            .and_then(|()| fs::write(&second, ""))
+            .unwrap();
         let news = loop {
             match observer.changed().now_or_never() {
                 Some(news) => break news,
@@ -300,7 +364,13 @@ mod tests {
             }
         };
         assert!(matches!(news, Err(ObserverError::NotAFile(path)) if path == first));
-        assert_eq!(observer.changed().await.unwrap(), FileChange { path: second, kind: ChangeKind::Created });
+        assert_eq!(
+            observer.changed().await.unwrap(),
+            FileChange {
+                path: second,
+                kind: ChangeKind::Created
+            }
+        );
     }
 
     #[test]
@@ -308,8 +378,17 @@ mod tests {
         let (folder, mut observer) = (tempfile::tempdir().unwrap(), FileObserver::new(INTERVAL));
         let circle = folder.path().join("circle");
         symlink(&circle, &circle).unwrap();
-        assert!(matches!(observer.observe(""), Err(ObserverError::EmptyPath)));
-        assert!(matches!(observer.observe(folder.path()), Err(ObserverError::NotAFile(_))));
-        assert!(matches!(observer.observe_from(circle, "x"), Err(ObserverError::Unreadable { .. })));
+        assert!(matches!(
+            observer.observe(""),
+            Err(ObserverError::EmptyPath)
+        ));
+        assert!(matches!(
+            observer.observe(folder.path()),
+            Err(ObserverError::NotAFile(_))
+        ));
+        assert!(matches!(
+            observer.observe_from(circle, "x"),
+            Err(ObserverError::Unreadable { .. })
+        ));
     }
 }

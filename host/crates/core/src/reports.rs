@@ -64,8 +64,15 @@ impl Reports {
             if !checks.contains_key(&check.name) {
                 checks.insert(check.name.clone(), (check.clone(), None));
                 let (reports, name) = (Arc::downgrade(self), check.name.clone());
-                let verdict = move || reports.upgrade().map_or(Ok(()), |reports| reports.verdict(&name));
-                if let Err(error) = self.probe(check).add(&self.full_name(check), Arc::new(verdict)) {
+                let verdict = move || {
+                    reports
+                        .upgrade()
+                        .map_or(Ok(()), |reports| reports.verdict(&name))
+                };
+                if let Err(error) = self
+                    .probe(check)
+                    .add(&self.full_name(check), Arc::new(verdict))
+                {
                     tracing::error!(%error, "a declared check is not served");
                 }
             }
@@ -81,26 +88,43 @@ impl Reports {
     }
 
     /// Takes a guest's report, and returns whether the verdict has changed. One that is made on a standby is dropped.
-    pub fn report(&self, name: &str, failure: Option<&str>, lifetime: Option<Duration>) -> Result<bool, ApiError> {
+    pub fn report(
+        &self,
+        name: &str,
+        failure: Option<&str>,
+        lifetime: Option<Duration>,
+    ) -> Result<bool, ApiError> {
         let mut checks = self.checks.lock();
-        let (_, report) =
-            checks.get_mut(name).ok_or_else(|| ApiError::invalid(format!("no check {} is declared", quoted(name))))?;
+        let (_, report) = checks
+            .get_mut(name)
+            .ok_or_else(|| ApiError::invalid(format!("no check {} is declared", quoted(name))))?;
         let failure = failure.map(str::to_owned);
-        let is_news = report.as_ref().and_then(|it| it.failure.as_ref()).is_some() != failure.is_some();
-        *report = self.gate.term().map(|term| Report { failure, expires: lifetime.map(task::after), term });
+        let is_news =
+            report.as_ref().and_then(|it| it.failure.as_ref()).is_some() != failure.is_some();
+        *report = self.gate.term().map(|term| Report {
+            failure,
+            expires: lifetime.map(task::after),
+            term,
+        });
         Ok(is_news)
     }
 
     fn verdict(&self, name: &str) -> Result<(), String> {
         let checks = self.checks.lock();
         let is_syncing = self.gate.term().is_some() && !self.paused.load(Ordering::Relaxed);
-        let Some((check, report)) = checks.get(name).filter(|_| is_syncing) else { return Ok(()) };
+        let Some((check, report)) = checks.get(name).filter(|_| is_syncing) else {
+            return Ok(());
+        };
         match report.as_ref().filter(|report| report.term.is_current()) {
             None if check.await_report => Err("not reported yet".into()),
-            Some(Report { failure: Some(failure), .. }) => Err(failure.clone()),
-            Some(Report { expires: Some(expires), .. }) if Instant::now() >= *expires => {
-                Err("the last report has expired".into())
-            }
+            Some(Report {
+                failure: Some(failure),
+                ..
+            }) => Err(failure.clone()),
+            Some(Report {
+                expires: Some(expires),
+                ..
+            }) if Instant::now() >= *expires => Err("the last report has expired".into()),
             _ => Ok(()),
         }
     }
@@ -126,8 +150,14 @@ mod tests {
     fn declared(gate: &Gate, await_report: bool) -> (Arc<Reports>, impl Fn() -> u16 + use<>) {
         let health = Health::default();
         let reports = Reports::new("guest", health.clone(), gate.clone());
-        reports.declare(&[CheckDeclaration { name: "fresh".into(), probe: Probe::Readiness, await_report }]);
-        (reports, move || health.readiness.answer_one("guest/fresh").status)
+        reports.declare(&[CheckDeclaration {
+            name: "fresh".into(),
+            probe: Probe::Readiness,
+            await_report,
+        }]);
+        (reports, move || {
+            health.readiness.answer_one("guest/fresh").status
+        })
     }
 
     #[tokio::test(start_paused = true)]
@@ -158,6 +188,9 @@ mod tests {
         let (reports, status) = declared(&Gate::always_open(), false);
         reports.declare(&[]);
         assert_eq!(status(), 404);
-        assert_eq!(reports.report("fresh", None, None).unwrap_err().reason, ApiError::INVALID_ARGUMENT);
+        assert_eq!(
+            reports.report("fresh", None, None).unwrap_err().reason,
+            ApiError::INVALID_ARGUMENT
+        );
     }
 }

@@ -39,7 +39,10 @@ impl ResourceType {
 
     /// A kind whose objects have no namespace.
     pub fn cluster_scoped(api_version: &str, kind: &str, plural: &str) -> Self {
-        Self { namespaced: false, ..Self::namespaced(api_version, kind, plural) }
+        Self {
+            namespaced: false,
+            ..Self::namespaced(api_version, kind, plural)
+        }
     }
 
     /// The `apiVersion` of its objects.
@@ -63,7 +66,10 @@ impl ResourceType {
         check_dns_name("plural", &self.plural)?;
         // The API server reads these as verbs, and the next segment as the resource.
         if ["watch", "proxy"].contains(&self.plural.as_str()) {
-            return Err(format!("plural {} is reserved by the API server", quoted(&self.plural)));
+            return Err(format!(
+                "plural {} is reserved by the API server",
+                quoted(&self.plural)
+            ));
         }
         check_dns_name("kind", &self.kind.to_ascii_lowercase())
     }
@@ -81,7 +87,9 @@ impl fmt::Display for ResourceType {
 /// Refuses anything but lower-case letters, digits, `-` and `.`, with a letter or digit at each end of each part.
 pub fn check_dns_name(what: &str, text: &str) -> Result<(), String> {
     let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    let is_part = |it: &str| it.starts_with(plain) && it.ends_with(plain) && it.chars().all(|c| plain(c) || c == '-');
+    let is_part = |it: &str| {
+        it.starts_with(plain) && it.ends_with(plain) && it.chars().all(|c| plain(c) || c == '-')
+    };
     if text.len() <= 253 && text.split('.').all(is_part) {
         Ok(())
     } else {
@@ -96,7 +104,12 @@ pub fn check_dns_name(what: &str, text: &str) -> Result<(), String> {
 /// Object names are freer than DNS names (`system:node`), but never more than one path segment.
 pub(crate) fn check_object_name(name: &str) -> Result<(), String> {
     let unsafe_char = |c: char| c.is_control() || matches!(c, '/' | '%' | '?' | '#');
-    if name.is_empty() || name.len() > 253 || name == "." || name == ".." || name.contains(unsafe_char) {
+    if name.is_empty()
+        || name.len() > 253
+        || name == "."
+        || name == ".."
+        || name.contains(unsafe_char)
+    {
         Err(format!(
             "name {} must be 1 to 253 bytes, neither '.' nor '..', and free of '/', '%', '?' and '#'",
             quoted(name)

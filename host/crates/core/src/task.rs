@@ -19,7 +19,10 @@ pub fn spawn<T: Send + 'static>(future: impl Future<Output = T> + Send + 'static
 }
 
 /// As [`spawn`], on another runtime.
-pub fn spawn_on<T: Send + 'static>(runtime: &Handle, future: impl Future<Output = T> + Send + 'static) -> Task<T> {
+pub fn spawn_on<T: Send + 'static>(
+    runtime: &Handle,
+    future: impl Future<Output = T> + Send + 'static,
+) -> Task<T> {
     Task::new(runtime.spawn(future.with_current_subscriber()))
 }
 
@@ -43,5 +46,8 @@ pub(crate) async fn step_back() {
 
 /// Runs the embedder's code, and turns its panic into the panic's message.
 pub async fn catch_panic<T>(future: impl Future<Output = T>) -> Result<T, String> {
-    AssertUnwindSafe(future).catch_unwind().await.map_err(|payload| panic_message(&*payload))
+    AssertUnwindSafe(future)
+        .catch_unwind()
+        .await
+        .map_err(|payload| panic_message(&*payload))
 }

@@ -26,7 +26,9 @@ pub(crate) fn metric(metrics: &Metrics, prefix: &str) -> f64 {
     let text = metrics.encode().unwrap();
     let lines = text.lines().filter(|line| line.starts_with(prefix));
     let values = lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
-    values.reduce(|a, b| a + b).unwrap_or_else(|| panic!("no {prefix} in:\n{text}"))
+    values
+        .reduce(|a, b| a + b)
+        .unwrap_or_else(|| panic!("no {prefix} in:\n{text}"))
 }
 
 #[derive(Clone, Default)]
@@ -41,14 +43,20 @@ impl Log {
     }
 
     pub(crate) fn count(&self, level: &str, text: &str) -> usize {
-        self.0.lock().iter().filter(|line| line.starts_with(level) && line.contains(text)).count()
+        self.0
+            .lock()
+            .iter()
+            .filter(|line| line.starts_with(level) && line.contains(text))
+            .count()
     }
 }
 
 impl tracing::Subscriber for Log {
     fn event(&self, event: &tracing::Event<'_>) {
         let mut line = event.metadata().level().to_string();
-        event.record(&mut |field: &Field, value: &dyn std::fmt::Debug| write!(line, " {field}={value:?}").unwrap());
+        event.record(&mut |field: &Field, value: &dyn std::fmt::Debug| {
+            write!(line, " {field}={value:?}").unwrap()
+        });
         self.0.lock().push(line);
     }
 

@@ -10,7 +10,10 @@ pub fn truncate(text: &str, max_bytes: usize) -> &str {
 /// `text` in quotes, escaped and cut short, for an error message.
 pub fn quoted(text: &str) -> String {
     let short = truncate(text, 100);
-    format!("{short:?}{}", if short.len() < text.len() { "…" } else { "" })
+    format!(
+        "{short:?}{}",
+        if short.len() < text.len() { "…" } else { "" }
+    )
 }
 
 /// `text` with escapes for whatever a terminal would act on: control characters, line breaks among
@@ -24,7 +27,13 @@ pub fn printable(text: &str) -> Cow<'_, str> {
         return text.into();
     }
     let mut escaped = String::with_capacity(text.len());
-    text.chars().for_each(|c| if acts(c) { escaped.extend(c.escape_default()) } else { escaped.push(c) });
+    text.chars().for_each(|c| {
+        if acts(c) {
+            escaped.extend(c.escape_default())
+        } else {
+            escaped.push(c)
+        }
+    });
     escaped.into()
 }
 
@@ -42,13 +51,19 @@ pub fn chain(error: &(dyn Error + 'static)) -> String {
 
 pub(crate) fn panic_message(payload: &(dyn Any + Send)) -> String {
     let literal = payload.downcast_ref::<&str>().copied();
-    literal.or(payload.downcast_ref::<String>().map(String::as_str)).unwrap_or("no message").to_owned()
+    literal
+        .or(payload.downcast_ref::<String>().map(String::as_str))
+        .unwrap_or("no message")
+        .to_owned()
 }
 
 /// Checks a name that will appear in metrics, logs and URLs.
 pub fn check_plain_name(name: &str) -> Result<(), String> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    if name.len() <= 253 && name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(allowed) {
+    if name.len() <= 253
+        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(allowed)
+    {
         Ok(())
     } else {
         Err(format!(
@@ -74,6 +89,9 @@ mod tests {
     #[test]
     fn printable_text_cannot_steer_a_terminal() {
         assert_eq!(super::printable("naïve \"x\""), "naïve \"x\"");
-        assert_eq!(super::printable("a\x1b[2J\r\n\u{9b}\u{202e}b"), r"a\u{1b}[2J\r\n\u{9b}\u{202e}b");
+        assert_eq!(
+            super::printable("a\x1b[2J\r\n\u{9b}\u{202e}b"),
+            r"a\u{1b}[2J\r\n\u{9b}\u{202e}b"
+        );
     }
 }

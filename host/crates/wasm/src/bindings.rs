@@ -20,7 +20,12 @@ use davit_core::{Key, ResourceType, effects::ApiError, limits::Exceeded};
 
 impl From<ApiError> for wit::types::Error {
     fn from(error: ApiError) -> Self {
-        Self { code: error.code, reason: error.reason, message: error.message, status: error.status.map(Vec::from) }
+        Self {
+            code: error.code,
+            reason: error.reason,
+            message: error.message,
+            status: error.status.map(Vec::from),
+        }
     }
 }
 
@@ -32,7 +37,10 @@ impl From<Exceeded> for wit::types::Error {
 
 impl From<&Key> for wit::types::Key {
     fn from(key: &Key) -> Self {
-        Self { namespace: key.namespace().into(), name: key.name().into() }
+        Self {
+            namespace: key.namespace().into(),
+            name: key.name().into(),
+        }
     }
 }
 
@@ -44,6 +52,12 @@ impl wit::types::Key {
 
 impl From<wit::types::ResourceType> for ResourceType {
     fn from(it: wit::types::ResourceType) -> Self {
-        Self { group: it.group, version: it.version, kind: it.kind, plural: it.plural, namespaced: it.namespaced }
+        Self {
+            group: it.group,
+            version: it.version,
+            kind: it.kind,
+            plural: it.plural,
+            namespaced: it.namespaced,
+        }
     }
 }

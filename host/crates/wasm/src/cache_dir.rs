@@ -22,7 +22,10 @@ pub struct CacheDir {
 impl CacheDir {
     /// Makes the folder if need be. It is refused if other users can write to it.
     pub fn open(path: PathBuf, max_bytes: u64) -> io::Result<Self> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&path)?;
         check_private(&path, &fs::metadata(&path)?)?;
         Ok(Self { path, max_bytes })
     }
@@ -50,9 +53,15 @@ impl CacheDir {
         file.persist(self.path.join(name))?;
 
         let describe = |entry: fs::DirEntry| {
-            entry.metadata().and_then(|it| Ok((it.modified()?, it.len(), entry.file_name()))).ok()
+            entry
+                .metadata()
+                .and_then(|it| Ok((it.modified()?, it.len(), entry.file_name())))
+                .ok()
         };
-        let mut files: Vec<_> = fs::read_dir(&self.path)?.flatten().filter_map(describe).collect();
+        let mut files: Vec<_> = fs::read_dir(&self.path)?
+            .flatten()
+            .filter_map(describe)
+            .collect();
         files.sort();
         let mut total = 0;
         for (_, bytes, name) in files.into_iter().rev() {
@@ -72,7 +81,10 @@ impl CacheDir {
 
 fn check_private(path: &Path, metadata: &fs::Metadata) -> io::Result<()> {
     if metadata.uid() != rustix::process::geteuid().as_raw() || metadata.mode() & 0o022 != 0 {
-        return Err(io::Error::other(format!("other users can write to {}", path.display())));
+        return Err(io::Error::other(format!(
+            "other users can write to {}",
+            path.display()
+        )));
     }
     Ok(())
 }

@@ -38,7 +38,9 @@ pub enum LoadError {
     #[error("the compiler failed: {0}")]
     Compiler(String),
     /// The compiler took too long.
-    #[error("compiling took more than {0:?}; give the host more CPU, or a longer --compile-timeout")]
+    #[error(
+        "compiling took more than {0:?}; give the host more CPU, or a longer --compile-timeout"
+    )]
     CompileTimeout(Duration),
     /// It is a component of another world.
     #[error(
@@ -119,16 +121,31 @@ impl Code {
         digest: &str,
     ) -> Result<Self, LoadError> {
         let kind = component.component_type();
-        let names: Vec<&str> = kind.exports(linker.engine()).map(|(name, _)| name).collect();
+        let names: Vec<&str> = kind
+            .exports(linker.engine())
+            .map(|(name, _)| name)
+            .collect();
         let other_world = |problem: String| {
-            let exports = if names.is_empty() { "nothing".into() } else { names[..names.len().min(8)].join(", ") };
-            LoadError::OtherWorld { exports: davit_core::text::truncate(&exports, 512).into(), problem }
+            let exports = if names.is_empty() {
+                "nothing".into()
+            } else {
+                names[..names.len().min(8)].join(", ")
+            };
+            LoadError::OtherWorld {
+                exports: davit_core::text::truncate(&exports, 512).into(),
+                problem,
+            }
         };
         // Before linking, since a component of another world usually has other imports as well.
-        let Some(wit_version) = names.iter().find_map(|name| name.strip_prefix("davit:controller/setup@")) else {
+        let Some(wit_version) = names
+            .iter()
+            .find_map(|name| name.strip_prefix("davit:controller/setup@"))
+        else {
             return Err(other_world("lacks davit:controller/setup".into()));
         };
-        let pre = linker.instantiate_pre(component).map_err(|error| LoadError::Imports(format!("{error:#}")))?;
+        let pre = linker
+            .instantiate_pre(component)
+            .map_err(|error| LoadError::Imports(format!("{error:#}")))?;
         Ok(Self(Arc::new(Linked {
             engine,
             digest: digest.into(),

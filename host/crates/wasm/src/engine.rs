@@ -16,8 +16,8 @@ use tracing::Instrument;
 use wasmtime::component::{HasSelf, Linker};
 
 use crate::{
-    Code, CompileOptions, LoadError, bindings::FullController, code::check_header, compile::Compiler, instance::State,
-    ticker::Ticker, turns::Turns,
+    Code, CompileOptions, LoadError, bindings::FullController, code::check_header,
+    compile::Compiler, instance::State, ticker::Ticker, turns::Turns,
 };
 
 /// What imports have of the stack when the guest has used all of its own.
@@ -53,13 +53,20 @@ pub(crate) fn wasmtime_engine() -> wasmtime::Result<wasmtime::Engine> {
 /// The stack's size has no bearing on the code.
 fn with_stack(bytes: usize) -> wasmtime::Result<wasmtime::Engine> {
     let mut config = wasmtime::Config::new();
-    config.epoch_interruption(true).max_wasm_stack(bytes).async_stack_size(bytes + HOST_STACK_BYTES);
+    config
+        .epoch_interruption(true)
+        .max_wasm_stack(bytes)
+        .async_stack_size(bytes + HOST_STACK_BYTES);
     wasmtime::Engine::new(&config)
 }
 
 impl Engine {
     /// Starts the guest threads, one a core. Of `limits`, it takes those that all components share.
-    pub fn new(options: CompileOptions, limits: &Limits, metrics: &Metrics) -> Result<Self, LoadError> {
+    pub fn new(
+        options: CompileOptions,
+        limits: &Limits,
+        metrics: &Metrics,
+    ) -> Result<Self, LoadError> {
         let start = || -> wasmtime::Result<Shared> {
             let engine = with_stack(limits.count(Limit::Stack))?;
             let mut linker = Linker::new(&engine);
@@ -78,9 +85,18 @@ impl Engine {
                 .build()?;
             let compiler = Compiler::new(engine, options, metrics);
             let turns = Turns::new(runtime.metrics().num_workers());
-            Ok(Shared { linker, compiler, ticker, turns, threads: runtime.handle().clone(), runtime: Some(runtime) })
+            Ok(Shared {
+                linker,
+                compiler,
+                ticker,
+                turns,
+                threads: runtime.handle().clone(),
+                runtime: Some(runtime),
+            })
         };
-        start().map(|shared| Self(Arc::new(shared))).map_err(|error| LoadError::Engine(format!("{error:#}")))
+        start()
+            .map(|shared| Self(Arc::new(shared)))
+            .map_err(|error| LoadError::Engine(format!("{error:#}")))
     }
 
     /// Compiles a component, or finds it in the cache, and checks its imports and exports.
@@ -108,8 +124,11 @@ impl Engine {
             return Some(self.0.ticker.during(future).await);
         }
         let engine = self.clone();
-        task::spawn_on(&self.0.threads, async move { engine.0.ticker.during(future).await }.in_current_span())
-            .await
-            .ok()
+        task::spawn_on(
+            &self.0.threads,
+            async move { engine.0.ticker.during(future).await }.in_current_span(),
+        )
+        .await
+        .ok()
     }
 }

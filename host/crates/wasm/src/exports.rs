@@ -36,13 +36,23 @@ impl GuestController {
     pub fn new(guest: &Guest, name: &str, effects: Arc<dyn Effects>) -> Self {
         Self {
             guest: guest.clone(),
-            scope: Scope { controller: Some(name.into()), effects: Some(effects), ..Scope::default() },
+            scope: Scope {
+                controller: Some(name.into()),
+                effects: Some(effects),
+                ..Scope::default()
+            },
         }
     }
 
     /// Its `sync`. `watchdogs` serve the `watchdog` import.
     pub fn syncer(&self, watchdogs: Option<Watchdogs>) -> impl Syncer + use<> {
-        GuestSyncer { pool: Pool::new(self.guest.clone()), scope: Scope { watchdogs, ..self.scope.clone() } }
+        GuestSyncer {
+            pool: Pool::new(self.guest.clone()),
+            scope: Scope {
+                watchdogs,
+                ..self.scope.clone()
+            },
+        }
     }
 
     /// Its `filter` for one watch.
@@ -56,15 +66,22 @@ impl GuestController {
 
     /// Its `checker`, each call of which may take `timeout`.
     pub fn checkers(&self, timeout: Duration) -> impl CheckerFactory + use<> {
-        let pool = BoundedPool::new(&self.guest, CONCURRENT_CHECKS, Limit::CheckerTimeout).within(timeout);
-        GuestCheckers { pool: Arc::new(pool), scope: self.scope.clone() }
+        let pool =
+            BoundedPool::new(&self.guest, CONCURRENT_CHECKS, Limit::CheckerTimeout).within(timeout);
+        GuestCheckers {
+            pool: Arc::new(pool),
+            scope: self.scope.clone(),
+        }
     }
 }
 
 impl Guest {
     /// Its `indexer` for one index. It has no effects, so it can be made before the caches are.
     pub fn indexer(&self, controller: &str, watch: &str, index: &str) -> impl Indexer + use<> {
-        let scope = Scope { controller: Some(controller.into()), ..Scope::default() };
+        let scope = Scope {
+            controller: Some(controller.into()),
+            ..Scope::default()
+        };
         GuestIndexer {
             pool: BoundedPool::new(self, 1, Limit::IndexerTimeout),
             scope,
@@ -76,7 +93,9 @@ impl Guest {
 
 /// `Guest::set_up` has checked that what is declared is exported.
 fn exported<T>(export: &Option<T>) -> wasmtime::Result<&T> {
-    export.as_ref().ok_or_else(|| wasmtime::format_err!("the component lacks this export"))
+    export
+        .as_ref()
+        .ok_or_else(|| wasmtime::format_err!("the component lacks this export"))
 }
 
 fn guest_error(message: String) -> BoxError {
@@ -92,9 +111,17 @@ struct GuestSyncer {
 impl Syncer for GuestSyncer {
     async fn sync(&self, cx: SyncContext) -> Result<Action, SyncError> {
         let (key, deadline) = (cx.key().into(), cx.permit().deadline());
-        let scope = Scope { sync: Some(cx.clone()), ..self.scope.clone() };
+        let scope = Scope {
+            sync: Some(cx.clone()),
+            ..self.scope.clone()
+        };
         let outcome = self.pool.call(scope, deadline, move |it| {
-            Box::pin(async move { it.exports.reconciler.call_sync(&mut it.store, call_handle(), &key).await })
+            Box::pin(async move {
+                it.exports
+                    .reconciler
+                    .call_sync(&mut it.store, call_handle(), &key)
+                    .await
+            })
         });
         match outcome.await {
             Ok(Outcome::Done) => Ok(Action::Done),
@@ -121,16 +148,23 @@ impl Filter for GuestFilter {
         let watch = self.watch.clone();
         let change = match change {
             Change::Added(object) => filter::Change::Added(object.json().into()),
-            Change::Updated { old, new } => filter::Change::Updated((old.json().into(), new.json().into())),
+            Change::Updated { old, new } => {
+                filter::Change::Updated((old.json().into(), new.json().into()))
+            }
             Change::Deleted(object) => filter::Change::Deleted(object.json().into()),
         };
         let keys = self.pool.call(self.scope.clone(), move |it| {
             Box::pin(async move {
-                exported(&it.exports.filter)?.call_filter(&mut it.store, call_handle(), &watch, &change).await
+                exported(&it.exports.filter)?
+                    .call_filter(&mut it.store, call_handle(), &watch, &change)
+                    .await
             })
         });
         let keys = keys.await?.map_err(guest_error)?;
-        Ok(keys.iter().map(|key| key.checked()).collect::<Result<_, _>>()?)
+        Ok(keys
+            .iter()
+            .map(|key| key.checked())
+            .collect::<Result<_, _>>()?)
     }
 }
 
@@ -144,18 +178,29 @@ struct GuestIndexer {
 #[async_trait]
 impl Indexer for GuestIndexer {
     async fn values(&self, object: &Arc<Object>) -> Result<Vec<String>, BoxError> {
-        let (watch, index, json) = (self.watch.clone(), self.index.clone(), object.json().to_vec());
+        let (watch, index, json) = (
+            self.watch.clone(),
+            self.index.clone(),
+            object.json().to_vec(),
+        );
         let values = self.pool.call(self.scope.clone(), move |it| {
             Box::pin(async move {
-                exported(&it.exports.indexer)?.call_index(&mut it.store, call_handle(), &watch, &index, &json).await
+                exported(&it.exports.indexer)?
+                    .call_index(&mut it.store, call_handle(), &watch, &index, &json)
+                    .await
             })
         });
         let values = values.await?.map_err(guest_error)?;
         if values.len() > self.pool.quota().limits().count(Limit::IndexValues) {
             return Err(self.pool.quota().hit(Limit::IndexValues).into());
         }
-        if values.iter().any(|value| value.len() > MAX_INDEX_VALUE_BYTES) {
-            return Err(format!("it returned a value of more than {MAX_INDEX_VALUE_BYTES} bytes").into());
+        if values
+            .iter()
+            .any(|value| value.len() > MAX_INDEX_VALUE_BYTES)
+        {
+            return Err(
+                format!("it returned a value of more than {MAX_INDEX_VALUE_BYTES} bytes").into(),
+            );
         }
         Ok(values)
     }
@@ -187,8 +232,16 @@ impl GuestChecker {
             Box::pin(async move {
                 let checker = exported(&it.exports.checker)?;
                 match question {
-                    Question::Applies => checker.call_applies(&mut it.store, call_handle(), &namespace, &owner).await,
-                    Question::Check => checker.call_check(&mut it.store, call_handle(), &namespace, &owner).await,
+                    Question::Applies => {
+                        checker
+                            .call_applies(&mut it.store, call_handle(), &namespace, &owner)
+                            .await
+                    }
+                    Question::Check => {
+                        checker
+                            .call_check(&mut it.store, call_handle(), &namespace, &owner)
+                            .await
+                    }
                 }
             })
         });
@@ -198,9 +251,20 @@ impl GuestChecker {
 
 #[async_trait]
 impl CheckerFactory for GuestCheckers {
-    async fn checker(&self, namespace: &str, owner: &str) -> Result<Option<Arc<dyn Checker>>, BoxError> {
-        let checker = GuestChecker { checkers: self.clone(), namespace: namespace.into(), owner: owner.into() };
-        Ok(checker.ask(Question::Applies).await?.then(|| Arc::new(checker) as _))
+    async fn checker(
+        &self,
+        namespace: &str,
+        owner: &str,
+    ) -> Result<Option<Arc<dyn Checker>>, BoxError> {
+        let checker = GuestChecker {
+            checkers: self.clone(),
+            namespace: namespace.into(),
+            owner: owner.into(),
+        };
+        Ok(checker
+            .ask(Question::Applies)
+            .await?
+            .then(|| Arc::new(checker) as _))
     }
 }
 

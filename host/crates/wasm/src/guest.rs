@@ -7,7 +7,9 @@ use std::sync::{
 
 use bytes::Bytes;
 use davit_core::{
-    declaration::{CheckerKind, ControllerDeclaration, Declaration, TriggerDeclaration, WatchDeclaration},
+    declaration::{
+        CheckerKind, ControllerDeclaration, Declaration, TriggerDeclaration, WatchDeclaration,
+    },
     guest_metrics::GuestMetrics,
     limits::{Limit, Quota},
     reports::Reports,
@@ -22,8 +24,7 @@ use crate::{
     instance::{CallError, Instance},
 };
 
-const INCONSISTENT: &str =
-    "`setup` declared something else than the first time; make it depend on the configuration alone";
+const INCONSISTENT: &str = "`setup` declared something else than the first time; make it depend on the configuration alone";
 
 /// What the operator and the host give to one component.
 pub struct Settings {
@@ -65,10 +66,15 @@ impl Code {
         call: impl Future<Output = Result<T, CallError>> + Send + 'static,
     ) -> Result<T, CallError> {
         let call = settings.usage.clone().charge(call);
-        let result = tokio::time::timeout_at(deadline, self.0.engine.run(&settings.component, call))
-            .await
-            .map_err(|_| CallError::Deadline)?;
-        result.unwrap_or_else(|| Err(CallError::Trapped("the host panicked while it served the guest".into())))
+        let result =
+            tokio::time::timeout_at(deadline, self.0.engine.run(&settings.component, call))
+                .await
+                .map_err(|_| CallError::Deadline)?;
+        result.unwrap_or_else(|| {
+            Err(CallError::Trapped(
+                "the host panicked while it served the guest".into(),
+            ))
+        })
     }
 }
 
@@ -78,48 +84,95 @@ impl Guest {
         let deadline = task::after(settings.quota.limits().duration(Limit::SetupTimeout));
         let trial = {
             let (code, settings) = (code.clone(), settings.clone());
-            async move { Instance::start(&code, settings, deadline).await.map(|(_, declaration)| declaration) }
+            async move {
+                Instance::start(&code, settings, deadline)
+                    .await
+                    .map(|(_, declaration)| declaration)
+            }
         };
         let answer = code.run(&settings, deadline, trial).await;
-        let answer =
-            answer.map_err(|error| LoadError::Setup(error.blame(Limit::SetupTimeout, &settings.quota).to_string()))?;
-        let declaration =
-            Declaration::parse(&answer.map_err(|refusal| LoadError::Setup(truncate(&refusal, 4096).into()))?)?;
+        let answer = answer.map_err(|error| {
+            LoadError::Setup(
+                error
+                    .blame(Limit::SetupTimeout, &settings.quota)
+                    .to_string(),
+            )
+        })?;
+        let declaration = Declaration::parse(
+            &answer.map_err(|refusal| LoadError::Setup(truncate(&refusal, 4096).into()))?,
+        )?;
 
-        let watches = || declaration.controllers.iter().flat_map(|controller| &controller.watches);
+        let watches = || {
+            declaration
+                .controllers
+                .iter()
+                .flat_map(|controller| &controller.watches)
+        };
         let filters = watches().any(|watch| watch.triggers.contains(&TriggerDeclaration::Filter));
         let indexes = watches().any(|watch| !watch.indexes.is_empty());
-        let checks =
-            declaration.controllers.iter().any(|it| it.watchdog.is_some_and(|it| it.checker == CheckerKind::Guest));
+        let checks = declaration.controllers.iter().any(|it| {
+            it.watchdog
+                .is_some_and(|it| it.checker == CheckerKind::Guest)
+        });
         for (missing, feature, export) in [
-            (filters && code.0.filter.is_none(), "the trigger `filter`", "filter"),
+            (
+                filters && code.0.filter.is_none(),
+                "the trigger `filter`",
+                "filter",
+            ),
             (indexes && code.0.indexer.is_none(), "an index", "indexer"),
-            (checks && code.0.checker.is_none(), "the checker `guest`", "checker"),
+            (
+                checks && code.0.checker.is_none(),
+                "the checker `guest`",
+                "checker",
+            ),
         ] {
             if missing {
                 return Err(LoadError::MissingExport { feature, export });
             }
         }
-        Ok(Self(Arc::new(Revision { code, settings, declaration, inconsistent: AtomicBool::new(false) })))
+        Ok(Self(Arc::new(Revision {
+            code,
+            settings,
+            declaration,
+            inconsistent: AtomicBool::new(false),
+        })))
     }
 
     /// Refuses a revision that could need more instances than its limit, so that no call has to wait
     /// for one. `workers` replaces the number that each controller declares.
     pub fn check_instances(&self, workers: Option<u32>) -> Result<(), String> {
         let of_watch = |watch: &WatchDeclaration| {
-            watch.indexes.len() + watch.triggers.iter().filter(|it| **it == TriggerDeclaration::Filter).count()
+            watch.indexes.len()
+                + watch
+                    .triggers
+                    .iter()
+                    .filter(|it| **it == TriggerDeclaration::Filter)
+                    .count()
         };
         let of_controller = |it: &ControllerDeclaration| {
-            let checks = it.watchdog.filter(|it| it.checker == CheckerKind::Guest).map_or(0, |_| CONCURRENT_CHECKS);
-            workers.unwrap_or(it.workers) as usize + it.watches.iter().map(of_watch).sum::<usize>() + checks
+            let checks = it
+                .watchdog
+                .filter(|it| it.checker == CheckerKind::Guest)
+                .map_or(0, |_| CONCURRENT_CHECKS);
+            workers.unwrap_or(it.workers) as usize
+                + it.watches.iter().map(of_watch).sum::<usize>()
+                + checks
         };
-        let needed: usize = self.declaration().controllers.iter().map(of_controller).sum();
+        let needed: usize = self
+            .declaration()
+            .controllers
+            .iter()
+            .map(of_controller)
+            .sum();
         let quota = &self.settings().quota;
         if needed <= quota.limits().count(Limit::Instances) {
             return Ok(());
         }
         let exceeded = quota.hit(Limit::Instances);
-        Err(format!("its workers, filters, indexes and checks need {needed} instances: {exceeded}, or lower `workers`"))
+        Err(format!(
+            "its workers, filters, indexes and checks need {needed} instances: {exceeded}, or lower `workers`"
+        ))
     }
 
     /// Its code.
@@ -134,7 +187,10 @@ impl Guest {
 
     /// Why this revision can no longer be trusted to run, if so.
     pub fn failure(&self) -> Option<&'static str> {
-        self.0.inconsistent.load(Ordering::Relaxed).then_some(INCONSISTENT)
+        self.0
+            .inconsistent
+            .load(Ordering::Relaxed)
+            .then_some(INCONSISTENT)
     }
 
     /// Its limits.
@@ -149,11 +205,24 @@ impl Guest {
     pub(crate) async fn instantiate(&self, deadline: Instant) -> Result<Instance, CallError> {
         let quota = &self.settings().quota;
         let own_deadline = task::after(quota.limits().duration(Limit::SetupTimeout));
-        let start = Instance::start(&self.0.code, self.0.settings.clone(), deadline.min(own_deadline));
-        let started = tokio::time::timeout_at(own_deadline, start).await.unwrap_or(Err(CallError::Deadline));
-        let (instance, answer) = started
-            .map_err(|error| if own_deadline < deadline { error.blame(Limit::SetupTimeout, quota) } else { error })?;
-        if answer.is_ok_and(|json| Declaration::parse(&json).is_ok_and(|it| it == self.0.declaration)) {
+        let start = Instance::start(
+            &self.0.code,
+            self.0.settings.clone(),
+            deadline.min(own_deadline),
+        );
+        let started = tokio::time::timeout_at(own_deadline, start)
+            .await
+            .unwrap_or(Err(CallError::Deadline));
+        let (instance, answer) = started.map_err(|error| {
+            if own_deadline < deadline {
+                error.blame(Limit::SetupTimeout, quota)
+            } else {
+                error
+            }
+        })?;
+        if answer
+            .is_ok_and(|json| Declaration::parse(&json).is_ok_and(|it| it == self.0.declaration))
+        {
             return Ok(instance);
         }
         self.0.inconsistent.store(true, Ordering::Relaxed);

@@ -40,13 +40,18 @@ pub(crate) struct Scope {
 
 impl Scope {
     pub(crate) fn effects(&self) -> Result<&Arc<dyn Effects>, ApiError> {
-        self.effects
-            .as_ref()
-            .ok_or_else(|| ApiError::host(ApiError::UNAVAILABLE, "`setup` and indexers cannot reach outside the guest"))
+        self.effects.as_ref().ok_or_else(|| {
+            ApiError::host(
+                ApiError::UNAVAILABLE,
+                "`setup` and indexers cannot reach outside the guest",
+            )
+        })
     }
 
     pub(crate) fn sync(&self) -> Result<&SyncContext, ApiError> {
-        self.sync.as_ref().ok_or_else(|| ApiError::host(ApiError::INTERRUPTED, "this is possible only in a sync"))
+        self.sync
+            .as_ref()
+            .ok_or_else(|| ApiError::host(ApiError::INTERRUPTED, "this is possible only in a sync"))
     }
 }
 
@@ -68,21 +73,32 @@ pub(crate) struct State {
 
 impl State {
     fn interruption(&self) -> Option<Interruption> {
-        let revoked = self.scope.sync.as_ref().and_then(|sync| sync.permit().check().err());
+        let revoked = self
+            .scope
+            .sync
+            .as_ref()
+            .and_then(|sync| sync.permit().check().err());
         revoked.or((Instant::now() >= self.deadline).then_some(Interruption::Deadline))
     }
 }
 
 impl WasiView for State {
     fn ctx(&mut self) -> WasiCtxView<'_> {
-        WasiCtxView { ctx: &mut self.wasi, table: &mut self.table }
+        WasiCtxView {
+            ctx: &mut self.wasi,
+            table: &mut self.table,
+        }
     }
 }
 
 impl WasiHttpView for State {
     fn http(&mut self) -> WasiHttpCtxView<'_> {
         self.outbound.scope = self.scope.clone();
-        WasiHttpCtxView { hooks: &mut self.outbound, table: &mut self.table, ctx: &mut self.http }
+        WasiHttpCtxView {
+            hooks: &mut self.outbound,
+            table: &mut self.table,
+            ctx: &mut self.http,
+        }
     }
 }
 
@@ -136,8 +152,12 @@ impl Instance {
         let quota = settings.quota.clone();
         let output = Arc::new(Mutex::new(Output::new(settings.log_level, quota.clone())));
         let mut wasi = WasiCtx::builder();
-        wasi.stdout(Stream(output.clone(), Channel::Stdout)).stderr(Stream(output.clone(), Channel::Stderr));
-        wasi.allow_tcp(false).allow_udp(false).allow_ip_name_lookup(false).max_random_size(1 << 20);
+        wasi.stdout(Stream(output.clone(), Channel::Stdout))
+            .stderr(Stream(output.clone(), Channel::Stderr));
+        wasi.allow_tcp(false)
+            .allow_udp(false)
+            .allow_ip_name_lookup(false)
+            .max_random_size(1 << 20);
         let mut table = ResourceTable::new();
         table.set_max_capacity(quota.limits().count(Limit::Handles));
         let mut http = WasiHttpCtx::new();
@@ -174,11 +194,27 @@ impl Instance {
             let instance = code.pre.instantiate_async(&mut store).await?;
             let exports = Exports {
                 reconciler: code.reconciler.load(&mut store, &instance)?,
-                filter: code.filter.as_ref().map(|it| it.load(&mut store, &instance)).transpose()?,
-                indexer: code.indexer.as_ref().map(|it| it.load(&mut store, &instance)).transpose()?,
-                checker: code.checker.as_ref().map(|it| it.load(&mut store, &instance)).transpose()?,
+                filter: code
+                    .filter
+                    .as_ref()
+                    .map(|it| it.load(&mut store, &instance))
+                    .transpose()?,
+                indexer: code
+                    .indexer
+                    .as_ref()
+                    .map(|it| it.load(&mut store, &instance))
+                    .transpose()?,
+                checker: code
+                    .checker
+                    .as_ref()
+                    .map(|it| it.load(&mut store, &instance))
+                    .transpose()?,
             };
-            let declaration = code.setup.load(&mut store, &instance)?.call_setup(&mut store, call_handle()).await?;
+            let declaration = code
+                .setup
+                .load(&mut store, &instance)?
+                .call_setup(&mut store, call_handle())
+                .await?;
             Ok((exports, declaration))
         };
         let result = started.await;
@@ -209,16 +245,23 @@ pub(crate) fn end_call<T>(state: &mut State, result: wasmtime::Result<T>) -> Res
                 (Some(limit), _) => state.settings.quota.hit(limit).to_string(),
                 (None, Some(message)) => message.replace('\n', " "),
                 (None, None) => {
-                    let cause =
-                        error.downcast_ref::<Trap>().map_or_else(|| error.root_cause().to_string(), Trap::to_string);
+                    let cause = error
+                        .downcast_ref::<Trap>()
+                        .map_or_else(|| error.root_cause().to_string(), Trap::to_string);
                     // A guest without the SDK explains its trap on stderr.
-                    dropped_stderr
-                        .into_iter()
-                        .fold(cause, |cause, end| format!("{cause}\nthe end of its stderr: {end}"))
+                    dropped_stderr.into_iter().fold(cause, |cause, end| {
+                        format!("{cause}\nthe end of its stderr: {end}")
+                    })
                 }
             };
-            let backtrace = error.downcast_ref::<WasmBacktrace>().map(describe_backtrace).unwrap_or_default();
-            CallError::Trapped(format!("{cause}{}", davit_core::text::truncate(&backtrace, 8 << 10)))
+            let backtrace = error
+                .downcast_ref::<WasmBacktrace>()
+                .map(describe_backtrace)
+                .unwrap_or_default();
+            CallError::Trapped(format!(
+                "{cause}{}",
+                davit_core::text::truncate(&backtrace, 8 << 10)
+            ))
         }
     })
 }
@@ -228,20 +271,35 @@ fn limit_behind(error: &wasmtime::Error) -> Option<Limit> {
     let cause = error.root_cause().to_string();
     if matches!(error.downcast_ref::<Trap>(), Some(Trap::StackOverflow)) {
         Some(Limit::Stack)
-    } else if matches!(error.downcast_ref::<ResourceTableError>(), Some(ResourceTableError::Full))
-        || cause.ends_with("store handle limit exceeded")
+    } else if matches!(
+        error.downcast_ref::<ResourceTableError>(),
+        Some(ResourceTableError::Full)
+    ) || cause.ends_with("store handle limit exceeded")
     {
         Some(Limit::Handles)
     } else {
-        cause.contains("fuel allocated for hostcalls").then_some(Limit::ValueSize)
+        cause
+            .contains("fuel allocated for hostcalls")
+            .then_some(Limit::ValueSize)
     }
 }
 
 /// Leaves out the frames that every panic has.
 fn describe_backtrace(backtrace: &WasmBacktrace) -> String {
-    const PANIC_MACHINERY: [&str; 6] =
-        ["!abort", "::abort", "::panicking::", "rust_panic", "rust_begin_unwind", "__rust_"];
+    const PANIC_MACHINERY: [&str; 6] = [
+        "!abort",
+        "::abort",
+        "::panicking::",
+        "rust_panic",
+        "rust_begin_unwind",
+        "__rust_",
+    ];
     let text = backtrace.to_string();
-    let frames = text.lines().skip(1).skip_while(|frame| PANIC_MACHINERY.iter().any(|name| frame.contains(name)));
-    frames.fold("\nbacktrace:".into(), |text, frame| format!("{text}\n{}", frame.trim()))
+    let frames = text
+        .lines()
+        .skip(1)
+        .skip_while(|frame| PANIC_MACHINERY.iter().any(|name| frame.contains(name)));
+    frames.fold("\nbacktrace:".into(), |text, frame| {
+        format!("{text}\n{}", frame.trim())
+    })
 }

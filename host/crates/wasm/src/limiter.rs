@@ -19,15 +19,27 @@ pub(crate) struct Limiter {
 
 impl Limiter {
     pub(crate) fn new(quota: Arc<Quota>, usage: Arc<Usage>) -> Self {
-        Self { quota, used: Footprint::new(usage) }
+        Self {
+            quota,
+            used: Footprint::new(usage),
+        }
     }
 
     /// Traps rather than refuses, since a refused guest would only abort with a less useful message.
-    fn grow(&mut self, current: usize, desired: usize, maximum: Option<usize>, unit: usize) -> wasmtime::Result<bool> {
+    fn grow(
+        &mut self,
+        current: usize,
+        desired: usize,
+        maximum: Option<usize>,
+        unit: usize,
+    ) -> wasmtime::Result<bool> {
         if maximum.is_some_and(|maximum| desired > maximum) {
             return Ok(false);
         }
-        let used = self.used.bytes().saturating_add(desired.saturating_sub(current).saturating_mul(unit));
+        let used = self
+            .used
+            .bytes()
+            .saturating_add(desired.saturating_sub(current).saturating_mul(unit));
         if used > self.quota.limits().count(Limit::Memory) {
             return Err(self.quota.hit(Limit::Memory).into());
         }
@@ -37,11 +49,21 @@ impl Limiter {
 }
 
 impl ResourceLimiter for Limiter {
-    fn memory_growing(&mut self, current: usize, desired: usize, maximum: Option<usize>) -> wasmtime::Result<bool> {
+    fn memory_growing(
+        &mut self,
+        current: usize,
+        desired: usize,
+        maximum: Option<usize>,
+    ) -> wasmtime::Result<bool> {
         self.grow(current, desired, maximum, 1)
     }
 
-    fn table_growing(&mut self, current: usize, desired: usize, maximum: Option<usize>) -> wasmtime::Result<bool> {
+    fn table_growing(
+        &mut self,
+        current: usize,
+        desired: usize,
+        maximum: Option<usize>,
+    ) -> wasmtime::Result<bool> {
         self.grow(current, desired, maximum, size_of::<usize>())
     }
 
@@ -67,10 +89,15 @@ mod tests {
         const MI: usize = 1 << 20;
         let metrics = Default::default();
         let usage = Usage::new("a", &metrics);
-        let mut limiter = Limiter::new(Quota::new("a", Default::default(), &metrics), usage.clone());
+        let mut limiter =
+            Limiter::new(Quota::new("a", Default::default(), &metrics), usage.clone());
         assert!(limiter.memory_growing(0, 40 * MI, None).unwrap());
         assert!(limiter.memory_growing(0, 80 * MI, None).unwrap());
-        assert!(limiter.table_growing(0, 8 * MI / size_of::<usize>(), None).unwrap());
+        assert!(
+            limiter
+                .table_growing(0, 8 * MI / size_of::<usize>(), None)
+                .unwrap()
+        );
         assert!(limiter.memory_growing(40 * MI, 40 * MI + 1, None).is_err());
         assert!(limiter.table_growing(0, usize::MAX, None).is_err());
         assert_eq!(usage.memory_bytes(), 128 << 20);

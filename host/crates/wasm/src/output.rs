@@ -64,14 +64,28 @@ pub(crate) enum Channel {
 
 impl Output {
     pub(crate) fn new(own_level: Option<LevelFilter>, quota: Arc<Quota>) -> Self {
-        Self { own_level, quota, spent: 0, dropped: false, end_of_stderr: Vec::new(), unfinished: Default::default() }
+        Self {
+            own_level,
+            quota,
+            spent: 0,
+            dropped: false,
+            end_of_stderr: Vec::new(),
+            unfinished: Default::default(),
+        }
     }
 
     pub(crate) fn keeps(&self, level: Level) -> bool {
-        self.own_level.is_none_or(|own| level <= own) && at_level!(self.own_level, level, enabled!())
+        self.own_level.is_none_or(|own| level <= own)
+            && at_level!(self.own_level, level, enabled!())
     }
 
-    pub(crate) fn log(&mut self, level: Level, message: &str, fields: Option<&str>, stream: Option<&str>) {
+    pub(crate) fn log(
+        &mut self,
+        level: Level,
+        message: &str,
+        fields: Option<&str>,
+        stream: Option<&str>,
+    ) {
         if self.is_cut() || !self.keeps(level) {
             return;
         }
@@ -87,7 +101,10 @@ impl Output {
         }
         if self.is_cut() {
             self.dropped = true;
-            self.quota.report(Limit::LogPerCall, "the guest's output is cut for the rest of this call");
+            self.quota.report(
+                Limit::LogPerCall,
+                "the guest's output is cut for the rest of this call",
+            );
         }
     }
 
@@ -116,8 +133,17 @@ impl Output {
     fn finish_line(&mut self, channel: Channel) {
         let line = std::mem::take(&mut self.unfinished[channel as usize]);
         if !line.trim_ascii().is_empty() {
-            let stream = if matches!(channel, Channel::Stdout) { "stdout" } else { "stderr" };
-            self.log(Level::INFO, &String::from_utf8_lossy(line.trim_ascii_end()), None, Some(stream));
+            let stream = if matches!(channel, Channel::Stdout) {
+                "stdout"
+            } else {
+                "stderr"
+            };
+            self.log(
+                Level::INFO,
+                &String::from_utf8_lossy(line.trim_ascii_end()),
+                None,
+                Some(stream),
+            );
         }
     }
 
@@ -173,7 +199,11 @@ impl OutputStream for Stream {
 }
 
 impl tokio::io::AsyncWrite for Stream {
-    fn poll_write(self: Pin<&mut Self>, _: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         self.0.lock().write(self.1, bytes);
         Poll::Ready(Ok(bytes.len()))
     }

@@ -35,12 +35,20 @@ struct Idle {
 
 impl Pool {
     pub(crate) fn new(guest: Guest) -> Arc<Self> {
-        Arc::new(Self { guest, idle: Mutex::default() })
+        Arc::new(Self {
+            guest,
+            idle: Mutex::default(),
+        })
     }
 
     /// Calls one export. The epoch stops a guest that runs at the deadline; dropping the future
     /// stops one that waits. Either way the instance is dropped, since it stands mid-call.
-    pub(crate) async fn call<T, F>(self: &Arc<Self>, scope: Scope, deadline: Instant, export: F) -> Result<T, CallError>
+    pub(crate) async fn call<T, F>(
+        self: &Arc<Self>,
+        scope: Scope,
+        deadline: Instant,
+        export: F,
+    ) -> Result<T, CallError>
     where
         T: Send + 'static,
         F: for<'a> FnOnce(&'a mut Instance) -> BoxFuture<'a, wasmtime::Result<T>> + Send + 'static,
@@ -55,12 +63,20 @@ impl Pool {
             instance.begin_call(scope, deadline);
             let result = export(&mut instance).await;
             let value = end_call(instance.store.data_mut(), result)?;
-            if !instance.store.data().listings.leaks(pool.guest.settings().quota.limits()) {
+            if !instance
+                .store
+                .data()
+                .listings
+                .leaks(pool.guest.settings().quota.limits())
+            {
                 pool.put_back(instance);
             }
             Ok(value)
         };
-        self.guest.code().run(self.guest.settings(), deadline, call).await
+        self.guest
+            .code()
+            .run(self.guest.settings(), deadline, call)
+            .await
     }
 
     fn put_back(self: &Arc<Self>, instance: Instance) {
@@ -84,12 +100,20 @@ impl BoundedPool {
     /// Each call may take as long as `limit` says.
     pub(crate) fn new(guest: &Guest, instances: usize, limit: Limit) -> Self {
         let timeout = guest.settings().quota.limits().duration(limit);
-        Self { pool: Pool::new(guest.clone()), turns: Semaphore::new(instances), limit, timeout }
+        Self {
+            pool: Pool::new(guest.clone()),
+            turns: Semaphore::new(instances),
+            limit,
+            timeout,
+        }
     }
 
     /// Gives each call no more than `timeout` either.
     pub(crate) fn within(self, timeout: Duration) -> Self {
-        Self { timeout: timeout.min(self.timeout), ..self }
+        Self {
+            timeout: timeout.min(self.timeout),
+            ..self
+        }
     }
 
     pub(crate) fn quota(&self) -> &Quota {
@@ -103,9 +127,18 @@ impl BoundedPool {
         F: for<'a> FnOnce(&'a mut Instance) -> BoxFuture<'a, wasmtime::Result<T>> + Send + 'static,
     {
         let _turn = self.turns.acquire().await;
-        let result = self.pool.call(scope, task::after(self.timeout), export).await;
+        let result = self
+            .pool
+            .call(scope, task::after(self.timeout), export)
+            .await;
         let is_the_limit = self.timeout == self.quota().limits().duration(self.limit);
-        result.map_err(|error| if is_the_limit { error.blame(self.limit, self.quota()) } else { error })
+        result.map_err(|error| {
+            if is_the_limit {
+                error.blame(self.limit, self.quota())
+            } else {
+                error
+            }
+        })
     }
 }
 
@@ -115,7 +148,8 @@ async fn reap(pool: Weak<Pool>) {
         tokio::time::sleep(IDLE_LIFETIME / 2).await;
         let Some(pool) = pool.upgrade() else { return };
         let mut idle = pool.idle.lock();
-        idle.instances.retain(|(_, since)| since.elapsed() < IDLE_LIFETIME);
+        idle.instances
+            .retain(|(_, since)| since.elapsed() < IDLE_LIFETIME);
         if idle.instances.is_empty() {
             idle.reaper = None;
             return;

@@ -29,19 +29,24 @@ impl Ticker {
     pub(crate) fn start(engine: wasmtime::Engine) -> std::io::Result<Self> {
         let shared = Arc::new(Shared::default());
         let state = shared.clone();
-        let thread = thread::Builder::new().name("davit-epoch".into()).spawn(move || {
-            while !state.ended.load(SeqCst) {
-                // Announcing the park before the test means that no guest can slip between them.
-                state.parked.store(true, SeqCst);
-                if state.running_guests.load(SeqCst) == 0 {
-                    thread::park();
+        let thread = thread::Builder::new()
+            .name("davit-epoch".into())
+            .spawn(move || {
+                while !state.ended.load(SeqCst) {
+                    // Announcing the park before the test means that no guest can slip between them.
+                    state.parked.store(true, SeqCst);
+                    if state.running_guests.load(SeqCst) == 0 {
+                        thread::park();
+                    }
+                    state.parked.store(false, SeqCst);
+                    thread::sleep(TICK);
+                    engine.increment_epoch();
                 }
-                state.parked.store(false, SeqCst);
-                thread::sleep(TICK);
-                engine.increment_epoch();
-            }
-        })?;
-        Ok(Self { shared, thread: thread.thread().clone() })
+            })?;
+        Ok(Self {
+            shared,
+            thread: thread.thread().clone(),
+        })
     }
 
     /// Keeps the epoch ticking during each poll of `future`, but not while it waits.

@@ -29,8 +29,11 @@ impl Usage {
             "The size of the memories and tables of a component's live instances.",
             LABELS,
         );
-        let instances =
-            metrics.int_gauges("davit_component_instances", "A component's live instances, busy or idle.", LABELS);
+        let instances = metrics.int_gauges(
+            "davit_component_instances",
+            "A component's live instances, busy or idle.",
+            LABELS,
+        );
         Arc::new(Self {
             cpu_seconds: cpu_seconds.with_label_values(&[component]),
             memory_bytes: memory_bytes.with_label_values(&[component]),
@@ -60,7 +63,8 @@ impl Usage {
         std::future::poll_fn(|cx| {
             let before = thread_cpu_time();
             let poll = future.as_mut().poll(cx);
-            self.cpu_seconds.inc_by(thread_cpu_time().saturating_sub(before).as_secs_f64());
+            self.cpu_seconds
+                .inc_by(thread_cpu_time().saturating_sub(before).as_secs_f64());
             poll
         })
         .await
@@ -68,7 +72,9 @@ impl Usage {
 }
 
 fn thread_cpu_time() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+    clock_gettime(ClockId::ThreadCPUTime)
+        .try_into()
+        .unwrap_or_default()
 }
 
 /// One instance's part of a [`Usage`], until it is dropped.
@@ -88,7 +94,9 @@ impl Footprint {
     }
 
     pub(crate) fn resize(&mut self, bytes: usize) {
-        self.usage.memory_bytes.add(bytes as i64 - self.bytes as i64);
+        self.usage
+            .memory_bytes
+            .add(bytes as i64 - self.bytes as i64);
         self.bytes = bytes;
     }
 }

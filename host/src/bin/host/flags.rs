@@ -23,13 +23,23 @@ pub(crate) const COMPILE_COMMAND: &str = "__compile";
 #[command(mut_args = switches_take_a_value)]
 pub(crate) struct Flags {
     /// A component to run: a .wasm file, a directory of them, or oci://REGISTRY/REPOSITORY:TAG. Repeatable
-    #[arg(long, env = "DAVIT_COMPONENT", value_name = "[NAME=]SOURCE", value_delimiter = ',')]
+    #[arg(
+        long,
+        env = "DAVIT_COMPONENT",
+        value_name = "[NAME=]SOURCE",
+        value_delimiter = ','
+    )]
     pub(crate) component: Vec<ComponentConfig>,
     /// A YAML file that lists components and their settings; it is reloaded when it changes
     #[arg(long, env = "DAVIT_CONFIG", value_name = "FILE")]
     pub(crate) config: Option<PathBuf>,
     /// How log lines are written
-    #[arg(long, env = "DAVIT_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    #[arg(
+        long,
+        env = "DAVIT_LOG_FORMAT",
+        value_name = "FORMAT",
+        default_value = "text"
+    )]
     pub(crate) log_format: LogFormat,
     /// The most detailed level that is logged, optionally by target: info,guest=debug
     #[arg(long, env = "DAVIT_LOG_LEVEL", value_name = "LEVEL", default_value = "info", value_parser = parse_level)]
@@ -53,7 +63,11 @@ fn switches_take_a_value(argument: clap::Arg) -> clap::Arg {
     if !matches!(argument.get_action(), ArgAction::SetTrue) {
         return argument;
     }
-    let argument = if argument.get_default_values().is_empty() { argument.default_value("false") } else { argument };
+    let argument = if argument.get_default_values().is_empty() {
+        argument.default_value("false")
+    } else {
+        argument
+    };
     argument
         .action(ArgAction::Set)
         .num_args(0..=1)
@@ -164,10 +178,20 @@ struct ServerFlags {
     #[arg(long, env = "DAVIT_METRICS_BIND_ADDRESS", value_name = "ADDRESS", default_value = ":8080", value_parser = parse_listener)]
     metrics_bind_address: Listener,
     /// The path of the liveness probe; with the default, /healthz answers too
-    #[arg(long, env = "DAVIT_LIVENESS_ENDPOINT", value_name = "PATH", default_value = "/livez")]
+    #[arg(
+        long,
+        env = "DAVIT_LIVENESS_ENDPOINT",
+        value_name = "PATH",
+        default_value = "/livez"
+    )]
     liveness_endpoint: String,
     /// The path of the readiness probe
-    #[arg(long, env = "DAVIT_READINESS_ENDPOINT", value_name = "PATH", default_value = "/readyz")]
+    #[arg(
+        long,
+        env = "DAVIT_READINESS_ENDPOINT",
+        value_name = "PATH",
+        default_value = "/readyz"
+    )]
     readiness_endpoint: String,
     /// Serve metrics over TLS, to callers whom the cluster authenticates and authorizes
     #[arg(long, env = "DAVIT_METRICS_SECURE")]
@@ -182,7 +206,12 @@ struct ServerFlags {
     #[arg(long, env = "DAVIT_METRICS_AUTHORIZATION", default_value = "true")]
     metrics_authorization: bool,
     /// A user who may always get /metrics. Repeatable
-    #[arg(long, env = "DAVIT_METRICS_ALLOW_USER", value_name = "USER", value_delimiter = ',')]
+    #[arg(
+        long,
+        env = "DAVIT_METRICS_ALLOW_USER",
+        value_name = "USER",
+        value_delimiter = ','
+    )]
     metrics_allow_user: Vec<String>,
 }
 
@@ -193,7 +222,12 @@ struct ElectionFlags {
     #[arg(long, env = "DAVIT_LEADER_ELECT")]
     leader_elect: bool,
     /// The Lease's name
-    #[arg(long, env = "DAVIT_LEADER_ELECTION_ID", value_name = "NAME", default_value = "davit")]
+    #[arg(
+        long,
+        env = "DAVIT_LEADER_ELECTION_ID",
+        value_name = "NAME",
+        default_value = "davit"
+    )]
     leader_election_id: String,
     /// The Lease's namespace [default: the host's own]
     #[arg(long, env = "DAVIT_LEADER_ELECTION_NAMESPACE", value_name = "NAME")]
@@ -222,7 +256,12 @@ struct LifecycleFlags {
     #[arg(long, env = "DAVIT_GRACEFUL_SHUTDOWN_TIMEOUT", value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]
     graceful_shutdown_timeout: Duration,
     /// Stop cleanly when this file changes, so as to be started again. Repeatable
-    #[arg(long, env = "DAVIT_RESTART_ON_CHANGE", value_name = "FILE", value_delimiter = ',')]
+    #[arg(
+        long,
+        env = "DAVIT_RESTART_ON_CHANGE",
+        value_name = "FILE",
+        value_delimiter = ','
+    )]
     restart_on_change: Vec<PathBuf>,
     /// How often those files are read
     #[arg(long, env = "DAVIT_OBSERVER_INTERVAL", value_name = "DURATION", default_value = "5s", value_parser = parse_positive_duration)]
@@ -233,7 +272,10 @@ struct LifecycleFlags {
 type Listener = Option<BindAddress>;
 
 fn parse_listener(text: &str) -> Result<Listener, String> {
-    (text != "0").then(|| text.parse()).transpose().map_err(|problem| format!("{problem}, or 0 for none"))
+    (text != "0")
+        .then(|| text.parse())
+        .transpose()
+        .map_err(|problem| format!("{problem}, or 0 for none"))
 }
 
 fn parse_rate(text: &str) -> Result<f64, String> {
@@ -244,29 +286,47 @@ fn parse_rate(text: &str) -> Result<f64, String> {
 }
 
 fn parse_named_limit(text: &str) -> Result<(Limit, u64), String> {
-    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, such as apiRate=50")?;
-    let limit = Limit::named(name.trim()).ok_or_else(|| format!("the limits are {}", Limit::NAMES.join(", ")))?;
+    let (name, value) = text
+        .split_once('=')
+        .ok_or("write NAME=VALUE, such as apiRate=50")?;
+    let limit = Limit::named(name.trim())
+        .ok_or_else(|| format!("the limits are {}", Limit::NAMES.join(", ")))?;
     Ok((limit, parse_limit(limit, value)?))
 }
 
 fn parse_registry(text: &str) -> Result<String, String> {
-    let is_host = !text.contains('/') && format!("oci://{text}/a").parse::<davit_host::Source>().is_ok();
-    is_host.then(|| text.into()).ok_or_else(|| "write the registry as its sources do, such as localhost:5000".into())
+    let is_host = !text.contains('/')
+        && format!("oci://{text}/a")
+            .parse::<davit_host::Source>()
+            .is_ok();
+    is_host
+        .then(|| text.into())
+        .ok_or_else(|| "write the registry as its sources do, such as localhost:5000".into())
 }
 
 fn parse_name_server(text: &str) -> Result<SocketAddr, String> {
     let without_port = |_| text.parse::<IpAddr>().map(|ip| SocketAddr::new(ip, 53));
-    text.parse().or_else(without_port).map_err(|_| "write an IP address, with or without a port".into())
+    text.parse()
+        .or_else(without_port)
+        .map_err(|_| "write an IP address, with or without a port".into())
 }
 
 fn default_cache_dir() -> Option<PathBuf> {
-    let configured = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(configured.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("davit"))
+    let configured = std::env::var_os("XDG_CACHE_HOME")
+        .map(PathBuf::from)
+        .filter(|path| path.is_absolute());
+    Some(
+        configured
+            .or_else(|| Some(std::env::home_dir()?.join(".cache")))?
+            .join("davit"),
+    )
 }
 
 /// On Linux this still names the running program after its file has been replaced.
 fn own_program() -> Option<PathBuf> {
-    Some(PathBuf::from("/proc/self/exe")).filter(|path| path.exists()).or_else(|| std::env::current_exe().ok())
+    Some(PathBuf::from("/proc/self/exe"))
+        .filter(|path| path.exists())
+        .or_else(|| std::env::current_exe().ok())
 }
 
 impl Flags {
@@ -279,11 +339,15 @@ impl Flags {
         self.cluster.apply(&mut options)?;
         self.guests.apply(&mut options)?;
         self.registries.apply(&mut options)?;
-        options.oci.show_progress = matches!(self.log_format, LogFormat::Text) && std::io::stderr().is_terminal();
+        options.oci.show_progress =
+            matches!(self.log_format, LogFormat::Text) && std::io::stderr().is_terminal();
         self.servers.apply(&mut options)?;
         self.election.apply(&mut options);
         self.lifecycle.apply(&mut options);
-        let builder = self.component.into_iter().fold(Builder::new(options), Builder::component);
+        let builder = self
+            .component
+            .into_iter()
+            .fold(Builder::new(options), Builder::component);
         Ok(self.config.into_iter().fold(builder, Builder::config_file))
     }
 }
@@ -292,7 +356,8 @@ impl ClusterFlags {
     pub(crate) fn check(&self) -> Result<(), Error> {
         if self.local_cluster && (self.kubeconfig.is_some() || self.context.is_some()) {
             return Err(Error::Options(
-                "--local-cluster makes its own kubeconfig; leave out --kubeconfig and --context".into(),
+                "--local-cluster makes its own kubeconfig; leave out --kubeconfig and --context"
+                    .into(),
             ));
         }
         Ok(())
@@ -319,15 +384,22 @@ impl ClusterFlags {
 
 impl GuestFlags {
     pub(crate) fn apply(self, options: &mut Options) -> Result<(), Error> {
-        let with_own_flag = [(Limit::SyncTimeout, self.sync_timeout), (Limit::Memory, self.memory_limit)];
+        let with_own_flag = [
+            (Limit::SyncTimeout, self.sync_timeout),
+            (Limit::Memory, self.memory_limit),
+        ];
         for (limit, value) in with_own_flag.into_iter().chain(self.limit) {
-            options.limits.set(limit, value).map_err(|error| Error::Options(error.into()))?;
+            options
+                .limits
+                .set(limit, value)
+                .map_err(|error| Error::Options(error.into()))?;
         }
         options.own_writes_timeout = self.own_writes_timeout;
         options.hot_loop_threshold = self.hot_loop_threshold;
         options.probation = self.probation;
         options.watchdog_name_server = self.watchdog_name_server;
-        options.compile.command = own_program().map(|program| (program, vec![COMPILE_COMMAND.into()]));
+        options.compile.command =
+            own_program().map(|program| (program, vec![COMPILE_COMMAND.into()]));
         options.compile.cache_dir = self.cache_dir.or_else(default_cache_dir);
         options.compile.cache_bytes = self.cache_size;
         options.compile.timeout = self.compile_timeout;
@@ -338,7 +410,10 @@ impl GuestFlags {
 impl RegistryFlags {
     pub(crate) fn apply(self, options: &mut Options) -> Result<(), Error> {
         if let Some(path) = self.oci_ca_file.as_ref().filter(|path| !path.is_file()) {
-            return Err(Error::Options(format!("--oci-ca-file: {} is not a file; check the path", path.display())));
+            return Err(Error::Options(format!(
+                "--oci-ca-file: {} is not a file; check the path",
+                path.display()
+            )));
         }
         options.oci.poll_interval = self.oci_poll_interval;
         options.oci.timeout = self.oci_timeout;
@@ -359,7 +434,8 @@ impl ServerFlags {
             (false, None) => None,
             (false, Some(_)) => {
                 return Err(Error::Options(
-                    "--metrics-cert-path has no effect without --metrics-secure; add that too".into(),
+                    "--metrics-cert-path has no effect without --metrics-secure; add that too"
+                        .into(),
                 ));
             }
         };
@@ -373,8 +449,12 @@ impl ServerFlags {
 impl ElectionFlags {
     fn apply(self, options: &mut Options) {
         let mut election = Election::default();
-        if !self.leader_elect && (self.leader_election_id != election.id || self.leader_election_namespace.is_some()) {
-            tracing::warn!("a Lease is named, but without --leader-elect this host writes whoever else runs");
+        if !self.leader_elect
+            && (self.leader_election_id != election.id || self.leader_election_namespace.is_some())
+        {
+            tracing::warn!(
+                "a Lease is named, but without --leader-elect this host writes whoever else runs"
+            );
         }
         election.id = self.leader_election_id;
         election.namespace = self.leader_election_namespace;

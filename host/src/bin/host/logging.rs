@@ -15,14 +15,16 @@ pub(crate) enum LogFormat {
 }
 
 /// Libraries that log what the host reports itself, or what only their own authors need.
-const QUIET_LIBRARIES: &str =
-    "kube_client=off,cranelift=warn,regalloc2=warn,wasmtime=warn,hyper_util=warn,rustls=warn,tower=warn,hickory=warn";
+const QUIET_LIBRARIES: &str = "kube_client=off,cranelift=warn,regalloc2=warn,wasmtime=warn,hyper_util=warn,rustls=warn,tower=warn,hickory=warn";
 
 pub(crate) fn parse_level(text: &str) -> Result<String, String> {
     // A bare word would otherwise be taken for a target, and a slip would silence the log.
-    let bad_word = text
-        .split(',')
-        .any(|directive| !directive.contains('=') && directive.parse::<tracing::level_filters::LevelFilter>().is_err());
+    let bad_word = text.split(',').any(|directive| {
+        !directive.contains('=')
+            && directive
+                .parse::<tracing::level_filters::LevelFilter>()
+                .is_err()
+    });
     if text.is_empty() || bad_word || EnvFilter::try_new(text).is_err() {
         return Err("write error, warn, info, debug or trace, optionally with targets, as in info,guest=debug".into());
     }
@@ -31,16 +33,28 @@ pub(crate) fn parse_level(text: &str) -> Result<String, String> {
 
 pub(crate) fn init(format: LogFormat, level: &str) {
     // Targets alone would turn everything else off.
-    let default = if level.split(',').all(|directive| directive.contains('=')) { "info," } else { "" };
-    let filter = EnvFilter::new(format!("{default}{QUIET_LIBRARIES},{level},{OWN_LEVEL_TARGET}=trace"));
-    let subscriber =
-        tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).log_internal_errors(false);
+    let default = if level.split(',').all(|directive| directive.contains('=')) {
+        "info,"
+    } else {
+        ""
+    };
+    let filter = EnvFilter::new(format!(
+        "{default}{QUIET_LIBRARIES},{level},{OWN_LEVEL_TARGET}=trace"
+    ));
+    let subscriber = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr)
+        .log_internal_errors(false);
     match format {
         LogFormat::Text => subscriber
             .with_target(false)
             .with_ansi(std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
             .init(),
-        LogFormat::Json => subscriber.json().flatten_event(true).with_span_list(false).init(),
+        LogFormat::Json => subscriber
+            .json()
+            .flatten_event(true)
+            .with_span_list(false)
+            .init(),
     }
 }
 

@@ -23,8 +23,15 @@ use self::{
 ///
 /// Replace a component's file while the host runs, and the new code takes over.
 #[derive(Parser)]
-#[command(name = "host", version, max_term_width = 110, args_conflicts_with_subcommands = true)]
-#[command(after_help = "Example:\n  host --local-cluster --component target/wasm32-wasip2/release/replicator.wasm")]
+#[command(
+    name = "host",
+    version,
+    max_term_width = 110,
+    args_conflicts_with_subcommands = true
+)]
+#[command(
+    after_help = "Example:\n  host --local-cluster --component target/wasm32-wasip2/release/replicator.wasm"
+)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
@@ -34,7 +41,10 @@ struct Cli {
 
 fn main() -> ExitCode {
     // Before the flags are parsed, since the compiler inherits `DAVIT_*` and has no use for them.
-    if std::env::args_os().nth(1).is_some_and(|argument| argument == COMPILE_COMMAND) {
+    if std::env::args_os()
+        .nth(1)
+        .is_some_and(|argument| argument == COMPILE_COMMAND)
+    {
         return davit_host::wasm::compile_as_child();
     }
     let Cli { command, flags } = Cli::parse();
@@ -63,8 +73,10 @@ fn exit_code(error: &anyhow::Error) -> ExitCode {
 
 fn on_new_runtime<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     // Guests have threads of their own, and one is the cheapest way to do the rest.
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start the runtime")?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .context("cannot start the runtime")?;
     let result = runtime.block_on(work);
     // Drops the tasks, and so kills any child process, but does not wait for a thread that is stuck.
     runtime.shutdown_background();
@@ -75,7 +87,10 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
     if !flags.has_components() {
         tracing::warn!("there is no component to run; see --component and --config");
     }
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     let signalled = async {
         tokio::select! {
             _ = terminate.recv() => {}

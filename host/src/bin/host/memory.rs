@@ -19,7 +19,9 @@ pub(crate) async fn give_back(manager: Manager) {
             sleep(READINESS_INTERVAL).await;
         }
         // A debugger's breakpoints would go too.
-        let status = tokio::fs::read_to_string("/proc/self/status").await.unwrap_or_default();
+        let status = tokio::fs::read_to_string("/proc/self/status")
+            .await
+            .unwrap_or_default();
         if status.contains("\nTracerPid:\t0\n") {
             let _ = spawn_blocking(unmap_start_up_code).await;
         }
@@ -50,12 +52,20 @@ fn unmap_start_up_code() {
     /// Is called for the program itself first, and ends the iteration there.
     unsafe extern "C" fn unmap(object: *mut libc::dl_phdr_info, _: usize, _: *mut c_void) -> c_int {
         // SAFETY: the loader passes a valid description, with that many headers.
-        let (base, segments) =
-            unsafe { ((*object).dlpi_addr, slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into())) };
+        let (base, segments) = unsafe {
+            (
+                (*object).dlpi_addr,
+                slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into()),
+            )
+        };
         let page = rustix::param::page_size();
-        for segment in segments.iter().filter(|it| it.p_type == libc::PT_LOAD && it.p_flags & libc::PF_W == 0) {
+        for segment in segments
+            .iter()
+            .filter(|it| it.p_type == libc::PT_LOAD && it.p_flags & libc::PF_W == 0)
+        {
             let start = (base + segment.p_vaddr) as usize;
-            let pages = start.next_multiple_of(page)..(start + segment.p_filesz as usize) / page * page;
+            let pages =
+                start.next_multiple_of(page)..(start + segment.p_filesz as usize) / page * page;
             // SAFETY: these whole pages were never writable, so they equal the file and no read can tell that they went.
             unsafe { libc::madvise(pages.start as *mut c_void, pages.len(), libc::MADV_DONTNEED) };
         }

@@ -55,11 +55,21 @@ struct KeyHistory {
 impl KeyHistory {
     fn note(&mut self, outcome: &Outcome) {
         match outcome {
-            Outcome::Clean => *self = Self { has_succeeded: true, failures_in_a_row: 0 },
+            Outcome::Clean => {
+                *self = Self {
+                    has_succeeded: true,
+                    failures_in_a_row: 0,
+                }
+            }
             Outcome::Neutral => {}
             // No retry will follow to make it last.
-            Outcome::Failed { kind: Failure::Terminal, .. } => self.failures_in_a_row = LASTING_FAILURES,
-            Outcome::Failed { .. } => self.failures_in_a_row = self.failures_in_a_row.saturating_add(1),
+            Outcome::Failed {
+                kind: Failure::Terminal,
+                ..
+            } => self.failures_in_a_row = LASTING_FAILURES,
+            Outcome::Failed { .. } => {
+                self.failures_in_a_row = self.failures_in_a_row.saturating_add(1)
+            }
         }
     }
 }
@@ -96,7 +106,10 @@ impl Probation {
 
     /// Returns whether the sync is awaited and judged.
     pub(super) fn sync_began(&mut self, now: Instant) -> bool {
-        let within = now < *self.ends_at.get_or_insert_with(|| davit_core::task::after(self.length));
+        let within = now
+            < *self
+                .ends_at
+                .get_or_insert_with(|| davit_core::task::after(self.length));
         self.in_flight += usize::from(within);
         within
     }
@@ -111,7 +124,8 @@ impl Probation {
             && !self.crashed_too_often()
         {
             self.latest_example.clone_from(example);
-            self.crashed.extend((*kind == Failure::Crash).then_some(key));
+            self.crashed
+                .extend((*kind == Failure::Crash).then_some(key));
         }
         self.crashed_too_often() || self.is_over(now)
     }
@@ -126,22 +140,48 @@ impl Probation {
 
     pub(super) fn verdict(&self, now: Instant) -> Option<Verdict> {
         let condemn = |cause, what: String, keys| {
-            let explanation =
-                format!("{what} that the previous revision had synced cleanly, such as {}", self.latest_example);
-            Some(Verdict::Condemned(Charge { cause, explanation, keys }))
+            let explanation = format!(
+                "{what} that the previous revision had synced cleanly, such as {}",
+                self.latest_example
+            );
+            Some(Verdict::Condemned(Charge {
+                cause,
+                explanation,
+                keys,
+            }))
         };
         if self.crashed_too_often() {
-            return condemn("traps", format!("{CRASHES_TO_CONDEMN} traps or deadlines on keys"), self.crashed.clone());
+            return condemn(
+                "traps",
+                format!("{CRASHES_TO_CONDEMN} traps or deadlines on keys"),
+                self.crashed.clone(),
+            );
         }
         if !self.is_over(now) {
             return None;
         }
-        let lasting = |key: &KeyHistory| key.failures_in_a_row >= if key.has_succeeded { LASTING_FAILURES } else { 1 };
-        let failing: Vec<_> = self.keys.iter().filter(|(_, history)| lasting(history)).map(|(key, _)| *key).collect();
+        let lasting = |key: &KeyHistory| {
+            key.failures_in_a_row
+                >= if key.has_succeeded {
+                    LASTING_FAILURES
+                } else {
+                    1
+                }
+        };
+        let failing: Vec<_> = self
+            .keys
+            .iter()
+            .filter(|(_, history)| lasting(history))
+            .map(|(key, _)| *key)
+            .collect();
         if failing.len() * 2 > self.keys.len() {
             return condemn(
                 "errors",
-                format!("lasting errors on {} of {} keys", failing.len(), self.keys.len()),
+                format!(
+                    "lasting errors on {} of {} keys",
+                    failing.len(),
+                    self.keys.len()
+                ),
                 failing,
             );
         }
@@ -157,13 +197,24 @@ pub(super) struct Retrial {
 
 impl Retrial {
     pub(super) fn new(charge: &Charge) -> Self {
-        Self { keys: charge.keys.iter().map(|key| (*key, KeyHistory::default())).collect(), failing: 0 }
+        Self {
+            keys: charge
+                .keys
+                .iter()
+                .map(|key| (*key, KeyHistory::default()))
+                .collect(),
+            failing: 0,
+        }
     }
 
     /// Returns whether there is a verdict now.
     pub(super) fn sync_ended(&mut self, key: KeyId, outcome: &Outcome) -> bool {
         // Once it has succeeded on a key, a later failure is about something else.
-        if let Some(history) = self.keys.get_mut(&key).filter(|history| !history.has_succeeded) {
+        if let Some(history) = self
+            .keys
+            .get_mut(&key)
+            .filter(|history| !history.has_succeeded)
+        {
             self.failing -= usize::from(history.failures_in_a_row >= LASTING_FAILURES);
             history.note(outcome);
             self.failing += usize::from(history.failures_in_a_row >= LASTING_FAILURES);

@@ -57,7 +57,10 @@ struct Watch {
 }
 
 enum Duty {
-    Probation { probation: Probation, predecessor: Arc<Record> },
+    Probation {
+        probation: Probation,
+        predecessor: Arc<Record>,
+    },
     Retrial(Retrial),
 }
 
@@ -91,7 +94,10 @@ impl Record {
 
     /// Puts it on probation for `length` from its next sync.
     pub(super) fn begin_probation(&self, predecessor: Arc<Self>, length: Duration) {
-        self.set_duty(Some(Duty::Probation { probation: Probation::new(length), predecessor }));
+        self.set_duty(Some(Duty::Probation {
+            probation: Probation::new(length),
+            predecessor,
+        }));
     }
 
     /// It has been restored: watches whether it fails on the keys that its successor was charged with.
@@ -105,14 +111,19 @@ impl Record {
 
     fn set_duty(&self, duty: Option<Duty>) {
         let mut watch = self.watch.lock();
-        *watch = Watch { number: watch.number + 1, duty };
+        *watch = Watch {
+            number: watch.number + 1,
+            duty,
+        };
     }
 
     /// Waits for the verdict of its probation or retrial, which that ends. Dropping the future loses nothing.
     pub(super) async fn verdict(&self) -> Verdict {
         loop {
             let (verdict, look_again_at) = match &self.watch.lock().duty {
-                Some(Duty::Probation { probation, .. }) => (probation.verdict(Instant::now()), probation.ends_at()),
+                Some(Duty::Probation { probation, .. }) => {
+                    (probation.verdict(Instant::now()), probation.ends_at())
+                }
                 Some(Duty::Retrial(retrial)) => (retrial.verdict(), None),
                 None => (None, None),
             };
@@ -151,9 +162,16 @@ impl Record {
         self.clean.lock().note(key, outcome);
         let watch = &mut *self.watch.lock();
         let matters = match watch.duty.as_mut().filter(|_| duty == Some(watch.number)) {
-            Some(Duty::Probation { probation, predecessor }) => probation.sync_ended(
+            Some(Duty::Probation {
+                probation,
+                predecessor,
+            }) => probation.sync_ended(
                 key,
-                if predecessor.was_clean(key) { outcome } else { &Outcome::Neutral },
+                if predecessor.was_clean(key) {
+                    outcome
+                } else {
+                    &Outcome::Neutral
+                },
                 Instant::now(),
             ),
             Some(Duty::Retrial(retrial)) => retrial.sync_ended(key, outcome),
@@ -195,7 +213,10 @@ pub(super) struct Recorded<S> {
 impl<S> Recorded<S> {
     fn has_stale_cache(&self) -> bool {
         let is_failing = |problem| problem != Problem::NotServed;
-        self.caches.iter().flat_map(Cache::informers).any(|it| it.store().state().problem.is_some_and(is_failing))
+        self.caches
+            .iter()
+            .flat_map(Cache::informers)
+            .any(|it| it.store().state().problem.is_some_and(is_failing))
     }
 }
 
@@ -210,16 +231,20 @@ struct Ticket<'a> {
 #[async_trait]
 impl<S: Syncer> Syncer for Recorded<S> {
     async fn sync(&self, cx: SyncContext) -> Result<Action, SyncError> {
-        let mut ticket = Ticket { record: &self.record, duty: self.record.sync_began(), cx: &cx, outcome: None };
+        let mut ticket = Ticket {
+            record: &self.record,
+            duty: self.record.sync_began(),
+            cx: &cx,
+            outcome: None,
+        };
         let began_stale = self.has_stale_cache();
         let result = self.syncer.sync(cx.clone()).await;
         ticket.outcome = Some(match classify(&cx, result.as_ref()) {
             // Good code fails too on objects that have gone or changed unseen.
-            Outcome::Failed { kind: judge::Failure::Error | judge::Failure::Terminal, .. }
-                if began_stale || self.has_stale_cache() =>
-            {
-                Outcome::Neutral
-            }
+            Outcome::Failed {
+                kind: judge::Failure::Error | judge::Failure::Terminal,
+                ..
+            } if began_stale || self.has_stale_cache() => Outcome::Neutral,
             outcome => outcome,
         });
         result
@@ -231,7 +256,11 @@ impl Drop for Ticket<'_> {
         static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         let cut_short = || classify(self.cx, Err(&SyncError::Interrupted(Interruption::Ended)));
         let key = HASHER.hash_one((self.cx.controller(), self.cx.key()));
-        self.record.sync_ended(self.duty, key, &self.outcome.take().unwrap_or_else(cut_short));
+        self.record.sync_ended(
+            self.duty,
+            key,
+            &self.outcome.take().unwrap_or_else(cut_short),
+        );
     }
 }
 

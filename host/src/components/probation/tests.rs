@@ -7,7 +7,10 @@ const MINUTE: Duration = Duration::from_secs(60);
 const MOMENT: Duration = Duration::from_millis(1);
 
 fn failed(kind: Failure) -> Outcome {
-    Outcome::Failed { kind, example: "it broke".into() }
+    Outcome::Failed {
+        kind,
+        example: "it broke".into(),
+    }
 }
 
 fn sync(record: &Record, key: KeyId, outcome: &Outcome) {
@@ -87,7 +90,10 @@ async fn errors_condemn_only_if_they_last_on_most_keys() {
         second_key.iter().for_each(|outcome| sync(&new, 2, outcome));
         sync(&new, 3, &Outcome::Clean);
         advance(MINUTE).await;
-        assert_eq!(matches!(verdict(&new).unwrap(), Verdict::Condemned(_)), condemned);
+        assert_eq!(
+            matches!(verdict(&new).unwrap(), Verdict::Condemned(_)),
+            condemned
+        );
     }
 }
 

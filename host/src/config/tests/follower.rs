@@ -28,16 +28,26 @@ impl Folder {
 
     fn configure(&self, entries: &str) -> Desired {
         self.write("config.yaml", &format!("components: [{entries}]"));
-        Desired { fixed: Vec::new(), file: Some(self.path("config.yaml")) }
+        Desired {
+            fixed: Vec::new(),
+            file: Some(self.path("config.yaml")),
+        }
     }
 
     fn guests(&self) -> Desired {
-        Desired { fixed: vec![self.path("guests").to_str().unwrap().parse().unwrap()], file: None }
+        Desired {
+            fixed: vec![self.path("guests").to_str().unwrap().parse().unwrap()],
+            file: None,
+        }
     }
 }
 
 fn names(components: &[ComponentConfig]) -> String {
-    components.iter().map(|it| &*it.name).collect::<Vec<_>>().join(" ")
+    components
+        .iter()
+        .map(|it| &*it.name)
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 async fn follow(desired: Desired) -> DesiredFollower {
@@ -46,31 +56,48 @@ async fn follow(desired: Desired) -> DesiredFollower {
 
 /// The names, or the error, that the follower gives within `millis`.
 async fn within(millis: u64, follower: &mut DesiredFollower) -> Option<String> {
-    let answer = tokio::time::timeout(Duration::from_millis(millis), follower.next()).await.ok()?;
+    let answer = tokio::time::timeout(Duration::from_millis(millis), follower.next())
+        .await
+        .ok()?;
     Some(answer.map_or_else(|error| error.to_string(), |components| names(&components)))
 }
 
 #[tokio::test]
 async fn a_directory_is_its_visible_wasm_files() {
-    let folder = Folder::with(&["guests/b.wasm", "guests/.c.wasm", "guests/b.d", "guests/..data/a.wasm"]);
+    let folder = Folder::with(&[
+        "guests/b.wasm",
+        "guests/.c.wasm",
+        "guests/b.d",
+        "guests/..data/a.wasm",
+    ]);
     symlink("..data/a.wasm", folder.path("guests/a.wasm")).unwrap();
     symlink("..data/gone.wasm", folder.path("guests/gone.wasm")).unwrap();
     fs::create_dir(folder.path("guests/folder.wasm")).unwrap();
     assert_eq!(names(&resolve(&folder.guests()).await.unwrap()), "a b");
 
     let pin = format!("sha256:{}", "0".repeat(64));
-    let named = folder.configure(&format!("{{name: team, source: guests, workers: 3, digest: '{pin}'}}"));
+    let named = folder.configure(&format!(
+        "{{name: team, source: guests, workers: 3, digest: '{pin}'}}"
+    ));
     let components = resolve(&named).await.unwrap();
     assert_eq!(names(&components), "team-a team-b");
-    assert_eq!(components[0].source.path(), Some(&*folder.path("guests/a.wasm")));
-    assert_eq!((components[1].workers, &components[1].digest), (Some(3), &Some(pin)));
+    assert_eq!(
+        components[0].source.path(),
+        Some(&*folder.path("guests/a.wasm"))
+    );
+    assert_eq!(
+        (components[1].workers, &components[1].digest),
+        (Some(3), &Some(pin))
+    );
     assert_eq!(resolve(&Folder::with(&[]).guests()).await, Ok(vec![]));
 }
 
 #[tokio::test]
 async fn a_badly_named_or_clashing_file_does_not_block_the_others() {
     let folder = Folder::with(&["guests/a (copy).wasm", "guests/b.wasm", "guests/c.wasm"]);
-    let components = resolve(&folder.configure("{source: guests}, {source: b.wasm}")).await.unwrap();
+    let components = resolve(&folder.configure("{source: guests}, {source: b.wasm}"))
+        .await
+        .unwrap();
     assert_eq!(names(&components), "c b");
     assert_eq!(components[1].source.path(), Some(&*folder.path("b.wasm")));
 }
@@ -81,9 +108,16 @@ async fn edits_errors_and_repairs_are_each_told_once_within_a_second() {
     let mut follower = follow(folder.configure("{source: a.wasm}")).await;
     folder.configure("{ source: 'a.wasm' }");
     assert_eq!(within(5000, &mut follower).await, None);
-    for (entries, told) in [("{source: b.wasm}", "b"), ("{sauce: b.wasm}", "unknown key"), ("{source: b.wasm}", "b")] {
+    for (entries, told) in [
+        ("{source: b.wasm}", "b"),
+        ("{sauce: b.wasm}", "unknown key"),
+        ("{source: b.wasm}", "b"),
+    ] {
         folder.configure(entries);
-        assert!(within(1000, &mut follower).await.unwrap().contains(told), "{entries}");
+        assert!(
+            within(1000, &mut follower).await.unwrap().contains(told),
+            "{entries}"
+        );
         assert_eq!(within(5000, &mut follower).await, None);
     }
 }
@@ -94,9 +128,12 @@ async fn a_half_written_configuration_is_never_told() {
     let mut follower = follow(folder.configure("{source: a.wasm}, {source: b.wasm}")).await;
     assert_eq!(within(1000, &mut follower).await, None);
     fs::remove_file(folder.path("config.yaml")).unwrap();
-    for part in
-        ["", "components:\n", "components:\n- source: a.wasm\n", "components:\n- source: a.wasm\n- source: c.wasm"]
-    {
+    for part in [
+        "",
+        "components:\n",
+        "components:\n- source: a.wasm\n",
+        "components:\n- source: a.wasm\n- source: c.wasm",
+    ] {
         assert_eq!(within(450, &mut follower).await, None);
         folder.write("config.yaml", part);
     }
@@ -143,5 +180,10 @@ async fn plain_files_alone_are_not_polled() {
     let fixed = vec![folder.path("a.wasm").to_str().unwrap().parse().unwrap()];
     let mut follower = follow(Desired { fixed, file: None }).await;
     assert_eq!(within(5000, &mut follower).await, None);
-    assert_eq!(tokio::runtime::Handle::current().metrics().num_alive_tasks(), 0);
+    assert_eq!(
+        tokio::runtime::Handle::current()
+            .metrics()
+            .num_alive_tasks(),
+        0
+    );
 }

@@ -10,12 +10,17 @@ use sha2::{Digest, Sha256};
 
 const HTML: &str = include_str!("page.html");
 const STYLE: &str = include_str!("page.css");
-const SCRIPT: &str = concat!(include_str!("dom.js"), include_str!("plot.js"), include_str!("page.js"));
+const SCRIPT: &str = concat!(
+    include_str!("dom.js"),
+    include_str!("plot.js"),
+    include_str!("page.js")
+);
 
 /// It is put together for each request, so a host that nobody looks at keeps no copy.
 pub(crate) fn page() -> MethodRouter {
     get(async || {
-        let [style, script] = [STYLE, SCRIPT].map(|text| BASE64_STANDARD.encode(Sha256::digest(text)));
+        let [style, script] =
+            [STYLE, SCRIPT].map(|text| BASE64_STANDARD.encode(Sha256::digest(text)));
         let policy = format!(
             "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'; connect-src 'self'; \
              img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
@@ -23,7 +28,10 @@ pub(crate) fn page() -> MethodRouter {
         );
         let document = HTML
             .replace("<!-- style -->", &format!("<style>{STYLE}</style>"))
-            .replace("<!-- script -->", &format!("<script type=\"module\">{SCRIPT}</script>"));
+            .replace(
+                "<!-- script -->",
+                &format!("<script type=\"module\">{SCRIPT}</script>"),
+            );
         ([(header::CONTENT_SECURITY_POLICY, policy)], Html(document))
     })
 }

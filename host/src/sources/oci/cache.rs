@@ -21,7 +21,9 @@ impl BlobCache {
 
     /// The digest of what was last pulled for `reference`.
     pub(super) fn recall(&self, reference: &str) -> Option<String> {
-        String::from_utf8(self.read(&record_name(reference)).ok()?).ok().filter(|digest| is_digest(digest))
+        String::from_utf8(self.read(&record_name(reference)).ok()?)
+            .ok()
+            .filter(|digest| is_digest(digest))
     }
 
     /// A blob that is damaged is removed, and counts as absent.
@@ -39,14 +41,18 @@ impl BlobCache {
             self.0.put(&blob_name(&content.digest), &content.wasm)?;
         }
         if self.recall(reference).as_ref() != Some(&content.digest) {
-            self.0.put(&record_name(reference), content.digest.as_bytes())?;
+            self.0
+                .put(&record_name(reference), content.digest.as_bytes())?;
         }
         Ok(())
     }
 
     fn read(&self, name: &str) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.0.use_file(name)?.take(MAX_COMPONENT_BYTES).read_to_end(&mut bytes)?;
+        self.0
+            .use_file(name)?
+            .take(MAX_COMPONENT_BYTES)
+            .read_to_end(&mut bytes)?;
         Ok(bytes)
     }
 }
@@ -56,7 +62,10 @@ fn blob_name(digest: &str) -> String {
 }
 
 fn record_name(reference: &str) -> String {
-    format!("{}.ref", davit_wasm::digest(reference.as_bytes()).trim_start_matches("sha256:"))
+    format!(
+        "{}.ref",
+        davit_wasm::digest(reference.as_bytes()).trim_start_matches("sha256:")
+    )
 }
 
 #[cfg(test)]
@@ -76,9 +85,15 @@ mod tests {
     #[test]
     fn a_damaged_blob_is_removed_and_never_served() {
         let dir = tempfile::tempdir().unwrap();
-        let (cache, content) = (BlobCache::open(dir.path(), 1 << 20).unwrap(), Content::of(b"whole".into()));
+        let (cache, content) = (
+            BlobCache::open(dir.path(), 1 << 20).unwrap(),
+            Content::of(b"whole".into()),
+        );
         cache.store("a:1", &content).unwrap();
-        assert_eq!((stored(&cache, "a:1"), stored(&cache, "a:2")), (Some(b"whole".into()), None));
+        assert_eq!(
+            (stored(&cache, "a:1"), stored(&cache, "a:2")),
+            (Some(b"whole".into()), None)
+        );
         fs::write(cache.0.path().join(blob_name(&content.digest)), "who").unwrap();
         assert_eq!(stored(&cache, "a:1"), None);
         assert!(!cache.0.path().join(blob_name(&content.digest)).exists());
@@ -91,11 +106,17 @@ mod tests {
         let store = |name: &str| cache.store(name, &Content::of(name.into())).unwrap();
         ["a", "b"].into_iter().for_each(store);
         for entry in fs::read_dir(cache.0.path()).unwrap() {
-            File::open(entry.unwrap().path()).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+            File::open(entry.unwrap().path())
+                .unwrap()
+                .set_modified(SystemTime::UNIX_EPOCH)
+                .unwrap();
         }
         stored(&cache, "a").unwrap();
         store("c");
-        assert_eq!(["a", "b", "c"].map(|name| stored(&cache, name).is_some()), [true, false, true]);
+        assert_eq!(
+            ["a", "b", "c"].map(|name| stored(&cache, name).is_some()),
+            [true, false, true]
+        );
     }
 
     #[test]
@@ -104,6 +125,12 @@ mod tests {
         let cache = BlobCache::open(dir.path(), 1).unwrap();
         assert_eq!(fs::metadata(cache.0.path()).unwrap().mode() & 0o777, 0o700);
         fs::set_permissions(cache.0.path(), fs::Permissions::from_mode(0o777)).unwrap();
-        assert!(BlobCache::open(dir.path(), 1).err().unwrap().to_string().contains("other users can write"));
+        assert!(
+            BlobCache::open(dir.path(), 1)
+                .err()
+                .unwrap()
+                .to_string()
+                .contains("other users can write")
+        );
     }
 }

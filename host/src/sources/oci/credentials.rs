@@ -45,8 +45,14 @@ impl Credentials {
             Err(error) => Err(format!("cannot be read: {error}")),
         };
         match found {
-            Ok(auth) => Self { auth, remedy: format!("check the credentials for {registry} in {}", file.display()) },
-            Err(problem) => Self { auth: RegistryAuth::Anonymous, remedy: format!("{} {problem}", file.display()) },
+            Ok(auth) => Self {
+                auth,
+                remedy: format!("check the credentials for {registry} in {}", file.display()),
+            },
+            Err(problem) => Self {
+                auth: RegistryAuth::Anonymous,
+                remedy: format!("{} {problem}", file.display()),
+            },
         }
     }
 }
@@ -56,7 +62,11 @@ fn look_up(json: &[u8], registry: &str) -> Result<RegistryAuth, String> {
     let file: File = serde_json::from_slice(json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json))
         .map_err(|error| format!("is not a Docker credential file, at line {}", error.line()))?;
     let is_ours = |key: &str| host_of(key).eq_ignore_ascii_case(host_of(registry));
-    let similar = file.auths.iter().filter(|(key, _)| is_ours(key)).map(|(_, entry)| entry);
+    let similar = file
+        .auths
+        .iter()
+        .filter(|(key, _)| is_ours(key))
+        .map(|(_, entry)| entry);
     for entry in file.auths.get(registry).into_iter().chain(similar) {
         if !entry.registrytoken.is_empty() {
             return Ok(RegistryAuth::Bearer(entry.registrytoken.clone()));
@@ -65,21 +75,34 @@ fn look_up(json: &[u8], registry: &str) -> Result<RegistryAuth, String> {
                 "has an identity token for {registry}, which is not supported; log in with a password"
             ));
         } else if !entry.auth.is_empty() {
-            return decode(&entry.auth)
-                .ok_or_else(|| format!("has an `auth` for {registry} that is not USER:PASSWORD in Base64"));
+            return decode(&entry.auth).ok_or_else(|| {
+                format!("has an `auth` for {registry} that is not USER:PASSWORD in Base64")
+            });
         } else if !entry.username.is_empty() {
-            return Ok(RegistryAuth::Basic(entry.username.clone(), entry.password.clone()));
+            return Ok(RegistryAuth::Basic(
+                entry.username.clone(),
+                entry.password.clone(),
+            ));
         }
     }
     if !file.creds_store.is_empty() || file.cred_helpers.keys().any(|key| is_ours(key)) {
-        return Err(format!("leaves {registry} to a credential helper, and helpers are not run; add it to `auths`"));
+        return Err(format!(
+            "leaves {registry} to a credential helper, and helpers are not run; add it to `auths`"
+        ));
     }
-    Err(format!("has no credentials for {registry}; run `docker login` or `oras login`, or set DOCKER_CONFIG"))
+    Err(format!(
+        "has no credentials for {registry}; run `docker login` or `oras login`, or set DOCKER_CONFIG"
+    ))
 }
 
 /// `echo USER:PASSWORD | base64` adds a line end within, and wraps long lines.
 fn decode(auth: &str) -> Option<RegistryAuth> {
-    let pair = String::from_utf8(STANDARD_NO_PAD.decode(auth.replace(['=', '\n', '\r', ' '], "")).ok()?).ok()?;
+    let pair = String::from_utf8(
+        STANDARD_NO_PAD
+            .decode(auth.replace(['=', '\n', '\r', ' '], ""))
+            .ok()?,
+    )
+    .ok()?;
     let (user, password) = pair.trim_end_matches(['\r', '\n']).split_once(':')?;
     Some(RegistryAuth::Basic(user.into(), password.into()))
 }
@@ -87,7 +110,11 @@ fn decode(auth: &str) -> Option<RegistryAuth> {
 /// Older tools write a URL, and Docker Hub has three names.
 fn host_of(key: &str) -> &str {
     let Some((_, url)) = key.split_once("://") else {
-        return if matches!(key, "index.docker.io" | "registry-1.docker.io") { "docker.io" } else { key };
+        return if matches!(key, "index.docker.io" | "registry-1.docker.io") {
+            "docker.io"
+        } else {
+            key
+        };
     };
     host_of(url.split('/').next().unwrap_or(url))
 }
@@ -112,24 +139,47 @@ mod tests {
             "https://index.docker.io/v1/": {"username": "me", "password": "pass:word"},
         }});
         for registry in ["a.example:5000", "docker.io"] {
-            assert_eq!(find(&file, registry), Ok(RegistryAuth::Basic("me".into(), "pass:word".into())));
+            assert_eq!(
+                find(&file, registry),
+                Ok(RegistryAuth::Basic("me".into(), "pass:word".into()))
+            );
         }
         for registry in ["a.example", "a.example:500", "b.a.example:5000"] {
-            assert!(find(&file, registry).unwrap_err().contains("no credentials"), "{registry}");
+            assert!(
+                find(&file, registry)
+                    .unwrap_err()
+                    .contains("no credentials"),
+                "{registry}"
+            );
         }
     }
 
     #[test]
     fn what_cannot_be_used_is_explained_without_quoting_it() {
         for (file, problem) in [
-            (json!({"auths": {"a.example": {}}, "credsStore": "desktop"}), "helpers are not run"),
-            (json!({"credHelpers": {"a.example": "cloud"}}), "helpers are not run"),
-            (json!({"auths": {"a.example": {"identitytoken": "hunter2"}}}), "identity token"),
-            (json!({"auths": {"a.example": {"auth": "hunter2"}}}), "Base64"),
+            (
+                json!({"auths": {"a.example": {}}, "credsStore": "desktop"}),
+                "helpers are not run",
+            ),
+            (
+                json!({"credHelpers": {"a.example": "cloud"}}),
+                "helpers are not run",
+            ),
+            (
+                json!({"auths": {"a.example": {"identitytoken": "hunter2"}}}),
+                "identity token",
+            ),
+            (
+                json!({"auths": {"a.example": {"auth": "hunter2"}}}),
+                "Base64",
+            ),
             (json!({"auths": {"a.example": "hunter2"}}), "at line 1"),
         ] {
             let error = find(&file, "a.example").unwrap_err();
-            assert!(error.contains(problem) && !error.contains("hunter2"), "{error}");
+            assert!(
+                error.contains(problem) && !error.contains("hunter2"),
+                "{error}"
+            );
         }
     }
 }

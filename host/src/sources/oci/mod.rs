@@ -54,8 +54,18 @@ struct Pulled {
 }
 
 impl OciFollower {
-    pub(super) fn new(reference: Reference, pin: Pin, size: SizeLimit, outage: Outage, options: &Options) -> Self {
-        let cache_dir = options.compile.cache_dir.clone().map(|dir| (dir, options.compile.cache_bytes));
+    pub(super) fn new(
+        reference: Reference,
+        pin: Pin,
+        size: SizeLimit,
+        outage: Outage,
+        options: &Options,
+    ) -> Self {
+        let cache_dir = options
+            .compile
+            .cache_dir
+            .clone()
+            .map(|dir| (dir, options.compile.cache_bytes));
         Self {
             reference,
             pin,
@@ -76,10 +86,13 @@ impl OciFollower {
             _ => {}
         }
         loop {
-            tokio::time::sleep_until(task::after(wait(self.failures, self.options.poll_interval))).await;
+            tokio::time::sleep_until(task::after(wait(self.failures, self.options.poll_interval)))
+                .await;
             match (self.attempt(self.options.timeout).await, &self.state) {
                 (Ok(None), _) => {}
-                (Ok(Some(pulled)), State::Cached { digest }) if *digest == pulled.content.digest => {
+                (Ok(Some(pulled)), State::Cached { digest })
+                    if *digest == pulled.content.digest =>
+                {
                     tracing::info!("the registry confirms the cached revision");
                     self.accept(pulled);
                 }
@@ -103,23 +116,44 @@ impl OciFollower {
         self.state = State::Failed;
         if let Some((dir, max_bytes)) = self.cache_dir.take() {
             let opened = blocking(move || BlobCache::open(&dir, max_bytes)).await?;
-            self.cache =
-                opened.inspect_err(|error| tracing::warn!(%error, "pulls are not cached; see --cache-dir")).ok();
+            self.cache = opened
+                .inspect_err(
+                    |error| tracing::warn!(%error, "pulls are not cached; see --cache-dir"),
+                )
+                .ok();
         }
         let (reference, pin) = (self.reference.whole(), self.pin.0.clone());
-        let cached = self.with_cache(move |cache| cache.load(&cache.recall(&reference)?)).await.flatten();
+        let cached = self
+            .with_cache(move |cache| cache.load(&cache.recall(&reference)?))
+            .await
+            .flatten();
         let cached = cached.filter(|content| pin.is_none_or(|pin| pin == content.digest));
         let cached = cached.filter(|content| content.wasm.len() as u64 <= self.size.bytes());
         if let Some(content) = cached.clone().filter(|_| self.reference.digest().is_some()) {
             self.state = State::Final;
             return Ok(content);
         }
-        let patience = cached.as_ref().map_or(self.options.timeout, |_| PATIENCE_WITH_CACHE.min(self.options.timeout));
+        let patience = cached.as_ref().map_or(self.options.timeout, |_| {
+            PATIENCE_WITH_CACHE.min(self.options.timeout)
+        });
         match (self.attempt(patience).await, cached) {
-            (Ok(pulled), _) => Ok(self.accept(pulled.ok_or_else(|| "the registry gave no manifest".to_owned())?)),
-            (Err(SourceError { message: problem, .. }), Some(content)) => {
-                tracing::warn!(problem, revision = content.digest, "the pull failed; starting the cached revision");
-                self.state = State::Cached { digest: content.digest.clone() };
+            (Ok(pulled), _) => {
+                Ok(self.accept(pulled.ok_or_else(|| "the registry gave no manifest".to_owned())?))
+            }
+            (
+                Err(SourceError {
+                    message: problem, ..
+                }),
+                Some(content),
+            ) => {
+                tracing::warn!(
+                    problem,
+                    revision = content.digest,
+                    "the pull failed; starting the cached revision"
+                );
+                self.state = State::Cached {
+                    digest: content.digest.clone(),
+                };
                 *self.outage.lock() = Some(problem);
                 Ok(content)
             }
@@ -129,7 +163,11 @@ impl OciFollower {
 
     fn accept(&mut self, Pulled { manifest, content }: Pulled) -> Content {
         *self.outage.lock() = None;
-        self.state = if self.reference.digest().is_some() { State::Final } else { State::Current { manifest } };
+        self.state = if self.reference.digest().is_some() {
+            State::Final
+        } else {
+            State::Current { manifest }
+        };
         content
     }
 
@@ -142,12 +180,19 @@ impl OciFollower {
             Ok(Err(panic)) => Err(format!("the registry's answer cannot be used: {panic}").into()),
             Err(_) => Err(self.overdue().into()),
         };
-        self.failures = if result.is_ok() { 0 } else { self.failures.saturating_add(1) };
+        self.failures = if result.is_ok() {
+            0
+        } else {
+            self.failures.saturating_add(1)
+        };
         result
     }
 
     fn overdue(&self) -> String {
-        format!("the pull did not end within {:?}; check the network, or raise --oci-timeout", self.options.timeout)
+        format!(
+            "the pull did not end within {:?}; check the network, or raise --oci-timeout",
+            self.options.timeout
+        )
     }
 
     /// `patience` bounds the part before the download.
@@ -165,24 +210,41 @@ impl OciFollower {
             true => format!("the registry did not answer within {patience:?}"),
             false => self.overdue(),
         };
-        let looked_up = tokio::time::timeout_at(task::after(patience), look_up).await.map_err(silent)??;
-        let Some((artifact, registry)) = looked_up else { return Ok(None) };
+        let looked_up = tokio::time::timeout_at(task::after(patience), look_up)
+            .await
+            .map_err(silent)??;
+        let Some((artifact, registry)) = looked_up else {
+            return Ok(None);
+        };
         self.pin.check(&artifact.digest)?;
         self.size.check(artifact.size)?;
 
         let digest = artifact.digest.clone();
-        let content = match self.with_cache(move |cache| cache.load(&digest)).await.flatten() {
+        let content = match self
+            .with_cache(move |cache| cache.load(&digest))
+            .await
+            .flatten()
+        {
             Some(content) => content,
             None => registry.download(&artifact).await?,
         };
         let (reference, stored) = (self.reference.whole(), content.clone());
-        if let Some(Err(error)) = self.with_cache(move |cache| cache.store(&reference, &stored)).await {
+        if let Some(Err(error)) = self
+            .with_cache(move |cache| cache.store(&reference, &stored))
+            .await
+        {
             tracing::warn!(%error, "the pull was not cached; see --cache-dir");
         }
-        Ok(Some(Pulled { manifest: artifact.manifest, content }))
+        Ok(Some(Pulled {
+            manifest: artifact.manifest,
+            content,
+        }))
     }
 
-    async fn with_cache<T: Send + 'static>(&self, work: impl FnOnce(BlobCache) -> T + Send + 'static) -> Option<T> {
+    async fn with_cache<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(BlobCache) -> T + Send + 'static,
+    ) -> Option<T> {
         let cache = self.cache.clone()?;
         blocking(move || work(cache)).await.ok()
     }
@@ -192,7 +254,11 @@ impl OciFollower {
 fn wait(failures: u32, poll_interval: Duration) -> Duration {
     let nominal = match failures {
         0 => poll_interval,
-        _ => backoff(failures, FIRST_RETRY.min(poll_interval), LONGEST_RETRY.max(poll_interval)),
+        _ => backoff(
+            failures,
+            FIRST_RETRY.min(poll_interval),
+            LONGEST_RETRY.max(poll_interval),
+        ),
     };
     (nominal / 1000).saturating_mul(fastrand::u32(800..=1200))
 }
@@ -206,9 +272,14 @@ mod tests {
     #[test]
     fn polls_and_retries_are_spread_around_their_time() {
         for (failures, seconds) in [(0, 30), (1, 1), (3, 4), (50, 60)] {
-            let waits: BTreeSet<_> = (0..100).map(|_| wait(failures, Duration::from_secs(30)).as_millis()).collect();
+            let waits: BTreeSet<_> = (0..100)
+                .map(|_| wait(failures, Duration::from_secs(30)).as_millis())
+                .collect();
             assert!(
-                waits.len() > 10 && waits.iter().all(|it| (seconds * 800..=seconds * 1200).contains(it)),
+                waits.len() > 10
+                    && waits
+                        .iter()
+                        .all(|it| (seconds * 800..=seconds * 1200).contains(it)),
                 "{waits:?}"
             );
         }

@@ -14,14 +14,23 @@ pub(super) struct Progress<'a, W: Write> {
 
 impl<'a, W: Write> Progress<'a, W> {
     pub(super) fn new(terminal: W, name: &'a str, total: u64) -> Self {
-        Self { terminal, name, total, shown: None }
+        Self {
+            terminal,
+            name,
+            total,
+            shown: None,
+        }
     }
 
     pub(super) fn show(&mut self, bytes: u64) {
         let percent = bytes * 100 / self.total.max(1);
         if self.shown.replace(percent) != Some(percent) {
             // The cursor returns to the start, so that a log line overwrites this one.
-            let line = format!("{CLEAR_LINE}pulling {}: {percent}% of {} KiB\r", self.name, self.total.div_ceil(1024));
+            let line = format!(
+                "{CLEAR_LINE}pulling {}: {percent}% of {} KiB\r",
+                self.name,
+                self.total.div_ceil(1024)
+            );
             let _ = self.terminal.write_all(line.as_bytes());
         }
     }
@@ -41,9 +50,16 @@ mod tests {
     fn each_percent_is_drawn_once_and_the_line_is_cleared() {
         let mut terminal = Vec::new();
         let mut progress = Progress::new(&mut terminal, "web", 2048);
-        [1024, 1025, 2048].into_iter().for_each(|bytes| progress.show(bytes));
+        [1024, 1025, 2048]
+            .into_iter()
+            .for_each(|bytes| progress.show(bytes));
         drop(progress);
-        let drawn = String::from_utf8(terminal).unwrap().replace(CLEAR_LINE, "|");
-        assert_eq!(drawn, "|pulling web: 50% of 2 KiB\r|pulling web: 100% of 2 KiB\r|");
+        let drawn = String::from_utf8(terminal)
+            .unwrap()
+            .replace(CLEAR_LINE, "|");
+        assert_eq!(
+            drawn,
+            "|pulling web: 50% of 2 KiB\r|pulling web: 100% of 2 KiB\r|"
+        );
     }
 }

@@ -58,42 +58,75 @@ struct Layer {
 }
 
 impl<'a> Registry<'a> {
-    pub(super) async fn connect(reference: &'a Reference, options: &'a OciOptions) -> Result<Self, String> {
+    pub(super) async fn connect(
+        reference: &'a Reference,
+        options: &'a OciOptions,
+    ) -> Result<Self, String> {
         let (host, owned) = (reference.registry().to_owned(), options.clone());
-        let prepare = move || (client(&owned), Credentials::find(owned.docker_config.as_deref(), &host));
+        let prepare = move || {
+            (
+                client(&owned),
+                Credentials::find(owned.docker_config.as_deref(), &host),
+            )
+        };
         let (client, credentials) = blocking(prepare).await?;
-        let this = Self { client: client?, credentials, reference, options };
+        let this = Self {
+            client: client?,
+            credentials,
+            reference,
+            options,
+        };
         // Left to the first request, a failure here would be swallowed.
-        let signed_in = this.client.auth(reference, &this.credentials.auth, RegistryOperation::Pull).await;
+        let signed_in = this
+            .client
+            .auth(reference, &this.credentials.auth, RegistryOperation::Pull)
+            .await;
         signed_in.map_err(|error| this.explain(&error))?;
         Ok(this)
     }
 
     /// A HEAD request, which registries do not count as a pull.
     pub(super) async fn manifest_digest(&self) -> Result<String, String> {
-        let digest = self.client.fetch_manifest_digest(self.reference, &self.credentials.auth).await;
+        let digest = self
+            .client
+            .fetch_manifest_digest(self.reference, &self.credentials.auth)
+            .await;
         digest.map_err(|error| self.explain(&error))
     }
 
     pub(super) async fn artifact(&self) -> Result<Artifact, String> {
-        let pulled = self.client.pull_manifest_raw(self.reference, &self.credentials.auth, &MANIFESTS).await;
+        let pulled = self
+            .client
+            .pull_manifest_raw(self.reference, &self.credentials.auth, &MANIFESTS)
+            .await;
         let (json, manifest) = pulled.map_err(|error| self.explain(&error))?;
         let Layer { digest, size, .. } = wasm_layer(&json)?;
-        Ok(Artifact { manifest, digest, size })
+        Ok(Artifact {
+            manifest,
+            digest,
+            size,
+        })
     }
 
     pub(super) async fn download(&self, artifact: &Artifact) -> Result<Content, String> {
         tracing::info!(reference = %self.reference, revision = artifact.digest, bytes = artifact.size, "pulling");
         // By digest alone: a descriptor could name other servers to fetch from.
-        let blob = self.client.pull_blob_stream(self.reference, artifact.digest.as_str()).await;
+        let blob = self
+            .client
+            .pull_blob_stream(self.reference, artifact.digest.as_str())
+            .await;
         let mut stream = blob.map_err(|error| self.explain(&error))?.stream;
-        let mut progress = self
-            .options
-            .show_progress
-            .then(|| Progress::new(std::io::stderr(), self.reference.repository(), artifact.size));
+        let mut progress = self.options.show_progress.then(|| {
+            Progress::new(
+                std::io::stderr(),
+                self.reference.repository(),
+                artifact.size,
+            )
+        });
         let mut wasm = Vec::with_capacity(artifact.size as usize);
         while let Some(chunk) = stream.next().await {
-            let chunk = chunk.map_err(|error| format!("the download failed: {}", one_line(&error)))?;
+            let chunk =
+                chunk.map_err(|error| format!("the download failed: {}", one_line(&error)))?;
             if (wasm.len() + chunk.len()) as u64 > artifact.size {
                 return Err(format!(
                     "its layer has more than the {} bytes in its manifest; push it again",
@@ -101,11 +134,16 @@ impl<'a> Registry<'a> {
                 ));
             }
             wasm.extend_from_slice(&chunk);
-            progress.iter_mut().for_each(|progress| progress.show(wasm.len() as u64));
+            progress
+                .iter_mut()
+                .for_each(|progress| progress.show(wasm.len() as u64));
         }
         let content = blocking(move || Content::of(wasm)).await?;
         if content.digest != artifact.digest {
-            return Err(format!("the registry sent {} for {}; push it again", content.digest, artifact.digest));
+            return Err(format!(
+                "the registry sent {} for {}; push it again",
+                content.digest, artifact.digest
+            ));
         }
         Ok(content)
     }
@@ -118,9 +156,17 @@ impl<'a> Registry<'a> {
             _ => None,
         };
         match (error, code) {
-            (E::AuthenticationFailure(_) | E::UnauthorizedError { .. } | E::ServerError { code: 403, .. }, _)
+            (
+                E::AuthenticationFailure(_)
+                | E::UnauthorizedError { .. }
+                | E::ServerError { code: 403, .. },
+                _,
+            )
             | (_, Some(Code::Denied | Code::Unauthorized)) => {
-                format!("the registry refused access ({cause}); {}", self.credentials.remedy)
+                format!(
+                    "the registry refused access ({cause}); {}",
+                    self.credentials.remedy
+                )
             }
             (E::ServerError { code: 404, .. }, _)
             | (_, Some(Code::ManifestUnknown | Code::NameUnknown | Code::NotFound)) => {
@@ -131,7 +177,9 @@ impl<'a> Registry<'a> {
                 format!("{cause}; if a private CA signed it, pass --oci-ca-file")
             }
             (E::RequestError(_), _) if cause.contains("corrupt message") => {
-                format!("{registry} does not speak TLS; to use it unencrypted, pass --oci-plain-http {registry}")
+                format!(
+                    "{registry} does not speak TLS; to use it unencrypted, pass --oci-plain-http {registry}"
+                )
             }
             (E::RequestError(_), _) => format!("cannot reach the registry: {cause}"),
             _ => cause,
@@ -152,17 +200,24 @@ fn client(options: &OciOptions) -> Result<Client, String> {
         Client::try_from(config).map_err(|error| one_line(&error))
     };
     // First without the private CA: with one, a system that has no certificates makes the client panic.
-    let public = build(Vec::new())
-        .map_err(|cause| format!("{cause}; install ca-certificates, or set SSL_CERT_FILE to a CA's certificate"))?;
-    let Some(path) = &options.ca_file else { return Ok(public) };
+    let public = build(Vec::new()).map_err(|cause| {
+        format!("{cause}; install ca-certificates, or set SSL_CERT_FILE to a CA's certificate")
+    })?;
+    let Some(path) = &options.ca_file else {
+        return Ok(public);
+    };
     read_certificates(path)
         .and_then(build)
         .map_err(|problem| format!("cannot use {} (--oci-ca-file): {problem}", path.display()))
 }
 
 fn read_certificates(path: &Path) -> Result<Vec<Certificate>, String> {
-    let convert = |der: CertificateDer<'_>| Certificate { encoding: CertificateEncoding::Der, data: der.to_vec() };
-    let read = CertificateDer::pem_file_iter(path).and_then(|all| all.map(|der| der.map(convert)).collect());
+    let convert = |der: CertificateDer<'_>| Certificate {
+        encoding: CertificateEncoding::Der,
+        data: der.to_vec(),
+    };
+    let read = CertificateDer::pem_file_iter(path)
+        .and_then(|all| all.map(|der| der.map(convert)).collect());
     Some(read.map_err(|error| error.to_string())?)
         .filter(|certificates: &Vec<_>| !certificates.is_empty())
         .ok_or_else(|| "it holds no PEM certificate".into())
@@ -174,7 +229,10 @@ fn wasm_layer(manifest: &[u8]) -> Result<Layer, String> {
     layers.retain(|layer| WASM_LAYERS.contains(&&*layer.media_type));
     match <[Layer; 1]>::try_from(layers) {
         Ok([layer]) if is_digest(&layer.digest) => Ok(layer),
-        Ok([layer]) => Err(format!("its layer's digest, {}, is not SHA-256", text::quoted(&layer.digest))),
+        Ok([layer]) => Err(format!(
+            "its layer's digest, {}, is not SHA-256",
+            text::quoted(&layer.digest)
+        )),
         Err(layers) => Err(format!(
             "it has {} layers of type application/wasm, and needs one; push it as FILE.wasm:application/wasm, \
              not as an image or an index",
@@ -185,7 +243,10 @@ fn wasm_layer(manifest: &[u8]) -> Result<Layer, String> {
 
 /// A registry's own words may be a whole page.
 fn one_line(error: &(dyn std::error::Error + 'static)) -> String {
-    text::truncate(&text::chain(error), 400).replace(char::is_control, " ").trim().into()
+    text::truncate(&text::chain(error), 400)
+        .replace(char::is_control, " ")
+        .trim()
+        .into()
 }
 
 #[cfg(test)]
@@ -197,14 +258,23 @@ mod tests {
     #[test]
     fn an_artifact_has_exactly_one_wasm_layer_with_a_plain_digest() {
         let digest = davit_wasm::digest(b"");
-        let layer = |kind: &str, digest: &str| json!({"mediaType": kind, "digest": digest, "size": 1});
-        let (wasm, notes) = (layer("application/wasm", &digest), layer("text/plain", "other"));
-        let find = |manifest: serde_json::Value| wasm_layer(manifest.to_string().as_bytes()).map(|it| it.digest);
+        let layer =
+            |kind: &str, digest: &str| json!({"mediaType": kind, "digest": digest, "size": 1});
+        let (wasm, notes) = (
+            layer("application/wasm", &digest),
+            layer("text/plain", "other"),
+        );
+        let find = |manifest: serde_json::Value| {
+            wasm_layer(manifest.to_string().as_bytes()).map(|it| it.digest)
+        };
         assert_eq!(find(json!({"layers": [notes, wasm]})), Ok(digest));
         for (manifest, problem) in [
             (json!({"manifests": []}), "0 layers"),
             (json!({"layers": [wasm, wasm]}), "2 layers"),
-            (json!({"layers": [layer("application/wasm", "sha256:../a")]}), "not SHA-256"),
+            (
+                json!({"layers": [layer("application/wasm", "sha256:../a")]}),
+                "not SHA-256",
+            ),
         ] {
             assert!(find(manifest).unwrap_err().contains(problem), "{problem}");
         }

@@ -46,7 +46,12 @@ impl Client {
         &self,
         work: impl Future<Output = Result<T, ApiError>> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let ended = |error| ApiError::host(ApiError::UNREACHABLE, format!("the API client has stopped: {error}"));
+        let ended = |error| {
+            ApiError::host(
+                ApiError::UNREACHABLE,
+                format!("the API client has stopped: {error}"),
+            )
+        };
         task::spawn_on(&self.0.runtime, work).await.map_err(ended)?
     }
 
@@ -57,12 +62,19 @@ impl Client {
         permit: Option<Permit>,
         reading: Reading,
     ) -> Result<Response<Body>, ApiError> {
-        request.headers_mut().entry(header::ACCEPT).or_insert(HeaderValue::from_static("application/json"));
-        request.headers_mut().insert(header::USER_AGENT, self.0.user_agent.clone());
+        request
+            .headers_mut()
+            .entry(header::ACCEPT)
+            .or_insert(HeaderValue::from_static("application/json"));
+        request
+            .headers_mut()
+            .insert(header::USER_AGENT, self.0.user_agent.clone());
         let client = self.clone();
         self.at_home(async move {
             let attempts = client.attempts(request, permit.as_ref(), reading);
-            let Some(permit) = &permit else { return attempts.await };
+            let Some(permit) = &permit else {
+                return attempts.await;
+            };
             tokio::select! {
                 biased;
                 cause = permit.ended() => Err(cause.into()),
@@ -84,7 +96,12 @@ impl Client {
         }
         let (mut retries, mut renewed) = (0, false);
         loop {
-            if let Some(throttle) = self.0.throttle.as_ref().filter(|_| reading != Reading::Watch) {
+            if let Some(throttle) = self
+                .0
+                .throttle
+                .as_ref()
+                .filter(|_| reading != Reading::Watch)
+            {
                 let bucket = throttle.lock().await;
                 let wait = bucket.reserve();
                 if !wait.is_zero() {
@@ -94,7 +111,10 @@ impl Client {
             permit.map_or(Ok(()), Permit::check)?;
             let pool = transport.pool();
             let outcome = self.counted_attempt(&pool, &request, reading).await;
-            let status = outcome.as_ref().map(Response::status).map_err(|failure| failure.broke);
+            let status = outcome
+                .as_ref()
+                .map(Response::status)
+                .map_err(|failure| failure.broke);
             match status {
                 // The server has done nothing, so a write is safe to repeat too.
                 Ok(StatusCode::UNAUTHORIZED) if !renewed => {
@@ -109,9 +129,16 @@ impl Client {
             }
             let pause = match &outcome {
                 // "Too large resource version": the informer has a quicker remedy than waiting.
-                Ok(response) if reading != Reading::Whole && response.status() == StatusCode::GATEWAY_TIMEOUT => None,
+                Ok(response)
+                    if reading != Reading::Whole
+                        && response.status() == StatusCode::GATEWAY_TIMEOUT =>
+                {
+                    None
+                }
                 Ok(response) => retry_after(response),
-                Err(failure) => (failure.broke && request.method() == Method::GET).then_some(PAUSE_AFTER_BREAK),
+                Err(failure) => {
+                    (failure.broke && request.method() == Method::GET).then_some(PAUSE_AFTER_BREAK)
+                }
             };
             match pause {
                 Some(pause) if retries < MAX_RETRIES => sleep(pause).await,
@@ -122,7 +149,12 @@ impl Client {
     }
 
     async fn renew(&self, used: &Pool, doubt: Doubt) -> bool {
-        timeout_at(after(self.0.options.timeout), self.0.transport.renew(used, doubt)).await.unwrap_or(false)
+        timeout_at(
+            after(self.0.options.timeout),
+            self.0.transport.renew(used, doubt),
+        )
+        .await
+        .unwrap_or(false)
     }
 
     async fn counted_attempt(
@@ -134,12 +166,27 @@ impl Client {
         let (started, timeout) = (Instant::now(), self.0.options.timeout);
         let outcome = timeout_at(after(timeout), self.attempt(pool, request, reading))
             .await
-            .unwrap_or_else(|_| Err(Failure { error: self.timed_out(timeout), broke: false }));
+            .unwrap_or_else(|_| {
+                Err(Failure {
+                    error: self.timed_out(timeout),
+                    broke: false,
+                })
+            });
         let status = outcome.as_ref().ok().map(Response::status);
         let (method, host) = (request.method().as_str(), self.0.host.as_str());
-        self.0.requests.with_label_values(&[status.as_ref().map_or("<error>", StatusCode::as_str), method, host]).inc();
+        self.0
+            .requests
+            .with_label_values(&[
+                status.as_ref().map_or("<error>", StatusCode::as_str),
+                method,
+                host,
+            ])
+            .inc();
         if reading != Reading::Watch {
-            self.0.durations.with_label_values(&[method, host]).observe(started.elapsed().as_secs_f64());
+            self.0
+                .durations
+                .with_label_values(&[method, host])
+                .observe(started.elapsed().as_secs_f64());
         }
         outcome
     }
@@ -151,7 +198,10 @@ impl Client {
         reading: Reading,
     ) -> Result<Response<Body>, Failure> {
         let response = pool.send(request.clone().map(Body::from)).await;
-        let response = response.map_err(|error| Failure { error: self.unreachable(&error), broke: broke(&error) })?;
+        let response = response.map_err(|error| Failure {
+            error: self.unreachable(&error),
+            broke: broke(&error),
+        })?;
         self.0.warnings.log(response.headers());
         if reading != Reading::Whole && response.status().is_success() {
             return Ok(response);
@@ -164,9 +214,15 @@ impl Client {
                     "the API server's answer is larger than {} MiB; ask for less, with a selector or a limit",
                     MAX_BODY_BYTES >> 20
                 );
-                Err(Failure { error: ApiError::limit(message), broke: false })
+                Err(Failure {
+                    error: ApiError::limit(message),
+                    broke: false,
+                })
             }
-            Err(error) => Err(Failure { error: self.unreachable(&*error), broke: true }),
+            Err(error) => Err(Failure {
+                error: self.unreachable(&*error),
+                broke: true,
+            }),
         }
     }
 
@@ -190,7 +246,9 @@ impl Client {
     /// An answer that cannot be understood is as good as none.
     pub(crate) fn garbled(&self, cause: &dyn Display) -> ApiError {
         let server = &self.0.server;
-        let message = format!("cannot read the answer of {server}: {cause}; check that it is a Kubernetes API server");
+        let message = format!(
+            "cannot read the answer of {server}: {cause}; check that it is a Kubernetes API server"
+        );
         ApiError::host(ApiError::UNREACHABLE, message)
     }
 }
@@ -201,14 +259,23 @@ pub(super) async fn successful(response: Response<Body>) -> Result<Body, ApiErro
     if head.status.is_success() {
         return Ok(body);
     }
-    Err(ApiError::from_response(head.status.as_u16(), body.collect_bytes().await.unwrap_or_default()))
+    Err(ApiError::from_response(
+        head.status.as_u16(),
+        body.collect_bytes().await.unwrap_or_default(),
+    ))
 }
 
 fn retry_after(response: &Response<Body>) -> Option<Duration> {
     if response.status() != StatusCode::TOO_MANY_REQUESTS && !response.status().is_server_error() {
         return None;
     }
-    let seconds = response.headers().get(header::RETRY_AFTER)?.to_str().ok()?.parse().ok()?;
+    let seconds = response
+        .headers()
+        .get(header::RETRY_AFTER)?
+        .to_str()
+        .ok()?
+        .parse()
+        .ok()?;
     Some(Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER))
 }
 
@@ -219,7 +286,10 @@ fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn
 fn broke(error: &kube::Error) -> bool {
     use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
     match causes(error).find_map(|it| it.downcast_ref::<io::Error>()) {
-        Some(io) => matches!(io.kind(), BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof),
+        Some(io) => matches!(
+            io.kind(),
+            BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof
+        ),
         // A clean close before the answer is no I/O error.
         None => causes(error)
             .find_map(|it| it.downcast_ref::<hyper_util::client::legacy::Error>())

@@ -33,7 +33,13 @@ impl Client {
     /// # Errors
     /// `InvalidArgument` if the plural is served, but with another kind or scope.
     pub async fn serves(&self, resource: &ResourceType) -> Result<bool, ApiError> {
-        if self.0.served.lock().get(resource).is_some_and(|seen| seen.elapsed() < REMEMBER_FOR) {
+        if self
+            .0
+            .served
+            .lock()
+            .get(resource)
+            .is_some_and(|seen| seen.elapsed() < REMEMBER_FOR)
+        {
             return Ok(true);
         }
         let entries = match self.get::<GroupVersion>(&group_path(resource)).await {
@@ -41,7 +47,9 @@ impl Client {
             Err(error) if error.is_not_found() => return Ok(false),
             Err(error) => return Err(error),
         };
-        let Some(entry) = entries.iter().find(|it| it.name == resource.plural) else { return Ok(false) };
+        let Some(entry) = entries.iter().find(|it| it.name == resource.plural) else {
+            return Ok(false);
+        };
         if entry.kind != resource.kind {
             return Err(ApiError::invalid(format!(
                 "the cluster serves {resource} as kind {}, not {}; correct the kind or the plural",
@@ -49,13 +57,20 @@ impl Client {
             )));
         }
         if entry.namespaced != resource.namespaced {
-            let scope = if entry.namespaced { "namespaced" } else { "cluster-scoped" };
+            let scope = if entry.namespaced {
+                "namespaced"
+            } else {
+                "cluster-scoped"
+            };
             return Err(ApiError::invalid(format!(
                 "the cluster serves {resource} as {scope}; declare it with namespaced: {}",
                 entry.namespaced
             )));
         }
-        self.0.served.lock().insert(resource.clone(), Instant::now());
+        self.0
+            .served
+            .lock()
+            .insert(resource.clone(), Instant::now());
         Ok(true)
     }
 

@@ -38,7 +38,13 @@ impl Client {
     /// One consistent list of `target`, in the form that its informer caches.
     pub async fn list_live(&self, target: &Target) -> Result<Vec<Arc<Object>>, ApiError> {
         let (client, target) = (self.clone(), target.clone());
-        self.at_home(async move { Ok(client.list(&target, "", true, &Store::default()).await?.objects) }).await
+        self.at_home(async move {
+            Ok(client
+                .list(&target, "", true, &Store::default())
+                .await?
+                .objects)
+        })
+        .await
     }
 
     /// Lists at `version`; empty means the newest. Unchanged objects are shared with `known`.
@@ -52,12 +58,27 @@ impl Client {
         let mut limit = if in_pages { PAGE_SIZE } else { "" };
         let (mut objects, mut token, mut paged) = (Vec::new(), String::new(), false);
         loop {
-            let position = if token.is_empty() { ("resourceVersion", version) } else { ("continue", &*token) };
-            match self.page(target, &[position, ("limit", limit)], |it| objects.push(known.share(it))).await {
+            let position = if token.is_empty() {
+                ("resourceVersion", version)
+            } else {
+                ("continue", &*token)
+            };
+            match self
+                .page(target, &[position, ("limit", limit)], |it| {
+                    objects.push(known.share(it))
+                })
+                .await
+            {
                 Ok(meta) if meta.next_page.is_empty() => {
-                    return Ok(Listing { objects, version: meta.resource_version, paged });
+                    return Ok(Listing {
+                        objects,
+                        version: meta.resource_version,
+                        paged,
+                    });
                 }
-                Ok(meta) if meta.next_page == token => return Err(self.garbled(&"its list repeats a page")),
+                Ok(meta) if meta.next_page == token => {
+                    return Err(self.garbled(&"its list repeats a page"));
+                }
                 Ok(meta) => (token, paged) = (meta.next_page, true),
                 // The snapshot expired between two pages, and would again.
                 Err(error) if error.code == 410 && !token.is_empty() && !limit.is_empty() => {
@@ -80,14 +101,24 @@ impl Client {
         let (deadline, mut list) = (after(whole_limit), split::List::default());
         loop {
             let (until, limit) = (after(timeout), timeout).min((deadline, whole_limit));
-            let chunk = timeout_at(until, self.next_chunk(&mut body)).await.map_err(|_| self.timed_out(limit))??;
-            let Some(chunk) = chunk else { return list.finish().map_err(|error| self.garbled(&error)) };
-            list.push(&chunk, |item| parse(target, item).map(&mut keep)).map_err(|error| self.garbled(&error))?;
+            let chunk = timeout_at(until, self.next_chunk(&mut body))
+                .await
+                .map_err(|_| self.timed_out(limit))??;
+            let Some(chunk) = chunk else {
+                return list.finish().map_err(|error| self.garbled(&error));
+            };
+            list.push(&chunk, |item| parse(target, item).map(&mut keep))
+                .map_err(|error| self.garbled(&error))?;
         }
     }
 
     /// Opens a watch, with bookmarks, that the server will end after `lifetime`.
-    pub(crate) async fn watch(&self, target: &Target, version: &str, lifetime: Duration) -> Result<Body, ApiError> {
+    pub(crate) async fn watch(
+        &self,
+        target: &Target,
+        version: &str,
+        lifetime: Duration,
+    ) -> Result<Body, ApiError> {
         let seconds = lifetime.as_secs().to_string();
         let query = [
             ("watch", "true"),
@@ -98,25 +129,51 @@ impl Client {
         self.open(target, &query, Reading::Watch).await
     }
 
-    async fn open(&self, target: &Target, query: &[(&str, &str)], reading: Reading) -> Result<Body, ApiError> {
+    async fn open(
+        &self,
+        target: &Target,
+        query: &[(&str, &str)],
+        reading: Reading,
+    ) -> Result<Body, ApiError> {
         let (labels, fields) = (target.labels.to_string(), target.fields.to_string());
         let selectors = [("labelSelector", &*labels), ("fieldSelector", &*fields)];
-        let pairs = query.iter().chain(&selectors).filter(|(_, value)| !value.is_empty());
-        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
-        let path = resource_path(&target.resource, target.namespace.as_deref().unwrap_or_default(), "", "");
+        let pairs = query
+            .iter()
+            .chain(&selectors)
+            .filter(|(_, value)| !value.is_empty());
+        let query = form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(pairs)
+            .finish();
+        let path = resource_path(
+            &target.resource,
+            target.namespace.as_deref().unwrap_or_default(),
+            "",
+            "",
+        );
         let accept = match (target.metadata_only, reading) {
             (false, _) => "application/json",
-            (true, Reading::Watch) => "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json",
-            (true, _) => "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json",
+            (true, Reading::Watch) => {
+                "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
+            }
+            (true, _) => {
+                "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+            }
         };
-        let request = Request::get(format!("{path}?{query}")).header(header::ACCEPT, accept).body(Bytes::new());
-        let request = request.map_err(|error| ApiError::invalid(format!("cannot ask for {target}: {error}")))?;
+        let request = Request::get(format!("{path}?{query}"))
+            .header(header::ACCEPT, accept)
+            .body(Bytes::new());
+        let request = request
+            .map_err(|error| ApiError::invalid(format!("cannot ask for {target}: {error}")))?;
         successful(self.call(request, None, reading).await?).await
     }
 
     /// The next part of a streamed body, or `None` at its end. The caller sets the deadline.
     pub(crate) async fn next_chunk(&self, body: &mut Body) -> Result<Option<Bytes>, ApiError> {
-        let frame = body.frame().await.transpose().map_err(|error| self.unreachable(&error))?;
+        let frame = body
+            .frame()
+            .await
+            .transpose()
+            .map_err(|error| self.unreachable(&error))?;
         Ok(frame.map(|it| it.into_data().unwrap_or_default()))
     }
 }
@@ -133,5 +190,9 @@ pub(crate) fn parse(target: &Target, json: &[u8]) -> serde_json::Result<Object> 
     }
     // The server calls it a PartialObjectMetadata; without that name it gains its real kind.
     let Partial { metadata } = serde_json::from_slice(json)?;
-    Object::parse(format!(r#"{{"metadata":{metadata}}}"#).as_bytes(), &target.resource, target.managed_fields)
+    Object::parse(
+        format!(r#"{{"metadata":{metadata}}}"#).as_bytes(),
+        &target.resource,
+        target.managed_fields,
+    )
 }

@@ -16,7 +16,9 @@ mod warnings;
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use davit_core::{effects::ApiError, gate::Permit, metrics::Metrics, queue::TokenBucket, text::chain};
+use davit_core::{
+    effects::ApiError, gate::Permit, metrics::Metrics, queue::TokenBucket, text::chain,
+};
 use http::{HeaderValue, Method, Request, header};
 use prometheus::{HistogramVec, IntCounterVec};
 use serde::{Serialize, de::DeserializeOwned};
@@ -26,7 +28,9 @@ pub use self::path::resource_path;
 use self::{call::Reading, transport::Transport, warnings::Warnings};
 use crate::ConnectError;
 
-const DURATION_BUCKETS: [f64; 12] = [0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0];
+const DURATION_BUCKETS: [f64; 12] = [
+    0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0,
+];
 
 /// How a [`Client`] paces and bounds its calls.
 #[derive(Clone, Debug)]
@@ -61,7 +65,9 @@ impl ClientOptions {
     fn throttle(&self) -> Result<Option<TokenBucket>, ConnectError> {
         let Some(qps) = self.qps else { return Ok(None) };
         match Duration::try_from_secs_f64(1.0 / qps) {
-            Ok(interval) if qps.is_finite() && self.burst > 0 => Ok(Some(TokenBucket::new(interval, self.burst))),
+            Ok(interval) if qps.is_finite() && self.burst > 0 => {
+                Ok(Some(TokenBucket::new(interval, self.burst)))
+            }
             _ => Err(ConnectError::Options(format!(
                 "a throttle of {qps} requests a second with a burst of {} is unusable; make both positive",
                 self.burst
@@ -97,25 +103,41 @@ impl Client {
     ///
     /// # Panics
     /// Outside a tokio runtime.
-    pub fn new(config: kube::Config, options: ClientOptions, metrics: &Metrics) -> Result<Self, ConnectError> {
+    pub fn new(
+        config: kube::Config,
+        options: ClientOptions,
+        metrics: &Metrics,
+    ) -> Result<Self, ConnectError> {
         let url = &config.cluster_url;
         let host = crate::server_of(&config).to_owned();
         let server = format!("{}://{host}", url.scheme_str().unwrap_or_default());
         if !matches!(url.scheme_str(), Some("http" | "https")) {
             let cause = "the server's address must start with https:// or http://".into();
-            return Err(ConnectError::Client { server: url.to_string(), cause });
+            return Err(ConnectError::Client {
+                server: url.to_string(),
+                cause,
+            });
         }
         match Transport::new(config) {
             Ok(transport) => Self::over(transport, server, host, options, metrics),
-            Err(error) => Err(ConnectError::Client { server, cause: chain(&*error) }),
+            Err(error) => Err(ConnectError::Client {
+                server,
+                cause: chain(&*error),
+            }),
         }
     }
 
     /// A client whose calls `server` answers.
     #[cfg(test)]
     pub(crate) fn scripted(server: kube::Client, options: ClientOptions) -> Self {
-        Self::over(Transport::fixed(server), "https://api:1".into(), "api:1".into(), options, &Metrics::default())
-            .unwrap()
+        Self::over(
+            Transport::fixed(server),
+            "https://api:1".into(),
+            "api:1".into(),
+            options,
+            &Metrics::default(),
+        )
+        .unwrap()
     }
 
     fn over(
@@ -126,10 +148,13 @@ impl Client {
         metrics: &Metrics,
     ) -> Result<Self, ConnectError> {
         if options.timeout.is_zero() || options.watch_idle_timeout.is_zero() {
-            return Err(ConnectError::Options("the API client's timeouts must be longer than zero".into()));
+            return Err(ConnectError::Options(
+                "the API client's timeouts must be longer than zero".into(),
+            ));
         }
-        let user_agent = HeaderValue::from_str(&options.user_agent)
-            .map_err(|_| ConnectError::Options("the user agent must be free of control characters".into()))?;
+        let user_agent = HeaderValue::from_str(&options.user_agent).map_err(|_| {
+            ConnectError::Options("the user agent must be free of control characters".into())
+        })?;
         Ok(Self(Arc::new(Shared {
             transport,
             runtime: Handle::current(),
@@ -159,10 +184,16 @@ impl Client {
     /// A 429 or 5xx with `Retry-After` is tried again, as is a GET whose connection breaks, ten times
     /// at most, and a 401 once if the credentials have changed. The permit is checked before each
     /// attempt, and the call is abandoned when it ends.
-    pub async fn send(&self, request: Request<Bytes>, permit: Option<&Permit>) -> Result<Bytes, ApiError> {
+    pub async fn send(
+        &self,
+        request: Request<Bytes>,
+        permit: Option<&Permit>,
+    ) -> Result<Bytes, ApiError> {
         let response = self.call(request, permit.cloned(), Reading::Whole).await?;
         let body = call::successful(response).await?;
-        body.collect_bytes().await.map_err(|error| self.unreachable(&error))
+        body.collect_bytes()
+            .await
+            .map_err(|error| self.unreachable(&error))
     }
 
     /// [`send`](Self::send) with JSON both ways and no permit. A PATCH is a merge patch.
@@ -172,15 +203,27 @@ impl Client {
         path: &str,
         body: Option<&(impl Serialize + Sync)>,
     ) -> Result<T, ApiError> {
-        let invalid = |error: &dyn std::error::Error| ApiError::invalid(format!("cannot {method} {path}: {error}"));
+        let invalid = |error: &dyn std::error::Error| {
+            ApiError::invalid(format!("cannot {method} {path}: {error}"))
+        };
         let mut request = Request::builder().method(&method).uri(path);
         if body.is_some() {
-            let media_type = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
+            let media_type = if method == Method::PATCH {
+                "application/merge-patch+json"
+            } else {
+                "application/json"
+            };
             request = request.header(header::CONTENT_TYPE, media_type);
         }
-        let body = body.map(serde_json::to_vec).transpose().map_err(|error| invalid(&error))?;
-        let request = request.body(body.unwrap_or_default().into()).map_err(|error| invalid(&error))?;
-        serde_json::from_slice(&self.send(request, None).await?).map_err(|error| self.garbled(&error))
+        let body = body
+            .map(serde_json::to_vec)
+            .transpose()
+            .map_err(|error| invalid(&error))?;
+        let request = request
+            .body(body.unwrap_or_default().into())
+            .map_err(|error| invalid(&error))?;
+        serde_json::from_slice(&self.send(request, None).await?)
+            .map_err(|error| self.garbled(&error))
     }
 
     /// Reads `path` as JSON.

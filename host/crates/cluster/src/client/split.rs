@@ -43,7 +43,9 @@ impl Nesting {
             if self.escaped {
                 self.escaped = false;
             } else if self.in_string {
-                at += text[at..].iter().position(|byte| matches!(byte, b'"' | b'\\'))?;
+                at += text[at..]
+                    .iter()
+                    .position(|byte| matches!(byte, b'"' | b'\\'))?;
                 self.escaped = text[at] == b'\\';
                 self.in_string = self.escaped;
             } else {
@@ -83,7 +85,10 @@ impl Objects {
         read: impl FnOnce(&[u8]) -> T,
     ) -> Result<Option<T>, SplitError> {
         if self.partial.is_empty() {
-            let gap = chunk.iter().take_while(|byte| byte.is_ascii_whitespace() || **byte == b',').count();
+            let gap = chunk
+                .iter()
+                .take_while(|byte| byte.is_ascii_whitespace() || **byte == b',')
+                .count();
             *chunk = &chunk[gap..];
             match chunk.first() {
                 None | Some(b']') => return Ok(None),
@@ -93,7 +98,9 @@ impl Objects {
         }
         let mut end = 0;
         let complete = loop {
-            let Some(bracket) = self.nesting.next_bracket(&chunk[end..]) else { break false };
+            let Some(bracket) = self.nesting.next_bracket(&chunk[end..]) else {
+                break false;
+            };
             end += bracket + 1;
             if self.nesting.depth == 0 {
                 break true;
@@ -166,7 +173,9 @@ impl List {
 
 fn opens_items(envelope: &[u8]) -> bool {
     let tokens: [&[u8]; 3] = [b"[", b":", br#""items""#];
-    let before = tokens.into_iter().try_fold(envelope, |text, token| Some(text.strip_suffix(token)?.trim_ascii_end()));
+    let before = tokens.into_iter().try_fold(envelope, |text, token| {
+        Some(text.strip_suffix(token)?.trim_ascii_end())
+    });
     matches!(before, Some([.., b'{' | b',']))
 }
 
@@ -174,9 +183,15 @@ fn opens_items(envelope: &[u8]) -> bool {
 mod tests {
     use super::*;
 
-    const ITEMS: [&str; 3] = [r#"{"a":"}]\"\\","items":[{"b":[]}]}"#, "{}", r#"{"é":"\\\"{[", "n": [1, {}]}"#];
+    const ITEMS: [&str; 3] = [
+        r#"{"a":"}]\"\\","items":[{"b":[]}]}"#,
+        "{}",
+        r#"{"é":"\\\"{[", "n": [1, {}]}"#,
+    ];
 
-    fn split<'a>(chunks: impl IntoIterator<Item = &'a [u8]>) -> Result<(Vec<String>, ListMeta), SplitError> {
+    fn split<'a>(
+        chunks: impl IntoIterator<Item = &'a [u8]>,
+    ) -> Result<(Vec<String>, ListMeta), SplitError> {
         let (mut list, mut items) = (List::default(), Vec::new());
         for chunk in chunks {
             list.push(chunk, |item| {
@@ -188,23 +203,39 @@ mod tests {
     }
 
     fn lists() -> [String; 3] {
-        let metadata = r#""metadata":{"resourceVersion":"7","continue":"\"items\":[","items":[{}]}"#;
+        let metadata =
+            r#""metadata":{"resourceVersion":"7","continue":"\"items\":[","items":[{}]}"#;
         [
-            format!(r#"{{"kind":"List",{metadata},"items":[{}]}}"#, ITEMS.join(",")),
-            format!(r#"{{"items":[{}],"x\"items":[{{}}],{metadata}}}"#, ITEMS.join(",")),
-            format!("{{\n \"items\" : [\n {}\n ] ,\n {metadata}\n}}", ITEMS.join(" ,\n ")),
+            format!(
+                r#"{{"kind":"List",{metadata},"items":[{}]}}"#,
+                ITEMS.join(",")
+            ),
+            format!(
+                r#"{{"items":[{}],"x\"items":[{{}}],{metadata}}}"#,
+                ITEMS.join(",")
+            ),
+            format!(
+                "{{\n \"items\" : [\n {}\n ] ,\n {metadata}\n}}",
+                ITEMS.join(" ,\n ")
+            ),
         ]
     }
 
     #[test]
     fn a_list_splits_alike_wherever_its_chunks_end() {
-        let meta = ListMeta { resource_version: "7".into(), next_page: r#""items":["#.into() };
+        let meta = ListMeta {
+            resource_version: "7".into(),
+            next_page: r#""items":["#.into(),
+        };
         let expected = (ITEMS.map(String::from).to_vec(), meta);
         for list in lists().map(String::into_bytes) {
             assert_eq!(split(list.chunks(1)).unwrap(), expected);
             for first in 0..=list.len() {
                 for second in first..=list.len() {
-                    assert_eq!(split([&list[..first], &list[first..second], &list[second..]]).unwrap(), expected);
+                    assert_eq!(
+                        split([&list[..first], &list[first..second], &list[second..]]).unwrap(),
+                        expected
+                    );
                 }
             }
         }
@@ -219,10 +250,18 @@ mod tests {
 
     #[test]
     fn only_a_list_passes_for_an_empty_one() {
-        for empty in [r#"{"metadata":{},"items":[]}"#, r#"{"metadata":{},"items":null}"#] {
+        for empty in [
+            r#"{"metadata":{},"items":[]}"#,
+            r#"{"metadata":{},"items":null}"#,
+        ] {
             assert_eq!(split([empty.as_bytes()]).unwrap().0, [""; 0]);
         }
-        for other in [r#"{"kind":"Status","metadata":{}}"#, r#"{"metadata":{},"items":[1]}"#, "<html>", "]]}"] {
+        for other in [
+            r#"{"kind":"Status","metadata":{}}"#,
+            r#"{"metadata":{},"items":[1]}"#,
+            "<html>",
+            "]]}",
+        ] {
             assert!(split([other.as_bytes()]).is_err(), "{other}");
         }
     }
@@ -244,8 +283,20 @@ mod tests {
     #[test]
     fn an_endless_item_or_envelope_is_refused() {
         let filler = vec![b'x'; 1 << 20];
-        let endless = |start: &'static str| split([start.as_bytes()].into_iter().chain(std::iter::repeat(&*filler)));
-        assert!(matches!(endless(r#"{"items":[{"a":""#), Err(SplitError::ItemTooLarge)));
-        assert!(matches!(endless(r#"{"kind":""#), Err(SplitError::Malformed)));
+        let endless = |start: &'static str| {
+            split(
+                [start.as_bytes()]
+                    .into_iter()
+                    .chain(std::iter::repeat(&*filler)),
+            )
+        };
+        assert!(matches!(
+            endless(r#"{"items":[{"a":""#),
+            Err(SplitError::ItemTooLarge)
+        ));
+        assert!(matches!(
+            endless(r#"{"kind":""#),
+            Err(SplitError::Malformed)
+        ));
     }
 }

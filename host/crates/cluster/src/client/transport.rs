@@ -66,7 +66,10 @@ impl Transport {
 
     pub(super) fn fixed(client: kube::Client) -> Self {
         Self {
-            current: Arc::new(Mutex::new(Current { pool: Arc::new(client), checked: Instant::now() })),
+            current: Arc::new(Mutex::new(Current {
+                pool: Arc::new(client),
+                checked: Instant::now(),
+            })),
             source: None,
         }
     }
@@ -87,15 +90,22 @@ impl Transport {
 
     /// Returns whether there are other credentials now than those of `used`. The caller sets the deadline.
     pub(super) async fn renew(&self, used: &Pool, doubt: Doubt) -> bool {
-        let Some(source) = self.source.clone() else { return false };
+        let Some(source) = self.source.clone() else {
+            return false;
+        };
         let mut source = source.lock_owned().await;
         if !Arc::ptr_eq(used, &self.pool()) {
             return true;
         }
-        let (current, logger) = (self.current.clone(), tracing::dispatcher::get_default(Clone::clone));
+        let (current, logger) = (
+            self.current.clone(),
+            tracing::dispatcher::get_default(Clone::clone),
+        );
         let renewed = tokio::task::spawn_blocking(move || {
             let client = tracing::dispatcher::with_default(&logger, || source.reconnect(doubt));
-            client.map(|client| current.lock().pool = Arc::new(client)).is_some()
+            client
+                .map(|client| current.lock().pool = Arc::new(client))
+                .is_some()
         });
         renewed.await.unwrap_or(false)
     }
@@ -112,7 +122,10 @@ impl Source {
         connect(self.config.clone())
             .inspect(|_| tracing::debug!("reloaded the credentials for the API server"))
             .inspect_err(|error| {
-                tracing::warn!(error = chain(&**error), "the credentials were not reloaded; the old ones stay in use");
+                tracing::warn!(
+                    error = chain(&**error),
+                    "the credentials were not reloaded; the old ones stay in use"
+                );
             })
             .ok()
     }
@@ -120,18 +133,21 @@ impl Source {
 
 fn read_files(config: &kube::Config) -> Files {
     let auth = &config.auth_info;
-    let [token, certificate, key] =
-        [&auth.token_file, &auth.client_certificate, &auth.client_key].map(|path| path.as_deref().map(Path::new));
+    let [token, certificate, key] = [&auth.token_file, &auth.client_certificate, &auth.client_key]
+        .map(|path| path.as_deref().map(Path::new));
     [token, certificate, key, config.root_cert_file.as_deref()].map(|path| fs::read(path?).ok())
 }
 
 /// kube would send a final newline, or an empty file, as the token.
 fn read_token(path: &str) -> Result<String, String> {
-    let text = fs::read_to_string(path).map_err(|error| format!("cannot read the token file {path}: {error}"))?;
+    let text = fs::read_to_string(path)
+        .map_err(|error| format!("cannot read the token file {path}: {error}"))?;
     match text.trim() {
         "" => Err(format!("the token file {path} is empty")),
         token if token.bytes().all(|byte| byte.is_ascii_graphic()) => Ok(token.into()),
-        _ => Err(format!("the token file {path} holds something other than one token")),
+        _ => Err(format!(
+            "the token file {path} holds something other than one token"
+        )),
     }
 }
 
@@ -142,7 +158,13 @@ fn connect(mut config: kube::Config) -> Result<kube::Client, BoxError> {
     crate::crypto_provider();
     config.default_retry = false;
     // As in client-go, the file wins over a token beside it.
-    match config.auth_info.token_file.take().as_deref().map(read_token) {
+    match config
+        .auth_info
+        .token_file
+        .take()
+        .as_deref()
+        .map(read_token)
+    {
         Some(Ok(token)) => config.auth_info.token = Some(token.into()),
         Some(Err(problem)) if config.auth_info.token.is_none() => return Err(problem.into()),
         _ => {}
@@ -185,7 +207,8 @@ mod tests {
             fs::write(folder.path().join(name), pem).unwrap();
             folder.path().join(name).to_str().map(String::from)
         };
-        let [old, new] = [(); 2].map(|()| rcgen::generate_simple_self_signed(["client".to_owned()]).unwrap());
+        let [old, new] =
+            [(); 2].map(|()| rcgen::generate_simple_self_signed(["client".to_owned()]).unwrap());
         let mut config = config();
         config.root_cert = Some(vec![old.cert.der().to_vec()]);
         config.auth_info.client_certificate = put("crt", old.cert.pem());
@@ -212,7 +235,10 @@ mod tests {
         assert_eq!(read(" hunter2\r\n").unwrap(), "hunter2");
         for text in ["\n", "hunter2\nhunter3"] {
             let problem = read(text).unwrap_err();
-            assert!(problem.contains(path) && !problem.contains("hunter"), "{problem}");
+            assert!(
+                problem.contains(path) && !problem.contains("hunter"),
+                "{problem}"
+            );
         }
     }
 }

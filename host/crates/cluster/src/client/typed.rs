@@ -18,17 +18,28 @@ impl Client {
     ///
     /// Each write first calls `permit`, in the task that awaits the write. An error refuses the
     /// write without sending it.
-    pub fn kube(&self, permit: impl Fn() -> Result<Permit, Interruption> + Send + Sync + 'static) -> kube::Client {
+    pub fn kube(
+        &self,
+        permit: impl Fn() -> Result<Permit, Interruption> + Send + Sync + 'static,
+    ) -> kube::Client {
         let (client, permit) = (self.clone(), Arc::new(permit));
         // kube calls the service in a task of its own, but the caller polls the future.
         let service = tower::service_fn(move |request: Request<Body>| {
             let (client, permit) = (client.clone(), permit.clone());
             async move {
-                let permit = (!request.method().is_safe()).then(|| permit().and_then(|it| it.check().map(|()| it)));
+                let permit = (!request.method().is_safe())
+                    .then(|| permit().and_then(|it| it.check().map(|()| it)));
                 let permit = permit.transpose().map_err(|cause| {
-                    ApiError::host(ApiError::INTERRUPTED, format!("write attempt rejected: {cause}"))
+                    ApiError::host(
+                        ApiError::INTERRUPTED,
+                        format!("write attempt rejected: {cause}"),
+                    )
                 })?;
-                let reading = if is_endless(request.uri()) { Reading::Watch } else { Reading::Whole };
+                let reading = if is_endless(request.uri()) {
+                    Reading::Watch
+                } else {
+                    Reading::Whole
+                };
                 let (head, body) = request.into_parts();
                 let request = Request::from_parts(head, body.collect_bytes().await?);
                 Ok::<_, BoxError>(client.call(request, permit, reading).await?)
@@ -40,6 +51,7 @@ impl Client {
 }
 
 fn is_endless(uri: &http::Uri) -> bool {
-    form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes())
-        .any(|(name, value)| matches!(&*name, "watch" | "follow") && matches!(&*value, "true" | "1"))
+    form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()).any(|(name, value)| {
+        matches!(&*name, "watch" | "follow") && matches!(&*value, "true" | "1")
+    })
 }

@@ -29,8 +29,14 @@ impl Warnings {
     }
 
     fn news(&self, headers: &HeaderMap) -> Vec<String> {
-        let texts = headers.get_all(WARNING).iter().take(MAX_PER_ANSWER).filter_map(|it| text_of(it.as_bytes()));
-        texts.filter(|text| self.0.lock().put(text.clone(), ()).is_none()).collect()
+        let texts = headers
+            .get_all(WARNING)
+            .iter()
+            .take(MAX_PER_ANSWER)
+            .filter_map(|it| text_of(it.as_bytes()));
+        texts
+            .filter(|text| self.0.lock().put(text.clone(), ()).is_none())
+            .collect()
     }
 }
 
@@ -40,7 +46,11 @@ fn text_of(header: &[u8]) -> Option<String> {
     let (_agent, rest) = header.strip_prefix("299 ")?.split_once(" \"")?;
     let (mut rest, mut text) = (truncate(rest, MAX_BYTES).chars(), String::new());
     while let Some(next) = rest.next().filter(|it| *it != '"') {
-        text.extend(if next == '\\' { rest.next() } else { Some(next) });
+        text.extend(if next == '\\' {
+            rest.next()
+        } else {
+            Some(next)
+        });
     }
     Some(text)
 }
@@ -53,11 +63,19 @@ mod tests {
     fn each_warning_is_news_once_and_is_unquoted_and_cut() {
         let long = format!("299 - \"{}\"", "é".repeat(5000));
         let mut headers = HeaderMap::new();
-        for header in [r#"299 - "unknown field \"a\"""#, r#"110 cache "stale""#, "299 nonsense", &long] {
+        for header in [
+            r#"299 - "unknown field \"a\"""#,
+            r#"110 cache "stale""#,
+            "299 nonsense",
+            &long,
+        ] {
             headers.append(WARNING, header.as_bytes().try_into().unwrap());
         }
         let warnings = Warnings::default();
-        assert_eq!(warnings.news(&headers), [r#"unknown field "a""#, &"é".repeat(MAX_BYTES / 2)]);
+        assert_eq!(
+            warnings.news(&headers),
+            [r#"unknown field "a""#, &"é".repeat(MAX_BYTES / 2)]
+        );
         assert_eq!(warnings.news(&headers), [""; 0]);
     }
 }

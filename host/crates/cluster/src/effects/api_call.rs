@@ -14,12 +14,18 @@ use serde_json::json;
 use super::{secret_values, write_permit};
 use crate::{Client, resource_path};
 
-pub(super) async fn send(client: &Client, sync: Option<&SyncContext>, request: &Request) -> Result<Bytes, ApiError> {
+pub(super) async fn send(
+    client: &Client,
+    sync: Option<&SyncContext>,
+    request: &Request,
+) -> Result<Bytes, ApiError> {
     let resource = request.resource();
     // Grants go by the guest's word on a kind's scope, so that word is checked.
     if !client.serves(resource).await? {
-        let mut error =
-            ApiError::host("NotServed", format!("the cluster does not serve {resource}/{}", resource.version));
+        let mut error = ApiError::host(
+            "NotServed",
+            format!("the cluster does not serve {resource}/{}", resource.version),
+        );
         error.code = 404;
         return Err(error);
     }
@@ -29,12 +35,17 @@ pub(super) async fn send(client: &Client, sync: Option<&SyncContext>, request: &
     }
     let permit = write_permit(sync)?;
     let is_real = request.options().get("dryRun").is_none();
-    let pending = sync
-        .filter(|_| is_real)
-        .map(|sync| sync.begin_write(resource, &Key::new(request.namespace(), request.object_name())));
+    let pending = sync.filter(|_| is_real).map(|sync| {
+        sync.begin_write(
+            resource,
+            &Key::new(request.namespace(), request.object_name()),
+        )
+    });
     // Other subresources take bodies of another shape than the object's.
     let pending = match (request.operation(), request.subresource()) {
-        (Operation::Patch(_, body), "" | "status") => pending.map(|pending| pending.patching(body.clone())),
+        (Operation::Patch(_, body), "" | "status") => {
+            pending.map(|pending| pending.patching(body.clone()))
+        }
         _ => pending,
     };
     let answer = client.send(http_request, Some(permit)).await;
@@ -50,22 +61,45 @@ fn to_http(request: &Request) -> Result<http::Request<Bytes>, ApiError> {
         Operation::Get | Operation::List => (Method::GET, JSON, Bytes::new()),
         Operation::Create(body) => (Method::POST, JSON, body.clone()),
         Operation::Update(body) => (Method::PUT, JSON, body.clone()),
-        Operation::Patch(PatchType::Merge, body) => (Method::PATCH, "application/merge-patch+json", body.clone()),
-        Operation::Patch(PatchType::Json, body) => (Method::PATCH, "application/json-patch+json", body.clone()),
-        Operation::Patch(PatchType::Strategic, body) => {
-            (Method::PATCH, "application/strategic-merge-patch+json", body.clone())
+        Operation::Patch(PatchType::Merge, body) => {
+            (Method::PATCH, "application/merge-patch+json", body.clone())
         }
-        Operation::Patch(PatchType::Apply, body) => (Method::PATCH, "application/apply-patch+yaml", body.clone()),
-        Operation::Delete | Operation::DeleteCollection => (Method::DELETE, JSON, delete_options(request)),
+        Operation::Patch(PatchType::Json, body) => {
+            (Method::PATCH, "application/json-patch+json", body.clone())
+        }
+        Operation::Patch(PatchType::Strategic, body) => (
+            Method::PATCH,
+            "application/strategic-merge-patch+json",
+            body.clone(),
+        ),
+        Operation::Patch(PatchType::Apply, body) => {
+            (Method::PATCH, "application/apply-patch+yaml", body.clone())
+        }
+        Operation::Delete | Operation::DeleteCollection => {
+            (Method::DELETE, JSON, delete_options(request))
+        }
     };
     // The API server takes a deletion's options from the body alone, when there is one.
     let in_query = |name: &str| method != Method::DELETE || name.ends_with("Selector");
     let query = form_urlencoded::Serializer::new(String::new())
         .extend_pairs(request.options().iter().filter(|(name, _)| in_query(name)))
         .finish();
-    let path = resource_path(request.resource(), request.namespace(), request.name(), request.subresource());
-    let uri = if query.is_empty() { path } else { format!("{path}?{query}") };
-    let built = http::Request::builder().method(method).uri(uri).header(CONTENT_TYPE, content_type).body(body);
+    let path = resource_path(
+        request.resource(),
+        request.namespace(),
+        request.name(),
+        request.subresource(),
+    );
+    let uri = if query.is_empty() {
+        path
+    } else {
+        format!("{path}?{query}")
+    };
+    let built = http::Request::builder()
+        .method(method)
+        .uri(uri)
+        .header(CONTENT_TYPE, content_type)
+        .body(body);
     built.map_err(|error| ApiError::invalid(format!("the call makes no valid request: {error}")))
 }
 
@@ -105,9 +139,19 @@ fn outcome(request: &Request, answer: &Result<Bytes, ApiError>) -> Option<WriteO
     // A namespace waits for the finalizers in its spec, and an immediate deletion sets no timestamp.
     let is_gone = (object.is_finalized() && resource.kind != "Namespace")
         || (is_delete && text_at(body, "/metadata/deletionTimestamp").is_none());
-    Some(if is_gone { WriteOutcome::Removed(object.uid().into()) } else { WriteOutcome::Stored(object) })
+    Some(if is_gone {
+        WriteOutcome::Removed(object.uid().into())
+    } else {
+        WriteOutcome::Stored(object)
+    })
 }
 
 fn text_at(json: &[u8], pointer: &str) -> Option<String> {
-    Some(serde_json::from_slice::<serde_json::Value>(json).ok()?.pointer(pointer)?.as_str()?.into())
+    Some(
+        serde_json::from_slice::<serde_json::Value>(json)
+            .ok()?
+            .pointer(pointer)?
+            .as_str()?
+            .into(),
+    )
 }

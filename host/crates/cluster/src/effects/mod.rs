@@ -40,9 +40,25 @@ pub struct LiveEffects {
 impl LiveEffects {
     /// Effects that read `caches` by their names, and keep their informers running. Without a
     /// client, calls to the cluster fail.
-    pub fn new(client: Option<Client>, caches: Vec<Cache>, outbound: Outbound, quota: Arc<Quota>) -> Self {
-        let informers = caches.iter().flat_map(Cache::informers).map(|informer| informer.start()).collect();
-        Self { client, caches, outbound, secrets: BTreeMap::new(), quota, _informers: informers }
+    pub fn new(
+        client: Option<Client>,
+        caches: Vec<Cache>,
+        outbound: Outbound,
+        quota: Arc<Quota>,
+    ) -> Self {
+        let informers = caches
+            .iter()
+            .flat_map(Cache::informers)
+            .map(|informer| informer.start())
+            .collect();
+        Self {
+            client,
+            caches,
+            outbound,
+            secrets: BTreeMap::new(),
+            quota,
+            _informers: informers,
+        }
     }
 
     /// Names files as secrets.
@@ -52,7 +68,9 @@ impl LiveEffects {
     }
 
     fn client(&self) -> Result<&Client, ApiError> {
-        self.client.as_ref().ok_or_else(|| ApiError::host(ApiError::UNAVAILABLE, "the host has no cluster"))
+        self.client
+            .as_ref()
+            .ok_or_else(|| ApiError::host(ApiError::UNAVAILABLE, "the host has no cluster"))
     }
 
     fn cache(&self, name: &str) -> Result<&Cache, ApiError> {
@@ -61,9 +79,15 @@ impl LiveEffects {
             // An empty answer would say that the objects are gone.
             Some(cache) => Err(ApiError::host(
                 ApiError::UNAVAILABLE,
-                format!("the watch {name} has not synced: {}", davit_core::startup::unsynced([cache]).join("; ")),
+                format!(
+                    "the watch {name} has not synced: {}",
+                    davit_core::startup::unsynced([cache]).join("; ")
+                ),
             )),
-            None => Err(ApiError::invalid(format!("there is no watch {}", quoted(name)))),
+            None => Err(ApiError::invalid(format!(
+                "there is no watch {}",
+                quoted(name)
+            ))),
         }
     }
 
@@ -75,9 +99,15 @@ impl LiveEffects {
         narrow: impl Fn(&mut Target),
     ) -> Result<Vec<Arc<Object>>, ApiError> {
         let mut objects = Vec::new();
-        for informer in cache.informers().iter().filter(|informer| informer.store().state().synced) {
+        for informer in cache
+            .informers()
+            .iter()
+            .filter(|informer| informer.store().state().synced)
+        {
             let mut target = informer.target().clone();
-            if let Some(namespace) = namespace.filter(|it| target.resource.namespaced && !it.is_empty()) {
+            if let Some(namespace) =
+                namespace.filter(|it| target.resource.namespaced && !it.is_empty())
+            {
                 if !target.covers_namespace(namespace) {
                     continue;
                 }
@@ -92,8 +122,9 @@ impl LiveEffects {
 
 /// Every write passes here. Outside a sync there is no permit, so there are no writes.
 fn write_permit(sync: Option<&SyncContext>) -> Result<&Permit, ApiError> {
-    let permit =
-        sync.ok_or_else(|| ApiError::host(ApiError::INTERRUPTED, "writes are possible only in a sync"))?.permit();
+    let permit = sync
+        .ok_or_else(|| ApiError::host(ApiError::INTERRUPTED, "writes are possible only in a sync"))?
+        .permit();
     permit.check()?;
     Ok(permit)
 }
@@ -118,18 +149,34 @@ impl Effects for LiveEffects {
         key: &Key,
     ) -> Result<Option<Arc<Object>>, ApiError> {
         let cache = self.cache(watch)?;
-        let Some(sync) = sync else { return Ok(cache.get(key)) };
+        let Some(sync) = sync else {
+            return Ok(cache.get(key));
+        };
         let cached = sync.get(cache, key);
         // Such a list would find nothing, and RBAC that is held to the watch's name may refuse it.
-        let is_of_another = |target: &Target| target.fields.only_name().is_some_and(|name| name != key.name());
-        if !sync.must_read_live(cache) || cache.informers().iter().any(|it| is_of_another(it.target())) {
+        let is_of_another = |target: &Target| {
+            target
+                .fields
+                .only_name()
+                .is_some_and(|name| name != key.name())
+        };
+        if !sync.must_read_live(cache)
+            || cache
+                .informers()
+                .iter()
+                .any(|it| is_of_another(it.target()))
+        {
             return Ok(cached);
         }
         self.quota.pace_api_call().await;
         let live = self.read_live(cache, Some(key.namespace()), |target| {
             target.fields = target.fields.clone().and_name(key.name())
         });
-        Ok(sync.call_cluster(live).await?.into_iter().find(|object| object.key() == key))
+        Ok(sync
+            .call_cluster(live)
+            .await?
+            .into_iter()
+            .find(|object| object.key() == key))
     }
 
     async fn cached_list(
@@ -139,7 +186,9 @@ impl Effects for LiveEffects {
         query: &Query,
     ) -> Result<Vec<Arc<Object>>, ApiError> {
         let cache = self.cache(watch)?;
-        let Some(sync) = sync else { return cache.list(query).await };
+        let Some(sync) = sync else {
+            return cache.list(query).await;
+        };
         let cached = sync.list(cache, query).await?;
         if !sync.must_read_live(cache) {
             return Ok(cached);
@@ -159,7 +208,11 @@ impl Effects for LiveEffects {
         on_behalf_of(sync, api_call::send(self.client()?, sync, &request)).await
     }
 
-    async fn serves(&self, sync: Option<&SyncContext>, resource: &ResourceType) -> Result<bool, ApiError> {
+    async fn serves(
+        &self,
+        sync: Option<&SyncContext>,
+        resource: &ResourceType,
+    ) -> Result<bool, ApiError> {
         let client = self.client()?;
         self.quota.pace_api_call().await;
         client.forget_served(resource);
@@ -178,26 +231,44 @@ impl Effects for LiveEffects {
         request: http::Request<Bytes>,
     ) -> Result<http::Response<Bytes>, ApiError> {
         let only_reads = matches!(*request.method(), http::Method::GET | http::Method::HEAD);
-        let permit = if only_reads { sync.map(SyncContext::permit) } else { Some(write_permit(sync)?) };
-        self.outbound.send(request, permit.cloned(), self.quota.clone()).await
+        let permit = if only_reads {
+            sync.map(SyncContext::permit)
+        } else {
+            Some(write_permit(sync)?)
+        };
+        self.outbound
+            .send(request, permit.cloned(), self.quota.clone())
+            .await
     }
 
     async fn secret(&self, name: &str) -> Result<Vec<u8>, ApiError> {
-        let unavailable =
-            |why: String| ApiError::host(ApiError::UNAVAILABLE, format!("secret {}: {why}", quoted(name)));
-        let path = self
-            .secrets
-            .get(name)
-            .ok_or_else(|| unavailable("add it to the component's `secrets` in the configuration file".into()))?;
+        let unavailable = |why: String| {
+            ApiError::host(
+                ApiError::UNAVAILABLE,
+                format!("secret {}: {why}", quoted(name)),
+            )
+        };
+        let path = self.secrets.get(name).ok_or_else(|| {
+            unavailable("add it to the component's `secrets` in the configuration file".into())
+        })?;
         let mut content = Vec::new();
-        let read =
-            async { tokio::fs::File::open(path).await?.take(MAX_SECRET_BYTES + 1).read_to_end(&mut content).await };
+        let read = async {
+            tokio::fs::File::open(path)
+                .await?
+                .take(MAX_SECRET_BYTES + 1)
+                .read_to_end(&mut content)
+                .await
+        };
         match read.await {
-            Ok(length) if length as u64 > MAX_SECRET_BYTES => {
-                Err(ApiError::limit(format!("secret {} has more than 1 MiB", quoted(name))))
-            }
+            Ok(length) if length as u64 > MAX_SECRET_BYTES => Err(ApiError::limit(format!(
+                "secret {} has more than 1 MiB",
+                quoted(name)
+            ))),
             Ok(_) => Ok(content),
-            Err(error) => Err(unavailable(format!("cannot read {}: {error}", path.display()))),
+            Err(error) => Err(unavailable(format!(
+                "cannot read {}: {error}",
+                path.display()
+            ))),
         }
     }
 }

@@ -32,7 +32,9 @@ struct Shared {
 
 fn pool() -> hyper_util::client::legacy::Builder {
     let mut builder = Client::builder(TokioExecutor::new());
-    builder.pool_timer(TokioTimer::new()).pool_max_idle_per_host(8);
+    builder
+        .pool_timer(TokioTimer::new())
+        .pool_max_idle_per_host(8);
     builder
 }
 
@@ -61,8 +63,12 @@ impl Outbound {
     ) -> Result<Response<Bytes>, ApiError> {
         // The path and query stay out of messages, since they may hold a secret.
         let host = request.uri().host().unwrap_or_default().to_owned();
-        let unreachable =
-            move |why: String| ApiError::host(ApiError::UNREACHABLE, format!("no answer from {host}: {why}"));
+        let unreachable = move |why: String| {
+            ApiError::host(
+                ApiError::UNREACHABLE,
+                format!("no answer from {host}: {why}"),
+            )
+        };
         let shared = self.0.clone();
         let exchange = task::spawn_on(&self.0.runtime, async move {
             let ended = async {
@@ -83,7 +89,9 @@ impl Outbound {
                 }),
             }
         });
-        exchange.await.unwrap_or_else(|error| Err(ApiError::host(ApiError::UNREACHABLE, error.to_string())))
+        exchange
+            .await
+            .unwrap_or_else(|error| Err(ApiError::host(ApiError::UNREACHABLE, error.to_string())))
     }
 }
 
@@ -97,14 +105,20 @@ impl Shared {
             self.plain.request(request.map(Full::new)).await?
         } else {
             let secure = self.secure.get_or_try_init(|| async {
-                let tls = HttpsConnectorBuilder::new().with_provider_and_platform_verifier(crate::crypto_provider())?;
+                let tls = HttpsConnectorBuilder::new()
+                    .with_provider_and_platform_verifier(crate::crypto_provider())?;
                 let mut tcp = tcp();
                 tcp.enforce_http(false);
-                Ok::<_, std::io::Error>(pool().build(tls.https_only().enable_http1().wrap_connector(tcp)))
+                Ok::<_, std::io::Error>(
+                    pool().build(tls.https_only().enable_http1().wrap_connector(tcp)),
+                )
             });
             secure.await?.request(request.map(Full::new)).await?
         };
         let (head, body) = response.into_parts();
-        Ok(Response::from_parts(head, Limited::new(body, max_bytes).collect().await?.to_bytes()))
+        Ok(Response::from_parts(
+            head,
+            Limited::new(body, max_bytes).collect().await?.to_bytes(),
+        ))
     }
 }

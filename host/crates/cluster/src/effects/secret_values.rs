@@ -4,7 +4,11 @@ use davit_core::{ResourceType, effects::ApiError};
 
 const WITHHELD: &str = "(withheld)";
 /// What comes before a value, and how the value begins.
-const GO_VALUES: [(&str, &str); 3] = [(", got ", "&"), (" ", "map["), ("cannot unmarshal ", "number ")];
+const GO_VALUES: [(&str, &str); 3] = [
+    (", got ", "&"),
+    (" ", "map["),
+    ("cannot unmarshal ", "number "),
+];
 
 /// The API server answers a patch that it cannot decode by quoting the whole patched object, stored
 /// values included. The raw `Status` stays as it came, for the guest alone.
@@ -25,8 +29,13 @@ fn without_values(message: &str) -> String {
     }
     kept += rest;
     // Applies and strategic patches print what they cannot use as Go does, with no end that can be told.
-    let starts = GO_VALUES.iter().filter_map(|(lead, value)| Some(kept.find(&format!("{lead}{value}"))? + lead.len()));
-    starts.min().map_or_else(|| kept.clone(), |start| format!("{}{WITHHELD}", &kept[..start]))
+    let starts = GO_VALUES
+        .iter()
+        .filter_map(|(lead, value)| Some(kept.find(&format!("{lead}{value}"))? + lead.len()));
+    starts.min().map_or_else(
+        || kept.clone(),
+        |start| format!("{}{WITHHELD}", &kept[..start]),
+    )
 }
 
 fn after_quoted(text: &str) -> Option<&str> {
@@ -53,14 +62,26 @@ mod tests {
                 r#"[a: Invalid value: "v": x, b: Invalid value: "w": y]"#,
                 "[a: Invalid value: (withheld): x, b: Invalid value: (withheld): y]",
             ),
-            (r#"data: Invalid value: {"k":"v"}: x"#, "data: Invalid value: (withheld)"),
-            (r#"data: Invalid value: "never closed"#, "data: Invalid value: (withheld)"),
+            (
+                r#"data: Invalid value: {"k":"v"}: x"#,
+                "data: Invalid value: (withheld)",
+            ),
+            (
+                r#"data: Invalid value: "never closed"#,
+                "data: Invalid value: (withheld)",
+            ),
             (
                 ".data.k: expected string, got &value.valueUnstructured{Value:1234}",
                 ".data.k: expected string, got (withheld)",
             ),
-            ("unknown patch type: x in map: map[stringData:map[k:v]]", "unknown patch type: x in map: (withheld)"),
-            ("json: cannot unmarshal number 1234 into Go struct", "json: cannot unmarshal (withheld)"),
+            (
+                "unknown patch type: x in map: map[stringData:map[k:v]]",
+                "unknown patch type: x in map: (withheld)",
+            ),
+            (
+                "json: cannot unmarshal number 1234 into Go struct",
+                "json: cannot unmarshal (withheld)",
+            ),
             (r#"secrets "a" not found"#, r#"secrets "a" not found"#),
         ] {
             assert_eq!(super::without_values(message), kept);

@@ -91,8 +91,12 @@ impl Campaign {
                 self.rival = None;
                 Action::Wait(next_round)
             }
-            Outcome::Failed if self.leading.is_none() => Action::Wait(self.round_began + self.poll_delay()),
-            Outcome::Conflict | Outcome::Failed if std::mem::take(&mut self.may_reread) => Action::Read,
+            Outcome::Failed if self.leading.is_none() => {
+                Action::Wait(self.round_began + self.poll_delay())
+            }
+            Outcome::Conflict | Outcome::Failed if std::mem::take(&mut self.may_reread) => {
+                Action::Read
+            }
             Outcome::Conflict | Outcome::Failed => Action::Wait(next_round),
         }
     }
@@ -111,7 +115,9 @@ impl Campaign {
             }
         }
         match (&self.rival, lease) {
-            (Some((_, runs_out)), _) if now < *runs_out => Action::Wait((now + self.poll_delay()).min(*runs_out)),
+            (Some((_, runs_out)), _) if now < *runs_out => {
+                Action::Wait((now + self.poll_delay()).min(*runs_out))
+            }
             (_, Some(lease)) => self.write(lease.claimed(&self.options, wall_clock), now),
             (_, None) => self.write(Lease::first(&self.options, wall_clock), now),
         }
@@ -124,6 +130,8 @@ impl Campaign {
 
     /// Jittered, so that standbys do not poll in step.
     fn poll_delay(&self) -> Duration {
-        self.options.retry_period.mul_f64(1.0 + 0.2 * fastrand::f64())
+        self.options
+            .retry_period
+            .mul_f64(1.0 + 0.2 * fastrand::f64())
     }
 }

@@ -39,14 +39,23 @@ impl Spec {
     }
 
     pub(super) fn duration(&self) -> Duration {
-        Duration::from_secs(self.lease_duration_seconds.unwrap_or(0).min(i32::MAX as u64))
+        Duration::from_secs(
+            self.lease_duration_seconds
+                .unwrap_or(0)
+                .min(i32::MAX as u64),
+        )
     }
 }
 
 impl Lease {
     /// The Lease to create where there is none.
     pub(super) fn first(options: &ElectionOptions, now: Timestamp) -> Self {
-        let strings = |pairs: [(&str, &str); 2]| pairs.into_iter().map(|(k, v)| (k.into(), v.into())).collect();
+        let strings = |pairs: [(&str, &str); 2]| {
+            pairs
+                .into_iter()
+                .map(|(k, v)| (k.into(), v.into()))
+                .collect()
+        };
         let blank = Self {
             metadata: strings([("name", &options.name), ("namespace", &options.namespace)]),
             spec: Spec::default(),
@@ -84,7 +93,13 @@ impl Lease {
     }
 
     pub(super) fn reference(&self) -> ObjectReference {
-        let field = |name| self.metadata.get(name).and_then(Value::as_str).unwrap_or("").to_owned();
+        let field = |name| {
+            self.metadata
+                .get(name)
+                .and_then(Value::as_str)
+                .unwrap_or("")
+                .to_owned()
+        };
         ObjectReference {
             api_version: API_VERSION.into(),
             kind: "Lease".into(),

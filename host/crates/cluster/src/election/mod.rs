@@ -64,10 +64,18 @@ impl Elector {
     ) -> Result<Self, ElectionError> {
         options.validate()?;
         let is_leader = metrics
-            .int_gauges("leader_election_master_status", "1 while this process leads, else 0.", &["name"])
+            .int_gauges(
+                "leader_election_master_status",
+                "1 while this process leads, else 0.",
+                &["name"],
+            )
             .with_label_values(&[&options.name]);
         let slow_renewals = metrics
-            .counters("leader_election_slowpath_total", "Renewals that had to read the Lease first.", &["name"])
+            .counters(
+                "leader_election_slowpath_total",
+                "Renewals that had to read the Lease first.",
+                &["name"],
+            )
             .with_label_values(&[&options.name]);
         gate.close();
         Ok(Self {
@@ -145,12 +153,17 @@ impl Elector {
                 return Outcome::Waited;
             }
             Action::Read => within(self.call_timeout(), self.read()).await.map(|lease| {
-                if lease.as_ref().is_some_and(|lease| lease.spec.holder() == self.options.identity) {
+                if lease
+                    .as_ref()
+                    .is_some_and(|lease| lease.spec.holder() == self.options.identity)
+                {
                     self.slow_renewals.inc();
                 }
                 Outcome::Read(lease)
             }),
-            Action::Write(lease) => within(self.call_timeout(), self.write(&lease)).await.map(Outcome::Written),
+            Action::Write(lease) => within(self.call_timeout(), self.write(&lease))
+                .await
+                .map(Outcome::Written),
         };
         match result {
             Ok(outcome) => {
@@ -163,7 +176,9 @@ impl Elector {
             Err(error) if error.code == 409 => Outcome::Conflict,
             Err(error) => {
                 let remedy = match error.code {
-                    403 => "; grant get, list, watch, create and update on leases.coordination.k8s.io",
+                    403 => {
+                        "; grant get, list, watch, create and update on leases.coordination.k8s.io"
+                    }
                     404 => "; check that its namespace exists",
                     _ => "",
                 };
@@ -188,12 +203,17 @@ impl Elector {
             if leading.is_some_and(|(_, term_end)| term.extend(*term_end)) {
                 return;
             }
-            let cause =
-                if term.is_current() { "another holds it" } else { "it was not renewed within the renew deadline" };
+            let cause = if term.is_current() {
+                "another holds it"
+            } else {
+                "it was not renewed within the renew deadline"
+            };
             tracing::warn!(lease = %self.key(), cause, "lost the lease");
             self.end_term();
         }
-        let Some((lease, term_end)) = leading else { return };
+        let Some((lease, term_end)) = leading else {
+            return;
+        };
         self.is_leader.set(1);
         self.announce("became leader", lease.reference());
         self.term = Some((self.gate.open(*term_end), lease.reference()));
@@ -210,16 +230,18 @@ impl Elector {
     fn announce(&self, news: &str, lease: ObjectReference) {
         let identity = &self.options.identity;
         tracing::info!(lease = %self.key(), identity, "{news}");
-        self.recorder.record(Event::normal("LeaderElection", format!("{identity} {news}")).about(lease));
+        self.recorder
+            .record(Event::normal("LeaderElection", format!("{identity} {news}")).about(lease));
     }
 
     /// Reads first, since an abandoned renewal may have been applied, or a successor may lead.
     async fn release(&self) -> Result<(), ApiError> {
         let attempt = || async {
             match self.read().await? {
-                Some(lease) if lease.spec.holder() == self.options.identity => {
-                    self.write(&lease.released(Timestamp::now())).await.map(drop)
-                }
+                Some(lease) if lease.spec.holder() == self.options.identity => self
+                    .write(&lease.released(Timestamp::now()))
+                    .await
+                    .map(drop),
                 _ => Ok(()),
             }
         };
@@ -233,7 +255,11 @@ impl Elector {
     }
 
     async fn read(&self) -> Result<Option<Lease>, ApiError> {
-        match self.client.get(&format!("{}/{}", self.collection(), self.options.name)).await {
+        match self
+            .client
+            .get(&format!("{}/{}", self.collection(), self.options.name))
+            .await
+        {
             Err(error) if error.is_not_found() => Ok(None),
             result => result.map(Some),
         }
@@ -241,14 +267,21 @@ impl Elector {
 
     async fn write(&self, lease: &Lease) -> Result<Lease, ApiError> {
         let (method, path) = match lease.is_stored() {
-            true => (Method::PUT, format!("{}/{}", self.collection(), self.options.name)),
+            true => (
+                Method::PUT,
+                format!("{}/{}", self.collection(), self.options.name),
+            ),
             false => (Method::POST, self.collection()),
         };
         self.client.json(method, &path, Some(lease)).await
     }
 
     fn collection(&self) -> String {
-        format!("/apis/{}/namespaces/{}/leases", lease::API_VERSION, self.options.namespace)
+        format!(
+            "/apis/{}/namespaces/{}/leases",
+            lease::API_VERSION,
+            self.options.namespace
+        )
     }
 
     fn key(&self) -> Key {
@@ -278,13 +311,25 @@ impl LeaseWatch {
         target.fields = FieldSelector::default().and_name(key.name());
         // Metrics of its own keep it out of the figures of the controllers' caches.
         let informer = Informers::new(client.clone(), &Metrics::default()).informer(target);
-        Self { _started: informer.start(), informer, key, version: None }
+        Self {
+            _started: informer.start(),
+            informer,
+            key,
+            version: None,
+        }
     }
 
     async fn changed(&mut self) {
         sleep(SHORTEST_STANDBY_ROUND).await;
-        let version = |store: &Store| store.get(&self.key).map(|lease| lease.resource_version().to_owned());
-        self.informer.store().wait_until(|store| version(store) != self.version).await;
+        let version = |store: &Store| {
+            store
+                .get(&self.key)
+                .map(|lease| lease.resource_version().to_owned())
+        };
+        self.informer
+            .store()
+            .wait_until(|store| version(store) != self.version)
+            .await;
         self.version = version(self.informer.store());
     }
 }

@@ -30,7 +30,9 @@ pub struct ElectionOptions {
 #[non_exhaustive]
 pub enum ElectionError {
     /// The Lease's name is not valid.
-    #[error("the leader election ID {0} names a Lease, so it must be 1 to 253 lower-case letters, digits, '-' or '.'")]
+    #[error(
+        "the leader election ID {0} names a Lease, so it must be 1 to 253 lower-case letters, digits, '-' or '.'"
+    )]
     Name(String),
     /// The Lease's namespace is not valid.
     #[error("the leader election namespace {0} must be 1 to 63 lower-case letters, digits or '-'")]
@@ -72,7 +74,11 @@ pub enum ElectionError {
 
 impl ElectionOptions {
     /// Options with controller-runtime's timings: 15 s, 10 s and 2 s.
-    pub fn new(name: impl Into<String>, namespace: impl Into<String>, identity: impl Into<String>) -> Self {
+    pub fn new(
+        name: impl Into<String>,
+        namespace: impl Into<String>,
+        identity: impl Into<String>,
+    ) -> Self {
         Self {
             name: name.into(),
             namespace: namespace.into(),
@@ -85,7 +91,12 @@ impl ElectionOptions {
 
     /// Checks the names, and that lease duration > renew deadline > 1.2 × retry period > 0.
     pub fn validate(&self) -> Result<(), ElectionError> {
-        let &Self { lease_duration, renew_deadline, retry_period, .. } = self;
+        let &Self {
+            lease_duration,
+            renew_deadline,
+            retry_period,
+            ..
+        } = self;
         if !is_dns_subdomain(&self.name) {
             Err(ElectionError::Name(quoted(&self.name)))
         } else if !is_dns_label(&self.namespace) {
@@ -95,9 +106,15 @@ impl ElectionOptions {
         } else if retry_period.is_zero() {
             Err(ElectionError::ZeroRetryPeriod)
         } else if Duration::from_secs(lease_duration.as_secs()) <= renew_deadline {
-            Err(ElectionError::LeaseTooShort { lease_duration, renew_deadline })
+            Err(ElectionError::LeaseTooShort {
+                lease_duration,
+                renew_deadline,
+            })
         } else if renew_deadline <= retry_period.saturating_add(retry_period / 5) {
-            Err(ElectionError::RenewDeadlineTooShort { renew_deadline, retry_period })
+            Err(ElectionError::RenewDeadlineTooShort {
+                renew_deadline,
+                retry_period,
+            })
         } else if i32::try_from(lease_duration.as_secs()).is_err() {
             Err(ElectionError::LeaseTooLong(lease_duration))
         } else {

@@ -13,11 +13,18 @@ struct Rig {
 impl Rig {
     fn new() -> Self {
         let start = Instant::now();
-        Self { campaign: Campaign::new(ElectionOptions::new("lock", "ns", "us"), start), start }
+        Self {
+            campaign: Campaign::new(ElectionOptions::new("lock", "ns", "us"), start),
+            start,
+        }
     }
 
     fn step(&mut self, at: u32, outcome: Outcome) -> Action {
-        self.campaign.step(outcome, self.start + at * MS, Timestamp::from_millisecond(at.into()).unwrap())
+        self.campaign.step(
+            outcome,
+            self.start + at * MS,
+            Timestamp::from_millisecond(at.into()).unwrap(),
+        )
     }
 
     fn poll(&mut self, at: u32, lease: Option<Lease>) -> Action {
@@ -36,12 +43,16 @@ impl Rig {
     }
 
     fn waits_until(&self, action: Action) -> u128 {
-        let Action::Wait(until) = action else { panic!("expected a wait, not {action:?}") };
+        let Action::Wait(until) = action else {
+            panic!("expected a wait, not {action:?}")
+        };
         (until - self.start).as_millis()
     }
 
     fn term_end(&self) -> Option<u128> {
-        self.campaign.leading().map(|(_, end)| (*end - self.start).as_millis())
+        self.campaign
+            .leading()
+            .map(|(_, end)| (*end - self.start).as_millis())
     }
 }
 
@@ -54,12 +65,16 @@ fn held(holder: &str, renew_time: &str) -> Lease {
         "leaseTransitions": 4,
         "strategy": "OldestEmulationVersion",
     });
-    serde_json::from_value(json!({ "metadata": { "resourceVersion": "7", "labels": { "a": "b" } }, "spec": spec }))
-        .unwrap()
+    serde_json::from_value(
+        json!({ "metadata": { "resourceVersion": "7", "labels": { "a": "b" } }, "spec": spec }),
+    )
+    .unwrap()
 }
 
 fn written(action: Action) -> Value {
-    let Action::Write(lease) = action else { panic!("expected a write, not {action:?}") };
+    let Action::Write(lease) = action else {
+        panic!("expected a write, not {action:?}")
+    };
     serde_json::to_value(lease).unwrap()
 }
 
@@ -75,9 +90,15 @@ fn a_missing_lease_is_created_as_client_go_would() {
 #[test]
 fn a_released_lease_is_taken_at_once_and_keeps_its_other_fields() {
     let released = held("them", "").released(Timestamp::UNIX_EPOCH);
-    assert_eq!((released.spec.holder(), released.spec.duration()), ("", 1000 * MS));
+    assert_eq!(
+        (released.spec.holder(), released.spec.duration()),
+        ("", 1000 * MS)
+    );
     let lease = written(Rig::new().poll(1000, Some(released)));
-    assert_eq!(lease["metadata"], json!({ "resourceVersion": "7", "labels": { "a": "b" } }));
+    assert_eq!(
+        lease["metadata"],
+        json!({ "resourceVersion": "7", "labels": { "a": "b" } })
+    );
     assert_eq!(lease["spec"]["strategy"], "OldestEmulationVersion");
     assert_eq!(lease["spec"]["leaseTransitions"], 5);
     assert_eq!(lease["spec"]["acquireTime"], "1970-01-01T00:00:01.000000Z");
@@ -92,7 +113,10 @@ fn a_claim_runs_for_its_own_duration_from_when_it_was_seen_to_change() {
     let action = rig.poll(24_999, Some(held("them", "second")));
     assert_eq!(rig.waits_until(action), 25_000);
     assert!(!rig.campaign.may_hold());
-    assert_eq!(written(rig.poll(25_000, Some(held("them", "second"))))["spec"]["holderIdentity"], "us");
+    assert_eq!(
+        written(rig.poll(25_000, Some(held("them", "second"))))["spec"]["holderIdentity"],
+        "us"
+    );
 }
 
 #[test]
@@ -109,7 +133,10 @@ fn a_term_runs_from_when_the_renewal_was_sent() {
     let mut rig = Rig::leading();
     assert_eq!(rig.term_end(), Some(10_000));
     let spec = &written(rig.step(2000, Outcome::Waited))["spec"];
-    assert_eq!((&spec["acquireTime"], &spec["leaseTransitions"]), (&json!("long ago"), &json!(4)));
+    assert_eq!(
+        (&spec["acquireTime"], &spec["leaseTransitions"]),
+        (&json!("long ago"), &json!(4))
+    );
     rig.step(3900, Outcome::Written(held("us", "second")));
     assert_eq!(rig.term_end(), Some(12_000));
 }
@@ -120,7 +147,10 @@ fn failing_renewals_end_the_term_at_the_deadline_and_the_campaign_goes_on() {
     written(rig.step(8000, Outcome::Waited));
     assert_eq!(rig.step(8001, Outcome::Failed), Action::Read);
     let action = rig.step(9999, Outcome::Failed);
-    assert_eq!((rig.waits_until(action), rig.term_end()), (10_000, Some(10_000)));
+    assert_eq!(
+        (rig.waits_until(action), rig.term_end()),
+        (10_000, Some(10_000))
+    );
     assert_eq!(rig.step(10_000, Outcome::Waited), Action::Read);
     assert_eq!(rig.term_end(), None);
 }
@@ -134,7 +164,10 @@ fn standbys_whose_calls_fail_do_not_retry_in_step() {
         rig.waits_until(action)
     };
     let times: Vec<_> = (0..20).map(retry).collect();
-    assert!(times.iter().all(|it| (2000..=2400).contains(it)) && times.iter().any(|it| *it != times[0]), "{times:?}");
+    assert!(
+        times.iter().all(|it| (2000..=2400).contains(it)) && times.iter().any(|it| *it != times[0]),
+        "{times:?}"
+    );
 }
 
 #[test]
@@ -162,25 +195,52 @@ fn a_conflict_ends_the_term_only_if_the_lease_is_no_longer_ours() {
 fn timings_that_could_allow_two_leaders_are_refused() {
     let check = |lease: u32, renew: u32, retry: u32| {
         let (lease_duration, renew_deadline, retry_period) = (lease * MS, renew * MS, retry * MS);
-        ElectionOptions { lease_duration, renew_deadline, retry_period, ..ElectionOptions::new("a", "b", "c") }
-            .validate()
+        ElectionOptions {
+            lease_duration,
+            renew_deadline,
+            retry_period,
+            ..ElectionOptions::new("a", "b", "c")
+        }
+        .validate()
     };
     assert_eq!(check(2000, 1999, 500), Ok(()));
-    assert!(matches!(check(2000, 2000, 500), Err(ElectionError::LeaseTooShort { .. })));
-    assert!(matches!(check(2900, 2100, 500), Err(ElectionError::LeaseTooShort { .. })));
+    assert!(matches!(
+        check(2000, 2000, 500),
+        Err(ElectionError::LeaseTooShort { .. })
+    ));
+    assert!(matches!(
+        check(2900, 2100, 500),
+        Err(ElectionError::LeaseTooShort { .. })
+    ));
     assert_eq!(check(2000, 1201, 1000), Ok(()));
-    assert!(matches!(check(2000, 1200, 1000), Err(ElectionError::RenewDeadlineTooShort { .. })));
+    assert!(matches!(
+        check(2000, 1200, 1000),
+        Err(ElectionError::RenewDeadlineTooShort { .. })
+    ));
     assert_eq!(check(2000, 1000, 0), Err(ElectionError::ZeroRetryPeriod));
-    let endless = ElectionOptions { lease_duration: Duration::MAX, ..ElectionOptions::new("a", "b", "c") };
-    assert_eq!(endless.validate(), Err(ElectionError::LeaseTooLong(Duration::MAX)));
+    let endless = ElectionOptions {
+        lease_duration: Duration::MAX,
+        ..ElectionOptions::new("a", "b", "c")
+    };
+    assert_eq!(
+        endless.validate(),
+        Err(ElectionError::LeaseTooLong(Duration::MAX))
+    );
 }
 
 #[test]
 fn names_are_checked() {
-    let check = |name, namespace, identity| ElectionOptions::new(name, namespace, identity).validate();
+    let check =
+        |name, namespace, identity| ElectionOptions::new(name, namespace, identity).validate();
     assert_eq!(check("a1.example.com", "b", "c"), Ok(()));
-    assert!(matches!(check("a/b", "b", "c"), Err(ElectionError::Name(_))));
-    assert!(matches!(check("a", "", "c"), Err(ElectionError::Namespace(_))));
+    assert!(matches!(
+        check("a/b", "b", "c"),
+        Err(ElectionError::Name(_))
+    ));
+    assert!(matches!(
+        check("a", "", "c"),
+        Err(ElectionError::Namespace(_))
+    ));
     assert_eq!(check("a", "b", ""), Err(ElectionError::EmptyIdentity));
     assert_ne!(default_identity(), default_identity());
 }

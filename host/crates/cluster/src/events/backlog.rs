@@ -16,7 +16,11 @@ impl Backlog {
     /// Brings the series up to date if it is waiting, which costs no further write.
     pub(super) fn merge(&mut self, series: &Series) -> bool {
         // Only a repeat can be waiting.
-        let lane = if series.count > 1 { self.lane(series) } else { None };
+        let lane = if series.count > 1 {
+            self.lane(series)
+        } else {
+            None
+        };
         let waiting = lane.and_then(|lane| lane.iter_mut().rfind(|it| it.id == series.id));
         waiting.map(|waiting| waiting.clone_from(series)).is_some()
     }
@@ -29,7 +33,10 @@ impl Backlog {
         }
         let overflows = self.len() > CAPACITY;
         if overflows {
-            self.lanes.iter_mut().max_by_key(|lane| lane.len()).and_then(VecDeque::pop_back);
+            self.lanes
+                .iter_mut()
+                .max_by_key(|lane| lane.len())
+                .and_then(VecDeque::pop_back);
             self.lanes.retain(|lane| !lane.is_empty());
         }
         overflows
@@ -49,6 +56,8 @@ impl Backlog {
     }
 
     fn lane(&mut self, series: &Series) -> Option<&mut VecDeque<Series>> {
-        self.lanes.iter_mut().find(|lane| lane.front().is_some_and(|it| it.source == series.source))
+        self.lanes
+            .iter_mut()
+            .find(|lane| lane.front().is_some_and(|it| it.source == series.source))
     }
 }

@@ -63,27 +63,54 @@ impl Correlator {
 
     /// Counts an occurrence, and returns its series.
     pub(super) fn count(&mut self, source: &Arc<str>, mut event: Event, now: Timestamp) -> Series {
-        let topic = self.hasher.hash_one((source, &event.subject, event.event_type, &event.reason));
+        let topic = self
+            .hasher
+            .hash_one((source, &event.subject, event.event_type, &event.reason));
         let message = self.hasher.hash_one(&event.message);
         let key = if self.combines(topic, message) {
-            event.message = fit::message(&format!("(combined from similar events): {}", event.message));
+            event.message = fit::message(&format!(
+                "(combined from similar events): {}",
+                event.message
+            ));
             topic
         } else {
             self.hasher.hash_one((topic, message))
         };
         let tally = self.tallies.get_or_insert_mut(key, || {
-            self.last_id = u64::try_from(now.as_nanosecond()).unwrap_or(0).max(self.last_id + 1);
-            Tally { id: self.last_id, count: 0, first_seen: now }
+            self.last_id = u64::try_from(now.as_nanosecond())
+                .unwrap_or(0)
+                .max(self.last_id + 1);
+            Tally {
+                id: self.last_id,
+                count: 0,
+                first_seen: now,
+            }
         });
         tally.count = tally.count.saturating_add(1);
-        let &mut Tally { id, count, first_seen } = tally;
-        Series { id, source: source.clone(), event, count, first_seen, last_seen: now }
+        let &mut Tally {
+            id,
+            count,
+            first_seen,
+        } = tally;
+        Series {
+            id,
+            source: source.clone(),
+            event,
+            count,
+            first_seen,
+            last_seen: now,
+        }
     }
 
     fn combines(&mut self, topic: u64, message: u64) -> bool {
-        let Some(threshold) = self.options.combine_after else { return false };
+        let Some(threshold) = self.options.combine_after else {
+            return false;
+        };
         let now = Instant::now();
-        let similar = self.similar.get_or_insert_mut(topic, || Similar { messages: HashSet::new(), last_seen: now });
+        let similar = self.similar.get_or_insert_mut(topic, || Similar {
+            messages: HashSet::new(),
+            last_seen: now,
+        });
         if now - std::mem::replace(&mut similar.last_seen, now) > self.options.combine_window {
             similar.messages.clear();
         }
@@ -99,8 +126,18 @@ impl Correlator {
 
     /// Spends one write of the budget of the series' source, subject and type, if any is left.
     pub(super) fn admits(&mut self, series: &Series) -> bool {
-        let key = self.hasher.hash_one((&series.source, &series.event.subject, series.event.event_type));
-        let EventOptions { refill_interval, burst, .. } = self.options;
-        self.budgets.get_or_insert(key, || TokenBucket::new(refill_interval, burst)).try_take()
+        let key = self.hasher.hash_one((
+            &series.source,
+            &series.event.subject,
+            series.event.event_type,
+        ));
+        let EventOptions {
+            refill_interval,
+            burst,
+            ..
+        } = self.options;
+        self.budgets
+            .get_or_insert(key, || TokenBucket::new(refill_interval, burst))
+            .try_take()
     }
 }

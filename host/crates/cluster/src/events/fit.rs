@@ -11,7 +11,12 @@ pub(super) fn event(mut event: Event) -> Event {
     event.reason = truncate(&event.reason, MAX_WORD_BYTES).into();
     event.message = message(&event.message);
     if let Some(subject) = &mut event.subject {
-        for field in [&mut subject.api_version, &mut subject.kind, &mut subject.name, &mut subject.uid] {
+        for field in [
+            &mut subject.api_version,
+            &mut subject.kind,
+            &mut subject.name,
+            &mut subject.uid,
+        ] {
             // The longest name of a group, and a version.
             *field = truncate(field, MAX_NAME_BYTES + 64).into();
         }
@@ -30,8 +35,26 @@ pub(super) fn message(text: &str) -> String {
 /// `SUBJECT.HEXNANOS`, as a DNS name even where the subject's name is none, or is as long as one can be.
 pub(super) fn name(subject: &str, nanos: u64) -> String {
     let suffix = format!(".{nanos:x}");
-    let plain = |c: char| if c.is_ascii_alphanumeric() || c == '.' { c.to_ascii_lowercase() } else { '-' };
-    let stem: String = subject.chars().map(plain).take(MAX_NAME_BYTES - suffix.len()).collect();
-    let labels: Vec<_> = stem.split('.').map(|label| label.trim_matches('-')).filter(|it| !it.is_empty()).collect();
-    if labels.is_empty() { format!("event{suffix}") } else { labels.join(".") + &suffix }
+    let plain = |c: char| {
+        if c.is_ascii_alphanumeric() || c == '.' {
+            c.to_ascii_lowercase()
+        } else {
+            '-'
+        }
+    };
+    let stem: String = subject
+        .chars()
+        .map(plain)
+        .take(MAX_NAME_BYTES - suffix.len())
+        .collect();
+    let labels: Vec<_> = stem
+        .split('.')
+        .map(|label| label.trim_matches('-'))
+        .filter(|it| !it.is_empty())
+        .collect();
+    if labels.is_empty() {
+        format!("event{suffix}")
+    } else {
+        labels.join(".") + &suffix
+    }
 }

@@ -63,7 +63,12 @@ impl EventOptions {
     /// library-go's options for an operator that runs once in a cluster: 60 at once, then one a
     /// second, and nothing is combined.
     pub fn singleton() -> Self {
-        Self { burst: 60, refill_interval: Duration::from_secs(1), combine_after: None, ..Self::default() }
+        Self {
+            burst: 60,
+            refill_interval: Duration::from_secs(1),
+            combine_after: None,
+            ..Self::default()
+        }
     }
 }
 
@@ -99,7 +104,10 @@ impl Events {
     /// A recorder whose events come from the component `source`. Each source has its own budgets
     /// and its share of the backlog, so one source's flood costs no other an event.
     pub fn recorder(&self, source: &str) -> Arc<dyn Recorder> {
-        Arc::new(SourceRecorder { shared: self.0.clone(), source: truncate(source, fit::MAX_WORD_BYTES).into() })
+        Arc::new(SourceRecorder {
+            shared: self.0.clone(),
+            source: truncate(source, fit::MAX_WORD_BYTES).into(),
+        })
     }
 }
 
@@ -126,9 +134,17 @@ struct Dropped {
 
 impl Shared {
     fn new(options: EventOptions, metrics: &Metrics) -> Self {
-        let family = metrics.counters("davit_events_dropped_total", "Events that were not stored.", &["cause"]);
+        let family = metrics.counters(
+            "davit_events_dropped_total",
+            "Events that were not stored.",
+            &["cause"],
+        );
         let cause = |cause| family.with_label_values(&[cause]);
-        let state = State { correlator: Correlator::new(options), backlog: Backlog::default(), stopped: false };
+        let state = State {
+            correlator: Correlator::new(options),
+            backlog: Backlog::default(),
+            stopped: false,
+        };
         Self {
             state: Mutex::new(state),
             recorded: Notify::new(),
@@ -160,14 +176,20 @@ impl Recorder for SourceRecorder {
             note = event.message,
             "event"
         );
-        if event.subject.as_ref().is_some_and(|it| !it.namespace.is_empty() && !is_dns_label(&it.namespace)) {
+        if event
+            .subject
+            .as_ref()
+            .is_some_and(|it| !it.namespace.is_empty() && !is_dns_label(&it.namespace))
+        {
             return dropped.invalid.inc();
         }
         let mut state = self.shared.state.lock();
         if state.stopped {
             return dropped.stopped.inc();
         }
-        let series = state.correlator.count(&self.source, event, Timestamp::now());
+        let series = state
+            .correlator
+            .count(&self.source, event, Timestamp::now());
         if state.backlog.merge(&series) {
             return;
         }

@@ -8,10 +8,21 @@ use crate::names::is_dns_subdomain;
 
 #[test]
 fn an_event_about_any_subject_has_a_valid_name() {
-    check(1000, (matching("[aA0.:é-]{0,8}|[aA.é-]{230,260}"), any::<u64>(), 0..64_u32), |(subject, nanos, shift)| {
-        let name = fit::name(&subject, nanos >> shift);
-        assert!(is_dns_subdomain(&name) && name.ends_with(&format!(".{:x}", nanos >> shift)), "{name}");
-    });
+    check(
+        1000,
+        (
+            matching("[aA0.:é-]{0,8}|[aA.é-]{230,260}"),
+            any::<u64>(),
+            0..64_u32,
+        ),
+        |(subject, nanos, shift)| {
+            let name = fit::name(&subject, nanos >> shift);
+            assert!(
+                is_dns_subdomain(&name) && name.ends_with(&format!(".{:x}", nanos >> shift)),
+                "{name}"
+            );
+        },
+    );
 }
 
 #[test]
@@ -21,7 +32,9 @@ fn a_message_loses_only_its_end_and_no_more_than_it_must() {
         if text.len() <= fit::MAX_MESSAGE_BYTES {
             return assert_eq!(fitted, text);
         }
-        let lost = text.strip_prefix(fitted.strip_suffix('…').unwrap()).unwrap();
+        let lost = text
+            .strip_prefix(fitted.strip_suffix('…').unwrap())
+            .unwrap();
         let with_one_more = fitted.len() + lost.chars().next().unwrap().len_utf8();
         assert!((fitted.len()..with_one_more).contains(&fit::MAX_MESSAGE_BYTES));
     });

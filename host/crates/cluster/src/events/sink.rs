@@ -75,8 +75,13 @@ impl EventSink {
     /// Returns whether there was an event. After an error or a cancellation it is still in hand,
     /// and writing it again does no harm.
     async fn write_next(&mut self) -> Result<bool, ApiError> {
-        self.in_hand = self.in_hand.take().or_else(|| self.shared.state.lock().backlog.pop());
-        let Some(series) = self.in_hand.clone() else { return Ok(false) };
+        self.in_hand = self
+            .in_hand
+            .take()
+            .or_else(|| self.shared.state.lock().backlog.pop());
+        let Some(series) = self.in_hand.clone() else {
+            return Ok(false);
+        };
         match within(WRITE_TIMEOUT, self.write(&series)).await {
             Ok(()) => {}
             Err(error) if is_transient(&error) => return Err(error),
@@ -99,13 +104,21 @@ impl EventSink {
         let subject = match series.event.subject.as_ref().or(self.workload.as_ref()) {
             Some(subject) => subject.clone(),
             None => {
-                let found = workload::resolve(&self.client, &self.namespace, self.pod_name.as_deref()).await?;
+                let found =
+                    workload::resolve(&self.client, &self.namespace, self.pod_name.as_deref())
+                        .await?;
                 self.workload.insert(found).clone()
             }
         };
-        let namespace = if subject.namespace.is_empty() { "default" } else { &subject.namespace };
-        let (collection, name) =
-            (format!("/api/v1/namespaces/{namespace}/events"), fit::name(&subject.name, series.id));
+        let namespace = if subject.namespace.is_empty() {
+            "default"
+        } else {
+            &subject.namespace
+        };
+        let (collection, name) = (
+            format!("/api/v1/namespaces/{namespace}/events"),
+            fit::name(&subject.name, series.id),
+        );
         let news = json!({
             "count": series.count,
             "lastTimestamp": format!("{:.0}", series.last_seen),
@@ -140,16 +153,30 @@ impl EventSink {
             "reportingComponent": series.source,
             "reportingInstance": self.identity,
         });
-        match self.send(Method::POST, &collection, "application/json", &event).await {
+        match self
+            .send(Method::POST, &collection, "application/json", &event)
+            .await
+        {
             // An attempt whose answer was lost has stored it.
             Err(error) if error.code == 409 => patch().await,
             settled => settled,
         }
     }
 
-    async fn send(&self, method: Method, path: &str, content_type: &str, body: &Value) -> Result<(), ApiError> {
-        let request = Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type);
-        let request = request.body(body.to_string().into()).map_err(|error| ApiError::invalid(error.to_string()))?;
+    async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        content_type: &str,
+        body: &Value,
+    ) -> Result<(), ApiError> {
+        let request = Request::builder()
+            .method(method)
+            .uri(path)
+            .header(CONTENT_TYPE, content_type);
+        let request = request
+            .body(body.to_string().into())
+            .map_err(|error| ApiError::invalid(error.to_string()))?;
         self.client.send(request, None).await.map(drop)
     }
 }
@@ -158,7 +185,8 @@ impl Drop for EventSink {
     fn drop(&mut self) {
         let mut state = self.shared.state.lock();
         state.stopped = true;
-        let unwritten = std::mem::take(&mut state.backlog).len() + usize::from(self.in_hand.is_some());
+        let unwritten =
+            std::mem::take(&mut state.backlog).len() + usize::from(self.in_hand.is_some());
         self.shared.dropped.stopped.inc_by(unwritten as u64);
     }
 }

@@ -21,7 +21,11 @@ fn write(events: &Events, event: Event) -> Option<Series> {
 }
 
 fn about(namespace: &str, name: impl ToString) -> Event {
-    let subject = ObjectReference { namespace: namespace.into(), name: name.to_string(), ..Default::default() };
+    let subject = ObjectReference {
+        namespace: namespace.into(),
+        name: name.to_string(),
+        ..Default::default()
+    };
     Event::normal("Reason", "note").about(subject)
 }
 
@@ -29,15 +33,26 @@ fn about(namespace: &str, name: impl ToString) -> Event {
 fn repeats_that_wait_cost_one_write() {
     let events = events(EventOptions::default());
     (0..1000).for_each(|_| events.recorder("a").record(about("ns", "x")));
-    assert_eq!(drain(&events).iter().map(|it| it.count).collect::<Vec<_>>(), [1000]);
+    assert_eq!(
+        drain(&events).iter().map(|it| it.count).collect::<Vec<_>>(),
+        [1000]
+    );
     assert_eq!(events.0.dropped.spam.get(), 0);
 }
 
 #[tokio::test(start_paused = true)]
 async fn after_a_burst_one_write_is_earned_each_interval() {
-    for (options, burst, seconds) in [(EventOptions::default(), 25, 300), (EventOptions::singleton(), 60, 1)] {
+    for (options, burst, seconds) in [
+        (EventOptions::default(), 25, 300),
+        (EventOptions::singleton(), 60, 1),
+    ] {
         let events = events(options);
-        assert_eq!((0..100).filter_map(|_| write(&events, about("ns", "x"))).count(), burst);
+        assert_eq!(
+            (0..100)
+                .filter_map(|_| write(&events, about("ns", "x")))
+                .count(),
+            burst
+        );
         assert_eq!(events.0.dropped.spam.get(), 100 - burst as u64);
         advance(Duration::from_secs(seconds) - TICK).await;
         assert!(write(&events, about("ns", "x")).is_none());
@@ -48,7 +63,10 @@ async fn after_a_burst_one_write_is_earned_each_interval() {
 
 #[test]
 fn each_source_subject_and_type_has_its_own_budget() {
-    let events = events(EventOptions { burst: 1, ..EventOptions::default() });
+    let events = events(EventOptions {
+        burst: 1,
+        ..EventOptions::default()
+    });
     assert!(write(&events, Event::normal("First", "")).is_some());
     assert!(write(&events, Event::normal("Second", "")).is_none());
     assert!(write(&events, Event::warning("Second", "")).is_some());
@@ -60,11 +78,20 @@ fn each_source_subject_and_type_has_its_own_budget() {
 #[tokio::test(start_paused = true)]
 async fn similar_events_combine_from_the_tenth_until_a_long_silence() {
     let events = events(EventOptions::default());
-    let note = |n: u32| write(&events, Event::normal("Reason", n.to_string())).map(|it| (it.event.message, it.count));
+    let note = |n: u32| {
+        write(&events, Event::normal("Reason", n.to_string()))
+            .map(|it| (it.event.message, it.count))
+    };
     (1..10).for_each(|n| assert_eq!(note(n), Some((n.to_string(), 1))));
-    assert_eq!(note(10), Some(("(combined from similar events): 10".into(), 1)));
+    assert_eq!(
+        note(10),
+        Some(("(combined from similar events): 10".into(), 1))
+    );
     advance(Duration::from_secs(600)).await;
-    assert_eq!(note(11), Some(("(combined from similar events): 11".into(), 2)));
+    assert_eq!(
+        note(11),
+        Some(("(combined from similar events): 11".into(), 2))
+    );
     advance(Duration::from_secs(600) + TICK).await;
     assert_eq!(note(12), Some(("12".into(), 1)));
 }
@@ -72,16 +99,24 @@ async fn similar_events_combine_from_the_tenth_until_a_long_silence() {
 #[test]
 fn the_singleton_options_combine_nothing() {
     let events = events(EventOptions::singleton());
-    (0..30).for_each(|n| events.recorder("a").record(Event::normal("Reason", n.to_string())));
+    (0..30).for_each(|n| {
+        events
+            .recorder("a")
+            .record(Event::normal("Reason", n.to_string()))
+    });
     assert_eq!(drain(&events).len(), 30);
 }
 
 #[test]
 fn a_flood_neither_displaces_nor_delays_another_source() {
     let events = events(EventOptions::default());
-    let flood = |range: std::ops::Range<usize>| range.for_each(|n| events.recorder("noisy").record(about("ns", n)));
+    let flood = |range: std::ops::Range<usize>| {
+        range.for_each(|n| events.recorder("noisy").record(about("ns", n)))
+    };
     flood(0..CAPACITY);
-    events.recorder("host").record(Event::warning("OperatorRestart", ""));
+    events
+        .recorder("host")
+        .record(Event::warning("OperatorRestart", ""));
     flood(CAPACITY..2 * CAPACITY);
     let written = drain(&events);
     assert_eq!((written.len(), &*written[1].source), (CAPACITY, "host"));
@@ -99,7 +134,17 @@ fn a_namespace_that_cannot_exist_never_reaches_a_url() {
 fn any_subject_gives_a_valid_name() {
     assert_eq!(fit::name("web.example", 0xab), "web.example.ab");
     assert_eq!(fit::name("system:Node", 0xab), "system-node.ab");
-    for subject in ["", "…", "-a-.-b..", &"a".repeat(253), &"a.".repeat(200), &"ab-".repeat(100)] {
-        assert!(is_dns_subdomain(&fit::name(subject, u64::MAX)), "{subject:?}");
+    for subject in [
+        "",
+        "…",
+        "-a-.-b..",
+        &"a".repeat(253),
+        &"a.".repeat(200),
+        &"ab-".repeat(100),
+    ] {
+        assert!(
+            is_dns_subdomain(&fit::name(subject, u64::MAX)),
+            "{subject:?}"
+        );
     }
 }

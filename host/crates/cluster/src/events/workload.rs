@@ -34,8 +34,15 @@ struct Owner {
 
 /// The controller of our pod or, if that is a ReplicaSet, its controller; failing that, the
 /// namespace. The only errors are those that may pass, so that an outage does not settle the answer.
-pub(super) async fn resolve(client: &Client, namespace: &str, pod: Option<&str>) -> Result<ObjectReference, ApiError> {
-    let pod = pod.map(str::to_owned).or_else(|| std::env::var("POD_NAME").ok()).filter(|name| !name.is_empty());
+pub(super) async fn resolve(
+    client: &Client,
+    namespace: &str,
+    pod: Option<&str>,
+) -> Result<ObjectReference, ApiError> {
+    let pod = pod
+        .map(str::to_owned)
+        .or_else(|| std::env::var("POD_NAME").ok())
+        .filter(|name| !name.is_empty());
     let own = |kind: &str, name| ObjectReference {
         api_version: "v1".into(),
         kind: kind.into(),
@@ -44,9 +51,17 @@ pub(super) async fn resolve(client: &Client, namespace: &str, pod: Option<&str>)
         uid: String::new(),
     };
     let climb = async {
-        let owner = controller(client, "/api/v1", "pods", own("Pod", pod.unwrap_or_else(host_name))).await?;
+        let owner = controller(
+            client,
+            "/api/v1",
+            "pods",
+            own("Pod", pod.unwrap_or_else(host_name)),
+        )
+        .await?;
         match (owner.api_version.as_str(), owner.kind.as_str()) {
-            ("apps/v1", "ReplicaSet") => controller(client, "/apis/apps/v1", "replicasets", owner).await,
+            ("apps/v1", "ReplicaSet") => {
+                controller(client, "/apis/apps/v1", "replicasets", owner).await
+            }
             _ => Ok(owner),
         }
     };
@@ -67,12 +82,39 @@ async fn controller(
     object: ObjectReference,
 ) -> Result<ObjectReference, ApiError> {
     if !is_dns_subdomain(&object.namespace) || !is_dns_subdomain(&object.name) {
-        return Err(ApiError::invalid(format!("no {} can be named {:?}", object.kind, object.name)));
+        return Err(ApiError::invalid(format!(
+            "no {} can be named {:?}",
+            object.kind, object.name
+        )));
     }
-    let path = format!("{api}/namespaces/{}/{plural}/{}", object.namespace, object.name);
+    let path = format!(
+        "{api}/namespaces/{}/{plural}/{}",
+        object.namespace, object.name
+    );
     let Owned { metadata } = client.get(&path).await?;
-    Ok(match metadata.owner_references.into_iter().find(|it| it.controller == Some(true)) {
-        Some(Owner { api_version, kind, name, uid, .. }) => ObjectReference { api_version, kind, name, uid, ..object },
-        None => ObjectReference { uid: metadata.uid, ..object },
-    })
+    Ok(
+        match metadata
+            .owner_references
+            .into_iter()
+            .find(|it| it.controller == Some(true))
+        {
+            Some(Owner {
+                api_version,
+                kind,
+                name,
+                uid,
+                ..
+            }) => ObjectReference {
+                api_version,
+                kind,
+                name,
+                uid,
+                ..object
+            },
+            None => ObjectReference {
+                uid: metadata.uid,
+                ..object
+            },
+        },
+    )
 }

@@ -36,8 +36,19 @@ pub(super) struct Feed {
 }
 
 impl Feed {
-    pub(super) fn new(client: Client, target: Target, store: Arc<Store>, metrics: &Metrics) -> Self {
-        Self { metrics: FeedMetrics::new(metrics, &target, store.clone()), client, target, store, failure: None }
+    pub(super) fn new(
+        client: Client,
+        target: Target,
+        store: Arc<Store>,
+        metrics: &Metrics,
+    ) -> Self {
+        Self {
+            metrics: FeedMetrics::new(metrics, &target, store.clone()),
+            client,
+            target,
+            store,
+            failure: None,
+        }
     }
 
     pub(super) async fn run(mut self) {
@@ -65,9 +76,15 @@ impl Feed {
 
     async fn list(&mut self, version: &str, in_pages: bool) -> Result<Outcome, ApiError> {
         if !self.client.serves(&self.target.resource).await? {
-            return Err(ApiError::from_response(404, Bytes::from_static(b"discovery does not list the kind")));
+            return Err(ApiError::from_response(
+                404,
+                Bytes::from_static(b"discovery does not list the kind"),
+            ));
         }
-        let listing = self.client.list(&self.target, version, in_pages, &self.store).await?;
+        let listing = self
+            .client
+            .list(&self.target, version, in_pages, &self.store)
+            .await?;
         self.metrics.lists.inc();
         self.metrics.note_contact();
         self.store.replace(listing.objects, &listing.version);
@@ -76,7 +93,10 @@ impl Feed {
             Some(("watch", message)) => _ = self.store.set_failure(Some(message.clone())),
             _ => self.recover(),
         }
-        Ok(Outcome::Listed { version: listing.version, paged: listing.paged })
+        Ok(Outcome::Listed {
+            version: listing.version,
+            paged: listing.paged,
+        })
     }
 
     async fn watch(&mut self, mut version: String) -> Result<Outcome, ApiError> {
@@ -84,7 +104,10 @@ impl Feed {
         let lifetime = Duration::from_secs(fastrand::u64(300..600));
         let mut body = self.client.watch(&self.target, &version, lifetime).await?;
         let (opened, options) = (Instant::now(), self.client.options().clone());
-        let (deadline, mut events) = (after(lifetime.saturating_add(options.timeout)), Objects::default());
+        let (deadline, mut events) = (
+            after(lifetime.saturating_add(options.timeout)),
+            Objects::default(),
+        );
         let (from, proven) = (version.clone(), opened + SHORTEST_WATCH);
         let error = loop {
             self.metrics.note_contact();
@@ -92,23 +115,41 @@ impl Feed {
             // A watch that opens may still fail at once, so only an event or some time ends a failure.
             let mut next = None;
             if self.failure.is_some() && version == from {
-                next = timeout_at(proven.min(until), self.client.next_chunk(&mut body)).await.ok();
+                next = timeout_at(proven.min(until), self.client.next_chunk(&mut body))
+                    .await
+                    .ok();
             }
             if next.is_none() {
                 self.recover();
-                next = timeout_at(until, self.client.next_chunk(&mut body)).await.ok();
+                next = timeout_at(until, self.client.next_chunk(&mut body))
+                    .await
+                    .ok();
             }
-            let Some(Ok(Some(chunk))) = next else { break None };
+            let Some(Ok(Some(chunk))) = next else {
+                break None;
+            };
             if let Err(error) = self.apply_chunk(&mut events, &chunk, &mut version) {
                 break Some(error);
             }
         };
-        Ok(Outcome::Watched { version, lasted: opened.elapsed(), error })
+        Ok(Outcome::Watched {
+            version,
+            lasted: opened.elapsed(),
+            error,
+        })
     }
 
-    fn apply_chunk(&self, events: &mut Objects, mut chunk: &[u8], version: &mut String) -> Result<(), ApiError> {
+    fn apply_chunk(
+        &self,
+        events: &mut Objects,
+        mut chunk: &[u8],
+        version: &mut String,
+    ) -> Result<(), ApiError> {
         while !chunk.is_empty() {
-            match events.next(&mut chunk, |event| self.apply(event)).map_err(|error| self.client.garbled(&error))? {
+            match events
+                .next(&mut chunk, |event| self.apply(event))
+                .map_err(|error| self.client.garbled(&error))?
+            {
                 Some(reached) => *version = reached?,
                 None if chunk.is_empty() => {}
                 None => return Err(self.client.garbled(&"its watch holds a stray ']'")),
@@ -155,9 +196,15 @@ impl Feed {
             }
             "ERROR" => {
                 let Status { code } = serde_json::from_slice(json).map_err(garbled)?;
-                Err(ApiError::from_response(code.unwrap_or(500), Bytes::copy_from_slice(json)))
+                Err(ApiError::from_response(
+                    code.unwrap_or(500),
+                    Bytes::copy_from_slice(json),
+                ))
             }
-            other => Err(self.client.garbled(&format_args!("its watch holds an event of type {}", quoted(other)))),
+            other => Err(self.client.garbled(&format_args!(
+                "its watch holds an event of type {}",
+                quoted(other)
+            ))),
         }
     }
 
@@ -168,9 +215,15 @@ impl Feed {
         if !self.store.state().synced {
             return self.not_served();
         }
-        let readiness = http::Request::get("/readyz").body(Bytes::new()).unwrap_or_default();
+        let readiness = http::Request::get("/readyz")
+            .body(Bytes::new())
+            .unwrap_or_default();
         // A refusal comes from a real API server too.
-        let is_ready = self.client.send(readiness, None).await.map_or_else(|error| error.code == 403, |_| true);
+        let is_ready = self
+            .client
+            .send(readiness, None)
+            .await
+            .map_or_else(|error| error.code == 403, |_| true);
         if is_ready && self.client.serves(&self.target.resource).await == Ok(false) {
             self.not_served()
         } else {
@@ -190,8 +243,13 @@ impl Feed {
 
     fn fail(&mut self, verb: &'static str, error: &ApiError) {
         let remedy = match error.code {
-            401 => "; renew the credentials in the kubeconfig, or the service account's token".into(),
-            403 => format!("; grant list and watch on {} to the host's user, with RBAC", self.target.resource),
+            401 => {
+                "; renew the credentials in the kubeconfig, or the service account's token".into()
+            }
+            403 => format!(
+                "; grant list and watch on {} to the host's user, with RBAC",
+                self.target.resource
+            ),
             _ => String::new(),
         };
         let message = format!("cannot {verb} {}: {}{remedy}", self.target, error.message);

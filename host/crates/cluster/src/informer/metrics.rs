@@ -27,8 +27,16 @@ struct Scraped {
 impl FeedMetrics {
     pub(super) fn new(metrics: &Metrics, target: &Target, store: Arc<Store>) -> Self {
         const LABELS: &[&str] = &["informer"];
-        let lists = metrics.counters("davit_informer_lists_total", "Lists that an informer completed.", LABELS);
-        let objects = metrics.int_gauges("davit_informer_objects", "Objects in an informer's cache.", LABELS);
+        let lists = metrics.counters(
+            "davit_informer_lists_total",
+            "Lists that an informer completed.",
+            LABELS,
+        );
+        let objects = metrics.int_gauges(
+            "davit_informer_objects",
+            "Objects in an informer's cache.",
+            LABELS,
+        );
         let silence = metrics.gauges(
             "davit_informer_last_contact_seconds",
             "Time since an informer last heard from the API server, or else since it started.",
@@ -42,7 +50,12 @@ impl FeedMetrics {
             silence: silence.with_label_values(&[&label]),
         });
         metrics.refresh_on_scrape(Arc::<Scraped>::downgrade(&scraped));
-        Self { lists: lists.with_label_values(&[&label]), scraped, label, families: (lists, objects, silence) }
+        Self {
+            lists: lists.with_label_values(&[&label]),
+            scraped,
+            label,
+            families: (lists, objects, silence),
+        }
     }
 
     pub(super) fn note_contact(&self) {
@@ -53,7 +66,13 @@ impl FeedMetrics {
 impl Refresh for Scraped {
     fn refresh(&self) {
         self.objects.set(self.store.len() as i64);
-        self.silence.set(self.store.last_contact().unwrap_or(self.started).elapsed().as_secs_f64());
+        self.silence.set(
+            self.store
+                .last_contact()
+                .unwrap_or(self.started)
+                .elapsed()
+                .as_secs_f64(),
+        );
     }
 }
 
@@ -61,7 +80,10 @@ impl Drop for FeedMetrics {
     fn drop(&mut self) {
         let (lists, objects, silence) = &self.families;
         let label = &[&self.label];
-        let _ =
-            (lists.remove_label_values(label), objects.remove_label_values(label), silence.remove_label_values(label));
+        let _ = (
+            lists.remove_label_values(label),
+            objects.remove_label_values(label),
+            silence.remove_label_values(label),
+        );
     }
 }

@@ -73,7 +73,10 @@ pub(super) struct Plan {
 impl Plan {
     pub(super) fn new() -> Self {
         Self {
-            step: Step::List { version: ANY_VERSION.into(), in_pages: true },
+            step: Step::List {
+                version: ANY_VERSION.into(),
+                in_pages: true,
+            },
             server_pages: false,
             newest_listed: String::new(),
             backoffs: 0,
@@ -90,11 +93,15 @@ impl Plan {
 
     /// Moves on to the next step.
     pub(super) fn advance(&mut self, outcome: Outcome, now: Instant) -> Decision {
-        const AT_ONCE: Decision = Decision { pause: Duration::ZERO, failure: None };
+        const AT_ONCE: Decision = Decision {
+            pause: Duration::ZERO,
+            failure: None,
+        };
         let listing = matches!(self.step, Step::List { .. });
         let (Step::List { version: from, .. } | Step::Watch { version: from }) = self.step.clone();
         let unreachable_since = self.unreachable_since.take().unwrap_or(now);
-        let was_short = matches!(outcome, Outcome::Watched { .. }) && std::mem::take(&mut self.was_short);
+        let was_short =
+            matches!(outcome, Outcome::Watched { .. }) && std::mem::take(&mut self.was_short);
         let failure = match outcome {
             Outcome::Listed { version, paged } => {
                 self.server_pages |= paged && from == ANY_VERSION;
@@ -107,9 +114,14 @@ impl Plan {
             }
             Outcome::NotServed => {
                 self.relist(String::new());
-                return Decision { pause: doubled(FIRST_RECHECK, &mut self.rechecks, LONGEST_RECHECK), failure: None };
+                return Decision {
+                    pause: doubled(FIRST_RECHECK, &mut self.rechecks, LONGEST_RECHECK),
+                    failure: None,
+                };
             }
-            Outcome::Refused(error) if listing && !from.is_empty() && version_is_unavailable(&error) => {
+            Outcome::Refused(error)
+                if listing && !from.is_empty() && version_is_unavailable(&error) =>
+            {
                 self.relist(String::new());
                 return AT_ONCE;
             }
@@ -121,21 +133,37 @@ impl Plan {
                 } else {
                     self.unreachable_since = Some(unreachable_since);
                 }
-                return Decision { pause, failure: Some(error) };
+                return Decision {
+                    pause,
+                    failure: Some(error),
+                };
             }
-            Outcome::Watched { version, lasted, error: None } if version != from || lasted >= SHORTEST_WATCH => {
+            Outcome::Watched {
+                version,
+                lasted,
+                error: None,
+            } if version != from || lasted >= SHORTEST_WATCH => {
                 self.step = Step::Watch { version };
                 return AT_ONCE;
             }
-            Outcome::Watched { version, error: Some(error), .. } if error.code == 429 => {
+            Outcome::Watched {
+                version,
+                error: Some(error),
+                ..
+            } if error.code == 429 => {
                 self.step = Step::Watch { version };
                 Some(error)
             }
             // One such end is what a restart of the server looks like.
-            Outcome::Watched { version, error: None, .. } => {
+            Outcome::Watched {
+                version,
+                error: None,
+                ..
+            } => {
                 self.relist(version);
                 self.was_short = true;
-                let message = "the watch keeps ending at once; check any proxy in front of the API server";
+                let message =
+                    "the watch keeps ending at once; check any proxy in front of the API server";
                 was_short.then(|| ApiError::host(ApiError::UNREACHABLE, message))
             }
             Outcome::Watched { version, error, .. } => {
@@ -147,17 +175,31 @@ impl Plan {
                 Some(error).filter(|it| !version_is_unavailable(it))
             }
         };
-        Decision { pause: self.back_off(now), failure }
+        Decision {
+            pause: self.back_off(now),
+            failure,
+        }
     }
 
     fn relist(&mut self, version: String) {
-        let version = if version == self.newest_listed { String::new() } else { version };
+        let version = if version == self.newest_listed {
+            String::new()
+        } else {
+            version
+        };
         // A limit beside a version would send the request past the server's cache.
-        self.step = Step::List { in_pages: self.server_pages || version.is_empty(), version };
+        self.step = Step::List {
+            in_pages: self.server_pages || version.is_empty(),
+            version,
+        };
     }
 
     fn back_off(&mut self, now: Instant) -> Duration {
-        if self.last_backoff.replace(now).is_some_and(|last| now - last > BACKOFF_RESETS_AFTER) {
+        if self
+            .last_backoff
+            .replace(now)
+            .is_some_and(|last| now - last > BACKOFF_RESETS_AFTER)
+        {
             self.backoffs = 0;
         }
         doubled(FIRST_BACKOFF, &mut self.backoffs, LONGEST_BACKOFF).mul_f64(1.0 + fastrand::f64())
@@ -165,7 +207,9 @@ impl Plan {
 }
 
 fn doubled(first: Duration, times: &mut u32, longest: Duration) -> Duration {
-    let delay = first.saturating_mul(2u32.saturating_pow(*times)).min(longest);
+    let delay = first
+        .saturating_mul(2u32.saturating_pow(*times))
+        .min(longest);
     *times = times.saturating_add(1);
     delay
 }
@@ -182,30 +226,49 @@ mod tests {
     const SECOND: Duration = Duration::from_secs(1);
 
     fn status(code: u16) -> ApiError {
-        let message = if code == 504 { "Timeout: Too large resource version: 9, current: 7" } else { "no" };
+        let message = if code == 504 {
+            "Timeout: Too large resource version: 9, current: 7"
+        } else {
+            "no"
+        };
         ApiError::from_response(code, format!(r#"{{"message":"{message}"}}"#).into())
     }
 
     fn list(version: &str, in_pages: bool) -> Step {
-        Step::List { version: version.into(), in_pages }
+        Step::List {
+            version: version.into(),
+            in_pages,
+        }
     }
 
     fn watch(version: &str) -> Step {
-        Step::Watch { version: version.into() }
+        Step::Watch {
+            version: version.into(),
+        }
     }
 
     fn listed(version: &str, paged: bool) -> Outcome {
-        Outcome::Listed { version: version.into(), paged }
+        Outcome::Listed {
+            version: version.into(),
+            paged,
+        }
     }
 
     fn watched(version: &str, lasted: Duration, error: Option<ApiError>) -> Outcome {
-        Outcome::Watched { version: version.into(), lasted, error }
+        Outcome::Watched {
+            version: version.into(),
+            lasted,
+            error,
+        }
     }
 
     /// The step after `outcomes`, whether a pause comes before it, and whether a failure is reported.
     fn after(outcomes: impl IntoIterator<Item = Outcome>) -> (Step, bool, bool) {
         let mut plan = Plan::new();
-        let mut decisions: Vec<_> = outcomes.into_iter().map(|it| plan.advance(it, Instant::now())).collect();
+        let mut decisions: Vec<_> = outcomes
+            .into_iter()
+            .map(|it| plan.advance(it, Instant::now()))
+            .collect();
         let last = decisions.pop().unwrap();
         (plan.step, !last.pause.is_zero(), last.failure.is_some())
     }
@@ -214,17 +277,41 @@ mod tests {
     fn each_end_of_a_watch_has_its_remedy() {
         let unreachable = || ApiError::host(ApiError::UNREACHABLE, "no");
         for (outcome, expected) in [
-            (watched("6", Duration::ZERO, None), (watch("6"), false, false)),
+            (
+                watched("6", Duration::ZERO, None),
+                (watch("6"), false, false),
+            ),
             (watched("5", SECOND, None), (watch("5"), false, false)),
-            (watched("5", SECOND - Duration::from_millis(1), None), (list("5", false), true, false)),
-            (watched("6", SECOND, Some(status(410))), (list("6", false), true, false)),
-            (watched("6", SECOND, Some(status(429))), (watch("6"), true, true)),
-            (watched("6", SECOND, Some(status(500))), (list("6", false), true, true)),
-            (watched("6", SECOND, Some(unreachable())), (list("6", false), true, true)),
+            (
+                watched("5", SECOND - Duration::from_millis(1), None),
+                (list("5", false), true, false),
+            ),
+            (
+                watched("6", SECOND, Some(status(410))),
+                (list("6", false), true, false),
+            ),
+            (
+                watched("6", SECOND, Some(status(429))),
+                (watch("6"), true, true),
+            ),
+            (
+                watched("6", SECOND, Some(status(500))),
+                (list("6", false), true, true),
+            ),
+            (
+                watched("6", SECOND, Some(unreachable())),
+                (list("6", false), true, true),
+            ),
             (Outcome::Refused(unreachable()), (watch("5"), true, true)),
             (Outcome::Refused(status(429)), (watch("5"), true, true)),
-            (Outcome::Refused(status(410)), (list("5", false), true, false)),
-            (Outcome::Refused(status(403)), (list("5", false), true, true)),
+            (
+                Outcome::Refused(status(410)),
+                (list("5", false), true, false),
+            ),
+            (
+                Outcome::Refused(status(403)),
+                (list("5", false), true, true),
+            ),
             (Outcome::NotServed, (list("", true), true, false)),
         ] {
             let shown = format!("{outcome:?}");
@@ -239,7 +326,10 @@ mod tests {
             assert_eq!(after([refused()]), (list("", true), false, false));
             assert_eq!(after([refused(), refused()]), (list("", true), true, true));
         }
-        assert_eq!(after([Outcome::Refused(status(500))]), (list("0", true), true, true));
+        assert_eq!(
+            after([Outcome::Refused(status(500))]),
+            (list("0", true), true, true)
+        );
     }
 
     #[test]
@@ -255,7 +345,10 @@ mod tests {
             let (mut plan, start) = (Plan::new(), Instant::now());
             plan.advance(listed("5", false), start);
             for now in [start, start + gap] {
-                plan.advance(Outcome::Refused(ApiError::host(ApiError::UNREACHABLE, "no")), now);
+                plan.advance(
+                    Outcome::Refused(ApiError::host(ApiError::UNREACHABLE, "no")),
+                    now,
+                );
             }
             assert_eq!(plan.step, expected);
         }
@@ -263,14 +356,23 @@ mod tests {
 
     #[test]
     fn a_relist_is_paged_if_the_first_list_was() {
-        assert_eq!(after([listed("5", true), Outcome::Refused(status(410))]).0, list("5", true));
+        assert_eq!(
+            after([listed("5", true), Outcome::Refused(status(410))]).0,
+            list("5", true)
+        );
     }
 
     #[test]
     fn a_relist_never_asks_the_cache_for_the_version_of_a_consistent_list() {
         let expired = |version| watched(version, SECOND, Some(status(410)));
-        assert_eq!(after([Outcome::NotServed, listed("9", true), expired("9")]).0, list("", true));
-        assert_eq!(after([Outcome::NotServed, listed("9", true), expired("10")]).0, list("10", false));
+        assert_eq!(
+            after([Outcome::NotServed, listed("9", true), expired("9")]).0,
+            list("", true)
+        );
+        assert_eq!(
+            after([Outcome::NotServed, listed("9", true), expired("10")]).0,
+            list("10", false)
+        );
     }
 
     #[test]
@@ -280,9 +382,15 @@ mod tests {
             now += calm;
             plan.advance(listed("5", false), now);
             let pause = plan.advance(Outcome::Refused(status(403)), now).pause;
-            assert!((millis..=2 * millis).contains(&(pause.as_millis() as u64)), "{pause:?} for {millis} ms");
+            assert!(
+                (millis..=2 * millis).contains(&(pause.as_millis() as u64)),
+                "{pause:?} for {millis} ms"
+            );
         };
-        for millis in [800, 1600, 3200, 6400, 12_800, 25_600].into_iter().chain([30_000; 100]) {
+        for millis in [800, 1600, 3200, 6400, 12_800, 25_600]
+            .into_iter()
+            .chain([30_000; 100])
+        {
             expect(SECOND, millis);
         }
         expect(120 * SECOND, 30_000);
@@ -292,7 +400,9 @@ mod tests {
     #[test]
     fn a_missing_kind_is_looked_for_at_least_every_five_seconds() {
         let mut plan = Plan::new();
-        let pauses: Vec<_> = (0..100).map(|_| plan.advance(Outcome::NotServed, Instant::now()).pause).collect();
+        let pauses: Vec<_> = (0..100)
+            .map(|_| plan.advance(Outcome::NotServed, Instant::now()).pause)
+            .collect();
         assert!(pauses.is_sorted() && pauses[0] < SECOND);
         assert_eq!(pauses[99], 5 * SECOND);
     }

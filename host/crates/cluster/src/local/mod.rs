@@ -50,7 +50,9 @@ pub enum LocalClusterError {
         source: io::Error,
     },
     /// The folder, ports or credentials could not be made.
-    #[error("cannot prepare a local cluster: {0}; check that TMPDIR is writable and that loopback is up")]
+    #[error(
+        "cannot prepare a local cluster: {0}; check that TMPDIR is writable and that loopback is up"
+    )]
     Prepare(#[source] BoxError),
     /// A program has exited.
     #[error(
@@ -119,12 +121,23 @@ impl LocalCluster {
             processes: processes.into(),
             kubeconfig: dir.join("kubeconfig"),
             url: url(api_port),
-            api_server: ApiServer { program: api_server.into(), dir: dir.clone(), etcd_port, port: api_port },
+            api_server: ApiServer {
+                program: api_server.into(),
+                dir: dir.clone(),
+                etcd_port,
+                port: api_port,
+            },
         };
         write_credentials(&dir, &cluster.url).map_err(LocalClusterError::Prepare)?;
 
         cluster.spawn(ETCD, etcd_command(etcd, &dir, etcd_port, peer_port))?;
-        cluster.wait_for(ETCD, || async { TcpStream::connect((Ipv4Addr::LOCALHOST, etcd_port)).await.is_ok() }).await?;
+        cluster
+            .wait_for(ETCD, || async {
+                TcpStream::connect((Ipv4Addr::LOCALHOST, etcd_port))
+                    .await
+                    .is_ok()
+            })
+            .await?;
         cluster.start_api_server().await?;
         Ok(cluster)
     }
@@ -148,13 +161,22 @@ impl LocalCluster {
             async { client.send(request, None).await.is_ok() }
         };
         self.wait_for(API_SERVER, || answers("/readyz")).await?;
-        self.wait_for(API_SERVER, || answers("/api/v1/namespaces/default")).await
+        self.wait_for(API_SERVER, || answers("/api/v1/namespaces/default"))
+            .await
     }
 
     async fn client(&self) -> Result<Client, BoxError> {
-        let options = ConnectOptions { kubeconfig: Some(self.kubeconfig.clone()), context: None };
-        let config = load_config(&options).await?.ok_or("its kubeconfig is gone")?;
-        let options = ClientOptions { timeout: Duration::from_secs(5), ..ClientOptions::default() };
+        let options = ConnectOptions {
+            kubeconfig: Some(self.kubeconfig.clone()),
+            context: None,
+        };
+        let config = load_config(&options)
+            .await?
+            .ok_or("its kubeconfig is gone")?;
+        let options = ClientOptions {
+            timeout: Duration::from_secs(5),
+            ..ClientOptions::default()
+        };
         Ok(Client::new(config, options, &Metrics::default())?)
     }
 
@@ -164,7 +186,10 @@ impl LocalCluster {
             return Ok(());
         }
         let spawned = processes.spawn(name, &mut command);
-        spawned.map_err(|source| LocalClusterError::Spawn { path: command.get_program().into(), source })
+        spawned.map_err(|source| LocalClusterError::Spawn {
+            path: command.get_program().into(),
+            source,
+        })
     }
 
     async fn wait_for<F: Future<Output = bool>>(
@@ -210,7 +235,11 @@ impl LocalCluster {
     /// namespaces go away. It takes up to 40 s to notice a kind that is defined later.
     pub fn start_garbage_collector(&self) -> Result<(), LocalClusterError> {
         let mut command = Command::new(require(CONTROLLER_MANAGER)?);
-        command.args(["--secure-port=0", "--leader-elect=false", "--controllers=garbagecollector,namespace"]);
+        command.args([
+            "--secure-port=0",
+            "--leader-elect=false",
+            "--controllers=garbagecollector,namespace",
+        ]);
         command.arg("--kubeconfig").arg(&self.kubeconfig);
         self.spawn(CONTROLLER_MANAGER, command)
     }
@@ -228,7 +257,8 @@ async fn despite_lost_ports<T, F: Future<Output = Result<T, LocalClusterError>>>
 ) -> Result<T, LocalClusterError> {
     for _ in 1..START_ATTEMPTS {
         match start().await {
-            Err(LocalClusterError::Exited { log, .. }) if log.contains("address already in use") => {}
+            Err(LocalClusterError::Exited { log, .. })
+                if log.contains("address already in use") => {}
             outcome => return outcome,
         }
     }
@@ -240,7 +270,11 @@ fn require(name: &'static str) -> Result<PathBuf, LocalClusterError> {
 }
 
 fn find_in(name: &str, environment: impl Fn(&str) -> Option<OsString>) -> Option<PathBuf> {
-    let variable = |name| environment(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+    let variable = |name| {
+        environment(name)
+            .filter(|it| !it.is_empty())
+            .map(PathBuf::from)
+    };
     let path = environment("PATH").unwrap_or_default();
     let cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
     variable("KUBEBUILDER_ASSETS")
@@ -248,13 +282,20 @@ fn find_in(name: &str, environment: impl Fn(&str) -> Option<OsString>) -> Option
         .chain(env::split_paths(&path).filter(|it| !it.as_os_str().is_empty()))
         .chain(cache.map(|it| it.join("davit/control-plane/bin")))
         .map(|folder| folder.join(name))
-        .find(|file| file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0))
+        .find(|file| {
+            file.metadata()
+                .is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
+        })
 }
 
 fn free_ports() -> io::Result<[u16; 3]> {
     let bind = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
     let [a, b, c] = [bind()?, bind()?, bind()?];
-    Ok([a.local_addr()?.port(), b.local_addr()?.port(), c.local_addr()?.port()])
+    Ok([
+        a.local_addr()?.port(),
+        b.local_addr()?.port(),
+        c.local_addr()?.port(),
+    ])
 }
 
 fn url(port: u16) -> String {
@@ -291,39 +332,73 @@ fn write_credentials(dir: &Path, url: &str) -> Result<(), BoxError> {
 fn etcd_command(program: &Path, dir: &Path, port: u16, peer_port: u16) -> Command {
     let mut command = Command::new(program);
     // etcd reads its flags from these too, and refuses to have both.
-    for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"ETCD_")) {
+    for (name, _) in
+        env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"ETCD_"))
+    {
         command.env_remove(name);
     }
     if cfg!(target_arch = "aarch64") {
         command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
     }
     let (url, peer_url) = (url(port), url(peer_port));
-    command.args(["--listen-client-urls", &url, "--advertise-client-urls", &url]);
-    command.args(["--listen-peer-urls", &peer_url, "--initial-advertise-peer-urls", &peer_url]);
-    command.args(["--initial-cluster", &format!("default={peer_url}"), "--unsafe-no-fsync"]);
+    command.args([
+        "--listen-client-urls",
+        &url,
+        "--advertise-client-urls",
+        &url,
+    ]);
+    command.args([
+        "--listen-peer-urls",
+        &peer_url,
+        "--initial-advertise-peer-urls",
+        &peer_url,
+    ]);
+    command.args([
+        "--initial-cluster",
+        &format!("default={peer_url}"),
+        "--unsafe-no-fsync",
+    ]);
     command.arg("--data-dir").arg(dir.join("etcd"));
     for side in ["--", "--peer-"] {
         command.arg(format!("{side}client-cert-auth"));
-        for (flag, file) in [("cert-file", "tls.crt"), ("key-file", "tls.key"), ("trusted-ca-file", "tls.crt")] {
+        for (flag, file) in [
+            ("cert-file", "tls.crt"),
+            ("key-file", "tls.key"),
+            ("trusted-ca-file", "tls.crt"),
+        ] {
             command.arg(format!("{side}{flag}")).arg(dir.join(file));
         }
     }
     command
 }
 
-fn api_server_command(ApiServer { program, dir, etcd_port, port }: &ApiServer) -> Command {
+fn api_server_command(
+    ApiServer {
+        program,
+        dir,
+        etcd_port,
+        port,
+    }: &ApiServer,
+) -> Command {
     let mut command = Command::new(program);
-    command.args(["--etcd-servers", &url(*etcd_port), "--secure-port", &port.to_string()]).args([
-        "--bind-address=127.0.0.1",
-        "--advertise-address=127.0.0.1",
-        // Endpoints may not hold a loopback address.
-        "--endpoint-reconciler-type=none",
-        "--service-cluster-ip-range=10.0.0.0/24",
-        "--authorization-mode=RBAC",
-        "--service-account-issuer=https://kubernetes.default.svc",
-        // No controller makes each namespace's default account, which this plugin would demand.
-        "--disable-admission-plugins=ServiceAccount",
-    ]);
+    command
+        .args([
+            "--etcd-servers",
+            &url(*etcd_port),
+            "--secure-port",
+            &port.to_string(),
+        ])
+        .args([
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            // Endpoints may not hold a loopback address.
+            "--endpoint-reconciler-type=none",
+            "--service-cluster-ip-range=10.0.0.0/24",
+            "--authorization-mode=RBAC",
+            "--service-account-issuer=https://kubernetes.default.svc",
+            // No controller makes each namespace's default account, which this plugin would demand.
+            "--disable-admission-plugins=ServiceAccount",
+        ]);
     for (flag, file) in [
         ("--tls-cert-file", "tls.crt"),
         ("--tls-private-key-file", "tls.key"),
@@ -347,16 +422,32 @@ mod tests {
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         // Written by a child: a file that this process holds open while another test forks cannot be run.
         let write = r#"printf '#!/bin/sh\n%s\n' "$1" > "$0" && chmod +x "$0""#;
-        assert!(Command::new("/bin/sh").args(["-c", write]).arg(&path).arg(script).status().unwrap().success());
+        assert!(
+            Command::new("/bin/sh")
+                .args(["-c", write])
+                .arg(&path)
+                .arg(script)
+                .status()
+                .unwrap()
+                .success()
+        );
         path
     }
 
     #[test]
     fn programs_are_found_in_the_assets_then_on_the_path_then_in_the_cache() {
         let root = tempfile::tempdir().unwrap();
-        let find = || find_in("etcd", |name| (name != "XDG_CACHE_HOME").then(|| root.path().join(name).into()));
+        let find = || {
+            find_in("etcd", |name| {
+                (name != "XDG_CACHE_HOME").then(|| root.path().join(name).into())
+            })
+        };
         assert_eq!(find(), None);
-        for folder in ["HOME/.cache/davit/control-plane/bin", "PATH", "KUBEBUILDER_ASSETS"] {
+        for folder in [
+            "HOME/.cache/davit/control-plane/bin",
+            "PATH",
+            "KUBEBUILDER_ASSETS",
+        ] {
             let program = install(root.path().join(folder).join("etcd"), "");
             assert_eq!(find(), Some(program));
         }
@@ -365,11 +456,22 @@ mod tests {
     #[tokio::test]
     async fn only_a_lost_port_is_tried_again() {
         let dir = tempfile::tempdir().unwrap();
-        let script =
-            r#"echo >> "$0.runs"; [ $(wc -l < "$0.runs") -lt 3 ] && echo address already in use || echo disk full"#;
+        let script = r#"echo >> "$0.runs"; [ $(wc -l < "$0.runs") -lt 3 ] && echo address already in use || echo disk full"#;
         let etcd = install(dir.path().join("etcd"), script);
-        let error = LocalCluster::start_with(&etcd, &etcd).await.err().unwrap().to_string();
-        assert!(error.contains("etcd ended") && error.ends_with("disk full"), "{error}");
-        assert_eq!(fs::read_to_string(dir.path().join("etcd.runs")).unwrap().len(), 3);
+        let error = LocalCluster::start_with(&etcd, &etcd)
+            .await
+            .err()
+            .unwrap()
+            .to_string();
+        assert!(
+            error.contains("etcd ended") && error.ends_with("disk full"),
+            "{error}"
+        );
+        assert_eq!(
+            fs::read_to_string(dir.path().join("etcd.runs"))
+                .unwrap()
+                .len(),
+            3
+        );
     }
 }

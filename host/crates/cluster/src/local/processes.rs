@@ -31,8 +31,10 @@ pub(super) struct Processes {
 
 impl Processes {
     pub(super) fn new() -> io::Result<Self> {
-        let dir =
-            tempfile::Builder::new().prefix("davit-cluster-").permissions(Permissions::from_mode(0o700)).tempdir()?;
+        let dir = tempfile::Builder::new()
+            .prefix("davit-cluster-")
+            .permissions(Permissions::from_mode(0o700))
+            .tempdir()?;
         let janitor = Command::new("/bin/sh")
             .args(["-c", JANITOR, "davit-janitor"])
             .arg(dir.path())
@@ -41,7 +43,11 @@ impl Processes {
             .stderr(Stdio::null())
             .process_group(0)
             .spawn()?;
-        Ok(Self { dir, janitor, children: Vec::new() })
+        Ok(Self {
+            dir,
+            janitor,
+            children: Vec::new(),
+        })
     }
 
     pub(super) fn dir(&self) -> &Path {
@@ -55,14 +61,21 @@ impl Processes {
     /// Starts a child in a process group of its own, where a terminal's Ctrl-C does not reach it.
     pub(super) fn spawn(&mut self, name: &'static str, command: &mut Command) -> io::Result<()> {
         let log = File::create(self.log_path(name))?;
-        let child = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(0).spawn()?;
+        let child = command
+            .stdin(Stdio::null())
+            .stdout(log.try_clone()?)
+            .stderr(log)
+            .process_group(0)
+            .spawn()?;
         self.children.push((name, child));
         self.tell_janitor()
     }
 
     /// Ends a child, if there is one of that name, and forgets it.
     pub(super) fn kill(&mut self, name: &str) {
-        let Some(index) = self.children.iter().position(|(known, _)| *known == name) else { return };
+        let Some(index) = self.children.iter().position(|(known, _)| *known == name) else {
+            return;
+        };
         let (_, mut child) = self.children.remove(index);
         let _ = child.kill();
         // Before it is reaped, or the janitor would hold an id that is free again.
@@ -72,22 +85,41 @@ impl Processes {
 
     /// The first child that has exited, as an error.
     pub(super) fn find_exited(&mut self) -> Option<LocalClusterError> {
-        let (program, status) = self.children.iter_mut().find_map(|(name, it)| Some((*name, it.try_wait().ok()??)))?;
+        let (program, status) = self
+            .children
+            .iter_mut()
+            .find_map(|(name, it)| Some((*name, it.try_wait().ok()??)))?;
         // Its id may go to another process now.
         let _ = self.tell_janitor();
-        Some(LocalClusterError::Exited { program, status, log: self.log_tail(program) })
+        Some(LocalClusterError::Exited {
+            program,
+            status,
+            log: self.log_tail(program),
+        })
     }
 
     fn tell_janitor(&mut self) -> io::Result<()> {
-        let living = self.children.iter_mut().filter_map(|(_, it)| matches!(it.try_wait(), Ok(None)).then(|| it.id()));
-        let line = living.map(|id| id.to_string()).collect::<Vec<_>>().join(" ") + "\n";
-        self.janitor.stdin.as_mut().map_or(Ok(()), |pipe| pipe.write_all(line.as_bytes()))
+        let living = self
+            .children
+            .iter_mut()
+            .filter_map(|(_, it)| matches!(it.try_wait(), Ok(None)).then(|| it.id()));
+        let line = living
+            .map(|id| id.to_string())
+            .collect::<Vec<_>>()
+            .join(" ")
+            + "\n";
+        self.janitor
+            .stdin
+            .as_mut()
+            .map_or(Ok(()), |pipe| pipe.write_all(line.as_bytes()))
     }
 
     pub(super) fn log_tail(&self, name: &str) -> String {
         let read = || {
             let (mut file, mut tail) = (File::open(self.log_path(name))?, Vec::new());
-            file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(LOG_TAIL_BYTES)))?;
+            file.seek(SeekFrom::Start(
+                file.metadata()?.len().saturating_sub(LOG_TAIL_BYTES),
+            ))?;
             file.take(LOG_TAIL_BYTES).read_to_end(&mut tail)?;
             io::Result::Ok(String::from_utf8_lossy(&tail).trim().to_owned())
         };
@@ -129,7 +161,9 @@ mod tests {
 
     fn running(script: &str) -> Processes {
         let mut processes = Processes::new().unwrap();
-        processes.spawn("child", Command::new("/bin/sh").args(["-c", script])).unwrap();
+        processes
+            .spawn("child", Command::new("/bin/sh").args(["-c", script]))
+            .unwrap();
         processes
     }
 
@@ -147,10 +181,15 @@ mod tests {
     #[test]
     fn a_drop_leaves_no_process_and_no_folder() {
         let processes = running("exec sleep 600");
-        let (dir, ids) =
-            (processes.dir().to_owned(), [&processes.janitor, &processes.children[0].1].map(Pid::from_child));
+        let (dir, ids) = (
+            processes.dir().to_owned(),
+            [&processes.janitor, &processes.children[0].1].map(Pid::from_child),
+        );
         assert_eq!(dir.metadata().unwrap().permissions().mode() & 0o777, 0o700);
-        assert!(ids.iter().all(|&id| getpgid(Some(id)) == Ok(id)), "each leads its own group");
+        assert!(
+            ids.iter().all(|&id| getpgid(Some(id)) == Ok(id)),
+            "each leads its own group"
+        );
         drop(processes);
         assert!(!dir.exists());
         assert!(ids.iter().all(|&id| test_kill_process(id).is_err()));
@@ -161,14 +200,25 @@ mod tests {
         let mut processes = running("exec sleep 600");
         drop(processes.janitor.stdin.take());
         let exit = exit_of(&mut processes);
-        assert!(matches!(exit, LocalClusterError::Exited { status, .. } if status.signal() == Some(9)), "{exit}");
+        assert!(
+            matches!(exit, LocalClusterError::Exited { status, .. } if status.signal() == Some(9)),
+            "{exit}"
+        );
         processes.janitor.wait().unwrap();
         assert!(!processes.dir().exists());
     }
 
     #[test]
     fn an_exit_is_reported_with_the_end_of_the_log() {
-        let exit = exit_of(&mut running("echo first words; seq 5000; echo last words >&2; exit 3")).to_string();
-        assert!(exit.contains("exit status: 3") && exit.ends_with("last words") && !exit.contains("first"), "{exit}");
+        let exit = exit_of(&mut running(
+            "echo first words; seq 5000; echo last words >&2; exit 3",
+        ))
+        .to_string();
+        assert!(
+            exit.contains("exit status: 3")
+                && exit.ends_with("last words")
+                && !exit.contains("first"),
+            "{exit}"
+        );
     }
 }

@@ -20,10 +20,17 @@ pub(crate) fn object(name: &str, version: u64) -> Object {
 }
 
 pub(crate) fn object_with(name: &str, version: u64, extra_metadata: Value) -> Object {
-    let mut metadata =
-        json!({"namespace": "ns", "name": name, "uid": format!("uid-{name}"), "resourceVersion": version.to_string()});
-    metadata.as_object_mut().unwrap().extend(extra_metadata.as_object().unwrap().clone());
-    Object::parse(json!({"metadata": metadata}).to_string().as_bytes(), &config_maps(), false).unwrap()
+    let mut metadata = json!({"namespace": "ns", "name": name, "uid": format!("uid-{name}"), "resourceVersion": version.to_string()});
+    metadata
+        .as_object_mut()
+        .unwrap()
+        .extend(extra_metadata.as_object().unwrap().clone());
+    Object::parse(
+        json!({"metadata": metadata}).to_string().as_bytes(),
+        &config_maps(),
+        false,
+    )
+    .unwrap()
 }
 
 /// An informer whose first list, once it is started, is `objects`.
@@ -57,5 +64,8 @@ pub(crate) fn by_app(object: &Object) -> Result<Vec<String>, crate::BoxError> {
 }
 
 pub(crate) fn with_app(app: &str) -> super::Query {
-    super::Query { index: Some(("app".into(), app.into())), ..Default::default() }
+    super::Query {
+        index: Some(("app".into(), app.into())),
+        ..Default::default()
+    }
 }

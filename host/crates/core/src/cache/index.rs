@@ -56,9 +56,16 @@ struct Table {
 }
 
 impl Index {
-    pub(super) fn start(name: &str, informers: &[Arc<Informer>], indexer: Arc<dyn Indexer>) -> Self {
+    pub(super) fn start(
+        name: &str,
+        informers: &[Arc<Informer>],
+        indexer: Arc<dyn Indexer>,
+    ) -> Self {
         let mailbox = Arc::new(Mailbox::default());
-        let subscriptions = informers.iter().map(|it| it.store().subscribe(mailbox.clone())).collect();
+        let subscriptions = informers
+            .iter()
+            .map(|it| it.store().subscribe(mailbox.clone()))
+            .collect();
         if informers.iter().any(|it| !it.store().is_empty()) {
             mailbox.request_replay(false);
         }
@@ -69,7 +76,11 @@ impl Index {
             mailbox,
             table: Mutex::default(),
         });
-        Self { _task: task::spawn(shared.clone().follow().in_current_span()), shared, _subscriptions: subscriptions }
+        Self {
+            _task: task::spawn(shared.clone().follow().in_current_span()),
+            shared,
+            _subscriptions: subscriptions,
+        }
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -93,7 +104,13 @@ impl Index {
 
     pub(super) async fn lookup(&self, value: &str) -> Vec<Arc<Object>> {
         self.caught_up().await;
-        self.shared.table.lock().objects.get(value).map(|it| it.values().cloned().collect()).unwrap_or_default()
+        self.shared
+            .table
+            .lock()
+            .objects
+            .get(value)
+            .map(|it| it.values().cloned().collect())
+            .unwrap_or_default()
     }
 
     pub(super) async fn values_of(&self, object: &Arc<Object>) -> Vec<String> {
@@ -111,7 +128,11 @@ impl Shared {
                     let object = change.object();
                     match change {
                         Change::Deleted(_) => self.set(object.key(), None, &stamps),
-                        _ => self.set(object.key(), Some((object, self.values_of(object).await)), &stamps),
+                        _ => self.set(
+                            object.key(),
+                            Some((object, self.values_of(object).await)),
+                            &stamps,
+                        ),
                     }
                 }
                 Mail::Replay { .. } | Mail::Overflow => self.rebuild().await,
@@ -121,16 +142,27 @@ impl Shared {
 
     async fn rebuild(&self) {
         let mut vanished = self.table.lock().values.clone();
-        for object in self.informers.iter().flat_map(|it| it.store().list(None)).collect::<Vec<_>>() {
+        for object in self
+            .informers
+            .iter()
+            .flat_map(|it| it.store().list(None))
+            .collect::<Vec<_>>()
+        {
             vanished.remove(object.key());
-            self.set(object.key(), Some((&object, self.values_of(&object).await)), &[]);
+            self.set(
+                object.key(),
+                Some((&object, self.values_of(&object).await)),
+                &[],
+            );
             tokio::task::consume_budget().await;
         }
         vanished.keys().for_each(|key| self.set(key, None, &[]));
     }
 
     async fn values_of(&self, object: &Arc<Object>) -> Vec<String> {
-        let values = task::catch_panic(self.indexer.values(object)).await.unwrap_or_else(|panic| Err(panic.into()));
+        let values = task::catch_panic(self.indexer.values(object))
+            .await
+            .unwrap_or_else(|panic| Err(panic.into()));
         values.unwrap_or_else(|error| {
             tracing::error!(index = self.name, object = %object.key(), error = text::chain(&*error), "the indexer failed; the object is left out");
             Vec::new()
@@ -150,7 +182,11 @@ impl Shared {
         }
         if let Some((object, values)) = entry.filter(|(_, values)| !values.is_empty()) {
             for value in &values {
-                table.objects.entry(value.clone()).or_default().insert(key.clone(), object.clone());
+                table
+                    .objects
+                    .entry(value.clone())
+                    .or_default()
+                    .insert(key.clone(), object.clone());
             }
             touched.extend_from_slice(&values);
             table.values.insert(key.clone(), values);

@@ -46,7 +46,10 @@ impl Target {
     /// Narrows to one namespace.
     #[must_use]
     pub fn in_namespace(self, namespace: impl Into<String>) -> Self {
-        Self { namespace: Some(namespace.into()), ..self }
+        Self {
+            namespace: Some(namespace.into()),
+            ..self
+        }
     }
 
     /// Narrows by label.
@@ -61,7 +64,9 @@ impl Target {
     }
 
     pub(crate) fn selects(&self, object: &Object) -> bool {
-        self.covers_namespace(object.key().namespace()) && self.labels.matches(object) && self.fields.matches(object)
+        self.covers_namespace(object.key().namespace())
+            && self.labels.matches(object)
+            && self.fields.matches(object)
     }
 }
 
@@ -109,7 +114,11 @@ pub struct Started {
 
 impl Informer {
     /// An informer that `feed` fills, on `runtime`, for as long as it is started.
-    pub fn new<F>(target: Target, runtime: Handle, feed: impl Fn(Arc<Store>) -> F + Send + Sync + 'static) -> Arc<Self>
+    pub fn new<F>(
+        target: Target,
+        runtime: Handle,
+        feed: impl Fn(Arc<Store>) -> F + Send + Sync + 'static,
+    ) -> Arc<Self>
     where
         F: Future<Output = ()> + Send + 'static,
     {
@@ -165,14 +174,23 @@ impl Informer {
                 self.store.reset();
                 *starts
             };
-            let (store, starts, writer) = (self.store.clone(), self.starts.clone(), self.writer.clone());
+            let (store, starts, writer) =
+                (self.store.clone(), self.starts.clone(), self.writer.clone());
             let (feed, target) = ((self.feed)(self.store.clone()), self.target.to_string());
             Arc::new(task::spawn_on(&self.runtime, async move {
                 let _writer = writer.lock().await;
-                let _reset = ResetOnDrop { store: store.clone(), starts, start };
+                let _reset = ResetOnDrop {
+                    store: store.clone(),
+                    starts,
+                    start,
+                };
                 // The objects stay: to a running controller, an empty store means that all are gone.
                 if let Err(panic) = task::catch_panic(feed).await {
-                    tracing::error!(informer = target, panic, "the informer panicked; its cache is no longer updated");
+                    tracing::error!(
+                        informer = target,
+                        panic,
+                        "the informer panicked; its cache is no longer updated"
+                    );
                     store.set_failure(Some(format!("the informer panicked: {panic}")));
                 }
                 std::future::pending::<()>().await;

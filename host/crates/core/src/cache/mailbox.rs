@@ -56,7 +56,10 @@ struct Pending {
 impl Pending {
     fn post(&mut self, mut mail: Mail) -> u64 {
         if self.mail.len() >= CAPACITY {
-            *self = Self { posted: self.posted, ..Self::default() };
+            *self = Self {
+                posted: self.posted,
+                ..Self::default()
+            };
             mail = Mail::Overflow;
         }
         self.posted += 1;
@@ -88,7 +91,11 @@ impl Handler for Mailbox {
             return;
         }
         let stamps = Vec::from_iter((!routine).then(|| Stamp::of(change)));
-        let number = pending.post(Mail::Change { change: change.clone(), routine, stamps });
+        let number = pending.post(Mail::Change {
+            change: change.clone(),
+            routine,
+            stamps,
+        });
         pending.open.insert(identity, number);
         self.arrived.notify_one();
     }
@@ -123,7 +130,10 @@ impl Mailbox {
     fn take(&self) -> Option<Mail> {
         let mut pending = self.pending.lock();
         let next = pending.mail.pop_first();
-        self.handled.send_replace(next.as_ref().map_or(pending.posted, |(number, _)| number - 1));
+        self.handled.send_replace(
+            next.as_ref()
+                .map_or(pending.posted, |(number, _)| number - 1),
+        );
         let (number, mail) = next?;
         match &mail {
             Mail::Change { change, .. } => {
@@ -147,6 +157,10 @@ impl Mailbox {
     pub(crate) async fn caught_up(&self) {
         let posted = self.pending.lock().posted;
         // Cannot fail: `self` holds the sender.
-        let _ = self.handled.subscribe().wait_for(|handled| *handled >= posted).await;
+        let _ = self
+            .handled
+            .subscribe()
+            .wait_for(|handled| *handled >= posted)
+            .await;
     }
 }

@@ -72,24 +72,47 @@ struct OwnerReference {
 impl Object {
     /// Reads an object of `resource` without building a tree. It gains `apiVersion` and `kind` if
     /// it lacks them, as list items do, and loses `managedFields` unless they are to be kept.
-    pub fn parse(json: &[u8], resource: &ResourceType, keep_managed_fields: bool) -> serde_json::Result<Self> {
+    pub fn parse(
+        json: &[u8],
+        resource: &ResourceType,
+        keep_managed_fields: bool,
+    ) -> serde_json::Result<Self> {
         let json = json.trim_ascii();
-        let Head { api_version, kind, metadata } = serde_json::from_slice(json)?;
+        let Head {
+            api_version,
+            kind,
+            metadata,
+        } = serde_json::from_slice(json)?;
         let Some(members) = json.strip_prefix(b"{") else {
             return Err(serde::de::Error::custom("expected a JSON object"));
         };
         let mut opening = Cow::Borrowed("{");
         if api_version.is_none() {
-            opening.to_mut().extend([r#""apiVersion":""#, &resource.api_version(), r#"","#]);
+            opening
+                .to_mut()
+                .extend([r#""apiVersion":""#, &resource.api_version(), r#"","#]);
         }
         if kind.is_none() {
-            opening.to_mut().extend([r#""kind":""#, &resource.kind, r#"","#]);
+            opening
+                .to_mut()
+                .extend([r#""kind":""#, &resource.kind, r#"","#]);
         }
         let unwanted = metadata.managed_fields.filter(|_| !keep_managed_fields);
-        let cut = unwanted.and_then(|value| managed_fields_span(members, value)).unwrap_or(0..0);
-        let json = [opening.as_bytes(), &members[..cut.start], &members[cut.end..]].concat();
+        let cut = unwanted
+            .and_then(|value| managed_fields_span(members, value))
+            .unwrap_or(0..0);
+        let json = [
+            opening.as_bytes(),
+            &members[..cut.start],
+            &members[cut.end..],
+        ]
+        .concat();
 
-        let owner = metadata.owner_references.into_iter().flatten().find(|it| it.controller == Some(true));
+        let owner = metadata
+            .owner_references
+            .into_iter()
+            .flatten()
+            .find(|it| it.controller == Some(true));
         Ok(Self {
             key: Key::new(&metadata.namespace, &metadata.name),
             uid: metadata.uid,
@@ -97,8 +120,16 @@ impl Object {
             generation: metadata.generation,
             labels: metadata.labels.into_iter().flatten().collect(),
             owner: owner.map(|it| {
-                let group = it.api_version.split_once('/').map_or("", |(group, _)| group).to_owned();
-                Box::new(Owner { group, kind: it.kind, name: it.name })
+                let group = it
+                    .api_version
+                    .split_once('/')
+                    .map_or("", |(group, _)| group)
+                    .to_owned();
+                Box::new(Owner {
+                    group,
+                    kind: it.kind,
+                    name: it.name,
+                })
             }),
             finalized: metadata.deletion_timestamp.is_some()
                 && metadata.deletion_grace_period_seconds == Some(0)
@@ -129,7 +160,10 @@ impl Object {
 
     /// The value of one label.
     pub fn label(&self, name: &str) -> Option<&str> {
-        self.labels.iter().find(|(key, _)| &**key == name).map(|(_, value)| &**value)
+        self.labels
+            .iter()
+            .find(|(key, _)| &**key == name)
+            .map(|(_, value)| &**value)
     }
 
     pub(super) fn same_labels(&self, other: &Self) -> bool {
@@ -153,7 +187,9 @@ impl Object {
 
     /// Decodes the object. The error names the field that does not fit.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, crate::BoxError> {
-        Ok(serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(&self.json))?)
+        Ok(serde_path_to_error::deserialize(
+            &mut serde_json::Deserializer::from_slice(&self.json),
+        )?)
     }
 
     /// Whether both are the same object in the same state.
@@ -164,10 +200,20 @@ impl Object {
 
 /// Where the member that holds `value` lies in `json`, with the comma that joins it to the rest.
 fn managed_fields_span(json: &[u8], value: &RawValue) -> Option<Range<usize>> {
-    let value_start = value.get().as_ptr().addr().checked_sub(json.as_ptr().addr())?;
+    let value_start = value
+        .get()
+        .as_ptr()
+        .addr()
+        .checked_sub(json.as_ptr().addr())?;
     let value_end = value_start + value.get().len();
-    let before_colon = json.get(..value_start)?.trim_ascii_end().strip_suffix(b":")?;
-    let before = before_colon.trim_ascii_end().strip_suffix(br#""managedFields""#)?.trim_ascii_end();
+    let before_colon = json
+        .get(..value_start)?
+        .trim_ascii_end()
+        .strip_suffix(b":")?;
+    let before = before_colon
+        .trim_ascii_end()
+        .strip_suffix(br#""managedFields""#)?
+        .trim_ascii_end();
     if let Some(before_comma) = before.strip_suffix(b",") {
         return Some(before_comma.len()..value_end);
     }

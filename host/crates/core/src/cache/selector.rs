@@ -36,15 +36,25 @@ impl LabelSelector {
 
     /// How many labels and values it names.
     pub(crate) fn words(&self) -> usize {
-        let values = |test: &Test| if let Test::In(values) | Test::NotIn(values) = test { values.len() } else { 0 };
-        self.requirements.iter().map(|(_, test)| 1 + values(test)).sum()
+        let values = |test: &Test| {
+            if let Test::In(values) | Test::NotIn(values) = test {
+                values.len()
+            } else {
+                0
+            }
+        };
+        self.requirements
+            .iter()
+            .map(|(_, test)| 1 + values(test))
+            .sum()
     }
 
     /// Whether it selects `object`.
     pub fn matches(&self, object: &Object) -> bool {
         self.requirements.iter().all(|(label, test)| {
             let value = object.label(label);
-            let among = |values: &[String]| value.is_some_and(|value| values.iter().any(|it| it == value));
+            let among =
+                |values: &[String]| value.is_some_and(|value| values.iter().any(|it| it == value));
             let number = || value?.parse::<i64>().ok();
             match test {
                 Test::Exists => value.is_some(),
@@ -92,10 +102,17 @@ fn requirement(term: &str) -> Option<(String, Test)> {
     if let Some(label) = term.strip_prefix('!') {
         return Some((label_name(label.trim_start_matches(BLANK))?, Test::Absent));
     }
-    let (label, rest) = term.split_at(term.find(|c| BLANK.contains(&c) || "=!<>".contains(c)).unwrap_or(term.len()));
+    let (label, rest) = term.split_at(
+        term.find(|c| BLANK.contains(&c) || "=!<>".contains(c))
+            .unwrap_or(term.len()),
+    );
     let rest = rest.trim_start_matches(BLANK);
     let set = |text: &str| {
-        let members = text.trim_matches(BLANK).strip_prefix('(')?.strip_suffix(')')?.split(',');
+        let members = text
+            .trim_matches(BLANK)
+            .strip_prefix('(')?
+            .strip_suffix(')')?
+            .split(',');
         let mut values = members.map(label_value).collect::<Option<Vec<_>>>()?;
         values.sort();
         // The API server cannot read a set that ends with two empty values.
@@ -122,7 +139,9 @@ fn requirement(term: &str) -> Option<(String, Test)> {
 
 fn label_name(text: &str) -> Option<String> {
     let name = match text.split_once('/') {
-        Some((prefix, name)) => crate::resource::check_dns_name("prefix", prefix).ok().map(|()| name)?,
+        Some((prefix, name)) => crate::resource::check_dns_name("prefix", prefix)
+            .ok()
+            .map(|()| name)?,
         None => text,
     };
     (!name.is_empty() && label_value(name)? == name).then(|| text.to_owned())
@@ -131,8 +150,9 @@ fn label_name(text: &str) -> Option<String> {
 fn label_value(text: &str) -> Option<String> {
     let text = text.trim_matches(BLANK);
     let plain = |c: char| c.is_ascii_alphanumeric();
-    let well_formed =
-        text.starts_with(plain) && text.ends_with(plain) && text.chars().all(|c| plain(c) || "-_.".contains(c));
+    let well_formed = text.starts_with(plain)
+        && text.ends_with(plain)
+        && text.chars().all(|c| plain(c) || "-_.".contains(c));
     (text.is_empty() || (well_formed && text.len() <= 63)).then(|| text.to_owned())
 }
 
@@ -174,13 +194,20 @@ impl FieldSelector {
     /// Narrows the selector to the object called `name`.
     #[must_use]
     pub fn and_name(mut self, name: &str) -> Self {
-        self.terms.push(FieldTerm { path: "metadata.name".into(), equal: true, value: name.into() });
+        self.terms.push(FieldTerm {
+            path: "metadata.name".into(),
+            equal: true,
+            value: name.into(),
+        });
         self
     }
 
     /// The one name that it selects, if it says so.
     pub fn only_name(&self) -> Option<&str> {
-        self.terms.iter().find(|term| term.equal && term.path == "metadata.name").map(|term| term.value.as_str())
+        self.terms
+            .iter()
+            .find(|term| term.equal && term.path == "metadata.name")
+            .map(|term| term.value.as_str())
     }
 
     /// Whether the API server would select `object`, taking each field's name for its JSON path.
@@ -214,9 +241,17 @@ impl FromStr for FieldSelector {
             separates
         });
         let parse = |term: &str| {
-            field_term(term).ok_or_else(|| format!("field selector: {} is not like `a.b=c` or `a.b!=c`", quoted(term)))
+            field_term(term).ok_or_else(|| {
+                format!(
+                    "field selector: {} is not like `a.b=c` or `a.b!=c`",
+                    quoted(term)
+                )
+            })
         };
-        let mut terms = terms.filter(|term| !term.trim().is_empty()).map(parse).collect::<Result<Vec<_>, _>>()?;
+        let mut terms = terms
+            .filter(|term| !term.trim().is_empty())
+            .map(parse)
+            .collect::<Result<Vec<_>, _>>()?;
         terms.sort();
         Ok(Self { terms })
     }
@@ -237,15 +272,30 @@ fn field_term(term: &str) -> Option<FieldTerm> {
             plain => plain,
         });
     }
-    let well_formed = !path.is_empty() && path.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-    well_formed.then(|| FieldTerm { path: path.into(), equal, value })
+    let well_formed = !path.is_empty()
+        && path
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+    well_formed.then(|| FieldTerm {
+        path: path.into(),
+        equal,
+        value,
+    })
 }
 
 impl fmt::Display for FieldSelector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let terms = self.terms.iter().map(|term| {
-            let value = term.value.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");
-            format!("{}{}{value}", term.path, if term.equal { "=" } else { "!=" })
+            let value = term
+                .value
+                .replace('\\', r"\\")
+                .replace(',', r"\,")
+                .replace('=', r"\=");
+            format!(
+                "{}{}{value}",
+                term.path,
+                if term.equal { "=" } else { "!=" }
+            )
         });
         f.write_str(&terms.collect::<Vec<_>>().join(","))
     }

@@ -34,13 +34,19 @@ impl Change {
     /// The newest known state.
     pub fn object(&self) -> &Arc<Object> {
         match self {
-            Self::Added(object) | Self::Updated { new: object, .. } | Self::Deleted(object) => object,
+            Self::Added(object) | Self::Updated { new: object, .. } | Self::Deleted(object) => {
+                object
+            }
         }
     }
 
     /// The newest known state, then the earlier one if there is one.
     pub fn states(&self) -> impl Iterator<Item = &Arc<Object>> {
-        let old = if let Self::Updated { old, .. } = self { Some(old) } else { None };
+        let old = if let Self::Updated { old, .. } = self {
+            Some(old)
+        } else {
+            None
+        };
         std::iter::once(self.object()).chain(old)
     }
 
@@ -102,11 +108,17 @@ impl Contents {
     fn tell(&self, old: Option<Arc<Object>>, new: Option<Arc<Object>>, first_list: bool) {
         let tell = |change: Change| {
             let routine = first_list || change.is_repeat();
-            self.handlers.iter().for_each(|handler| handler.changed(&change, routine));
+            self.handlers
+                .iter()
+                .for_each(|handler| handler.changed(&change, routine));
         };
         match (old, new) {
             (Some(old), Some(new)) if old.uid() == new.uid() => tell(Change::Updated { old, new }),
-            (old, new) => old.map(Change::Deleted).into_iter().chain(new.map(Change::Added)).for_each(tell),
+            (old, new) => old
+                .map(Change::Deleted)
+                .into_iter()
+                .chain(new.map(Change::Added))
+                .for_each(tell),
         }
     }
 }
@@ -121,7 +133,10 @@ impl Drop for Subscription {
     fn drop(&mut self) {
         if let Some(store) = self.store.upgrade() {
             let handlers = &mut store.contents.write().handlers;
-            if let Some(position) = handlers.iter().position(|it| Arc::ptr_eq(it, &self.handler)) {
+            if let Some(position) = handlers
+                .iter()
+                .position(|it| Arc::ptr_eq(it, &self.handler))
+            {
                 handlers.remove(position);
             }
         }
@@ -147,15 +162,21 @@ impl Store {
     /// A snapshot of one namespace, or of all, in key order.
     pub fn list(&self, namespace: Option<&str>) -> Vec<Arc<Object>> {
         let contents = self.contents.read();
-        let from_start = contents.objects.range(Key::new(namespace.unwrap_or(""), "")..);
-        let within = from_start.take_while(|(key, _)| namespace.is_none_or(|it| key.namespace() == it));
+        let from_start = contents
+            .objects
+            .range(Key::new(namespace.unwrap_or(""), "")..);
+        let within =
+            from_start.take_while(|(key, _)| namespace.is_none_or(|it| key.namespace() == it));
         within.map(|(_, object)| object.clone()).collect()
     }
 
     /// Tells `handler` of every later change.
     pub fn subscribe(self: &Arc<Self>, handler: Arc<dyn Handler>) -> Subscription {
         self.contents.write().handlers.push(handler.clone());
-        Subscription { store: Arc::downgrade(self), handler }
+        Subscription {
+            store: Arc::downgrade(self),
+            handler,
+        }
     }
 
     /// How far the informer has come.
@@ -191,13 +212,18 @@ impl Store {
     /// Shares the stored copy if `object` is unchanged, so that a relist does not double memory.
     #[doc(hidden)]
     pub fn share(&self, object: Object) -> Arc<Object> {
-        self.get(object.key()).filter(|known| known.same_version(&object)).unwrap_or_else(|| Arc::new(object))
+        self.get(object.key())
+            .filter(|known| known.same_version(&object))
+            .unwrap_or_else(|| Arc::new(object))
     }
 
     /// Swaps in a complete list, and reports what vanished.
     pub fn replace(&self, objects: Vec<Arc<Object>>, resource_version: &str) {
         self.swap(objects, resource_version);
-        self.state.send_replace(SyncState { synced: true, problem: None });
+        self.state.send_replace(SyncState {
+            synced: true,
+            problem: None,
+        });
     }
 
     /// Empties the store because its kind is not served.
@@ -206,11 +232,17 @@ impl Store {
         if self.state().synced {
             self.swap(Vec::new(), "");
         }
-        self.state.send_replace(SyncState { synced: false, problem: Some(Problem::NotServed) });
+        self.state.send_replace(SyncState {
+            synced: false,
+            problem: Some(Problem::NotServed),
+        });
     }
 
     fn swap(&self, objects: Vec<Arc<Object>>, resource_version: &str) {
-        let objects = objects.into_iter().map(|object| (object.key().clone(), object)).collect();
+        let objects = objects
+            .into_iter()
+            .map(|object| (object.key().clone(), object))
+            .collect();
         let mut contents = self.contents.write();
         let mut previous = std::mem::replace(&mut contents.objects, objects);
         let first_list = !std::mem::replace(&mut contents.listed, true);
@@ -227,7 +259,9 @@ impl Store {
     pub fn apply(&self, object: Object) {
         let object = Arc::new(object);
         self.edit(object.resource_version(), |contents| {
-            let old = contents.objects.insert(object.key().clone(), object.clone());
+            let old = contents
+                .objects
+                .insert(object.key().clone(), object.clone());
             contents.tell(old, Some(object.clone()), false);
         });
     }
@@ -265,16 +299,24 @@ impl Store {
     #[doc(hidden)]
     pub fn set_failure(&self, failure: Option<String>) -> bool {
         let problem = failure.map(Problem::Failing);
-        self.state.send_if_modified(|state| std::mem::replace(&mut state.problem, problem.clone()) != problem)
+        self.state.send_if_modified(|state| {
+            std::mem::replace(&mut state.problem, problem.clone()) != problem
+        })
     }
 
     /// Forgets everything without reporting deletions, because the informer has stopped.
     pub(super) fn reset(&self) {
         let mut contents = self.contents.write();
         let had_objects = !contents.objects.is_empty();
-        *contents = Contents { handlers: std::mem::take(&mut contents.handlers), ..Contents::default() };
+        *contents = Contents {
+            handlers: std::mem::take(&mut contents.handlers),
+            ..Contents::default()
+        };
         if had_objects {
-            contents.handlers.iter().for_each(|handler| handler.emptied());
+            contents
+                .handlers
+                .iter()
+                .for_each(|handler| handler.emptied());
         }
         drop(contents);
         *self.last_contact.lock() = None;

@@ -26,7 +26,9 @@ fn parsed(json: &str, keep_managed_fields: bool) -> String {
 #[test]
 fn managed_fields_are_cut_wherever_they_stand() {
     let whole = |metadata: &str| {
-        format!(r#"{{"apiVersion":"v1","kind":"K","metadata":{{{metadata}}},"data":{{"managedFields":"stays"}}}}"#)
+        format!(
+            r#"{{"apiVersion":"v1","kind":"K","metadata":{{{metadata}}},"data":{{"managedFields":"stays"}}}}"#
+        )
     };
     for (before, after) in [
         (r#"@,"name":"a""#, r#""name":"a""#),
@@ -39,7 +41,9 @@ fn managed_fields_are_cut_wherever_they_stand() {
         assert_eq!(parsed(&before, true), before);
 
         let tree = |json: &str| serde_json::from_str::<Value>(json).unwrap();
-        let spaced = format!(" \n{:#}\n", tree(&before)).replace("\": ", "\" : ").replace(",\n", " ,\n");
+        let spaced = format!(" \n{:#}\n", tree(&before))
+            .replace("\": ", "\" : ")
+            .replace(",\n", " ,\n");
         assert_eq!(tree(&parsed(&spaced, false)), tree(&whole(after)));
     }
 }
@@ -47,9 +51,18 @@ fn managed_fields_are_cut_wherever_they_stand() {
 #[test]
 fn an_object_gains_only_the_type_fields_that_it_lacks() {
     for (given, expected) in [
-        (r#"{"metadata":{}}"#, r#"{"apiVersion":"v1","kind":"ConfigMap","metadata":{}}"#),
-        (r#"{"apiVersion":"v1","metadata":{}}"#, r#"{"kind":"ConfigMap","apiVersion":"v1","metadata":{}}"#),
-        (r#"{"kind":"K","metadata":{}}"#, r#"{"apiVersion":"v1","kind":"K","metadata":{}}"#),
+        (
+            r#"{"metadata":{}}"#,
+            r#"{"apiVersion":"v1","kind":"ConfigMap","metadata":{}}"#,
+        ),
+        (
+            r#"{"apiVersion":"v1","metadata":{}}"#,
+            r#"{"kind":"ConfigMap","apiVersion":"v1","metadata":{}}"#,
+        ),
+        (
+            r#"{"kind":"K","metadata":{}}"#,
+            r#"{"apiVersion":"v1","kind":"K","metadata":{}}"#,
+        ),
     ] {
         assert_eq!(parsed(given, false), expected);
     }
@@ -57,8 +70,18 @@ fn an_object_gains_only_the_type_fields_that_it_lacks() {
 
 #[test]
 fn what_is_not_an_object_is_an_error() {
-    for json in ["", "null", "{}", r#"["v1","K",{}]"#, r#"{"metadata":{"name":1}}"#, r#"{"metadata":{}"#] {
-        assert!(Object::parse(json.as_bytes(), &config_maps(), false).is_err(), "{json}");
+    for json in [
+        "",
+        "null",
+        "{}",
+        r#"["v1","K",{}]"#,
+        r#"{"metadata":{"name":1}}"#,
+        r#"{"metadata":{}"#,
+    ] {
+        assert!(
+            Object::parse(json.as_bytes(), &config_maps(), false).is_err(),
+            "{json}"
+        );
     }
 }
 
@@ -69,36 +92,79 @@ fn metadata_is_read_and_a_misfit_is_named() {
         {"apiVersion": "apps/v1", "kind": "Deployment", "name": "web", "controller": true},
     ]);
     let object = object_with("a", 7, json!({"generation": 3, "ownerReferences": owners}));
-    assert_eq!((object.key(), object.uid(), object.resource_version()), (&key("a"), "uid-a", "7"));
+    assert_eq!(
+        (object.key(), object.uid(), object.resource_version()),
+        (&key("a"), "uid-a", "7")
+    );
     assert_eq!(object.generation(), Some(3));
-    assert_eq!(object.owner(), Some(&Owner { group: "apps".into(), kind: "Deployment".into(), name: "web".into() }));
-    let error = object.decode::<std::collections::HashMap<String, String>>().unwrap_err();
-    assert!(error.to_string().starts_with("metadata: invalid type"), "{error}");
+    assert_eq!(
+        object.owner(),
+        Some(&Owner {
+            group: "apps".into(),
+            kind: "Deployment".into(),
+            name: "web".into()
+        })
+    );
+    let error = object
+        .decode::<std::collections::HashMap<String, String>>()
+        .unwrap_err();
+    assert!(
+        error.to_string().starts_with("metadata: invalid type"),
+        "{error}"
+    );
 }
 
 #[test]
 fn label_selectors_select_as_the_api_server_does() {
-    let object = object_with("a", 1, json!({"labels": {"app": "web", "x.io/n": "5", "empty": ""}}));
+    let object = object_with(
+        "a",
+        1,
+        json!({"labels": {"app": "web", "x.io/n": "5", "empty": ""}}),
+    );
     let matches = |text: &str| {
         let selector: LabelSelector = text.parse().unwrap();
         assert_eq!(selector.to_string().parse(), Ok(selector.clone()));
         selector.matches(&object)
     };
-    for text in
-        ["", "app", "!b", "app == web", "b!=c", "empty=", "app in (db, web),x.io/n>4", "b notin (c)", "x.io/n<6"]
-    {
+    for text in [
+        "",
+        "app",
+        "!b",
+        "app == web",
+        "b!=c",
+        "empty=",
+        "app in (db, web),x.io/n>4",
+        "b notin (c)",
+        "x.io/n<6",
+    ] {
         assert!(matches(text), "{text}");
     }
-    for text in ["b", "!app", "b=", "app!=web", "app in (db)", "app notin (db,web)", "app,b", "x.io/n>5", "app<1"] {
+    for text in [
+        "b",
+        "!app",
+        "b=",
+        "app!=web",
+        "app in (db)",
+        "app notin (db,web)",
+        "app,b",
+        "x.io/n>5",
+        "app<1",
+    ] {
         assert!(!matches(text), "{text}");
     }
-    assert_eq!("a=1,b in (2,3)".parse::<LabelSelector>(), "b in (3, 2), a==1".parse());
+    assert_eq!(
+        "a=1,b in (2,3)".parse::<LabelSelector>(),
+        "b in (3, 2), a==1".parse()
+    );
 }
 
 #[test]
 fn malformed_selectors_are_refused() {
     let long = "a,".repeat(3000) + "a";
-    for text in [",", "a,", "=b", "!", "!a=b", "a in b", "a in (b", "a b", "a=b&c", "a>x", "é=1", "a/b/c", &long] {
+    for text in [
+        ",", "a,", "=b", "!", "!a=b", "a in b", "a in (b", "a b", "a=b&c", "a>x", "é=1", "a/b/c",
+        &long,
+    ] {
         assert!(text.parse::<LabelSelector>().is_err(), "{text}");
     }
     for text in ["a", "=b", "a=b=c", r"a=b\", r"a=\b", "a&b=c"] {
@@ -137,7 +203,11 @@ struct Heard(Mutex<Vec<String>>);
 
 impl Handler for Heard {
     fn changed(&self, change: &Change, routine: bool) {
-        self.0.lock().push(if routine { format!("({})", show(change)) } else { show(change) });
+        self.0.lock().push(if routine {
+            format!("({})", show(change))
+        } else {
+            show(change)
+        });
     }
 }
 
@@ -150,10 +220,23 @@ fn a_relist_reports_what_changed_vanished_or_was_replaced() {
     let (store, heard) = (Arc::new(Store::default()), Arc::new(Heard::default()));
     let subscription = store.subscribe(heard.clone());
     store.replace(list(["a", "b", "c", "d"].map(|name| object(name, 1))), "1");
-    assert_eq!(std::mem::take(&mut *heard.0.lock()).join(" "), "(+a1) (+b1) (+c1) (+d1)");
-    assert!(Arc::ptr_eq(&store.share(object("a", 1)), &store.get(&key("a")).unwrap()));
+    assert_eq!(
+        std::mem::take(&mut *heard.0.lock()).join(" "),
+        "(+a1) (+b1) (+c1) (+d1)"
+    );
+    assert!(Arc::ptr_eq(
+        &store.share(object("a", 1)),
+        &store.get(&key("a")).unwrap()
+    ));
 
-    store.replace(list([object("a", 1), object("b", 2), object_with("d", 3, json!({"uid": "new"}))]), "3");
+    store.replace(
+        list([
+            object("a", 1),
+            object("b", 2),
+            object_with("d", 3, json!({"uid": "new"})),
+        ]),
+        "3",
+    );
     drop(subscription);
     store.apply(object("e", 4));
     assert_eq!(heard.0.lock().join(" "), "(a1>a1) b1>b2 -d1 +d3 -c1");
@@ -166,18 +249,34 @@ fn a_kind_that_is_no_longer_served_loses_its_objects() {
     let _subscription = store.subscribe(heard.clone());
     store.mark_not_served();
     assert_eq!(heard.0.lock().join(" "), "-a1");
-    assert_eq!(store.state(), SyncState { synced: false, problem: Some(Problem::NotServed) });
+    assert_eq!(
+        store.state(),
+        SyncState {
+            synced: false,
+            problem: Some(Problem::NotServed)
+        }
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_informer_runs_once_for_all_its_users_and_can_start_again() {
     let lists = Arc::new(AtomicUsize::new(0));
     let counted = lists.clone();
-    let informer = Informer::new(Target::new(config_maps()), tokio::runtime::Handle::current(), move |store| {
-        counted.fetch_add(1, SeqCst);
-        async move { store.replace(list([object("a", 1)]), "1") }
-    });
-    let state = || (informer.is_running(), informer.store().state().synced, informer.store().list(None).len());
+    let informer = Informer::new(
+        Target::new(config_maps()),
+        tokio::runtime::Handle::current(),
+        move |store| {
+            counted.fetch_add(1, SeqCst);
+            async move { store.replace(list([object("a", 1)]), "1") }
+        },
+    );
+    let state = || {
+        (
+            informer.is_running(),
+            informer.store().state().synced,
+            informer.store().list(None).len(),
+        )
+    };
     let (first, second) = (informer.start(), informer.start());
     drop(first);
     settle().await;
@@ -207,14 +306,21 @@ async fn a_feed_that_is_slow_to_stop_does_not_empty_a_store_that_has_synced_sinc
 
 #[tokio::test(start_paused = true)]
 async fn a_feed_that_panics_leaves_its_objects_and_says_so() {
-    let informer = Informer::new(Target::new(config_maps()), tokio::runtime::Handle::current(), |store| async move {
-        store.replace(list([object("a", 1)]), "1");
-        panic!("boom");
-    });
+    let informer = Informer::new(
+        Target::new(config_maps()),
+        tokio::runtime::Handle::current(),
+        |store| async move {
+            store.replace(list([object("a", 1)]), "1");
+            panic!("boom");
+        },
+    );
     let _started = informer.start();
     settle().await;
     assert!(informer.store().get(&key("a")).is_some());
-    assert_eq!(informer.store().state().problem, Some(Problem::Failing("the informer panicked: boom".into())));
+    assert_eq!(
+        informer.store().state().problem,
+        Some(Problem::Failing("the informer panicked: boom".into()))
+    );
 }
 
 fn drain(mailbox: &Mailbox) -> String {
@@ -246,13 +352,18 @@ fn mail_keeps_the_oldest_old_and_the_newest_new_and_deletions_apart() {
 #[test]
 fn replays_merge_only_with_their_own_kind() {
     let mailbox = Mailbox::default();
-    [true, false, true, false].into_iter().for_each(|as_updates| mailbox.request_replay(as_updates));
+    [true, false, true, false]
+        .into_iter()
+        .for_each(|as_updates| mailbox.request_replay(as_updates));
     assert_eq!(drain(&mailbox), "resync replay");
 }
 
 #[test]
 fn a_full_mailbox_overflows_and_goes_on_working() {
-    let (mailbox, deletion) = (Mailbox::default(), Change::Deleted(Arc::new(object("a", 1))));
+    let (mailbox, deletion) = (
+        Mailbox::default(),
+        Change::Deleted(Arc::new(object("a", 1))),
+    );
     (0..CAPACITY).for_each(|_| mailbox.changed(&deletion, false));
     mailbox.request_replay(false);
     assert_eq!(drain(&mailbox), "overflow");
@@ -262,20 +373,52 @@ fn a_full_mailbox_overflows_and_goes_on_working() {
 }
 
 async fn names(cache: &Cache, query: Query) -> String {
-    cache.list(&query).await.unwrap().iter().map(|it| it.key().name()).collect()
+    cache
+        .list(&query)
+        .await
+        .unwrap()
+        .iter()
+        .map(|it| it.key().name())
+        .collect()
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_cache_lists_its_informers_in_key_order_by_namespace_and_label() {
     let elsewhere = object_with("z", 1, json!({"namespace": "first"}));
-    let informers = vec![informer(vec![labelled("b", 1, "web"), object("a", 1)]), informer(vec![elsewhere])];
+    let informers = vec![
+        informer(vec![labelled("b", 1, "web"), object("a", 1)]),
+        informer(vec![elsewhere]),
+    ];
     let _started: Vec<_> = informers.iter().map(|it| it.start()).collect();
     let cache = Cache::new("c", informers);
     cache.synced().await;
     assert_eq!(names(&cache, Query::default()).await, "zab");
-    assert_eq!(names(&cache, Query { namespace: Some("first".into()), ..Query::default() }).await, "z");
-    assert_eq!(names(&cache, Query { labels: "app".parse().unwrap(), ..Query::default() }).await, "b");
-    assert_eq!(cache.list(&with_app("web")).await.unwrap_err().reason, ApiError::INVALID_ARGUMENT);
+    assert_eq!(
+        names(
+            &cache,
+            Query {
+                namespace: Some("first".into()),
+                ..Query::default()
+            }
+        )
+        .await,
+        "z"
+    );
+    assert_eq!(
+        names(
+            &cache,
+            Query {
+                labels: "app".parse().unwrap(),
+                ..Query::default()
+            }
+        )
+        .await,
+        "b"
+    );
+    assert_eq!(
+        cache.list(&with_app("web")).await.unwrap_err().reason,
+        ApiError::INVALID_ARGUMENT
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -299,7 +442,14 @@ async fn an_index_catches_up_before_it_answers() {
     }
     let informer = never_syncing("things");
     let store = informer.store();
-    store.replace(list([labelled("a", 1, "web"), labelled("b", 1, "web"), labelled("c", 1, "web")]), "1");
+    store.replace(
+        list([
+            labelled("a", 1, "web"),
+            labelled("b", 1, "web"),
+            labelled("c", 1, "web"),
+        ]),
+        "1",
+    );
     let cache = Cache::from(informer.clone()).with_index("app", Slow);
     assert_eq!(names(&cache, with_app("web")).await, "abc");
     store.apply(labelled("a", 2, "db"));
@@ -307,7 +457,13 @@ async fn an_index_catches_up_before_it_answers() {
     assert_eq!(names(&cache, with_app("web")).await, "c");
     assert_eq!(names(&cache, with_app("db")).await, "a");
 
-    let live = cache.select(&with_app("db"), list([labelled("x", 4, "db"), labelled("y", 4, "web")])).await.unwrap();
+    let live = cache
+        .select(
+            &with_app("db"),
+            list([labelled("x", 4, "db"), labelled("y", 4, "web")]),
+        )
+        .await
+        .unwrap();
     assert_eq!(Vec::from_iter(live.iter().map(|it| it.key().name())), ["x"]);
 }
 
@@ -315,16 +471,28 @@ async fn an_index_catches_up_before_it_answers() {
 async fn an_object_that_fails_the_indexer_is_left_out_and_reported_once() {
     let log = Log::default();
     let _logger = tracing::dispatcher::set_default(&log.dispatch());
-    let informer = informer(["fails", "good", "panics"].map(|name| labelled(name, 1, "web")).into());
-    let cache = Cache::from(informer.clone()).with_index("app", |object: &Object| match object.key().name() {
-        "fails" => Err("no".into()),
-        "panics" => panic!("boom"),
-        _ => by_app(object),
+    let informer = informer(
+        ["fails", "good", "panics"]
+            .map(|name| labelled(name, 1, "web"))
+            .into(),
+    );
+    let cache = Cache::from(informer.clone()).with_index("app", |object: &Object| {
+        match object.key().name() {
+            "fails" => Err("no".into()),
+            "panics" => panic!("boom"),
+            _ => by_app(object),
+        }
     });
     let _started = informer.start();
     cache.synced().await;
     assert_eq!(names(&cache, with_app("web")).await, "good");
-    assert_eq!((log.count("ERROR", "ns/fails"), log.count("ERROR", "ns/panics")), (1, 1));
+    assert_eq!(
+        (
+            log.count("ERROR", "ns/fails"),
+            log.count("ERROR", "ns/panics")
+        ),
+        (1, 1)
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -19,7 +19,10 @@ pub struct Query {
 
 impl Query {
     fn matches(&self, object: &Object) -> bool {
-        self.namespace.as_deref().is_none_or(|it| it == object.key().namespace()) && self.labels.matches(object)
+        self.namespace
+            .as_deref()
+            .is_none_or(|it| it == object.key().namespace())
+            && self.labels.matches(object)
     }
 }
 
@@ -41,19 +44,31 @@ impl From<Arc<Informer>> for Cache {
 impl Cache {
     /// A view of `informers`, which must not overlap.
     pub fn new(name: &str, informers: Vec<Arc<Informer>>) -> Self {
-        Self { name: name.into(), informers: informers.into(), indexes: Vec::new(), optional: false }
+        Self {
+            name: name.into(),
+            informers: informers.into(),
+            indexes: Vec::new(),
+            optional: false,
+        }
     }
 
     /// Counts as synced, and empty, while the cluster does not serve the kind.
     #[must_use]
     pub fn optional(self) -> Self {
-        Self { optional: true, ..self }
+        Self {
+            optional: true,
+            ..self
+        }
     }
 
     /// Adds an index, and starts building it on the current runtime.
     #[must_use]
     pub fn with_index(mut self, name: &str, indexer: impl Indexer + 'static) -> Self {
-        self.indexes.push(Arc::new(Index::start(name, &self.informers, Arc::new(indexer))));
+        self.indexes.push(Arc::new(Index::start(
+            name,
+            &self.informers,
+            Arc::new(indexer),
+        )));
         self
     }
 
@@ -83,13 +98,18 @@ impl Cache {
 
     /// Whether all its informers can answer.
     pub fn is_synced(&self) -> bool {
-        self.informers.iter().all(|it| self.accepts(&it.store().state()))
+        self.informers
+            .iter()
+            .all(|it| self.accepts(&it.store().state()))
     }
 
     /// Waits until its informers can answer and its indexes are built.
     pub async fn synced(&self) {
         for informer in self.informers.iter() {
-            informer.store().wait_until(|store| self.accepts(&store.state())).await;
+            informer
+                .store()
+                .wait_until(|store| self.accepts(&store.state()))
+                .await;
         }
         for index in &self.indexes {
             index.caught_up().await;
@@ -105,7 +125,11 @@ impl Cache {
     pub async fn list(&self, query: &Query) -> Result<Vec<Arc<Object>>, ApiError> {
         let mut objects = match &query.index {
             Some((index, value)) => self.index(index)?.lookup(value).await,
-            None => self.informers.iter().flat_map(|it| it.store().list(query.namespace.as_deref())).collect(),
+            None => self
+                .informers
+                .iter()
+                .flat_map(|it| it.store().list(query.namespace.as_deref()))
+                .collect(),
         };
         objects.retain(|object| query.matches(object));
         if self.informers.len() > 1 {
@@ -116,7 +140,11 @@ impl Cache {
 
     /// Answers `query` from objects that were read live, as [`Self::list`] would from the cache.
     #[doc(hidden)]
-    pub async fn select(&self, query: &Query, objects: Vec<Arc<Object>>) -> Result<Vec<Arc<Object>>, ApiError> {
+    pub async fn select(
+        &self,
+        query: &Query,
+        objects: Vec<Arc<Object>>,
+    ) -> Result<Vec<Arc<Object>>, ApiError> {
         let mut selected = Vec::new();
         for object in objects.into_iter().filter(|object| query.matches(object)) {
             let indexed = match &query.index {
@@ -132,7 +160,11 @@ impl Cache {
     fn index(&self, name: &str) -> Result<&Index, ApiError> {
         let index = self.indexes.iter().find(|index| index.name() == name);
         index.map(|it| &**it).ok_or_else(|| {
-            ApiError::invalid(format!("watch {} declares no index {}", quoted(&self.name), quoted(name)))
+            ApiError::invalid(format!(
+                "watch {} declares no index {}",
+                quoted(&self.name),
+                quoted(name)
+            ))
         })
     }
 }

@@ -44,6 +44,10 @@ impl ActivityReader {
             return None;
         }
         let workers = controller.spec.borrow().workers;
-        Some(Activity { name: controller.name.clone(), workers, queue: controller.queue.activity() })
+        Some(Activity {
+            name: controller.name.clone(),
+            workers,
+            queue: controller.queue.activity(),
+        })
     }
 }

@@ -47,7 +47,9 @@ impl Updates {
         self.lost_a_patch
             || self.kept.iter().enumerate().any(|(position, update)| {
                 // The cache may not have shown this sync's earlier write to the same object.
-                let earlier = self.kept[..position].iter().rfind(|it| it.after.uid() == update.after.uid());
+                let earlier = self.kept[..position]
+                    .iter()
+                    .rfind(|it| it.after.uid() == update.after.uid());
                 !update.follows_from(earlier.map_or(&update.before, |it| &it.after))
             })
     }
@@ -55,7 +57,9 @@ impl Updates {
 
 impl Update {
     fn follows_from(&self, before: &Object) -> bool {
-        let Some(patch) = &self.patch else { return true };
+        let Some(patch) = &self.patch else {
+            return true;
+        };
         let patch = match serde_json::from_slice(patch) {
             Ok(Value::Array(operations)) => as_merge_patch(&operations),
             Ok(patch) => patch,
@@ -68,9 +72,15 @@ impl Update {
         let [before, after] = [before, &*self.after].map(|object| {
             let mut tree: Value = object.decode().unwrap_or_default();
             if let Some(metadata) = tree.get_mut("metadata").and_then(Value::as_object_mut) {
-                metadata.retain(|name, _| !["resourceVersion", "generation", "managedFields"].contains(&&**name));
+                metadata.retain(|name, _| {
+                    !["resourceVersion", "generation", "managedFields"].contains(&&**name)
+                });
             }
-            if self.metadata_only { json!({"metadata": tree["metadata"]}) } else { tree }
+            if self.metadata_only {
+                json!({"metadata": tree["metadata"]})
+            } else {
+                tree
+            }
         });
         explains(&patch, &before, &after)
     }
@@ -81,8 +91,16 @@ fn as_merge_patch(operations: &[Value]) -> Value {
     /// Deeper parts of a path are ignored, as a tree that deep could not be dropped safely.
     const MAX_DEPTH: usize = 64;
     let mut patch = json!({});
-    for operation in operations.iter().filter(|it| it["op"] != "test" || it["path"] == "/metadata/resourceVersion") {
-        let names = operation["path"].as_str().unwrap_or_default().split('/').skip(1).take(MAX_DEPTH);
+    for operation in operations
+        .iter()
+        .filter(|it| it["op"] != "test" || it["path"] == "/metadata/resourceVersion")
+    {
+        let names = operation["path"]
+            .as_str()
+            .unwrap_or_default()
+            .split('/')
+            .skip(1)
+            .take(MAX_DEPTH);
         let place = names.fold(&mut patch, |place, name| {
             if !place.is_object() {
                 *place = json!({});
@@ -103,19 +121,27 @@ fn explains(patch: &Value, before: &Value, after: &Value) -> bool {
     if !(patch.is_object() && is_map(before) && is_map(after)) {
         return !holds(before, patch);
     }
-    let mut names = [before, after].into_iter().filter_map(Value::as_object).flat_map(|it| it.keys());
+    let mut names = [before, after]
+        .into_iter()
+        .filter_map(Value::as_object)
+        .flat_map(|it| it.keys());
     names.all(|name| {
-        before[name] == after[name] || patch.get(name).is_some_and(|it| explains(it, &before[name], &after[name]))
+        before[name] == after[name]
+            || patch
+                .get(name)
+                .is_some_and(|it| explains(it, &before[name], &after[name]))
     })
 }
 
 /// Whether `state` has all that `wanted` asks for, perhaps beside defaults and other people's items.
 fn holds(state: &Value, wanted: &Value) -> bool {
     match (state, wanted) {
-        (Value::Object(_), Value::Object(fields)) => fields.iter().all(|(name, it)| holds(&state[name], it)),
-        (Value::Array(items), Value::Array(wanted)) => {
-            wanted.iter().all(|wanted| items.iter().any(|item| holds(item, wanted)))
+        (Value::Object(_), Value::Object(fields)) => {
+            fields.iter().all(|(name, it)| holds(&state[name], it))
         }
+        (Value::Array(items), Value::Array(wanted)) => wanted
+            .iter()
+            .all(|wanted| items.iter().any(|item| holds(item, wanted))),
         _ => state == wanted,
     }
 }
@@ -127,10 +153,16 @@ mod tests {
 
     fn update(before: &Value, patch: &Value, after: &Value) -> Update {
         let [before, after] = [("1", before), ("2", after)].map(|(version, spec)| {
-            let object = json!({"metadata": {"uid": "u", "resourceVersion": version}, "spec": spec});
+            let object =
+                json!({"metadata": {"uid": "u", "resourceVersion": version}, "spec": spec});
             Arc::new(Object::parse(object.to_string().as_bytes(), &config_maps(), false).unwrap())
         });
-        Update { before, after, metadata_only: false, patch: Some(patch.to_string().into()) }
+        Update {
+            before,
+            after,
+            metadata_only: false,
+            patch: Some(patch.to_string().into()),
+        }
     }
 
     fn in_doubt(updates: impl IntoIterator<Item = Update>) -> bool {
@@ -152,22 +184,57 @@ mod tests {
             (set_a(json!(2)), json!({"a": 2, "b": 2}), true),
             (list("y"), json!({"list": longer}), false),
             (list("x"), json!({"list": longer}), true),
-            (json!([{"op": "replace", "path": "/spec/a", "value": 2}]), json!({"a": 2}), false),
-            (json!([{"op": "add", "path": "/spec/list/-", "value": {}}]), json!({"list": longer}), false),
-            (json!([{"op": "replace", "path": "/spec/a", "value": 1}]), json!({"b": 2}), true),
-            (json!({"metadata": {"resourceVersion": "2"}}), json!({"b": 2}), false),
-            (json!([7, {"path": "/".repeat(1 << 20)}]), json!({"b": 2}), true),
+            (
+                json!([{"op": "replace", "path": "/spec/a", "value": 2}]),
+                json!({"a": 2}),
+                false,
+            ),
+            (
+                json!([{"op": "add", "path": "/spec/list/-", "value": {}}]),
+                json!({"list": longer}),
+                false,
+            ),
+            (
+                json!([{"op": "replace", "path": "/spec/a", "value": 1}]),
+                json!({"b": 2}),
+                true,
+            ),
+            (
+                json!({"metadata": {"resourceVersion": "2"}}),
+                json!({"b": 2}),
+                false,
+            ),
+            (
+                json!([7, {"path": "/".repeat(1 << 20)}]),
+                json!({"b": 2}),
+                true,
+            ),
         ] {
             let mut after = before.clone();
-            after.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-            assert_eq!(in_doubt([update(&before, &patch, &after)]), doubted, "{:.200}", patch.to_string());
+            after
+                .as_object_mut()
+                .unwrap()
+                .extend(changes.as_object().unwrap().clone());
+            assert_eq!(
+                in_doubt([update(&before, &patch, &after)]),
+                doubted,
+                "{:.200}",
+                patch.to_string()
+            );
         }
     }
 
     #[test]
     fn a_second_patch_counts_from_the_first_and_too_many_are_in_doubt() {
         let first = || update(&json!({}), &json!({"spec": {"a": 1}}), &json!({"a": 1}));
-        assert!(!in_doubt([first(), update(&json!({}), &json!({"spec": {"b": 1}}), &json!({"a": 1, "b": 1}))]));
+        assert!(!in_doubt([
+            first(),
+            update(
+                &json!({}),
+                &json!({"spec": {"b": 1}}),
+                &json!({"a": 1, "b": 1})
+            )
+        ]));
         assert!(!in_doubt((0..MAX_UPDATES).map(|_| first())));
         assert!(in_doubt((0..=MAX_UPDATES).map(|_| first())));
     }

@@ -108,9 +108,16 @@ impl SyncContext {
     /// `delayed`. After a refusal the sync counts as failed, so that the key is asked for again.
     #[doc(hidden)]
     pub fn admit(&self, key: &Key, delayed: bool) -> Result<(), Exceeded> {
-        let Some(quota) = &self.0.spec.quota else { return Ok(()) };
-        let room = Room { quota, queue: self.queue(), readers: &self.0.controller.readers };
-        room.admit(key, delayed).inspect_err(|exceeded| self.traces().refused_key = Some(*exceeded))
+        let Some(quota) = &self.0.spec.quota else {
+            return Ok(());
+        };
+        let room = Room {
+            quota,
+            queue: self.queue(),
+            readers: &self.0.controller.readers,
+        };
+        room.admit(key, delayed)
+            .inspect_err(|exceeded| self.traces().refused_key = Some(*exceeded))
     }
 
     /// [`Action::Requeue`], with what the sync awaits for the log and the host's status.
@@ -143,7 +150,12 @@ impl SyncContext {
         let object = cache.get(key);
         if is_own {
             // A key may have an object in more than one watch.
-            let mut own_watches = self.0.spec.watches.iter().filter(|watch| watch.queues_own_key());
+            let mut own_watches = self
+                .0
+                .spec
+                .watches
+                .iter()
+                .filter(|watch| watch.queues_own_key());
             let gone = object.is_none()
                 && !self.must_read_live(cache)
                 && own_watches.all(|watch| watch.cache.get(key).is_none());
@@ -160,25 +172,34 @@ impl SyncContext {
 
     /// Whether `cache` may still lack one of this key's earlier writes, although it was waited for.
     pub fn must_read_live(&self, cache: &Cache) -> bool {
-        let lags = |resource: &ResourceType| self.0.lagging.iter().any(|it| it.same_objects(resource));
-        cache.informers().iter().any(|informer| lags(&informer.target().resource))
+        let lags =
+            |resource: &ResourceType| self.0.lagging.iter().any(|it| it.same_objects(resource));
+        cache
+            .informers()
+            .iter()
+            .any(|informer| lags(&informer.target().resource))
     }
 
     /// Awaits a call to the API server, and notes for [`Self::cluster_failed`] how it went.
     #[doc(hidden)]
-    pub async fn call_cluster<T>(&self, call: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
+    pub async fn call_cluster<T>(
+        &self,
+        call: impl Future<Output = Result<T, ApiError>>,
+    ) -> Result<T, ApiError> {
         /// Also runs when the sync is dropped in the middle of the call.
         struct Stopwatch<'a>(&'a SyncContext, Instant);
         impl Drop for Stopwatch<'_> {
             fn drop(&mut self) {
-                self.0.traces().cluster_failed |= self.1.elapsed() >= self.0.spec().sync_timeout / 2;
+                self.0.traces().cluster_failed |=
+                    self.1.elapsed() >= self.0.spec().sync_timeout / 2;
             }
         }
 
         let _stopwatch = Stopwatch(self, Instant::now());
         call.await.inspect_err(|error| {
-            self.traces().cluster_failed |=
-                error.code >= 500 || matches!(error.code, 401 | 429) || error.reason == ApiError::UNREACHABLE;
+            self.traces().cluster_failed |= error.code >= 500
+                || matches!(error.code, 401 | 429)
+                || error.reason == ApiError::UNREACHABLE;
         })
     }
 
@@ -203,11 +224,18 @@ impl SyncContext {
         owner: &str,
         work: &str,
     ) -> Result<Guard, WatchdogError> {
-        watchdogs.guard(namespace, owner, work, self.permit()).await.inspect_err(|error| {
-            if !matches!(error, WatchdogError::NameTooLong(_) | WatchdogError::Interrupted(_)) {
-                self.queue().add_after(self.key().clone(), watchdogs.interval());
-            }
-        })
+        watchdogs
+            .guard(namespace, owner, work, self.permit())
+            .await
+            .inspect_err(|error| {
+                if !matches!(
+                    error,
+                    WatchdogError::NameTooLong(_) | WatchdogError::Interrupted(_)
+                ) {
+                    self.queue()
+                        .add_after(self.key().clone(), watchdogs.interval());
+                }
+            })
     }
 
     pub(super) fn lacks_own_object(&self) -> bool {
@@ -216,13 +244,20 @@ impl SyncContext {
 
     /// One cache may be watched more than once, with different triggers.
     fn watches_of(&self, cache: &Cache) -> impl Iterator<Item = &Watch> {
-        self.0.spec.watches.iter().filter(|watch| watch.cache.name() == cache.name())
+        self.0
+            .spec
+            .watches
+            .iter()
+            .filter(|watch| watch.cache.name() == cache.name())
     }
 
     /// Subscribing comes before reading, so no change can fall between the two.
     fn note_read(&self, cache: &Cache, subject: impl FnOnce() -> Subject) {
         if self.watches_of(cache).any(Watch::has_readers) {
-            let read = Read { watch: cache.shared_name().clone(), subject: subject() };
+            let read = Read {
+                watch: cache.shared_name().clone(),
+                subject: subject(),
+            };
             let read = self.0.controller.readers.lock().add(self.key(), read);
             self.traces().reads.insert(read);
         }

@@ -33,7 +33,10 @@ pub struct FilterFuncs {
 impl FilterFuncs {
     /// Passes every change of an object that `test` accepts, before or after the change.
     pub fn simple(test: impl Fn(&Object) -> bool + Clone + Send + Sync + 'static) -> Self {
-        Self::default().on_add(test.clone()).on_delete(test.clone()).on_update(move |old, new| test(old) || test(new))
+        Self::default()
+            .on_add(test.clone())
+            .on_delete(test.clone())
+            .on_update(move |old, new| test(old) || test(new))
     }
 
     /// Passes every change of an object with one of these names, in any namespace.
@@ -44,22 +47,37 @@ impl FilterFuncs {
 
     /// Decides on additions.
     pub fn on_add(self, test: impl Fn(&Object) -> bool + Send + Sync + 'static) -> Self {
-        Self { add: Some(Box::new(test)), ..self }
+        Self {
+            add: Some(Box::new(test)),
+            ..self
+        }
     }
 
     /// Decides on updates, given the old state and the new.
-    pub fn on_update(self, test: impl Fn(&Object, &Object) -> bool + Send + Sync + 'static) -> Self {
-        Self { update: Some(Box::new(test)), ..self }
+    pub fn on_update(
+        self,
+        test: impl Fn(&Object, &Object) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            update: Some(Box::new(test)),
+            ..self
+        }
     }
 
     /// Decides on deletions, given the last known state.
     pub fn on_delete(self, test: impl Fn(&Object) -> bool + Send + Sync + 'static) -> Self {
-        Self { delete: Some(Box::new(test)), ..self }
+        Self {
+            delete: Some(Box::new(test)),
+            ..self
+        }
     }
 
     /// Chooses the key, from the object's newest state.
     pub fn parent(self, parent: impl Fn(&Object) -> Key + Send + Sync + 'static) -> Self {
-        Self { parent: Some(Box::new(parent)), ..self }
+        Self {
+            parent: Some(Box::new(parent)),
+            ..self
+        }
     }
 
     /// Makes the key the singleton.
@@ -76,8 +94,12 @@ impl Filter for FilterFuncs {
             Change::Updated { old, new } => self.update.as_ref().is_some_and(|test| test(old, new)),
             Change::Deleted(object) => self.delete.as_ref().is_some_and(|test| test(object)),
         };
-        let key =
-            || self.parent.as_ref().map_or_else(|| change.object().key().clone(), |parent| parent(change.object()));
+        let key = || {
+            self.parent.as_ref().map_or_else(
+                || change.object().key().clone(),
+                |parent| parent(change.object()),
+            )
+        };
         Ok(Vec::from_iter(passes.then(key)))
     }
 }

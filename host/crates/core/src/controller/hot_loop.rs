@@ -13,7 +13,10 @@ use crate::{
 
 /// Rounds that take longer than this to reach the threshold are slow enough to be left alone.
 const WINDOW: Duration = Duration::from_secs(10);
-const THROTTLE: Exponential = Exponential { base: Duration::from_secs(1), max: Duration::from_secs(300) };
+const THROTTLE: Exponential = Exponential {
+    base: Duration::from_secs(1),
+    max: Duration::from_secs(300),
+};
 const MAX_REPORTED_FIELDS: usize = 10;
 
 pub(super) enum Verdict {
@@ -34,15 +37,26 @@ pub(super) struct HotLoops(HashMap<Key, Streak>);
 impl HotLoops {
     /// Counts a sync that only its own writes ask to repeat.
     pub(super) fn echoed(&mut self, key: &Key, threshold: u32, now: Instant) -> Verdict {
-        let streak = self.0.entry(key.clone()).or_insert(Streak { rounds: 0, since: now, excused: false });
+        let streak = self.0.entry(key.clone()).or_insert(Streak {
+            rounds: 0,
+            since: now,
+            excused: false,
+        });
         if streak.rounds < threshold && now - streak.since > WINDOW {
-            *streak = Streak { rounds: 0, since: now, excused: false };
+            *streak = Streak {
+                rounds: 0,
+                since: now,
+                excused: false,
+            };
         }
         let counts = !std::mem::take(&mut streak.excused);
         streak.rounds = streak.rounds.saturating_add(counts.into());
         match streak.rounds.checked_sub(threshold) {
             None => Verdict::Go,
-            Some(excess) => Verdict::Throttle { delay: THROTTLE.delay(key, excess), is_news: counts && excess == 0 },
+            Some(excess) => Verdict::Throttle {
+                delay: THROTTLE.delay(key, excess),
+                is_news: counts && excess == 0,
+            },
         }
     }
 
@@ -72,15 +86,28 @@ pub(super) fn changed_fields(before: &Object, after: &Object) -> Vec<String> {
 }
 
 fn compare(path: &str, before: &Value, after: &Value, paths: &mut Vec<String>) {
-    const BOOKKEEPING: [&str; 5] =
-        [".apiVersion", ".kind", ".metadata.resourceVersion", ".metadata.generation", ".metadata.managedFields"];
+    const BOOKKEEPING: [&str; 5] = [
+        ".apiVersion",
+        ".kind",
+        ".metadata.resourceVersion",
+        ".metadata.generation",
+        ".metadata.managedFields",
+    ];
     if before == after || paths.len() >= MAX_REPORTED_FIELDS || BOOKKEEPING.contains(&path) {
         return;
     }
     match (before, after) {
         (Value::Object(old), Value::Object(new)) => {
-            for name in old.keys().chain(new.keys().filter(|name| !old.contains_key(*name))) {
-                compare(&format!("{path}.{name}"), &before[name], &after[name], paths);
+            for name in old
+                .keys()
+                .chain(new.keys().filter(|name| !old.contains_key(*name)))
+            {
+                compare(
+                    &format!("{path}.{name}"),
+                    &before[name],
+                    &after[name],
+                    paths,
+                );
             }
         }
         (Value::Array(old), Value::Array(new)) if old.len() == new.len() => {

@@ -98,7 +98,11 @@ struct Shared {
 
 impl Controller {
     /// A controller whose metrics carry `controller="name"`.
-    pub fn new(name: &str, spec: ControllerSpec, metrics: &Metrics) -> Result<Self, ControllerError> {
+    pub fn new(
+        name: &str,
+        spec: ControllerSpec,
+        metrics: &Metrics,
+    ) -> Result<Self, ControllerError> {
         spec.validate(name)?;
         Ok(Self(Arc::new(Shared {
             name: name.into(),
@@ -133,7 +137,9 @@ impl Controller {
         let spec = Arc::new(spec);
         let mut current = self.0.wiring.lock();
         self.0.spec.send_replace(spec.clone());
-        let Some(wiring) = &mut *current else { return Ok(()) };
+        let Some(wiring) = &mut *current else {
+            return Ok(());
+        };
         // The new watches are connected before the old ones go, so no change falls between.
         let old = std::mem::replace(wiring, self.0.connect(spec));
         wiring.succeed(old);
@@ -162,8 +168,14 @@ impl Controller {
     }
 
     /// Takes over from `prepared`, which would otherwise keep informers running past a swap.
-    pub(crate) async fn run_prepared(&self, cx: RunContext, prepared: Vec<Started>) -> Result<(), ControllerError> {
-        let Some(_connected) = self.connect_and_sync(&cx).await? else { return Ok(()) };
+    pub(crate) async fn run_prepared(
+        &self,
+        cx: RunContext,
+        prepared: Vec<Started>,
+    ) -> Result<(), ControllerError> {
+        let Some(_connected) = self.connect_and_sync(&cx).await? else {
+            return Ok(());
+        };
         drop(prepared);
         let mut specs = self.0.spec.subscribe();
         let holds = TaskTracker::new();
@@ -174,7 +186,10 @@ impl Controller {
         term.iter().for_each(|term| gate.admit(term.clone()));
         loop {
             let wanted = specs.borrow_and_update().workers;
-            self.0.metrics.max_workers.set(wanted.try_into().unwrap_or(i64::MAX));
+            self.0
+                .metrics
+                .max_workers
+                .set(wanted.try_into().unwrap_or(i64::MAX));
             while workers.len() < wanted {
                 workers.push(task::spawn(worker::run(
                     self.0.clone(),
@@ -208,7 +223,10 @@ impl Controller {
     }
 
     /// Returns `None` if a stop came before the caches had synced.
-    async fn connect_and_sync(&self, cx: &RunContext) -> Result<Option<Connected>, ControllerError> {
+    async fn connect_and_sync(
+        &self,
+        cx: &RunContext,
+    ) -> Result<Option<Connected>, ControllerError> {
         if self.0.has_run.swap(true, Ordering::SeqCst) {
             return Err(ControllerError::AlreadyRun(self.name().into()));
         }
@@ -230,7 +248,10 @@ impl Controller {
             return match waited {
                 Ok(()) => Ok(Some(connected)),
                 Err(PrepareError::Stopped) => Ok(None),
-                Err(cause) => Err(ControllerError::Caches { name: self.name().into(), cause }),
+                Err(cause) => Err(ControllerError::Caches {
+                    name: self.name().into(),
+                    cause,
+                }),
             };
         }
     }

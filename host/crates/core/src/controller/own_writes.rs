@@ -54,28 +54,48 @@ pub struct PendingWrite {
 impl PendingWrite {
     pub(super) fn begin(cx: SyncContext, resource: &ResourceType, key: &Key) -> Self {
         let mut informers: Vec<(Arc<Informer>, _)> = Vec::new();
-        for informer in cx.spec().watches.iter().flat_map(|watch| watch.cache.informers()) {
+        for informer in cx
+            .spec()
+            .watches
+            .iter()
+            .flat_map(|watch| watch.cache.informers())
+        {
             let target = informer.target();
-            let affected = target.resource.same_objects(resource) && target.covers_namespace(key.namespace());
+            let affected =
+                target.resource.same_objects(resource) && target.covers_namespace(key.namespace());
             if affected && !informers.iter().any(|(it, _)| Arc::ptr_eq(it, informer)) {
                 informers.push((informer.clone(), informer.store().get(key)));
             }
         }
         if let Some((informer, _)) = informers.first() {
-            *cx.traces().writes.unsettled.entry(informer.target().resource.clone()).or_default() += 1;
+            *cx.traces()
+                .writes
+                .unsettled
+                .entry(informer.target().resource.clone())
+                .or_default() += 1;
         }
-        Self { cx, key: key.clone(), informers, patch: None }
+        Self {
+            cx,
+            key: key.clone(),
+            informers,
+            patch: None,
+        }
     }
 
     /// Says that the write is this patch, of any type, in JSON. If it turns out to change nothing, the
     /// version that it returns can then be told from its own echo.
     pub fn patching(self, patch: Bytes) -> Self {
-        Self { patch: Some(patch), ..self }
+        Self {
+            patch: Some(patch),
+            ..self
+        }
     }
 
     /// Says what the write did.
     pub fn settle(self, outcome: WriteOutcome) {
-        let Some((first, _)) = self.informers.first() else { return };
+        let Some((first, _)) = self.informers.first() else {
+            return;
+        };
         let writes = &mut self.cx.traces().writes;
         if writes.expected.len() >= MAX_TRACKED_WRITES {
             return;
@@ -85,19 +105,25 @@ impl PendingWrite {
             *count > 0
         });
         let mut expect = |informer: &Arc<Informer>, key: &Key, state| {
-            writes.expected.push_back(Expectation { informer: informer.clone(), key: key.clone(), state });
+            writes.expected.push_back(Expectation {
+                informer: informer.clone(),
+                key: key.clone(),
+                state,
+            });
         };
         // Removing the last finalizer is answered with an object that no cache will ever hold.
         let outcome = match outcome {
-            WriteOutcome::Stored(object) if object.is_finalized() => WriteOutcome::Removed(object.uid().into()),
+            WriteOutcome::Stored(object) if object.is_finalized() => {
+                WriteOutcome::Removed(object.uid().into())
+            }
             other => other,
         };
         match outcome {
             WriteOutcome::Refused => {}
             WriteOutcome::Removed(uid) => {
-                self.informers
-                    .iter()
-                    .for_each(|(informer, _)| expect(informer, &self.key, Expected::Gone(uid.clone())));
+                self.informers.iter().for_each(|(informer, _)| {
+                    expect(informer, &self.key, Expected::Gone(uid.clone()))
+                });
                 writes.stamps.push(Stamp::new(&uid, None));
             }
             WriteOutcome::Stored(object) => {
@@ -106,15 +132,30 @@ impl PendingWrite {
                 for (informer, before) in &self.informers {
                     let selected = informer.target().selects(&object);
                     leaves_a_cache |= before.is_some() && !selected;
-                    expect(informer, object.key(), Expected::Version { version: version.into(), selected });
+                    expect(
+                        informer,
+                        object.key(),
+                        Expected::Version {
+                            version: version.into(),
+                            selected,
+                        },
+                    );
                 }
                 // A write that changed nothing returns somebody else's version.
-                let states_before =
-                    self.informers.iter().filter_map(|(it, before)| Some((it.target().metadata_only, before.clone()?)));
-                if !states_before.clone().any(|(_, before)| before.same_version(&object)) {
+                let states_before = self
+                    .informers
+                    .iter()
+                    .filter_map(|(it, before)| Some((it.target().metadata_only, before.clone()?)));
+                if !states_before
+                    .clone()
+                    .any(|(_, before)| before.same_version(&object))
+                {
                     writes.stamps.push(Stamp::new(uid, Some(version)));
-                    writes.stamps.extend(leaves_a_cache.then(|| Stamp::new(uid, None)));
-                    if let Some((metadata_only, before)) = states_before.min_by_key(|(metadata_only, _)| *metadata_only)
+                    writes
+                        .stamps
+                        .extend(leaves_a_cache.then(|| Stamp::new(uid, None)));
+                    if let Some((metadata_only, before)) =
+                        states_before.min_by_key(|(metadata_only, _)| *metadata_only)
                     {
                         writes.updates.push(Update {
                             before,
@@ -148,7 +189,11 @@ impl Writes {
     /// once the creation before it has been.
     pub(super) async fn echoed(&mut self) {
         while let Some(expectation) = self.expected.front() {
-            expectation.informer.store().wait_until(|store| expectation.is_met(store)).await;
+            expectation
+                .informer
+                .store()
+                .wait_until(|store| expectation.is_met(store))
+                .await;
             self.expected.pop_front();
         }
     }
@@ -175,7 +220,9 @@ impl Expectation {
         match &self.state {
             Expected::Gone(uid) => cached.is_none_or(|it| it.uid() != uid),
             Expected::Version { version, selected } => {
-                let reached = version.parse().is_ok_and(|version| store.has_reached(version));
+                let reached = version
+                    .parse()
+                    .is_ok_and(|version| store.has_reached(version));
                 reached || cached.map_or(!selected, |it| it.resource_version() == version)
             }
         }
@@ -191,28 +238,42 @@ impl Lagging {
         if self.0.len().is_power_of_two() {
             self.0.retain(|_, (_, until)| Instant::now() < *until);
         }
-        let (kept, until) = self.0.entry(key.clone()).or_insert_with(|| (Writes::default(), Instant::now()));
+        let (kept, until) = self
+            .0
+            .entry(key.clone())
+            .or_insert_with(|| (Writes::default(), Instant::now()));
         *until = task::after(DOUBT_LASTS);
         kept.unsettled.extend(writes.unsettled);
         for expectation in writes.expected {
             if kept.expected.len() < MAX_TRACKED_WRITES {
                 kept.expected.push_back(expectation);
             } else {
-                kept.unsettled.insert(expectation.informer.target().resource.clone(), 1);
+                kept.unsettled
+                    .insert(expectation.informer.target().resource.clone(), 1);
             }
         }
     }
 
     /// The kinds that `key` must read live.
     pub(super) fn kinds_behind(&mut self, key: &Key) -> Vec<ResourceType> {
-        let Some((writes, until)) = self.0.get_mut(key) else { return Vec::new() };
-        while writes.expected.pop_front_if(|it| it.is_met(it.informer.store())).is_some() {}
+        let Some((writes, until)) = self.0.get_mut(key) else {
+            return Vec::new();
+        };
+        while writes
+            .expected
+            .pop_front_if(|it| it.is_met(it.informer.store()))
+            .is_some()
+        {}
         if writes.is_empty() || Instant::now() >= *until {
             self.0.remove(key);
             return Vec::new();
         }
-        let mut kinds: Vec<_> =
-            writes.expected.iter().map(|it| &it.informer.target().resource).chain(writes.unsettled.keys()).collect();
+        let mut kinds: Vec<_> = writes
+            .expected
+            .iter()
+            .map(|it| &it.informer.target().resource)
+            .chain(writes.unsettled.keys())
+            .collect();
         kinds.dedup();
         kinds.into_iter().cloned().collect()
     }

@@ -36,7 +36,10 @@ pub(super) enum Subject {
 impl Subject {
     pub(super) fn of(query: &Query) -> Self {
         let index_names = query.index.iter().flat_map(|(index, value)| [index, value]);
-        if index_names.chain(&query.namespace).any(|name| name.len() > MAX_NAME_BYTES) {
+        if index_names
+            .chain(&query.namespace)
+            .any(|name| name.len() > MAX_NAME_BYTES)
+        {
             return Self::of(&Query::default());
         }
         match query.index.clone() {
@@ -70,7 +73,10 @@ pub(super) struct Readers {
 
 impl Readers {
     pub(super) fn within(quota: Option<Arc<Quota>>) -> Self {
-        Self { quota, ..Self::default() }
+        Self {
+            quota,
+            ..Self::default()
+        }
     }
 
     pub(super) fn set_quota(&mut self, quota: Option<Arc<Quota>>) {
@@ -93,7 +99,12 @@ impl Readers {
             let watch = self.watches.entry(read.watch.clone()).or_default();
             let keys = match read.subject.clone() {
                 Subject::Object(key) => watch.objects.entry(key).or_default(),
-                Subject::Set(namespace, labels) => watch.sets.entry(namespace).or_default().entry(labels).or_default(),
+                Subject::Set(namespace, labels) => watch
+                    .sets
+                    .entry(namespace)
+                    .or_default()
+                    .entry(labels)
+                    .or_default(),
                 Subject::Indexed(index, value) => watch.indexed.entry((index, value)).or_default(),
             };
             keys.insert(reader.clone());
@@ -103,13 +114,19 @@ impl Readers {
 
     /// Drops every read of `reader` but those in `keep`.
     pub(super) fn retain(&mut self, reader: &Key, keep: &HashSet<Read>) {
-        let Some(reads) = self.reads.get_mut(reader) else { return };
+        let Some(reads) = self.reads.get_mut(reader) else {
+            return;
+        };
         for read in reads.extract_if(|read| !keep.contains(read)) {
             self.total -= 1;
-            let Some(watch) = self.watches.get_mut(&read.watch) else { continue };
+            let Some(watch) = self.watches.get_mut(&read.watch) else {
+                continue;
+            };
             match read.subject {
                 Subject::Object(key) => unsubscribe(&mut watch.objects, &key, reader),
-                Subject::Indexed(index, value) => unsubscribe(&mut watch.indexed, &(index, value), reader),
+                Subject::Indexed(index, value) => {
+                    unsubscribe(&mut watch.indexed, &(index, value), reader)
+                }
                 Subject::Set(namespace, labels) => {
                     let sets = watch.sets.entry(namespace.clone()).or_default();
                     unsubscribe(sets, &labels, reader);
@@ -140,34 +157,56 @@ impl Readers {
     }
 
     pub(super) fn keys(&self) -> Vec<Key> {
-        self.reads.keys().chain(self.anchored.iter().filter(|key| !self.reads.contains_key(*key))).cloned().collect()
+        self.reads
+            .keys()
+            .chain(
+                self.anchored
+                    .iter()
+                    .filter(|key| !self.reads.contains_key(*key)),
+            )
+            .cloned()
+            .collect()
     }
 
     /// The keys that read the changed object, or a set that holds its old or its new state.
     pub(super) fn of_change(&self, watch: &str, change: &Change) -> Vec<Key> {
-        let Some(watch) = self.watches.get(watch) else { return Vec::new() };
+        let Some(watch) = self.watches.get(watch) else {
+            return Vec::new();
+        };
         let key = change.object().key();
         let sets = [None, Some(key.namespace().to_owned())]
             .into_iter()
             .filter_map(|namespace| watch.sets.get(&namespace))
             .flatten();
-        let touched =
-            sets.filter(|(labels, _)| change.states().any(|state| labels.matches(state))).map(|(_, keys)| keys);
-        touched.chain(watch.objects.get(key)).flatten().cloned().collect()
+        let touched = sets
+            .filter(|(labels, _)| change.states().any(|state| labels.matches(state)))
+            .map(|(_, keys)| keys);
+        touched
+            .chain(watch.objects.get(key))
+            .flatten()
+            .cloned()
+            .collect()
     }
 
     pub(super) fn of_index(&self, watch: &str, index: &str, value: &str) -> Vec<Key> {
-        let keys = self.watches.get(watch).and_then(|watch| watch.indexed.get(&(index.into(), value.into())));
+        let keys = self
+            .watches
+            .get(watch)
+            .and_then(|watch| watch.indexed.get(&(index.into(), value.into())));
         keys.into_iter().flatten().cloned().collect()
     }
 }
 
 /// Without room, a key depends on the whole of each further watch that it reads.
 fn has_room(quota: Option<&Quota>, of_key: usize, total: usize) -> bool {
-    let Some(quota) = quota else { return of_key < MAX_READS };
+    let Some(quota) = quota else {
+        return of_key < MAX_READS;
+    };
     let mut held = [(Limit::ReadsPerKey, of_key), (Limit::Reads, total)].into_iter();
     let reached = held.find(|(limit, held)| *held >= quota.limits().count(*limit));
-    reached.map(|(limit, _)| quota.report(limit, "the key now depends on a whole watch")).is_none()
+    reached
+        .map(|(limit, _)| quota.report(limit, "the key now depends on a whole watch"))
+        .is_none()
 }
 
 fn unsubscribe<T: Eq + Hash>(map: &mut KeysBy<T>, subject: &T, reader: &Key) {

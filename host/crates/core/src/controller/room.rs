@@ -25,13 +25,16 @@ impl Room<'_> {
     /// Keys with a read set count too, since they are kept after their sync.
     fn is_too_full_for(&self, key: &Key) -> bool {
         let most = self.quota.limits().count(Limit::QueuedKeys);
-        !self.queue.knows(key) && (self.queue.known_len() >= most || self.readers.lock().is_too_full_for(key, most))
+        !self.queue.knows(key)
+            && (self.queue.known_len() >= most || self.readers.lock().is_too_full_for(key, most))
     }
 
     pub(super) fn admit(&self, key: &Key, delayed: bool) -> Result<(), Exceeded> {
         if self.is_too_full_for(key) {
             Err(self.quota.hit(Limit::QueuedKeys))
-        } else if delayed && self.queue.timers_beside(key) >= self.quota.limits().count(Limit::Timers) {
+        } else if delayed
+            && self.queue.timers_beside(key) >= self.quota.limits().count(Limit::Timers)
+        {
             Err(self.quota.hit(Limit::Timers))
         } else {
             Ok(())
@@ -41,11 +44,19 @@ impl Room<'_> {
     /// Returns false if read sets take the room. Waiting would hold up the very deletions that free them.
     pub(super) async fn wait_for(&self, key: &Key) -> bool {
         while self.is_too_full_for(key) {
-            if self.readers.lock().is_too_full_for(key, self.quota.limits().count(Limit::QueuedKeys)) {
-                self.quota.report(Limit::QueuedKeys, "a filter's key is refused until others lose their read sets");
+            if self
+                .readers
+                .lock()
+                .is_too_full_for(key, self.quota.limits().count(Limit::QueuedKeys))
+            {
+                self.quota.report(
+                    Limit::QueuedKeys,
+                    "a filter's key is refused until others lose their read sets",
+                );
                 return false;
             }
-            self.quota.report(Limit::QueuedKeys, "a filter waits for room in the queue");
+            self.quota
+                .report(Limit::QueuedKeys, "a filter waits for room in the queue");
             tokio::time::sleep(POLL_INTERVAL).await;
         }
         true

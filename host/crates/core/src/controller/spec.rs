@@ -45,7 +45,12 @@ pub struct Watch {
 impl Watch {
     /// Watches a [`Cache`], or an informer.
     pub fn new(cache: impl Into<Cache>) -> Self {
-        Self { cache: cache.into(), triggers: Vec::new(), only_generation_changes: false, skip_sync: false }
+        Self {
+            cache: cache.into(),
+            triggers: Vec::new(),
+            only_generation_changes: false,
+            skip_sync: false,
+        }
     }
 
     /// Adds a trigger.
@@ -61,17 +66,25 @@ impl Watch {
 
     /// Lets syncs start before this cache has its first list.
     pub fn skip_sync(self) -> Self {
-        Self { skip_sync: true, ..self }
+        Self {
+            skip_sync: true,
+            ..self
+        }
     }
 
     /// Updates that leave `metadata.generation` unchanged trigger nothing but readers. Kinds that
     /// have no generation are not affected.
     pub fn only_generation_changes(self) -> Self {
-        Self { only_generation_changes: true, ..self }
+        Self {
+            only_generation_changes: true,
+            ..self
+        }
     }
 
     pub(super) fn has_readers(&self) -> bool {
-        self.triggers.iter().any(|it| matches!(it, Trigger::Readers))
+        self.triggers
+            .iter()
+            .any(|it| matches!(it, Trigger::Readers))
     }
 
     pub(super) fn queues_own_key(&self) -> bool {
@@ -137,12 +150,18 @@ impl ControllerSpec {
 
     /// Drops a key after `retries + 1` attempts. By default retries never end.
     pub fn max_retries(self, retries: u32) -> Self {
-        Self { max_retries: Some(retries), ..self }
+        Self {
+            max_retries: Some(retries),
+            ..self
+        }
     }
 
     /// Replaces the [`DefaultLimiter`].
     pub fn rate_limiter(self, limiter: impl RateLimiter + 'static) -> Self {
-        Self { rate_limiter: Arc::new(limiter), ..self }
+        Self {
+            rate_limiter: Arc::new(limiter),
+            ..self
+        }
     }
 
     /// Where its events go. By default, to the log.
@@ -152,65 +171,109 @@ impl ControllerSpec {
 
     /// Replays the cache through the triggers, as updates, this often. At least 1 s; off by default.
     pub fn resync(self, period: Duration) -> Self {
-        Self { resync: Some(period), ..self }
+        Self {
+            resync: Some(period),
+            ..self
+        }
     }
 
     /// The deadline of one sync; 1 min by default.
     pub fn sync_timeout(self, sync_timeout: Duration) -> Self {
-        Self { sync_timeout, ..self }
+        Self {
+            sync_timeout,
+            ..self
+        }
     }
 
     /// Holds it to a component's deadline of a sync, and to its limits on keys, timers and reads.
     #[doc(hidden)]
     pub fn quota(self, quota: Arc<Quota>) -> Self {
-        Self { sync_timeout: quota.limits().duration(Limit::SyncTimeout), quota: Some(quota), ..self }
+        Self {
+            sync_timeout: quota.limits().duration(Limit::SyncTimeout),
+            quota: Some(quota),
+            ..self
+        }
     }
 
     /// How long the controller waits for its caches; 1 min by default.
     pub fn cache_sync_timeout(self, cache_sync_timeout: Duration) -> Self {
-        Self { cache_sync_timeout, ..self }
+        Self {
+            cache_sync_timeout,
+            ..self
+        }
     }
 
     /// How long a key waits for the caches to show its writes, before it reads live; 10 s by default.
     pub fn own_writes_timeout(self, own_writes_timeout: Duration) -> Self {
-        Self { own_writes_timeout, ..self }
+        Self {
+            own_writes_timeout,
+            ..self
+        }
     }
 
     /// A key is throttled once its own writes alone have queued it this many times in a row within
     /// 10 s. Zero is refused.
     pub fn hot_loop_threshold(self, hot_loop_threshold: u32) -> Self {
-        Self { hot_loop_threshold, ..self }
+        Self {
+            hot_loop_threshold,
+            ..self
+        }
     }
 
     /// Replaces the syncer by one made from it, to observe or alter it in a test.
     pub fn wrap_syncer<S: Syncer + 'static>(self, wrap: impl FnOnce(Arc<dyn Syncer>) -> S) -> Self {
-        Self { syncer: Arc::new(wrap(self.syncer)), ..self }
+        Self {
+            syncer: Arc::new(wrap(self.syncer)),
+            ..self
+        }
     }
 
     /// Starts its informers, which run for as long as the result is kept.
     pub(crate) fn start_informers(&self) -> Vec<Started> {
-        self.watches.iter().flat_map(|watch| watch.cache.informers()).map(|informer| informer.start()).collect()
+        self.watches
+            .iter()
+            .flat_map(|watch| watch.cache.informers())
+            .map(|informer| informer.start())
+            .collect()
     }
 
     /// The caches that must have synced before its first sync.
     #[doc(hidden)]
     pub fn awaited_caches(&self) -> Vec<Cache> {
-        self.watches.iter().filter(|watch| !watch.skip_sync).map(|watch| watch.cache.clone()).collect()
+        self.watches
+            .iter()
+            .filter(|watch| !watch.skip_sync)
+            .map(|watch| watch.cache.clone())
+            .collect()
     }
 
     /// Whether no watch that could queue `key` as an object's own holds such an object.
     pub(super) fn lacks_object(&self, key: &Key) -> bool {
-        let may_own =
-            |watch: &&Watch| watch.triggers.iter().any(|it| matches!(it, Trigger::OwnKey | Trigger::Filter(_)));
-        self.watches.iter().filter(may_own).all(|watch| watch.cache.get(key).is_none())
+        let may_own = |watch: &&Watch| {
+            watch
+                .triggers
+                .iter()
+                .any(|it| matches!(it, Trigger::OwnKey | Trigger::Filter(_)))
+        };
+        self.watches
+            .iter()
+            .filter(may_own)
+            .all(|watch| watch.cache.get(key).is_none())
     }
 
     pub(super) fn validate(&self, name: &str) -> Result<(), ControllerError> {
         let problem = if self.workers == 0 {
             "it needs at least one worker"
-        } else if self.watches.iter().any(|watch| watch.skip_sync && watch.triggers.is_empty()) {
+        } else if self
+            .watches
+            .iter()
+            .any(|watch| watch.skip_sync && watch.triggers.is_empty())
+        {
             "a watch that is not awaited needs a trigger"
-        } else if self.resync.is_some_and(|period| period < Duration::from_secs(1)) {
+        } else if self
+            .resync
+            .is_some_and(|period| period < Duration::from_secs(1))
+        {
             "the resync period is at least 1 s"
         } else if self.sync_timeout.is_zero() {
             "the sync timeout must not be zero"
@@ -219,6 +282,9 @@ impl ControllerSpec {
         } else {
             return Ok(());
         };
-        Err(ControllerError::Invalid { name: name.into(), problem })
+        Err(ControllerError::Invalid {
+            name: name.into(),
+            problem,
+        })
     }
 }

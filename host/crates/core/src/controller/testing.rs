@@ -2,7 +2,9 @@
 
 use tokio_util::sync::CancellationToken;
 
-use super::{Action, Connected, Controller, ControllerError, ControllerSpec, SyncContext, SyncError, worker};
+use super::{
+    Action, Connected, Controller, ControllerError, ControllerSpec, SyncContext, SyncError, worker,
+};
 use crate::{
     Key,
     gate::{Gate, Interruption, Permit},
@@ -14,7 +16,13 @@ use crate::{
 pub async fn sync_once(controller: &Controller, key: Key) -> Result<Action, SyncError> {
     let term = Gate::always_open().opened().await;
     let permit = |spec: &ControllerSpec| Permit::new(term, task::after(spec.sync_timeout));
-    let cx = SyncContext::new(controller.0.clone(), key, "queued", permit, CancellationToken::new());
+    let cx = SyncContext::new(
+        controller.0.clone(),
+        key,
+        "queued",
+        permit,
+        CancellationToken::new(),
+    );
     let result = worker::attempt(&cx).await;
     cx.permit().revoke(Interruption::Ended);
     result
@@ -27,11 +35,19 @@ pub struct WithoutWorkers {
 }
 
 /// Starts `controller` without workers, and returns once its caches have synced and their keys are queued.
-pub async fn run_without_workers(controller: &Controller) -> Result<WithoutWorkers, ControllerError> {
-    let connected =
-        controller.connect_and_sync(&RunContext::standalone(CancellationToken::new(), Gate::closed())).await?;
+pub async fn run_without_workers(
+    controller: &Controller,
+) -> Result<WithoutWorkers, ControllerError> {
+    let connected = controller
+        .connect_and_sync(&RunContext::standalone(
+            CancellationToken::new(),
+            Gate::closed(),
+        ))
+        .await?;
     if let Some(wiring) = controller.0.wiring() {
         wiring.caught_up().await;
     }
-    Ok(WithoutWorkers { _connected: connected })
+    Ok(WithoutWorkers {
+        _connected: connected,
+    })
 }

@@ -42,10 +42,18 @@ pub(super) struct Wiring {
 }
 
 impl Wiring {
-    pub(super) fn connect(spec: Arc<ControllerSpec>, queue: Queue, readers: Arc<Mutex<Readers>>) -> Arc<Self> {
+    pub(super) fn connect(
+        spec: Arc<ControllerSpec>,
+        queue: Queue,
+        readers: Arc<Mutex<Readers>>,
+    ) -> Arc<Self> {
         let (mut routers, mut filters, mut subscriptions, mut index_listeners) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for watch in spec.watches.iter().filter(|watch| !watch.triggers.is_empty()) {
+        for watch in spec
+            .watches
+            .iter()
+            .filter(|watch| !watch.triggers.is_empty())
+        {
             let mut mailboxes = Vec::new();
             for trigger in &watch.triggers {
                 if let Trigger::Filter(filter) = trigger {
@@ -54,10 +62,19 @@ impl Wiring {
                     filters.push((watch.clone(), filter.clone(), mailbox));
                 }
             }
-            let router =
-                Arc::new(Router { watch: watch.clone(), queue: queue.clone(), readers: readers.clone(), mailboxes });
-            subscriptions
-                .extend(watch.cache.informers().iter().map(|informer| informer.store().subscribe(router.clone())));
+            let router = Arc::new(Router {
+                watch: watch.clone(),
+                queue: queue.clone(),
+                readers: readers.clone(),
+                mailboxes,
+            });
+            subscriptions.extend(
+                watch
+                    .cache
+                    .informers()
+                    .iter()
+                    .map(|informer| informer.store().subscribe(router.clone())),
+            );
             for index in watch.cache.indexes().iter().filter(|_| watch.has_readers()) {
                 let (router, name) = (router.clone(), index.name().to_owned());
                 let listener: Arc<IndexListener> =
@@ -73,7 +90,10 @@ impl Wiring {
             queue,
             readers,
             routers,
-            mailboxes: filters.iter().map(|(.., mailbox)| mailbox.clone()).collect(),
+            mailboxes: filters
+                .iter()
+                .map(|(.., mailbox)| mailbox.clone())
+                .collect(),
             _index_listeners: index_listeners,
             subscriptions: Mutex::new(subscriptions),
             tasks: Mutex::default(),
@@ -99,7 +119,9 @@ impl Wiring {
             tasks.push(task::spawn(async move {
                 loop {
                     tokio::time::sleep_until(task::after(period)).await;
-                    let Some(wiring) = wiring.upgrade() else { return };
+                    let Some(wiring) = wiring.upgrade() else {
+                        return;
+                    };
                     wiring.replay("resync", true, None);
                 }
             }));
@@ -117,10 +139,17 @@ impl Wiring {
     pub(super) fn succeed(&self, old: Arc<Self>) {
         old.subscriptions.lock().clear();
         let mut tasks = self.predecessors.lock();
-        tasks.extend(old.predecessors.lock().drain(..).filter(|task| !task.is_finished()));
+        tasks.extend(
+            old.predecessors
+                .lock()
+                .drain(..)
+                .filter(|task| !task.is_finished()),
+        );
         if old.mailboxes.iter().any(|mailbox| !mailbox.is_caught_up()) {
             tasks.push(task::spawn(async move {
-                let finished = futures::future::join_all(old.mailboxes.iter().map(|mailbox| mailbox.caught_up()));
+                let finished = futures::future::join_all(
+                    old.mailboxes.iter().map(|mailbox| mailbox.caught_up()),
+                );
                 let _ = tokio::time::timeout(RETIREMENT, finished).await;
             }));
         }
@@ -140,23 +169,41 @@ impl Wiring {
     fn queue_all_known_except(&self, cause: Cause, replaying: Option<&Arc<Mailbox>>) {
         self.queue.add_all_known(cause);
         let readers = self.readers.lock().keys();
-        readers.into_iter().for_each(|key| self.queue.add_because(key, cause, Priority::Low, None));
+        readers
+            .into_iter()
+            .for_each(|key| self.queue.add_because(key, cause, Priority::Low, None));
         self.replay(cause, false, replaying);
     }
 
     fn replay(&self, cause: Cause, as_updates: bool, replaying: Option<&Arc<Mailbox>>) {
         for key in &self.spec.initial_keys {
-            self.queue.add_because(key.clone(), cause, Priority::Low, None);
+            self.queue
+                .add_because(key.clone(), cause, Priority::Low, None);
         }
-        for router in self.routers.iter().filter(|router| router.has_direct_triggers()) {
+        for router in self
+            .routers
+            .iter()
+            .filter(|router| router.has_direct_triggers())
+        {
             for object in cached_objects(&router.watch) {
                 router.queue_direct(&Change::Added(object), Some(cause), Priority::Low, None);
             }
         }
         // What an empty cache gains later reaches its filters as changes, and need not do so twice.
-        let has_objects =
-            |router: &&Arc<Router>| router.watch.cache.informers().iter().any(|it| !it.store().is_empty());
-        for mailbox in self.routers.iter().filter(has_objects).flat_map(|router| &router.mailboxes) {
+        let has_objects = |router: &&Arc<Router>| {
+            router
+                .watch
+                .cache
+                .informers()
+                .iter()
+                .any(|it| !it.store().is_empty())
+        };
+        for mailbox in self
+            .routers
+            .iter()
+            .filter(has_objects)
+            .flat_map(|router| &router.mailboxes)
+        {
             if replaying.is_none_or(|it| !Arc::ptr_eq(it, mailbox)) {
                 mailbox.request_replay(as_updates);
             }
@@ -165,7 +212,12 @@ impl Wiring {
 
     /// Waits until the filters and indexes have dealt with every change so far.
     pub(super) async fn caught_up(&self) {
-        for index in self.spec.watches.iter().flat_map(|watch| watch.cache.indexes()) {
+        for index in self
+            .spec
+            .watches
+            .iter()
+            .flat_map(|watch| watch.cache.indexes())
+        {
             index.caught_up().await;
         }
         for mailbox in &self.mailboxes {
@@ -175,11 +227,20 @@ impl Wiring {
 }
 
 fn cached_objects(watch: &Watch) -> Vec<Arc<Object>> {
-    watch.cache.informers().iter().flat_map(|informer| informer.store().list(None)).collect()
+    watch
+        .cache
+        .informers()
+        .iter()
+        .flat_map(|informer| informer.store().list(None))
+        .collect()
 }
 
 fn priority(routine: bool) -> Priority {
-    if routine { Priority::Low } else { Priority::Normal }
+    if routine {
+        Priority::Low
+    } else {
+        Priority::Normal
+    }
 }
 
 struct Router {
@@ -193,24 +254,49 @@ impl Handler for Router {
     fn changed(&self, change: &Change, routine: bool) {
         let stamp = (!routine).then(|| Stamp::of(change));
         if self.watch.has_readers() && !change.is_repeat() {
-            let readers = self.readers.lock().of_change(self.watch.cache.name(), change);
-            readers.into_iter().for_each(|key| self.queue.add_because(key, "read", priority(routine), stamp));
+            let readers = self
+                .readers
+                .lock()
+                .of_change(self.watch.cache.name(), change);
+            readers.into_iter().for_each(|key| {
+                self.queue
+                    .add_because(key, "read", priority(routine), stamp)
+            });
         }
         let same_generation = matches!(change, Change::Updated { old, new } if new.generation().is_some() && old.generation() == new.generation());
         if !(self.watch.only_generation_changes && same_generation) {
-            self.queue_direct(change, routine.then_some("initial"), priority(routine), stamp);
-            self.mailboxes.iter().for_each(|mailbox| mailbox.changed(change, routine));
+            self.queue_direct(
+                change,
+                routine.then_some("initial"),
+                priority(routine),
+                stamp,
+            );
+            self.mailboxes
+                .iter()
+                .for_each(|mailbox| mailbox.changed(change, routine));
         }
     }
 }
 
 impl Router {
     fn has_direct_triggers(&self) -> bool {
-        self.watch.triggers.iter().any(|it| !matches!(it, Trigger::Readers | Trigger::Filter(_)))
+        self.watch
+            .triggers
+            .iter()
+            .any(|it| !matches!(it, Trigger::Readers | Trigger::Filter(_)))
     }
 
-    fn queue_direct(&self, change: &Change, cause: Option<Cause>, priority: Priority, stamp: Option<Stamp>) {
-        let add = |key, own_cause| self.queue.add_because(key, cause.unwrap_or(own_cause), priority, stamp);
+    fn queue_direct(
+        &self,
+        change: &Change,
+        cause: Option<Cause>,
+        priority: Priority,
+        stamp: Option<Stamp>,
+    ) {
+        let add = |key, own_cause| {
+            self.queue
+                .add_because(key, cause.unwrap_or(own_cause), priority, stamp)
+        };
         let what_happened = match change {
             Change::Added(_) => "added",
             Change::Updated { .. } => "updated",
@@ -222,11 +308,19 @@ impl Router {
                 Trigger::Singleton => add(Key::singleton(), what_happened),
                 Trigger::Owner(kind) => {
                     for state in change.states() {
-                        if let Some(owner) =
-                            state.owner().filter(|owner| owner.group == kind.group && owner.kind == kind.kind)
+                        if let Some(owner) = state
+                            .owner()
+                            .filter(|owner| owner.group == kind.group && owner.kind == kind.kind)
                         {
                             add(
-                                Key::new(if kind.namespaced { state.key().namespace() } else { "" }, &owner.name),
+                                Key::new(
+                                    if kind.namespaced {
+                                        state.key().namespace()
+                                    } else {
+                                        ""
+                                    },
+                                    &owner.name,
+                                ),
                                 "owned",
                             );
                         }
@@ -238,8 +332,14 @@ impl Router {
     }
 
     fn index_changed(&self, index: &str, value: &str, stamps: &[Stamp]) {
-        let readers = self.readers.lock().of_index(self.watch.cache.name(), index, value);
-        readers.into_iter().for_each(|key| self.queue.add_for_changes(key, "read", Priority::Normal, stamps));
+        let readers = self
+            .readers
+            .lock()
+            .of_index(self.watch.cache.name(), index, value);
+        readers.into_iter().for_each(|key| {
+            self.queue
+                .add_for_changes(key, "read", Priority::Normal, stamps)
+        });
     }
 }
 
@@ -265,7 +365,11 @@ impl FilterRun {
         let mut keys_were_lost = false;
         loop {
             match self.mailbox.next().await {
-                Mail::Change { change, routine, stamps } => {
+                Mail::Change {
+                    change,
+                    routine,
+                    stamps,
+                } => {
                     keys_were_lost |= !self.offer(&change, priority(routine), &stamps).await;
                 }
                 // A failure here asks for no further replay, which would only meet it again.
@@ -278,8 +382,14 @@ impl FilterRun {
                         wiring.queue_all_known_except("filter", Some(&self.mailbox));
                     }
                     for new in cached_objects(&self.watch) {
-                        let change =
-                            if as_updates { Change::Updated { old: new.clone(), new } } else { Change::Added(new) };
+                        let change = if as_updates {
+                            Change::Updated {
+                                old: new.clone(),
+                                new,
+                            }
+                        } else {
+                            Change::Added(new)
+                        };
                         self.offer(&change, Priority::Low, &[]).await;
                     }
                 }
@@ -329,12 +439,21 @@ impl FilterRun {
     /// Returns whether the filter gave an answer.
     async fn offer(&self, change: &Change, priority: Priority, stamps: &[Stamp]) -> bool {
         tokio::task::consume_budget().await;
-        match task::catch_panic(self.filter.keys(change)).await.unwrap_or_else(|panic| Err(panic.into())) {
+        match task::catch_panic(self.filter.keys(change))
+            .await
+            .unwrap_or_else(|panic| Err(panic.into()))
+        {
             Ok(keys) => {
                 self.tie_read_set(change, &keys);
                 for key in keys {
                     if let Some(quota) = &self.spec.quota
-                        && !(Room { quota, queue: &self.queue, readers: &self.readers }).wait_for(&key).await
+                        && !(Room {
+                            quota,
+                            queue: &self.queue,
+                            readers: &self.readers,
+                        })
+                        .wait_for(&key)
+                        .await
                     {
                         self.replay_later();
                         continue;

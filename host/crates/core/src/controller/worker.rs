@@ -28,12 +28,18 @@ const PAUSE_AFTER_PANIC: Duration = Duration::from_secs(1);
 /// How long a worker goes from key to key before the other tasks of its thread get to run.
 const STREAK: Duration = Duration::from_micros(500);
 
-pub(super) async fn run(controller: Arc<Shared>, number: usize, cx: RunContext, gate: Gate, holds: TaskTracker) {
+pub(super) async fn run(
+    controller: Arc<Shared>,
+    number: usize,
+    cx: RunContext,
+    gate: Gate,
+    holds: TaskTracker,
+) {
     let mut specs = controller.spec.subscribe();
     let mut streak_began = Instant::now();
     loop {
-        let wanted =
-            number < specs.borrow_and_update().workers && !controller.paused.load(std::sync::atomic::Ordering::SeqCst);
+        let wanted = number < specs.borrow_and_update().workers
+            && !controller.paused.load(std::sync::atomic::Ordering::SeqCst);
         let next = async {
             let term = gate.opened().await;
             tokio::select! {
@@ -50,12 +56,19 @@ pub(super) async fn run(controller: Arc<Shared>, number: usize, cx: RunContext, 
         };
         match claimed {
             Some((claim, term)) if term.is_current() => {
-                let span = tracing::error_span!("sync", controller = controller.name, key = %claim.key);
+                let span =
+                    tracing::error_span!("sync", controller = controller.name, key = %claim.key);
                 // The embedder's rate limiter and recorder run here too, and must not cost a worker.
                 if let Err(panic) =
-                    task::catch_panic(work_on(&controller, claim, term, &cx, &holds)).instrument(span).await
+                    task::catch_panic(work_on(&controller, claim, term, &cx, &holds))
+                        .instrument(span)
+                        .await
                 {
-                    tracing::error!(controller = controller.name, panic, "a worker panicked; its key is queued again");
+                    tracing::error!(
+                        controller = controller.name,
+                        panic,
+                        "a worker panicked; its key is queued again"
+                    );
                     let _ = tokio::time::timeout(PAUSE_AFTER_PANIC, cx.stopping()).await;
                 }
                 // A sync that never waits would otherwise keep the thread for as long as keys last.
@@ -87,12 +100,24 @@ impl Drop for Active<'_> {
     }
 }
 
-async fn work_on(controller: &Arc<Shared>, claim: Claim, term: Term, run: &RunContext, holds: &TaskTracker) {
+async fn work_on(
+    controller: &Arc<Shared>,
+    claim: Claim,
+    term: Term,
+    run: &RunContext,
+    holds: &TaskTracker,
+) {
     let permit = |spec: &ControllerSpec| Permit::new(term, task::after(spec.sync_timeout));
     // A swap must not empty the caches under a sync, so the sync keeps its spec's informers running.
     let (cx, informers) = {
         let wiring = controller.wiring.lock();
-        let cx = SyncContext::new(controller.clone(), claim.key.clone(), claim.cause, permit, run.stop_token().clone());
+        let cx = SyncContext::new(
+            controller.clone(),
+            claim.key.clone(),
+            claim.cause,
+            permit,
+            run.stop_token().clone(),
+        );
         (cx, wiring.as_ref().map(|wiring| wiring.informers()))
     };
     let started = Instant::now();
@@ -108,7 +133,10 @@ async fn work_on(controller: &Arc<Shared>, claim: Claim, term: Term, run: &RunCo
     };
     cx.permit().revoke(Interruption::Ended);
     drop(active);
-    controller.metrics.duration.observe(started.elapsed().as_secs_f64());
+    controller
+        .metrics
+        .duration
+        .observe(started.elapsed().as_secs_f64());
     claim.work_done();
 
     let traces = std::mem::take(&mut *cx.traces());
@@ -121,7 +149,11 @@ async fn work_on(controller: &Arc<Shared>, claim: Claim, term: Term, run: &RunCo
     let clean = matches!(result, Ok(Action::Done | Action::RequeueAfter(_)));
     if clean {
         let is_anchored = controller.readers.lock().is_anchored(&claim.key);
-        let gone = if is_anchored { cx.lacks_own_object() } else { traces.own_object_gone };
+        let gone = if is_anchored {
+            cx.lacks_own_object()
+        } else {
+            traces.own_object_gone
+        };
         if gone && !cx.spec().initial_keys.contains(&claim.key) {
             controller.readers.lock().forget(&claim.key);
         } else {
@@ -134,7 +166,14 @@ async fn work_on(controller: &Arc<Shared>, claim: Claim, term: Term, run: &RunCo
     if traces.writes.is_empty() {
         release(controller, &spec, claim, traces.writes, clean);
     } else {
-        let hold = hold_until_echoed(controller.clone(), spec, claim, traces.writes, clean, run.clone());
+        let hold = hold_until_echoed(
+            controller.clone(),
+            spec,
+            claim,
+            traces.writes,
+            clean,
+            run.clone(),
+        );
         let hold = async move {
             hold.await;
             drop(informers);
@@ -153,16 +192,32 @@ pub(super) async fn attempt(cx: &SyncContext) -> Result<Action, SyncError> {
     };
     match (result, cx.permit().check()) {
         // The failure is most likely a refused write, and the cause behind that is the better one.
-        (Err(SyncError::Failed(_) | SyncError::Terminal(_)), Err(cause)) => Err(SyncError::Interrupted(cause)),
+        (Err(SyncError::Failed(_) | SyncError::Terminal(_)), Err(cause)) => {
+            Err(SyncError::Interrupted(cause))
+        }
         (result, _) => result,
     }
 }
 
 /// The retry policy.
-fn follow_up(controller: &Shared, cx: &SyncContext, result: Result<Action, SyncError>, requeue_reason: &str) {
+fn follow_up(
+    controller: &Shared,
+    cx: &SyncContext,
+    result: Result<Action, SyncError>,
+    requeue_reason: &str,
+) {
     let (queue, metrics, key) = (&controller.queue, &controller.metrics, cx.key());
-    let note =
-        |kind, error: &str, retried| queue.note_setback(key, &Setback { kind, error, cause: cx.cause(), retried });
+    let note = |kind, error: &str, retried| {
+        queue.note_setback(
+            key,
+            &Setback {
+                kind,
+                error,
+                cause: cx.cause(),
+                retried,
+            },
+        )
+    };
     let error = match result {
         Ok(Action::Done) => {
             metrics.successes.inc();
@@ -179,7 +234,15 @@ fn follow_up(controller: &Shared, cx: &SyncContext, result: Result<Action, SyncE
             metrics.requeues.inc();
             let retried = retry(controller, cx);
             const ASKED: &str = "the sync asked to be requeued";
-            note(FailureKind::Requeue, if requeue_reason.is_empty() { ASKED } else { requeue_reason }, retried);
+            note(
+                FailureKind::Requeue,
+                if requeue_reason.is_empty() {
+                    ASKED
+                } else {
+                    requeue_reason
+                },
+                retried,
+            );
             return tracing::debug!(retried, reason = requeue_reason, "{ASKED}");
         }
         // Neither is the key's fault, so it keeps its retries and waits for the next term.
@@ -205,12 +268,18 @@ fn follow_up(controller: &Shared, cx: &SyncContext, result: Result<Action, SyncE
             metrics.terminal_errors.inc();
             queue.forget(key);
             note(FailureKind::Terminal, message, false);
-            return tracing::error!(error = message, "the sync failed for good; it is not retried");
+            return tracing::error!(
+                error = message,
+                "the sync failed for good; it is not retried"
+            );
         }
         SyncError::Panicked(_) => {
             metrics.panics.inc();
             let summary = message.lines().next().unwrap_or_default();
-            cx.recorder().record(Event::warning("SyncPanicked", format!("{} on {key}: {summary}", controller.name)));
+            cx.recorder().record(Event::warning(
+                "SyncPanicked",
+                format!("{} on {key}: {summary}", controller.name),
+            ));
             FailureKind::Panic
         }
         SyncError::Interrupted(Interruption::Deadline) => {
@@ -228,15 +297,26 @@ fn follow_up(controller: &Shared, cx: &SyncContext, result: Result<Action, SyncE
     let retried = was_watchdog || retry(controller, cx);
     note(kind, message, retried);
     if retried {
-        tracing::error!(error = message, attempt, "the sync failed; it will be retried");
+        tracing::error!(
+            error = message,
+            attempt,
+            "the sync failed; it will be retried"
+        );
     } else {
-        tracing::error!(error = message, attempt, "the sync failed; its retries are used up");
+        tracing::error!(
+            error = message,
+            attempt,
+            "the sync failed; its retries are used up"
+        );
     }
 }
 
 fn retry(controller: &Shared, cx: &SyncContext) -> bool {
     let (queue, key) = (&controller.queue, cx.key());
-    let allowed = cx.spec().max_retries.is_none_or(|max| queue.requeues(key) < max);
+    let allowed = cx
+        .spec()
+        .max_retries
+        .is_none_or(|max| queue.requeues(key) < max);
     if allowed {
         queue.add_rate_limited(key.clone());
     } else {
@@ -270,9 +350,18 @@ async fn hold_until_echoed(
     release(&controller, &spec, claim, writes, clean);
 }
 
-fn release(controller: &Shared, spec: &ControllerSpec, claim: Claim, mut writes: Writes, clean: bool) {
+fn release(
+    controller: &Shared,
+    spec: &ControllerSpec,
+    claim: Claim,
+    mut writes: Writes,
+    clean: bool,
+) {
     let key = claim.key.clone();
-    let (stamps, updates) = (std::mem::take(&mut writes.stamps), std::mem::take(&mut writes.updates));
+    let (stamps, updates) = (
+        std::mem::take(&mut writes.stamps),
+        std::mem::take(&mut writes.updates),
+    );
     // After a failure an echo is dropped, or writing a status would cut the backoff short. One that
     // may be somebody else's edit is not, and only the throttle of hot loops bounds those.
     let drops_echoes = !clean && !updates.are_in_doubt();
@@ -285,29 +374,45 @@ fn release(controller: &Shared, spec: &ControllerSpec, claim: Claim, mut writes:
     let mut hot_loops = controller.hot_loops.lock();
     match claim.release(&stamps) {
         Again::Queued => hot_loops.interrupted(&key),
-        Again::Echo if !drops_echoes => match hot_loops.echoed(&key, spec.hot_loop_threshold, Instant::now()) {
-            Verdict::Go => controller.queue.add_because(key, "own-write", Priority::Normal, None),
-            Verdict::Throttle { delay, is_news } => {
-                drop(hot_loops);
-                controller.queue.add_after_because(key.clone(), delay, "own-write");
-                if is_news {
-                    report_hot_loop(controller, spec, &key, updates.last());
+        Again::Echo if !drops_echoes => {
+            match hot_loops.echoed(&key, spec.hot_loop_threshold, Instant::now()) {
+                Verdict::Go => {
+                    controller
+                        .queue
+                        .add_because(key, "own-write", Priority::Normal, None)
+                }
+                Verdict::Throttle { delay, is_news } => {
+                    drop(hot_loops);
+                    controller
+                        .queue
+                        .add_after_because(key.clone(), delay, "own-write");
+                    if is_news {
+                        report_hot_loop(controller, spec, &key, updates.last());
+                    }
                 }
             }
-        },
+        }
         Again::Echo | Again::Nothing => hot_loops.settled(&key),
     }
 }
 
-fn report_hot_loop(controller: &Shared, spec: &ControllerSpec, key: &Key, last_update: Option<&Update>) {
-    let what =
-        last_update.map_or("it keeps creating or deleting objects".into(), |Update { before, after, .. }| {
-            match changed_fields(before, after).join(", ").as_str() {
-                "" => format!("it keeps rewriting {}", after.key()),
-                fields => format!("it keeps changing {fields} of {}", after.key()),
-            }
-        });
+fn report_hot_loop(
+    controller: &Shared,
+    spec: &ControllerSpec,
+    key: &Key,
+    last_update: Option<&Update>,
+) {
+    let what = last_update.map_or(
+        "it keeps creating or deleting objects".into(),
+        |Update { before, after, .. }| match changed_fields(before, after).join(", ").as_str() {
+            "" => format!("it keeps rewriting {}", after.key()),
+            fields => format!("it keeps changing {fields} of {}", after.key()),
+        },
+    );
     controller.metrics.hot_loops.inc();
     tracing::warn!(cause = what, "the key is in a hot loop and is throttled");
-    spec.recorder.record(Event::warning("HotLoop", format!("{} is throttled on {key}: {what}", controller.name)));
+    spec.recorder.record(Event::warning(
+        "HotLoop",
+        format!("{} is throttled on {key}: {what}", controller.name),
+    ));
 }

@@ -288,7 +288,9 @@ fn one() -> u32 {
 fn parsed<'de, D: Deserializer<'de>, T: std::str::FromStr<Err = crate::InvalidInput>>(
     deserializer: D,
 ) -> Result<T, D::Error> {
-    String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+    String::deserialize(deserializer)?
+        .parse()
+        .map_err(serde::de::Error::custom)
 }
 
 /// What is wrong with a declaration, and where.
@@ -306,22 +308,38 @@ impl Declaration {
     /// Parses and validates.
     pub fn parse(json: &[u8]) -> Result<Self, DeclarationError> {
         const MAX_BYTES: usize = 1 << 20;
-        let at_root = |problem| DeclarationError { path: ".".into(), problem };
+        let at_root = |problem| DeclarationError {
+            path: ".".into(),
+            problem,
+        };
         if json.len() > MAX_BYTES {
             return Err(at_root(format!("it has more than {MAX_BYTES} bytes")));
         }
         let mut deserializer = serde_json::Deserializer::from_slice(json);
-        let declaration: Self = serde_path_to_error::deserialize(&mut deserializer)
-            .map_err(|error| DeclarationError { path: fitted(error.path()), problem: fitted(error.inner()) })?;
-        deserializer.end().map_err(|error| at_root(error.to_string()))?;
+        let declaration: Self =
+            serde_path_to_error::deserialize(&mut deserializer).map_err(|error| {
+                DeclarationError {
+                    path: fitted(error.path()),
+                    problem: fitted(error.inner()),
+                }
+            })?;
+        deserializer
+            .end()
+            .map_err(|error| at_root(error.to_string()))?;
         declaration.validate()?;
         Ok(declaration)
     }
 
     /// Whether the component can run only with a cluster.
     pub fn needs_cluster(&self) -> bool {
-        let reads_records =
-            |it: &ControllerDeclaration| it.watchdog.is_some_and(|it| it.checker == CheckerKind::DnsOwner);
-        !self.permissions.is_empty() || self.controllers.iter().any(|it| !it.watches.is_empty() || reads_records(it))
+        let reads_records = |it: &ControllerDeclaration| {
+            it.watchdog
+                .is_some_and(|it| it.checker == CheckerKind::DnsOwner)
+        };
+        !self.permissions.is_empty()
+            || self
+                .controllers
+                .iter()
+                .any(|it| !it.watches.is_empty() || reads_records(it))
     }
 }

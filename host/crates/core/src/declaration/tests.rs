@@ -9,7 +9,8 @@ fn parse(json: &Value) -> Result<Declaration, DeclarationError> {
 }
 
 pub(super) fn full() -> Value {
-    let maps = json!({"version": "v1", "kind": "ConfigMap", "plural": "configmaps", "namespaced": true});
+    let maps =
+        json!({"version": "v1", "kind": "ConfigMap", "plural": "configmaps", "namespaced": true});
     json!({
         "controllers": [{
             "name": "c",
@@ -38,23 +39,71 @@ fn an_unknown_field_or_a_wrong_value_is_refused_with_its_path() {
     for (path, value, problem) in [
         ("extra", json!(1), "unknown field"),
         ("controllers", json!([]), "at least one"),
-        ("controllers", json!([{"name": "c"}, {"name": "c"}]), "used twice"),
+        (
+            "controllers",
+            json!([{"name": "c"}, {"name": "c"}]),
+            "used twice",
+        ),
         ("controllers[0].name", json!("a/b"), "letters"),
         ("controllers[0].workers", json!(0), "1 to 256"),
         ("controllers[0].workers", json!(257), "1 to 256"),
         ("controllers[0].workers", json!("two"), "invalid type"),
         ("controllers[0].resyncMs", json!(999), "at least 1000"),
-        ("controllers[0].backoff", json!({"baseMs": 2, "maxMs": 1}), "at most"),
-        ("controllers[0].watchdog", json!({"checker": "guest", "intervalMs": 0}), "at least 100"),
-        ("controllers[0].initialKeys", json!(vec![json!({}); 257]), "more than 256"),
-        ("controllers[0].initialKeys[0]", json!({"name": "a\n"}), "control character"),
-        ("controllers[0].watches[0].labelselector", json!(""), "unknown field"),
-        ("controllers[0].watches[0].labelSelector", json!("a in b"), "label selector"),
-        ("controllers[0].watches[0].fieldSelector", json!("a"), "field selector"),
-        ("controllers[0].watches[0].namespace", json!("a.b"), "lower-case"),
-        ("controllers[0].watches[0].resource", json!({"version": "v1"}), "missing field"),
-        ("controllers[0].watches[0].triggers[0]", json!("parent"), "unknown variant"),
-        ("controllers[0].watches[0].indexes", json!(["a", "a"]), "used twice"),
+        (
+            "controllers[0].backoff",
+            json!({"baseMs": 2, "maxMs": 1}),
+            "at most",
+        ),
+        (
+            "controllers[0].watchdog",
+            json!({"checker": "guest", "intervalMs": 0}),
+            "at least 100",
+        ),
+        (
+            "controllers[0].initialKeys",
+            json!(vec![json!({}); 257]),
+            "more than 256",
+        ),
+        (
+            "controllers[0].initialKeys[0]",
+            json!({"name": "a\n"}),
+            "control character",
+        ),
+        (
+            "controllers[0].watches[0].labelselector",
+            json!(""),
+            "unknown field",
+        ),
+        (
+            "controllers[0].watches[0].labelSelector",
+            json!("a in b"),
+            "label selector",
+        ),
+        (
+            "controllers[0].watches[0].fieldSelector",
+            json!("a"),
+            "field selector",
+        ),
+        (
+            "controllers[0].watches[0].namespace",
+            json!("a.b"),
+            "lower-case",
+        ),
+        (
+            "controllers[0].watches[0].resource",
+            json!({"version": "v1"}),
+            "missing field",
+        ),
+        (
+            "controllers[0].watches[0].triggers[0]",
+            json!("parent"),
+            "unknown variant",
+        ),
+        (
+            "controllers[0].watches[0].indexes",
+            json!(["a", "a"]),
+            "used twice",
+        ),
         ("permissions[0].resource", json!(""), "lower-case"),
         ("permissions[0].verbs", json!([]), "at least one"),
         ("permissions[0].names[0]", json!(".."), "neither"),
@@ -73,16 +122,36 @@ fn an_unknown_field_or_a_wrong_value_is_refused_with_its_path() {
             Err(_) => &mut node[step],
         }) = value;
         let error = parse(&declaration).unwrap_err();
-        assert!(error.path == path && error.problem.contains(problem), "{path}: {error}");
+        assert!(
+            error.path == path && error.problem.contains(problem),
+            "{path}: {error}"
+        );
     }
 }
 
 #[test]
 fn broken_and_huge_input_gets_a_short_error() {
-    let (trailing, padded) = (format!("{} x", full()), format!("{}{}", full(), " ".repeat(1 << 20)));
+    let (trailing, padded) = (
+        format!("{} x", full()),
+        format!("{}{}", full(), " ".repeat(1 << 20)),
+    );
     let long_field = json!({"x".repeat(100_000): 1}).to_string();
-    for json in ["", "{", "null", &"[".repeat(10_000), &trailing, &padded, &long_field] {
-        assert!(Declaration::parse(json.as_bytes()).unwrap_err().to_string().len() < 4096);
+    for json in [
+        "",
+        "{",
+        "null",
+        &"[".repeat(10_000),
+        &trailing,
+        &padded,
+        &long_field,
+    ] {
+        assert!(
+            Declaration::parse(json.as_bytes())
+                .unwrap_err()
+                .to_string()
+                .len()
+                < 4096
+        );
     }
 }
 
@@ -100,5 +169,8 @@ fn the_published_schema_is_up_to_date() {
     }
     // Compared as values, since the order of keys depends on serde_json's features.
     let published: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
-    assert!(published == *schema.as_value(), "wit/declaration.schema.json is stale; run this test with {REWRITE}=1");
+    assert!(
+        published == *schema.as_value(),
+        "wit/declaration.schema.json is stale; run this test with {REWRITE}=1"
+    );
 }

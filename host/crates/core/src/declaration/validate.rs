@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use super::{
-    ControllerDeclaration, Declaration, DeclarationError, MetricDeclaration, MetricKind, Permission,
-    TriggerDeclaration, WatchDeclaration,
+    ControllerDeclaration, Declaration, DeclarationError, MetricDeclaration, MetricKind,
+    Permission, TriggerDeclaration, WatchDeclaration,
 };
 use crate::{
     Key,
@@ -14,13 +14,23 @@ use crate::{
 };
 
 const MAX_ITEMS: usize = 256;
-const RESERVED_METRIC_PREFIXES: [&str; 7] =
-    ["controller_runtime_", "davit_", "leader_election_", "process_", "rest_client_", "workqueue_", "__"];
+const RESERVED_METRIC_PREFIXES: [&str; 7] = [
+    "controller_runtime_",
+    "davit_",
+    "leader_election_",
+    "process_",
+    "rest_client_",
+    "workqueue_",
+    "__",
+];
 
 type Verdict = Result<(), DeclarationError>;
 
 fn at(path: &str, result: Result<(), String>) -> Verdict {
-    result.map_err(|problem| DeclarationError { path: path.into(), problem })
+    result.map_err(|problem| DeclarationError {
+        path: path.into(),
+        problem,
+    })
 }
 
 fn require(path: &str, holds: bool, problem: &str) -> Verdict {
@@ -29,11 +39,18 @@ fn require(path: &str, holds: bool, problem: &str) -> Verdict {
 
 /// Checks each item of a bounded list, and puts its position into the path of an error.
 fn each<T>(path: &str, items: &[T], check: impl Fn(&T) -> Verdict) -> Verdict {
-    require(path, items.len() <= MAX_ITEMS, &format!("it has more than {MAX_ITEMS} items"))?;
+    require(
+        path,
+        items.len() <= MAX_ITEMS,
+        &format!("it has more than {MAX_ITEMS} items"),
+    )?;
     items.iter().enumerate().try_for_each(|(position, item)| {
         check(item).map_err(|error| {
             let dot = if error.path.is_empty() { "" } else { "." };
-            DeclarationError { path: format!("{path}[{position}]{dot}{}", error.path), ..error }
+            DeclarationError {
+                path: format!("{path}[{position}]{dot}{}", error.path),
+                ..error
+            }
         })
     })
 }
@@ -44,7 +61,9 @@ fn unique<'a>(path: &str, mut names: impl Iterator<Item = &'a String>) -> Verdic
         path,
         names
             .find(|name| !seen.insert(*name))
-            .map_or(Ok(()), |name| Err(format!("the name {} is used twice", quoted(name)))),
+            .map_or(Ok(()), |name| {
+                Err(format!("the name {} is used twice", quoted(name)))
+            }),
     )
 }
 
@@ -55,12 +74,23 @@ fn plain_name(path: &str, name: &str) -> Verdict {
 
 impl Declaration {
     pub(super) fn validate(&self) -> Verdict {
-        require("controllers", !self.controllers.is_empty(), "a component needs at least one controller")?;
+        require(
+            "controllers",
+            !self.controllers.is_empty(),
+            "a component needs at least one controller",
+        )?;
         each("controllers", &self.controllers, controller)?;
         unique("controllers", self.controllers.iter().map(|it| &it.name))?;
         each("permissions", &self.permissions, permission)?;
-        each("hosts", &self.hosts, |host| at("", host.parse::<HostPattern>().map(drop).map_err(String::from)))?;
-        each("checks", &self.checks, |check| plain_name("name", &check.name))?;
+        each("hosts", &self.hosts, |host| {
+            at(
+                "",
+                host.parse::<HostPattern>().map(drop).map_err(String::from),
+            )
+        })?;
+        each("checks", &self.checks, |check| {
+            plain_name("name", &check.name)
+        })?;
         unique("checks", self.checks.iter().map(|it| &it.name))?;
         each("metrics", &self.metrics, metric)?;
         unique("metrics", self.metrics.iter().map(|it| &it.name))
@@ -69,19 +99,39 @@ impl Declaration {
 
 fn controller(controller: &ControllerDeclaration) -> Verdict {
     plain_name("name", &controller.name)?;
-    require("workers", (1..=256).contains(&controller.workers), "a controller has 1 to 256 workers")?;
+    require(
+        "workers",
+        (1..=256).contains(&controller.workers),
+        "a controller has 1 to 256 workers",
+    )?;
     require(
         "resyncMs",
         controller.resync_ms.is_none_or(|it| it >= 1000),
         "it is at least 1000; leave it out for no resync",
     )?;
-    let ordered = controller.backoff.is_none_or(|it| 0 < it.base_ms && it.base_ms <= it.max_ms);
-    require("backoff", ordered, "`baseMs` is at least 1, and at most `maxMs`")?;
+    let ordered = controller
+        .backoff
+        .is_none_or(|it| 0 < it.base_ms && it.base_ms <= it.max_ms);
+    require(
+        "backoff",
+        ordered,
+        "`baseMs` is at least 1, and at most `maxMs`",
+    )?;
     if let Some(watchdog) = controller.watchdog {
-        let times = [watchdog.interval_ms, watchdog.timeout_ms, watchdog.idle_timeout_ms];
-        require("watchdog", times.into_iter().flatten().all(|it| it >= 100), "each time is at least 100 ms")?;
+        let times = [
+            watchdog.interval_ms,
+            watchdog.timeout_ms,
+            watchdog.idle_timeout_ms,
+        ];
+        require(
+            "watchdog",
+            times.into_iter().flatten().all(|it| it >= 100),
+            "each time is at least 100 ms",
+        )?;
     }
-    each("initialKeys", &controller.initial_keys, |key| at("", Key::checked(&key.namespace, &key.name).map(drop)))?;
+    each("initialKeys", &controller.initial_keys, |key| {
+        at("", Key::checked(&key.namespace, &key.name).map(drop))
+    })?;
     each("watches", &controller.watches, watch)?;
     unique("watches", controller.watches.iter().map(|it| &it.name))
 }
@@ -90,7 +140,11 @@ fn watch(watch: &WatchDeclaration) -> Verdict {
     plain_name("name", &watch.name)?;
     at("resource", watch.resource.validate())?;
     if let Some(namespace) = &watch.namespace {
-        require("namespace", watch.resource.namespaced, "this kind is cluster-scoped")?;
+        require(
+            "namespace",
+            watch.resource.namespaced,
+            "this kind is cluster-scoped",
+        )?;
         at("namespace", check_namespace(namespace))?;
     }
     require(
@@ -116,9 +170,17 @@ fn permission(permission: &Permission) -> Verdict {
             at(field, check_dns_name(field, value))?;
         }
     }
-    require("verbs", !permission.verbs.is_empty(), "a permission needs at least one verb")?;
-    each("names", &permission.names, |name| at("", check_object_name(name)))?;
-    each("namespaces", &permission.namespaces, |namespace| at("", check_namespace(namespace)))
+    require(
+        "verbs",
+        !permission.verbs.is_empty(),
+        "a permission needs at least one verb",
+    )?;
+    each("names", &permission.names, |name| {
+        at("", check_object_name(name))
+    })?;
+    each("namespaces", &permission.namespaces, |namespace| {
+        at("", check_namespace(namespace))
+    })
 }
 
 fn metric(metric: &MetricDeclaration) -> Verdict {
@@ -126,16 +188,39 @@ fn metric(metric: &MetricDeclaration) -> Verdict {
         let well_formed = (1..=128).contains(&text.len())
             && !text.starts_with(|c: char| c.is_ascii_digit())
             && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        require(path, well_formed, "it must be 1 to 128 letters, digits or '_', and not start with a digit")
+        require(
+            path,
+            well_formed,
+            "it must be 1 to 128 letters, digits or '_', and not start with a digit",
+        )
     };
     identifier("name", &metric.name)?;
-    let reserved = RESERVED_METRIC_PREFIXES.iter().find(|prefix| metric.name.starts_with(**prefix));
-    at("name", reserved.map_or(Ok(()), |prefix| Err(format!("the prefix `{prefix}` is the host's"))))?;
-    require("help", (1..=1024).contains(&metric.help.len()), "it has 1 to 1024 bytes")?;
-    require("labels", metric.labels.len() <= 16, "a metric has at most 16 labels")?;
+    let reserved = RESERVED_METRIC_PREFIXES
+        .iter()
+        .find(|prefix| metric.name.starts_with(**prefix));
+    at(
+        "name",
+        reserved.map_or(Ok(()), |prefix| {
+            Err(format!("the prefix `{prefix}` is the host's"))
+        }),
+    )?;
+    require(
+        "help",
+        (1..=1024).contains(&metric.help.len()),
+        "it has 1 to 1024 bytes",
+    )?;
+    require(
+        "labels",
+        metric.labels.len() <= 16,
+        "a metric has at most 16 labels",
+    )?;
     each("labels", &metric.labels, |label| {
         identifier("", label)?;
-        require("", !(label == "component" || label == "le" || label.starts_with("__")), "this label is the host's")
+        require(
+            "",
+            !(label == "component" || label == "le" || label.starts_with("__")),
+            "this label is the host's",
+        )
     })?;
     unique("labels", metric.labels.iter())?;
     require(

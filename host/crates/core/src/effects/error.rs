@@ -38,7 +38,12 @@ impl ApiError {
 
     /// An error of the host's own.
     pub fn host(reason: &str, message: impl Into<String>) -> Self {
-        Self { code: 0, reason: reason.into(), message: message.into(), status: None }
+        Self {
+            code: 0,
+            reason: reason.into(),
+            message: message.into(),
+            status: None,
+        }
     }
 
     /// A malformed call.
@@ -61,16 +66,26 @@ impl ApiError {
         }
         let (reason, message, status) = match serde_json::from_slice::<Status>(&body) {
             Ok(status) => (status.reason, status.message, Some(body)),
-            Err(_) => {
-                (String::new(), format!("HTTP {code}: {}", truncate(String::from_utf8_lossy(&body).trim(), 512)), None)
-            }
+            Err(_) => (
+                String::new(),
+                format!(
+                    "HTTP {code}: {}",
+                    truncate(String::from_utf8_lossy(&body).trim(), 512)
+                ),
+                None,
+            ),
         };
         let reason = match (reason.as_str(), code) {
             ("", 404) => "NotFound".into(),
             ("", _) => "Unknown".into(),
             _ => reason,
         };
-        Self { code, reason, message, status }
+        Self {
+            code,
+            reason,
+            message,
+            status,
+        }
     }
 
     /// Whether the object, or its kind, does not exist.
@@ -80,7 +95,9 @@ impl ApiError {
 
     /// Whether a write that failed like this may have been applied.
     pub fn outcome_is_unknown(&self) -> bool {
-        self.code >= 500 || (self.code == 0 && [Self::UNREACHABLE, Self::INTERRUPTED].contains(&self.reason.as_str()))
+        self.code >= 500
+            || (self.code == 0
+                && [Self::UNREACHABLE, Self::INTERRUPTED].contains(&self.reason.as_str()))
     }
 }
 

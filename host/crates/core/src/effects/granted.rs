@@ -39,11 +39,23 @@ impl<E> Granted<E> {
         component: &str,
         metrics: &Metrics,
     ) -> Self {
-        let refusals =
-            metrics.counters("davit_grant_refusals_total", "Calls refused for want of a grant.", &["component"]);
-        let watches = watches.iter().map(|watch| (watch.name.clone(), grants.readable(watch))).collect();
+        let refusals = metrics.counters(
+            "davit_grant_refusals_total",
+            "Calls refused for want of a grant.",
+            &["component"],
+        );
+        let watches = watches
+            .iter()
+            .map(|watch| (watch.name.clone(), grants.readable(watch)))
+            .collect();
         let refusals = refusals.with_label_values(&[component]);
-        Self { inner, grants, watches, refusals, logged_remedies: Mutex::default() }
+        Self {
+            inner,
+            grants,
+            watches,
+            refusals,
+            logged_remedies: Mutex::default(),
+        }
     }
 
     fn enforce(&self, verdict: Result<(), Refusal>) -> Result<(), ApiError> {
@@ -51,7 +63,8 @@ impl<E> Granted<E> {
             self.refusals.inc();
             // A guest can be refused in a tight loop, so repeats thin out. Each new line to add is shown.
             let mut logged = self.logged_remedies.lock();
-            let is_new = logged.len() < MAX_LOGGED_REMEDIES && logged.insert(refusal.remedy.clone());
+            let is_new =
+                logged.len() < MAX_LOGGED_REMEDIES && logged.insert(refusal.remedy.clone());
             if is_new || self.refusals.get().is_power_of_two() {
                 tracing::warn!(%refusal, "a call was refused");
             }
@@ -74,7 +87,10 @@ impl<E> Granted<E> {
         self.grants.check_namespace(namespace)?;
         Err(Refusal {
             what: format!("the watch {watch} may not be read in another namespace than {readable}"),
-            remedy: format!("add {} to the `namespaces` of its line in `grants`", quoted(namespace)),
+            remedy: format!(
+                "add {} to the `namespaces` of its line in `grants`",
+                quoted(namespace)
+            ),
         })
     }
 }
@@ -106,15 +122,27 @@ impl<E: Effects> Effects for Granted<E> {
         self.inner.call(sync, request).await
     }
 
-    async fn serves(&self, sync: Option<&SyncContext>, resource: &ResourceType) -> Result<bool, ApiError> {
+    async fn serves(
+        &self,
+        sync: Option<&SyncContext>,
+        resource: &ResourceType,
+    ) -> Result<bool, ApiError> {
         resource.validate().map_err(ApiError::invalid)?;
         self.inner.serves(sync, resource).await
     }
 
     fn record(&self, sync: &SyncContext, event: Event) -> Result<(), ApiError> {
         if let Some(subject) = &event.subject {
-            let parts = [&subject.api_version, &subject.kind, &subject.name, &subject.uid];
-            if parts.iter().any(|part| part.len() > 512) || subject.name.is_empty() || subject.kind.is_empty() {
+            let parts = [
+                &subject.api_version,
+                &subject.kind,
+                &subject.name,
+                &subject.uid,
+            ];
+            if parts.iter().any(|part| part.len() > 512)
+                || subject.name.is_empty()
+                || subject.kind.is_empty()
+            {
                 return Err(ApiError::invalid(
                     "an event's subject needs a kind and a name, and no part may pass 512 bytes",
                 ));

@@ -52,7 +52,11 @@ pub trait Effects: Send + Sync {
     async fn call(&self, sync: Option<&SyncContext>, request: Request) -> Result<Bytes, ApiError>;
 
     /// Whether the cluster serves a kind now.
-    async fn serves(&self, sync: Option<&SyncContext>, resource: &ResourceType) -> Result<bool, ApiError>;
+    async fn serves(
+        &self,
+        sync: Option<&SyncContext>,
+        resource: &ResourceType,
+    ) -> Result<bool, ApiError>;
 
     /// Notes an event.
     fn record(&self, sync: &SyncContext, event: Event) -> Result<(), ApiError>;

@@ -66,15 +66,34 @@ impl Operation {
     fn known_options(&self) -> &'static [&'static str] {
         match self {
             Self::Get => &["resourceVersion"],
-            Self::List => {
-                &["labelSelector", "fieldSelector", "limit", "continue", "resourceVersion", "resourceVersionMatch"]
+            Self::List => &[
+                "labelSelector",
+                "fieldSelector",
+                "limit",
+                "continue",
+                "resourceVersion",
+                "resourceVersionMatch",
+            ],
+            Self::Patch(PatchType::Apply, _) => {
+                &["fieldManager", "fieldValidation", "dryRun", "force"]
             }
-            Self::Patch(PatchType::Apply, _) => &["fieldManager", "fieldValidation", "dryRun", "force"],
-            Self::Create(_) | Self::Update(_) | Self::Patch(..) => &["fieldManager", "fieldValidation", "dryRun"],
-            Self::Delete => &["uid", "resourceVersion", "propagationPolicy", "gracePeriodSeconds", "dryRun"],
-            Self::DeleteCollection => {
-                &["labelSelector", "fieldSelector", "propagationPolicy", "gracePeriodSeconds", "dryRun"]
+            Self::Create(_) | Self::Update(_) | Self::Patch(..) => {
+                &["fieldManager", "fieldValidation", "dryRun"]
             }
+            Self::Delete => &[
+                "uid",
+                "resourceVersion",
+                "propagationPolicy",
+                "gracePeriodSeconds",
+                "dryRun",
+            ],
+            Self::DeleteCollection => &[
+                "labelSelector",
+                "fieldSelector",
+                "propagationPolicy",
+                "gracePeriodSeconds",
+                "dryRun",
+            ],
         }
     }
 }
@@ -94,9 +113,13 @@ impl Options {
                     known.join(", ")
                 )));
             } else if pairs[..position].iter().any(|(earlier, _)| earlier == name) {
-                return Err(ApiError::invalid(format!("the option {name} is given twice")));
+                return Err(ApiError::invalid(format!(
+                    "the option {name} is given twice"
+                )));
             } else if value.len() > MAX_OPTION_BYTES {
-                return Err(ApiError::limit(format!("the option {name} has more than {MAX_OPTION_BYTES} bytes")));
+                return Err(ApiError::limit(format!(
+                    "the option {name} has more than {MAX_OPTION_BYTES} bytes"
+                )));
             }
         }
         Ok(Self(pairs))
@@ -104,12 +127,16 @@ impl Options {
 
     /// The value of one option.
     pub fn get(&self, name: &str) -> Option<&str> {
-        self.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
+        self.iter()
+            .find(|(known, _)| *known == name)
+            .map(|(_, value)| value)
     }
 
     /// All of them.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+        self.0
+            .iter()
+            .map(|(name, value)| (name.as_str(), value.as_str()))
     }
 }
 
@@ -150,8 +177,15 @@ impl Request {
         options: Vec<(String, String)>,
     ) -> Result<Self, ApiError> {
         let options = Options::new(options, operation.known_options())?;
-        let mut request =
-            Self { resource, namespace, name, subresource, operation, options, name_in_body: String::new() };
+        let mut request = Self {
+            resource,
+            namespace,
+            name,
+            subresource,
+            operation,
+            options,
+            name_in_body: String::new(),
+        };
         request.check_target().map_err(ApiError::invalid)?;
         request.name_in_body = request.check_body()?;
         Ok(request)
@@ -165,13 +199,20 @@ impl Request {
             }
             (_, "") => {}
             (true, namespace) => check_namespace(namespace)?,
-            (false, _) => return Err(format!("{} are cluster-scoped, so the namespace must be empty", self.resource)),
+            (false, _) => {
+                return Err(format!(
+                    "{} are cluster-scoped, so the namespace must be empty",
+                    self.resource
+                ));
+            }
         }
         if !self.subresource.is_empty() {
             check_dns_name("subresource", &self.subresource)?;
             // Under a namespace, any other word is the path of a whole collection, such as its Secrets.
             // That holds in every API group.
-            if self.resource.plural == "namespaces" && !["status", "finalize"].contains(&&*self.subresource) {
+            if self.resource.plural == "namespaces"
+                && !["status", "finalize"].contains(&&*self.subresource)
+            {
                 return Err("a namespace has only the subresources status and finalize".into());
             }
         }
@@ -183,7 +224,10 @@ impl Request {
         if !on_collection {
             check_object_name(&self.name)?;
         } else if !self.name.is_empty() || !self.subresource.is_empty() {
-            return Err("this call is on a collection, so the name and the subresource must be empty".into());
+            return Err(
+                "this call is on a collection, so the name and the subresource must be empty"
+                    .into(),
+            );
         }
         if matches!(self.operation, Operation::Patch(PatchType::Apply, _))
             && self.options.get("fieldManager").is_none_or(str::is_empty)
@@ -191,19 +235,25 @@ impl Request {
             return Err("an apply needs the option fieldManager".into());
         }
         match self.options.get("gracePeriodSeconds") {
-            Some(seconds) if seconds.parse::<u32>().is_err() => {
-                Err(format!("gracePeriodSeconds is {}, not a number", quoted(seconds)))
-            }
+            Some(seconds) if seconds.parse::<u32>().is_err() => Err(format!(
+                "gracePeriodSeconds is {}, not a number",
+                quoted(seconds)
+            )),
             _ => Ok(()),
         }
     }
 
     fn check_body(&self) -> Result<String, ApiError> {
-        let (Operation::Create(body) | Operation::Update(body) | Operation::Patch(_, body)) = &self.operation else {
+        let (Operation::Create(body) | Operation::Update(body) | Operation::Patch(_, body)) =
+            &self.operation
+        else {
             return Ok(String::new());
         };
         if body.len() > MAX_BODY_BYTES {
-            return Err(ApiError::limit(format!("the body has {} bytes; the limit is {MAX_BODY_BYTES}", body.len())));
+            return Err(ApiError::limit(format!(
+                "the body has {} bytes; the limit is {MAX_BODY_BYTES}",
+                body.len()
+            )));
         }
         if matches!(self.operation, Operation::Patch(PatchType::Json, _)) {
             return Ok(String::new());
@@ -213,16 +263,35 @@ impl Request {
             return Err(ApiError::invalid("the body is not a JSON object"));
         }
         let head: BodyHead = serde_json::from_slice(body).map_err(|error| {
-            ApiError::invalid(format!("the body is not a JSON object: {}", truncate(&error.to_string(), 512)))
+            ApiError::invalid(format!(
+                "the body is not a JSON object: {}",
+                truncate(&error.to_string(), 512)
+            ))
         })?;
         let metadata = head.metadata.unwrap_or_default();
         // Other subresources have kinds of their own, such as Scale.
         let of_own_kind = self.subresource.is_empty() || self.subresource == "status";
         let claims = [
-            ("apiVersion", &head.api_version, of_own_kind.then(|| self.resource.api_version())),
-            ("kind", &head.kind, of_own_kind.then(|| self.resource.kind.clone())),
-            ("namespace", &metadata.namespace, Some(self.namespace.clone())),
-            ("name", &metadata.name, Some(self.name.clone()).filter(|name| !name.is_empty())),
+            (
+                "apiVersion",
+                &head.api_version,
+                of_own_kind.then(|| self.resource.api_version()),
+            ),
+            (
+                "kind",
+                &head.kind,
+                of_own_kind.then(|| self.resource.kind.clone()),
+            ),
+            (
+                "namespace",
+                &metadata.namespace,
+                Some(self.namespace.clone()),
+            ),
+            (
+                "name",
+                &metadata.name,
+                Some(self.name.clone()).filter(|name| !name.is_empty()),
+            ),
         ];
         for (field, in_body, in_call) in claims {
             if let (Some(in_body), Some(in_call)) = (in_body, in_call)
@@ -256,7 +325,11 @@ impl Request {
 
     /// The name of the object that is touched, if it is known: a create has it in its body.
     pub fn object_name(&self) -> &str {
-        if self.name.is_empty() { &self.name_in_body } else { &self.name }
+        if self.name.is_empty() {
+            &self.name_in_body
+        } else {
+            &self.name
+        }
     }
 
     /// The subresource.

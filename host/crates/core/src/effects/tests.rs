@@ -22,7 +22,10 @@ fn request(resource: ResourceType, path: &str, operation: Operation) -> Result<R
 #[track_caller]
 fn assert_refused<T: std::fmt::Debug>(result: Result<T, ApiError>, reason: &str, text: &str) {
     let error = result.unwrap_err();
-    assert!(error.reason == reason && error.message.contains(text), "{error}");
+    assert!(
+        error.reason == reason && error.message.contains(text),
+        "{error}"
+    );
 }
 
 #[track_caller]
@@ -32,36 +35,85 @@ fn assert_invalid(result: Result<Request, ApiError>, text: &str) {
 
 #[test]
 fn no_part_of_a_call_stands_for_more_than_one_segment() {
-    for bad in ["a/b", "..", ".", "../secrets/a", "a?watch=1", "a%2Fb", "a#b", "a\n", &"a".repeat(254)] {
-        for (part, path) in [("name", "ns|@"), ("namespace", "@|a"), ("subresource", "ns|a|@")] {
-            assert_invalid(request(config_maps(), &path.replace('@', bad), Operation::Get), part);
+    for bad in [
+        "a/b",
+        "..",
+        ".",
+        "../secrets/a",
+        "a?watch=1",
+        "a%2Fb",
+        "a#b",
+        "a\n",
+        &"a".repeat(254),
+    ] {
+        for (part, path) in [
+            ("name", "ns|@"),
+            ("namespace", "@|a"),
+            ("subresource", "ns|a|@"),
+        ] {
+            assert_invalid(
+                request(config_maps(), &path.replace('@', bad), Operation::Get),
+                part,
+            );
         }
         let resources = [
-            ResourceType { group: bad.into(), ..config_maps() },
-            ResourceType { version: bad.into(), ..config_maps() },
-            ResourceType { plural: bad.into(), ..config_maps() },
+            ResourceType {
+                group: bad.into(),
+                ..config_maps()
+            },
+            ResourceType {
+                version: bad.into(),
+                ..config_maps()
+            },
+            ResourceType {
+                plural: bad.into(),
+                ..config_maps()
+            },
         ];
-        resources.into_iter().for_each(|it| assert_invalid(request(it, "ns|a", Operation::Get), "must be"));
+        resources
+            .into_iter()
+            .for_each(|it| assert_invalid(request(it, "ns|a", Operation::Get), "must be"));
     }
-    assert_eq!(request(config_maps(), "ns|system:node|status", Operation::Get).unwrap().name(), "system:node");
+    assert_eq!(
+        request(config_maps(), "ns|system:node|status", Operation::Get)
+            .unwrap()
+            .name(),
+        "system:node"
+    );
 }
 
 #[test]
 fn a_call_on_one_object_cannot_reach_a_collection() {
     assert_invalid(request(config_maps(), "ns", Operation::Delete), "name");
-    assert_invalid(request(config_maps(), "", Operation::DeleteCollection), "need a namespace");
-    assert_invalid(request(config_maps(), "ns|a", Operation::List), "on a collection");
+    assert_invalid(
+        request(config_maps(), "", Operation::DeleteCollection),
+        "need a namespace",
+    );
+    assert_invalid(
+        request(config_maps(), "ns|a", Operation::List),
+        "on a collection",
+    );
     for api_version in ["v1", "apps/v1"] {
         let kind = |plural| ResourceType::cluster_scoped(api_version, "Any", plural);
-        assert_invalid(request(kind("namespaces"), "|other|deployments", Operation::Get), "only the subresources");
-        assert_invalid(request(kind("watch"), "|deployments", Operation::Get), "reserved");
-        assert_invalid(request(kind("nodes"), "ns|a", Operation::Get), "cluster-scoped");
+        assert_invalid(
+            request(kind("namespaces"), "|other|deployments", Operation::Get),
+            "only the subresources",
+        );
+        assert_invalid(
+            request(kind("watch"), "|deployments", Operation::Get),
+            "reserved",
+        );
+        assert_invalid(
+            request(kind("nodes"), "ns|a", Operation::Get),
+            "cluster-scoped",
+        );
     }
 }
 
 #[test]
 fn a_body_cannot_name_another_object() {
-    let update = |path, body: &'static str| request(config_maps(), path, Operation::Update(body.into()));
+    let update =
+        |path, body: &'static str| request(config_maps(), path, Operation::Update(body.into()));
     for (body, text) in [
         (r#"{"kind":"Secret"}"#, "kind"),
         (r#"{"apiVersion":"apps/v1"}"#, "apiVersion"),
@@ -73,22 +125,59 @@ fn a_body_cannot_name_another_object() {
     ] {
         assert_invalid(update("ns|a", body), text);
     }
-    assert!(update("ns|a", r#" {"kind":"ConfigMap","metadata":{"namespace":"ns","name":"a"}}"#).is_ok());
+    assert!(
+        update(
+            "ns|a",
+            r#" {"kind":"ConfigMap","metadata":{"namespace":"ns","name":"a"}}"#
+        )
+        .is_ok()
+    );
     assert!(update("ns|a|scale", r#"{"kind":"Scale"}"#).is_ok());
 }
 
 #[test]
 fn unknown_options_and_oversized_arguments_are_errors() {
     let with = |operation, options: &[(&str, &str)]| {
-        let options = options.iter().map(|&(name, value)| (name.into(), value.into())).collect();
-        Request::new(config_maps(), "ns".into(), "a".into(), String::new(), operation, options)
+        let options = options
+            .iter()
+            .map(|&(name, value)| (name.into(), value.into()))
+            .collect();
+        Request::new(
+            config_maps(),
+            "ns".into(),
+            "a".into(),
+            String::new(),
+            operation,
+            options,
+        )
     };
-    assert_invalid(with(Operation::Get, &[("watch", "1")]), "this call takes resourceVersion");
-    assert_invalid(with(Operation::Delete, &[("uid", "a"), ("uid", "b")]), "twice");
-    assert_invalid(with(Operation::Delete, &[("gracePeriodSeconds", "-1")]), "not a number");
-    assert_invalid(with(Operation::Patch(PatchType::Apply, "{}".into()), &[]), "fieldManager");
-    assert_refused(with(Operation::Delete, &[("uid", &"a".repeat(20_000))]), ApiError::LIMIT_EXCEEDED, "uid");
-    let patch = |bytes| with(Operation::Patch(PatchType::Json, vec![b' '; bytes].into()), &[]);
+    assert_invalid(
+        with(Operation::Get, &[("watch", "1")]),
+        "this call takes resourceVersion",
+    );
+    assert_invalid(
+        with(Operation::Delete, &[("uid", "a"), ("uid", "b")]),
+        "twice",
+    );
+    assert_invalid(
+        with(Operation::Delete, &[("gracePeriodSeconds", "-1")]),
+        "not a number",
+    );
+    assert_invalid(
+        with(Operation::Patch(PatchType::Apply, "{}".into()), &[]),
+        "fieldManager",
+    );
+    assert_refused(
+        with(Operation::Delete, &[("uid", &"a".repeat(20_000))]),
+        ApiError::LIMIT_EXCEEDED,
+        "uid",
+    );
+    let patch = |bytes| {
+        with(
+            Operation::Patch(PatchType::Json, vec![b' '; bytes].into()),
+            &[],
+        )
+    };
     assert!(patch(MAX_BODY_BYTES).is_ok());
     assert_refused(patch(MAX_BODY_BYTES + 1), ApiError::LIMIT_EXCEEDED, "body");
 }
@@ -97,11 +186,22 @@ fn unknown_options_and_oversized_arguments_are_errors() {
 fn an_error_keeps_the_servers_status_and_knows_when_a_write_is_in_doubt() {
     let status = Bytes::from(r#"{"reason":"Conflict","message":"changed"}"#);
     let conflict = ApiError::from_response(409, status.clone());
-    assert_eq!((conflict.to_string(), conflict.status.clone()), ("changed (Conflict)".into(), Some(status)));
+    assert_eq!(
+        (conflict.to_string(), conflict.status.clone()),
+        ("changed (Conflict)".into(), Some(status))
+    );
     let gateway = ApiError::from_response(502, "bad gateway\n".into());
     assert_eq!(gateway.to_string(), "HTTP 502: bad gateway (Unknown)");
-    let errors = [conflict, ApiError::invalid(""), gateway, ApiError::host(ApiError::UNREACHABLE, "")];
-    assert_eq!(errors.map(|it| it.outcome_is_unknown()), [false, false, true, true]);
+    let errors = [
+        conflict,
+        ApiError::invalid(""),
+        gateway,
+        ApiError::host(ApiError::UNREACHABLE, ""),
+    ];
+    assert_eq!(
+        errors.map(|it| it.outcome_is_unknown()),
+        [false, false, true, true]
+    );
 }
 
 /// Lets every call succeed, so that any error is a refusal.
@@ -109,11 +209,21 @@ struct Open;
 
 #[async_trait]
 impl Effects for Open {
-    async fn cached_get(&self, _: Option<&SyncContext>, _: &str, _: &Key) -> Result<Option<Arc<Object>>, ApiError> {
+    async fn cached_get(
+        &self,
+        _: Option<&SyncContext>,
+        _: &str,
+        _: &Key,
+    ) -> Result<Option<Arc<Object>>, ApiError> {
         Ok(None)
     }
 
-    async fn cached_list(&self, _: Option<&SyncContext>, _: &str, _: &Query) -> Result<Vec<Arc<Object>>, ApiError> {
+    async fn cached_list(
+        &self,
+        _: Option<&SyncContext>,
+        _: &str,
+        _: &Query,
+    ) -> Result<Vec<Arc<Object>>, ApiError> {
         Ok(Vec::new())
     }
 
@@ -129,7 +239,11 @@ impl Effects for Open {
         Ok(())
     }
 
-    async fn http(&self, _: Option<&SyncContext>, _: http::Request<Bytes>) -> Result<http::Response<Bytes>, ApiError> {
+    async fn http(
+        &self,
+        _: Option<&SyncContext>,
+        _: http::Request<Bytes>,
+    ) -> Result<http::Response<Bytes>, ApiError> {
         Ok(http::Response::default())
     }
 
@@ -139,7 +253,8 @@ impl Effects for Open {
 }
 
 fn granted(metrics: &Metrics) -> Granted<Open> {
-    let maps = json!({"version": "v1", "kind": "ConfigMap", "plural": "configmaps", "namespaced": true});
+    let maps =
+        json!({"version": "v1", "kind": "ConfigMap", "plural": "configmaps", "namespaced": true});
     let declaration = json!({
         "controllers": [{"name": "c", "watches": [{"name": "maps", "resource": maps}]}],
         "hosts": ["api.example", "*.cdn.example", "db.example:8443"],
@@ -150,7 +265,13 @@ fn granted(metrics: &Metrics) -> Granted<Open> {
     });
     let declaration = Declaration::parse(declaration.to_string().as_bytes()).unwrap();
     let grants = Grants::admit(&declaration, &["ns".into(), "second".into()], None).unwrap();
-    Granted::new(Open, Arc::new(grants), &declaration.controllers[0].watches, "guest", metrics)
+    Granted::new(
+        Open,
+        Arc::new(grants),
+        &declaration.controllers[0].watches,
+        "guest",
+        metrics,
+    )
 }
 
 #[tokio::test]
@@ -158,24 +279,56 @@ async fn a_call_needs_its_verb_resource_name_and_namespace_granted() {
     use Operation::{Create, Delete, Get, List, Patch};
     let metrics = Metrics::default();
     let effects = granted(&metrics);
-    let (maps, secrets) = (config_maps, || ResourceType::namespaced("v1", "Secret", "secrets"));
+    let (maps, secrets) = (config_maps, || {
+        ResourceType::namespaced("v1", "Secret", "secrets")
+    });
     let calls = [
         (maps(), "second|b", Get, ""),
         (maps(), "ns|a", Patch(PatchType::Merge, "{}".into()), ""),
-        (secrets(), "ns", Create(r#"{"metadata":{"name":"a"}}"#.into()), ""),
+        (
+            secrets(),
+            "ns",
+            Create(r#"{"metadata":{"name":"a"}}"#.into()),
+            "",
+        ),
         (maps(), "ns|a", Delete, r#""verbs":["delete"]"#),
-        (maps(), "ns|a", Patch(PatchType::Apply, "{}".into()), "may not create"),
+        (
+            maps(),
+            "ns|a",
+            Patch(PatchType::Apply, "{}".into()),
+            "may not create",
+        ),
         (maps(), "ns|a|status", Get, r#""subresource":"status""#),
-        (maps(), "other|a", Get, "outside the component's `namespaces`"),
+        (
+            maps(),
+            "other|a",
+            Get,
+            "outside the component's `namespaces`",
+        ),
         (maps(), "", List, "all namespaces"),
-        (ResourceType { group: "x.example".into(), ..maps() }, "ns|a", Get, "may not get"),
+        (
+            ResourceType {
+                group: "x.example".into(),
+                ..maps()
+            },
+            "ns|a",
+            Get,
+            "may not get",
+        ),
         (secrets(), "ns|b", Get, "may not get"),
         (secrets(), "second|a", Get, "may not get"),
         (secrets(), "ns", List, "may not list"),
-        (secrets(), "ns", Create(r#"{"metadata":{"generateName":"a"}}"#.into()), "may not create"),
+        (
+            secrets(),
+            "ns",
+            Create(r#"{"metadata":{"generateName":"a"}}"#.into()),
+            "may not create",
+        ),
     ];
     for (resource, path, operation, refusal) in calls {
-        let result = effects.call(None, request(resource, path, operation).unwrap()).await;
+        let result = effects
+            .call(None, request(resource, path, operation).unwrap())
+            .await;
         match refusal {
             "" => drop(result.unwrap()),
             _ => assert_refused(result, ApiError::NOT_GRANTED, refusal),
@@ -188,8 +341,18 @@ async fn a_call_needs_its_verb_resource_name_and_namespace_granted() {
 async fn only_declared_watches_can_be_read() {
     let effects = granted(&Metrics::default());
     assert!(effects.cached_get(None, "maps", &key("a")).await.is_ok());
-    assert_refused(effects.cached_get(None, "secrets", &key("a")).await, ApiError::NOT_GRANTED, "are [maps]");
-    assert_refused(effects.cached_list(None, "secrets", &Query::default()).await, ApiError::NOT_GRANTED, "secrets");
+    assert_refused(
+        effects.cached_get(None, "secrets", &key("a")).await,
+        ApiError::NOT_GRANTED,
+        "are [maps]",
+    );
+    assert_refused(
+        effects
+            .cached_list(None, "secrets", &Query::default())
+            .await,
+        ApiError::NOT_GRANTED,
+        "secrets",
+    );
 }
 
 #[tokio::test]
@@ -208,7 +371,9 @@ async fn http_goes_only_to_declared_hosts_and_ports() {
         ("https://api.example@other.example", false),
         ("/no-host", false),
     ] {
-        let result = effects.http(None, http::Request::get(uri).body(Bytes::new()).unwrap()).await;
+        let result = effects
+            .http(None, http::Request::get(uri).body(Bytes::new()).unwrap())
+            .await;
         assert_eq!(result.is_ok(), allowed, "{uri}");
     }
 }
@@ -226,11 +391,16 @@ async fn an_event_stays_within_the_components_namespaces() {
             granted(&Metrics::default()).record(&cx, Event::normal("Seen", "").about(subject))
         };
         assert_refused(record("other", "a"), ApiError::NOT_GRANTED, "other");
-        assert_refused(record("ns/..", "a"), ApiError::INVALID_ARGUMENT, "namespace");
+        assert_refused(
+            record("ns/..", "a"),
+            ApiError::INVALID_ARGUMENT,
+            "namespace",
+        );
         assert_refused(record("ns", ""), ApiError::INVALID_ARGUMENT, "name");
         record("ns", "a")?;
         Ok(Action::Done)
     };
-    let controller = Controller::new("c", ControllerSpec::new(syncer), &Metrics::default()).unwrap();
+    let controller =
+        Controller::new("c", ControllerSpec::new(syncer), &Metrics::default()).unwrap();
     sync_once(&controller, key("a")).await.unwrap();
 }

@@ -28,8 +28,13 @@ impl Unit {
             Self::Milliseconds => (&[(3_600_000, "h"), (60_000, "m"), (1000, "s")], "ms"),
             Self::Count => (&[], ""),
         };
-        let fitting = multiples.iter().find(|(size, _)| value >= *size && value.is_multiple_of(*size));
-        fitting.map_or_else(|| format!("{value}{plain}"), |(size, suffix)| format!("{}{suffix}", value / size))
+        let fitting = multiples
+            .iter()
+            .find(|(size, _)| value >= *size && value.is_multiple_of(*size));
+        fitting.map_or_else(
+            || format!("{value}{plain}"),
+            |(size, suffix)| format!("{}{suffix}", value / size),
+        )
     }
 }
 
@@ -75,10 +80,22 @@ impl Limit {
     pub fn check(self, value: u64) -> Result<(), String> {
         let (range, unit) = (self.row().range, self.unit());
         if value < *range.start() {
-            let hint = if unit == Unit::Bytes { "; add a unit, such as Ki or Mi" } else { "" };
-            Err(format!("the {} limit is at least {}{hint}", self.name(), unit.format(*range.start())))
+            let hint = if unit == Unit::Bytes {
+                "; add a unit, such as Ki or Mi"
+            } else {
+                ""
+            };
+            Err(format!(
+                "the {} limit is at least {}{hint}",
+                self.name(),
+                unit.format(*range.start())
+            ))
         } else if value > *range.end() {
-            Err(format!("the {} limit is at most {}", self.name(), unit.format(*range.end())))
+            Err(format!(
+                "the {} limit is at most {}",
+                self.name(),
+                unit.format(*range.end())
+            ))
         } else {
             Ok(())
         }
@@ -105,12 +122,23 @@ impl Limits {
     /// These limits, and those of `fallback` that are not set here.
     #[must_use]
     pub fn or(&self, fallback: &Self) -> Self {
-        Self(fallback.0.clone().into_iter().chain(self.0.clone()).collect())
+        Self(
+            fallback
+                .0
+                .clone()
+                .into_iter()
+                .chain(self.0.clone())
+                .collect(),
+        )
     }
 
     /// The value of `limit`, in its [`Unit`].
     pub fn get(&self, limit: Limit) -> u64 {
-        self.0.get(&limit).copied().or(limit.default_value()).unwrap_or_else(|| self.get(Limit::SyncTimeout))
+        self.0
+            .get(&limit)
+            .copied()
+            .or(limit.default_value())
+            .unwrap_or_else(|| self.get(Limit::SyncTimeout))
     }
 
     /// The value of a count or a size, to compare with a length.
@@ -131,12 +159,25 @@ mod tests {
     #[test]
     fn a_components_limits_go_before_the_hosts_and_deadlines_follow_the_sync() {
         let (mut host, mut own) = (Limits::default(), Limits::default());
-        for (limit, value) in [(Limit::SyncTimeout, 1000), (Limit::SetupTimeout, 2000), (Limit::Timers, 3)] {
+        for (limit, value) in [
+            (Limit::SyncTimeout, 1000),
+            (Limit::SetupTimeout, 2000),
+            (Limit::Timers, 3),
+        ] {
             host.set(limit, value).unwrap();
         }
         own.set(Limit::SyncTimeout, 4000).unwrap();
-        let asked = [Limit::SyncTimeout, Limit::FilterTimeout, Limit::SetupTimeout, Limit::Timers, Limit::Guards];
-        assert_eq!(asked.map(|limit| own.or(&host).get(limit)), [4000, 4000, 2000, 3, 64]);
+        let asked = [
+            Limit::SyncTimeout,
+            Limit::FilterTimeout,
+            Limit::SetupTimeout,
+            Limit::Timers,
+            Limit::Guards,
+        ];
+        assert_eq!(
+            asked.map(|limit| own.or(&host).get(limit)),
+            [4000, 4000, 2000, 3, 64]
+        );
     }
 
     #[test]

@@ -26,7 +26,11 @@ pub struct Exceeded {
 impl fmt::Display for Exceeded {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = self.limit.name();
-        write!(f, "the {name} limit of {} is reached; raise it with ", self.limit.unit().format(self.value))?;
+        write!(
+            f,
+            "the {name} limit of {} is reached; raise it with ",
+            self.limit.unit().format(self.value)
+        )?;
         if !self.limit.is_host_wide() {
             write!(f, "the component's `limits.{name}`, or ")?;
         }
@@ -70,7 +74,10 @@ impl Quota {
             TokenBucket::new(SECOND / rate, rate.saturating_mul(burst_seconds))
         };
         Arc::new(Self {
-            hits: Limit::NAMES.iter().map(|name| hits.with_label_values(&[component, name])).collect(),
+            hits: Limit::NAMES
+                .iter()
+                .map(|name| hits.with_label_values(&[component, name]))
+                .collect(),
             reported: Mutex::default(),
             log_bytes: bucket(Limit::LogRate, LOG_BURST_SECONDS),
             api_calls: bucket(Limit::ApiRate, 1).into(),
@@ -86,14 +93,20 @@ impl Quota {
     /// Counts a hit whose error the caller will log.
     pub fn hit(&self, limit: Limit) -> Exceeded {
         self.hits[limit as usize].inc();
-        Exceeded { limit, value: self.limits.get(limit) }
+        Exceeded {
+            limit,
+            value: self.limits.get(limit),
+        }
     }
 
     /// Counts a hit that nobody else may hear of, and logs its `consequence` now and then.
     pub fn report(&self, limit: Limit, consequence: &str) -> Exceeded {
         let exceeded = self.hit(limit);
         let mut reported = self.reported.lock();
-        if reported.get(&limit).is_none_or(|at| at.elapsed() >= REPORT_INTERVAL) {
+        if reported
+            .get(&limit)
+            .is_none_or(|at| at.elapsed() >= REPORT_INTERVAL)
+        {
             reported.insert(limit, Instant::now());
             drop(reported);
             tracing::warn!(limit = limit.name(), cause = %exceeded, "{consequence}");
@@ -103,12 +116,18 @@ impl Quota {
 
     /// Refuses one more of something, if the `held` ones use `limit` up.
     pub fn allow_another(&self, limit: Limit, held: usize) -> Result<(), Exceeded> {
-        if held < self.limits.count(limit) { Ok(()) } else { Err(self.report(limit, "a call was refused")) }
+        if held < self.limits.count(limit) {
+            Ok(())
+        } else {
+            Err(self.report(limit, "a call was refused"))
+        }
     }
 
     /// Whether a line of this length is within [`Limit::LogRate`].
     pub fn allows_log_line(&self, bytes: usize) -> bool {
-        let allowed = self.log_bytes.try_take_many((bytes + LOG_LINE_OVERHEAD).try_into().unwrap_or(u32::MAX));
+        let allowed = self
+            .log_bytes
+            .try_take_many((bytes + LOG_LINE_OVERHEAD).try_into().unwrap_or(u32::MAX));
         if !allowed {
             self.report(Limit::LogRate, "some of the guest's output is dropped");
         }
@@ -151,7 +170,11 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn output_passes_in_a_burst_and_then_at_the_rate() {
         let quota = quota(Limit::LogRate, 10_000);
-        let lines = || (0..1000).filter(|_| quota.allows_log_line(1000 - LOG_LINE_OVERHEAD)).count();
+        let lines = || {
+            (0..1000)
+                .filter(|_| quota.allows_log_line(1000 - LOG_LINE_OVERHEAD))
+                .count()
+        };
         assert_eq!(lines(), 100);
         tokio::time::advance(2 * SECOND).await;
         assert_eq!(lines(), 20);

@@ -11,8 +11,8 @@ use std::{
 
 use parking_lot::Mutex;
 use prometheus::{
-    CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder,
-    core::Collector, proto::MetricFamily,
+    CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, IntGaugeVec, Opts, Registry,
+    TextEncoder, core::Collector, proto::MetricFamily,
 };
 
 pub(crate) use self::families::{ControllerMetrics, QueueMetrics};
@@ -59,10 +59,22 @@ impl Metrics {
 
     /// Everything, in Prometheus's text format.
     pub fn encode(&self) -> prometheus::Result<String> {
-        let refreshers: Vec<_> = self.0.refreshers.lock().iter().filter_map(Weak::upgrade).collect();
+        let refreshers: Vec<_> = self
+            .0
+            .refreshers
+            .lock()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .collect();
         refreshers.iter().for_each(|it| it.refresh());
         let mut by_name = BTreeMap::<String, MetricFamily>::new();
-        for mut family in self.0.registry.gather().into_iter().chain(refreshers.iter().flat_map(|it| it.families())) {
+        for mut family in self
+            .0
+            .registry
+            .gather()
+            .into_iter()
+            .chain(refreshers.iter().flat_map(|it| it.families()))
+        {
             match by_name.get_mut(family.name()) {
                 Some(first) if first.get_field_type() == family.get_field_type() => {
                     first.mut_metric().extend(family.take_metric())
@@ -82,17 +94,32 @@ impl Metrics {
     ///
     /// # Panics
     /// This and its siblings panic if a name or a label is not valid in Prometheus.
-    pub fn counters(&self, name: &'static str, help: &str, labels: &[&'static str]) -> IntCounterVec {
+    pub fn counters(
+        &self,
+        name: &'static str,
+        help: &str,
+        labels: &[&'static str],
+    ) -> IntCounterVec {
         self.family(name, || IntCounterVec::new(Opts::new(name, help), labels))
     }
 
     /// The family `name` of counters with fractions, made on first use.
-    pub fn float_counters(&self, name: &'static str, help: &str, labels: &[&'static str]) -> CounterVec {
+    pub fn float_counters(
+        &self,
+        name: &'static str,
+        help: &str,
+        labels: &[&'static str],
+    ) -> CounterVec {
         self.family(name, || CounterVec::new(Opts::new(name, help), labels))
     }
 
     /// The whole-number gauge family `name`, made on first use.
-    pub fn int_gauges(&self, name: &'static str, help: &str, labels: &[&'static str]) -> IntGaugeVec {
+    pub fn int_gauges(
+        &self,
+        name: &'static str,
+        help: &str,
+        labels: &[&'static str],
+    ) -> IntGaugeVec {
         self.family(name, || IntGaugeVec::new(Opts::new(name, help), labels))
     }
 
@@ -102,13 +129,31 @@ impl Metrics {
     }
 
     /// The histogram family `name`, made on first use.
-    pub fn histograms(&self, name: &'static str, help: &str, labels: &[&'static str], buckets: &[f64]) -> HistogramVec {
-        self.family(name, || HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.into()), labels))
+    pub fn histograms(
+        &self,
+        name: &'static str,
+        help: &str,
+        labels: &[&'static str],
+        buckets: &[f64],
+    ) -> HistogramVec {
+        self.family(name, || {
+            HistogramVec::new(
+                HistogramOpts::new(name, help).buckets(buckets.into()),
+                labels,
+            )
+        })
     }
 
-    fn family<T: Collector + Family + Clone>(&self, name: &str, make: impl FnOnce() -> prometheus::Result<T>) -> T {
+    fn family<T: Collector + Family + Clone>(
+        &self,
+        name: &str,
+        make: impl FnOnce() -> prometheus::Result<T>,
+    ) -> T {
         let mut families = self.0.families.lock();
-        if let Some(known) = families.get(name).and_then(|it| (&**it as &dyn Any).downcast_ref::<T>()) {
+        if let Some(known) = families
+            .get(name)
+            .and_then(|it| (&**it as &dyn Any).downcast_ref::<T>())
+        {
             return known.clone();
         }
         let family = make().expect("metric names are literals and valid");

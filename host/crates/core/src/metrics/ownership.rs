@@ -23,7 +23,10 @@ impl Metrics {
     pub fn own_series(&self, label: &'static str, value: &str) -> SeriesOwner {
         let label = (label, value.to_owned());
         *self.0.owners.lock().entry(label.clone()).or_default() += 1;
-        SeriesOwner { metrics: self.clone(), label }
+        SeriesOwner {
+            metrics: self.clone(),
+            label,
+        }
     }
 }
 
@@ -35,7 +38,12 @@ impl Drop for SeriesOwner {
             Some(count) if *count > 1 => *count -= 1,
             _ => {
                 owners.remove(&self.label);
-                self.metrics.0.families.lock().values().for_each(|family| family.remove_series(&self.label));
+                self.metrics
+                    .0
+                    .families
+                    .lock()
+                    .values()
+                    .for_each(|family| family.remove_series(&self.label));
             }
         }
     }
@@ -47,11 +55,19 @@ pub(super) trait Family: Any + Send {
 
 impl<T: MetricVecBuilder + 'static> Family for MetricVec<T> {
     fn remove_series(&self, (name, value): &Label) {
-        if !self.desc().iter().any(|it| it.variable_labels.iter().any(|label| label == name)) {
+        if !self
+            .desc()
+            .iter()
+            .any(|it| it.variable_labels.iter().any(|label| label == name))
+        {
             return;
         }
         for series in self.collect().iter().flat_map(|family| family.get_metric()) {
-            let labels: HashMap<_, _> = series.get_label().iter().map(|it| (it.name(), it.value())).collect();
+            let labels: HashMap<_, _> = series
+                .get_label()
+                .iter()
+                .map(|it| (it.name(), it.value()))
+                .collect();
             if labels.get(name) == Some(&value.as_str()) {
                 // Fails only if it has gone already.
                 let _ = self.remove(&labels);
@@ -67,12 +83,22 @@ mod tests {
     #[test]
     fn series_go_with_their_last_owner_and_others_stay() {
         let metrics = Metrics::default();
-        let (first, successor) = (metrics.own_series("team", "a"), metrics.own_series("team", "a"));
+        let (first, successor) = (
+            metrics.own_series("team", "a"),
+            metrics.own_series("team", "a"),
+        );
         let jobs = metrics.counters("jobs_total", "Jobs.", &["team", "kind"]);
         for labels in [["a", "x"], ["a", "y"], ["b", "a"]] {
             jobs.with_label_values(&labels).inc();
         }
-        let count = || metrics.encode().unwrap().lines().filter(|line| line.starts_with("jobs_total")).count();
+        let count = || {
+            metrics
+                .encode()
+                .unwrap()
+                .lines()
+                .filter(|line| line.starts_with("jobs_total"))
+                .count()
+        };
         drop(first);
         assert_eq!(count(), 3);
         drop(successor);

@@ -55,16 +55,32 @@ impl Failures {
         if self.keys.len() >= MAX_COUNTED && !self.keys.contains_key(key) {
             return;
         }
-        let &Setback { kind, error, cause, retried } = setback;
-        let first = Failure { kind, error: None, cause, retried, attempts: 0, since: now };
+        let &Setback {
+            kind,
+            error,
+            cause,
+            retried,
+        } = setback;
+        let first = Failure {
+            kind,
+            error: None,
+            cause,
+            retried,
+            attempts: 0,
+            since: now,
+        };
         let failure = self.keys.entry(key.clone()).or_insert(first);
-        (failure.kind, failure.retried, failure.attempts) = (kind, retried, failure.attempts.saturating_add(1));
+        (failure.kind, failure.retried, failure.attempts) =
+            (kind, retried, failure.attempts.saturating_add(1));
         if cause != "retry" {
             failure.cause = cause;
         }
         if failure.error.is_some() || self.with_error < MAX_SHOWN {
             let short = text::truncate(error, MAX_ERROR_BYTES);
-            let kept = format!("{short}{}", if short.len() < error.len() { "…" } else { "" });
+            let kept = format!(
+                "{short}{}",
+                if short.len() < error.len() { "…" } else { "" }
+            );
             self.with_error += usize::from(failure.error.replace(kept.into()).is_none());
         }
     }

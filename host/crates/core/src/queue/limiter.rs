@@ -24,7 +24,9 @@ pub struct Exponential {
 
 impl RateLimiter for Exponential {
     fn delay(&self, _: &Key, earlier_retries: u32) -> Duration {
-        self.base.saturating_mul(2u32.saturating_pow(earlier_retries)).min(self.max)
+        self.base
+            .saturating_mul(2u32.saturating_pow(earlier_retries))
+            .min(self.max)
     }
 }
 
@@ -40,7 +42,11 @@ pub struct TokenBucket {
 impl TokenBucket {
     /// A full bucket of `burst` tokens that gains one each `interval`.
     pub fn new(interval: Duration, burst: u32) -> Self {
-        Self { interval, burst_span: interval.saturating_mul(burst), refilled_at: Mutex::new(Instant::now()) }
+        Self {
+            interval,
+            burst_span: interval.saturating_mul(burst),
+            refilled_at: Mutex::new(Instant::now()),
+        }
     }
 
     /// Takes a token, borrowing from the future, and returns how long to wait for it.
@@ -67,7 +73,9 @@ impl TokenBucket {
     }
 
     fn debt_after(&self, tokens: u32, refilled_at: Instant) -> Duration {
-        refilled_at.saturating_duration_since(Instant::now()).saturating_add(self.interval.saturating_mul(tokens))
+        refilled_at
+            .saturating_duration_since(Instant::now())
+            .saturating_add(self.interval.saturating_mul(tokens))
     }
 }
 
@@ -82,19 +90,27 @@ pub struct DefaultLimiter {
 impl DefaultLimiter {
     /// The default limiter with another per-key curve.
     pub fn with_backoff(per_key: Exponential) -> Self {
-        Self { per_key, shared: TokenBucket::new(Duration::from_millis(100), 100) }
+        Self {
+            per_key,
+            shared: TokenBucket::new(Duration::from_millis(100), 100),
+        }
     }
 }
 
 impl Default for DefaultLimiter {
     /// From 5 ms to 1000 s.
     fn default() -> Self {
-        Self::with_backoff(Exponential { base: Duration::from_millis(5), max: Duration::from_secs(1000) })
+        Self::with_backoff(Exponential {
+            base: Duration::from_millis(5),
+            max: Duration::from_secs(1000),
+        })
     }
 }
 
 impl RateLimiter for DefaultLimiter {
     fn delay(&self, key: &Key, earlier_retries: u32) -> Duration {
-        self.per_key.delay(key, earlier_retries).max(self.shared.reserve())
+        self.per_key
+            .delay(key, earlier_retries)
+            .max(self.shared.reserve())
     }
 }

@@ -51,7 +51,11 @@ impl Refresh for Shared {
 impl Queue {
     pub(crate) fn new(name: &str, limiter: Arc<dyn RateLimiter>, metrics: &Metrics) -> Self {
         let state = Mutex::new(State::new(QueueMetrics::new(metrics, name)));
-        let shared = Arc::new(Shared { state, limiter: Mutex::new(limiter), wake: Notify::new() });
+        let shared = Arc::new(Shared {
+            state,
+            limiter: Mutex::new(limiter),
+            wake: Notify::new(),
+        });
         metrics.refresh_on_scrape(Arc::<Shared>::downgrade(&shared));
         Self(shared)
     }
@@ -98,15 +102,29 @@ impl Queue {
         self.edit(|state, _| state.ready_keys())
     }
 
-    pub(crate) fn add_because(&self, key: Key, cause: Cause, priority: Priority, stamp: Option<Stamp>) {
+    pub(crate) fn add_because(
+        &self,
+        key: Key,
+        cause: Cause,
+        priority: Priority,
+        stamp: Option<Stamp>,
+    ) {
         self.edit(|state, now| state.add(key, cause, priority, stamp, now));
     }
 
     /// Queues `key` for changes that were merged. Without a stamp, they are nobody's echo.
-    pub(crate) fn add_for_changes(&self, key: Key, cause: Cause, priority: Priority, stamps: &[Stamp]) {
+    pub(crate) fn add_for_changes(
+        &self,
+        key: Key,
+        cause: Cause,
+        priority: Priority,
+        stamps: &[Stamp],
+    ) {
         self.edit(|state, now| match stamps {
             [] => state.add(key, cause, priority, None, now),
-            _ => stamps.iter().for_each(|stamp| state.add(key.clone(), cause, priority, Some(*stamp), now)),
+            _ => stamps
+                .iter()
+                .for_each(|stamp| state.add(key.clone(), cause, priority, Some(*stamp), now)),
         });
     }
 
@@ -128,7 +146,10 @@ impl Queue {
     }
 
     pub(crate) fn note_setback(&self, key: &Key, setback: &Setback) {
-        self.0.state.lock().note_setback(key, setback, Instant::now());
+        self.0
+            .state
+            .lock()
+            .note_setback(key, setback, Instant::now());
     }
 
     pub(crate) fn activity(&self) -> QueueActivity {
@@ -145,14 +166,23 @@ impl Queue {
             let woken = self.0.wake.notified();
             let (taken, next_timer, more_ready) = {
                 let mut state = self.0.state.lock();
-                (state.take(Instant::now()), state.next_timer(), state.has_ready())
+                (
+                    state.take(Instant::now()),
+                    state.next_timer(),
+                    state.has_ready(),
+                )
             };
             if let Some((key, cause)) = taken {
                 // This worker may have been the only one to know of the rest.
                 if more_ready || next_timer.is_some() {
                     self.0.wake.notify_one();
                 }
-                return Claim { queue: self.clone(), key, cause, released: false };
+                return Claim {
+                    queue: self.clone(),
+                    key,
+                    cause,
+                    released: false,
+                };
             }
             match next_timer {
                 Some(due) => drop(tokio::time::timeout_at(due, woken).await),
@@ -201,17 +231,26 @@ pub(crate) enum Again {
 impl Claim {
     /// Notes that the worker is free, although the key stays claimed.
     pub(crate) fn work_done(&self) {
-        self.queue.0.state.lock().sync_ended(&self.key, Instant::now());
+        self.queue
+            .0
+            .state
+            .lock()
+            .sync_ended(&self.key, Instant::now());
     }
 
     /// Keeps `own_writes` from cutting the key's backoff short if they come back after the release.
     pub(crate) fn expect_late_echoes(&self, own_writes: &[Stamp]) {
-        self.queue.0.state.lock().expect_late_echoes(&self.key, own_writes);
+        self.queue
+            .0
+            .state
+            .lock()
+            .expect_late_echoes(&self.key, own_writes);
     }
 
     pub(crate) fn release(mut self, own_writes: &[Stamp]) -> Again {
         self.released = true;
-        self.queue.edit(|state, now| state.release(&self.key, own_writes, now))
+        self.queue
+            .edit(|state, now| state.release(&self.key, own_writes, now))
     }
 }
 

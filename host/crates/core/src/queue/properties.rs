@@ -19,7 +19,14 @@ const FIRST_BACKOFF: u64 = 2;
 const LONGEST_BACKOFF: u64 = 16;
 
 fn new_queue(metrics: &Metrics) -> Queue {
-    Queue::new("q", Arc::new(Exponential { base: ms(FIRST_BACKOFF), max: ms(LONGEST_BACKOFF) }), metrics)
+    Queue::new(
+        "q",
+        Arc::new(Exponential {
+            base: ms(FIRST_BACKOFF),
+            max: ms(LONGEST_BACKOFF),
+        }),
+        metrics,
+    )
 }
 
 fn key_of(id: Id) -> Key {
@@ -128,7 +135,11 @@ impl Model {
     }
 
     fn known(&self) -> BTreeSet<Id> {
-        let waiting = self.ready.iter().map(|it| it.0).chain(self.timers.iter().map(|it| it.0));
+        let waiting = self
+            .ready
+            .iter()
+            .map(|it| it.0)
+            .chain(self.timers.iter().map(|it| it.0));
         waiting.chain(self.claimed.keys().copied()).collect()
     }
 }
@@ -137,7 +148,8 @@ impl Model {
 fn the_queue_hands_out_what_a_simple_model_does() {
     check_paused(1000, vec(step(), 0..80), async |steps| {
         let metrics = Metrics::default();
-        let (queue, mut model, mut claims) = (new_queue(&metrics), Model::default(), Vec::<Claim>::new());
+        let (queue, mut model, mut claims) =
+            (new_queue(&metrics), Model::default(), Vec::<Claim>::new());
         let ready = || queue.ready_keys().iter().map(id_of).collect::<Vec<_>>();
         for step in steps {
             match step {
@@ -168,7 +180,9 @@ fn the_queue_hands_out_what_a_simple_model_does() {
                     // The order among them is the queue's to choose.
                     let (mut known, order) = (Vec::from_iter(model.known()), ready());
                     known.sort_by_key(|id| order.iter().position(|it| it == id));
-                    known.into_iter().for_each(|id| model.add(id, Priority::Low, false));
+                    known
+                        .into_iter()
+                        .for_each(|id| model.add(id, Priority::Low, false));
                 }
                 Step::Pass(time) => {
                     pass(time).await;
@@ -183,7 +197,10 @@ fn the_queue_hands_out_what_a_simple_model_does() {
                 Step::Release { claim, wrote } => {
                     let claim = claims.remove(claim.index(claims.len()));
                     let expected = model.release(id_of(&claim.key), wrote);
-                    assert_eq!(claim.release(wrote.then(|| stamp(true)).as_slice()), expected);
+                    assert_eq!(
+                        claim.release(wrote.then(|| stamp(true)).as_slice()),
+                        expected
+                    );
                 }
                 Step::Abandon(claim) => {
                     let id = id_of(&claims.remove(claim.index(claims.len())).key);
@@ -193,9 +210,19 @@ fn the_queue_hands_out_what_a_simple_model_does() {
             }
             assert_eq!(queue.known_len(), model.known().len());
         }
-        assert_eq!(ready(), model.ready.iter().map(|it| it.0).collect::<Vec<_>>());
-        assert_eq!(metric(&metrics, "workqueue_depth"), model.ready.len() as f64);
-        assert!((0..KEYS).all(|id| queue.requeues(&key_of(id)) == model.retries.get(&id).copied().unwrap_or(0)));
+        assert_eq!(
+            ready(),
+            model.ready.iter().map(|it| it.0).collect::<Vec<_>>()
+        );
+        assert_eq!(
+            metric(&metrics, "workqueue_depth"),
+            model.ready.len() as f64
+        );
+        assert!(
+            (0..KEYS)
+                .all(|id| queue.requeues(&key_of(id))
+                    == model.retries.get(&id).copied().unwrap_or(0))
+        );
     });
 }
 
@@ -208,44 +235,71 @@ struct Work {
 /// Nothing but the queue wakes these workers, and looking into it would, so all is judged afterwards.
 #[test]
 fn waiting_workers_lose_no_key_share_none_and_never_idle_beside_one() {
-    let additions = vec((0..KEYS, prop_oneof![Just(0_u64), 1..30_u64], 0..10_u64), 1..30);
-    check_paused(500, (vec(1..12_u64, 1..4), additions), async |(paces, additions)| {
-        let (queue, done) = (new_queue(&Metrics::default()), Arc::new(Mutex::new(Vec::new())));
-        let worker = |&pace: &u64| {
-            let (queue, done) = (queue.clone(), done.clone());
-            task::spawn(async move {
-                loop {
-                    let claim = queue.claim().await;
-                    done.lock().push(Work { id: id_of(&claim.key), time: Instant::now()..task::after(ms(pace)) });
-                    pass(pace).await;
-                    claim.release(&[]);
-                }
-            })
-        };
-        let _workers: Vec<task::Task> = paces.iter().map(worker).collect();
-        settle().await;
-        let mut requests = Vec::new();
-        for (id, delay, pause) in additions {
-            queue.add_after(key_of(id), ms(delay));
-            requests.push((id, Instant::now(), task::after(ms(delay))));
-            pass(pause).await;
-        }
-        pass(1000).await;
-
-        let done = done.lock();
-        assert_eq!(queue.known_len(), 0);
-        assert!(done.len() <= requests.len());
-        let at = |time: Instant| done.iter().filter(move |work| work.time.contains(&time));
-        for work in done.iter() {
-            assert_eq!(at(work.time.start).filter(|it| it.id == work.id).count(), 1, "two workers had {}", work.id);
-        }
-        for (id, asked, due) in requests {
-            let served = done.iter().find(|work| work.id == id && work.time.start >= asked);
-            let served = served.unwrap_or_else(|| panic!("key {id} was lost")).time.start;
-            for time in (0..).map(|waited| due + ms(waited)).take_while(|time| *time < served) {
-                let excused = at(time).count() == paces.len() || at(time).any(|work| work.id == id);
-                assert!(excused, "key {id} waited beside an idle worker");
+    let additions = vec(
+        (0..KEYS, prop_oneof![Just(0_u64), 1..30_u64], 0..10_u64),
+        1..30,
+    );
+    check_paused(
+        500,
+        (vec(1..12_u64, 1..4), additions),
+        async |(paces, additions)| {
+            let (queue, done) = (
+                new_queue(&Metrics::default()),
+                Arc::new(Mutex::new(Vec::new())),
+            );
+            let worker = |&pace: &u64| {
+                let (queue, done) = (queue.clone(), done.clone());
+                task::spawn(async move {
+                    loop {
+                        let claim = queue.claim().await;
+                        done.lock().push(Work {
+                            id: id_of(&claim.key),
+                            time: Instant::now()..task::after(ms(pace)),
+                        });
+                        pass(pace).await;
+                        claim.release(&[]);
+                    }
+                })
+            };
+            let _workers: Vec<task::Task> = paces.iter().map(worker).collect();
+            settle().await;
+            let mut requests = Vec::new();
+            for (id, delay, pause) in additions {
+                queue.add_after(key_of(id), ms(delay));
+                requests.push((id, Instant::now(), task::after(ms(delay))));
+                pass(pause).await;
             }
-        }
-    });
+            pass(1000).await;
+
+            let done = done.lock();
+            assert_eq!(queue.known_len(), 0);
+            assert!(done.len() <= requests.len());
+            let at = |time: Instant| done.iter().filter(move |work| work.time.contains(&time));
+            for work in done.iter() {
+                assert_eq!(
+                    at(work.time.start).filter(|it| it.id == work.id).count(),
+                    1,
+                    "two workers had {}",
+                    work.id
+                );
+            }
+            for (id, asked, due) in requests {
+                let served = done
+                    .iter()
+                    .find(|work| work.id == id && work.time.start >= asked);
+                let served = served
+                    .unwrap_or_else(|| panic!("key {id} was lost"))
+                    .time
+                    .start;
+                for time in (0..)
+                    .map(|waited| due + ms(waited))
+                    .take_while(|time| *time < served)
+                {
+                    let excused =
+                        at(time).count() == paces.len() || at(time).any(|work| work.id == id);
+                    assert!(excused, "key {id} waited beside an idle worker");
+                }
+            }
+        },
+    );
 }

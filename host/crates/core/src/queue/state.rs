@@ -41,7 +41,10 @@ impl Stamp {
 
     pub(crate) fn of(change: &Change) -> Self {
         let object = change.object();
-        Self::new(object.uid(), (!matches!(change, Change::Deleted(_))).then(|| object.resource_version()))
+        Self::new(
+            object.uid(),
+            (!matches!(change, Change::Deleted(_))).then(|| object.resource_version()),
+        )
     }
 }
 
@@ -81,7 +84,9 @@ pub(super) struct State {
 impl Drop for State {
     /// A newer queue of the same name may share the gauge, so only this one's share is taken back.
     fn drop(&mut self) {
-        self.ready.keys().for_each(|(priority, _)| self.metrics.depth(*priority).dec());
+        self.ready
+            .keys()
+            .for_each(|(priority, _)| self.metrics.depth(*priority).dec());
     }
 }
 
@@ -101,14 +106,27 @@ impl State {
         }
     }
 
-    pub(super) fn add(&mut self, key: Key, cause: Cause, priority: Priority, stamp: Option<Stamp>, now: Instant) {
-        if stamp.is_some_and(|stamp| self.late_echoes.get(&key).is_some_and(|it| it.contains(&stamp))) {
+    pub(super) fn add(
+        &mut self,
+        key: Key,
+        cause: Cause,
+        priority: Priority,
+        stamp: Option<Stamp>,
+        now: Instant,
+    ) {
+        if stamp.is_some_and(|stamp| {
+            self.late_echoes
+                .get(&key)
+                .is_some_and(|it| it.contains(&stamp))
+        }) {
             return;
         }
         let entry = self.entries.entry(key.clone()).or_default();
         if let Some(claim) = &mut entry.claim {
             match stamp {
-                Some(stamp) if claim.changes.len() < MAX_STAMPS => claim.changes.push((stamp, cause)),
+                Some(stamp) if claim.changes.len() < MAX_STAMPS => {
+                    claim.changes.push((stamp, cause))
+                }
                 _ if claim.again.is_some_and(|(earlier, _)| earlier <= priority) => {}
                 _ => claim.again = Some((priority, cause)),
             }
@@ -125,7 +143,8 @@ impl State {
         }
         self.arrivals += 1;
         entry.ready = Some((priority, self.arrivals));
-        self.ready.insert((priority, self.arrivals), (key, cause, since));
+        self.ready
+            .insert((priority, self.arrivals), (key, cause, since));
         self.metrics.depth(priority).inc();
         self.timeline.note_depth(self.ready.len(), now);
     }
@@ -148,14 +167,21 @@ impl State {
     }
 
     pub(super) fn add_all_known(&mut self, cause: Cause, now: Instant) {
-        let not_ready = self.entries.iter().filter(|(_, entry)| entry.ready.is_none());
+        let not_ready = self
+            .entries
+            .iter()
+            .filter(|(_, entry)| entry.ready.is_none());
         for key in not_ready.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
             self.add(key, cause, Priority::Low, None, now);
         }
     }
 
     pub(super) fn fire_timers(&mut self, now: Instant) {
-        while let Some(timer) = self.timers.first_entry().filter(|timer| timer.key().0 <= now) {
+        while let Some(timer) = self
+            .timers
+            .first_entry()
+            .filter(|timer| timer.key().0 <= now)
+        {
             let ((due, _), (key, cause)) = timer.remove_entry();
             self.entries.entry(key.clone()).or_default().timer = None;
             self.add(key, cause, Priority::Normal, None, due);
@@ -167,10 +193,16 @@ impl State {
         let ((priority, _), (key, cause, since)) = self.ready.pop_first()?;
         self.metrics.depth(priority).dec();
         self.timeline.note_depth(self.ready.len(), now);
-        self.metrics.queue_duration.observe((now - since).as_secs_f64());
+        self.metrics
+            .queue_duration
+            .observe((now - since).as_secs_f64());
         let entry = self.entries.entry(key.clone()).or_default();
         entry.ready = None;
-        entry.claim = Some(Box::new(Claimed { cause, working_since: Some(now), ..Claimed::default() }));
+        entry.claim = Some(Box::new(Claimed {
+            cause,
+            working_since: Some(now),
+            ..Claimed::default()
+        }));
         self.working.push(now);
         Some((key, cause))
     }
@@ -183,7 +215,13 @@ impl State {
 
     /// Returns how long the key has held its worker.
     pub(super) fn work_done(&mut self, key: &Key, now: Instant) -> Option<Duration> {
-        let since = self.entries.get_mut(key)?.claim.as_mut()?.working_since.take()?;
+        let since = self
+            .entries
+            .get_mut(key)?
+            .claim
+            .as_mut()?
+            .working_since
+            .take()?;
         if let Some(position) = self.working.iter().position(|it| *it == since) {
             self.working.swap_remove(position);
         }
@@ -194,17 +232,31 @@ impl State {
 
     pub(super) fn release(&mut self, key: &Key, own_writes: &[Stamp], now: Instant) -> Again {
         self.work_done(key, now);
-        let Some(entry) = self.entries.get_mut(key) else { return Again::Nothing };
-        let Some(claim) = entry.claim.take() else { return Again::Nothing };
-        let foreign = claim.changes.iter().find(|(stamp, _)| !own_writes.contains(stamp));
-        if let Some((priority, cause)) = foreign.map(|(_, cause)| (Priority::Normal, *cause)).or(claim.again) {
+        let Some(entry) = self.entries.get_mut(key) else {
+            return Again::Nothing;
+        };
+        let Some(claim) = entry.claim.take() else {
+            return Again::Nothing;
+        };
+        let foreign = claim
+            .changes
+            .iter()
+            .find(|(stamp, _)| !own_writes.contains(stamp));
+        if let Some((priority, cause)) = foreign
+            .map(|(_, cause)| (Priority::Normal, *cause))
+            .or(claim.again)
+        {
             self.add(key.clone(), cause, priority, None, now);
             return Again::Queued;
         }
         if entry.timer.is_none() {
             self.entries.remove(key);
         }
-        if claim.changes.is_empty() { Again::Nothing } else { Again::Echo }
+        if claim.changes.is_empty() {
+            Again::Nothing
+        } else {
+            Again::Echo
+        }
     }
 
     pub(super) fn count_retry(&mut self, key: &Key) -> u32 {
@@ -250,7 +302,15 @@ impl State {
     }
 
     pub(super) fn timers_beside(&self, key: &Key) -> usize {
-        if self.entries.get(key).is_some_and(|entry| entry.timer.is_some()) { 0 } else { self.timers.len() }
+        if self
+            .entries
+            .get(key)
+            .is_some_and(|entry| entry.timer.is_some())
+        {
+            0
+        } else {
+            self.timers.len()
+        }
     }
 
     pub(super) fn has_ready(&self) -> bool {
@@ -266,36 +326,67 @@ impl State {
     }
 
     pub(super) fn activity(&mut self, now: Instant) -> QueueActivity {
-        let (mut queue_depth, mut delayed, mut awaiting_own_writes, mut in_flight) = (0, 0, 0, Vec::new());
+        let (mut queue_depth, mut delayed, mut awaiting_own_writes, mut in_flight) =
+            (0, 0, 0, Vec::new());
         for (key, entry) in &self.entries {
             match entry.claim.as_deref() {
-                Some(&Claimed { cause, working_since: Some(since), .. }) => {
-                    in_flight.push(InFlight { key: key.to_string(), cause, seconds: seconds(now - since) });
+                Some(&Claimed {
+                    cause,
+                    working_since: Some(since),
+                    ..
+                }) => {
+                    in_flight.push(InFlight {
+                        key: key.to_string(),
+                        cause,
+                        seconds: seconds(now - since),
+                    });
                 }
                 Some(_) => awaiting_own_writes += 1,
                 // A timer fires only once a worker is free to look at it.
-                None if entry.ready.is_some() || entry.timer.is_some_and(|(due, _)| due <= now) => queue_depth += 1,
+                None if entry.ready.is_some() || entry.timer.is_some_and(|(due, _)| due <= now) => {
+                    queue_depth += 1
+                }
                 None => delayed += 1,
             }
         }
-        in_flight.sort_by(|a, b| b.seconds.total_cmp(&a.seconds).then_with(|| a.key.cmp(&b.key)));
-        let failing = self.failures.shown().into_iter().map(|(key, failure)| FailingKey {
-            key: key.to_string(),
-            kind: failure.kind,
-            last_error: failure.error.clone(),
-            attempts: failure.attempts,
-            failing_seconds: seconds(now - failure.since),
-            retry_in_seconds: self.next_attempt(key, failure, now).map(seconds),
-            cause: failure.cause,
+        in_flight.sort_by(|a, b| {
+            b.seconds
+                .total_cmp(&a.seconds)
+                .then_with(|| a.key.cmp(&b.key))
         });
+        let failing = self
+            .failures
+            .shown()
+            .into_iter()
+            .map(|(key, failure)| FailingKey {
+                key: key.to_string(),
+                kind: failure.kind,
+                last_error: failure.error.clone(),
+                attempts: failure.attempts,
+                failing_seconds: seconds(now - failure.since),
+                retry_in_seconds: self.next_attempt(key, failure, now).map(seconds),
+                cause: failure.cause,
+            });
         let (failing, failing_total) = (failing.collect(), self.failures.len());
         let (recent, timeline) = self.timeline.read(now);
-        QueueActivity { queue_depth, delayed, awaiting_own_writes, in_flight, failing_total, failing, recent, timeline }
+        QueueActivity {
+            queue_depth,
+            delayed,
+            awaiting_own_writes,
+            in_flight,
+            failing_total,
+            failing,
+            recent,
+            timeline,
+        }
     }
 
     fn next_attempt(&self, key: &Key, failure: &Failure, now: Instant) -> Option<Duration> {
         let entry = self.entries.get(key)?;
-        let is_working = entry.claim.as_ref().is_some_and(|claim| claim.working_since.is_some());
+        let is_working = entry
+            .claim
+            .as_ref()
+            .is_some_and(|claim| claim.working_since.is_some());
         match entry.timer {
             _ if is_working || entry.ready.is_some() => Some(Duration::ZERO),
             Some((due, _)) => Some(due - now),
@@ -304,8 +395,13 @@ impl State {
     }
 
     pub(super) fn refresh_gauges(&self, now: Instant) {
-        let ages = self.working.iter().map(|since| (now - *since).as_secs_f64());
-        let (sum, longest) = ages.fold((0.0, 0.0_f64), |(sum, longest), it| (sum + it, longest.max(it)));
+        let ages = self
+            .working
+            .iter()
+            .map(|since| (now - *since).as_secs_f64());
+        let (sum, longest) = ages.fold((0.0, 0.0_f64), |(sum, longest), it| {
+            (sum + it, longest.max(it))
+        });
         self.metrics.unfinished_work.set(sum);
         self.metrics.longest_running.set(longest);
     }

@@ -9,7 +9,10 @@ use crate::{
 
 fn queue() -> (Queue, Metrics) {
     let metrics = Metrics::default();
-    (Queue::new("q", Arc::new(DefaultLimiter::default()), &metrics), metrics)
+    (
+        Queue::new("q", Arc::new(DefaultLimiter::default()), &metrics),
+        metrics,
+    )
 }
 
 fn ready(queue: &Queue) -> String {
@@ -17,7 +20,9 @@ fn ready(queue: &Queue) -> String {
 }
 
 fn add(queue: &Queue, names: &str) {
-    names.chars().for_each(|name| queue.add(key(&name.to_string())));
+    names
+        .chars()
+        .for_each(|name| queue.add(key(&name.to_string())));
 }
 
 #[tokio::test(start_paused = true)]
@@ -105,9 +110,11 @@ async fn idle_workers_pass_keys_and_timers_on_to_each_other() {
 #[tokio::test(start_paused = true)]
 async fn only_a_change_that_is_not_an_own_write_queues_a_claimed_key() {
     let (own, foreign) = (Stamp::new("uid", Some("2")), Stamp::new("uid", Some("3")));
-    for (changes, expected) in
-        [(vec![own, own], Again::Echo), (vec![own, foreign], Again::Queued), (vec![], Again::Queued)]
-    {
+    for (changes, expected) in [
+        (vec![own, own], Again::Echo),
+        (vec![own, foreign], Again::Queued),
+        (vec![], Again::Queued),
+    ] {
         let (queue, _) = queue();
         add(&queue, "a");
         let claim = queue.claim().await;
@@ -122,7 +129,10 @@ async fn requeues_count_rate_limited_adds_until_forget() {
     queue.add_rate_limited(key("a"));
     queue.add_rate_limited(key("a"));
     queue.add_after(key("a"), ms(1));
-    assert_eq!((queue.requeues(&key("a")), queue.requeues(&key("b"))), (2, 0));
+    assert_eq!(
+        (queue.requeues(&key("a")), queue.requeues(&key("b"))),
+        (2, 0)
+    );
     queue.forget(&key("a"));
     assert_eq!(queue.requeues(&key("a")), 0);
 }
@@ -131,11 +141,20 @@ async fn requeues_count_rate_limited_adds_until_forget() {
 async fn metrics_follow_the_queue() {
     let (queue, metrics) = queue();
     let value = |name: &str| metric(&metrics, &format!("workqueue_{name}"));
-    let depths = || ["0", "-100"].map(|it| value(&format!(r#"depth{{controller="q",name="q",priority="{it}"}}"#)));
+    let depths = || {
+        ["0", "-100"].map(|it| {
+            value(&format!(
+                r#"depth{{controller="q",name="q",priority="{it}"}}"#
+            ))
+        })
+    };
     add(&queue, "aab");
     queue.add_because(key("c"), "initial", Priority::Low, None);
     queue.add_after(key("d"), ms(60_000));
-    assert_eq!((depths(), value("adds_total"), value("retries_total")), ([2.0, 1.0], 3.0, 1.0));
+    assert_eq!(
+        (depths(), value("adds_total"), value("retries_total")),
+        ([2.0, 1.0], 3.0, 1.0)
+    );
     add(&queue, "c");
     assert_eq!((depths(), value("adds_total")), ([3.0, 0.0], 3.0));
 
@@ -145,11 +164,29 @@ async fn metrics_follow_the_queue() {
     let second = queue.claim().await;
     pass(1000).await;
     assert_eq!(value("queue_duration_seconds_sum"), 4.0);
-    assert_eq!((value("unfinished_work_seconds"), value("longest_running_processor_seconds")), (4.0, 3.0));
+    assert_eq!(
+        (
+            value("unfinished_work_seconds"),
+            value("longest_running_processor_seconds")
+        ),
+        (4.0, 3.0)
+    );
     second.release(&[]);
-    assert_eq!((value("unfinished_work_seconds"), value("longest_running_processor_seconds")), (3.0, 3.0));
+    assert_eq!(
+        (
+            value("unfinished_work_seconds"),
+            value("longest_running_processor_seconds")
+        ),
+        (3.0, 3.0)
+    );
     first.release(&[]);
-    assert_eq!((value("work_duration_seconds_sum"), value("unfinished_work_seconds")), (4.0, 0.0));
+    assert_eq!(
+        (
+            value("work_duration_seconds_sum"),
+            value("unfinished_work_seconds")
+        ),
+        (4.0, 0.0)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -165,22 +202,39 @@ async fn a_dropped_queue_takes_back_only_its_own_depth() {
 #[tokio::test(start_paused = true)]
 async fn the_default_backoff_doubles_from_5_ms_and_saturates_at_1000_s() {
     let limiter = DefaultLimiter::default();
-    let delays = [0, 1, 2, 17, 18, 100, u32::MAX].map(|retries| limiter.delay(&key("a"), retries).as_millis());
-    assert_eq!(delays, [5, 10, 20, 655_360, 1_000_000, 1_000_000, 1_000_000]);
-    assert_eq!(Exponential { base: Duration::MAX, max: Duration::MAX }.delay(&key("a"), 99), Duration::MAX);
+    let delays = [0, 1, 2, 17, 18, 100, u32::MAX]
+        .map(|retries| limiter.delay(&key("a"), retries).as_millis());
+    assert_eq!(
+        delays,
+        [5, 10, 20, 655_360, 1_000_000, 1_000_000, 1_000_000]
+    );
+    assert_eq!(
+        Exponential {
+            base: Duration::MAX,
+            max: Duration::MAX
+        }
+        .delay(&key("a"), 99),
+        Duration::MAX
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn all_keys_share_a_burst_of_100_and_then_10_retries_a_second() {
     let limiter = DefaultLimiter::default();
-    let delays: Vec<_> = (0..102).map(|name| limiter.delay(&key(&name.to_string()), 0)).collect();
+    let delays: Vec<_> = (0..102)
+        .map(|name| limiter.delay(&key(&name.to_string()), 0))
+        .collect();
     assert_eq!(delays[99..], [ms(5), ms(100), ms(200)]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_bucket_gains_a_token_each_interval_up_to_its_burst() {
     let bucket = TokenBucket::new(ms(100), 2);
-    let take_all = || std::iter::repeat_with(|| bucket.try_take()).take_while(|taken| *taken).count();
+    let take_all = || {
+        std::iter::repeat_with(|| bucket.try_take())
+            .take_while(|taken| *taken)
+            .count()
+    };
     assert_eq!(take_all(), 2);
     for (wait, tokens) in [(99, 0), (1, 1), (10_000, 2)] {
         pass(wait).await;

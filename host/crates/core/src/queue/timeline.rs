@@ -53,7 +53,12 @@ pub(super) struct Series {
 
 impl Timeline {
     pub(super) fn new(now: Instant) -> Self {
-        Self { ring: Box::new([Bucket::default(); _]), current: 0, ends: now + STEP, depth: 0 }
+        Self {
+            ring: Box::new([Bucket::default(); _]),
+            current: 0,
+            ends: now + STEP,
+            depth: 0,
+        }
     }
 
     pub(super) fn note_depth(&mut self, depth: usize, now: Instant) {
@@ -80,8 +85,10 @@ impl Timeline {
         if now >= self.ends {
             let steps = (now - self.ends).as_secs() / STEP.as_secs() + 1;
             for step in 1..=steps.min(BUCKETS) {
-                self.ring[((self.current + step) % BUCKETS) as usize] =
-                    Bucket { deepest: self.depth, ..Bucket::default() };
+                self.ring[((self.current + step) % BUCKETS) as usize] = Bucket {
+                    deepest: self.depth,
+                    ..Bucket::default()
+                };
             }
             self.current += steps;
             self.ends += Duration::from_secs(steps * STEP.as_secs());
@@ -91,7 +98,8 @@ impl Timeline {
 
     /// The bucket that is filling and up to `earlier` before it, oldest first.
     fn last(&self, earlier: u64) -> impl Iterator<Item = &Bucket> + Clone {
-        (self.current.saturating_sub(earlier)..=self.current).map(|number| &self.ring[(number % BUCKETS) as usize])
+        (self.current.saturating_sub(earlier)..=self.current)
+            .map(|number| &self.ring[(number % BUCKETS) as usize])
     }
 
     pub(super) fn read(&mut self, now: Instant) -> (Recent, Series) {
@@ -99,14 +107,20 @@ impl Timeline {
         let last_step = STEP.saturating_sub(self.ends - now);
 
         let recent = self.last(RECENT_BUCKETS);
-        let span = (STEP * self.current.min(RECENT_BUCKETS) as u32 + last_step).max(STEP).as_secs_f64();
+        let span = (STEP * self.current.min(RECENT_BUCKETS) as u32 + last_step)
+            .max(STEP)
+            .as_secs_f64();
         let sum = |value: fn(&Bucket) -> f64| recent.clone().map(value).sum::<f64>();
         let syncs = sum(|it| it.syncs.into());
-        let longest = recent.clone().map(|it| it.longest_seconds).fold(0.0, f32::max);
+        let longest = recent
+            .clone()
+            .map(|it| it.longest_seconds)
+            .fold(0.0, f32::max);
         let recent = Recent {
             syncs_per_second: rounded(syncs / span),
             errors_per_second: rounded(sum(|it| it.errors.into()) / span),
-            mean_sync_seconds: (syncs > 0.0).then(|| rounded(sum(|it| it.busy_seconds.into()) / syncs)),
+            mean_sync_seconds: (syncs > 0.0)
+                .then(|| rounded(sum(|it| it.busy_seconds.into()) / syncs)),
             longest_sync_seconds: (syncs > 0.0).then(|| rounded(longest.into())),
         };
 

@@ -37,7 +37,10 @@ pub fn unsynced<'a>(caches: impl IntoIterator<Item = &'a Cache>) -> Vec<String> 
         for informer in cache.informers() {
             let state = informer.store().state();
             if !cache.accepts(&state) {
-                let problem = state.problem.map(|problem| format!(": {problem}")).unwrap_or_default();
+                let problem = state
+                    .problem
+                    .map(|problem| format!(": {problem}"))
+                    .unwrap_or_default();
                 names.push(format!("{}{problem}", informer.target()));
             }
         }
@@ -56,7 +59,11 @@ fn unbuilt_indexes(caches: &[Cache]) -> Vec<String> {
     names.into_iter().collect()
 }
 
-pub(crate) async fn wait_for_caches(caches: &[Cache], timeout: Duration, cx: &RunContext) -> Result<(), PrepareError> {
+pub(crate) async fn wait_for_caches(
+    caches: &[Cache],
+    timeout: Duration,
+    cx: &RunContext,
+) -> Result<(), PrepareError> {
     tokio::select! {
         biased;
         () = cx.stopping() => Err(PrepareError::Stopped),
@@ -80,10 +87,15 @@ pub async fn prepare(
     cx: &RunContext,
 ) -> Result<Runner, PrepareError> {
     let mut awaited: Vec<Cache> = extra.iter().cloned().map(Cache::from).collect();
-    let mut runner = Runner { controllers: Vec::new(), _extra: extra.iter().map(|it| it.start()).collect() };
+    let mut runner = Runner {
+        controllers: Vec::new(),
+        _extra: extra.iter().map(|it| it.start()).collect(),
+    };
     for controller in controllers {
         let spec = controller.spec();
-        runner.controllers.push((controller, spec.start_informers()));
+        runner
+            .controllers
+            .push((controller, spec.start_informers()));
         awaited.extend(spec.awaited_caches());
     }
     wait_for_caches(&awaited, timeout, cx).await?;
@@ -104,9 +116,17 @@ impl Runner {
         let (cx, stop) = cx.child();
         let runs = self.controllers.into_iter().map(|(controller, informers)| {
             let (cx, stop) = (cx.clone(), &stop);
-            async move { controller.run_prepared(cx, informers).await.inspect_err(|_| stop.cancel()) }
+            async move {
+                controller
+                    .run_prepared(cx, informers)
+                    .await
+                    .inspect_err(|_| stop.cancel())
+            }
         });
-        join_all(runs).await.into_iter().collect::<Result<(), _>>()?;
+        join_all(runs)
+            .await
+            .into_iter()
+            .collect::<Result<(), _>>()?;
         cx.stopping().await;
         Ok(())
     }

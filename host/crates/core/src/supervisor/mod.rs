@@ -95,7 +95,13 @@ impl RunContext {
     /// A context that stops with this one, and also when the returned token is cancelled.
     pub fn child(&self) -> (Self, CancellationToken) {
         let stop = self.stop.child_token();
-        (Self { stop: stop.clone(), ..self.clone() }, stop)
+        (
+            Self {
+                stop: stop.clone(),
+                ..self.clone()
+            },
+            stop,
+        )
     }
 
     /// Waits until the runnable should take no new work and finish.
@@ -128,7 +134,9 @@ impl RunContext {
     }
 
     pub(crate) fn report_interrupted(&self, work: String) {
-        self.interrupted_work.lock().push((work, self.runnable.clone()));
+        self.interrupted_work
+            .lock()
+            .push((work, self.runnable.clone()));
     }
 }
 
@@ -187,8 +195,11 @@ impl fmt::Display for RunError {
         match self {
             Self::Refused(refused) => refused.fmt(f),
             Self::Ended { run, stop } => {
-                let parts: Vec<_> =
-                    run.iter().map(ToString::to_string).chain(stop.iter().map(ToString::to_string)).collect();
+                let parts: Vec<_> = run
+                    .iter()
+                    .map(ToString::to_string)
+                    .chain(stop.iter().map(ToString::to_string))
+                    .collect();
                 f.write_str(&parts.join("; then "))
             }
         }
@@ -221,13 +232,18 @@ struct State {
 impl Supervisor {
     /// A supervisor whose runnables get `grace` to stop, pass `gate`, and log to `logger`.
     pub fn new(grace: Duration, gate: Gate, base: BaseContext, logger: Dispatch) -> Self {
-        let template =
-            RunContext { values: Arc::new(base.values), ..RunContext::standalone(CancellationToken::new(), gate) };
+        let template = RunContext {
+            values: Arc::new(base.values),
+            ..RunContext::standalone(CancellationToken::new(), gate)
+        };
         Self(Arc::new(Shared {
             grace,
             logger,
             stop_requested: base.cancel.child_token(),
-            contexts: STAGES.map(|_| RunContext { stop: CancellationToken::new(), ..template.clone() }),
+            contexts: STAGES.map(|_| RunContext {
+                stop: CancellationToken::new(),
+                ..template.clone()
+            }),
             state: Mutex::default(),
             task_ended: Notify::new(),
         }))
@@ -279,8 +295,11 @@ impl Supervisor {
         }
         let _abort_all = AbortAll(&self.0);
         self.0.stop_requested.cancelled().await;
-        let stop =
-            tracing::instrument::WithSubscriber::with_subscriber(self.stop_in_order(), self.0.logger.clone()).await;
+        let stop = tracing::instrument::WithSubscriber::with_subscriber(
+            self.stop_in_order(),
+            self.0.logger.clone(),
+        )
+        .await;
         match (self.0.state.lock().failure.take(), stop) {
             (None, None) => Ok(()),
             (run, stop) => Err(RunError::Ended { run, stop }),
@@ -288,15 +307,23 @@ impl Supervisor {
     }
 
     fn launch_waiting(&self, state: &mut State) {
-        let Some(runtime) = state.runtime.clone() else { return };
+        let Some(runtime) = state.runtime.clone() else {
+            return;
+        };
         let _logger = tracing::dispatcher::set_default(&self.0.logger);
         for (name, stage, runnable) in std::mem::take(&mut state.waiting) {
             state.launched += 1;
             let (id, shared) = (state.launched, self.0.clone());
-            let cx = RunContext { runnable: name.as_str().into(), ..self.0.contexts[stage as usize].clone() };
+            let cx = RunContext {
+                runnable: name.as_str().into(),
+                ..self.0.contexts[stage as usize].clone()
+            };
             let task = task::spawn_on(&runtime, async move {
                 let result = task::catch_panic(runnable.run(cx)).await;
-                shared.ended(id, result.unwrap_or_else(|panic| Err(format!("panicked: {panic}").into())));
+                shared.ended(
+                    id,
+                    result.unwrap_or_else(|panic| Err(format!("panicked: {panic}").into())),
+                );
             });
             state.running.insert(id, (name, stage, task));
         }
@@ -345,13 +372,20 @@ impl Supervisor {
                 .map(|(name, ..)| name.clone())
                 .collect()
         };
-        while !remaining().is_empty() && tokio::time::timeout_at(deadline, self.0.task_ended.notified()).await.is_ok() {
-        }
+        while !remaining().is_empty()
+            && tokio::time::timeout_at(deadline, self.0.task_ended.notified())
+                .await
+                .is_ok()
+        {}
         remaining()
     }
 
     fn abort(&self, stage: Stage) {
-        self.0.state.lock().running.retain(|_, (_, own, _)| *own != stage);
+        self.0
+            .state
+            .lock()
+            .running
+            .retain(|_, (_, own, _)| *own != stage);
     }
 }
 
@@ -360,7 +394,11 @@ impl Shared {
         let mut state = self.state.lock();
         if let (Some((name, ..)), Err(error)) = (state.running.remove(&id), result) {
             if self.stop_requested.is_cancelled() {
-                tracing::error!(runnable = name, error = text::chain(&*error), "a runnable failed during the stop");
+                tracing::error!(
+                    runnable = name,
+                    error = text::chain(&*error),
+                    "a runnable failed during the stop"
+                );
             } else {
                 state.failure = Some(RunFailure { name, error });
                 self.stop_requested.cancel();

@@ -24,19 +24,32 @@ impl Rig {
     fn with_base(grace: u64, base: BaseContext) -> Self {
         let (gate, log) = (Gate::always_open(), Log::default());
         let supervisor = Supervisor::new(ms(grace), gate.clone(), base, log.dispatch());
-        Self { supervisor, gate, log, start: Instant::now(), notes: Arc::default() }
+        Self {
+            supervisor,
+            gate,
+            log,
+            start: Instant::now(),
+            notes: Arc::default(),
+        }
     }
 
     /// Adds a runnable that notes when it is told to stop, and then takes `lingers` ms to end.
     fn add(&self, name: &'static str, stage: Stage, lingers: u64) -> Result<(), Refused> {
         let (notes, start) = (self.notes.clone(), self.start);
-        self.supervisor.add(name, stage, move |cx: RunContext| async move {
-            cx.stopping().await;
-            let gate = if cx.gate().term().is_some() { "open" } else { "closed" };
-            notes.lock().push(format!("{name} {} {gate}", start.elapsed().as_millis()));
-            pass(lingers).await;
-            Ok(())
-        })
+        self.supervisor
+            .add(name, stage, move |cx: RunContext| async move {
+                cx.stopping().await;
+                let gate = if cx.gate().term().is_some() {
+                    "open"
+                } else {
+                    "closed"
+                };
+                notes
+                    .lock()
+                    .push(format!("{name} {} {gate}", start.elapsed().as_millis()));
+                pass(lingers).await;
+                Ok(())
+            })
     }
 
     fn add_failing(&self, name: &'static str, after: u64) {
@@ -55,7 +68,13 @@ impl Rig {
     /// Runs and stops at once, and returns how that ended and how many ms it took.
     async fn stop_at_once(&self) -> (Result<(), String>, u128) {
         self.supervisor.stop();
-        (self.supervisor.run().await.map_err(|error| error.to_string()), self.start.elapsed().as_millis())
+        (
+            self.supervisor
+                .run()
+                .await
+                .map_err(|error| error.to_string()),
+            self.start.elapsed().as_millis(),
+        )
     }
 }
 
@@ -78,10 +97,15 @@ async fn runnables_are_taken_before_and_after_the_start_but_not_during_a_stop() 
 #[tokio::test(start_paused = true)]
 async fn neither_a_second_start_nor_an_early_return_ends_the_run() {
     let rig = Rig::new(GRACE);
-    rig.supervisor.add("brief", Stage::Work, |_| async { Ok(()) }).unwrap();
+    rig.supervisor
+        .add("brief", Stage::Work, |_| async { Ok(()) })
+        .unwrap();
     let run = rig.spawn();
     settle().await;
-    assert!(matches!(rig.supervisor.run().await, Err(RunError::Refused(Refused::AlreadyStarted))));
+    assert!(matches!(
+        rig.supervisor.run().await,
+        Err(RunError::Refused(Refused::AlreadyStarted))
+    ));
     pass(2 * GRACE).await;
     assert!(!run.is_finished());
 }
@@ -93,16 +117,30 @@ async fn one_error_stops_the_rest_and_later_errors_are_logged() {
     rig.add_failing("first", 10);
     rig.add_failing("second", 20);
     rig.add_failing("third", 30);
-    assert_eq!(rig.supervisor.run().await.unwrap_err().to_string(), "first: first broke");
+    assert_eq!(
+        rig.supervisor.run().await.unwrap_err().to_string(),
+        "first: first broke"
+    );
     assert_eq!(*rig.notes.lock(), ["other 10 open"]);
-    assert_eq!((rig.log.count("ERROR", "second broke"), rig.log.count("ERROR", "third broke")), (1, 1));
+    assert_eq!(
+        (
+            rig.log.count("ERROR", "second broke"),
+            rig.log.count("ERROR", "third broke")
+        ),
+        (1, 1)
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_panic_is_a_runnables_error() {
     let rig = Rig::new(GRACE);
-    rig.supervisor.add("wild", Stage::Servers, |_| async { panic!("boom") }).unwrap();
-    assert_eq!(rig.supervisor.run().await.unwrap_err().to_string(), "wild: panicked: boom");
+    rig.supervisor
+        .add("wild", Stage::Servers, |_| async { panic!("boom") })
+        .unwrap();
+    assert_eq!(
+        rig.supervisor.run().await.unwrap_err().to_string(),
+        "wild: panicked: boom"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -111,7 +149,10 @@ async fn a_run_error_and_a_stop_error_are_both_returned() {
     rig.add_failing("first", 10);
     rig.add("stuck", Stage::Work, 2 * GRACE).unwrap();
     let error = rig.supervisor.run().await.unwrap_err();
-    assert_eq!(error.to_string(), "first: first broke; then the grace period of 30s ran out; had to stop stuck");
+    assert_eq!(
+        error.to_string(),
+        "first: first broke; then the grace period of 30s ran out; had to stop stuck"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -127,21 +168,42 @@ async fn the_grace_period_applies_to_the_millisecond() {
 #[tokio::test(start_paused = true)]
 async fn stages_stop_in_order_and_the_servers_last_and_are_awaited() {
     let rig = Rig::new(GRACE);
-    for (name, stage) in ["work", "lease", "events", "servers"].into_iter().zip(STAGES).rev() {
+    for (name, stage) in ["work", "lease", "events", "servers"]
+        .into_iter()
+        .zip(STAGES)
+        .rev()
+    {
         rig.add(name, stage, 1000).unwrap();
     }
     assert_eq!(rig.stop_at_once().await, (Ok(()), 4000));
-    assert_eq!(*rig.notes.lock(), ["work 0 open", "lease 1000 closed", "events 2000 closed", "servers 3000 closed"]);
+    assert_eq!(
+        *rig.notes.lock(),
+        [
+            "work 0 open",
+            "lease 1000 closed",
+            "events 2000 closed",
+            "servers 3000 closed"
+        ]
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_missed_grace_period_ends_within_half_a_second_whatever_is_stuck() {
     let rig = Rig::new(GRACE);
-    STAGES.into_iter().for_each(|stage| rig.add("stuck", stage, 10 * GRACE).unwrap());
+    STAGES
+        .into_iter()
+        .for_each(|stage| rig.add("stuck", stage, 10 * GRACE).unwrap());
     let (result, took) = rig.stop_at_once().await;
-    assert!(result.is_err() && (30_000..30_500).contains(&took), "{result:?} after {took} ms");
+    assert!(
+        result.is_err() && (30_000..30_500).contains(&took),
+        "{result:?} after {took} ms"
+    );
     settle().await;
-    assert_eq!(Arc::strong_count(&rig.notes), 1, "a runnable is still alive");
+    assert_eq!(
+        Arc::strong_count(&rig.notes),
+        1,
+        "a runnable is still alive"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -155,7 +217,10 @@ async fn a_grace_period_of_zero_does_not_wait_and_is_no_failure() {
 #[tokio::test(start_paused = true)]
 async fn a_sync_keeps_its_permit_through_the_grace_period_and_is_named_if_it_outlasts_it() {
     let missed = "the grace period of 30s ran out; had to stop the sync of (singleton) by c";
-    for (takes, expected, wrote) in [(GRACE, Ok(()), true), (GRACE + 2, Err(missed.to_owned()), false)] {
+    for (takes, expected, wrote) in [
+        (GRACE, Ok(()), true),
+        (GRACE + 2, Err(missed.to_owned()), false),
+    ] {
         let rig = Rig::new(GRACE);
         let notes = rig.notes.clone();
         let spec = ControllerSpec::new(move |cx: SyncContext| {
@@ -167,12 +232,20 @@ async fn a_sync_keeps_its_permit_through_the_grace_period_and_is_named_if_it_out
                 Ok(Action::Done)
             }
         });
-        let controller = Controller::new("c", spec.initial_key(Key::singleton()), &Metrics::default()).unwrap();
-        rig.supervisor.add("controller", Stage::Work, |cx| async move { Ok(controller.run(cx).await?) }).unwrap();
+        let controller =
+            Controller::new("c", spec.initial_key(Key::singleton()), &Metrics::default()).unwrap();
+        rig.supervisor
+            .add("controller", Stage::Work, |cx| async move {
+                Ok(controller.run(cx).await?)
+            })
+            .unwrap();
         let run = rig.spawn();
         settle().await;
         rig.supervisor.stop();
-        assert_eq!(run.await.unwrap().map_err(|error| error.to_string()), expected);
+        assert_eq!(
+            run.await.unwrap().map_err(|error| error.to_string()),
+            expected
+        );
         assert_eq!(!rig.notes.lock().is_empty(), wrote);
     }
 }
@@ -202,6 +275,10 @@ async fn dropping_the_run_ends_its_runnables_and_closes_the_gate() {
     settle().await;
     drop(run);
     settle().await;
-    assert_eq!(Arc::strong_count(&rig.notes), 1, "a runnable is still alive");
+    assert_eq!(
+        Arc::strong_count(&rig.notes),
+        1,
+        "a runnable is still alive"
+    );
     assert!(rig.gate.term().is_none());
 }

@@ -41,7 +41,11 @@ pub trait Checker: Send + Sync {
 #[async_trait]
 pub trait CheckerFactory: Send + Sync {
     /// `None` means that the namespace needs none. Neither that nor an error is remembered.
-    async fn checker(&self, namespace: &str, owner: &str) -> Result<Option<Arc<dyn Checker>>, BoxError>;
+    async fn checker(
+        &self,
+        namespace: &str,
+        owner: &str,
+    ) -> Result<Option<Arc<dyn Checker>>, BoxError>;
 }
 
 /// The timings of watchdogs.
@@ -79,7 +83,9 @@ pub enum WatchdogError {
         namespace: String,
     },
     /// The check failed, panicked or ran past its deadline.
-    #[error("the watchdog of namespace {namespace:?} does not allow work: its check failed: {cause}")]
+    #[error(
+        "the watchdog of namespace {namespace:?} does not allow work: its check failed: {cause}"
+    )]
     #[non_exhaustive]
     CheckFailed {
         /// The watchdog's namespace.
@@ -97,7 +103,9 @@ pub enum WatchdogError {
         cause: String,
     },
     /// The namespace's watchdog is guarding work for another owner, so its verdict does not apply.
-    #[error("the watchdog of namespace {namespace:?} is in use for the owner {owner:?}; name one owner a namespace")]
+    #[error(
+        "the watchdog of namespace {namespace:?} is in use for the owner {owner:?}; name one owner a namespace"
+    )]
     #[non_exhaustive]
     OtherOwner {
         /// The watchdog's namespace.
@@ -147,7 +155,13 @@ impl Watchdogs {
     pub fn new(factory: Arc<dyn CheckerFactory>, options: WatchdogOptions) -> Self {
         let interval = options.interval.max(SHORTEST_INTERVAL);
         let state = Mutex::new(State::new(interval, options.idle_timeout));
-        let shared = Shared { factory, interval, timeout: options.timeout, runtime: Handle::try_current().ok(), state };
+        let shared = Shared {
+            factory,
+            interval,
+            timeout: options.timeout,
+            runtime: Handle::try_current().ok(),
+            state,
+        };
         Self(Arc::new(ShutDownOnDrop(Arc::new(shared))))
     }
 
@@ -163,18 +177,28 @@ impl Watchdogs {
         key: &str,
         permit: &Permit,
     ) -> Result<Guard, WatchdogError> {
-        if let Some(name) = [namespace, owner].into_iter().find(|name| name.len() > MAX_NAME_BYTES) {
+        if let Some(name) = [namespace, owner]
+            .into_iter()
+            .find(|name| name.len() > MAX_NAME_BYTES)
+        {
             return Err(WatchdogError::NameTooLong(quoted(name)));
         }
         let shared = &self.0.0;
         let start = |id, wake| {
             let runtime = shared.runtime.clone().unwrap_or_else(Handle::current);
-            task::spawn_on(&runtime, shared.clone().keep_watch(id, owner.to_owned(), wake))
+            task::spawn_on(
+                &runtime,
+                shared.clone().keep_watch(id, owner.to_owned(), wake),
+            )
         };
         let (reply, verdict) = oneshot::channel();
         let user = state::User::new(truncate(key, MAX_CAUSE_BYTES), permit.clone(), reply);
         let (watchdog, user) = shared.state.lock().join(namespace, owner, user, start)?;
-        let guard = Guard { shared: shared.clone(), watchdog, user };
+        let guard = Guard {
+            shared: shared.clone(),
+            watchdog,
+            user,
+        };
         tokio::select! {
             biased;
             verdict = verdict => verdict.unwrap_or(Err(WatchdogError::ShutDown)).map(|()| guard),
@@ -195,11 +219,17 @@ impl Watchdogs {
 impl Shared {
     async fn keep_watch(self: Arc<Self>, id: Id, owner: String, wake: Arc<Notify>) {
         let namespace = || id.namespace.to_string();
-        let checker = match self.call(async { self.factory.checker(&id.namespace, &owner).await }).await {
+        let checker = match self
+            .call(async { self.factory.checker(&id.namespace, &owner).await })
+            .await
+        {
             Ok(Some(checker)) => checker,
             Ok(None) => return self.state.lock().dissolve(&id, &Ok(())),
             Err(cause) => {
-                let failure = WatchdogError::FactoryFailed { namespace: namespace(), cause };
+                let failure = WatchdogError::FactoryFailed {
+                    namespace: namespace(),
+                    cause,
+                };
                 return self.state.lock().dissolve(&id, &Err(failure));
             }
         };
@@ -209,8 +239,13 @@ impl Shared {
                 Duty::Check => {
                     let verdict = match self.call(async { checker.check().await }).await {
                         Ok(true) => Ok(()),
-                        Ok(false) => Err(WatchdogError::CheckFalse { namespace: namespace() }),
-                        Err(cause) => Err(WatchdogError::CheckFailed { namespace: namespace(), cause }),
+                        Ok(false) => Err(WatchdogError::CheckFalse {
+                            namespace: namespace(),
+                        }),
+                        Err(cause) => Err(WatchdogError::CheckFailed {
+                            namespace: namespace(),
+                            cause,
+                        }),
                     };
                     self.state.lock().announce(&id, verdict);
                 }
@@ -222,12 +257,14 @@ impl Shared {
 
     /// Runs the embedder's code within the deadline.
     async fn call<T>(&self, code: impl Future<Output = Result<T, BoxError>>) -> Result<T, String> {
-        let cause = match tokio::time::timeout_at(task::after(self.timeout), task::catch_panic(code)).await {
-            Ok(Ok(Ok(value))) => return Ok(value),
-            Ok(Ok(Err(error))) => chain(&*error),
-            Ok(Err(panic)) => format!("it panicked: {panic}"),
-            Err(_) => format!("no answer within {:?}", self.timeout),
-        };
+        let cause =
+            match tokio::time::timeout_at(task::after(self.timeout), task::catch_panic(code)).await
+            {
+                Ok(Ok(Ok(value))) => return Ok(value),
+                Ok(Ok(Err(error))) => chain(&*error),
+                Ok(Err(panic)) => format!("it panicked: {panic}"),
+                Err(_) => format!("no answer within {:?}", self.timeout),
+            };
         Err(truncate(&cause, MAX_CAUSE_BYTES).to_owned())
     }
 }
@@ -242,7 +279,9 @@ pub struct Guard {
 
 impl std::fmt::Debug for Guard {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Guard").field("namespace", &self.watchdog.namespace).finish_non_exhaustive()
+        f.debug_struct("Guard")
+            .field("namespace", &self.watchdog.namespace)
+            .finish_non_exhaustive()
     }
 }
 

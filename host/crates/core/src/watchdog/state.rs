@@ -35,7 +35,11 @@ pub(super) struct User {
 
 impl User {
     pub(super) fn new(key: &str, permit: Permit, reply: oneshot::Sender<Verdict>) -> Self {
-        Self { key: key.into(), permit, awaits_verdict: Some(reply) }
+        Self {
+            key: key.into(),
+            permit,
+            awaits_verdict: Some(reply),
+        }
     }
 
     fn hear(&mut self, verdict: &Verdict) {
@@ -44,7 +48,8 @@ impl User {
             (None, Ok(())) => {}
             (None, Err(failure)) => {
                 tracing::warn!(key = self.key, error = %failure, "a watchdog interrupts work");
-                self.permit.revoke(Interruption::Watchdog(failure.to_string()));
+                self.permit
+                    .revoke(Interruption::Watchdog(failure.to_string()));
             }
         }
     }
@@ -64,7 +69,9 @@ struct Watchdog {
 
 impl Watchdog {
     fn fresh_verdict(&self) -> Option<&(Verdict, Instant)> {
-        self.latest.as_ref().filter(|(_, stale_at)| Instant::now() < *stale_at)
+        self.latest
+            .as_ref()
+            .filter(|(_, stale_at)| Instant::now() < *stale_at)
     }
 }
 
@@ -78,7 +85,13 @@ pub(super) struct State {
 
 impl State {
     pub(super) fn new(interval: Duration, idle_timeout: Duration) -> Self {
-        Self { interval, idle_timeout, watchdogs: HashMap::new(), serials: 0, shut_down: false }
+        Self {
+            interval,
+            idle_timeout,
+            watchdogs: HashMap::new(),
+            serials: 0,
+            shut_down: false,
+        }
     }
 
     /// Adds a user, who hears a fresh verdict at once, or else the next one.
@@ -103,7 +116,13 @@ impl State {
                 users: HashMap::new(),
                 latest: None,
                 expires: after(self.idle_timeout),
-                _task: start(Id { namespace: namespace.clone(), serial }, wake.clone()),
+                _task: start(
+                    Id {
+                        namespace: namespace.clone(),
+                        serial,
+                    },
+                    wake.clone(),
+                ),
                 wake,
             }
         });
@@ -114,7 +133,13 @@ impl State {
             user.hear(&Ok(()));
         }
         watchdog.users.insert(serial, user);
-        Ok((Id { namespace, serial: watchdog.serial }, serial))
+        Ok((
+            Id {
+                namespace,
+                serial: watchdog.serial,
+            },
+            serial,
+        ))
     }
 
     /// Removes an idle watchdog that is in the way: another owner's, or the oldest of too many.
@@ -123,12 +148,18 @@ impl State {
             Some(known) if known.owner == owner => return Ok(()),
             Some(known) if known.users.is_empty() => namespace.into(),
             Some(known) => {
-                return Err(WatchdogError::OtherOwner { namespace: namespace.into(), owner: known.owner.clone() });
+                return Err(WatchdogError::OtherOwner {
+                    namespace: namespace.into(),
+                    owner: known.owner.clone(),
+                });
             }
             None if self.watchdogs.len() < MAX_WATCHDOGS => return Ok(()),
             None => {
                 let idle = self.watchdogs.iter().filter(|(_, it)| it.users.is_empty());
-                idle.min_by_key(|(_, it)| it.expires).ok_or(WatchdogError::TooMany)?.0.clone()
+                idle.min_by_key(|(_, it)| it.expires)
+                    .ok_or(WatchdogError::TooMany)?
+                    .0
+                    .clone()
             }
         };
         self.watchdogs.remove(&in_the_way);
@@ -137,7 +168,9 @@ impl State {
 
     pub(super) fn leave(&mut self, id: &Id, user: u64) {
         let (expires, shut_down) = (after(self.idle_timeout), self.shut_down);
-        let Some(watchdog) = self.find(id) else { return };
+        let Some(watchdog) = self.find(id) else {
+            return;
+        };
         watchdog.users.remove(&user);
         watchdog.expires = expires;
         watchdog.wake.notify_one();
@@ -147,9 +180,13 @@ impl State {
     }
 
     pub(super) fn next_duty(&mut self, id: &Id) -> Duty {
-        let Some(watchdog) = self.find(id) else { return Duty::End };
+        let Some(watchdog) = self.find(id) else {
+            return Duty::End;
+        };
         if !watchdog.users.is_empty() {
-            watchdog.fresh_verdict().map_or(Duty::Check, |(_, stale_at)| Duty::Rest(*stale_at))
+            watchdog
+                .fresh_verdict()
+                .map_or(Duty::Check, |(_, stale_at)| Duty::Rest(*stale_at))
         } else if Instant::now() < watchdog.expires {
             Duty::Rest(watchdog.expires)
         } else {
@@ -161,8 +198,13 @@ impl State {
     /// Tells every user the result of a check. After a bad one, none is left to guard.
     pub(super) fn announce(&mut self, id: &Id, verdict: Verdict) {
         let (stale_at, expires) = (after(self.interval), after(self.idle_timeout));
-        let Some(watchdog) = self.find(id) else { return };
-        watchdog.users.values_mut().for_each(|user| user.hear(&verdict));
+        let Some(watchdog) = self.find(id) else {
+            return;
+        };
+        watchdog
+            .users
+            .values_mut()
+            .for_each(|user| user.hear(&verdict));
         if verdict.is_err() && !watchdog.users.is_empty() {
             watchdog.users.clear();
             watchdog.expires = expires;
@@ -173,7 +215,10 @@ impl State {
     /// Removes a watchdog that got no checker, and answers those who wait for it.
     pub(super) fn dissolve(&mut self, id: &Id, verdict: &Verdict) {
         if let Some(watchdog) = self.find(id) {
-            watchdog.users.values_mut().for_each(|user| user.hear(verdict));
+            watchdog
+                .users
+                .values_mut()
+                .for_each(|user| user.hear(verdict));
             self.watchdogs.remove(&id.namespace);
         }
     }
@@ -181,13 +226,17 @@ impl State {
     pub(super) fn shut_down(&mut self) {
         self.shut_down = true;
         self.watchdogs.retain(|_, watchdog| {
-            watchdog.users.retain(|_, user| user.awaits_verdict.is_none());
+            watchdog
+                .users
+                .retain(|_, user| user.awaits_verdict.is_none());
             !watchdog.users.is_empty()
         });
     }
 
     fn find(&mut self, id: &Id) -> Option<&mut Watchdog> {
-        self.watchdogs.get_mut(&id.namespace).filter(|it| it.serial == id.serial)
+        self.watchdogs
+            .get_mut(&id.namespace)
+            .filter(|it| it.serial == id.serial)
     }
 
     #[cfg(test)]

@@ -52,7 +52,11 @@ struct Factory {
 
 #[async_trait]
 impl CheckerFactory for Factory {
-    async fn checker(&self, namespace: &str, _: &str) -> Result<Option<Arc<dyn Checker>>, BoxError> {
+    async fn checker(
+        &self,
+        namespace: &str,
+        _: &str,
+    ) -> Result<Option<Arc<dyn Checker>>, BoxError> {
         self.calls.fetch_add(1, SeqCst);
         match namespace {
             "unguarded" => Ok(None),
@@ -73,12 +77,20 @@ struct Rig {
 impl Rig {
     fn new() -> Self {
         let factory = Arc::new(Factory::default());
-        Self { watchdogs: Watchdogs::new(factory.clone(), WatchdogOptions::default()), factory }
+        Self {
+            watchdogs: Watchdogs::new(factory.clone(), WatchdogOptions::default()),
+            factory,
+        }
     }
 
     async fn work(&self, namespace: &str) -> Result<(Guard, Permit), WatchdogError> {
         let permit = permit(Duration::MAX);
-        Ok((self.watchdogs.guard(namespace, "shoot", "key", &permit).await?, permit))
+        Ok((
+            self.watchdogs
+                .guard(namespace, "shoot", "key", &permit)
+                .await?,
+            permit,
+        ))
     }
 
     fn answer(&self, answer: Answer) {
@@ -113,7 +125,10 @@ async fn revocation(permit: &Permit) -> String {
 async fn a_result_is_reused_for_one_interval_even_if_it_is_an_error() {
     let rig = Rig::new();
     rig.answer(Answer::Error);
-    let refusal = WatchdogError::CheckFailed { namespace: "a".into(), cause: "no route".into() };
+    let refusal = WatchdogError::CheckFailed {
+        namespace: "a".into(),
+        cause: "no route".into(),
+    };
     assert_eq!(rig.work("a").await.err(), Some(refusal.clone()));
     rig.answer(Answer::Yes);
     sleep(INTERVAL - TICK).await;
@@ -126,8 +141,11 @@ async fn a_result_is_reused_for_one_interval_even_if_it_is_an_error() {
 
 #[tokio::test(start_paused = true)]
 async fn a_bad_check_revokes_guarded_work_after_one_interval() {
-    for (answer, cause) in [(Answer::No, "is false"), (Answer::Error, "no route"), (Answer::Panic, "panicked: oh dear")]
-    {
+    for (answer, cause) in [
+        (Answer::No, "is false"),
+        (Answer::Error, "no route"),
+        (Answer::Panic, "panicked: oh dear"),
+    ] {
         let (rig, start) = (Rig::new(), Instant::now());
         let (_guard, guarded) = rig.work("a").await.unwrap();
         let (_, released) = rig.work("a").await.unwrap();
@@ -165,8 +183,14 @@ async fn callers_share_one_check_which_outlives_the_one_who_began_it() {
     let (rig, start) = (Rig::new(), Instant::now());
     rig.answer(Answer::YesAfter(2 * INTERVAL));
     let short = permit(INTERVAL);
-    let (first, second) = tokio::join!(rig.watchdogs.guard("a", "shoot", "key", &short), rig.work("a"));
-    assert_eq!(first.err(), Some(WatchdogError::Interrupted(Interruption::Deadline)));
+    let (first, second) = tokio::join!(
+        rig.watchdogs.guard("a", "shoot", "key", &short),
+        rig.work("a")
+    );
+    assert_eq!(
+        first.err(),
+        Some(WatchdogError::Interrupted(Interruption::Deadline))
+    );
     assert!(second.is_ok());
     assert_eq!((rig.checks(), start.elapsed()), (1, 2 * INTERVAL));
 }
@@ -177,7 +201,10 @@ async fn neither_none_needed_nor_a_factory_failure_is_remembered() {
     for _ in 0..2 {
         assert!(rig.work("unguarded").await.is_ok());
         for namespace in ["failing", "panicking"] {
-            assert!(matches!(rig.work(namespace).await, Err(WatchdogError::FactoryFailed { .. })));
+            assert!(matches!(
+                rig.work(namespace).await,
+                Err(WatchdogError::FactoryFailed { .. })
+            ));
         }
     }
     assert_eq!((rig.factory_calls(), rig.size()), (6, 0));
@@ -251,7 +278,10 @@ async fn a_hanging_factory_holds_up_only_its_namespace_and_only_until_the_timeou
     };
     let (hanging, other) = tokio::join!(timed("hanging"), timed("a"));
     assert_eq!(other, (None, Duration::ZERO));
-    assert!(matches!(hanging, (Some(WatchdogError::FactoryFailed { .. }), TIMEOUT)));
+    assert!(matches!(
+        hanging,
+        (Some(WatchdogError::FactoryFailed { .. }), TIMEOUT)
+    ));
 }
 
 #[tokio::test(start_paused = true)]
@@ -286,10 +316,15 @@ async fn one_owners_verdict_never_answers_for_another() {
     let (rig, permit) = (Rig::new(), permit(Duration::MAX));
     let work = rig.work("a").await.unwrap();
     let other = || rig.watchdogs.guard("a", "other", "key", &permit);
-    assert!(matches!(other().await, Err(WatchdogError::OtherOwner { owner, .. }) if owner == "shoot"));
+    assert!(
+        matches!(other().await, Err(WatchdogError::OtherOwner { owner, .. }) if owner == "shoot")
+    );
     drop(work);
     rig.answer(Answer::No);
-    assert!(matches!(other().await, Err(WatchdogError::CheckFalse { .. })));
+    assert!(matches!(
+        other().await,
+        Err(WatchdogError::CheckFalse { .. })
+    ));
     assert_eq!((rig.factory_calls(), permit.check()), (2, Ok(())));
 }
 
@@ -304,5 +339,8 @@ async fn the_number_of_watchdogs_is_bounded_and_idle_ones_give_way() {
     works.pop();
     assert!(rig.work("a").await.is_ok());
     assert_eq!(rig.size(), MAX_WATCHDOGS);
-    assert!(matches!(rig.work(&"a".repeat(254)).await, Err(WatchdogError::NameTooLong(_))));
+    assert!(matches!(
+        rig.work(&"a".repeat(254)).await,
+        Err(WatchdogError::NameTooLong(_))
+    ));
 }

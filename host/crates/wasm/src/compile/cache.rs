@@ -21,7 +21,11 @@ pub(super) struct CodeCache {
 }
 
 impl CodeCache {
-    pub(super) fn open(cache_dir: &Path, engine: &wasmtime::Engine, max_bytes: u64) -> io::Result<Self> {
+    pub(super) fn open(
+        cache_dir: &Path,
+        engine: &wasmtime::Engine,
+        max_bytes: u64,
+    ) -> io::Result<Self> {
         let mut hasher = DefaultHasher::new();
         engine.precompile_compatibility_hash().hash(&mut hasher);
         Ok(Self {
@@ -33,16 +37,25 @@ impl CodeCache {
 
     /// A file's name is this, then its checksum.
     fn prefix(&self, digest: &str) -> String {
-        format!("{}-{:016x}-", digest.trim_start_matches("sha256:"), self.engine_id)
+        format!(
+            "{}-{:016x}-",
+            digest.trim_start_matches("sha256:"),
+            self.engine_id
+        )
     }
 
     /// A file that is damaged is removed, and counts as absent.
     pub(super) fn load(&self, digest: &str) -> Option<Component> {
         let prefix = self.prefix(digest);
-        fs::read_dir(self.dir.path()).ok()?.flatten().find_map(|entry| {
-            let name = entry.file_name().into_string().ok()?;
-            self.load_file(&name, name.strip_prefix(&prefix)?).inspect_err(|_| self.dir.remove(&name)).ok()
-        })
+        fs::read_dir(self.dir.path())
+            .ok()?
+            .flatten()
+            .find_map(|entry| {
+                let name = entry.file_name().into_string().ok()?;
+                self.load_file(&name, name.strip_prefix(&prefix)?)
+                    .inspect_err(|_| self.dir.remove(&name))
+                    .ok()
+            })
     }
 
     #[allow(unsafe_code)]
@@ -59,13 +72,19 @@ impl CodeCache {
         // Mapping fails on a file system that is mounted noexec.
         mapped.or_else(|_| {
             let machine_code = fs::read(&path)?;
-            wasmtime::ensure!(hex(&Sha256::digest(&machine_code)) == checksum, "the checksum differs");
+            wasmtime::ensure!(
+                hex(&Sha256::digest(&machine_code)) == checksum,
+                "the checksum differs"
+            );
             super::deserialize(&self.engine, &machine_code)
         })
     }
 
     pub(super) fn store(&self, digest: &str, machine_code: &[u8]) -> io::Result<()> {
-        self.dir.put(&(self.prefix(digest) + &hex(&Sha256::digest(machine_code))), machine_code)
+        self.dir.put(
+            &(self.prefix(digest) + &hex(&Sha256::digest(machine_code))),
+            machine_code,
+        )
     }
 }
 
@@ -81,12 +100,20 @@ mod tests {
     fn cache_with_room_for(files: u64) -> (tempfile::TempDir, CodeCache, Vec<u8>) {
         let (dir, engine) = (tempfile::tempdir().unwrap(), wasmtime_engine().unwrap());
         let machine_code = engine.precompile_component(EMPTY_COMPONENT).unwrap();
-        let cache = CodeCache::open(dir.path(), &engine, files * machine_code.len().max(4096) as u64).unwrap();
+        let cache = CodeCache::open(
+            dir.path(),
+            &engine,
+            files * machine_code.len().max(4096) as u64,
+        )
+        .unwrap();
         (dir, cache, machine_code)
     }
 
     fn files(cache: &CodeCache) -> Vec<PathBuf> {
-        fs::read_dir(cache.dir.path()).unwrap().map(|entry| entry.unwrap().path()).collect()
+        fs::read_dir(cache.dir.path())
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+            .collect()
     }
 
     #[test]
@@ -109,7 +136,10 @@ mod tests {
             cache.store(digest, &machine_code).unwrap();
         }
         for path in files(&cache) {
-            File::open(path).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+            File::open(path)
+                .unwrap()
+                .set_modified(SystemTime::UNIX_EPOCH)
+                .unwrap();
         }
         cache.load("sha256:a").unwrap();
         cache.store("sha256:c", &machine_code).unwrap();
@@ -124,6 +154,9 @@ mod tests {
         let (dir, cache, _) = cache_with_room_for(1);
         fs::set_permissions(cache.dir.path(), fs::Permissions::from_mode(0o777)).unwrap();
         let refusal = CodeCache::open(dir.path(), &cache.engine, 1).err().unwrap();
-        assert!(refusal.to_string().contains("other users can write"), "{refusal}");
+        assert!(
+            refusal.to_string().contains("other users can write"),
+            "{refusal}"
+        );
     }
 }

@@ -28,11 +28,15 @@ pub fn compile_as_child() -> ExitCode {
 
     let compile = || -> wasmtime::Result<ExitCode> {
         let mut wasm = Vec::new();
-        std::io::stdin().take(MAX_COMPONENT_BYTES).read_to_end(&mut wasm)?;
+        std::io::stdin()
+            .take(MAX_COMPONENT_BYTES)
+            .read_to_end(&mut wasm)?;
         match wasmtime_engine()?.precompile_component(&wasm) {
             Ok(machine_code) => {
                 let mut stdout = std::io::stdout();
-                stdout.write_all(&machine_code).and_then(|()| stdout.flush())?;
+                stdout
+                    .write_all(&machine_code)
+                    .and_then(|()| stdout.flush())?;
                 Ok(ExitCode::SUCCESS)
             }
             Err(error) => {
@@ -48,7 +52,11 @@ pub fn compile_as_child() -> ExitCode {
 }
 
 /// Dropping the future kills the process.
-pub(super) async fn run(program: &Path, arguments: &[OsString], wasm: Bytes) -> Result<Vec<u8>, LoadError> {
+pub(super) async fn run(
+    program: &Path,
+    arguments: &[OsString],
+    wasm: Bytes,
+) -> Result<Vec<u8>, LoadError> {
     let failed = |error| LoadError::Compiler(format!("cannot run {}: {error}", program.display()));
     let mut command = tokio::process::Command::new(program);
     // Its own process group keeps Ctrl-C from passing for a crash of the compiler.
@@ -74,7 +82,12 @@ pub(super) async fn run(program: &Path, arguments: &[OsString], wasm: Bytes) -> 
         Some(0) => Ok(output.stdout),
         Some(code) if code == i32::from(INVALID_INPUT) => Err(LoadError::Invalid(complaint)),
         _ => Err(LoadError::Compiler(
-            format!("it ended with {}, as it does when memory runs out {complaint}", output.status).trim().into(),
+            format!(
+                "it ended with {}, as it does when memory runs out {complaint}",
+                output.status
+            )
+            .trim()
+            .into(),
         )),
     }
 }

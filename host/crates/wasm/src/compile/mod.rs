@@ -38,7 +38,12 @@ pub struct CompileOptions {
 
 impl Default for CompileOptions {
     fn default() -> Self {
-        Self { command: None, cache_dir: None, cache_bytes: 512 << 20, timeout: Duration::from_secs(300) }
+        Self {
+            command: None,
+            cache_dir: None,
+            cache_bytes: 512 << 20,
+            timeout: Duration::from_secs(300),
+        }
     }
 }
 
@@ -51,7 +56,11 @@ pub(crate) struct Compiler {
 }
 
 impl Compiler {
-    pub(crate) fn new(engine: wasmtime::Engine, options: CompileOptions, metrics: &Metrics) -> Self {
+    pub(crate) fn new(
+        engine: wasmtime::Engine,
+        options: CompileOptions,
+        metrics: &Metrics,
+    ) -> Self {
         let cache = options.cache_dir.as_deref().and_then(|dir| {
             let opened = CodeCache::open(dir, &engine, options.cache_bytes);
             opened.inspect_err(|error| tracing::warn!(dir = %dir.display(), %error, "compiled code is not cached; see --cache-dir")).ok()
@@ -80,16 +89,23 @@ impl Compiler {
             return Ok(component);
         }
         self.compiles.inc();
-        let compiled =
-            tokio::time::timeout_at(task::after(self.options.timeout), self.precompile(wasm, slot.clone())).await;
-        let machine_code = compiled.map_err(|_| LoadError::CompileTimeout(self.options.timeout))??;
+        let compiled = tokio::time::timeout_at(
+            task::after(self.options.timeout),
+            self.precompile(wasm, slot.clone()),
+        )
+        .await;
+        let machine_code =
+            compiled.map_err(|_| LoadError::CompileTimeout(self.options.timeout))??;
 
         let (engine, cache, digest) = (self.engine.clone(), self.cache.clone(), digest.to_owned());
         let (loaded, not_stored) = blocking(move || {
-            let not_stored = cache.as_ref().and_then(|cache| cache.store(&digest, &machine_code).err());
+            let not_stored = cache
+                .as_ref()
+                .and_then(|cache| cache.store(&digest, &machine_code).err());
             // Mapped from the cache, only the pages that run become resident.
-            let loaded =
-                cache.and_then(|cache| cache.load(&digest)).map_or_else(|| deserialize(&engine, &machine_code), Ok);
+            let loaded = cache
+                .and_then(|cache| cache.load(&digest))
+                .map_or_else(|| deserialize(&engine, &machine_code), Ok);
             (loaded, not_stored)
         })
         .await?;
@@ -105,7 +121,11 @@ impl Compiler {
     }
 
     /// A compile in this process cannot be stopped, so it keeps `slot` past its deadline.
-    async fn precompile(&self, wasm: Bytes, slot: impl Send + 'static) -> Result<Vec<u8>, LoadError> {
+    async fn precompile(
+        &self,
+        wasm: Bytes,
+        slot: impl Send + 'static,
+    ) -> Result<Vec<u8>, LoadError> {
         if let Some((program, arguments)) = &self.options.command {
             return child::run(program, arguments, wasm).await;
         }
@@ -123,8 +143,12 @@ fn describe(error: &wasmtime::Error) -> String {
     davit_core::text::truncate(&error.root_cause().to_string(), 512).into()
 }
 
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, LoadError> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| LoadError::Compiler(error.to_string()))
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, LoadError> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| LoadError::Compiler(error.to_string()))
 }
 
 #[allow(unsafe_code)]

@@ -39,35 +39,66 @@ impl Listings {
         self.handles > limits.count(Limit::Handles) / 2
     }
 
-    fn get(&mut self, listing: &Resource<Listing>) -> wasmtime::Result<&mut vec::IntoIter<Arc<Object>>> {
-        self.open
-            .get_mut(&listing.rep())
-            .ok_or_else(|| wasmtime::format_err!("a cache listing was used after the call that made it"))
+    fn get(
+        &mut self,
+        listing: &Resource<Listing>,
+    ) -> wasmtime::Result<&mut vec::IntoIter<Arc<Object>>> {
+        self.open.get_mut(&listing.rep()).ok_or_else(|| {
+            wasmtime::format_err!("a cache listing was used after the call that made it")
+        })
     }
 }
 
 fn query(options: Vec<(String, String)>) -> Result<Query, ApiError> {
-    let options = Options::new(options, &["namespace", "labelSelector", "index", "indexValue"])?;
+    let options = Options::new(
+        options,
+        &["namespace", "labelSelector", "index", "indexValue"],
+    )?;
     let mut query = Query::default();
-    query.namespace = options.get("namespace").filter(|it| !it.is_empty()).map(Into::into);
-    query.labels = options.get("labelSelector").unwrap_or_default().parse().map_err(ApiError::invalid)?;
+    query.namespace = options
+        .get("namespace")
+        .filter(|it| !it.is_empty())
+        .map(Into::into);
+    query.labels = options
+        .get("labelSelector")
+        .unwrap_or_default()
+        .parse()
+        .map_err(ApiError::invalid)?;
     query.index = match (options.get("index"), options.get("indexValue")) {
         (Some(index), Some(value)) => Some((index.into(), value.into())),
         (None, None) => None,
-        _ => return Err(ApiError::invalid("the options index and indexValue go together")),
+        _ => {
+            return Err(ApiError::invalid(
+                "the options index and indexValue go together",
+            ));
+        }
     };
     Ok(query)
 }
 
 impl Host for State {
     async fn get(&mut self, watch: String, key: Key) -> Answer<Option<Vec<u8>>> {
-        let object = self.scope.effects()?.cached_get(self.scope.sync.as_ref(), &watch, &key.checked()?).await?;
+        let object = self
+            .scope
+            .effects()?
+            .cached_get(self.scope.sync.as_ref(), &watch, &key.checked()?)
+            .await?;
         Ok(object.map(|object| object.json().into()))
     }
 
-    async fn list(&mut self, watch: String, options: Vec<(String, String)>) -> Answer<Resource<Listing>> {
-        self.settings.quota.allow_another(Limit::Listings, self.listings.open.len())?;
-        let objects = self.scope.effects()?.cached_list(self.scope.sync.as_ref(), &watch, &query(options)?).await?;
+    async fn list(
+        &mut self,
+        watch: String,
+        options: Vec<(String, String)>,
+    ) -> Answer<Resource<Listing>> {
+        self.settings
+            .quota
+            .allow_another(Limit::Listings, self.listings.open.len())?;
+        let objects = self
+            .scope
+            .effects()?
+            .cached_list(self.scope.sync.as_ref(), &watch, &query(options)?)
+            .await?;
         let listings = &mut self.listings;
         listings.last_id = listings.last_id.wrapping_add(1);
         listings.handles += 1;

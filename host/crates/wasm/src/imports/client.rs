@@ -12,7 +12,12 @@ use crate::{
 };
 
 impl State {
-    async fn call_api(&mut self, target: Target, operation: Operation, options: Options) -> Answer<Vec<u8>> {
+    async fn call_api(
+        &mut self,
+        target: Target,
+        operation: Operation,
+        options: Options,
+    ) -> Answer<Vec<u8>> {
         let request = Request::new(
             target.resource.into(),
             target.namespace,
@@ -21,7 +26,12 @@ impl State {
             operation,
             options,
         )?;
-        Ok(self.scope.effects()?.call(self.scope.sync.as_ref(), request).await?.into())
+        Ok(self
+            .scope
+            .effects()?
+            .call(self.scope.sync.as_ref(), request)
+            .await?
+            .into())
     }
 }
 
@@ -35,11 +45,13 @@ impl Host for State {
     }
 
     async fn create(&mut self, target: Target, body: Vec<u8>, options: Options) -> Answer<Vec<u8>> {
-        self.call_api(target, Operation::Create(body.into()), options).await
+        self.call_api(target, Operation::Create(body.into()), options)
+            .await
     }
 
     async fn update(&mut self, target: Target, body: Vec<u8>, options: Options) -> Answer<Vec<u8>> {
-        self.call_api(target, Operation::Update(body.into()), options).await
+        self.call_api(target, Operation::Update(body.into()), options)
+            .await
     }
 
     async fn patch(
@@ -55,7 +67,8 @@ impl Host for State {
             PatchType::Strategic => effects::PatchType::Strategic,
             PatchType::Apply => effects::PatchType::Apply,
         };
-        self.call_api(target, Operation::Patch(patch_type, body.into()), options).await
+        self.call_api(target, Operation::Patch(patch_type, body.into()), options)
+            .await
     }
 
     async fn delete(&mut self, target: Target, options: Options) -> Answer<Vec<u8>> {
@@ -63,10 +76,15 @@ impl Host for State {
     }
 
     async fn delete_collection(&mut self, target: Target, options: Options) -> Answer<Vec<u8>> {
-        self.call_api(target, Operation::DeleteCollection, options).await
+        self.call_api(target, Operation::DeleteCollection, options)
+            .await
     }
 
     async fn serves(&mut self, resource: ResourceType) -> Answer<bool> {
-        Ok(self.scope.effects()?.serves(self.scope.sync.as_ref(), &resource.into()).await?)
+        Ok(self
+            .scope
+            .effects()?
+            .serves(self.scope.sync.as_ref(), &resource.into())
+            .await?)
     }
 }

@@ -37,15 +37,26 @@ impl HostCall for State {
     }
 
     fn cause(&mut self, _: Resource<Call>) -> String {
-        self.scope.sync.as_ref().map_or("", |sync| sync.cause()).into()
+        self.scope
+            .sync
+            .as_ref()
+            .map_or("", |sync| sync.cause())
+            .into()
     }
 
     fn time_left_ms(&mut self, _: Resource<Call>) -> u64 {
-        self.deadline.saturating_duration_since(Instant::now()).as_millis().try_into().unwrap_or(u64::MAX)
+        self.deadline
+            .saturating_duration_since(Instant::now())
+            .as_millis()
+            .try_into()
+            .unwrap_or(u64::MAX)
     }
 
     fn should_stop(&mut self, _: Resource<Call>) -> bool {
-        self.scope.sync.as_ref().is_some_and(|sync| sync.should_stop())
+        self.scope
+            .sync
+            .as_ref()
+            .is_some_and(|sync| sync.should_stop())
     }
 
     fn drop(&mut self, _: Resource<Call>) -> wasmtime::Result<()> {

@@ -39,19 +39,31 @@ pub(crate) struct Outbound {
 impl Outbound {
     pub(crate) fn new(quota: Arc<Quota>) -> Self {
         let exchanges = Arc::new(Semaphore::new(quota.limits().count(Limit::HttpRequests)));
-        Self { scope: Scope::default(), quota, exchanges }
+        Self {
+            scope: Scope::default(),
+            quota,
+            exchanges,
+        }
     }
 }
 
 /// Wasmtime keeps a method of any length, so each handle could hold the largest value.
 pub(crate) fn bound_http_method(linker: &mut Linker<State>) -> wasmtime::Result<()> {
-    linker.allow_shadowing(true).instance("wasi:http/types@0.2.12")?.func_wrap(
-        "[method]outgoing-request.set-method",
-        |mut store: StoreContextMut<'_, State>, (request, method): (Resource<OutgoingRequest>, Method)| match method {
-            Method::Other(name) if name.len() > MAX_METHOD_BYTES => Ok((Err(()),)),
-            method => Ok((HostOutgoingRequest::set_method(&mut store.data_mut().http(), request, method)?,)),
-        },
-    )?;
+    linker
+        .allow_shadowing(true)
+        .instance("wasi:http/types@0.2.12")?
+        .func_wrap(
+            "[method]outgoing-request.set-method",
+            |mut store: StoreContextMut<'_, State>,
+             (request, method): (Resource<OutgoingRequest>, Method)| match method {
+                Method::Other(name) if name.len() > MAX_METHOD_BYTES => Ok((Err(()),)),
+                method => Ok((HostOutgoingRequest::set_method(
+                    &mut store.data_mut().http(),
+                    request,
+                    method,
+                )?,)),
+            },
+        )?;
     linker.allow_shadowing(false);
     Ok(())
 }
@@ -79,17 +91,25 @@ impl WasiHttpHooks for Outbound {
         options: Option<RequestOptions>,
         _: Completion,
     ) -> Box<dyn Future<Output = Result<(Response<WasiBody>, Completion), Error>> + Send> {
-        let (scope, slot) = (self.scope.clone(), self.exchanges.clone().try_acquire_owned());
-        let slot = slot.map_err(|_| self.quota.report(Limit::HttpRequests, "a request was refused"));
+        let (scope, slot) = (
+            self.scope.clone(),
+            self.exchanges.clone().try_acquire_owned(),
+        );
+        let slot = slot.map_err(|_| {
+            self.quota
+                .report(Limit::HttpRequests, "a request was refused")
+        });
         let exchange = async move {
             let slot = slot.map_err(|_| Error::ConnectionLimitReached)?;
             let (head, body) = request.into_parts();
-            let body =
-                Limited::new(body, MAX_BODY_BYTES).collect().await.map_err(|_| Error::HttpRequestBodySize(None))?;
-            let sent = scope
-                .effects()
-                .map_err(translate)?
-                .http(scope.sync.as_ref(), Request::from_parts(head, body.to_bytes()));
+            let body = Limited::new(body, MAX_BODY_BYTES)
+                .collect()
+                .await
+                .map_err(|_| Error::HttpRequestBodySize(None))?;
+            let sent = scope.effects().map_err(translate)?.http(
+                scope.sync.as_ref(),
+                Request::from_parts(head, body.to_bytes()),
+            );
             let response = match options.and_then(|options| options.first_byte_timeout) {
                 Some(timeout) => tokio::time::timeout_at(davit_core::task::after(timeout), sent)
                     .await
@@ -97,8 +117,11 @@ impl WasiHttpHooks for Outbound {
                 None => sent.await,
             };
             let counted = |bytes| Full::new(Bytes::from_owner(CountedBody { bytes, _slot: slot }));
-            let response =
-                response.map_err(translate)?.map(|bytes| counted(bytes).map_err(|never| match never {}).boxed_unsync());
+            let response = response.map_err(translate)?.map(|bytes| {
+                counted(bytes)
+                    .map_err(|never| match never {})
+                    .boxed_unsync()
+            });
             Ok((response, Box::new(async { Ok(()) }) as Completion))
         };
         Box::new(exchange.in_current_span().with_current_subscriber())

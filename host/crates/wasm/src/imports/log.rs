@@ -23,9 +23,15 @@ fn to_tracing(level: Level) -> tracing::Level {
 impl Host for State {
     fn max_level(&mut self) -> Option<Level> {
         let output = self.output.lock();
-        [Level::Trace, Level::Debug, Level::Info, Level::Warn, Level::Error]
-            .into_iter()
-            .find(|level| output.keeps(to_tracing(*level)))
+        [
+            Level::Trace,
+            Level::Debug,
+            Level::Info,
+            Level::Warn,
+            Level::Error,
+        ]
+        .into_iter()
+        .find(|level| output.keeps(to_tracing(*level)))
     }
 
     fn write(&mut self, level: Level, message: String, fields: Vec<(String, String)>) {
@@ -34,8 +40,11 @@ impl Host for State {
             .iter()
             .take(MAX_FIELDS)
             .map(|(name, value)| (truncate(name, 64).into(), truncate(value, 1024).into()));
-        let fields = (!fields.is_empty()).then(|| serde_json::Value::Object(entries.collect()).to_string());
-        self.output.lock().log(to_tracing(level), &message, fields.as_deref(), None);
+        let fields =
+            (!fields.is_empty()).then(|| serde_json::Value::Object(entries.collect()).to_string());
+        self.output
+            .lock()
+            .log(to_tracing(level), &message, fields.as_deref(), None);
     }
 
     fn panicking(&mut self, message: String) {

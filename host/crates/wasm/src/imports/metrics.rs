@@ -9,7 +9,10 @@ impl State {
     fn sample(&self, name: &str, labels: Vec<String>, sample: Sample) -> Answer<()> {
         // A candidate's `setup` must not touch the metrics of the revision that is serving.
         self.scope.effects()?;
-        Ok(self.settings.metrics.record(name, labels, sample, &self.settings.quota)?)
+        Ok(self
+            .settings
+            .metrics
+            .record(name, labels, sample, &self.settings.quota)?)
     }
 }
 

@@ -38,6 +38,10 @@ impl Host for State {
     }
 
     fn requeues(&mut self, key: Key) -> u32 {
-        self.scope.sync.as_ref().zip(key.checked().ok()).map_or(0, |(sync, key)| sync.queue().requeues(&key))
+        self.scope
+            .sync
+            .as_ref()
+            .zip(key.checked().ok())
+            .map_or(0, |(sync, key)| sync.queue().requeues(&key))
     }
 }

@@ -20,14 +20,31 @@ impl Host for State {
         reason: String,
         message: String,
     ) -> Answer<()> {
-        let (reason, message) = (truncate(&reason, MAX_LINE_BYTES), truncate(&message, MAX_LINE_BYTES));
+        let (reason, message) = (
+            truncate(&reason, MAX_LINE_BYTES),
+            truncate(&message, MAX_LINE_BYTES),
+        );
         let mut event = match event_type {
             EventType::Normal => Event::normal(reason, message),
             EventType::Warning => Event::warning(reason, message),
         };
-        event.subject = subject.map(|ObjectReference { api_version, kind, namespace, name, uid }| {
-            event::ObjectReference { api_version, kind, namespace, name, uid }
-        });
+        event.subject = subject.map(
+            |ObjectReference {
+                 api_version,
+                 kind,
+                 namespace,
+                 name,
+                 uid,
+             }| {
+                event::ObjectReference {
+                    api_version,
+                    kind,
+                    namespace,
+                    name,
+                    uid,
+                }
+            },
+        );
         Ok(self.scope.effects()?.record(self.scope.sync()?, event)?)
     }
 }

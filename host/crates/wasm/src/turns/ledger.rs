@@ -21,11 +21,17 @@ struct Account<W> {
 
 impl<W> Ledger<W> {
     pub(super) fn new(turns: usize) -> Self {
-        Self { free_turns: turns, level: CREDIT, accounts: Vec::new() }
+        Self {
+            free_turns: turns,
+            level: CREDIT,
+            accounts: Vec::new(),
+        }
     }
 
     pub(super) fn has_waiters(&self, component: &str) -> bool {
-        self.accounts.iter().any(|it| !it.waiters.is_empty() && it.component == component)
+        self.accounts
+            .iter()
+            .any(|it| !it.waiters.is_empty() && it.component == component)
     }
 
     pub(super) fn line_up(&mut self, component: &str, waiter: W) {
@@ -39,10 +45,15 @@ impl<W> Ledger<W> {
     /// Takes a turn, if one is free, for the oldest waiter of the component that has used the least.
     pub(super) fn next(&mut self) -> Option<W> {
         let left = self.free_turns.checked_sub(1)?;
-        let account = self.accounts.iter_mut().filter(|it| !it.waiters.is_empty()).min_by_key(|it| it.used)?;
+        let account = self
+            .accounts
+            .iter_mut()
+            .filter(|it| !it.waiters.is_empty())
+            .min_by_key(|it| it.used)?;
         let waiter = account.waiters.pop_front();
         (self.free_turns, self.level) = (left, self.level.max(account.used));
-        self.accounts.retain(|it| !it.waiters.is_empty() || it.used + CREDIT > self.level);
+        self.accounts
+            .retain(|it| !it.waiters.is_empty() || it.used + CREDIT > self.level);
         waiter
     }
 
@@ -51,11 +62,19 @@ impl<W> Ledger<W> {
     }
 
     fn account(&mut self, component: &str) -> &mut Account<W> {
-        let index = self.accounts.iter().position(|it| it.component == component).unwrap_or_else(|| {
-            let used = self.level.saturating_sub(CREDIT);
-            self.accounts.push(Account { component: component.into(), used, waiters: VecDeque::new() });
-            self.accounts.len() - 1
-        });
+        let index = self
+            .accounts
+            .iter()
+            .position(|it| it.component == component)
+            .unwrap_or_else(|| {
+                let used = self.level.saturating_sub(CREDIT);
+                self.accounts.push(Account {
+                    component: component.into(),
+                    used,
+                    waiters: VecDeque::new(),
+                });
+                self.accounts.len() - 1
+            });
         &mut self.accounts[index]
     }
 }

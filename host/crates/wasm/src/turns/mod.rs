@@ -76,7 +76,11 @@ impl Turns {
 
     /// Runs `call` on the share of `component`. Whoever starts this must go on polling it or drop
     /// it, since it may hold a turn.
-    pub(crate) async fn share<T>(self: Arc<Self>, component: String, call: impl Future<Output = T>) -> T {
+    pub(crate) async fn share<T>(
+        self: Arc<Self>,
+        component: String,
+        call: impl Future<Output = T>,
+    ) -> T {
         let mut call = pin!(call);
         let (mut awaited, mut turn) = (None, None);
         std::future::poll_fn(|cx| {
@@ -119,7 +123,9 @@ impl Turns {
 
     fn hand_out(self: &Arc<Self>) {
         loop {
-            let Some(waiter) = self.0.lock().next() else { return };
+            let Some(waiter) = self.0.lock().next() else {
+                return;
+            };
             // The call has been dropped. Dropping its turn as it is would recurse, once for each such call.
             if let Err(mut turn) = waiter.send(Turn(Some(self.clone()))) {
                 turn.0 = None;

@@ -18,7 +18,10 @@ struct Machine {
 
 impl Machine {
     fn new() -> Self {
-        Self { ledger: Ledger::new(2), running: VecDeque::new() }
+        Self {
+            ledger: Ledger::new(2),
+            running: VecDeque::new(),
+        }
     }
 
     fn start(&mut self, component: &'static str, calls: usize) {
@@ -28,8 +31,13 @@ impl Machine {
     /// How many of the next `slices` go to `component`.
     fn slices_of(&mut self, component: &str, slices: usize) -> usize {
         let run_one = |_: &usize| {
-            self.running.extend(std::iter::from_fn(|| self.ledger.next()));
-            assert_eq!(self.running.len(), 2, "each thread has a call, and only one");
+            self.running
+                .extend(std::iter::from_fn(|| self.ledger.next()));
+            assert_eq!(
+                self.running.len(),
+                2,
+                "each thread has a call, and only one"
+            );
             let ran = self.running.pop_front().unwrap();
             self.ledger.charge(ran, TICK);
             self.ledger.line_up(ran, ran);
@@ -79,13 +87,17 @@ async fn poll_often(call: &mut BoxFuture<'_, ()>) {
 #[tokio::test]
 async fn only_a_component_whose_calls_wait_is_held_up_and_a_dropped_call_passes_its_turn_on() {
     let (turns, slices) = (Turns::new(1), [0; 3].map(AtomicUsize::new));
-    let [mut holder, mut dropped, mut last] =
-        slices.each_ref().map(|it| turns.clone().share("a".into(), spin(it)).boxed());
+    let [mut holder, mut dropped, mut last] = slices
+        .each_ref()
+        .map(|it| turns.clone().share("a".into(), spin(it)).boxed());
     for call in [&mut holder, &mut dropped, &mut last] {
         poll_often(call).await;
     }
     assert_eq!([&slices[1], &slices[2]].map(|it| it.load(SeqCst)), [1, 0]);
-    assert_eq!(turns.clone().share("b".into(), async {}).now_or_never(), Some(()));
+    assert_eq!(
+        turns.clone().share("b".into(), async {}).now_or_never(),
+        Some(())
+    );
 
     drop((dropped, holder));
     poll_often(&mut last).await;

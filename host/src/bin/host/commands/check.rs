@@ -33,7 +33,11 @@ pub(crate) struct Check {
 impl Check {
     pub(super) async fn run(self) -> anyhow::Result<ExitCode> {
         logging::init(self.flags.log_format, &self.flags.log_level);
-        let against = if self.offline { Against::NoCluster } else { Against::Cluster { user: self.user } };
+        let against = if self.offline {
+            Against::NoCluster
+        } else {
+            Against::Cluster { user: self.user }
+        };
         let mut report = Report::default();
         match self.flags.into_builder() {
             Ok(builder) => report = preflight::check(&builder, against).await,
@@ -45,20 +49,42 @@ impl Check {
 }
 
 fn describe(report: &Report) -> String {
-    let mut lines: Vec<_> = report.components.iter().map(|(name, digest)| format!("loaded: {name} {digest}")).collect();
+    let mut lines: Vec<_> = report
+        .components
+        .iter()
+        .map(|(name, digest)| format!("loaded: {name} {digest}"))
+        .collect();
     for finding in &report.findings {
-        let severity = if finding.severity == Severity::Error { "error" } else { "warning" };
-        let component = finding.component.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
+        let severity = if finding.severity == Severity::Error {
+            "error"
+        } else {
+            "warning"
+        };
+        let component = finding
+            .component
+            .as_ref()
+            .map(|name| format!("{name}: "))
+            .unwrap_or_default();
         lines.push(format!("{severity}: {component}{}", finding.message));
     }
-    let verdict = match report.findings.iter().filter(|finding| finding.severity == Severity::Error).count() {
+    let verdict = match report
+        .findings
+        .iter()
+        .filter(|finding| finding.severity == Severity::Error)
+        .count()
+    {
         0 => "No errors".into(),
         1 => "1 error".into(),
         errors => format!("{errors} errors"),
     };
     lines.push(match &report.cluster {
-        Some(server) => format!("{verdict}. Kinds and RBAC were checked in the cluster at {server}."),
+        Some(server) => {
+            format!("{verdict}. Kinds and RBAC were checked in the cluster at {server}.")
+        }
         None => format!("{verdict}. Kinds and RBAC were not checked."),
     });
-    lines.iter().map(|line| format!("{}\n", printable(line))).collect()
+    lines
+        .iter()
+        .map(|line| format!("{}\n", printable(line)))
+        .collect()
 }

@@ -39,7 +39,12 @@ pub(crate) struct Inspect {
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// What the component is told is the host's namespace
-    #[arg(long, env = "DAVIT_NAMESPACE", value_name = "NAME", default_value = "default")]
+    #[arg(
+        long,
+        env = "DAVIT_NAMESPACE",
+        value_name = "NAME",
+        default_value = "default"
+    )]
     namespace: String,
     #[command(flatten)]
     output: Output,
@@ -52,16 +57,21 @@ pub(crate) struct Inspect {
 /// Most flags about guests matter only once they sync.
 fn hide_unless_it_loads(argument: clap::Arg) -> clap::Arg {
     let bears_on_loading = match argument.get_help_heading() {
-        Some("Guests") => {
-            ["sync_timeout", "memory_limit", "cache_dir", "compile_timeout"].contains(&argument.get_id().as_str())
-        }
+        Some("Guests") => [
+            "sync_timeout",
+            "memory_limit",
+            "cache_dir",
+            "compile_timeout",
+        ]
+        .contains(&argument.get_id().as_str()),
         _ => argument.get_id() != "oci_poll_interval",
     };
     argument.hide(!bears_on_loading)
 }
 
 fn parse_json(text: &str) -> Result<Value, String> {
-    serde_json::from_str(text).map_err(|error| format!("{error}; write JSON, as in '{{\"name\": \"value\"}}'"))
+    serde_json::from_str(text)
+        .map_err(|error| format!("{error}; write JSON, as in '{{\"name\": \"value\"}}'"))
 }
 
 impl Inspect {
@@ -70,7 +80,10 @@ impl Inspect {
         options.namespace = Some(self.namespace);
         self.guests.apply(&mut options)?;
         self.registries.apply(&mut options)?;
-        let mut builder = self.config.into_iter().fold(Builder::new(options), Builder::config_file);
+        let mut builder = self
+            .config
+            .into_iter()
+            .fold(Builder::new(options), Builder::config_file);
         let mut nothing = "the configuration file names no component".into();
         if let Some(mut component) = self.source {
             nothing = format!("there is no .wasm file in {}", component.source);
@@ -78,11 +91,21 @@ impl Inspect {
             builder = builder.component(component);
         }
         let survey = Survey::of(&builder).await?;
-        survey.skipped.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
+        survey
+            .skipped
+            .iter()
+            .for_each(|warning| eprintln!("warning: {}", printable(warning)));
         if !survey.loaded.is_empty() {
             let components: Vec<_> = survey.loaded.iter().map(summary).collect();
-            let text = |_: &Value| components.iter().map(describe).collect::<Vec<_>>().join("\n");
-            self.output.print(&json!({"components": components}), text)?;
+            let text = |_: &Value| {
+                components
+                    .iter()
+                    .map(describe)
+                    .collect::<Vec<_>>()
+                    .join("\n")
+            };
+            self.output
+                .print(&json!({"components": components}), text)?;
         }
         match (survey.failed.is_empty(), survey.loaded.is_empty()) {
             (false, _) => bail!(failures(&survey)),
@@ -94,7 +117,12 @@ impl Inspect {
 
 /// Why components did not load. Each error names its source.
 pub(super) fn failures(survey: &Survey) -> String {
-    survey.failed.iter().map(|(name, error)| format!("component {name}: {error}")).collect::<Vec<_>>().join("; ")
+    survey
+        .failed
+        .iter()
+        .map(|(name, error)| format!("component {name}: {error}"))
+        .collect::<Vec<_>>()
+        .join("; ")
 }
 
 /// The name of an enum's plain case, as in a declaration.
@@ -104,7 +132,12 @@ fn word(case: impl std::fmt::Debug) -> String {
 }
 
 fn summary(component: &Loaded) -> Value {
-    let Loaded { config, digest, wit_version, declaration } = component;
+    let Loaded {
+        config,
+        digest,
+        wit_version,
+        declaration,
+    } = component;
     let permissions = declaration.permissions.iter().map(|it| {
         json!({
             "group": it.group,
@@ -116,7 +149,9 @@ fn summary(component: &Loaded) -> Value {
         })
     });
     let checks = declaration.checks.iter();
-    let checks = checks.map(|it| json!({"name": it.name, "probe": word(it.probe), "awaitReport": it.await_report}));
+    let checks = checks.map(
+        |it| json!({"name": it.name, "probe": word(it.probe), "awaitReport": it.await_report}),
+    );
     let metrics = declaration.metrics.iter().map(
         |it| json!({"name": it.name, "kind": word(it.kind), "help": it.help, "labels": it.labels, "buckets": it.buckets}),
     );
@@ -135,7 +170,10 @@ fn summary(component: &Loaded) -> Value {
 }
 
 fn controller(it: &ControllerDeclaration) -> Value {
-    let keys = it.initial_keys.iter().map(|key| json!({"namespace": key.namespace, "name": key.name}));
+    let keys = it
+        .initial_keys
+        .iter()
+        .map(|key| json!({"namespace": key.namespace, "name": key.name}));
     json!({
         "name": it.name,
         "workers": it.workers,
@@ -154,7 +192,13 @@ fn controller(it: &ControllerDeclaration) -> Value {
 }
 
 fn watch(it: &WatchDeclaration) -> Value {
-    let kind = |ResourceType { group, version, kind, plural, namespaced }: &ResourceType| json!({"group": group, "version": version, "kind": kind, "plural": plural, "namespaced": namespaced});
+    let kind = |ResourceType {
+                    group,
+                    version,
+                    kind,
+                    plural,
+                    namespaced,
+                }: &ResourceType| json!({"group": group, "version": version, "kind": kind, "plural": plural, "namespaced": namespaced});
     let triggers = it.triggers.iter().map(|trigger| match trigger {
         TriggerDeclaration::Owner(owner) => json!({"owner": kind(owner)}),
         plain => word(plain).into(),
@@ -194,44 +238,97 @@ fn cell(value: &Value) -> String {
 fn settings(object: &Value, fields: &[&str]) -> String {
     let setting = |field: &&str| match &object[*field] {
         Value::Bool(set) => set.then(|| field.to_string()),
-        value => Some(cell(value)).filter(|it| !it.is_empty()).map(|value| format!("{field} {value}")),
+        value => Some(cell(value))
+            .filter(|it| !it.is_empty())
+            .map(|value| format!("{field} {value}")),
     };
-    fields.iter().filter_map(setting).collect::<Vec<_>>().join("; ")
+    fields
+        .iter()
+        .filter_map(setting)
+        .collect::<Vec<_>>()
+        .join("; ")
 }
 
 fn describe(component: &Value) -> String {
-    let resource = |it: &Value, plural: &str| GroupResource::new(&cell(&it["group"]), &cell(&it[plural])).to_string();
-    let rows = |field: &str, row: &dyn Fn(&Value) -> String| items(&component[field]).map(row).collect::<Vec<_>>();
+    let resource = |it: &Value, plural: &str| {
+        GroupResource::new(&cell(&it["group"]), &cell(&it[plural])).to_string()
+    };
+    let rows = |field: &str, row: &dyn Fn(&Value) -> String| {
+        items(&component[field]).map(row).collect::<Vec<_>>()
+    };
     let watches = items(&component["controllers"]).flat_map(|controller| {
         items(&controller["watches"]).map(move |it| {
-            let (name, kind) = (format!("{}/{}", cell(&controller["name"]), cell(&it["name"])), &it["resource"]);
-            let fields =
-                ["triggers", "namespace", "labelSelector", "fieldSelector", "indexes", "metadataOnly", "optional"];
-            format!("{name}\t{}/{}\t{}", resource(kind, "plural"), cell(&kind["version"]), settings(it, &fields))
+            let (name, kind) = (
+                format!("{}/{}", cell(&controller["name"]), cell(&it["name"])),
+                &it["resource"],
+            );
+            let fields = [
+                "triggers",
+                "namespace",
+                "labelSelector",
+                "fieldSelector",
+                "indexes",
+                "metadataOnly",
+                "optional",
+            ];
+            format!(
+                "{name}\t{}/{}\t{}",
+                resource(kind, "plural"),
+                cell(&kind["version"]),
+                settings(it, &fields)
+            )
         })
     });
     let controller = |it: &Value| {
-        let watchdog = it["watchdog"]["checker"].as_str().map(|it| format!("; watchdog {it}")).unwrap_or_default();
-        format!("{}\t{}{watchdog}", cell(&it["name"]), settings(it, &["workers", "maxRetries", "resyncMs"]))
+        let watchdog = it["watchdog"]["checker"]
+            .as_str()
+            .map(|it| format!("; watchdog {it}"))
+            .unwrap_or_default();
+        format!(
+            "{}\t{}{watchdog}",
+            cell(&it["name"]),
+            settings(it, &["workers", "maxRetries", "resyncMs"])
+        )
     };
     let permission = |it: &Value| {
         let bounds = settings(it, &["subresource", "names", "namespaces"]);
-        format!("{}\t{}\t{bounds}", resource(it, "resource"), cell(&it["verbs"]))
+        format!(
+            "{}\t{}\t{bounds}",
+            resource(it, "resource"),
+            cell(&it["verbs"])
+        )
     };
     let metric = |it: &Value| {
-        format!("{}\t{}\t{}\t{}", cell(&it["name"]), cell(&it["kind"]), settings(it, &["labels"]), cell(&it["help"]))
+        format!(
+            "{}\t{}\t{}\t{}",
+            cell(&it["name"]),
+            cell(&it["kind"]),
+            settings(it, &["labels"]),
+            cell(&it["help"])
+        )
     };
     let sections = [
         ("Controllers", rows("controllers", &controller)),
         ("Watches", watches.collect()),
         ("Permissions", rows("permissions", &permission)),
         ("Outbound HTTP", rows("hosts", &cell)),
-        ("Checks", rows("checks", &|it| format!("{}\t{}", cell(&it["name"]), cell(&it["probe"])))),
+        (
+            "Checks",
+            rows("checks", &|it| {
+                format!("{}\t{}", cell(&it["name"]), cell(&it["probe"]))
+            }),
+        ),
         ("Metrics", rows("metrics", &metric)),
-        ("The `grants` that admit it", rows("grants", &|it| format!("- {}", printable(&it.to_string())))),
+        (
+            "The `grants` that admit it",
+            rows("grants", &|it| format!("- {}", printable(&it.to_string()))),
+        ),
     ];
-    let [name, source, digest, wit] = ["name", "source", "digest", "witVersion"].map(|field| cell(&component[field]));
-    let mut text = format!("Name:\t{name}\nSource:\t{source}\nDigest:\t{digest}\nWIT:\tdavit:controller@{wit}\n");
+    let [name, source, digest, wit] =
+        ["name", "source", "digest", "witVersion"].map(|field| cell(&component[field]));
+    let mut text = format!(
+        "Name:\t{name}\nSource:\t{source}\nDigest:\t{digest}\nWIT:\tdavit:controller@{wit}\n"
+    );
     for (title, rows) in sections {
         text += &format!("\n{title}:{}\n", if rows.is_empty() { " none" } else { "" });
         text.extend(rows.iter().map(|row| format!("  {row}\n")));
@@ -240,5 +337,8 @@ fn describe(component: &Value) -> String {
     // Writing into memory cannot fail.
     let _ = table.write_all(text.as_bytes());
     let aligned = table.into_inner().unwrap_or_default();
-    String::from_utf8_lossy(&aligned).lines().map(|line| format!("{}\n", line.trim_end())).collect()
+    String::from_utf8_lossy(&aligned)
+        .lines()
+        .map(|line| format!("{}\n", line.trim_end()))
+        .collect()
 }

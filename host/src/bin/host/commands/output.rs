@@ -8,7 +8,10 @@ use davit_core::text::printable;
 /// A reader that has seen enough, as `head` has, is no error.
 pub(crate) fn print(text: &str) -> anyhow::Result<()> {
     let mut stdout = std::io::stdout().lock();
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+    match stdout
+        .write_all(text.as_bytes())
+        .and_then(|()| stdout.flush())
+    {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         result => result.context("cannot write the output"),
     }
@@ -30,7 +33,11 @@ enum Format {
 
 impl Output {
     /// Prints `data` as JSON, or else what `text` makes of it.
-    pub(crate) fn print<T: serde::Serialize>(&self, data: &T, text: impl FnOnce(&T) -> String) -> anyhow::Result<()> {
+    pub(crate) fn print<T: serde::Serialize>(
+        &self,
+        data: &T,
+        text: impl FnOnce(&T) -> String,
+    ) -> anyhow::Result<()> {
         match self.output {
             Format::Text => print(&text(data)),
             Format::Json => print(&printable_json(&serde_json::to_string_pretty(data)?)),

@@ -22,7 +22,12 @@ pub(crate) struct Rbac {
     #[arg(long, env = "DAVIT_SERVICE_ACCOUNT", value_name = "NAME", default_value = "davit", value_parser = parse_account)]
     service_account: String,
     /// A custom resource that is not namespaced, and that a component calls without watching it. Repeatable
-    #[arg(long, env = "DAVIT_CLUSTER_SCOPED", value_name = "PLURAL.GROUP", value_delimiter = ',')]
+    #[arg(
+        long,
+        env = "DAVIT_CLUSTER_SCOPED",
+        value_name = "PLURAL.GROUP",
+        value_delimiter = ','
+    )]
     cluster_scoped: Vec<GroupResource>,
     /// How the objects are written
     #[arg(long, short, value_name = "FORMAT", default_value = "yaml")]
@@ -38,8 +43,13 @@ enum Format {
 }
 
 fn parse_account(name: &str) -> Result<String, String> {
-    let is_name = name.len() <= 63 && name.split('.').all(|label| text::check_namespace(label).is_ok());
-    is_name.then(|| name.into()).ok_or_else(|| "write up to 63 lower-case letters, digits, '-' or '.'".into())
+    let is_name = name.len() <= 63
+        && name
+            .split('.')
+            .all(|label| text::check_namespace(label).is_ok());
+    is_name
+        .then(|| name.into())
+        .ok_or_else(|| "write up to 63 lower-case letters, digits, '-' or '.'".into())
 }
 
 impl Rbac {
@@ -52,15 +62,29 @@ impl Rbac {
             bail!(super::inspect::failures(&survey));
         }
         if survey.loaded.is_empty() {
-            eprintln!("warning: there is no component, so no rule is for one; see --component and --config");
+            eprintln!(
+                "warning: there is no component, so no rule is for one; see --component and --config"
+            );
         }
-        let rbac = preflight::rbac(&builder, &survey, &self.service_account, &self.cluster_scoped);
+        let rbac = preflight::rbac(
+            &builder,
+            &survey,
+            &self.service_account,
+            &self.cluster_scoped,
+        );
         let preflight::Rbac { objects, warnings } = rbac.map_err(|problem| anyhow!(problem))?;
-        survey.skipped.iter().chain(&warnings).for_each(|warning| eprintln!("warning: {}", text::printable(warning)));
+        survey
+            .skipped
+            .iter()
+            .chain(&warnings)
+            .for_each(|warning| eprintln!("warning: {}", text::printable(warning)));
         output::print(&match self.output {
             Format::Yaml => serde_saphyr::to_string_multiple(&objects)?,
             Format::Json => {
-                format!("{:#}\n", serde_json::json!({"apiVersion": "v1", "kind": "List", "items": objects}))
+                format!(
+                    "{:#}\n",
+                    serde_json::json!({"apiVersion": "v1", "kind": "List", "items": objects})
+                )
             }
         })?;
         Ok(ExitCode::SUCCESS)

@@ -34,7 +34,14 @@ impl Setup {
             command.env(RELEASES_VARIABLE, releases.path());
         }
         // The script says what went wrong.
-        let status = command.status().await.context("cannot run bash, which the setup needs")?;
-        Ok(if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        let status = command
+            .status()
+            .await
+            .context("cannot run bash, which the setup needs")?;
+        Ok(if status.success() {
+            ExitCode::SUCCESS
+        } else {
+            ExitCode::FAILURE
+        })
     }
 }

@@ -22,22 +22,44 @@ fn any_delay() -> impl Strategy<Value = Duration> {
 }
 
 fn any_fate() -> impl Strategy<Value = Fate> {
-    let mishap = select(&[Mishap::RequestLost, Mishap::ReplyLost, Mishap::Busy, Mishap::TimedOut, Mishap::Reset][..]);
-    (any_delay(), any_delay(), proptest::option::weighted(0.3, mishap)).prop_map(|(way_there, way_back, mishap)| Fate {
-        way_there,
-        way_back,
-        mishap,
-    })
+    let mishap = select(
+        &[
+            Mishap::RequestLost,
+            Mishap::ReplyLost,
+            Mishap::Busy,
+            Mishap::TimedOut,
+            Mishap::Reset,
+        ][..],
+    );
+    (
+        any_delay(),
+        any_delay(),
+        proptest::option::weighted(0.3, mishap),
+    )
+        .prop_map(|(way_there, way_back, mishap)| Fate {
+            way_there,
+            way_back,
+            mishap,
+        })
 }
 
 /// Each candidate has its own, and the margin between its term and its claim can be 1 ms.
 fn any_timings() -> impl Strategy<Value = ElectionOptions> {
-    let timings = (2..=LONGEST_LEASE.as_secs(), prop_oneof![1..20_u64, 20..800_u64], 25..80_u32);
+    let timings = (
+        2..=LONGEST_LEASE.as_secs(),
+        prop_oneof![1..20_u64, 20..800_u64],
+        25..80_u32,
+    );
     timings.prop_map(|(lease, margin, percent)| {
         let lease_duration = Duration::from_secs(lease);
         let renew_deadline = lease_duration - Duration::from_millis(margin);
         let retry_period = renew_deadline * percent / 100;
-        ElectionOptions { lease_duration, renew_deadline, retry_period, ..ElectionOptions::new("lock", "ns", "") }
+        ElectionOptions {
+            lease_duration,
+            renew_deadline,
+            retry_period,
+            ..ElectionOptions::new("lock", "ns", "")
+        }
     })
 }
 
@@ -77,12 +99,28 @@ struct Process {
 impl Process {
     fn start(server: &Arc<Server>, options: &ElectionOptions, link: &Arc<Mutex<Link>>) -> Self {
         let (client, gate) = (server.client(link.clone()), Gate::closed());
-        server.gates.lock().push((options.identity.clone(), gate.clone()));
-        let elector = Elector::new(client, options.clone(), gate, Arc::new(LogRecorder), &Metrics::default()).unwrap();
-        let (thaws, stop) = (Arc::new(Mutex::new(Instant::now())), Arc::new(Notify::new()));
+        server
+            .gates
+            .lock()
+            .push((options.identity.clone(), gate.clone()));
+        let elector = Elector::new(
+            client,
+            options.clone(),
+            gate,
+            Arc::new(LogRecorder),
+            &Metrics::default(),
+        )
+        .unwrap();
+        let (thaws, stop) = (
+            Arc::new(Mutex::new(Instant::now())),
+            Arc::new(Notify::new()),
+        );
         let (server, frozen_until, stopped) = (server.clone(), thaws.clone(), stop.clone());
         let task = task::spawn(async move {
-            let (mut run, mut thaw) = (pin!(elector.run(stopped.notified())), pin!(sleep(Duration::ZERO)));
+            let (mut run, mut thaw) = (
+                pin!(elector.run(stopped.notified())),
+                pin!(sleep(Duration::ZERO)),
+            );
             poll_fn(|cx| {
                 if Instant::now() < *frozen_until.lock() {
                     thaw.as_mut().reset(*frozen_until.lock());
@@ -100,23 +138,46 @@ impl Process {
 }
 
 impl Candidate {
-    fn start(server: &Arc<Server>, number: usize, (options, link): (ElectionOptions, Link)) -> Self {
-        let (options, link) = (ElectionOptions { identity: number.to_string(), ..options }, Arc::new(Mutex::new(link)));
-        Self { process: Process::start(server, &options, &link), options, link }
+    fn start(
+        server: &Arc<Server>,
+        number: usize,
+        (options, link): (ElectionOptions, Link),
+    ) -> Self {
+        let (options, link) = (
+            ElectionOptions {
+                identity: number.to_string(),
+                ..options
+            },
+            Arc::new(Mutex::new(link)),
+        );
+        Self {
+            process: Process::start(server, &options, &link),
+            options,
+            link,
+        }
     }
 
     async fn suffer(&mut self, trouble: Trouble, server: &Arc<Server>) {
         match trouble {
             Trouble::Network(fates) => self.link.lock().fates = fates.into(),
             Trouble::Freeze(time) => *self.process.thaws.lock() = task::after(time),
-            Trouble::Restart { killed, same_identity } => {
+            Trouble::Restart {
+                killed,
+                same_identity,
+            } => {
                 if killed {
                     self.process.task.abort();
                 } else {
                     self.process.stop.notify_one();
                 }
-                assert!(!(&mut self.process.task).await.is_err_and(|it| it.is_panic()));
-                self.options.identity.extend((!same_identity).then_some('+'));
+                assert!(
+                    !(&mut self.process.task)
+                        .await
+                        .is_err_and(|it| it.is_panic())
+                );
+                self.options
+                    .identity
+                    .extend((!same_identity).then_some('+'));
                 self.process = Process::start(server, &self.options, &self.link);
             }
         }
@@ -126,34 +187,69 @@ impl Candidate {
 #[test]
 fn only_the_holder_ever_has_an_open_gate_and_one_leads_once_the_trouble_is_over() {
     let candidates = vec((any_timings(), any::<bool>(), vec(any_fate(), 0..4)), 2..4);
-    let troubles = vec((any_delay(), any::<prop::sample::Index>(), any_trouble()), 0..16);
-    check_paused(200, (candidates, troubles), async |(candidates, troubles)| {
-        let server = Arc::new(Server::default());
-        let setups = candidates
-            .into_iter()
-            .map(|(options, may_watch, fates)| (options, Link { fates: fates.into(), may_watch }));
-        let mut candidates: Vec<_> =
-            setups.enumerate().map(|(number, it)| Candidate::start(&server, number, it)).collect();
-        for (pause, victim, trouble) in troubles {
-            sleep(pause).await;
-            victim.get_mut(&mut candidates).suffer(trouble, &server).await;
-        }
-        sleep(LONGEST_LEASE).await;
+    let troubles = vec(
+        (any_delay(), any::<prop::sample::Index>(), any_trouble()),
+        0..16,
+    );
+    check_paused(
+        200,
+        (candidates, troubles),
+        async |(candidates, troubles)| {
+            let server = Arc::new(Server::default());
+            let setups = candidates.into_iter().map(|(options, may_watch, fates)| {
+                (
+                    options,
+                    Link {
+                        fates: fates.into(),
+                        may_watch,
+                    },
+                )
+            });
+            let mut candidates: Vec<_> = setups
+                .enumerate()
+                .map(|(number, it)| Candidate::start(&server, number, it))
+                .collect();
+            for (pause, victim, trouble) in troubles {
+                sleep(pause).await;
+                victim
+                    .get_mut(&mut candidates)
+                    .suffer(trouble, &server)
+                    .await;
+            }
+            sleep(LONGEST_LEASE).await;
 
-        // What is under way arrives, a last claim is seen and runs out, and a poll finds that it has.
-        candidates.iter().for_each(|it| it.link.lock().fates.clear());
-        sleep(LONGEST_DELAY + 3 * LONGEST_LEASE).await;
-        assert_eq!(*server.violations.lock(), [""; 0]);
-        let leader = server.leaders().pop().expect("nobody leads");
-        let term = server.gates.lock().iter().find_map(|(_, gate)| gate.term()).unwrap();
-        sleep(LONGEST_LEASE).await;
-        assert!(term.is_current(), "the term of {leader} ended for no cause");
+            // What is under way arrives, a last claim is seen and runs out, and a poll finds that it has.
+            candidates
+                .iter()
+                .for_each(|it| it.link.lock().fates.clear());
+            sleep(LONGEST_DELAY + 3 * LONGEST_LEASE).await;
+            assert_eq!(*server.violations.lock(), [""; 0]);
+            let leader = server.leaders().pop().expect("nobody leads");
+            let term = server
+                .gates
+                .lock()
+                .iter()
+                .find_map(|(_, gate)| gate.term())
+                .unwrap();
+            sleep(LONGEST_LEASE).await;
+            assert!(term.is_current(), "the term of {leader} ended for no cause");
 
-        let leader = candidates.iter_mut().find(|it| it.options.identity == leader).unwrap();
-        leader.process.stop.notify_one();
-        (&mut leader.process.task).await.unwrap();
-        assert_ne!(server.holder(), leader.options.identity, "a clean stop releases the Lease");
-        sleep(LONGEST_LEASE).await;
-        assert_eq!((server.leaders().len(), &**server.violations.lock()), (1, &[][..]));
-    });
+            let leader = candidates
+                .iter_mut()
+                .find(|it| it.options.identity == leader)
+                .unwrap();
+            leader.process.stop.notify_one();
+            (&mut leader.process.task).await.unwrap();
+            assert_ne!(
+                server.holder(),
+                leader.options.identity,
+                "a clean stop releases the Lease"
+            );
+            sleep(LONGEST_LEASE).await;
+            assert_eq!(
+                (server.leaders().len(), &**server.violations.lock()),
+                (1, &[][..])
+            );
+        },
+    );
 }

@@ -56,17 +56,25 @@ pub(super) struct Server {
 
 impl Server {
     pub(super) fn holder(&self) -> String {
-        self.lease.borrow()["spec"]["holderIdentity"].as_str().unwrap_or_default().into()
+        self.lease.borrow()["spec"]["holderIdentity"]
+            .as_str()
+            .unwrap_or_default()
+            .into()
     }
 
     /// The identities whose gates are open. Notes a violation unless that is the holder alone, or nobody.
     pub(super) fn leaders(&self) -> Vec<String> {
         let gates = self.gates.lock();
-        let open: Vec<_> = gates.iter().filter(|(_, gate)| gate.term().is_some()).map(|it| it.0.clone()).collect();
+        let open: Vec<_> = gates
+            .iter()
+            .filter(|(_, gate)| gate.term().is_some())
+            .map(|it| it.0.clone())
+            .collect();
         if !open.is_empty() && open != [self.holder()] {
-            self.violations
-                .lock()
-                .push(format!("the gates of {open:?} are open, and {:?} holds the Lease", self.holder()));
+            self.violations.lock().push(format!(
+                "the gates of {open:?} are open, and {:?} holds the Lease",
+                self.holder()
+            ));
         }
         open
     }
@@ -77,10 +85,18 @@ impl Server {
         Client::scripted(kube::Client::new(service, "ns"), ClientOptions::default())
     }
 
-    async fn serve(self: Arc<Self>, link: Arc<Mutex<Link>>, request: Request<Body>) -> io::Result<Answer> {
+    async fn serve(
+        self: Arc<Self>,
+        link: Arc<Mutex<Link>>,
+        request: Request<Body>,
+    ) -> io::Result<Answer> {
         let (head, body) = request.into_parts();
         if head.method == Method::GET && !head.uri.path().ends_with("/leases/lock") {
-            return Ok(if link.lock().may_watch { self.inform(&head.uri) } else { answer(403, &Value::Null) });
+            return Ok(if link.lock().may_watch {
+                self.inform(&head.uri)
+            } else {
+                answer(403, &Value::Null)
+            });
         }
         let sent = serde_json::from_slice(&body.collect_bytes().await.unwrap()).unwrap_or_default();
         let fate = link.lock().fates.pop_front().unwrap_or_default();
@@ -102,21 +118,31 @@ impl Server {
     }
 
     fn apply(&self, method: &Method, mut sent: Value) -> Answer {
-        let (stored, version) =
-            (self.lease.borrow().clone(), |lease: &Value| lease["metadata"]["resourceVersion"].clone());
+        let (stored, version) = (self.lease.borrow().clone(), |lease: &Value| {
+            lease["metadata"]["resourceVersion"].clone()
+        });
         if method == Method::GET {
             return answer(if stored.is_null() { 404 } else { 200 }, &stored);
         } else if version(&sent) != version(&stored) {
             return answer(409, &Value::Null);
         }
         let (old, new) = (&stored["spec"], &sent["spec"]);
-        let taken_over = new["holderIdentity"] != old["holderIdentity"] && new["holderIdentity"] != "";
-        let transitions = old["leaseTransitions"].as_u64().map_or(0, |it| it + u64::from(taken_over));
+        let taken_over =
+            new["holderIdentity"] != old["holderIdentity"] && new["holderIdentity"] != "";
+        let transitions = old["leaseTransitions"]
+            .as_u64()
+            .map_or(0, |it| it + u64::from(taken_over));
         let renewed = new["holderIdentity"] == old["holderIdentity"];
-        if new["leaseTransitions"] != transitions || (renewed && new["acquireTime"] != old["acquireTime"]) {
-            self.violations.lock().push(format!("client-go would not write {new} over {old}"));
+        if new["leaseTransitions"] != transitions
+            || (renewed && new["acquireTime"] != old["acquireTime"])
+        {
+            self.violations
+                .lock()
+                .push(format!("client-go would not write {new} over {old}"));
         }
-        let number = version(&stored).as_str().map_or(0, |it| it.parse::<u64>().unwrap());
+        let number = version(&stored)
+            .as_str()
+            .map_or(0, |it| it.parse::<u64>().unwrap());
         sent["metadata"]["resourceVersion"] = (number + 1).to_string().into();
         self.lease.send_replace(sent.clone());
         self.leaders();
@@ -127,21 +153,31 @@ impl Server {
     fn inform(&self, uri: &http::Uri) -> Answer {
         let lease = self.lease.borrow().clone();
         match uri.query() {
-            None => answer(200, &json!({"resources": [{"name": "leases", "kind": "Lease", "namespaced": true}]})),
+            None => answer(
+                200,
+                &json!({"resources": [{"name": "leases", "kind": "Lease", "namespaced": true}]}),
+            ),
             Some(query) if query.contains("watch=true") => {
                 let events = stream::unfold(self.lease.subscribe(), |mut changes| async move {
                     changes.changed().await.ok()?;
-                    let event = json!({"type": "MODIFIED", "object": *changes.borrow_and_update()}).to_string();
+                    let event = json!({"type": "MODIFIED", "object": *changes.borrow_and_update()})
+                        .to_string();
                     Some((Full::new(Bytes::from(event)).frame().await?, changes))
                 });
                 Response::new(StreamBody::new(events.fuse()).boxed_unsync())
             }
-            Some(_) => answer(200, &json!({"metadata": lease["metadata"], "items": [lease]})),
+            Some(_) => answer(
+                200,
+                &json!({"metadata": lease["metadata"], "items": [lease]}),
+            ),
         }
     }
 }
 
 fn answer(code: u16, body: &Value) -> Answer {
-    let head = Response::builder().status(code).header(http::header::RETRY_AFTER, "1");
-    head.body(Full::new(Bytes::from(body.to_string())).boxed_unsync()).unwrap()
+    let head = Response::builder()
+        .status(code)
+        .header(http::header::RETRY_AFTER, "1");
+    head.body(Full::new(Bytes::from(body.to_string())).boxed_unsync())
+        .unwrap()
 }

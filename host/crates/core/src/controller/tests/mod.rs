@@ -59,7 +59,10 @@ fn own_key(informer: &Arc<Informer>) -> Watch {
 }
 
 fn backoff_from(base: u64) -> Exponential {
-    Exponential { base: ms(base), max: ms(HOUR) }
+    Exponential {
+        base: ms(base),
+        max: ms(HOUR),
+    }
 }
 
 /// Passes each change on after this many ms.
@@ -91,7 +94,11 @@ impl Journal {
         let journal = self.clone();
         spec.recorder(self.clone()).wrap_syncer(|inner| {
             move |cx: SyncContext| {
-                journal.syncs.lock().push((cx.key().clone(), journal.start.elapsed().as_millis(), cx.cause()));
+                journal.syncs.lock().push((
+                    cx.key().clone(),
+                    journal.start.elapsed().as_millis(),
+                    cx.cause(),
+                ));
                 let inner = inner.clone();
                 async move { inner.sync(cx).await }
             }
@@ -114,11 +121,24 @@ impl Rig {
     }
 
     fn behind(gate: Gate, spec: ControllerSpec) -> Self {
-        let journal = Arc::new(Journal { start: Instant::now(), syncs: Mutex::default(), events: Mutex::default() });
+        let journal = Arc::new(Journal {
+            start: Instant::now(),
+            syncs: Mutex::default(),
+            events: Mutex::default(),
+        });
         let (metrics, stop) = (Metrics::default(), CancellationToken::new());
         let controller = Controller::new("c", journal.observe(spec), &metrics).unwrap();
-        let (running, cx) = (controller.clone(), RunContext::standalone(stop.clone(), gate));
-        Self { controller, journal, metrics, stop, run: task::spawn(async move { running.run(cx).await }) }
+        let (running, cx) = (
+            controller.clone(),
+            RunContext::standalone(stop.clone(), gate),
+        );
+        Self {
+            controller,
+            journal,
+            metrics,
+            stop,
+            run: task::spawn(async move { running.run(cx).await }),
+        }
     }
 
     fn replace(&self, spec: ControllerSpec) {
@@ -126,7 +146,9 @@ impl Rig {
     }
 
     fn add(&self, names: &str) {
-        names.split(' ').for_each(|name| self.controller.queue().add(key(name)));
+        names
+            .split(' ')
+            .for_each(|name| self.controller.queue().add(key(name)));
     }
 
     /// Lets 1 ms pass, and returns the syncs begun since the last look as `name:cause`.
@@ -142,7 +164,13 @@ impl Rig {
     }
 
     fn take(&self, show: impl Fn((Key, u128, Cause)) -> String) -> String {
-        self.journal.syncs.lock().drain(..).map(show).collect::<Vec<_>>().join(" ")
+        self.journal
+            .syncs
+            .lock()
+            .drain(..)
+            .map(show)
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     fn metric(&self, name: &str) -> f64 {
@@ -150,7 +178,9 @@ impl Rig {
     }
 
     fn results(&self, result: &str) -> f64 {
-        self.metric(&format!(r#"reconcile_total{{controller="c",result="{result}"}}"#))
+        self.metric(&format!(
+            r#"reconcile_total{{controller="c",result="{result}"}}"#
+        ))
     }
 
     fn events(&self) -> Vec<String> {

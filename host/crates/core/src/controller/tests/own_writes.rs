@@ -12,7 +12,11 @@ struct Server {
 impl Server {
     /// It holds `a`, at version 1.
     fn new(lag: u64) -> Self {
-        Self { informer: informer(vec![object("a", 1)]), version: Arc::new(AtomicU64::new(1)), lag }
+        Self {
+            informer: informer(vec![object("a", 1)]),
+            version: Arc::new(AtomicU64::new(1)),
+            lag,
+        }
     }
 
     /// A controller of its objects, whose backoff starts at 1 min.
@@ -53,7 +57,13 @@ impl Server {
 
     fn edit(&self, name: &str) -> Object {
         let version = self.next_version();
-        let state = || object_with(name, version, json!({"annotations": {"at": format!("secret-{version}")}}));
+        let state = || {
+            object_with(
+                name,
+                version,
+                json!({"annotations": {"at": format!("secret-{version}")}}),
+            )
+        };
         let event = state();
         self.deliver(|store| store.apply(event));
         state()
@@ -86,7 +96,9 @@ async fn children_with_generated_names_are_made_once_behind_a_slow_watch() {
     let server = Server::new(3000);
     let spec = server.unwatched_spec(|server, cx, number| async move {
         if cx.list(&server.cache(), &Default::default()).await?.len() < 4 {
-            begin(&cx, "").settle(WriteOutcome::Stored(server.edit(&format!("child-{number}"))));
+            begin(&cx, "").settle(WriteOutcome::Stored(
+                server.edit(&format!("child-{number}")),
+            ));
             return Ok(Action::RequeueAfter(Duration::ZERO));
         }
         DONE
@@ -113,11 +125,29 @@ async fn after_write(server: Server, write: fn(&Server) -> WriteOutcome) -> Stri
 
 #[tokio::test(start_paused = true)]
 async fn a_write_that_will_never_echo_is_not_waited_for() {
-    assert_eq!(after_write(Server::new(3000), |_| WriteOutcome::Refused).await, "a@0 a@0");
-    assert_eq!(after_write(Server::new(3000), |_| WriteOutcome::Stored(object("a", 1))).await, "a@0 a@0");
-    let selective = informer_of(Target::new(config_maps()).with_labels("!app".parse().unwrap()), vec![object("a", 1)]);
-    let server = Server { informer: selective, ..Server::new(3000) };
-    assert_eq!(after_write(server, |_| WriteOutcome::Stored(labelled("outside", 2, "web"))).await, "a@0 a@0");
+    assert_eq!(
+        after_write(Server::new(3000), |_| WriteOutcome::Refused).await,
+        "a@0 a@0"
+    );
+    assert_eq!(
+        after_write(Server::new(3000), |_| WriteOutcome::Stored(object("a", 1))).await,
+        "a@0 a@0"
+    );
+    let selective = informer_of(
+        Target::new(config_maps()).with_labels("!app".parse().unwrap()),
+        vec![object("a", 1)],
+    );
+    let server = Server {
+        informer: selective,
+        ..Server::new(3000)
+    };
+    assert_eq!(
+        after_write(server, |_| WriteOutcome::Stored(labelled(
+            "outside", 2, "web"
+        )))
+        .await,
+        "a@0 a@0"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -130,18 +160,42 @@ async fn a_key_waits_until_the_cache_has_lost_what_it_deleted_finalized_or_desel
     assert_eq!(after_write(Server::new(3000), deleted).await, "a@0 a@3000");
 
     let finalized = |server: &Server| {
-        let last = object_with("a", 1, json!({"deletionTimestamp": "now", "deletionGracePeriodSeconds": 0}));
+        let last = object_with(
+            "a",
+            1,
+            json!({"deletionTimestamp": "now", "deletionGracePeriodSeconds": 0}),
+        );
         removing(server, WriteOutcome::Stored(last))
     };
-    assert_eq!(after_write(Server::new(3000), finalized).await, "a@0 a@3000");
+    assert_eq!(
+        after_write(Server::new(3000), finalized).await,
+        "a@0 a@3000"
+    );
 
-    let selective = informer_of(Target::new(config_maps()).with_labels("!app".parse().unwrap()), vec![object("a", 1)]);
-    let deselected = |server: &Server| removing(server, WriteOutcome::Stored(labelled("a", 2, "web")));
-    assert_eq!(after_write(Server { informer: selective, ..Server::new(3000) }, deselected).await, "a@0 a@3000");
+    let selective = informer_of(
+        Target::new(config_maps()).with_labels("!app".parse().unwrap()),
+        vec![object("a", 1)],
+    );
+    let deselected =
+        |server: &Server| removing(server, WriteOutcome::Stored(labelled("a", 2, "web")));
+    assert_eq!(
+        after_write(
+            Server {
+                informer: selective,
+                ..Server::new(3000)
+            },
+            deselected
+        )
+        .await,
+        "a@0 a@3000"
+    );
 }
 
 /// Notes for each sync whether it had to read live. The first also calls `write`.
-fn noting_live_reads(server: &Server, write: fn(&Server, &SyncContext)) -> (Rig, Arc<Mutex<Vec<bool>>>) {
+fn noting_live_reads(
+    server: &Server,
+    write: fn(&Server, &SyncContext),
+) -> (Rig, Arc<Mutex<Vec<bool>>>) {
     let live = Arc::new(Mutex::new(Vec::new()));
     let noted = live.clone();
     let spec = server.spec(move |server, cx, number| {
@@ -157,9 +211,10 @@ fn noting_live_reads(server: &Server, write: fn(&Server, &SyncContext)) -> (Rig,
 
 #[tokio::test(start_paused = true)]
 async fn after_the_timeout_a_key_reads_live_until_its_echo_comes() {
-    for (lag, syncs, expected) in
-        [(9999, "a@0 a@9999", &[false, false][..]), (10_001, "a@0 a@10000 a@10001", &[false, true, false])]
-    {
+    for (lag, syncs, expected) in [
+        (9999, "a@0 a@9999", &[false, false][..]),
+        (10_001, "a@0 a@10000 a@10001", &[false, true, false]),
+    ] {
         let (rig, live) = noting_live_reads(&Server::new(lag), |server, cx| server.write(cx, "a"));
         assert_eq!(rig.until(HOUR).await, syncs);
         assert_eq!(*live.lock(), expected);
@@ -187,18 +242,29 @@ async fn write_twice_and_fail(server: Server, cx: SyncContext, _: u64) -> Outcom
 async fn an_echo_never_cuts_backoff_short_whether_it_is_early_late_or_overdue() {
     for lag in [0, 3000, 20_000] {
         let rig = Rig::start(Server::new(lag).spec(write_twice_and_fail));
-        assert_eq!(rig.until(500_000).await, "a@0 a@60000 a@180000 a@420000", "lag {lag}");
+        assert_eq!(
+            rig.until(500_000).await,
+            "a@0 a@60000 a@180000 a@420000",
+            "lag {lag}"
+        );
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn echoes_that_merge_before_a_filter_or_an_index_do_not_cut_backoff_short() {
     let server = Server::new(0);
-    let spec = server.unwatched_spec(write_twice_and_fail).watch(Watch::new(server.cache()).filter(SlowFilter(100)));
-    assert_eq!(Rig::start(spec).until(200_000).await, "a@100 a@60100 a@180100");
+    let spec = server
+        .unwatched_spec(write_twice_and_fail)
+        .watch(Watch::new(server.cache()).filter(SlowFilter(100)));
+    assert_eq!(
+        Rig::start(spec).until(200_000).await,
+        "a@100 a@60100 a@180100"
+    );
 
     let server = Server::new(0);
-    let cache = server.cache().with_index("app", |_: &Object| Ok(vec!["web".into()]));
+    let cache = server
+        .cache()
+        .with_index("app", |_: &Object| Ok(vec!["web".into()]));
     let watch = Watch::new(cache.clone()).trigger(Trigger::Readers);
     let spec = server.unwatched_spec(move |server, cx, number| {
         let cache = cache.clone();
@@ -207,7 +273,12 @@ async fn echoes_that_merge_before_a_filter_or_an_index_do_not_cut_backoff_short(
             write_twice_and_fail(server, cx, number).await
         }
     });
-    assert_eq!(Rig::start(spec.watch(watch).initial_key(key("k"))).until(200_000).await, "k@0 k@60000 k@180000");
+    assert_eq!(
+        Rig::start(spec.watch(watch).initial_key(key("k")))
+            .until(200_000)
+            .await,
+        "k@0 k@60000 k@180000"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -255,10 +326,15 @@ async fn a_patch_that_changes_nothing_does_not_hide_an_edit_that_the_cache_has_y
 #[tokio::test(start_paused = true)]
 async fn failing_patches_whose_echoes_are_always_in_doubt_are_throttled_as_a_hot_loop() {
     let spec = Server::new(0).spec(|server, cx, _| async move {
-        begin(&cx, "a").patching("{}".into()).settle(WriteOutcome::Stored(server.edit("a")));
+        begin(&cx, "a")
+            .patching("{}".into())
+            .settle(WriteOutcome::Stored(server.edit("a")));
         failure()
     });
-    assert_eq!(Rig::start(spec.hot_loop_threshold(3)).until(8000).await, "a@0 a@0 a@0 a@1000 a@3000 a@7000");
+    assert_eq!(
+        Rig::start(spec.hot_loop_threshold(3)).until(8000).await,
+        "a@0 a@0 a@0 a@1000 a@3000 a@7000"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -266,7 +342,10 @@ async fn a_stop_does_not_wait_for_echoes() {
     let rig = Rig::start(Server::new(3000).spec(write_twice_and_fail));
     settle().await;
     rig.stop.cancel();
-    assert_eq!((rig.run.await.unwrap(), rig.journal.start.elapsed()), (Ok(()), ms(1)));
+    assert_eq!(
+        (rig.run.await.unwrap(), rig.journal.start.elapsed()),
+        (Ok(()), ms(1))
+    );
 }
 
 /// Rewrites `a` in each of its first `rounds` syncs.
@@ -288,7 +367,9 @@ async fn a_hot_loop_is_throttled_and_reported_once_with_its_fields() {
     assert_eq!(rig.until(9000).await, "a@8000");
     assert_eq!(
         rig.events(),
-        ["Warning HotLoop: c is throttled on ns/a: it keeps changing metadata.annotations.at of ns/a"]
+        [
+            "Warning HotLoop: c is throttled on ns/a: it keeps changing metadata.annotations.at of ns/a"
+        ]
     );
     assert_eq!(metric(&rig.metrics, "davit_hot_loops_total"), 1.0);
 }

@@ -8,7 +8,9 @@ use proptest::{collection::vec, prelude::*, sample::select};
 use super::*;
 use crate::cache::{
     Query,
-    properties::{APPS, Contents, Edit, Event as StoreEvent, NAMESPACES, World, any_event, any_key, contents},
+    properties::{
+        APPS, Contents, Edit, Event as StoreEvent, NAMESPACES, World, any_event, any_key, contents,
+    },
 };
 
 const READERS: [&str; 3] = ["x", "y", "z"];
@@ -26,9 +28,14 @@ impl Question {
         let query = match self {
             Self::Get(key) => return contents(cx.get(cache, key).as_slice()),
             Self::List(namespace, label) => {
-                let selector = label.map(|(equal, app)| format!("app{}{app}", if equal { "=" } else { "!=" }));
+                let selector =
+                    label.map(|(equal, app)| format!("app{}{app}", if equal { "=" } else { "!=" }));
                 let labels = selector.unwrap_or_default().parse().unwrap();
-                Query { namespace: namespace.map(String::from), labels, ..Query::default() }
+                Query {
+                    namespace: namespace.map(String::from),
+                    labels,
+                    ..Query::default()
+                }
             }
             Self::Indexed(app) => with_app(app),
         };
@@ -63,7 +70,10 @@ enum Step {
 }
 
 fn any_step() -> impl Strategy<Value = Step> {
-    let (app, maybe) = (|| select(&APPS[..]), proptest::option::of(select(&NAMESPACES[..])));
+    let (app, maybe) = (
+        || select(&APPS[..]),
+        proptest::option::of(select(&NAMESPACES[..])),
+    );
     let question = prop_oneof![
         3 => any_key().prop_map(Question::Get),
         2 => (maybe, proptest::option::weighted(0.8, (any::<bool>(), app()))).prop_map(|(a, b)| Question::List(a, b)),
@@ -91,7 +101,10 @@ impl Readers {
     async fn start(pace: u64) -> Self {
         let (informer, runs) = (informer(Vec::new()), Arc::new(Mutex::new(Runs::new())));
         let cache = Cache::new("read", vec![informer.clone()]).with_index("app", by_app);
-        let (watch, shared) = (Watch::new(cache.clone()).trigger(Trigger::Readers), runs.clone());
+        let (watch, shared) = (
+            Watch::new(cache.clone()).trigger(Trigger::Readers),
+            runs.clone(),
+        );
         let spec = spec(move |cx, _| {
             let (cache, runs) = (cache.clone(), shared.clone());
             async move {
@@ -104,9 +117,18 @@ impl Readers {
                 if program.fails { failure() } else { DONE }
             }
         });
-        let rig = Rig::start(spec.watch(watch).workers(2).rate_limiter(backoff_from(HOUR)));
+        let rig = Rig::start(
+            spec.watch(watch)
+                .workers(2)
+                .rate_limiter(backoff_from(HOUR)),
+        );
         settle().await;
-        Self { rig, informer, runs, world: World::default() }
+        Self {
+            rig,
+            informer,
+            runs,
+            world: World::default(),
+        }
     }
 
     fn take(&mut self, step: &Step) {
@@ -132,36 +154,55 @@ fn a_change_syncs_exactly_the_keys_that_would_now_read_something_else() {
             }
             let before = readers.world.objects.clone();
             readers.take(&step);
-            let differs = |question: &Question| question.answer(&before) != question.answer(&readers.world.objects);
+            let differs = |question: &Question| {
+                question.answer(&before) != question.answer(&readers.world.objects)
+            };
             let expected: BTreeSet<&str> = match &step {
-                Step::Event(_) => {
-                    asked.iter().filter(|(_, it)| it.iter().any(differs)).map(|(name, _)| *name).collect()
-                }
+                Step::Event(_) => asked
+                    .iter()
+                    .filter(|(_, it)| it.iter().any(differs))
+                    .map(|(name, _)| *name)
+                    .collect(),
                 Step::Run(name, program) => {
                     asked.entry(name).or_default().retain(|_| program.fails);
-                    asked.entry(name).or_default().extend(program.questions.clone());
+                    asked
+                        .entry(name)
+                        .or_default()
+                        .extend(program.questions.clone());
                     [*name].into()
                 }
             };
             settle().await;
             let synced = readers.rig.take(|(key, ..)| key.name().into());
-            assert_eq!(synced.split_whitespace().collect::<BTreeSet<_>>(), expected, "after {step:?}");
+            assert_eq!(
+                synced.split_whitespace().collect::<BTreeSet<_>>(),
+                expected,
+                "after {step:?}"
+            );
         }
     });
 }
 
 #[test]
 fn however_changes_fall_among_its_reads_a_key_ends_up_having_read_the_last_state() {
-    check_paused(300, (1..4_u64, vec((any_step(), 0..4_u64), 0..40)), async |(pace, steps)| {
-        let mut readers = Readers::start(pace).await;
-        for (step, pause) in steps {
-            readers.take(&step);
-            pass(pause).await;
-        }
-        pass(1000).await;
-        for (name, (program, answers)) in readers.runs.lock().iter() {
-            let expected: Vec<_> = program.questions.iter().map(|it| it.answer(&readers.world.objects)).collect();
-            assert_eq!(*answers, expected, "of {name}");
-        }
-    });
+    check_paused(
+        300,
+        (1..4_u64, vec((any_step(), 0..4_u64), 0..40)),
+        async |(pace, steps)| {
+            let mut readers = Readers::start(pace).await;
+            for (step, pause) in steps {
+                readers.take(&step);
+                pass(pause).await;
+            }
+            pass(1000).await;
+            for (name, (program, answers)) in readers.runs.lock().iter() {
+                let expected: Vec<_> = program
+                    .questions
+                    .iter()
+                    .map(|it| it.answer(&readers.world.objects))
+                    .collect();
+                assert_eq!(*answers, expected, "of {name}");
+            }
+        },
+    );
 }

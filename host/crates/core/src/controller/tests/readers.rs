@@ -25,7 +25,11 @@ impl Reader {
             cx.get(&own_cache, cx.key());
             sync(cx, cache.clone(), number)
         });
-        let rig = Rig::start(spec.watch(watches.0).watch(watches.1).rate_limiter(backoff_from(HOUR)));
+        let rig = Rig::start(
+            spec.watch(watches.0)
+                .watch(watches.1)
+                .rate_limiter(backoff_from(HOUR)),
+        );
         assert_eq!(rig.synced().await, "k:initial");
         Self { rig, own, read }
     }
@@ -61,7 +65,10 @@ async fn a_key_is_synced_when_what_it_read_or_missed_changes() {
         DONE
     })
     .await;
-    reader.read.store().replace(vec![Arc::new(object("a", 1))], "1");
+    reader
+        .read
+        .store()
+        .replace(vec![Arc::new(object("a", 1))], "1");
     assert!(!reader.was_woken().await);
     assert!(reader.is_woken_by(object("a", 2)).await);
     assert!(reader.is_woken_by(object("missing", 3)).await);
@@ -72,12 +79,27 @@ async fn a_key_is_synced_when_what_it_read_or_missed_changes() {
 
 #[tokio::test(start_paused = true)]
 async fn a_key_is_synced_when_an_object_enters_changes_in_or_leaves_a_set_that_it_listed() {
-    for query in [Query { labels: "app=web".parse().unwrap(), ..Query::default() }, with_app("web")] {
+    for query in [
+        Query {
+            labels: "app=web".parse().unwrap(),
+            ..Query::default()
+        },
+        with_app("web"),
+    ] {
         let reader = Reader::listing(vec![], query).await;
-        for (version, (app, woken)) in
-            (2..).zip([("db", false), ("web", true), ("web", true), ("db", true), ("db", false), ("web", true)])
-        {
-            assert_eq!(reader.is_woken_by(labelled("a", version, app)).await, woken, "version {version}");
+        for (version, (app, woken)) in (2..).zip([
+            ("db", false),
+            ("web", true),
+            ("web", true),
+            ("db", true),
+            ("db", false),
+            ("web", true),
+        ]) {
+            assert_eq!(
+                reader.is_woken_by(labelled("a", version, app)).await,
+                woken,
+                "version {version}"
+            );
         }
         reader.read.store().remove(labelled("a", 9, "web"));
         assert!(reader.was_woken().await);
@@ -86,8 +108,19 @@ async fn a_key_is_synced_when_an_object_enters_changes_in_or_leaves_a_set_that_i
 
 #[tokio::test(start_paused = true)]
 async fn a_list_of_one_namespace_ignores_the_others() {
-    let reader = Reader::listing(vec![], Query { namespace: Some("ns".into()), ..Query::default() }).await;
-    assert!(!reader.is_woken_by(object_with("a", 2, json!({"namespace": "other"}))).await);
+    let reader = Reader::listing(
+        vec![],
+        Query {
+            namespace: Some("ns".into()),
+            ..Query::default()
+        },
+    )
+    .await;
+    assert!(
+        !reader
+            .is_woken_by(object_with("a", 2, json!({"namespace": "other"})))
+            .await
+    );
     assert!(reader.is_woken_by(object("a", 3)).await);
 }
 
@@ -141,16 +174,27 @@ async fn the_read_set_goes_when_a_clean_sync_finds_the_own_object_gone() {
         .await;
         reader.own.store().remove(object("k", 2));
         assert_eq!(reader.rig.synced().await, "k:deleted");
-        assert_eq!(reader.rig.controller.0.readers.lock().keys().len(), usize::from(fails));
+        assert_eq!(
+            reader.rig.controller.0.readers.lock().keys().len(),
+            usize::from(fails)
+        );
         assert_eq!(reader.is_woken_by(object("a", 3)).await, fails);
     }
 }
 
 /// Whether the key `k`, which reads `a`, is still known once its object has been deleted.
-async fn outlives_its_object(spec_of: impl FnOnce(ControllerSpec, Watch) -> ControllerSpec) -> bool {
+async fn outlives_its_object(
+    spec_of: impl FnOnce(ControllerSpec, Watch) -> ControllerSpec,
+) -> bool {
     let (own, read) = (informer(vec![object("k", 1)]), informer(vec![]));
-    let caches = (Cache::new("own", vec![own.clone()]), Cache::new("read", vec![read.clone()]));
-    let watches = (Watch::new(caches.0.clone()), Watch::new(caches.1.clone()).trigger(Trigger::Readers));
+    let caches = (
+        Cache::new("own", vec![own.clone()]),
+        Cache::new("read", vec![read.clone()]),
+    );
+    let watches = (
+        Watch::new(caches.0.clone()),
+        Watch::new(caches.1.clone()).trigger(Trigger::Readers),
+    );
     let spec = spec(move |cx, _| {
         cx.get(&caches.0, cx.key());
         cx.get(&caches.1, &key("a"));
@@ -169,13 +213,32 @@ async fn outlives_its_object(spec_of: impl FnOnce(ControllerSpec, Watch) -> Cont
 async fn the_read_set_of_a_filtered_object_goes_with_it_but_that_of_an_initial_key_stays() {
     let all = || FilterFuncs::simple(|_| true);
     assert!(!outlives_its_object(|spec, own| spec.watch(own.filter(all()))).await);
-    assert!(!outlives_its_object(|spec, own| spec.watch(own.filter(all()).trigger(Trigger::Readers))).await);
-    assert!(!outlives_its_object(|spec, own| spec.watch(own.filter(FilterFuncs::default().on_add(|_| true)))).await);
-    assert!(outlives_its_object(|spec, own| spec.watch(own.filter(all())).initial_key(key("k"))).await);
-    assert!(outlives_its_object(|spec, own| spec.watch(own.trigger(Trigger::OwnKey)).initial_key(key("k"))).await);
+    assert!(
+        !outlives_its_object(|spec, own| spec.watch(own.filter(all()).trigger(Trigger::Readers)))
+            .await
+    );
+    assert!(
+        !outlives_its_object(
+            |spec, own| spec.watch(own.filter(FilterFuncs::default().on_add(|_| true)))
+        )
+        .await
+    );
+    assert!(
+        outlives_its_object(|spec, own| spec.watch(own.filter(all())).initial_key(key("k"))).await
+    );
+    assert!(
+        outlives_its_object(|spec, own| spec
+            .watch(own.trigger(Trigger::OwnKey))
+            .initial_key(key("k")))
+        .await
+    );
 
-    let namesake = Watch::new(Cache::new("other", vec![informer(vec![object("k", 1)])])).filter(all());
-    assert!(outlives_its_object(|spec, own| spec.watch(own.trigger(Trigger::OwnKey)).watch(namesake)).await);
+    let namesake =
+        Watch::new(Cache::new("other", vec![informer(vec![object("k", 1)])])).filter(all());
+    assert!(
+        outlives_its_object(|spec, own| spec.watch(own.trigger(Trigger::OwnKey)).watch(namesake))
+            .await
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -186,7 +249,9 @@ async fn readers_work_on_a_cache_that_is_watched_twice_and_outlive_a_swap() {
         cx.get(&cache, &key("a"));
         async { DONE }
     });
-    let spec = spec.watch(Watch::new(maps.clone())).watch(Watch::new(maps.clone()).trigger(Trigger::Readers));
+    let spec = spec
+        .watch(Watch::new(maps.clone()))
+        .watch(Watch::new(maps.clone()).trigger(Trigger::Readers));
     let rig = Rig::start(spec.clone());
     rig.add("k");
     rig.synced().await;
@@ -200,8 +265,14 @@ async fn readers_work_on_a_cache_that_is_watched_twice_and_outlive_a_swap() {
 async fn a_filters_key_that_read_sets_leave_no_room_for_holds_up_no_deletion_and_comes_later() {
     use crate::limits::{Limit, Limits, Quota};
     let (own, read) = (informer(vec![object("old", 1)]), informer(vec![]));
-    let caches = (Cache::new("own", vec![own.clone()]), Cache::new("read", vec![read]));
-    let watches = (Watch::new(caches.0.clone()), Watch::new(caches.1.clone()).trigger(Trigger::Readers));
+    let caches = (
+        Cache::new("own", vec![own.clone()]),
+        Cache::new("read", vec![read]),
+    );
+    let watches = (
+        Watch::new(caches.0.clone()),
+        Watch::new(caches.1.clone()).trigger(Trigger::Readers),
+    );
     let mut limits = Limits::default();
     limits.set(Limit::QueuedKeys, 1).unwrap();
     let spec = spec(move |cx, _| {
@@ -209,7 +280,9 @@ async fn a_filters_key_that_read_sets_leave_no_room_for_holds_up_no_deletion_and
         cx.get(&caches.1, &key("a"));
         async { DONE }
     });
-    let spec = spec.watch(watches.0.filter(FilterFuncs::simple(|_| true))).watch(watches.1);
+    let spec = spec
+        .watch(watches.0.filter(FilterFuncs::simple(|_| true)))
+        .watch(watches.1);
     let rig = Rig::start(spec.quota(Quota::new("c", limits, &Metrics::default())));
     assert_eq!(rig.until(1000).await, "old@0");
     own.store().apply(object("new", 2));
@@ -223,7 +296,10 @@ fn a_long_selector_is_not_kept_in_a_read_set() {
     use crate::controller::readers::Subject;
     let subject = |values: usize| {
         let values: Vec<_> = (0..values).map(|it| it.to_string()).collect();
-        Subject::of(&Query { labels: format!("a in ({})", values.join(",")).parse().unwrap(), ..Query::default() })
+        Subject::of(&Query {
+            labels: format!("a in ({})", values.join(",")).parse().unwrap(),
+            ..Query::default()
+        })
     };
     assert_ne!(subject(15), Subject::of(&Query::default()));
     assert_eq!(subject(16), Subject::of(&Query::default()));

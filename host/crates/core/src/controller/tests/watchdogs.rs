@@ -21,7 +21,8 @@ impl CheckerFactory for Switch {
 }
 
 #[tokio::test(start_paused = true)]
-async fn work_that_a_watchdog_stopped_resumes_within_an_interval_of_its_recovery_even_without_retries() {
+async fn work_that_a_watchdog_stopped_resumes_within_an_interval_of_its_recovery_even_without_retries()
+ {
     let tripped = Switch::default();
     let watchdogs = Watchdogs::new(Arc::new(tripped.clone()), WatchdogOptions::default());
     let spec = spec(move |cx, _| {
@@ -37,5 +38,8 @@ async fn work_that_a_watchdog_stopped_resumes_within_an_interval_of_its_recovery
     tripped.0.store(true, SeqCst);
     assert_eq!(rig.until(100_000).await, "a@0 a@30005 a@60005 a@90005");
     tripped.0.store(false, SeqCst);
-    assert_eq!((rig.until(HOUR).await.as_str(), rig.results("success")), ("a@120005", 1.0));
+    assert_eq!(
+        (rig.until(HOUR).await.as_str(), rig.results("success")),
+        ("a@120005", 1.0)
+    );
 }

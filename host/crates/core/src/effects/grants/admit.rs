@@ -23,9 +23,22 @@ impl Grants {
     ///
     /// # Errors
     /// If it asks for more, the lines that the operator would have to add.
-    pub fn admit(declaration: &Declaration, namespaces: &[String], grants: Option<&[Grant]>) -> Result<Self, String> {
+    pub fn admit(
+        declaration: &Declaration,
+        namespaces: &[String],
+        grants: Option<&[Grant]>,
+    ) -> Result<Self, String> {
         let rules = grants.map(|grants| {
-            grants.iter().filter_map(|it| if let Grant::Rule(rule) = it { Some(rule.clone()) } else { None }).collect()
+            grants
+                .iter()
+                .filter_map(|it| {
+                    if let Grant::Rule(rule) = it {
+                        Some(rule.clone())
+                    } else {
+                        None
+                    }
+                })
+                .collect()
         });
         let mut this = Self {
             rules: rules.unwrap_or_else(|| vec![Rule::everything()]),
@@ -34,33 +47,73 @@ impl Grants {
             declared: declaration.permissions.clone(),
             permissions: Vec::new(),
             owner_records: Vec::new(),
-            watches: declaration.controllers.iter().flat_map(|it| it.watches.iter().cloned()).collect(),
-            hosts: declaration.hosts.iter().filter_map(|host| host.parse().ok()).collect(),
+            watches: declaration
+                .controllers
+                .iter()
+                .flat_map(|it| it.watches.iter().cloned())
+                .collect(),
+            hosts: declaration
+                .hosts
+                .iter()
+                .filter_map(|host| host.parse().ok())
+                .collect(),
         };
         this.check_named_namespaces()?;
 
         let mut missing = Vec::new();
         this.permissions = this.narrow(&declaration.permissions, &mut missing);
         this.owner_records = this.narrow(owner_check_need(declaration).as_slice(), &mut missing);
-        let unwatchable = this.watches.iter().filter(|watch| this.watch_namespaces(watch) == Namespaces::NONE);
+        let unwatchable = this
+            .watches
+            .iter()
+            .filter(|watch| this.watch_namespaces(watch) == Namespaces::NONE);
         missing.extend(unwatchable.map(Rule::for_watch));
         let is_granted = |host: &&HostPattern| {
-            grants.is_none_or(|grants| grants.iter().any(|it| matches!(it, Grant::Host(given) if given.covers(host))))
+            grants.is_none_or(|grants| {
+                grants
+                    .iter()
+                    .any(|it| matches!(it, Grant::Host(given) if given.covers(host)))
+            })
         };
-        let hosts = this.hosts.iter().filter(|host| !is_granted(host)).cloned().map(Grant::Host);
-        let liveness = liveness_need(declaration).filter(|line| grants.is_some_and(|grants| !grants.contains(line)));
-        let missing: Vec<_> = Rule::merged(missing.into_iter()).map(Grant::Rule).chain(hosts).chain(liveness).collect();
-        if missing.is_empty() { Ok(this) } else { Err(asks_for_more(&missing)) }
+        let hosts = this
+            .hosts
+            .iter()
+            .filter(|host| !is_granted(host))
+            .cloned()
+            .map(Grant::Host);
+        let liveness = liveness_need(declaration)
+            .filter(|line| grants.is_some_and(|grants| !grants.contains(line)));
+        let missing: Vec<_> = Rule::merged(missing.into_iter())
+            .map(Grant::Rule)
+            .chain(hosts)
+            .chain(liveness)
+            .collect();
+        if missing.is_empty() {
+            Ok(this)
+        } else {
+            Err(asks_for_more(&missing))
+        }
     }
 
     fn check_named_namespaces(&self) -> Result<(), String> {
         for watch in &self.watches {
-            let verdict = watch.namespace.iter().try_for_each(|namespace| self.check_namespace(namespace));
+            let verdict = watch
+                .namespace
+                .iter()
+                .try_for_each(|namespace| self.check_namespace(namespace));
             verdict.map_err(|refusal| format!("watch {}: {refusal}", watch.name))?;
         }
         for permission in &self.declared {
-            let verdict = permission.namespaces.iter().try_for_each(|namespace| self.check_namespace(namespace));
-            verdict.map_err(|refusal| format!("the permission on {}: {refusal}", quoted(&permission.resource)))?;
+            let verdict = permission
+                .namespaces
+                .iter()
+                .try_for_each(|namespace| self.check_namespace(namespace));
+            verdict.map_err(|refusal| {
+                format!(
+                    "the permission on {}: {refusal}",
+                    quoted(&permission.resource)
+                )
+            })?;
         }
         Ok(())
     }
@@ -74,19 +127,28 @@ impl Grants {
                 if permission.verbs[..position].contains(&verb) {
                     continue;
                 }
-                let covering = self.rules.iter().filter(|rule| rule.covers(&wanted, verb.name()));
-                let parts: Vec<_> = covering.filter_map(|rule| self.common_part(permission, rule)).collect();
+                let covering = self
+                    .rules
+                    .iter()
+                    .filter(|rule| rule.covers(&wanted, verb.name()));
+                let parts: Vec<_> = covering
+                    .filter_map(|rule| self.common_part(permission, rule))
+                    .collect();
                 if !make_up(permission, &parts) {
                     missing.push(wanted.with_verb(verb.name()));
                 }
                 for (names, namespaces) in parts {
-                    let same = |it: &&mut Permission| it.names == names && it.namespaces == namespaces;
+                    let same =
+                        |it: &&mut Permission| it.names == names && it.namespaces == namespaces;
                     match narrowed[first_of_these..].iter_mut().find(same) {
                         Some(found) if found.verbs.contains(&verb) => {}
                         Some(found) => found.verbs.push(verb),
-                        None => {
-                            narrowed.push(Permission { verbs: vec![verb], names, namespaces, ..permission.clone() })
-                        }
+                        None => narrowed.push(Permission {
+                            verbs: vec![verb],
+                            names,
+                            namespaces,
+                            ..permission.clone()
+                        }),
                     }
                 }
             }
@@ -95,7 +157,11 @@ impl Grants {
     }
 
     /// The names and the namespaces that both allow; `None` if that leaves nothing.
-    fn common_part(&self, permission: &Permission, rule: &Rule) -> Option<(Vec<String>, Vec<String>)> {
+    fn common_part(
+        &self,
+        permission: &Permission,
+        rule: &Rule,
+    ) -> Option<(Vec<String>, Vec<String>)> {
         let mut namespaces = in_both(&permission.namespaces, &rule.namespaces)?;
         if !namespaces.is_empty() {
             namespaces.retain(|namespace| self.namespaces.contains(namespace));
@@ -115,7 +181,10 @@ fn in_both(ours: &[String], theirs: &[String]) -> Option<Vec<String>> {
 /// Whether `parts` hold every name that `permission` spells out, in every namespace that it spells out.
 fn make_up(permission: &Permission, parts: &[(Vec<String>, Vec<String>)]) -> bool {
     let holds_names = |namespace: Option<&String>| {
-        let there: Vec<_> = parts.iter().filter(|(_, list)| namespace.is_none_or(|it| among(list, it))).collect();
+        let there: Vec<_> = parts
+            .iter()
+            .filter(|(_, list)| namespace.is_none_or(|it| among(list, it)))
+            .collect();
         let held: BTreeSet<&String> = there.iter().flat_map(|(names, _)| names).collect();
         !there.is_empty() && permission.names.iter().all(|name| held.contains(name))
     };
@@ -125,15 +194,24 @@ fn make_up(permission: &Permission, parts: &[(Vec<String>, Vec<String>)]) -> boo
     };
     // The usual case comes first, since a declaration may spell out 65,536 pairs.
     parts.iter().any(is_whole)
-        || if distinct.is_empty() { holds_names(None) } else { distinct.into_iter().map(Some).all(holds_names) }
+        || if distinct.is_empty() {
+            holds_names(None)
+        } else {
+            distinct.into_iter().map(Some).all(holds_names)
+        }
 }
 
 fn asks_for_more(missing: &[Grant]) -> String {
-    let shown =
-        missing.iter().take(MAX_LINES_SHOWN).map(|line| crate::text::truncate(&line.to_string(), 512).to_owned());
+    let shown = missing
+        .iter()
+        .take(MAX_LINES_SHOWN)
+        .map(|line| crate::text::truncate(&line.to_string(), 512).to_owned());
     let rest = match missing.len().saturating_sub(MAX_LINES_SHOWN) {
         0 => String::new(),
         more => format!(" and {more} more, which `host inspect` lists"),
     };
-    format!("it asks for more than its `grants`; to allow that, add {}{rest}", shown.collect::<Vec<_>>().join(", "))
+    format!(
+        "it asks for more than its `grants`; to allow that, add {}{rest}",
+        shown.collect::<Vec<_>>().join(", ")
+    )
 }

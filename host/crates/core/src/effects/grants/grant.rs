@@ -12,7 +12,17 @@ use crate::{
 };
 
 /// In the order in which they are written.
-const VERBS: [&str; 9] = ["get", "list", "watch", "create", "update", "patch", "delete", "deletecollection", "*"];
+const VERBS: [&str; 9] = [
+    "get",
+    "list",
+    "watch",
+    "create",
+    "update",
+    "patch",
+    "delete",
+    "deletecollection",
+    "*",
+];
 pub(super) const WATCH_VERBS: [&str; 2] = ["list", "watch"];
 
 /// One line of the operator's `grants`. It displays as it is written there.
@@ -53,49 +63,85 @@ impl Grant {
     /// The lines that admit `declaration`, and no more, in a stable order.
     #[doc(hidden)]
     pub fn needed_by(declaration: &Declaration) -> Vec<Self> {
-        let watches = declaration.controllers.iter().flat_map(|it| &it.watches).map(Rule::for_watch);
-        let calls =
-            declaration.permissions.iter().chain(&owner_check_need(declaration)).map(Rule::from).collect::<Vec<_>>();
-        let mut hosts: Vec<HostPattern> = declaration.hosts.iter().filter_map(|host| host.parse().ok()).collect();
+        let watches = declaration
+            .controllers
+            .iter()
+            .flat_map(|it| &it.watches)
+            .map(Rule::for_watch);
+        let calls = declaration
+            .permissions
+            .iter()
+            .chain(&owner_check_need(declaration))
+            .map(Rule::from)
+            .collect::<Vec<_>>();
+        let mut hosts: Vec<HostPattern> = declaration
+            .hosts
+            .iter()
+            .filter_map(|host| host.parse().ok())
+            .collect();
         hosts.sort_by_key(ToString::to_string);
         hosts.dedup();
         let rules = Rule::merged(watches.chain(calls)).map(Self::Rule);
-        rules.chain(hosts.into_iter().map(Self::Host)).chain(liveness_need(declaration)).collect()
+        rules
+            .chain(hosts.into_iter().map(Self::Host))
+            .chain(liveness_need(declaration))
+            .collect()
     }
 }
 
 pub(super) fn liveness_need(declaration: &Declaration) -> Option<Grant> {
-    declaration.checks.iter().any(|check| check.probe == Probe::Liveness).then_some(Grant::Liveness)
+    declaration
+        .checks
+        .iter()
+        .any(|check| check.probe == Probe::Liveness)
+        .then_some(Grant::Liveness)
 }
 
 /// The record that the DNS owner check reads for the guest, if it declares one.
 pub(super) fn owner_check_need(declaration: &Declaration) -> Option<Permission> {
-    let mut watchdogs = declaration.controllers.iter().filter_map(|controller| controller.watchdog);
-    watchdogs.any(|watchdog| watchdog.checker == CheckerKind::DnsOwner).then(|| Permission {
-        group: "extensions.gardener.cloud".into(),
-        resource: "dnsrecords".into(),
-        subresource: String::new(),
-        verbs: vec![Verb::Get],
-        names: Vec::new(),
-        namespaces: Vec::new(),
-    })
+    let mut watchdogs = declaration
+        .controllers
+        .iter()
+        .filter_map(|controller| controller.watchdog);
+    watchdogs
+        .any(|watchdog| watchdog.checker == CheckerKind::DnsOwner)
+        .then(|| Permission {
+            group: "extensions.gardener.cloud".into(),
+            resource: "dnsrecords".into(),
+            subresource: String::new(),
+            verbs: vec![Verb::Get],
+            names: Vec::new(),
+            namespaces: Vec::new(),
+        })
 }
 
 impl Rule {
     /// `verbs` on all objects of a resource.
     pub fn new(group: &str, resource: &str, verbs: &[&str]) -> Self {
         let verbs = verbs.iter().map(|verb| (*verb).into()).collect();
-        Self { group: group.into(), resource: resource.into(), verbs, ..Self::default() }
+        Self {
+            group: group.into(),
+            resource: resource.into(),
+            verbs,
+            ..Self::default()
+        }
     }
 
     pub(super) fn everything() -> Self {
-        Self { subresource: "*".into(), ..Self::new("*", "*", &["*"]) }
+        Self {
+            subresource: "*".into(),
+            ..Self::new("*", "*", &["*"])
+        }
     }
 
     pub(super) fn for_watch(watch: &WatchDeclaration) -> Self {
         Self {
             names: Vec::from_iter(
-                watch.field_selector.only_name().filter(|it| check_object_name(it).is_ok()).map(Into::into),
+                watch
+                    .field_selector
+                    .only_name()
+                    .filter(|it| check_object_name(it).is_ok())
+                    .map(Into::into),
             ),
             namespaces: Vec::from_iter(watch.namespace.clone()),
             ..Self::new(&watch.resource.group, &watch.resource.plural, &WATCH_VERBS)
@@ -106,12 +152,23 @@ impl Rule {
     #[doc(hidden)]
     pub fn validate(&self) -> Result<(), String> {
         if let Some((resource, subresource)) = self.resource.split_once('/') {
-            return Err(format!("write `resource: {}` and `subresource: {}`", quoted(resource), quoted(subresource)));
+            return Err(format!(
+                "write `resource: {}` and `subresource: {}`",
+                quoted(resource),
+                quoted(subresource)
+            ));
         }
         if let Some((group, _version)) = self.group.split_once('/') {
-            return Err(format!("a group has no version; write `group: {}`", quoted(group)));
+            return Err(format!(
+                "a group has no version; write `group: {}`",
+                quoted(group)
+            ));
         }
-        for (key, value) in [("group", &self.group), ("resource", &self.resource), ("subresource", &self.subresource)] {
+        for (key, value) in [
+            ("group", &self.group),
+            ("resource", &self.resource),
+            ("subresource", &self.subresource),
+        ] {
             if value != "*" && (key == "resource" || !value.is_empty()) {
                 check_dns_name(key, value)?;
             }
@@ -119,11 +176,23 @@ impl Rule {
         if self.verbs.is_empty() {
             return Err("a grant needs `verbs`, such as [get, list, watch]".into());
         }
-        if let Some(verb) = self.verbs.iter().find(|verb| !VERBS.contains(&verb.as_str())) {
-            return Err(format!("{} is not a verb; they are {}", quoted(verb), VERBS.join(", ")));
+        if let Some(verb) = self
+            .verbs
+            .iter()
+            .find(|verb| !VERBS.contains(&verb.as_str()))
+        {
+            return Err(format!(
+                "{} is not a verb; they are {}",
+                quoted(verb),
+                VERBS.join(", ")
+            ));
         }
-        self.names.iter().try_for_each(|name| check_object_name(name))?;
-        self.namespaces.iter().try_for_each(|namespace| text::check_namespace(namespace))
+        self.names
+            .iter()
+            .try_for_each(|name| check_object_name(name))?;
+        self.namespaces
+            .iter()
+            .try_for_each(|namespace| text::check_namespace(namespace))
     }
 
     /// Whether it has `verb` on what `wanted` is about. Only a wildcard covers a wildcard.
@@ -135,7 +204,10 @@ impl Rule {
     }
 
     pub(super) fn with_verb(&self, verb: &str) -> Self {
-        Self { verbs: vec![verb.into()], ..self.clone() }
+        Self {
+            verbs: vec![verb.into()],
+            ..self.clone()
+        }
     }
 
     /// Sorted, and with those joined that differ in their verbs alone.
@@ -146,7 +218,11 @@ impl Rule {
             verbs_by_rule.entry(rule).or_default().extend(verbs);
         }
         verbs_by_rule.into_iter().map(|(rule, verbs)| Self {
-            verbs: VERBS.iter().filter(|known| verbs.iter().any(|it| it == *known)).map(|it| (*it).into()).collect(),
+            verbs: VERBS
+                .iter()
+                .filter(|known| verbs.iter().any(|it| it == *known))
+                .map(|it| (*it).into())
+                .collect(),
             ..rule
         })
     }
@@ -158,7 +234,14 @@ pub(super) fn fits(pattern: &str, value: &str) -> bool {
 
 impl From<&Permission> for Rule {
     fn from(permission: &Permission) -> Self {
-        let Permission { group, resource, subresource, verbs, names, namespaces } = permission.clone();
+        let Permission {
+            group,
+            resource,
+            subresource,
+            verbs,
+            names,
+            namespaces,
+        } = permission.clone();
         Self {
             group,
             resource,

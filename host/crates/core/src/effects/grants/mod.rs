@@ -67,18 +67,27 @@ impl Grants {
 
     /// Where the events about the component's subjects are stored.
     pub fn event_namespaces(&self) -> Namespaces {
-        let watched = self.watches.iter().map(|watch| match watch.resource.namespaced {
-            true => self.watch_namespaces(watch),
-            false => Namespaces::listed(&["default".into()]),
-        });
-        let called = self.permissions.iter().map(|it| Namespaces::listed(&it.namespaces).and(self.namespaces.clone()));
+        let watched = self
+            .watches
+            .iter()
+            .map(|watch| match watch.resource.namespaced {
+                true => self.watch_namespaces(watch),
+                false => Namespaces::listed(&["default".into()]),
+            });
+        let called = self
+            .permissions
+            .iter()
+            .map(|it| Namespaces::listed(&it.namespaces).and(self.namespaces.clone()));
         watched.chain(called).fold(Namespaces::NONE, Namespaces::or)
     }
 
     /// Whether both let the same declaration do the same.
     pub fn reach_as_far_as(&self, other: &Self) -> bool {
         self.permissions().eq(other.permissions())
-            && self.watches.iter().all(|watch| self.watch_namespaces(watch) == other.watch_namespaces(watch))
+            && self
+                .watches
+                .iter()
+                .all(|watch| self.watch_namespaces(watch) == other.watch_namespaces(watch))
     }
 
     /// Where the operator would let a watch of this kind look.
@@ -86,11 +95,23 @@ impl Grants {
         let wanted = Rule::for_watch(watch);
         let name = wanted.names.first().map_or("", String::as_str);
         let with_verb = |verb| {
-            let covering = self.rules.iter().filter(|rule| rule.covers(&wanted, verb) && among(&rule.names, name));
-            covering.map(|rule| Namespaces::listed(&rule.namespaces)).fold(Namespaces::NONE, Namespaces::or)
+            let covering = self
+                .rules
+                .iter()
+                .filter(|rule| rule.covers(&wanted, verb) && among(&rule.names, name));
+            covering
+                .map(|rule| Namespaces::listed(&rule.namespaces))
+                .fold(Namespaces::NONE, Namespaces::or)
         };
-        let outer = if watch.resource.namespaced { self.namespaces.clone() } else { Namespaces::All };
-        WATCH_VERBS.into_iter().map(with_verb).fold(outer, Namespaces::and)
+        let outer = if watch.resource.namespaced {
+            self.namespaces.clone()
+        } else {
+            Namespaces::All
+        };
+        WATCH_VERBS
+            .into_iter()
+            .map(with_verb)
+            .fold(outer, Namespaces::and)
     }
 
     /// Refuses a namespace outside the component's `namespaces`; the empty one stands for all.
@@ -100,15 +121,28 @@ impl Grants {
         }
         let (wanted, remedy) = match namespace {
             "" => ("a call on all namespaces".into(), "name one of them".into()),
-            _ => (format!("the namespace {}", quoted(namespace)), format!("to allow it, add {}", quoted(namespace))),
+            _ => (
+                format!("the namespace {}", quoted(namespace)),
+                format!("to allow it, add {}", quoted(namespace)),
+            ),
         };
-        Err(Refusal { what: format!("{wanted} is outside the component's `namespaces` ({})", self.namespaces), remedy })
+        Err(Refusal {
+            what: format!(
+                "{wanted} is outside the component's `namespaces` ({})",
+                self.namespaces
+            ),
+            remedy,
+        })
     }
 
     /// Refuses to let the DNS owner check read a record that the operator has not granted.
     pub fn check_owner_record(&self, namespace: &str, name: &str) -> Result<(), Refusal> {
         self.check_namespace(namespace)?;
-        if self.owner_records.iter().any(|it| among(&it.names, name) && among(&it.namespaces, namespace)) {
+        if self
+            .owner_records
+            .iter()
+            .any(|it| among(&it.names, name) && among(&it.namespaces, namespace))
+        {
             return Ok(());
         }
         Err(Refusal {
@@ -124,15 +158,19 @@ impl Grants {
         if request.resource().namespaced {
             self.check_namespace(request.namespace())?;
         }
-        let may_create =
-            matches!(request.operation(), Operation::Patch(PatchType::Apply, _)) && request.subresource().is_empty();
+        let may_create = matches!(request.operation(), Operation::Patch(PatchType::Apply, _))
+            && request.subresource().is_empty();
         std::iter::once(request.operation().verb())
             .chain(may_create.then_some(Verb::Create))
             .try_for_each(|verb| self.check_verb(request, verb))
     }
 
     fn check_verb(&self, request: &Request, verb: Verb) -> Result<(), Refusal> {
-        let (resource, namespace, name) = (request.resource(), request.namespace(), request.object_name());
+        let (resource, namespace, name) = (
+            request.resource(),
+            request.namespace(),
+            request.object_name(),
+        );
         let permits = |it: &Permission| {
             fits(&it.group, &resource.group)
                 && fits(&it.resource, &resource.plural)
@@ -150,19 +188,33 @@ impl Grants {
         let remedy = if self.declared.iter().any(permits) {
             // The operator has narrowed it on purpose, so the line widens it by this one object.
             let listed = |part: &str| Vec::from_iter((!part.is_empty()).then(|| part.to_owned()));
-            let by_name = self.rules.iter().any(|rule| rule.covers(&line, verb) && !rule.names.is_empty());
-            (line.names, line.namespaces) = (listed(if by_name { name } else { "" }), listed(namespace));
+            let by_name = self
+                .rules
+                .iter()
+                .any(|rule| rule.covers(&line, verb) && !rule.names.is_empty());
+            (line.names, line.namespaces) =
+                (listed(if by_name { name } else { "" }), listed(namespace));
             format!("add {} to its `grants`", Grant::Rule(line))
         } else {
-            let too = if self.has_operator_grants { ", and to its `grants`" } else { "" };
-            format!("add {} to the `permissions` that it declares{too}", Grant::Rule(line))
+            let too = if self.has_operator_grants {
+                ", and to its `grants`"
+            } else {
+                ""
+            };
+            format!(
+                "add {} to the `permissions` that it declares{too}",
+                Grant::Rule(line)
+            )
         };
         let object = match (namespace, name) {
             ("", "") => String::new(),
             (namespace, "") => format!(" in {namespace}"),
             (namespace, name) => format!(" {}", quoted(&Key::new(namespace, name).to_string())),
         };
-        Err(Refusal { what: format!("the component may not {verb} {resource}{object}"), remedy })
+        Err(Refusal {
+            what: format!("the component may not {verb} {resource}{object}"),
+            remedy,
+        })
     }
 
     /// An event may be about any object that the component can watch or call.
@@ -171,11 +223,17 @@ impl Grants {
         if !namespace.is_empty() {
             self.check_namespace(namespace)?;
         }
-        let group = subject.api_version.split_once('/').map_or("", |(group, _)| group);
+        let group = subject
+            .api_version
+            .split_once('/')
+            .map_or("", |(group, _)| group);
         let watches = |watch: &WatchDeclaration| {
             (watch.resource.group.as_str(), &watch.resource.kind) == (group, &subject.kind)
                 && watch.resource.namespaced != namespace.is_empty()
-                && watch.field_selector.only_name().is_none_or(|only| only == name)
+                && watch
+                    .field_selector
+                    .only_name()
+                    .is_none_or(|only| only == name)
                 && self.watch_namespaces(watch).contains(namespace)
         };
         // A permission does not say its kind's scope, so an empty namespace passes only where all do.
@@ -191,8 +249,15 @@ impl Grants {
         }
         let key = Key::new(namespace, name).to_string();
         Err(Refusal {
-            what: format!("the component may not emit an event about {} {}", quoted(&subject.kind), quoted(&key)),
-            remedy: format!("it needs a watch or a permission that reaches this {}", quoted(&subject.kind)),
+            what: format!(
+                "the component may not emit an event about {} {}",
+                quoted(&subject.kind),
+                quoted(&key)
+            ),
+            remedy: format!(
+                "it needs a watch or a permission that reaches this {}",
+                quoted(&subject.kind)
+            ),
         })
     }
 
@@ -200,10 +265,16 @@ impl Grants {
         if self.hosts.iter().any(|pattern| pattern.matches(uri)) {
             return Ok(());
         }
-        let port = uri.port().map(|port| format!(":{port}")).unwrap_or_default();
+        let port = uri
+            .port()
+            .map(|port| format!(":{port}"))
+            .unwrap_or_default();
         let host = quoted(&format!("{}{port}", uri.host().unwrap_or_default()));
-        let too =
-            if self.has_operator_grants { format!(", and {{\"host\":{host}}} to its `grants`") } else { String::new() };
+        let too = if self.has_operator_grants {
+            format!(", and {{\"host\":{host}}} to its `grants`")
+        } else {
+            String::new()
+        };
         Err(Refusal {
             what: format!("the component may not call {host}"),
             remedy: format!("add {host} to the `hosts` that it declares{too}"),
@@ -219,5 +290,7 @@ fn among(allowed: &[String], value: &str) -> bool {
 fn is_plural_of(plural: &str, kind: &str) -> bool {
     let kind = kind.to_ascii_lowercase();
     matches!(plural.strip_prefix(&kind), Some("" | "s" | "es"))
-        || kind.strip_suffix('y').is_some_and(|stem| plural.strip_prefix(stem) == Some("ies"))
+        || kind
+            .strip_suffix('y')
+            .is_some_and(|stem| plural.strip_prefix(stem) == Some("ies"))
 }

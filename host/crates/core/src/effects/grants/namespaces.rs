@@ -16,7 +16,11 @@ impl Namespaces {
 
     /// From a list as people write it, in which nothing stands for all.
     pub fn listed(names: &[String]) -> Self {
-        if names.is_empty() { Self::All } else { Self::Only(names.iter().cloned().collect()) }
+        if names.is_empty() {
+            Self::All
+        } else {
+            Self::Only(names.iter().cloned().collect())
+        }
     }
 
     /// Whether `namespace` is among them. The empty name is in [`All`](Self::All) alone.
@@ -46,7 +50,13 @@ impl fmt::Display for Namespaces {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::All => f.write_str("all namespaces"),
-            Self::Only(names) => f.write_str(&names.iter().map(String::as_str).collect::<Vec<_>>().join(", ")),
+            Self::Only(names) => f.write_str(
+                &names
+                    .iter()
+                    .map(String::as_str)
+                    .collect::<Vec<_>>()
+                    .join(", "),
+            ),
         }
     }
 }

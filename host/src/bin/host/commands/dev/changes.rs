@@ -27,7 +27,10 @@ pub(super) struct Changes {
 
 impl Changes {
     pub(super) fn new(folders: Vec<PathBuf>) -> Self {
-        Self { folders, seen: None }
+        Self {
+            folders,
+            seen: None,
+        }
     }
 
     /// Returns at once the first time, and then when the sources differ from those at its last return.
@@ -49,7 +52,12 @@ impl Changes {
 
     async fn look(&self) -> Result<u64, JoinError> {
         let folders = self.folders.clone();
-        let look = move || folders.iter().map(|it| fingerprint(it, DEEPEST, false)).fold(0, u64::wrapping_add);
+        let look = move || {
+            folders
+                .iter()
+                .map(|it| fingerprint(it, DEEPEST, false))
+                .fold(0, u64::wrapping_add)
+        };
         tokio::task::spawn_blocking(look).await
     }
 }
@@ -66,14 +74,34 @@ fn fingerprint(folder: &Path, depth: u32, in_src: bool) -> u64 {
         if entry.file_type().ok()?.is_dir() {
             let is_made = name == "__pycache__"
                 || (name == "target" && !in_src)
-                || ["CACHEDIR.TAG", "pyvenv.cfg"].iter().any(|it| path.join(it).exists());
-            return (depth > 0 && !is_made).then(|| fingerprint(&path, depth - 1, in_src || name == "src"));
+                || ["CACHEDIR.TAG", "pyvenv.cfg"]
+                    .iter()
+                    .any(|it| path.join(it).exists());
+            return (depth > 0 && !is_made)
+                .then(|| fingerprint(&path, depth - 1, in_src || name == "src"));
         }
-        let has_extension = path.extension().is_some_and(|it| SOURCE_EXTENSIONS.iter().any(|known| it == *known));
-        let file = (in_src || has_extension || SOURCE_NAMES.contains(&&*name)).then(|| path.metadata())?.ok()?;
+        let has_extension = path
+            .extension()
+            .is_some_and(|it| SOURCE_EXTENSIONS.iter().any(|known| it == *known));
+        let file = (in_src || has_extension || SOURCE_NAMES.contains(&&*name))
+            .then(|| path.metadata())?
+            .ok()?;
         let mut hasher = DefaultHasher::new();
-        (path, file.ino(), file.len(), file.ctime(), file.ctime_nsec(), file.modified().ok()).hash(&mut hasher);
+        (
+            path,
+            file.ino(),
+            file.len(),
+            file.ctime(),
+            file.ctime_nsec(),
+            file.modified().ok(),
+        )
+            .hash(&mut hasher);
         Some(hasher.finish())
     };
-    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(of_entry).fold(0, u64::wrapping_add)
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(of_entry)
+        .fold(0, u64::wrapping_add)
 }

@@ -43,16 +43,26 @@ impl Cluster {
     /// kubeconfig, because it must outlive a host that fails.
     pub(super) async fn open(flags: &mut ClusterFlags, project: &Path) -> anyhow::Result<Self> {
         flags.check()?;
-        let local = if std::mem::take(&mut flags.local_cluster) { Some(Local::start(project).await?) } else { None };
+        let local = if std::mem::take(&mut flags.local_cluster) {
+            Some(Local::start(project).await?)
+        } else {
+            None
+        };
         if let Some(local) = &local {
             flags.kubeconfig = Some(local.cluster.kubeconfig().into());
             flags.namespace.get_or_insert_with(|| "default".into());
         }
         let mut connect = ConnectOptions::default();
         (connect.kubeconfig, connect.context) = (flags.kubeconfig.clone(), flags.context.clone());
-        let config = load_config(&connect).await.map_err(Error::from)?.ok_or_else(|| {
-            Error::Options("there is no kubeconfig; add --local-cluster, or name one with --kubeconfig".into())
-        })?;
+        let config = load_config(&connect)
+            .await
+            .map_err(Error::from)?
+            .ok_or_else(|| {
+                Error::Options(
+                    "there is no kubeconfig; add --local-cluster, or name one with --kubeconfig"
+                        .into(),
+                )
+            })?;
         let server = davit_cluster::server_of(&config);
         let name = match context_name(connect) {
             Some(context) => format!("the context {} at {server}", text::quoted(&context)),
@@ -62,9 +72,15 @@ impl Cluster {
         options.timeout = REQUEST_TIMEOUT;
         let client = Client::new(config, options, &Metrics::default()).map_err(Error::from)?;
         if let Err(error) = client.get::<Value>("/version").await {
-            bail!("cannot use {name}: {error}; choose another with --context, or add --local-cluster");
+            bail!(
+                "cannot use {name}: {error}; choose another with --context, or add --local-cluster"
+            );
         }
-        Ok(Self { client, name, local })
+        Ok(Self {
+            client,
+            name,
+            local,
+        })
     }
 
     pub(super) fn announce(&self) {
@@ -112,7 +128,10 @@ impl Cluster {
         };
         match outcome.await {
             Ok(yaml) => *handled = Some(yaml),
-            Err(error) => say(&format!("Cannot apply {CRD_FILE}: {}", text::chain(&*error))),
+            Err(error) => say(&format!(
+                "Cannot apply {CRD_FILE}: {}",
+                text::chain(&*error)
+            )),
         }
     }
 
@@ -123,20 +142,33 @@ impl Cluster {
             Err(error) => bail!("{}", error.to_string().lines().next().unwrap_or_default()),
         };
         for crd in documents.iter().filter(|it| !it.is_null()) {
-            let name = crd["metadata"]["name"].as_str().filter(|_| crd["kind"] == "CustomResourceDefinition");
-            let name = name.context("it may hold only CustomResourceDefinitions, each with a name")?;
+            let name = crd["metadata"]["name"]
+                .as_str()
+                .filter(|_| crd["kind"] == "CustomResourceDefinition");
+            let name =
+                name.context("it may hold only CustomResourceDefinitions, each with a name")?;
             text::check_plain_name(name).map_err(anyhow::Error::msg)?;
-            let path =
-                format!("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{name}?fieldManager=davit&force=true");
-            let request = Request::patch(path).header(header::CONTENT_TYPE, "application/apply-patch+yaml");
-            self.client.send(request.body(crd.to_string().into())?, None).await?;
+            let path = format!(
+                "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{name}?fieldManager=davit&force=true"
+            );
+            let request =
+                Request::patch(path).header(header::CONTENT_TYPE, "application/apply-patch+yaml");
+            self.client
+                .send(request.body(crd.to_string().into())?, None)
+                .await?;
         }
         Ok(())
     }
 }
 
 fn context_name(connect: ConnectOptions) -> Option<String> {
-    let current = || connect.kubeconfig.map_or_else(Kubeconfig::read, Kubeconfig::read_from).ok()?.current_context;
+    let current = || {
+        connect
+            .kubeconfig
+            .map_or_else(Kubeconfig::read, Kubeconfig::read_from)
+            .ok()?
+            .current_context
+    };
     connect.context.or_else(current)
 }
 
@@ -154,7 +186,10 @@ impl Local {
         let local = Self {
             cluster: LocalCluster::start().await?,
             script: folder.join("env"),
-            kubeconfig: folder.canonicalize().with_context(cannot_write)?.join("kubeconfig"),
+            kubeconfig: folder
+                .canonicalize()
+                .with_context(cannot_write)?
+                .join("kubeconfig"),
             _lock: lock,
         };
         local.publish().with_context(cannot_write)?;
@@ -167,8 +202,14 @@ impl Local {
         let _ = fs::remove_file(&self.kubeconfig);
         std::os::unix::fs::symlink(self.cluster.kubeconfig(), &self.kubeconfig)?;
         let mut script = format!("export KUBECONFIG={}\n", shell::word(&self.kubeconfig));
-        if let Some(folder) = LocalCluster::find_program("kubectl").as_deref().and_then(Path::parent) {
-            script += &format!("export PATH=\"$PATH\":{}\n", shell::word(&std::path::absolute(folder)?));
+        if let Some(folder) = LocalCluster::find_program("kubectl")
+            .as_deref()
+            .and_then(Path::parent)
+        {
+            script += &format!(
+                "export PATH=\"$PATH\":{}\n",
+                shell::word(&std::path::absolute(folder)?)
+            );
         }
         fs::write(&self.script, script)
     }

@@ -77,10 +77,21 @@ impl Dev {
     async fn prepare(self) -> anyhow::Result<(Project, Cluster, Builder, Host)> {
         let Self { folder, mut flags } = self;
         let project = Project::open(&folder).await?;
-        if flags.config.as_deref().is_some_and(|file| lists(file, &project.name)) {
-            say(&format!("--config lists {}; its source must be {}", project.name, project.output.display()));
+        if flags
+            .config
+            .as_deref()
+            .is_some_and(|file| lists(file, &project.name))
+        {
+            say(&format!(
+                "--config lists {}; its source must be {}",
+                project.name,
+                project.output.display()
+            ));
         } else {
-            flags.component.push(ComponentConfig::new(&project.name, Source::Path(project.output.clone())));
+            flags.component.push(ComponentConfig::new(
+                &project.name,
+                Source::Path(project.output.clone()),
+            ));
         }
         let cluster = Cluster::open(&mut flags.cluster, &folder).await?;
         let builder = flags.into_builder()?;
@@ -92,28 +103,52 @@ impl Dev {
 
 /// The host reports what is wrong with the file.
 fn lists(config: &Path, name: &str) -> bool {
-    let text = config.is_file().then(|| std::fs::read_to_string(config).ok()).flatten();
-    let config: Value = text.and_then(|it| serde_saphyr::from_str(&it).ok()).unwrap_or_default();
-    config["components"].as_array().is_some_and(|all| all.iter().any(|it| it["name"] == name))
+    let text = config
+        .is_file()
+        .then(|| std::fs::read_to_string(config).ok())
+        .flatten();
+    let config: Value = text
+        .and_then(|it| serde_saphyr::from_str(&it).ok())
+        .unwrap_or_default();
+    config["components"]
+        .as_array()
+        .is_some_and(|all| all.iter().any(|it| it["name"] == name))
 }
 
 /// Ends only with an error.
-async fn keep_building(project: &Project, cluster: &Cluster, built: &watch::Sender<()>) -> anyhow::Result<()> {
+async fn keep_building(
+    project: &Project,
+    cluster: &Cluster,
+    built: &watch::Sender<()>,
+) -> anyhow::Result<()> {
     let mut changes = Changes::new(project.sources.clone());
     let mut applied = None;
     loop {
         changes.next().await?;
-        cluster.define_resources(&project.folder, &mut applied).await;
+        cluster
+            .define_resources(&project.folder, &mut applied)
+            .await;
         say(&format!("Building {}", project.name));
         let started = Instant::now();
         if !project.build().await? {
             say("The build failed, so nothing is swapped. Waiting for the next save");
             continue;
         }
-        if Project::open(&project.folder).await.is_ok_and(|now| now.output != project.output) {
-            bail!("the project no longer builds {}; start `host dev` again", project.output.display());
+        if Project::open(&project.folder)
+            .await
+            .is_ok_and(|now| now.output != project.output)
+        {
+            bail!(
+                "the project no longer builds {}; start `host dev` again",
+                project.output.display()
+            );
         }
-        say(&format!("Built {} in {:.1} s, for {}", project.name, started.elapsed().as_secs_f32(), cluster.name));
+        say(&format!(
+            "Built {} in {:.1} s, for {}",
+            project.name,
+            started.elapsed().as_secs_f32(),
+            cluster.name
+        ));
         built.send_replace(());
     }
 }
@@ -156,7 +191,11 @@ struct Signals([Signal; 3]);
 
 impl Signals {
     fn new() -> std::io::Result<Self> {
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?]))
+        Ok(Self([
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::hangup())?,
+        ]))
     }
 
     async fn next(&mut self) {

@@ -57,32 +57,63 @@ impl Project {
     pub(super) async fn open(folder: &Path) -> Result<Self, Error> {
         let project = match folder.canonicalize() {
             Err(error) => Err(format!("{error}; name a project's folder")),
-            Ok(path) if !path.is_dir() => Err("it is not a folder; to run a built file, use `host --component`".into()),
+            Ok(path) if !path.is_dir() => {
+                Err("it is not a folder; to run a built file, use `host --component`".into())
+            }
             Ok(path) if path.join("Cargo.toml").is_file() => Self::rust(path).await,
             Ok(path) if path.join("pyproject.toml").is_file() => Self::python(path),
-            Ok(_) => Err("it has no Cargo.toml or pyproject.toml; make a project with `host new NAME`".into()),
+            Ok(_) => Err(
+                "it has no Cargo.toml or pyproject.toml; make a project with `host new NAME`"
+                    .into(),
+            ),
         };
-        project.and_then(|it| check_plain_name(&it.name).map(|()| it)).map_err(|problem| {
-            let folder = std::path::absolute(folder).unwrap_or_else(|_| folder.into());
-            Error::Options(format!("cannot build {}: {problem}", folder.display()))
-        })
+        project
+            .and_then(|it| check_plain_name(&it.name).map(|()| it))
+            .map_err(|problem| {
+                let folder = std::path::absolute(folder).unwrap_or_else(|_| folder.into());
+                Error::Options(format!("cannot build {}: {problem}", folder.display()))
+            })
     }
 
     async fn rust(folder: PathBuf) -> Result<Self, String> {
-        let metadata = ask(&folder, "cargo", &["metadata", "--no-deps", "--format-version", "1"]).await?;
-        let metadata: Metadata =
-            serde_json::from_str(&metadata).map_err(|error| format!("cannot read cargo's metadata: {error}"))?;
-        let package = metadata.packages.into_iter().find(|it| it.manifest_path.parent() == Some(&folder));
-        let package = package.ok_or("its Cargo.toml is a workspace's; name the folder of one guest")?;
-        let library = package.targets.iter().find(|it| it.crate_types.iter().any(|it| it == "cdylib"));
-        let library = library.ok_or(r#"it is no guest, since its Cargo.toml lacks crate-type = ["cdylib"]"#)?;
+        let metadata = ask(
+            &folder,
+            "cargo",
+            &["metadata", "--no-deps", "--format-version", "1"],
+        )
+        .await?;
+        let metadata: Metadata = serde_json::from_str(&metadata)
+            .map_err(|error| format!("cannot read cargo's metadata: {error}"))?;
+        let package = metadata
+            .packages
+            .into_iter()
+            .find(|it| it.manifest_path.parent() == Some(&folder));
+        let package =
+            package.ok_or("its Cargo.toml is a workspace's; name the folder of one guest")?;
+        let library = package
+            .targets
+            .iter()
+            .find(|it| it.crate_types.iter().any(|it| it == "cdylib"));
+        let library = library
+            .ok_or(r#"it is no guest, since its Cargo.toml lacks crate-type = ["cdylib"]"#)?;
 
-        let standard_library = ask(&folder, "rustc", &["--print", "target-libdir", "--target", TARGET]).await?;
+        let standard_library = ask(
+            &folder,
+            "rustc",
+            &["--print", "target-libdir", "--target", TARGET],
+        )
+        .await?;
         if !Path::new(standard_library.trim_end()).is_dir() {
-            return Err(format!("Rust's Wasm target is missing; run `rustup target add {TARGET}`"));
+            return Err(format!(
+                "Rust's Wasm target is missing; run `rustup target add {TARGET}`"
+            ));
         }
         let file = format!("{TARGET}/release/{}.wasm", library.name.replace('-', "_"));
-        let elsewhere = package.dependencies.into_iter().filter_map(|it| it.path).filter(|it| !it.starts_with(&folder));
+        let elsewhere = package
+            .dependencies
+            .into_iter()
+            .filter_map(|it| it.path)
+            .filter(|it| !it.starts_with(&folder));
         Ok(Self {
             name: package.name,
             sources: elsewhere.chain([folder.clone()]).collect(),
@@ -95,9 +126,16 @@ impl Project {
     fn python(folder: PathBuf) -> Result<Self, String> {
         let text = fs::read_to_string(folder.join("pyproject.toml"))
             .map_err(|error| format!("cannot read its pyproject.toml: {error}"))?;
-        let table = text.lines().skip_while(|it| it.trim() != "[project]").skip(1);
-        let mut fields = table.take_while(|it| !it.starts_with('[')).filter_map(|it| it.split_once('='));
-        let name = fields.find(|(key, _)| key.trim() == "name").and_then(|(_, it)| it.split(['"', '\'']).nth(1));
+        let table = text
+            .lines()
+            .skip_while(|it| it.trim() != "[project]")
+            .skip(1);
+        let mut fields = table
+            .take_while(|it| !it.starts_with('['))
+            .filter_map(|it| it.split_once('='));
+        let name = fields
+            .find(|(key, _)| key.trim() == "name")
+            .and_then(|(_, it)| it.split(['"', '\'']).nth(1));
         let name = name.filter(|_| folder.join("build.sh").is_file()).ok_or(
             "a Python project needs a build.sh, and a name in its pyproject.toml; see `host new NAME --language python`",
         )?;
@@ -114,9 +152,14 @@ impl Project {
     pub(super) async fn build(&self) -> anyhow::Result<bool> {
         let (program, arguments) = (self.command[0], &self.command[1..]);
         let mut command = Command::new(program);
-        command.args(arguments).current_dir(&self.folder).stdin(Stdio::null()).process_group(0);
-        let mut child =
-            command.spawn().with_context(|| format!("cannot run {program} in {}", self.folder.display()))?;
+        command
+            .args(arguments)
+            .current_dir(&self.folder)
+            .stdin(Stdio::null())
+            .process_group(0);
+        let mut child = command
+            .spawn()
+            .with_context(|| format!("cannot run {program} in {}", self.folder.display()))?;
         let mut group = Group(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
         let status = child.wait().await?;
         // Its id may go to another process now.
@@ -138,17 +181,28 @@ impl Drop for Group {
 /// What one of Rust's tools prints.
 async fn ask(folder: &Path, program: &str, arguments: &[&str]) -> Result<String, String> {
     let mut command = Command::new(program);
-    command.args(arguments).current_dir(folder).env("CARGO_TERM_COLOR", "never").stdin(Stdio::null());
+    command
+        .args(arguments)
+        .current_dir(folder)
+        .env("CARGO_TERM_COLOR", "never")
+        .stdin(Stdio::null());
     let output = tokio::time::timeout(QUESTION_TIMEOUT, command.kill_on_drop(true).output())
         .await
         .map_err(|_| format!("{program} did not answer within {QUESTION_TIMEOUT:?}"))?
-        .map_err(|error| format!("cannot run {program}: {error}; install Rust from https://rustup.rs"))?;
+        .map_err(|error| {
+            format!("cannot run {program}: {error}; install Rust from https://rustup.rs")
+        })?;
     if !output.status.success() {
         let complaint = String::from_utf8_lossy(&output.stderr);
         // Without the excerpt of the file, which makes no sense on one line.
         let is_margin = |c: char| c == ' ' || c.is_ascii_digit();
-        let prose = complaint.lines().filter(|it| !it.trim_start_matches(is_margin).starts_with('|'));
-        let words: Vec<_> = prose.flat_map(str::split_whitespace).filter(|it| *it != "error:").collect();
+        let prose = complaint
+            .lines()
+            .filter(|it| !it.trim_start_matches(is_margin).starts_with('|'));
+        let words: Vec<_> = prose
+            .flat_map(str::split_whitespace)
+            .filter(|it| *it != "error:")
+            .collect();
         return Err(format!("{program} says: {}", words.join(" ")));
     }
     Ok(String::from_utf8_lossy(&output.stdout).into())

@@ -16,10 +16,8 @@ macro_rules! folder {
 type Folder = &'static [(&'static str, &'static str)];
 
 const RUST: Folder = folder!("rust": "src/lib.rs", "src/tests.rs", "samples/hello.yaml");
-const RESOURCE: Folder =
-    folder!("resource": "src/lib.rs", "src/resource.rs", "src/tests.rs", "samples/hello.yaml", "crd.yaml");
-const PYTHON: Folder =
-    folder!("python": "src/controller.py", "src/greetings.py", "src/test_greetings.py", "build.sh", "pyproject.toml");
+const RESOURCE: Folder = folder!("resource": "src/lib.rs", "src/resource.rs", "src/tests.rs", "samples/hello.yaml", "crd.yaml");
+const PYTHON: Folder = folder!("python": "src/controller.py", "src/greetings.py", "src/test_greetings.py", "build.sh", "pyproject.toml");
 const WIT: Folder = folder!("linked/wit":
     "declaration.schema.json", "exports.wit", "imports.wit", "types.wit", "world.wit",
 );
@@ -45,50 +43,91 @@ pub(super) enum Template {
 
 impl Template {
     pub(super) fn files(&self, name: &str) -> anyhow::Result<Vec<File>> {
-        let file = |path: &str, text: &str| File { path: path.into(), text: text.into() };
+        let file = |path: &str, text: &str| File {
+            path: path.into(),
+            text: text.into(),
+        };
         let within = |prefix: &str, folder: Folder| -> Vec<File> {
-            folder.iter().map(|(path, text)| file(&format!("{prefix}{path}"), text)).collect()
+            folder
+                .iter()
+                .map(|(path, text)| file(&format!("{prefix}{path}"), text))
+                .collect()
         };
         let (sources, readme) = match self {
             Self::Rust => (RUST, embedded!("rust/README.md.in")),
-            Self::Resource(_) => {
-                (RESOURCE, concat!(embedded!("rust/README.md.in"), embedded!("resource/README.md.in")))
-            }
+            Self::Resource(_) => (
+                RESOURCE,
+                concat!(
+                    embedded!("rust/README.md.in"),
+                    embedded!("resource/README.md.in")
+                ),
+            ),
             Self::Python => (PYTHON, embedded!("python/README.md.in")),
         };
         let mut own = within("", sources);
-        own.push(file("README.md", &[embedded!("README.md.in"), readme].concat()));
+        own.push(file(
+            "README.md",
+            &[embedded!("README.md.in"), readme].concat(),
+        ));
         own.push(file(".gitignore", embedded!("gitignore")));
         let mut copied = within("sdk/wit/", WIT);
         copied.push(file("sdk/LICENSE", embedded!("../LICENSE")));
 
         if let Self::Python = self {
-            own.push(file("samples/hello.yaml", embedded!("rust/samples/hello.yaml")));
-            copied.push(file("requirements.txt", embedded!("linked/requirements.txt")));
+            own.push(file(
+                "samples/hello.yaml",
+                embedded!("rust/samples/hello.yaml"),
+            ));
+            copied.push(file(
+                "requirements.txt",
+                embedded!("linked/requirements.txt"),
+            ));
             copied.push(file("sdk/davit.py", embedded!("linked/davit.py")));
         } else {
-            own.push(file("Cargo.toml", &standalone(embedded!("rust/Cargo.toml.in"))?));
+            own.push(file(
+                "Cargo.toml",
+                &standalone(embedded!("rust/Cargo.toml.in"))?,
+            ));
             // The versions that this host was tested with. Cargo drops the rest at the first build.
             copied.push(file("Cargo.lock", embedded!("linked/workspace.lock")));
-            copied.push(file("sdk/Cargo.toml", &standalone(embedded!("linked/sdk.toml"))?));
-            copied.push(file("sdk/guide.md", &without_outside_links(embedded!("linked/guide.md"))));
+            copied.push(file(
+                "sdk/Cargo.toml",
+                &standalone(embedded!("linked/sdk.toml"))?,
+            ));
+            copied.push(file(
+                "sdk/guide.md",
+                &without_outside_links(embedded!("linked/guide.md")),
+            ));
             copied.extend(within("sdk/src/", SDK));
         }
-        let filled = own.into_iter().map(|file| File { text: self.fill_in(file.text, name), ..file });
+        let filled = own.into_iter().map(|file| File {
+            text: self.fill_in(file.text, name),
+            ..file
+        });
         Ok(filled.chain(copied).collect())
     }
 
     fn fill_in(&self, text: String, name: &str) -> String {
-        let text = text.replace("@name@", name).replace("@crate@", &name.replace('-', "_"));
+        let text = text
+            .replace("@name@", name)
+            .replace("@crate@", &name.replace('-', "_"));
         let text = text.replace("@version@", env!("CARGO_PKG_VERSION"));
         match self {
-            Self::Resource(Resource { kind, group, singular, plural }) => text
+            Self::Resource(Resource {
+                kind,
+                group,
+                singular,
+                plural,
+            }) => text
                 .replace("@subject@", &format!("{kind}'s status"))
                 .replace("@Kind@", kind)
                 .replace("@group@", group)
                 .replace("@singular@", singular)
                 .replace("@plural@", plural),
-            _ => text.replace("@subject@", &format!("ConfigMap\nlabelled `davit.example/controller={name}`")),
+            _ => text.replace(
+                "@subject@",
+                &format!("ConfigMap\nlabelled `davit.example/controller={name}`"),
+            ),
         }
     }
 }
@@ -98,18 +137,28 @@ fn standalone(manifest: &str) -> anyhow::Result<String> {
     let inherited = |key: &str| {
         let value = |line: &'static str| line.strip_prefix(key)?.strip_prefix(" = ");
         let mut lines = embedded!("linked/workspace.toml").lines();
-        lines.find_map(value).with_context(|| format!("the embedded workspace lacks {key}"))
+        lines
+            .find_map(value)
+            .with_context(|| format!("the embedded workspace lacks {key}"))
     };
     let mut text = String::new();
-    for line in manifest.replace("[lints]\nworkspace = true\n\n", "").lines() {
+    for line in manifest
+        .replace("[lints]\nworkspace = true\n\n", "")
+        .lines()
+    {
         if line.starts_with("readme") {
             continue;
         } else if let Some(key) = line.strip_suffix(".workspace = true") {
             text += &format!("{key} = {}", inherited(key)?);
         } else if let Some((key, rest)) = line.split_once(" = { workspace = true") {
             let value = inherited(key)?;
-            let fields = value.strip_prefix("{ ").and_then(|it| it.strip_suffix(" }"));
-            text += &format!("{key} = {{ {}{rest}", fields.map_or_else(|| format!("version = {value}"), Into::into));
+            let fields = value
+                .strip_prefix("{ ")
+                .and_then(|it| it.strip_suffix(" }"));
+            text += &format!(
+                "{key} = {{ {}{rest}",
+                fields.map_or_else(|| format!("version = {value}"), Into::into)
+            );
         } else {
             text += line;
         }

@@ -52,22 +52,36 @@ enum Language {
 
 impl New {
     pub(super) fn run(self) -> anyhow::Result<ExitCode> {
-        let Self { folder, language, kind, group } = self;
+        let Self {
+            folder,
+            language,
+            kind,
+            group,
+        } = self;
         let name = names::project(&folder).map_err(Error::Options)?;
         let template = match (language, kind) {
             (Language::Rust, None) => Template::Rust,
-            (Language::Rust, Some(kind)) => Template::Resource(Resource::new(kind, group).map_err(Error::Options)?),
+            (Language::Rust, Some(kind)) => {
+                Template::Resource(Resource::new(kind, group).map_err(Error::Options)?)
+            }
             (Language::Python, None) => Template::Python,
             (Language::Python, Some(_)) => {
-                return Err(Error::Options("--kind makes Rust types; leave it out, or --language python".into()).into());
+                return Err(Error::Options(
+                    "--kind makes Rust types; leave it out, or --language python".into(),
+                )
+                .into());
             }
         };
         create(&folder, &template.files(name)?)?;
 
         let word = shell::word(&folder);
         let word = printable(&word);
-        output::print(&format!("Made {word}. Next:\n  cd {word}\n  host dev --local-cluster\n"))?;
-        if let Some(manifest) = outer_workspace(&folder).filter(|_| matches!(language, Language::Rust)) {
+        output::print(&format!(
+            "Made {word}. Next:\n  cd {word}\n  host dev --local-cluster\n"
+        ))?;
+        if let Some(manifest) =
+            outer_workspace(&folder).filter(|_| matches!(language, Language::Rust))
+        {
             output::print(&format!(
                 "It is a workspace of its own. If a pattern in the `members` of {} matches it, add it to `exclude` there.\n",
                 printable(&manifest.to_string_lossy())
@@ -81,28 +95,56 @@ fn create(folder: &Path, files: &[File]) -> anyhow::Result<()> {
     // Claims the name, so that the rename replaces only what was made here.
     fs::create_dir(folder).map_err(|error| {
         Error::Options(match error.kind() {
-            io::ErrorKind::AlreadyExists => format!("{} exists already; choose another name", folder.display()),
-            _ => format!("cannot make {}: {error}; check the folder that is to hold it", folder.display()),
+            io::ErrorKind::AlreadyExists => {
+                format!("{} exists already; choose another name", folder.display())
+            }
+            _ => format!(
+                "cannot make {}: {error}; check the folder that is to hold it",
+                folder.display()
+            ),
         })
     })?;
     let fill = || {
         let parent = folder.parent().unwrap_or(folder);
-        let aside = tempfile::Builder::new().prefix(".davit-new-").tempdir_in(parent)?;
+        let aside = tempfile::Builder::new()
+            .prefix(".davit-new-")
+            .tempdir_in(parent)?;
         // Not the temporary folder itself, which only its owner may enter.
         let project = aside.path().join("project");
-        files.iter().try_for_each(|file| write(&project.join(&file.path), &file.text))?;
+        files
+            .iter()
+            .try_for_each(|file| write(&project.join(&file.path), &file.text))?;
         fs::rename(project, folder)
     };
-    fill().inspect_err(|_| drop(fs::remove_dir(folder))).with_context(|| format!("cannot write {}", folder.display()))
+    fill()
+        .inspect_err(|_| drop(fs::remove_dir(folder)))
+        .with_context(|| format!("cannot write {}", folder.display()))
 }
 
 fn write(path: &Path, text: &str) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let mode = if text.starts_with("#!/") { 0o777 } else { 0o666 };
-    fs::OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?.write_all(text.as_bytes())
+    let mode = if text.starts_with("#!/") {
+        0o777
+    } else {
+        0o666
+    };
+    fs::OpenOptions::new()
+        .write(true)
+        .create_new(true)
+        .mode(mode)
+        .open(path)?
+        .write_all(text.as_bytes())
 }
 
 fn outer_workspace(folder: &Path) -> Option<PathBuf> {
-    let is_workspace = |manifest: &PathBuf| fs::read_to_string(manifest).is_ok_and(|it| it.contains("[workspace]"));
-    folder.canonicalize().ok()?.ancestors().skip(1).map(|it| it.join("Cargo.toml")).find(is_workspace)
+    let is_workspace = |manifest: &PathBuf| {
+        fs::read_to_string(manifest).is_ok_and(|it| it.contains("[workspace]"))
+    };
+    folder
+        .canonicalize()
+        .ok()?
+        .ancestors()
+        .skip(1)
+        .map(|it| it.join("Cargo.toml"))
+        .find(is_workspace)
 }

@@ -5,8 +5,7 @@ use std::path::Path;
 use davit_core::text::{check_namespace, quoted};
 
 /// The standard crates, and those that a project depends on.
-const CRATES: &str =
-    "alloc core proc-macro std test davit-guest k8s-openapi kube schemars serde serde-json serde-saphyr";
+const CRATES: &str = "alloc core proc-macro std test davit-guest k8s-openapi kube schemars serde serde-json serde-saphyr";
 /// What the file that defines the kind, or a macro in it, means by these names.
 const TYPES: &str = "Box Clone Conditions CustomResource Debug Default Deserialize JsonSchema Option Result Self \
                      Serialize String Vec";
@@ -22,11 +21,13 @@ fn is_dns_label(text: &str) -> bool {
 /// The name of the project in `folder`. It also names a crate, a component and a label's value.
 pub(super) fn project(folder: &Path) -> Result<&str, String> {
     let name = folder.file_name().unwrap_or(folder.as_os_str());
-    let is_valid = |name: &&str| name.starts_with(|c: char| c.is_ascii_lowercase()) && is_dns_label(name);
+    let is_valid =
+        |name: &&str| name.starts_with(|c: char| c.is_ascii_lowercase()) && is_dns_label(name);
     match name.to_str().filter(is_valid) {
-        Some(name) if is_among(CRATES, name) => {
-            Err(format!("the name {} is that of a crate that the project uses; choose another", quoted(name)))
-        }
+        Some(name) if is_among(CRATES, name) => Err(format!(
+            "the name {} is that of a crate that the project uses; choose another",
+            quoted(name)
+        )),
         Some(name) => Ok(name),
         None => Err(format!(
             "the name {} must be 1 to 63 lower-case letters, digits or '-', start with a letter and not end with '-', \
@@ -40,7 +41,9 @@ pub(super) fn parse_kind(text: &str) -> Result<String, String> {
     // The kind of its list, four letters longer, must fit in 63.
     let fits = text.len() <= 59 && text.chars().all(|c| c.is_ascii_alphanumeric());
     if !fits || !text.starts_with(|c: char| c.is_ascii_uppercase()) {
-        return Err("write up to 59 letters and digits, starting with a capital, as in BackupPlan".into());
+        return Err(
+            "write up to 59 letters and digits, starting with a capital, as in BackupPlan".into(),
+        );
     }
     if is_among(TYPES, text) {
         return Err("Rust or the SDK uses that name; choose another".into());
@@ -50,9 +53,14 @@ pub(super) fn parse_kind(text: &str) -> Result<String, String> {
 
 pub(super) fn parse_group(text: &str) -> Result<String, String> {
     if !text.contains('.') || !text.split('.').all(is_dns_label) {
-        return Err("write a domain in lower case with at least one dot, as in ops.example.com".into());
+        return Err(
+            "write a domain in lower case with at least one dot, as in ops.example.com".into(),
+        );
     }
-    if [".k8s.io", ".kubernetes.io"].iter().any(|it| format!(".{text}").ends_with(it)) {
+    if [".k8s.io", ".kubernetes.io"]
+        .iter()
+        .any(|it| format!(".{text}").ends_with(it))
+    {
         return Err("that domain is reserved for Kubernetes itself; use one of yours".into());
     }
     Ok(text.into())
@@ -71,12 +79,25 @@ impl Resource {
         let singular = kind.to_ascii_lowercase();
         let plural = match singular.strip_suffix('y') {
             Some(stem) if !stem.ends_with(['a', 'e', 'i', 'o', 'u']) => format!("{stem}ies"),
-            _ if ["s", "x", "z", "ch", "sh"].iter().any(|it| singular.ends_with(it)) => format!("{singular}es"),
+            _ if ["s", "x", "z", "ch", "sh"]
+                .iter()
+                .any(|it| singular.ends_with(it)) =>
+            {
+                format!("{singular}es")
+            }
             _ => format!("{singular}s"),
         };
         if plural.len() + 1 + group.len() > 253 {
-            return Err("--kind and --group make a CRD name of more than 253 characters; shorten one".into());
+            return Err(
+                "--kind and --group make a CRD name of more than 253 characters; shorten one"
+                    .into(),
+            );
         }
-        Ok(Self { kind, group, singular, plural })
+        Ok(Self {
+            kind,
+            group,
+            singular,
+            plural,
+        })
     }
 }

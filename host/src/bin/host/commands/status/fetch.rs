@@ -35,20 +35,33 @@ impl Endpoint {
         };
         config.accept_invalid_certs = tls.insecure_skip_tls_verify;
         config.tls_server_name = tls.tls_server_name.clone();
-        Ok(Self { config, authorization: tls.token_file.as_deref().map(bearer).transpose()? })
+        Ok(Self {
+            config,
+            authorization: tls.token_file.as_deref().map(bearer).transpose()?,
+        })
     }
 
     pub(super) async fn get(&self, timeout: Duration) -> anyhow::Result<Bytes> {
         let url = &self.config.cluster_url;
         let (code, body) = tokio::time::timeout(timeout, self.exchange())
             .await
-            .map_err(|_| anyhow!("{url} did not answer within {timeout:?}; check the address, or raise --timeout"))??;
+            .map_err(|_| {
+                anyhow!(
+                    "{url} did not answer within {timeout:?}; check the address, or raise --timeout"
+                )
+            })??;
         let said = || format!("{code} ({})", excerpt(&String::from_utf8_lossy(&body)));
         match code {
             StatusCode::OK => Ok(body),
-            StatusCode::UNAUTHORIZED => bail!("{url} refused: {}; give a valid token with --token-file", said()),
+            StatusCode::UNAUTHORIZED => bail!(
+                "{url} refused: {}; give a valid token with --token-file",
+                said()
+            ),
             StatusCode::FORBIDDEN if self.authorization.is_some() => {
-                bail!("{url} refused: {}; the token's user needs `get` on the non-resource URL /status", said())
+                bail!(
+                    "{url} refused: {}; the token's user needs `get` on the non-resource URL /status",
+                    said()
+                )
             }
             StatusCode::FORBIDDEN => bail!("{url} refused: {}", said()),
             _ if code.is_server_error() => bail!("{url} failed: {}", said()),
@@ -59,14 +72,30 @@ impl Endpoint {
     async fn exchange(&self) -> anyhow::Result<(StatusCode, Bytes)> {
         let url = &self.config.cluster_url;
         davit_cluster::crypto_provider();
-        let connector = self.config.rustls_https_connector().context("cannot set up TLS")?;
+        let connector = self
+            .config
+            .rustls_https_connector()
+            .context("cannot set up TLS")?;
         let mut request = Request::get(url).body(Body::empty())?;
-        request.headers_mut().extend(self.authorization.clone().map(|value| (header::AUTHORIZATION, value)));
+        request.headers_mut().extend(
+            self.authorization
+                .clone()
+                .map(|value| (header::AUTHORIZATION, value)),
+        );
         let client = Client::builder(TokioExecutor::new()).build(connector);
-        let (head, body) = client.request(request).await.map_err(|error| self.unreachable(&error))?.into_parts();
-        let body = to_bytes(Body::new(body), MAX_BODY_BYTES).await.map_err(|error| {
-            anyhow!("cannot read the answer of {url}, which may have up to {} MiB: {error}", MAX_BODY_BYTES >> 20)
-        })?;
+        let (head, body) = client
+            .request(request)
+            .await
+            .map_err(|error| self.unreachable(&error))?
+            .into_parts();
+        let body = to_bytes(Body::new(body), MAX_BODY_BYTES)
+            .await
+            .map_err(|error| {
+                anyhow!(
+                    "cannot read the answer of {url}, which may have up to {} MiB: {error}",
+                    MAX_BODY_BYTES >> 20
+                )
+            })?;
         Ok((head.status, body))
     }
 
@@ -87,7 +116,9 @@ impl Endpoint {
 
     pub(super) fn not_davit(&self, answer: &str) -> String {
         let url = &self.config.cluster_url;
-        format!("{url} is not a Davit host's status: the answer is {answer}; give the host's --metrics-bind-address")
+        format!(
+            "{url} is not a Davit host's status: the answer is {answer}; give the host's --metrics-bind-address"
+        )
     }
 }
 
@@ -101,24 +132,45 @@ fn is_tls(url: &Uri) -> bool {
 }
 
 fn status_url(address: &str, wants_tls: bool) -> anyhow::Result<Uri> {
-    let (scheme, rest) = address.split_once("://").unwrap_or((if wants_tls { "https" } else { "http" }, address));
-    let host = if rest.starts_with(':') { "127.0.0.1" } else { "" };
+    let (scheme, rest) = address
+        .split_once("://")
+        .unwrap_or((if wants_tls { "https" } else { "http" }, address));
+    let host = if rest.starts_with(':') {
+        "127.0.0.1"
+    } else {
+        ""
+    };
     let base = rest.trim_end_matches('/');
-    let url = format!("{scheme}://{host}{}/status", base.strip_suffix("/status").unwrap_or(base)).parse::<Uri>().ok();
+    let url = format!(
+        "{scheme}://{host}{}/status",
+        base.strip_suffix("/status").unwrap_or(base)
+    )
+    .parse::<Uri>()
+    .ok();
     // A port that is no number would otherwise be taken for the scheme's default.
     let is_plain = |url: &Uri| {
-        let port = url.port_u16().map(|port| format!(":{port}")).unwrap_or_default();
-        let is_host = |host: &str| !host.is_empty() && !host.bytes().all(|byte| byte.is_ascii_digit());
-        url.authority().is_some_and(|it| is_host(it.host()) && it.as_str() == format!("{}{port}", it.host()))
+        let port = url
+            .port_u16()
+            .map(|port| format!(":{port}"))
+            .unwrap_or_default();
+        let is_host =
+            |host: &str| !host.is_empty() && !host.bytes().all(|byte| byte.is_ascii_digit());
+        url.authority()
+            .is_some_and(|it| is_host(it.host()) && it.as_str() == format!("{}{port}", it.host()))
     };
-    let url = url.filter(|url| matches!(scheme, "http" | "https") && is_plain(url) && !rest.contains(['?', '#']));
+    let url = url.filter(|url| {
+        matches!(scheme, "http" | "https") && is_plain(url) && !rest.contains(['?', '#'])
+    });
     let url = url.with_context(|| {
         format!(
             "{} is not an address; write :8080, 127.0.0.1:8080 or https://davit.example:8080",
             text::quoted(address)
         )
     })?;
-    ensure!(is_tls(&url) || !wants_tls, "a token and the other TLS flags need https://, and the address has http://");
+    ensure!(
+        is_tls(&url) || !wants_tls,
+        "a token and the other TLS flags need https://, and the address has http://"
+    );
     Ok(url)
 }
 
@@ -131,15 +183,25 @@ fn read(file: &Path, flag: &str) -> anyhow::Result<Vec<u8>> {
 
 fn certificates(file: &Path) -> anyhow::Result<Vec<Vec<u8>>> {
     let pem = read(file, "--certificate-authority")?;
-    let all: Option<Vec<_>> = CertificateDer::pem_slice_iter(&pem).map(|it| Some(it.ok()?.to_vec())).collect();
-    all.filter(|all| !all.is_empty())
-        .with_context(|| format!("--certificate-authority {} holds no PEM certificate", file.display()))
+    let all: Option<Vec<_>> = CertificateDer::pem_slice_iter(&pem)
+        .map(|it| Some(it.ok()?.to_vec()))
+        .collect();
+    all.filter(|all| !all.is_empty()).with_context(|| {
+        format!(
+            "--certificate-authority {} holds no PEM certificate",
+            file.display()
+        )
+    })
 }
 
 fn bearer(file: &Path) -> anyhow::Result<HeaderValue> {
     let content = read(file, "--token-file")?;
     let token = content.trim_ascii();
     let is_token = !token.is_empty() && token.iter().all(u8::is_ascii_graphic);
-    ensure!(is_token, "--token-file {} must hold one token and nothing else", file.display());
+    ensure!(
+        is_token,
+        "--token-file {} must hold one token and nothing else",
+        file.display()
+    );
     Ok(HeaderValue::from_bytes(&[b"Bearer ", token].concat())?)
 }

@@ -49,7 +49,11 @@ struct TlsFlags {
     #[arg(long, env = "DAVIT_STATUS_TLS_SERVER_NAME", value_name = "NAME")]
     tls_server_name: Option<String>,
     /// Accept any certificate, such as the one that a host makes for itself
-    #[arg(long, env = "DAVIT_STATUS_INSECURE_SKIP_TLS_VERIFY", conflicts_with = "certificate_authority")]
+    #[arg(
+        long,
+        env = "DAVIT_STATUS_INSECURE_SKIP_TLS_VERIFY",
+        conflicts_with = "certificate_authority"
+    )]
     insecure_skip_tls_verify: bool,
 }
 
@@ -58,9 +62,13 @@ impl Status {
         let endpoint = fetch::Endpoint::new(&self.address, &self.tls)
             .map_err(|error| davit_host::Error::Options(format!("{error:#}")))?;
         let body = endpoint.get(self.timeout).await?;
-        let status: Value = serde_json::from_slice(&body).map_err(|_| anyhow!(endpoint.not_davit("not JSON")))?;
+        let status: Value =
+            serde_json::from_slice(&body).map_err(|_| anyhow!(endpoint.not_davit("not JSON")))?;
         let report = Report::deserialize(&status).map_err(|error| {
-            anyhow!(endpoint.not_davit(&format!("other JSON ({})", fetch::excerpt(&error.to_string()))))
+            anyhow!(endpoint.not_davit(&format!(
+                "other JSON ({})",
+                fetch::excerpt(&error.to_string())
+            )))
         })?;
         self.output.print(&status, |_| report.to_string())?;
         Ok(ExitCode::SUCCESS)

@@ -87,8 +87,16 @@ struct Informer {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}: {}", printable(&self.identity), if self.leader { "leader" } else { "standby" })?;
-        for (what, error) in [("Leader election", &self.election_error), ("Configuration", &self.config_error)] {
+        writeln!(
+            f,
+            "{}: {}",
+            printable(&self.identity),
+            if self.leader { "leader" } else { "standby" }
+        )?;
+        for (what, error) in [
+            ("Leader election", &self.election_error),
+            ("Configuration", &self.config_error),
+        ] {
             if let Some(error) = error {
                 writeln!(f, "{what}: {}", printable(error))?;
             }
@@ -98,9 +106,19 @@ impl fmt::Display for Report {
         self.keys(f)?;
         let row = |it: &Informer| {
             let (name, synced) = (it.name.clone(), if it.synced { "yes" } else { "no" }.into());
-            [name, synced, it.objects.to_string(), duration(it.last_contact_seconds), first_line(&it.problem)]
+            [
+                name,
+                synced,
+                it.objects.to_string(),
+                duration(it.last_contact_seconds),
+                first_line(&it.problem),
+            ]
         };
-        table(f, ["INFORMER", "SYNCED", "OBJECTS", "LAST CONTACT", "PROBLEM"], self.informers.iter().map(row))
+        table(
+            f,
+            ["INFORMER", "SYNCED", "OBJECTS", "LAST CONTACT", "PROBLEM"],
+            self.informers.iter().map(row),
+        )
     }
 }
 
@@ -115,17 +133,31 @@ impl Report {
             [
                 it.name.clone(),
                 format!("{state}{}", if it.probation { " (probation)" } else { "" }),
-                it.revision.as_deref().unwrap_or("-").chars().take("sha256:".len() + 12).collect(),
+                it.revision
+                    .as_deref()
+                    .unwrap_or("-")
+                    .chars()
+                    .take("sha256:".len() + 12)
+                    .collect(),
                 duration(it.serving_since.as_deref().and_then(age)),
-                it.history
-                    .first()
-                    .map_or("-".into(), |last| format!("{} {} ago", last.outcome, duration(age(&last.time)))),
+                it.history.first().map_or("-".into(), |last| {
+                    format!("{} {} ago", last.outcome, duration(age(&last.time)))
+                }),
                 format!("{:.1}Mi", it.memory_bytes as f64 / f64::from(1 << 20)),
                 duration(Some(it.cpu_seconds)),
                 first_line(&it.error),
             ]
         };
-        let headings = ["COMPONENT", "STATE", "REVISION", "AGE", "LAST CHANGE", "MEMORY", "CPU", "ERROR"];
+        let headings = [
+            "COMPONENT",
+            "STATE",
+            "REVISION",
+            "AGE",
+            "LAST CHANGE",
+            "MEMORY",
+            "CPU",
+            "ERROR",
+        ];
         table(f, headings, self.components.iter().map(row))
     }
 
@@ -143,30 +175,81 @@ impl Report {
                 duration(it.longest_sync_seconds),
             ]
         };
-        let headings = ["CONTROLLER", "QUEUED", "DELAYED", "BUSY", "FAILING", "SYNCS/S", "ERRORS/S", "MEAN", "LONGEST"];
+        let headings = [
+            "CONTROLLER",
+            "QUEUED",
+            "DELAYED",
+            "BUSY",
+            "FAILING",
+            "SYNCS/S",
+            "ERRORS/S",
+            "MEAN",
+            "LONGEST",
+        ];
         table(f, headings, self.controllers.iter().map(row))
     }
 
     fn keys(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (mut in_flight, mut failing) = (Vec::new(), Vec::new());
-        for Controller { name, in_flight: syncs, failing: keys, .. } in &self.controllers {
-            in_flight.extend(
-                syncs.iter().map(|it| [it.key.clone(), name.clone(), duration(Some(it.seconds)), it.cause.clone()]),
-            );
+        for Controller {
+            name,
+            in_flight: syncs,
+            failing: keys,
+            ..
+        } in &self.controllers
+        {
+            in_flight.extend(syncs.iter().map(|it| {
+                [
+                    it.key.clone(),
+                    name.clone(),
+                    duration(Some(it.seconds)),
+                    it.cause.clone(),
+                ]
+            }));
             failing.extend(keys.iter().map(|it| {
                 let retry = match it.retry_in_seconds {
                     None => "none".into(),
                     Some(0.0) => "due".into(),
                     seconds => format!("in {}", duration(seconds)),
                 };
-                let (since, attempts) = (duration(Some(it.failing_seconds)), it.attempts.to_string());
-                [it.key.clone(), name.clone(), since, it.cause.clone(), attempts, retry, first_line(&it.last_error)]
+                let (since, attempts) =
+                    (duration(Some(it.failing_seconds)), it.attempts.to_string());
+                [
+                    it.key.clone(),
+                    name.clone(),
+                    since,
+                    it.cause.clone(),
+                    attempts,
+                    retry,
+                    first_line(&it.last_error),
+                ]
             }));
         }
         table(f, ["IN FLIGHT", "CONTROLLER", "FOR", "CAUSE"], in_flight)?;
-        table(f, ["FAILING KEY", "CONTROLLER", "FOR", "CAUSE", "ATTEMPTS", "RETRY", "LAST ERROR"], failing)?;
-        for it in self.controllers.iter().filter(|it| it.failing_total > it.failing.len()) {
-            writeln!(f, "and {} more of {}", it.failing_total - it.failing.len(), printable(&it.name))?;
+        table(
+            f,
+            [
+                "FAILING KEY",
+                "CONTROLLER",
+                "FOR",
+                "CAUSE",
+                "ATTEMPTS",
+                "RETRY",
+                "LAST ERROR",
+            ],
+            failing,
+        )?;
+        for it in self
+            .controllers
+            .iter()
+            .filter(|it| it.failing_total > it.failing.len())
+        {
+            writeln!(
+                f,
+                "and {} more of {}",
+                it.failing_total - it.failing.len(),
+                printable(&it.name)
+            )?;
         }
         Ok(())
     }
@@ -178,18 +261,24 @@ fn table<const N: usize>(
     headings: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> fmt::Result {
-    let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell).into_owned()).join("\t")).collect();
+    let rows: Vec<_> = rows
+        .into_iter()
+        .map(|row| row.map(|cell| printable(&cell).into_owned()).join("\t"))
+        .collect();
     if rows.is_empty() {
         return Ok(());
     }
     let mut table = TabWriter::new(Vec::new());
     writeln!(table, "\n{}\n{}", headings.join("\t"), rows.join("\n")).map_err(|_| fmt::Error)?;
-    f.write_str(&String::from_utf8_lossy(&table.into_inner().map_err(|_| fmt::Error)?))
+    f.write_str(&String::from_utf8_lossy(
+        &table.into_inner().map_err(|_| fmt::Error)?,
+    ))
 }
 
 fn first_line(text: &Option<String>) -> String {
     let text = text.as_deref().unwrap_or("-").trim();
-    text.split_once('\n').map_or(text.into(), |(first, _)| format!("{first} …"))
+    text.split_once('\n')
+        .map_or(text.into(), |(first, _)| format!("{first} …"))
 }
 
 fn duration(seconds: Option<f64>) -> String {
