@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::support::{Host, Scenario, built, eventually, guest, rule};
+use crate::support::{Host, Scenario, binary, eventually, guest, rule};
 
 #[tokio::test]
 async fn the_examples_native_controller_adds_up_what_its_guest_labels() {
@@ -22,7 +22,7 @@ async fn the_examples_native_controller_adds_up_what_its_guest_labels() {
         .await;
     scenario.tell("one", json!({"a": ""})).await;
     scenario.tell("two", json!({"a": "", "b": ""})).await;
-    let mut command = Command::new(built("release/examples/embed"));
+    let mut command = Command::new(binary("examples/embed"));
     command
         .arg(guest("labeler"))
         .arg(&scenario.namespace)

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::{
-    Host, Scenario, args, built, eventually, http_get, metric_in, revision, skip,
+    Host, Scenario, args, binary, eventually, http_get, metric_in, revision, skip,
     wat_guests::WatGuest,
 };
 
@@ -239,7 +239,7 @@ async fn each_json_line_is_an_object_and_a_syncs_line_names_controller_and_key()
 #[tokio::test]
 async fn the_environment_stands_in_for_flags_and_the_log_is_plain_text_by_default() {
     let (dir, file) = tiny();
-    let mut command = Command::new(built("release/host"));
+    let mut command = Command::new(binary("host"));
     command
         .env_clear()
         .env("HOME", dir.path())
@@ -279,7 +279,7 @@ async fn the_environment_stands_in_for_flags_and_the_log_is_plain_text_by_defaul
 
 #[test]
 fn every_flag_has_its_variable_and_the_documented_default() {
-    let help = Command::new(built("release/host"))
+    let help = Command::new(binary("host"))
         .arg("--help")
         .env_clear()
         .output()

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs, path::PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::support::{Scenario, args, built, files_in, repository, rule};
+use crate::support::{Scenario, args, binary, files_in, repository, rule};
 
 const FAMILIES: [&str; 5] = [
     "controller_runtime_",
@@ -31,7 +31,7 @@ fn rows(markdown: &str) -> Vec<Vec<String>> {
 }
 
 fn help(arguments: &[&str]) -> String {
-    let mut command = std::process::Command::new(built("release/host"));
+    let mut command = std::process::Command::new(binary("host"));
     let output = command
         .args(arguments)
         .arg("--help")

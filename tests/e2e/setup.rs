@@ -12,7 +12,7 @@ use sha2::{Digest, Sha512};
 use tempfile::TempDir;
 use tokio::{net::TcpListener, process::Command, time::timeout};
 
-use crate::support::{PATIENCE, built, skip};
+use crate::support::{PATIENCE, binary, skip};
 
 const PROGRAMS: [&str; 3] = ["etcd", "kube-apiserver", "kubectl"];
 const TOOLS: &str =
@@ -196,7 +196,7 @@ async fn the_binary_alone_installs_a_control_plane_and_the_target_if_there_is_ru
     };
     let set_up = async |expected: &[u8]| {
         machine
-            .run(Command::new(built("release/host")).arg("setup"), expected)
+            .run(Command::new(binary("host")).arg("setup"), expected)
             .await
     };
     let (succeeded, said) = set_up(b"another release").await;

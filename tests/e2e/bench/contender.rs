@@ -11,7 +11,7 @@ use serde_json::Value;
 use tokio::time::sleep;
 
 use super::Arena;
-use crate::support::{Host, args, built, http_get, metric_in};
+use crate::support::{Host, args, binary, http_get, metric_in};
 
 /// Compiling a hundred components takes minutes.
 const PATIENCE: Duration = Duration::from_secs(900);
@@ -82,7 +82,7 @@ impl Running {
     }
 
     pub async fn peer(arena: &Arena, form: &str, flags: &[&str]) -> Self {
-        let mut command = Command::new(built("release/kube-rs-peer"));
+        let mut command = Command::new(binary("kube-rs-peer"));
         command
             .env_clear()
             .env("KUBECONFIG", arena.scenario.user.kubeconfig());

@@ -162,5 +162,5 @@ async fn run() {
         )
         .await;
     }
-    report.publish(&built("release").with_file_name("bench"));
+    report.publish(&built("").join("bench"));
 }

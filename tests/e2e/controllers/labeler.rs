@@ -6,7 +6,7 @@ use kube::api::{Api, Patch, PatchParams};
 use serde_json::json;
 
 use super::{own_cluster, read};
-use crate::support::{apply_generated_rbac, args, built, guest, repository};
+use crate::support::{apply_generated_rbac, args, binary, built, guest, repository};
 
 #[tokio::test]
 async fn the_label_follows_the_keys_and_is_repaired() -> anyhow::Result<()> {
@@ -18,7 +18,7 @@ async fn the_label_follows_the_keys_and_is_repaired() -> anyhow::Result<()> {
         &args!["--component", guest("labeler")],
     );
     let mut options = HostOptions::default();
-    options.program = Some(built("release/host"));
+    options.program = Some(binary("host"));
     options.kubeconfig = Some(bed.kubeconfig_for("default", "davit").await?);
     options.args = args![
         "--component",

@@ -14,7 +14,7 @@ use std::{
 
 use tempfile::TempDir;
 
-use crate::support::{Host, built, eventually, repository};
+use crate::support::{Host, binary, eventually, repository};
 
 /// A build may have to compile k8s-openapi, after waiting for another that does.
 const BUILD_PATIENCE: Duration = Duration::from_secs(1200);
@@ -64,12 +64,7 @@ impl Desk {
         let path = env::var_os("PATH").unwrap();
         command.env(
             "PATH",
-            env::join_paths(
-                [built("release")]
-                    .into_iter()
-                    .chain(env::split_paths(&path)),
-            )
-            .unwrap(),
+            env::join_paths([binary("")].into_iter().chain(env::split_paths(&path))).unwrap(),
         );
         // The home folder stays, for rustup and cargo, so a missing file hides its kubeconfig.
         command

@@ -19,11 +19,8 @@ async fn a_project_with_a_custom_resource_passes_its_tests_and_runs_even_inside_
         .run("host new site-checks --kind Check --group ops.example.com")
         .await;
     assert!(said.contains("a workspace of its own"), "{said}");
-    desk.prints(
-        "cd site-checks; cargo test --release",
-        "test result: ok. 2 passed…",
-    )
-    .await;
+    desk.prints("cd site-checks; cargo test", "test result: ok. 2 passed…")
+        .await;
 
     let terminal = desk.start("host dev site-checks --local-cluster");
     terminal.shows("==> Applied crd.yaml").await;

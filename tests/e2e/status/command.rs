@@ -9,12 +9,12 @@ use serde_json::{Value, json};
 use super::controller;
 use crate::{
     secure_metrics,
-    support::{Host, PATIENCE, Scenario, WebServer, args, built},
+    support::{Host, PATIENCE, Scenario, WebServer, args, binary},
 };
 
 /// The exit status, stdout and stderr.
 async fn status(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> (i32, String, String) {
-    let mut command = tokio::process::Command::new(built("release/host"));
+    let mut command = tokio::process::Command::new(binary("host"));
     let output = command
         .arg("status")
         .args(args)

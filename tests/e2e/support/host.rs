@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use super::{Reply, built, eventually, http_get};
+use super::{Reply, binary, eventually, http_get};
 
 const DEFAULT_FLAGS: [(&str, &str); 3] = [
     ("--health-probe-bind-address", "127.0.0.1:0"),
@@ -41,7 +41,7 @@ impl Host {
     pub fn command(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
         let args: Vec<OsString> = args.into_iter().map(|it| it.as_ref().into()).collect();
         let scratch = super::scratch();
-        let mut command = Command::new(built("release/host"));
+        let mut command = Command::new(binary("host"));
         command.args(&args);
         for (flag, value) in DEFAULT_FLAGS {
             if !args

@@ -87,6 +87,16 @@ pub fn built(path: &str) -> PathBuf {
     file
 }
 
+/// A native program, built with the same profile as these tests.
+pub fn binary(name: &str) -> PathBuf {
+    let profile = if cfg!(debug_assertions) {
+        "debug"
+    } else {
+        "release"
+    };
+    built(&format!("{profile}/{name}"))
+}
+
 /// The compiled guest of a package.
 pub fn guest(name: &str) -> PathBuf {
     built(&format!(
