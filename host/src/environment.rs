@@ -7,8 +7,8 @@ use davit_core::{
     controller::{Controller, ControllerError, ControllerSpec, Syncer},
     event::Recorder,
     gate::Gate,
+    guest::limits::{Limit, Quota},
     health::Health,
-    limits::{Limit, Quota},
     metrics::Metrics,
 };
 use tokio_util::task::TaskTracker;

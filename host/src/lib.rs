@@ -40,8 +40,8 @@ pub use builder::{Builder, Host};
 pub use config::{ComponentConfig, ConfigError, OciReference, Source};
 pub use davit_core::{
     InvalidInput,
-    effects::{Grant, HostPattern, Rule},
-    limits::{Limit, Limits},
+    guest::imports::{Grant, HostPattern, Rule},
+    guest::limits::{Limit, Limits},
 };
 pub use error::Error;
 pub use manager::{Manager, ManagerError, ManagerOptions};
@@ -55,7 +55,7 @@ pub use {async_trait, axum, k8s_openapi, kube, prometheus, tokio_util, tracing};
 /// The controller loop, caches, queues, watchdogs and the supervisor.
 pub mod core {
     pub use davit_core::{
-        BoxError, Key, ResourceType, cache, controller, effects::ApiError, event, gate,
+        BoxError, Key, ResourceType, cache, controller, event, gate, guest::imports::ApiError,
         health::CheckError, metrics, observer, queue, startup, supervisor, watchdog,
     };
 }

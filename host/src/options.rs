@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use davit_cluster::{AuthOptions, ClientOptions, ConnectOptions, EventOptions};
-use davit_core::{controller::DEFAULT_HOT_LOOP_THRESHOLD, limits::Limits};
+use davit_core::{controller::DEFAULT_HOT_LOOP_THRESHOLD, guest::limits::Limits};
 use davit_wasm::CompileOptions;
 
 use crate::ManagerOptions;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use davit_core::limits::{Limit, Unit};
+use davit_core::guest::limits::{Limit, Unit};
 
 /// Reads a duration such as `30s`, `1m30s`, `1.5h` or `500ms`.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {

@@ -6,8 +6,8 @@ use davit_cluster::{Client, ClientOptions, Informers};
 use davit_core::{
     Key, ResourceType,
     cache::{Change, Handler, Informer, Object, Problem, Store, Target},
-    effects::ApiError,
     gate::{Gate, Interruption, Permit},
+    guest::imports::ApiError,
     metrics::Metrics,
     task,
 };

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use davit_cluster::{Client, ClientOptions, LocalCluster};
-use davit_core::{effects::ApiError, metrics::Metrics};
+use davit_core::{guest::imports::ApiError, metrics::Metrics};
 use http::Method;
 use serde_json::{Value, json};
 

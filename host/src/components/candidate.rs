@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use davit_core::{guest_metrics::GuestMetrics, reports::Reports};
+use davit_core::{guest::health_checks::GuestHealthChecks, guest::metrics::GuestMetrics};
 use davit_wasm::{Code, Guest, LoadError, Settings};
 use futures::future::join_all;
 
@@ -26,14 +26,15 @@ pub(super) enum Material {
 pub(super) struct Workshop {
     pub(super) standing: Arc<Standing>,
     pub(super) services: Arc<Services>,
-    pub(super) reports: Arc<Reports>,
+    pub(super) reports: Arc<GuestHealthChecks>,
     pub(super) metrics: Arc<GuestMetrics>,
 }
 
 impl Workshop {
     pub(super) fn new(name: &str, standing: Arc<Standing>, services: Arc<Services>) -> Self {
         let environment = &services.environment;
-        let reports = Reports::new(name, environment.health.clone(), environment.gate.clone());
+        let reports =
+            GuestHealthChecks::new(name, environment.health.clone(), environment.gate.clone());
         Self {
             reports,
             metrics: GuestMetrics::new(name, &environment.metrics),

@@ -7,12 +7,12 @@ use davit_core::{
     Key,
     cache::{Cache, Target},
     controller::{ControllerSpec, Trigger, Watch},
-    declaration::{
+    event::GuestLogRecorder,
+    guest::declaration::{
         CheckerKind, ControllerDeclaration, TriggerDeclaration, WatchDeclaration,
         WatchdogDeclaration,
     },
-    effects::{Granted, Grants, Namespaces},
-    event::GuestLogRecorder,
+    guest::imports::{Granted, Grants, Namespaces},
     queue::{DefaultLimiter, Exponential},
     watchdog::{CheckerFactory, WatchdogOptions, Watchdogs},
 };

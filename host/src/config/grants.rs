@@ -2,7 +2,7 @@
 //!
 //! The comments on the fields are the descriptions in `docs/config.schema.json`.
 
-use davit_core::effects::{Grant, Rule};
+use davit_core::guest::imports::{Grant, Rule};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 

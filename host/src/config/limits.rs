@@ -1,6 +1,6 @@
 //! The keys under a component's `limits`, which come from the table of limits.
 
-use davit_core::limits::{Limit, Unit};
+use davit_core::guest::limits::{Limit, Unit};
 use schemars::{Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, de};
 use serde_json::{Map, Value, json};

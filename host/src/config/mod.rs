@@ -14,9 +14,9 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use davit_core::{
     InvalidInput,
-    declaration::Declaration,
-    effects::{Grant, Grants},
-    limits::{Limit, Limits},
+    guest::declaration::Declaration,
+    guest::imports::{Grant, Grants},
+    guest::limits::{Limit, Limits},
     text,
 };
 pub(crate) use follower::DesiredFollower;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use davit_cluster::{Client, LocalCluster, LocalClusterError};
-use davit_core::{effects::ApiError, metrics::Metrics, observer::FileObserver, text};
+use davit_core::{guest::imports::ApiError, metrics::Metrics, observer::FileObserver, text};
 use serde::Serialize;
 
 use super::{

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use davit_core::{declaration::Declaration, event::LogRecorder, gate::Gate};
+use davit_core::{event::LogRecorder, gate::Gate, guest::declaration::Declaration};
 
 use crate::{
     Builder, ComponentConfig, Error, Options,

@@ -5,8 +5,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use davit_core::{
-    declaration::{Permission, Verb},
-    effects::Namespaces,
+    guest::declaration::{Permission, Verb},
+    guest::imports::Namespaces,
 };
 
 use super::{GroupResource, Loaded, scope::Scopes};

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use axum::http::Method;
 use davit_cluster::Client;
-use davit_core::effects::ApiError;
+use davit_core::guest::imports::ApiError;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 

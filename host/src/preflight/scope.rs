@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use davit_core::{
     ResourceType,
-    declaration::{Declaration, TriggerDeclaration},
+    guest::declaration::{Declaration, TriggerDeclaration},
     text,
 };
 

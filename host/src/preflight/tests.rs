@@ -1,6 +1,6 @@
 use davit_core::{
-    declaration::Declaration,
-    effects::{Grant, Rule},
+    guest::declaration::Declaration,
+    guest::imports::{Grant, Rule},
 };
 use serde_json::{Value, json};
 

@@ -9,7 +9,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use davit_core::{
-    limits::{Limit, Quota},
+    guest::limits::{Limit, Quota},
     task::{self, Task},
 };
 use parking_lot::Mutex;

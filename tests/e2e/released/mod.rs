@@ -105,7 +105,7 @@ async fn todays_replicator_takes_over_the_copies_of_the_released_one() {
 
 #[test]
 fn a_declaration_with_every_released_key_is_still_read() {
-    let declaration = davit_core::declaration::Declaration::parse(
+    let declaration = davit_core::guest::declaration::Declaration::parse(
         &fs::read(released("declaration.json")).unwrap(),
     );
     assert_eq!(

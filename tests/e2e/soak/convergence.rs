@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use davit_cluster::Client;
-use davit_core::effects::ApiError;
+use davit_core::guest::imports::ApiError;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::Value;
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, num::NonZeroUsize, sync::Arc, time::Duration};
 
-use davit_core::{effects::ApiError, task::after};
+use davit_core::{guest::imports::ApiError, task::after};
 use http::Method;
 use lru::LruCache;
 use parking_lot::Mutex;

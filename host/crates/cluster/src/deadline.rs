@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use davit_core::effects::ApiError;
+use davit_core::guest::imports::ApiError;
 
 pub(crate) async fn within<T>(
     limit: Duration,

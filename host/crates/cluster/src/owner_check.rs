@@ -5,7 +5,7 @@ use std::{net::SocketAddr, sync::Arc};
 use async_trait::async_trait;
 use davit_core::{
     BoxError,
-    effects::ApiError,
+    guest::imports::ApiError,
     text::quoted,
     watchdog::{Checker, CheckerFactory},
 };

@@ -88,7 +88,7 @@ impl Recorder for LogRecorder {
 
 /// As [`LogRecorder`], within a guest's rate of log lines.
 #[doc(hidden)]
-pub struct GuestLogRecorder(pub std::sync::Arc<crate::limits::Quota>);
+pub struct GuestLogRecorder(pub std::sync::Arc<crate::guest::limits::Quota>);
 
 impl Recorder for GuestLogRecorder {
     fn record(&self, event: Event) {

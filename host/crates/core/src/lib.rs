@@ -7,18 +7,14 @@
 
 pub mod cache;
 pub mod controller;
-pub mod declaration;
-pub mod effects;
 pub mod event;
 pub mod gate;
-pub mod guest_metrics;
+pub mod guest;
 pub mod health;
 mod key;
-pub mod limits;
 pub mod metrics;
 pub mod observer;
 pub mod queue;
-pub mod reports;
 mod resource;
 pub mod startup;
 pub mod supervisor;

@@ -16,7 +16,7 @@ wasmtime::component::bindgen!({
 });
 
 pub(crate) use self::{davit::controller as wit, exports::davit::controller as exported};
-use davit_core::{Key, ResourceType, effects::ApiError, limits::Exceeded};
+use davit_core::{Key, ResourceType, guest::imports::ApiError, guest::limits::Exceeded};
 
 impl From<ApiError> for wit::types::Error {
     fn from(error: ApiError) -> Self {

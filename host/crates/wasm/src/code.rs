@@ -2,7 +2,7 @@
 
 use std::{fmt::Write, sync::Arc, time::Duration};
 
-use davit_core::{declaration::DeclarationError, limits::Limit};
+use davit_core::{guest::declaration::DeclarationError, guest::limits::Limit};
 use sha2::{Digest, Sha256};
 use wasmtime::component::{Component, InstancePre, Linker};
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use davit_core::{
-    limits::{Limit, Limits},
+    guest::limits::{Limit, Limits},
     metrics::Metrics,
     task,
 };

@@ -7,9 +7,9 @@ use davit_core::{
     BoxError, Key,
     cache::{Change, Indexer, Object},
     controller::{Action, Filter, SyncContext, SyncError, Syncer},
-    effects::Effects,
     gate::Interruption,
-    limits::Limit,
+    guest::imports::Effects,
+    guest::limits::Limit,
     text::truncate,
     watchdog::{Checker, CheckerFactory, Watchdogs},
 };

@@ -7,12 +7,12 @@ use std::sync::{
 
 use bytes::Bytes;
 use davit_core::{
-    declaration::{
+    guest::declaration::{
         CheckerKind, ControllerDeclaration, Declaration, TriggerDeclaration, WatchDeclaration,
     },
-    guest_metrics::GuestMetrics,
-    limits::{Limit, Quota},
-    reports::Reports,
+    guest::health_checks::GuestHealthChecks,
+    guest::limits::{Limit, Quota},
+    guest::metrics::GuestMetrics,
     task,
     text::truncate,
 };
@@ -39,7 +39,7 @@ pub struct Settings {
     /// The most detailed level of its own log lines, if that is not left to the subscriber.
     pub log_level: Option<tracing::level_filters::LevelFilter>,
     /// Where its health reports go.
-    pub reports: Arc<Reports>,
+    pub reports: Arc<GuestHealthChecks>,
     /// Where its metrics go.
     pub metrics: Arc<GuestMetrics>,
     /// Where its CPU time and memory are counted.

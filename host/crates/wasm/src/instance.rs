@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use davit_core::{
     controller::SyncContext,
-    effects::{ApiError, Effects},
     gate::Interruption,
-    limits::{Limit, Quota},
+    guest::imports::{ApiError, Effects},
+    guest::limits::{Limit, Quota},
     watchdog::Watchdogs,
 };
 use parking_lot::Mutex;

@@ -2,7 +2,7 @@
 //!
 //! An [`Engine`] turns a file's bytes into [`Code`]. With its [`Settings`] and a trial `setup` that
 //! becomes a [`Guest`], whose exports serve as a syncer, filters, indexers and a watchdog's checker.
-//! A guest reaches the world only through the [`Effects`](davit_core::effects::Effects) that it is given.
+//! A guest reaches the world only through the [`Effects`](davit_core::guest::imports::Effects) that it is given.
 
 mod bindings;
 mod cache_dir;

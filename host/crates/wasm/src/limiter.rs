@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use davit_core::limits::{Limit, Quota};
+use davit_core::guest::limits::{Limit, Quota};
 use wasmtime::ResourceLimiter;
 
 use crate::usage::{Footprint, Usage};

@@ -9,7 +9,7 @@ use std::{
 
 use bytes::Bytes;
 use davit_core::{
-    limits::{LOG_LINE_OVERHEAD, Limit, Quota},
+    guest::limits::{LOG_LINE_OVERHEAD, Limit, Quota},
     text::{printable, truncate},
 };
 use parking_lot::Mutex;

@@ -6,7 +6,7 @@ use std::{
 };
 
 use davit_core::{
-    limits::{Limit, Quota},
+    guest::limits::{Limit, Quota},
     task,
 };
 use futures::future::BoxFuture;

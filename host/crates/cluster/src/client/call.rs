@@ -4,8 +4,8 @@ use std::{error::Error, fmt::Display, io, time::Duration};
 
 use bytes::Bytes;
 use davit_core::{
-    effects::ApiError,
     gate::Permit,
+    guest::imports::ApiError,
     task::{self, after},
 };
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};

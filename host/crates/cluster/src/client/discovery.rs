@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use davit_core::{ResourceType, effects::ApiError};
+use davit_core::{ResourceType, guest::imports::ApiError};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::time::Instant;

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use davit_core::{
     cache::{Object, Store, Target},
-    effects::ApiError,
+    guest::imports::ApiError,
     task::after,
 };
 use http::{Request, header};

@@ -17,7 +17,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use davit_core::{
-    effects::ApiError, gate::Permit, metrics::Metrics, queue::TokenBucket, text::chain,
+    gate::Permit, guest::imports::ApiError, metrics::Metrics, queue::TokenBucket, text::chain,
 };
 use http::{HeaderValue, Method, Request, header};
 use prometheus::{HistogramVec, IntCounterVec};

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use davit_core::{
-    effects::ApiError,
     gate::{Interruption, Permit},
+    guest::imports::ApiError,
 };
 use http::Request;
 use kube::client::Body;

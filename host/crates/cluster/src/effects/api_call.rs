@@ -5,7 +5,7 @@ use davit_core::{
     Key,
     cache::Object,
     controller::{SyncContext, WriteOutcome},
-    effects::{ApiError, Operation, PatchType, Request},
+    guest::imports::{ApiError, Operation, PatchType, Request},
 };
 use http::{Method, header::CONTENT_TYPE};
 use serde::Deserialize;

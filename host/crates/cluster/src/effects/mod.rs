@@ -12,10 +12,10 @@ use davit_core::{
     Key, ResourceType,
     cache::{Cache, Object, Query, Started, Target},
     controller::SyncContext,
-    effects::{ApiError, Effects, Request},
     event::Event,
     gate::Permit,
-    limits::Quota,
+    guest::imports::{ApiError, Effects, Request},
+    guest::limits::Quota,
     text::quoted,
 };
 pub use outbound::Outbound;
@@ -26,7 +26,7 @@ use crate::Client;
 const MAX_SECRET_BYTES: u64 = 1 << 20;
 
 /// The effects of one controller. It checks no grants: wrap it in
-/// [`Granted`](davit_core::effects::Granted) for code that is not trusted.
+/// [`Granted`](davit_core::guest::imports::Granted) for code that is not trusted.
 pub struct LiveEffects {
     client: Option<Client>,
     caches: Vec<Cache>,

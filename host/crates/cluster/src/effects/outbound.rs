@@ -4,9 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use davit_core::{
-    effects::ApiError,
     gate::Permit,
-    limits::{Limit, Quota},
+    guest::imports::ApiError,
+    guest::limits::{Limit, Quota},
     task, text,
 };
 use http::{Request, Response, uri::Scheme};

@@ -1,6 +1,6 @@
 //! Keeps the values of Secrets out of error messages, which go on to logs, events and `/status`.
 
-use davit_core::{ResourceType, effects::ApiError};
+use davit_core::{ResourceType, guest::imports::ApiError};
 
 const WITHHELD: &str = "(withheld)";
 /// What comes before a value, and how the value begins.

@@ -15,9 +15,9 @@ use std::{sync::Arc, time::Duration};
 use davit_core::{
     Key, ResourceType,
     cache::{FieldSelector, Informer, Started, Store, Target},
-    effects::ApiError,
     event::{Event, ObjectReference, Recorder},
     gate::{Gate, Term},
+    guest::imports::ApiError,
     metrics::Metrics,
 };
 use http::Method;

@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use davit_core::{
-    effects::ApiError,
     event::{EventType, ObjectReference},
+    guest::imports::ApiError,
 };
 use http::{Method, Request, header::CONTENT_TYPE};
 use serde_json::{Value, json};

@@ -1,6 +1,6 @@
 //! Finds the workload that this process belongs to.
 
-use davit_core::{effects::ApiError, event::ObjectReference};
+use davit_core::{event::ObjectReference, guest::imports::ApiError};
 use serde::Deserialize;
 
 use crate::{

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use davit_core::{
     cache::{Problem, Store, Target},
-    effects::ApiError,
+    guest::imports::ApiError,
     metrics::Metrics,
     task::after,
     text::quoted,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use davit_core::effects::ApiError;
+use davit_core::guest::imports::ApiError;
 use tokio::time::Instant;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(800);

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     BoxError,
-    effects::ApiError,
+    guest::imports::ApiError,
     test_support::{Log, pass, settle},
 };
 

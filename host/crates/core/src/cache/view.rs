@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Indexer, Informer, LabelSelector, Object, Problem, SyncState, index::Index};
-use crate::{Key, effects::ApiError, text::quoted};
+use crate::{Key, guest::imports::ApiError, text::quoted};
 
 /// Which cached objects a list returns. The default is all of them.
 #[derive(Clone, Debug, Default, Eq, Hash, PartialEq)]

@@ -15,10 +15,10 @@ use super::{
 use crate::{
     Key, ResourceType,
     cache::{Cache, Object, Query},
-    effects::ApiError,
     event::Recorder,
     gate::Permit,
-    limits::Exceeded,
+    guest::imports::ApiError,
+    guest::limits::Exceeded,
     queue::{Cause, Queue},
     watchdog::{Guard, WatchdogError, Watchdogs},
 };

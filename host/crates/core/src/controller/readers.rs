@@ -9,7 +9,7 @@ use std::{
 use crate::{
     Key,
     cache::{Change, LabelSelector, Query},
-    limits::{Limit, Quota},
+    guest::limits::{Limit, Quota},
 };
 
 /// The reads of one key of a controller that has no quota.

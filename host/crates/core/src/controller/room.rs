@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::readers::Readers;
 use crate::{
     Key,
-    limits::{Exceeded, Limit, Quota},
+    guest::limits::{Exceeded, Limit, Quota},
     queue::Queue,
 };
 

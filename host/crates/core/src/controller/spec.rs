@@ -7,7 +7,7 @@ use crate::{
     Key, ResourceType,
     cache::{Cache, Started},
     event::{LogRecorder, Recorder},
-    limits::{Limit, Quota},
+    guest::limits::{Limit, Quota},
     queue::{DefaultLimiter, RateLimiter},
 };
 

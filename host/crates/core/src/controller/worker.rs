@@ -17,7 +17,7 @@ use crate::{
     Key,
     event::Event,
     gate::{Gate, Interruption, Permit, Term},
-    limits::Limit,
+    guest::limits::Limit,
     queue::{Again, Claim, FailureKind, Priority, Setback},
     supervisor::RunContext,
     task, text,

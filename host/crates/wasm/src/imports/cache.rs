@@ -4,8 +4,8 @@ use std::{collections::HashMap, sync::Arc, vec};
 
 use davit_core::{
     cache::{Object, Query},
-    effects::{ApiError, Options},
-    limits::{Limit, Limits},
+    guest::imports::{ApiError, Options},
+    guest::limits::{Limit, Limits},
 };
 use wasmtime::component::Resource;
 

@@ -1,6 +1,6 @@
 //! `davit:controller/client`.
 
-use davit_core::effects::{self, Operation, Request};
+use davit_core::guest::imports::{self, Operation, Request};
 
 use super::Answer;
 use crate::{
@@ -62,10 +62,10 @@ impl Host for State {
         options: Options,
     ) -> Answer<Vec<u8>> {
         let patch_type = match patch_type {
-            PatchType::Merge => effects::PatchType::Merge,
-            PatchType::Json => effects::PatchType::Json,
-            PatchType::Strategic => effects::PatchType::Strategic,
-            PatchType::Apply => effects::PatchType::Apply,
+            PatchType::Merge => imports::PatchType::Merge,
+            PatchType::Json => imports::PatchType::Json,
+            PatchType::Strategic => imports::PatchType::Strategic,
+            PatchType::Apply => imports::PatchType::Apply,
         };
         self.call_api(target, Operation::Patch(patch_type, body.into()), options)
             .await

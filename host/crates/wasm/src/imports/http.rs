@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use davit_core::{
-    effects::{ApiError, MAX_BODY_BYTES},
-    limits::{Limit, Quota},
+    guest::imports::{ApiError, MAX_BODY_BYTES},
+    guest::limits::{Limit, Quota},
 };
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full, Limited};

@@ -1,6 +1,6 @@
 //! `davit:controller/metrics`.
 
-use davit_core::guest_metrics::Sample;
+use davit_core::guest::metrics::Sample;
 
 use super::Answer;
 use crate::{bindings::wit::metrics::Host, instance::State};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use davit_core::{effects::ApiError, queue::Queue};
+use davit_core::{guest::imports::ApiError, queue::Queue};
 
 use super::Answer;
 use crate::{

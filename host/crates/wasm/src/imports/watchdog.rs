@@ -2,8 +2,8 @@
 
 use davit_core::{
     Key,
-    effects::ApiError,
-    limits::Limit,
+    guest::imports::ApiError,
+    guest::limits::Limit,
     watchdog::{Guard, WatchdogError},
 };
 

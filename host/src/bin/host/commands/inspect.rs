@@ -6,8 +6,8 @@ use anyhow::bail;
 use clap::ArgGroup;
 use davit_core::{
     ResourceType,
-    declaration::{ControllerDeclaration, TriggerDeclaration, WatchDeclaration},
-    effects::Grant,
+    guest::declaration::{ControllerDeclaration, TriggerDeclaration, WatchDeclaration},
+    guest::imports::Grant,
     text::printable,
 };
 use davit_host::{

@@ -263,7 +263,7 @@ async fn readers_work_on_a_cache_that_is_watched_twice_and_outlive_a_swap() {
 
 #[tokio::test(start_paused = true)]
 async fn a_filters_key_that_read_sets_leave_no_room_for_holds_up_no_deletion_and_comes_later() {
-    use crate::limits::{Limit, Limits, Quota};
+    use crate::guest::limits::{Limit, Limits, Quota};
     let (own, read) = (informer(vec![object("old", 1)]), informer(vec![]));
     let caches = (
         Cache::new("own", vec![own.clone()]),

@@ -13,16 +13,16 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    declaration::{CheckDeclaration, Probe},
-    effects::ApiError,
     gate::{Gate, Term},
+    guest::declaration::{CheckDeclaration, Probe},
+    guest::imports::ApiError,
     health::{Checks, Health},
     task,
     text::quoted,
 };
 
 /// The reported checks of one component. They outlive a swap.
-pub struct Reports {
+pub struct GuestHealthChecks {
     component: String,
     health: Health,
     gate: Gate,
@@ -36,7 +36,7 @@ struct Report {
     term: Term,
 }
 
-impl Reports {
+impl GuestHealthChecks {
     /// No checks yet.
     pub fn new(component: &str, health: Health, gate: Gate) -> Arc<Self> {
         Arc::new(Self {
@@ -147,9 +147,12 @@ mod tests {
 
     const MINUTE: Duration = Duration::from_secs(60);
 
-    fn declared(gate: &Gate, await_report: bool) -> (Arc<Reports>, impl Fn() -> u16 + use<>) {
+    fn declared(
+        gate: &Gate,
+        await_report: bool,
+    ) -> (Arc<GuestHealthChecks>, impl Fn() -> u16 + use<>) {
         let health = Health::default();
-        let reports = Reports::new("guest", health.clone(), gate.clone());
+        let reports = GuestHealthChecks::new("guest", health.clone(), gate.clone());
         reports.declare(&[CheckDeclaration {
             name: "fresh".into(),
             probe: Probe::Readiness,

@@ -7,7 +7,7 @@ use prometheus::IntCounter;
 use tokio::time::Instant;
 
 use super::{Limit, Limits};
-use crate::{effects::ApiError, metrics::Metrics, queue::TokenBucket};
+use crate::{guest::imports::ApiError, metrics::Metrics, queue::TokenBucket};
 
 /// About what the log adds to each line, so that short lines count too.
 pub const LOG_LINE_OVERHEAD: usize = 128;

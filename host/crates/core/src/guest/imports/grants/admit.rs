@@ -10,7 +10,7 @@ use super::{
     grant::{liveness_need, owner_check_need},
 };
 use crate::{
-    declaration::{Declaration, Permission},
+    guest::declaration::{Declaration, Permission},
     text::quoted,
 };
 

@@ -12,8 +12,8 @@ use crate::{
     Key, ResourceType,
     cache::{Object, Query},
     controller::SyncContext,
-    declaration::WatchDeclaration,
     event::Event,
+    guest::declaration::WatchDeclaration,
     metrics::Metrics,
     text::{self, quoted},
 };

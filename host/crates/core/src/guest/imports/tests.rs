@@ -4,8 +4,8 @@ use super::*;
 use crate::{
     cache::fixtures::{config_maps, key},
     controller::{Action, Controller, ControllerSpec, testing::sync_once},
-    declaration::Declaration,
     event::ObjectReference,
+    guest::declaration::Declaration,
     metrics::Metrics,
     test_support::metric,
 };

@@ -15,8 +15,8 @@ pub use namespaces::Namespaces;
 use super::{Operation, PatchType, Request};
 use crate::{
     Key,
-    declaration::{Permission, Verb, WatchDeclaration},
     event::ObjectReference,
+    guest::declaration::{Permission, Verb, WatchDeclaration},
     text::quoted,
 };
 

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     Key,
-    effects::HostPattern,
+    guest::imports::HostPattern,
     resource::{check_dns_name, check_object_name},
     text::{check_namespace, quoted},
 };

@@ -6,7 +6,7 @@ use serde::{Serialize, Serializer};
 
 use super::HostPattern;
 use crate::{
-    declaration::{CheckerKind, Declaration, Permission, Probe, Verb, WatchDeclaration},
+    guest::declaration::{CheckerKind, Declaration, Permission, Probe, Verb, WatchDeclaration},
     resource::{check_dns_name, check_object_name},
     text::{self, quoted},
 };

@@ -11,9 +11,9 @@ use prometheus::{
 };
 
 use crate::{
-    declaration::{MetricDeclaration, MetricKind},
-    effects::ApiError,
-    limits::{Limit, Quota},
+    guest::declaration::{MetricDeclaration, MetricKind},
+    guest::imports::ApiError,
+    guest::limits::{Limit, Quota},
     metrics::{Metrics, Refresh},
     text::quoted,
 };
@@ -209,7 +209,7 @@ mod tests {
         let guest = GuestMetrics::new("a", &Metrics::default());
         guest.declare(&[counter()]);
         const MAX_SERIES: usize = 100;
-        let mut limits = crate::limits::Limits::default();
+        let mut limits = crate::guest::limits::Limits::default();
         limits.set(Limit::MetricSeries, MAX_SERIES as u64).unwrap();
         let quota = Quota::new("a", limits, &Metrics::default());
         let add = |label: usize, amount| {

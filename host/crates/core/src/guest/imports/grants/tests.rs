@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::{ResourceType, declaration::Declaration};
+use crate::{ResourceType, guest::declaration::Declaration};
 
 fn declaration(watches: Value, permissions: Value, hosts: Value) -> Declaration {
     let whole = json!({"controllers": [{"name": "c", "watches": watches}], "permissions": permissions, "hosts": hosts});

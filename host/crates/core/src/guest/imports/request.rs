@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::ApiError;
 use crate::{
     ResourceType,
-    declaration::Verb,
+    guest::declaration::Verb,
     resource::{check_dns_name, check_object_name},
     text::{check_namespace, quoted, truncate},
 };

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use serde_json::json;
 
 use super::{Grant, Grants, HostPattern, Operation, Request};
-use crate::{cache::fixtures::config_maps, declaration::Declaration};
+use crate::{cache::fixtures::config_maps, guest::declaration::Declaration};
 
 /// `HOST[:PORT]`, as the host's labels in lower case and the port.
 fn authority(text: &str) -> Option<(Vec<String>, Option<u16>)> {
