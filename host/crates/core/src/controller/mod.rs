@@ -17,6 +17,7 @@ mod filter;
 mod hot_loop;
 mod own_writes;
 mod readers;
+mod replays;
 mod room;
 mod spec;
 mod syncer;
@@ -41,7 +42,9 @@ pub use syncer::{Action, SyncError, Syncer};
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 
-use self::{hot_loop::HotLoops, own_writes::Lagging, readers::Readers, wiring::Wiring};
+use self::{
+    hot_loop::HotLoops, own_writes::Lagging, readers::Readers, replays::Replays, wiring::Wiring,
+};
 use crate::{
     cache::Started,
     gate::Gate,
@@ -91,6 +94,7 @@ struct Shared {
     lagging: Mutex<Lagging>,
     hot_loops: Mutex<HotLoops>,
     wiring: Mutex<Option<Arc<Wiring>>>,
+    replays: Replays,
     metrics: ControllerMetrics,
     has_run: AtomicBool,
     paused: AtomicBool,
@@ -112,6 +116,7 @@ impl Controller {
             lagging: Mutex::default(),
             hot_loops: Mutex::default(),
             wiring: Mutex::default(),
+            replays: Replays::default(),
             metrics: ControllerMetrics::new(metrics, name),
             has_run: AtomicBool::new(false),
             paused: AtomicBool::new(false),
@@ -132,6 +137,7 @@ impl Controller {
     /// priority. A sync in flight ends on the old spec before its key starts on the new one.
     pub fn replace(&self, spec: ControllerSpec) -> Result<(), ControllerError> {
         spec.validate(self.name())?;
+        let _swap = self.0.replays.begin_swap();
         self.0.queue.set_limiter(spec.rate_limiter.clone());
         self.0.readers.lock().set_quota(spec.quota.clone());
         let spec = Arc::new(spec);
@@ -214,8 +220,10 @@ impl Controller {
                     gate.admit(next.clone());
                     term = Some(next);
                 }
+                request = self.0.replays.next_request() => self.0.replays.confirm(request),
             }
         }
+        self.0.replays.stop();
         futures::future::join_all(workers).await;
         holds.close();
         holds.wait().await;
@@ -263,6 +271,7 @@ struct Connected(Arc<Shared>);
 impl Drop for Connected {
     fn drop(&mut self) {
         self.0.wiring.lock().take();
+        self.0.replays.stop();
         self.0.metrics.max_workers.set(0);
     }
 }

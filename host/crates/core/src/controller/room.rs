@@ -62,3 +62,10 @@ impl Room<'_> {
         true
     }
 }
+
+/// Waits until `queue` holds as many keys as `quota` allows.
+pub(super) async fn queue_filled(quota: &Quota, queue: &Queue) {
+    while queue.known_len() < quota.limits().count(Limit::QueuedKeys) {
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}

@@ -210,6 +210,19 @@ impl Wiring {
         }
     }
 
+    /// Waits until the first lists, and the replays asked for so far, have passed the filters.
+    pub(super) async fn replayed(&self) {
+        for cache in self.spec.awaited_caches() {
+            cache.synced().await;
+        }
+        // A filter that failed or overflowed in the first round has asked for a replay since.
+        for _ in 0..2 {
+            for mailbox in &self.mailboxes {
+                mailbox.caught_up().await;
+            }
+        }
+    }
+
     /// Waits until the filters and indexes have dealt with every change so far.
     pub(super) async fn caught_up(&self) {
         for index in self

@@ -88,8 +88,15 @@ impl Queue {
         self.0.state.lock().known_len()
     }
 
-    pub(crate) fn knows(&self, key: &Key) -> bool {
+    /// Whether `key` is queued, delayed or being synced.
+    #[doc(hidden)]
+    pub fn knows(&self, key: &Key) -> bool {
         self.0.state.lock().knows(key)
+    }
+
+    /// Every key that is queued, delayed or being synced, in no order.
+    pub(crate) fn known_keys(&self) -> Vec<Key> {
+        self.0.state.lock().known_keys()
     }
 
     /// How many other keys are delayed; none, if `key` is delayed already.

@@ -301,6 +301,10 @@ impl State {
         self.entries.contains_key(key)
     }
 
+    pub(super) fn known_keys(&self) -> Vec<Key> {
+        self.entries.keys().cloned().collect()
+    }
+
     pub(super) fn timers_beside(&self, key: &Key) -> usize {
         if self
             .entries
