@@ -24,7 +24,7 @@ async fn a_candidate_that_asks_for_more_is_refused_before_it_reaches_the_cluster
         return;
     };
     let proxy = Proxy::start(scenario.user.kubeconfig()).await;
-    let component = misbehave_with(&scenario, &["list", "watch", "patch"]);
+    let component = misbehave_with(&scenario, &["list", "watch", "patch", "delete"]);
     let host = scenario.host(&[component], args!["--kubeconfig", proxy.kubeconfig()]);
     serving(&scenario, &host, "before").await;
     let revision = scenario.revision("misbehave");
@@ -58,7 +58,7 @@ async fn code_whose_grant_is_taken_away_stops_until_it_is_given_back() {
 
     scenario.configure(&[misbehave_with(&scenario, &["list", "watch"])]);
     let status = host
-        .wait_for_trouble("misbehave", "failed", &[r#""verbs":["patch"]"#])
+        .wait_for_trouble("misbehave", "failed", &[r#""verbs":["patch","delete"]"#])
         .await;
     assert_eq!(status["revision"], Value::Null);
     eventually("its watch to end", async || {
@@ -85,6 +85,6 @@ async fn a_host_whose_only_component_is_not_granted_exits_with_the_line_to_add()
     assert!(
         host.log()
             .replace('\\', "")
-            .contains(r#"{"resource":"configmaps","verbs":["list","watch","patch"]}"#)
+            .contains(r#"{"resource":"configmaps","verbs":["list","watch","patch","delete"]}"#)
     );
 }

@@ -73,7 +73,7 @@ impl Scenario {
 
     /// With what `misbehave` needs.
     pub async fn for_misbehave() -> Option<Self> {
-        Self::new(&[rule("", "configmaps", "list watch patch")]).await
+        Self::new(&[rule("", "configmaps", "list watch patch delete")]).await
     }
 
     /// An entry of the configuration file for a copy of a guest, at [`Self::path`]`("NAME.wasm")`.
