@@ -203,7 +203,7 @@ impl Options {
         Ok(())
     }
 
-    /// Whether the cluster is asked about callers of the metrics listener.
+    /// Whether the cluster authenticates or authorizes callers of the metrics listener.
     pub(crate) fn reviews_callers(&self) -> bool {
         let Self {
             manager: servers,
@@ -216,12 +216,16 @@ impl Options {
     }
 }
 
-/// Returns its kubeconfig. The cluster lives as long as the manager's last stage.
+/// Returns the path of the cluster's kubeconfig. The cluster stops in the manager's last stage.
 async fn start_local_cluster(manager: &Manager) -> Result<PathBuf, Error> {
     tracing::info!("starting a local cluster");
     let cluster = LocalCluster::start().await?;
     let kubeconfig = cluster.kubeconfig().to_owned();
-    tracing::info!(kubeconfig = %kubeconfig.display(), url = cluster.url(), "the local cluster is ready");
+    tracing::info!(
+        kubeconfig = %kubeconfig.display(),
+        url = cluster.url(),
+        "the local cluster is ready"
+    );
     println!("{}", kubeconfig.display());
     manager.add_at(
         "local cluster",
@@ -248,7 +252,8 @@ fn election_options(election: &Election, own_namespace: &str, identity: &str) ->
     options
 }
 
-/// A client with connections of its own and no throttle, so that controllers cannot starve its user.
+/// A client with connections of its own and no throttle, so that busy controllers cannot delay its
+/// calls.
 fn own_client(environment: &Environment, purpose: &str) -> Result<Client, Error> {
     let mut options = ClientOptions::default();
     options
@@ -316,10 +321,10 @@ fn add_restart_on_change(
     if environment.options.restart_on_change.is_empty() {
         return Ok(());
     }
-    let (mut observer, recorder, stopper) = (
+    let (mut observer, recorder, stop_handle) = (
         observer.with_metrics(&environment.metrics),
         environment.recorder.clone(),
-        manager.stopper(),
+        manager.stop_handle(),
     );
     Ok(manager.add("file observer", |cx: RunContext| async move {
         tokio::select! {
@@ -327,7 +332,7 @@ fn add_restart_on_change(
                 let message = format!("Restarted because {}", change?);
                 tracing::warn!("{message}");
                 recorder.record(Event::warning("OperatorRestart", message));
-                stopper();
+                stop_handle();
             }
             () = cx.stopping() => {}
         }
@@ -342,7 +347,7 @@ pub struct Host {
 }
 
 impl Host {
-    /// Its manager, for adding checks, handlers and runnables, and for stopping it.
+    /// The host's manager, for adding checks, handlers and runnables, and for stopping it.
     pub fn manager(&self) -> &Manager {
         &self.manager
     }
@@ -371,7 +376,8 @@ impl Host {
         self.manager
             .add("the start function", |cx: RunContext| async move {
                 let cx = make_context(cx);
-                // Once it has run up to its first wait, it holds the campaign back by itself if it needs to.
+                // Delay the leader election until `start` reaches its first await. By then,
+                // `run_controllers` holds its own token if caches still have to sync.
                 let (outcome, ()) = futures::join!(
                     task::catch_panic(async { start(cx.clone()).await }),
                     async { drop(not_yet_called) }

@@ -33,7 +33,7 @@ pub enum Error {
     /// The Wasm engine did not start.
     #[error("{0}")]
     Engine(String),
-    /// Something failed while it ran, or outlasted the grace period.
+    /// A runnable failed, or outlasted the grace period.
     #[error(transparent)]
     Run(#[from] RunError),
     /// The start function failed during the stop.

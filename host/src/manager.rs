@@ -1,4 +1,4 @@
-//! Runnables, health checks and the two HTTP servers. It knows nothing of Wasm, and needs no cluster.
+//! Runnables, health checks and the two HTTP servers. A manager needs neither Wasm nor a cluster.
 
 use std::{collections::BTreeMap, io, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -31,9 +31,10 @@ pub struct ManagerOptions {
     pub liveness_endpoint: String,
     /// `/readyz` by default.
     pub readiness_endpoint: String,
-    /// How long work may go on after a stop has begun; 30 s by default. Zero does not wait, and is no failure.
+    /// How long work may go on after a stop has begun; 30 s by default. With zero, the manager does
+    /// not wait, and unfinished work is not an error.
     pub graceful_shutdown_timeout: Duration,
-    /// What every runnable is handed.
+    /// Values that are passed to every runnable.
     pub base_context: BaseContext,
     /// Where runnables log; by default, wherever the caller of [`Manager::new`] does.
     pub logger: Option<tracing::Dispatch>,
@@ -73,7 +74,8 @@ impl ManagerOptions {
 pub enum ManagerError {
     /// A listener could not be opened.
     #[error(
-        "cannot listen on {address} for {server}: {source}; stop what uses that address, or give {flag} another, or 0 for none"
+        "cannot listen on {address} for {server}: {source}; stop what uses that address, \
+         or give {flag} another, or 0 for none"
     )]
     #[non_exhaustive]
     Bind {
@@ -83,7 +85,7 @@ pub enum ManagerError {
         flag: &'static str,
         /// The address.
         address: BindAddress,
-        /// The system's refusal.
+        /// The operating system's error.
         source: io::Error,
     },
     /// The serving certificate is unusable.
@@ -100,7 +102,7 @@ pub enum ManagerError {
     /// A check's name is taken or malformed.
     #[error(transparent)]
     Check(#[from] CheckError),
-    /// It came too late.
+    /// The manager has already started, or is stopping.
     #[error(transparent)]
     Refused(#[from] Refused),
     /// Signal handlers could not be installed.
@@ -108,7 +110,8 @@ pub enum ManagerError {
     Signals(io::Error),
 }
 
-/// Runs tasks beside a probe server and a metrics server, and stops them in order. Clones share one manager.
+/// Runs tasks beside a probe server and a metrics server, and stops them in order. Clones share one
+/// manager.
 #[derive(Clone)]
 pub struct Manager(Arc<Shared>);
 
@@ -118,7 +121,7 @@ struct Shared {
     metrics: Metrics,
     probe_address: Option<SocketAddr>,
     metrics_address: Option<SocketAddr>,
-    /// Taken by the start.
+    /// `None` once the manager has started.
     servers: Mutex<Option<Servers>>,
 }
 
@@ -130,7 +133,8 @@ struct Servers {
 }
 
 impl Manager {
-    /// Opens the listeners; they answer once it is started. If one cannot be opened, none stays open.
+    /// Opens the listeners, which answer once the manager is started. If one cannot be opened, none
+    /// stays open.
     pub async fn new(options: ManagerOptions) -> Result<Self, ManagerError> {
         Self::with_gate(options, Gate::always_open()).await
     }
@@ -206,12 +210,12 @@ impl Manager {
         })))
     }
 
-    /// Adds a runnable, which starts at once if the manager has. It is refused during a stop.
+    /// Adds a runnable, which starts at once if the manager is running. Fails during a stop.
     pub fn add(&self, name: &str, runnable: impl Runnable) -> Result<(), ManagerError> {
         self.add_at(name, Stage::Work, runnable)
     }
 
-    /// As [`Self::add`], for a runnable that must outlast the work.
+    /// As [`Self::add`], for a runnable that must stop after the ordinary ones.
     pub(crate) fn add_at(
         &self,
         name: &str,
@@ -221,7 +225,7 @@ impl Manager {
         Ok(self.0.supervisor.add(name, stage, runnable)?)
     }
 
-    /// Adds a liveness check, before the start. It must answer at once.
+    /// Adds a liveness check, before the start. The check must not block.
     pub fn add_liveness_check(
         &self,
         name: &str,
@@ -230,7 +234,7 @@ impl Manager {
         self.before_start(|_| Ok(self.0.health.liveness.add(name, Arc::new(check))?))
     }
 
-    /// Adds a readiness check, before the start. It must answer at once.
+    /// Adds a readiness check, before the start. The check must not block.
     pub fn add_readiness_check(
         &self,
         name: &str,
@@ -267,7 +271,7 @@ impl Manager {
         })
     }
 
-    /// Lets only those whom `reviewer` admits call the metrics server. It must be set before the start.
+    /// Makes `reviewer` check each caller of the metrics server. Call this before the start.
     pub(crate) fn protect_metrics(&self, reviewer: Reviewer) -> Result<(), ManagerError> {
         self.before_start(|servers| {
             servers.reviewer = Some(reviewer);
@@ -322,8 +326,9 @@ impl Manager {
         self.0.supervisor.stop();
     }
 
-    /// Begins a clean stop, without keeping a manager that is never started, and its listeners, alive.
-    pub(crate) fn stopper(&self) -> impl Fn() + Send + use<> {
+    /// Returns a function that begins a clean stop. The function holds a weak reference, so a
+    /// manager that is never started still closes its listeners when dropped.
+    pub(crate) fn stop_handle(&self) -> impl Fn() + Send + use<> {
         let manager = Arc::downgrade(&self.0);
         move || {
             manager
@@ -333,11 +338,12 @@ impl Manager {
         }
     }
 
-    /// Makes SIGTERM and SIGINT begin a clean stop. A second signal exits the process with status 1.
+    /// Makes SIGTERM and SIGINT begin a clean stop. A second signal exits the process with status
+    /// 1.
     pub fn stop_on_signals(&self) -> Result<(), ManagerError> {
         let mut terminate = signal(SignalKind::terminate()).map_err(ManagerError::Signals)?;
         let mut interrupt = signal(SignalKind::interrupt()).map_err(ManagerError::Signals)?;
-        let stopper = self.stopper();
+        let stop_handle = self.stop_handle();
         self.add_at(
             "signals",
             Stage::Servers,
@@ -353,7 +359,7 @@ impl Manager {
                         std::process::exit(1);
                     }
                     tracing::info!(signal = name, "received a signal");
-                    stopper();
+                    stop_handle();
                 }
                 Ok(())
             },

@@ -22,7 +22,8 @@ pub struct Options {
     pub without_cluster: bool,
     /// The API client's rate, user agent and deadlines.
     pub client: ClientOptions,
-    /// The host's own namespace; by default the service account's, else the kubeconfig's, else `default`.
+    /// The host's own namespace; by default the service account's, else the kubeconfig's, else
+    /// `default`.
     pub namespace: Option<String>,
     /// This process in leases and events; by default the host name and a UUID.
     pub identity: Option<String>,
@@ -38,13 +39,16 @@ pub struct Options {
     pub observer_interval: Duration,
     /// How long informers get at the start; 1 min by default.
     pub cache_sync_timeout: Duration,
-    /// The limits of each component that does not set its own. Native controllers share the deadline of a sync.
+    /// The limits of each component that does not set its own. Native controllers share the
+    /// deadline of a sync.
     pub limits: Limits,
-    /// How long a key waits for the caches to show its writes before it reads live; 10 s by default.
+    /// How long a key waits for the caches to show its writes before it reads live; 10 s by
+    /// default.
     pub own_writes_timeout: Duration,
     /// How often a key may queue itself by its own writes, in a row and within 10 s; 20 by default.
     pub hot_loop_threshold: u32,
-    /// How long a swapped-in revision can be rolled back, from its first sync; 1 min by default. Zero means never.
+    /// How long a swapped-in revision can be rolled back, from its first sync; 1 min by default.
+    /// Zero means never.
     pub probation: Duration,
     /// How components are compiled and cached.
     pub compile: CompileOptions,
@@ -127,7 +131,7 @@ pub struct Election {
     pub namespace: Option<String>,
     /// How long a standby waits for a silent leader; 15 s by default.
     pub lease_duration: Duration,
-    /// How long a leader goes on without a renewal; 10 s by default.
+    /// How long a leader keeps leading if it cannot renew the Lease; 10 s by default.
     pub renew_deadline: Duration,
     /// The time between attempts; 2 s by default.
     pub retry_period: Duration,

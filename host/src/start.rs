@@ -42,7 +42,8 @@ pub struct StartContext {
 }
 
 impl StartContext {
-    /// Adds the readiness check now, since the context itself exists only once that is too late.
+    /// Adds the readiness check now: the context is made after the start, when no check can be
+    /// added.
     pub(crate) fn factory(
         manager: &Manager,
         environment: Arc<Environment>,
@@ -96,7 +97,7 @@ impl StartContext {
         &self.manager
     }
 
-    /// The stop, the gate and the base context's values.
+    /// The stop signal, the write gate and the base context's values.
     pub fn run_context(&self) -> &RunContext {
         &self.run
     }
@@ -112,13 +113,13 @@ impl StartContext {
             .map_err(Error::Options)
     }
 
-    /// The cluster's address and credentials. A client made from them does not pass the write gate.
+    /// The cluster's address and credentials. A client made from them bypasses the write gate.
     pub fn kube_config(&self) -> Result<&kube::Config, Error> {
         Ok(&self.cluster()?.config)
     }
 
-    /// A kube client that passes the write gate: within a sync it writes under that sync's permit,
-    /// and elsewhere only while this process leads.
+    /// A kube client that goes through the write gate: within a sync it writes under that sync's
+    /// permit, and elsewhere only while this process leads.
     ///
     /// Unlike a guest's, its writes are not announced to the controller, so a key's next sync may
     /// read a cache that lacks them. [`SyncContext::begin_write`] announces one.
@@ -136,7 +137,8 @@ impl StartContext {
             }))
     }
 
-    /// Gardener's DNS owner check, for [`Watchdogs`](davit_core::watchdog::Watchdogs). It asks the options' name server.
+    /// Gardener's DNS owner check, for [`Watchdogs`](davit_core::watchdog::Watchdogs). It asks the
+    /// options' name server.
     pub fn owner_check(&self) -> Result<OwnerCheck, Error> {
         Ok(OwnerCheck::new(
             self.cluster()?.client.clone(),
@@ -159,14 +161,15 @@ impl StartContext {
         self.informer(target).map(Cache::from)
     }
 
-    /// A controller of `syncer` with the host's recorder, deadlines and metrics, further set up by `configure`.
+    /// A controller of `syncer` with the host's recorder, deadlines and metrics, further set up by
+    /// `configure`.
     pub fn controller(
         &self,
         name: &str,
         syncer: impl Syncer + 'static,
         configure: impl FnOnce(ControllerSpec) -> ControllerSpec,
     ) -> Result<Controller, ControllerError> {
-        // A source of its own gives it its own budget of events.
+        // Each controller is its own event source, so each has its own rate limit.
         let recorder = self.environment.cluster.as_ref().map_or_else(
             || self.recorder().clone(),
             |cluster| cluster.events.recorder(name),
@@ -179,9 +182,10 @@ impl StartContext {
     }
 
     /// [Prepares](startup::prepare) `controllers`, and runs them until the stop. If the start
-    /// function gets here before its first wait, the host campaigns only once their caches are warm.
+    /// function calls this before its first await, the host joins the leader election only once
+    /// their caches have synced.
     pub async fn run_controllers(&self, controllers: Vec<Controller>) -> Result<(), BoxError> {
-        let cold = self.environment.warming_up.token();
+        let warming_up = self.environment.warming_up.token();
         match startup::prepare(
             controllers,
             &[],
@@ -191,7 +195,7 @@ impl StartContext {
         .await
         {
             Ok(runner) => {
-                drop(cold);
+                drop(warming_up);
                 Ok(runner.run(self.run.clone()).await?)
             }
             Err(PrepareError::Stopped) => Ok(()),

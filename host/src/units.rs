@@ -12,16 +12,19 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let parsed = jiff::fmt::friendly::SpanParser::new()
         .parse_duration(text.trim())
         .ok()
-        .and_then(|it| it.try_into().ok());
+        .and_then(|signed| signed.try_into().ok());
     parsed.ok_or_else(|| {
-        format!("{text:?} is not a duration; write a number and a unit (h, m, s, ms), such as 30s or 1m30s")
+        format!(
+            "{text:?} is not a duration; write a number and a unit (h, m, s, ms), \
+            such as 30s or 1m30s"
+        )
     })
 }
 
 /// As [`parse_duration`], for a time that must not be zero.
 pub fn parse_positive_duration(text: &str) -> Result<Duration, String> {
     Some(parse_duration(text)?)
-        .filter(|it| !it.is_zero())
+        .filter(|duration| !duration.is_zero())
         .ok_or_else(|| "it must be longer than zero, such as 30s".into())
 }
 
@@ -45,7 +48,7 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
         "Ti" => Some(1 << 40),
         _ => None,
     };
-    unit.and_then(|unit| times(number, unit)).ok_or_else(|| {
+    unit.and_then(|unit| multiply(number, unit)).ok_or_else(|| {
         format!(
             "{text:?} is not a size; write a number and a unit (Ki, Mi, Gi, k, M, G), such as 128Mi"
         )
@@ -53,7 +56,7 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
 }
 
 /// A decimal number times `unit`, rounded up. In floating point, `1.1k` would come to 1101.
-fn times(number: &str, unit: u64) -> Option<u64> {
+fn multiply(number: &str, unit: u64) -> Option<u64> {
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let whole: u64 = if whole.is_empty() && !fraction.is_empty() {
         0

@@ -10,10 +10,10 @@ use davit_core::text;
 
 use super::{ComponentConfig, ConfigError, Source};
 
-/// The `.wasm` files of a directory in order of name, or `None` for a path that is no directory.
+/// The `.wasm` files of a directory in order of name, or `None` for a path that is not a directory.
 pub(super) type Listing = io::Result<Option<Vec<PathBuf>>>;
 
-/// The components, with files in the place of directories.
+/// The components, with each directory replaced by its files.
 pub(crate) struct Expansion {
     pub(crate) components: Vec<ComponentConfig>,
     /// Files that are left out, and why.
@@ -31,7 +31,7 @@ pub(super) fn list(path: &Path) -> Listing {
             entry.path(),
             entry.file_name().as_encoded_bytes().starts_with(b"."),
         );
-        // `is_file` follows symlinks, which is all that a Kubernetes volume shows.
+        // `is_file` follows symlinks, and every file in a Kubernetes volume is one.
         if !hidden
             && file
                 .extension()
@@ -45,8 +45,8 @@ pub(super) fn list(path: &Path) -> Listing {
     Ok(Some(files))
 }
 
-/// A fault in an entry is an error. A fault in a file's name is not, since whoever drops a file
-/// into a directory must not be able to stop the others.
+/// A bad entry is an error. A file with a bad name is only skipped, since dropping a file into a
+/// directory must not stop the other components.
 pub(super) fn expand(
     entries: &[ComponentConfig],
     mut list: impl FnMut(&Path) -> Listing,
@@ -54,13 +54,13 @@ pub(super) fn expand(
     let mut names = HashSet::new();
     let mut listed = Vec::new();
     for entry in entries {
-        let fault = |problem| ConfigError::Component {
+        let invalid = |problem| ConfigError::Component {
             name: entry.name.clone(),
             problem,
         };
         let files = match &entry.source {
             Source::Path(path) => list(path).map_err(|error| {
-                fault(format!(
+                invalid(format!(
                     "cannot list {}: {error}; let the host's user read it",
                     path.display()
                 ))
@@ -68,12 +68,13 @@ pub(super) fn expand(
             Source::Oci(_) => None,
         };
         if files.is_none() || entry.has_own_name {
-            text::check_plain_name(&entry.name)
-                .map_err(|problem| fault(format!("{problem}; set `name`, or write NAME=SOURCE")))?;
+            text::check_plain_name(&entry.name).map_err(|problem| {
+                invalid(format!("{problem}; set `name`, or write NAME=SOURCE"))
+            })?;
         }
-        entry.validate().map_err(fault)?;
+        entry.validate().map_err(invalid)?;
         if files.is_none() && !names.insert(entry.name.clone()) {
-            return Err(fault(
+            return Err(invalid(
                 "the name is used twice; give one another, with `name` or as in NAME=SOURCE".into(),
             ));
         }

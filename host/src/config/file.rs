@@ -52,11 +52,11 @@ struct Entry {
     /// Handed to the guest as JSON.
     #[schemars(with = "Option<serde_json::Value>")]
     config: Option<Spanned<Node>>,
-    /// The only namespaces whose objects it sees and touches. By default all.
+    /// The only namespaces whose objects the component sees and touches. By default all.
     #[serde(default, deserialize_with = "narrowing")]
     #[schemars(with = "Vec<String>", length(min = 1))]
     namespaces: Option<Vec<Scalar>>,
-    /// The most that it may declare; [] for nothing. By default whatever it declares.
+    /// The most that the component may declare; [] for nothing. By default anything.
     #[serde(default, deserialize_with = "written")]
     #[schemars(with = "Vec<GrantLine>")]
     grants: Option<Vec<Spanned<GrantLine>>>,
@@ -70,7 +70,7 @@ struct Entry {
     /// Files that the guest can read as secrets, by name.
     #[schemars(with = "Option<BTreeMap<String, String>>")]
     secrets: Option<BTreeMap<String, Scalar>>,
-    /// While true, it follows its source and its watches but syncs nothing.
+    /// While true, the component follows its source and its watches but syncs nothing.
     #[schemars(with = "Option<bool>")]
     paused: Option<Scalar>,
     /// The most detailed level of the guest's own log lines. By default the host's.
@@ -78,7 +78,7 @@ struct Entry {
     log_level: Option<Scalar>,
 }
 
-/// Refuses a key with no value, whose default would be to allow everything.
+/// Refuses a key with no value, since falling back on the default would allow everything.
 fn written<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     deserializer: D,
 ) -> Result<Option<T>, D::Error> {
@@ -88,7 +88,7 @@ fn written<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
         .map(Some)
 }
 
-/// Written out, since a derived one cannot let `x-` keys pass and refuse the rest.
+/// Not derived, because a derived impl cannot accept `x-` keys and refuse other unknown keys.
 impl<'de> Deserialize<'de> for File {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct Keys;
@@ -127,8 +127,8 @@ impl<'de> Deserialize<'de> for File {
     }
 }
 
-/// Blocks. Paths count from the file as it is named: in a Kubernetes volume its real folder is
-/// replaced by each update.
+/// Does blocking I/O. Relative paths start at the folder of `path`, without resolving symlinks:
+/// each update of a Kubernetes volume replaces the real folder.
 pub(super) fn read(path: &Path) -> Result<Vec<ComponentConfig>, String> {
     parse(&yaml::read(path)?, path.parent().unwrap_or(Path::new("")))
 }
@@ -137,8 +137,9 @@ pub(super) fn parse(text: &str, base: &Path) -> Result<Vec<ComponentConfig>, Str
     let file: File =
         yaml::parse(text)?.ok_or("it is empty; to run nothing, write `components: []`")?;
     let mut names = HashSet::new();
-    let convert =
-        |(index, entry): (usize, Entry)| entry.convert(&Place { index, text, base }, &mut names);
+    let convert = |(index, entry): (usize, Entry)| {
+        entry.convert(&EntryContext { index, text, base }, &mut names)
+    };
     file.components
         .into_iter()
         .enumerate()
@@ -146,14 +147,14 @@ pub(super) fn parse(text: &str, base: &Path) -> Result<Vec<ComponentConfig>, Str
         .collect()
 }
 
-/// Where an entry stands.
-struct Place<'a> {
+/// An entry's position in the file, for error messages and relative paths.
+struct EntryContext<'a> {
     index: usize,
     text: &'a str,
     base: &'a Path,
 }
 
-impl Place<'_> {
+impl EntryContext<'_> {
     fn key(&self, key: &str) -> String {
         format!("components[{}].{key}", self.index)
     }
@@ -165,7 +166,7 @@ impl Place<'_> {
         parse: impl FnOnce(&str) -> Result<T, String>,
     ) -> Result<T, String> {
         parse(scalar.value.trim())
-            .map_err(|problem| yaml::fault(scalar.defined, &self.key(key), &problem))
+            .map_err(|problem| yaml::error_at(scalar.defined, &self.key(key), &problem))
     }
 
     fn optional<T>(
@@ -183,14 +184,14 @@ impl Place<'_> {
 impl Entry {
     fn convert(
         self,
-        place: &Place<'_>,
+        context: &EntryContext<'_>,
         names: &mut HashSet<String>,
     ) -> Result<ComponentConfig, String> {
-        let source = place
+        let source = context
             .read("source", &self.source, |text| Ok(text.parse::<Source>()?))?
-            .relative_to(place.base);
-        let name = place.optional("name", self.name.as_ref(), |it| {
-            text::check_plain_name(it).map(|()| it.into())
+            .relative_to(context.base);
+        let name = context.optional("name", self.name.as_ref(), |name| {
+            text::check_plain_name(name).map(|()| name.into())
         })?;
         let mut component = ComponentConfig::with_optional_name(name, source);
         if !component.source.path().is_some_and(Path::is_dir)
@@ -200,21 +201,21 @@ impl Entry {
                 "the name {} is used twice; give one another",
                 text::quoted(&component.name)
             );
-            return Err(yaml::fault(
+            return Err(yaml::error_at(
                 self.name.unwrap_or(self.source).referenced,
-                &place.key("name"),
+                &context.key("name"),
                 &problem,
             ));
         }
 
-        component.digest = place.optional("digest", self.digest.as_ref(), parse_digest)?;
-        component.workers = place.optional("workers", self.workers.as_ref(), parse_workers)?;
-        component.paused = place
+        component.digest = context.optional("digest", self.digest.as_ref(), parse_digest)?;
+        component.workers = context.optional("workers", self.workers.as_ref(), parse_workers)?;
+        component.paused = context
             .optional("paused", self.paused.as_ref(), parse_switch)?
             .unwrap_or(false);
-        component.log_level = place.optional("logLevel", self.log_level.as_ref(), parse_level)?;
+        component.log_level = context.optional("logLevel", self.log_level.as_ref(), parse_level)?;
         for (LimitKey(limit), value) in self.limits.into_iter().flatten() {
-            place.optional(
+            context.optional(
                 &format!("limits.{}", limit.name()),
                 value.as_ref(),
                 |text| {
@@ -226,38 +227,38 @@ impl Entry {
             )?;
         }
         if let Some(config) = self.config {
-            component.config = yaml::to_json(config, &place.key("config"), place.text)?;
+            component.config = yaml::to_json(config, &context.key("config"), context.text)?;
         }
         for namespace in self.namespaces.iter().flatten() {
-            let parse = |it: &str| text::check_namespace(it).map(|()| it.into());
+            let parse = |name: &str| text::check_namespace(name).map(|()| name.into());
             component
                 .namespaces
-                .push(place.read("namespaces", namespace, parse)?);
+                .push(context.read("namespaces", namespace, parse)?);
         }
         let grant = |(index, line): (usize, Spanned<GrantLine>)| {
-            let key = place.key(&format!("grants[{index}]"));
+            let key = context.key(&format!("grants[{index}]"));
             line.value
                 .convert()
-                .map_err(|problem| yaml::fault(line.defined, &key, &problem))
+                .map_err(|problem| yaml::error_at(line.defined, &key, &problem))
         };
         component.grants = self
             .grants
             .map(|lines| lines.into_iter().enumerate().map(grant).collect())
             .transpose()?;
         for (name, path) in self.secrets.into_iter().flatten() {
-            let parse = |it: &str| {
-                (!it.is_empty())
-                    .then(|| place.base.join(it))
+            let parse = |text: &str| {
+                (!text.is_empty())
+                    .then(|| context.base.join(text))
                     .ok_or("name a file".to_owned())
             };
-            let path = place.read(&format!("secrets.{name}"), &path, parse)?;
+            let path = context.read(&format!("secrets.{name}"), &path, parse)?;
             component.secrets.insert(name, path);
         }
         Ok(component)
     }
 }
 
-/// Also as `sha256sum` and PowerShell print it.
+/// Also accepts a digest as `sha256sum` and PowerShell print it.
 fn parse_digest(text: &str) -> Result<String, String> {
     let lower = text.to_ascii_lowercase();
     Some(format!(
@@ -284,7 +285,7 @@ fn parse_switch(text: &str) -> Result<bool, String> {
 }
 
 fn parse_level(text: &str) -> Result<LevelFilter, String> {
-    // `LevelFilter` alone would also take a digit, or nothing.
+    // `LevelFilter` alone would also accept a digit or an empty string.
     let level = text
         .parse()
         .ok()

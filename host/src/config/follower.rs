@@ -20,66 +20,75 @@ use crate::sources::Fingerprint;
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// The first half of a YAML file is often valid, and would remove the components of the second.
 const SETTLE_TIME: Duration = Duration::from_millis(500);
-/// How long a file may be missing from a directory before its component goes.
+/// How long a file may be missing from a directory before its component is removed.
 const ABSENCE_GRACE: Duration = Duration::from_secs(2);
 
-type Answer = Result<Vec<ComponentConfig>, ConfigError>;
+type Resolved = Result<Vec<ComponentConfig>, ConfigError>;
 
-/// Tells when the list of components changes.
+/// Reports when the list of components changes.
 pub(crate) struct DesiredFollower {
-    answers: watch::Receiver<Answer>,
-    last: Answer,
+    updates: watch::Receiver<Resolved>,
+    last: Resolved,
     _task: Task,
 }
 
 impl DesiredFollower {
-    /// `current` is what `desired` last stood for.
+    /// `current` is the list that `desired` last resolved to.
     pub(crate) fn new(desired: Desired, current: Vec<ComponentConfig>) -> Self {
-        let (sender, answers) = watch::channel(Ok(current.clone()));
+        let (sender, updates) = watch::channel(Ok(current.clone()));
         Self {
-            answers,
-            _task: task::spawn(follow(Survey::new(desired, &current), sender)),
+            updates,
+            _task: task::spawn(follow(ConfigPoller::new(desired, &current), sender)),
             last: Ok(current),
         }
     }
 
-    /// Waits for an answer that differs from the last one. Dropping the future loses nothing.
-    pub(crate) async fn next(&mut self) -> Answer {
+    /// Waits for a list or an error that differs from the last one. Dropping the future loses
+    /// nothing.
+    pub(crate) async fn next(&mut self) -> Resolved {
         loop {
-            let ended = self.answers.has_changed().is_err();
-            let answer = self.answers.borrow_and_update().clone();
-            if answer != self.last {
-                self.last.clone_from(&answer);
-                return answer;
+            let ended = self.updates.has_changed().is_err();
+            let update = self.updates.borrow_and_update().clone();
+            if update != self.last {
+                self.last.clone_from(&update);
+                return update;
             }
             if ended {
                 std::future::pending::<()>().await;
             }
-            let _ = self.answers.changed().await;
+            let _ = self.updates.changed().await;
         }
     }
 }
 
-async fn follow(mut survey: Survey, answers: watch::Sender<Answer>) {
+async fn follow(mut poller: ConfigPoller, updates: watch::Sender<Resolved>) {
     let mut reported = Vec::new();
     loop {
         let now = Instant::now();
         let polled =
-            tokio::task::spawn_blocking(move || (survey.poll(now), survey.can_change(), survey))
+            tokio::task::spawn_blocking(move || (poller.poll(now), poller.can_change(), poller))
                 .await;
         let Ok((expansion, can_change, returned)) = polled else {
             return;
         };
-        survey = returned;
+        poller = returned;
         if let Some(expansion) = expansion {
-            let answer = expansion.map(|Expansion { components, skipped }| {
-                for (file, problem) in skipped.iter().filter(|it| !reported.contains(*it)) {
-                    tracing::warn!(file = %file.display(), problem, "a file is left out; rename it");
+            let update = expansion.map(|expansion| {
+                let Expansion {
+                    components,
+                    skipped,
+                } = expansion;
+                for (file, problem) in skipped.iter().filter(|entry| !reported.contains(*entry)) {
+                    tracing::warn!(
+                        file = %file.display(),
+                        problem,
+                        "a file is left out; rename it"
+                    );
                 }
                 reported = skipped;
                 components
             });
-            answers.send_if_modified(|last| std::mem::replace(last, answer) != *last);
+            updates.send_if_modified(|last| std::mem::replace(last, update) != *last);
         }
         if !can_change {
             return;
@@ -88,53 +97,59 @@ async fn follow(mut survey: Survey, answers: watch::Sender<Answer>) {
     }
 }
 
-/// What is known of the file system between polls.
-struct Survey {
+/// Polls the configuration file and the directories, and remembers what the last poll saw.
+struct ConfigPoller {
     desired: Desired,
-    file: Option<Sighting>,
+    file: Option<FileStamp>,
     /// The entries, once the file has settled.
-    entries: Option<Answer>,
-    directories: HashMap<PathBuf, Members>,
+    entries: Option<Resolved>,
+    directories: HashMap<PathBuf, DirectoryFiles>,
 }
 
-/// Since when a file has looked like this.
+/// A file's fingerprint, and when that fingerprint was first seen.
 #[derive(Clone, Copy)]
-struct Sighting(Fingerprint, Instant);
+struct FileStamp {
+    fingerprint: Fingerprint,
+    since: Instant,
+}
 
-impl Sighting {
-    fn renew(earlier: Option<Self>, path: &Path, now: Instant) -> Self {
+impl FileStamp {
+    fn refresh(earlier: Option<Self>, path: &Path, now: Instant) -> Self {
         let fingerprint = Fingerprint::of(path);
         earlier
-            .filter(|earlier| earlier.0 == fingerprint)
-            .unwrap_or(Self(fingerprint, now))
+            .filter(|earlier| earlier.fingerprint == fingerprint)
+            .unwrap_or(Self {
+                fingerprint,
+                since: now,
+            })
     }
 
     fn has_settled(self, now: Instant) -> bool {
-        now - self.1 >= SETTLE_TIME
+        now - self.since >= SETTLE_TIME
     }
 }
 
 #[derive(Clone, Default)]
-struct Members {
+struct DirectoryFiles {
     /// The files that are components, and when each was last there.
-    admitted: BTreeMap<PathBuf, Instant>,
+    accepted: BTreeMap<PathBuf, Instant>,
     /// New files, which may still be growing.
-    arriving: HashMap<PathBuf, Sighting>,
+    settling: HashMap<PathBuf, FileStamp>,
 }
 
-impl Survey {
+impl ConfigPoller {
     fn new(desired: Desired, current: &[ComponentConfig]) -> Self {
-        let mut directories = HashMap::<PathBuf, Members>::new();
+        let mut directories = HashMap::<PathBuf, DirectoryFiles>::new();
         let folders = desired.fixed.iter().filter_map(|entry| entry.source.path());
-        directories.extend(folders.map(|path| (path.into(), Members::default())));
+        directories.extend(folders.map(|path| (path.into(), DirectoryFiles::default())));
         for file in current
             .iter()
             .filter_map(|component| component.source.path())
         {
-            let members = directories
+            let files = directories
                 .entry(file.parent().unwrap_or(file).into())
                 .or_default();
-            members.admitted.insert(file.into(), Instant::now());
+            files.accepted.insert(file.into(), Instant::now());
         }
         Self {
             desired,
@@ -147,23 +162,23 @@ impl Survey {
     /// `None` while the configuration file may be half written.
     fn poll(&mut self, now: Instant) -> Option<Result<Expansion, ConfigError>> {
         if let Some(path) = &self.desired.file {
-            let sighting = Sighting::renew(self.file, path, now);
+            let stamp = FileStamp::refresh(self.file, path, now);
             if self
                 .file
-                .replace(sighting)
-                .is_none_or(|earlier| earlier.0 != sighting.0)
+                .replace(stamp)
+                .is_none_or(|earlier| earlier.fingerprint != stamp.fingerprint)
             {
                 self.entries = None;
             }
-            if !sighting.has_settled(now) {
+            if !stamp.has_settled(now) {
                 return None;
             }
         }
-        // An error may be the machine's fault, and pass without any change to the file.
+        // Read again after an error, which may be temporary even if the file does not change.
         if !matches!(self.entries, Some(Ok(_))) {
             let entries = self.desired.entries();
             if self.desired.file.as_deref().map(Fingerprint::of)
-                != self.file.map(|sighting| sighting.0)
+                != self.file.map(|stamp| stamp.fingerprint)
             {
                 return None;
             }
@@ -175,11 +190,11 @@ impl Survey {
         };
         let mut visited = HashMap::new();
         let expansion = directory::expand(entries, |path| {
-            let first_sight = !self.directories.contains_key(path);
-            let members = visited
+            let is_new_directory = !self.directories.contains_key(path);
+            let files = visited
                 .entry(path.to_owned())
                 .or_insert_with(|| self.directories.get(path).cloned().unwrap_or_default());
-            members.list(path, first_sight, now)
+            files.list(path, is_new_directory, now)
         });
         if expansion.is_ok() {
             self.directories = visited;
@@ -199,25 +214,25 @@ impl Survey {
     }
 }
 
-impl Members {
-    /// At `first_sight` all files count at once, so that moving an entry to another directory
-    /// replaces its components rather than removing and adding them.
-    fn list(&mut self, path: &Path, first_sight: bool, now: Instant) -> Listing {
+impl DirectoryFiles {
+    /// In a directory that was not polled before, files count without waiting to settle. Pointing
+    /// an entry at another directory then swaps its components instead of removing and adding them.
+    fn list(&mut self, path: &Path, is_new_directory: bool, now: Instant) -> Listing {
         let listing = directory::list(path)?;
-        let earlier = std::mem::take(&mut self.arriving);
+        let earlier = std::mem::take(&mut self.settling);
         for file in listing.iter().flatten() {
-            let arrival = (!first_sight && !self.admitted.contains_key(file))
-                .then(|| Sighting::renew(earlier.get(file).copied(), file, now))
-                .filter(|sighting| !sighting.has_settled(now));
-            match arrival {
-                Some(sighting) => drop(self.arriving.insert(file.clone(), sighting)),
-                None => drop(self.admitted.insert(file.clone(), now)),
+            let unsettled = (!is_new_directory && !self.accepted.contains_key(file))
+                .then(|| FileStamp::refresh(earlier.get(file).copied(), file, now))
+                .filter(|stamp| !stamp.has_settled(now));
+            match unsettled {
+                Some(stamp) => drop(self.settling.insert(file.clone(), stamp)),
+                None => drop(self.accepted.insert(file.clone(), now)),
             }
         }
-        self.admitted
+        self.accepted
             .retain(|_, last_seen| now - *last_seen < ABSENCE_GRACE);
-        // The directory itself may be away for a moment.
-        Ok((listing.is_some() || !self.admitted.is_empty())
-            .then(|| self.admitted.keys().cloned().collect()))
+        // The directory itself may be missing for a moment.
+        Ok((listing.is_some() || !self.accepted.is_empty())
+            .then(|| self.accepted.keys().cloned().collect()))
     }
 }

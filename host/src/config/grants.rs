@@ -2,7 +2,7 @@
 //!
 //! The comments on the fields are the descriptions in `docs/config.schema.json`.
 
-use davit_core::guest::imports::{Grant, Rule};
+use davit_core::guest::grants::{Grant, Rule};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
@@ -28,12 +28,12 @@ pub(super) struct GrantLine {
     namespaces: Option<Vec<String>>,
     /// Where outbound HTTP may go: host, host:port or *.domain.
     host: Option<String>,
-    /// Lets it declare checks of liveness, whose failure has the whole host restarted.
+    /// Lets the component declare liveness checks, whose failure restarts the whole host.
     #[schemars(extend("enum" = ["liveness", null]))]
     probe: Option<String>,
 }
 
-/// Refuses a list with nothing in it, or removing the last item would allow everything.
+/// Refuses an empty list. Otherwise, removing the last item would allow everything.
 pub(super) fn narrowing<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     list: D,
 ) -> Result<Option<Vec<T>>, D::Error> {
@@ -41,7 +41,7 @@ pub(super) fn narrowing<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
         de::Error::custom("the list is empty; name at least one, or remove the key to allow all")
     };
     Option::<Vec<T>>::deserialize(list)?
-        .filter(|it| !it.is_empty())
+        .filter(|items| !items.is_empty())
         .ok_or_else(empty)
         .map(Some)
 }

@@ -39,10 +39,14 @@ pub(super) fn schema(_: &mut SchemaGenerator) -> Schema {
     };
     let properties: Map<String, Value> = Limit::ALL
         .iter()
-        .filter(|it| !it.is_host_wide())
+        .filter(|limit| !limit.is_host_wide())
         .map(property)
         .collect();
-    json_schema!({"type": ["object", "null"], "properties": properties, "additionalProperties": false})
+    json_schema!({
+        "type": ["object", "null"],
+        "properties": properties,
+        "additionalProperties": false,
+    })
 }
 
 /// Refuses a limit that a component cannot have for itself.

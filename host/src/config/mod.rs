@@ -15,7 +15,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use davit_core::{
     InvalidInput,
     guest::declaration::Declaration,
-    guest::imports::{Grant, Grants},
+    guest::grants::{Grant, Grants},
     guest::limits::{Limit, Limits},
     text,
 };
@@ -32,15 +32,16 @@ pub struct ComponentConfig {
     pub source: Source,
     /// `sha256:` and the digest that its file must have; any other is refused.
     pub digest: Option<String>,
-    /// While set, it follows its source and its watches but syncs nothing.
+    /// While set, the component follows its source and its watches but syncs nothing.
     pub paused: bool,
     /// The most detailed level of the guest's own log lines, in place of the host's.
     pub log_level: Option<tracing::level_filters::LevelFilter>,
     /// Handed to the guest as JSON; an empty object by default.
     pub config: serde_json::Value,
-    /// The only namespaces whose objects it sees and touches. Empty, the default, means all.
+    /// The only namespaces whose objects the component sees and touches. Empty, the default, means
+    /// all.
     pub namespaces: Vec<String>,
-    /// The most that it may declare. `None`, the default, allows whatever it declares.
+    /// The most that the component may declare. `None`, the default, allows anything.
     pub grants: Option<Vec<Grant>>,
     /// Replaces the number of workers that each of its controllers declares.
     pub workers: Option<u32>,
@@ -96,7 +97,7 @@ impl ComponentConfig {
     }
 
     /// What a guest with `declaration` may do under these settings.
-    /// The error is what the operator would have to add.
+    /// The error lists the grants that the operator would have to add.
     pub(crate) fn admit(&self, declaration: &Declaration) -> Result<Grants, String> {
         Grants::admit(declaration, &self.namespaces, self.grants.as_deref())
     }
@@ -161,7 +162,7 @@ pub(crate) struct Desired {
 }
 
 impl Desired {
-    /// The entries as they are written, directories among them. Blocks.
+    /// The entries as written, with directories not yet expanded. Does blocking I/O.
     fn entries(&self) -> Result<Vec<ComponentConfig>, ConfigError> {
         let mut entries = self.fixed.clone();
         if let Some(path) = &self.file {
@@ -174,12 +175,12 @@ impl Desired {
     }
 }
 
-/// The components that `desired` stands for now.
+/// Reads the configuration file and the directories, and returns the components that they list.
 pub(crate) async fn resolve(desired: &Desired) -> Result<Vec<ComponentConfig>, ConfigError> {
     Ok(expand(desired).await?.components)
 }
 
-/// As [`resolve`], with the files that are left out.
+/// Like [`resolve`], but also returns the files that were skipped.
 pub(crate) async fn expand(desired: &Desired) -> Result<directory::Expansion, ConfigError> {
     let desired = desired.clone();
     let expand = move || directory::expand(&desired.entries()?, directory::list);

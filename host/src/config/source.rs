@@ -59,7 +59,7 @@ impl FromStr for Source {
     type Err = InvalidInput;
 
     fn from_str(text: &str) -> Result<Self, InvalidInput> {
-        // A password may hold any character, and the other errors repeat the text.
+        // Check for a password first, because the other errors would print it.
         if text
             .split_once("://")
             .is_some_and(|(_, rest)| holds_credentials(rest))
@@ -75,7 +75,8 @@ impl FromStr for Source {
         }
         if text.is_empty() || text.contains("://") {
             return Err(format!(
-                "{} is not a source; give a .wasm file, a directory, or oci://REGISTRY/REPOSITORY:TAG",
+                "{} is not a source; give a .wasm file, a directory, \
+                 or oci://REGISTRY/REPOSITORY:TAG",
                 text::quoted(text)
             )
             .into());
@@ -84,7 +85,7 @@ impl FromStr for Source {
     }
 }
 
-/// Whether it starts with `USER@` or `USER:PASSWORD@`, where the password may hold a `/`.
+/// Whether `reference` starts with `USER@` or `USER:PASSWORD@`, where the password may hold a `/`.
 fn holds_credentials(reference: &str) -> bool {
     let Some((before, after)) = reference.split_once('@') else {
         return false;
@@ -99,14 +100,20 @@ fn holds_credentials(reference: &str) -> bool {
 
 fn parse_reference(text: &str) -> Result<OciReference, String> {
     let registry = text.split_once('/').map_or("", |(registry, _)| registry);
-    // Docker would take a reference without a registry to Docker Hub, where anyone may own the name.
+    // Docker would take a reference without a registry to Docker Hub, where anyone may own the
+    // name.
     let names_registry = registry.contains(['.', ':']) || registry == "localhost";
-    text.parse().ok().filter(|_| names_registry && text.is_ascii()).map(OciReference).ok_or_else(|| {
-        format!(
-            "{} is not a reference; write oci://REGISTRY/REPOSITORY in lower case, then :TAG or @sha256:DIGEST",
-            text::quoted(&format!("oci://{text}"))
-        )
-    })
+    text.parse()
+        .ok()
+        .filter(|_| names_registry && text.is_ascii())
+        .map(OciReference)
+        .ok_or_else(|| {
+            format!(
+                "{} is not a reference; write oci://REGISTRY/REPOSITORY in lower case, \
+             then :TAG or @sha256:DIGEST",
+                text::quoted(&format!("oci://{text}"))
+            )
+        })
 }
 
 impl fmt::Display for Source {

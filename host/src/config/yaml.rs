@@ -16,10 +16,10 @@ use serde_json::Value;
 use serde_path_to_error::{Segment, Track};
 use serde_saphyr::{Error, Location, Spanned, UserMessageFormatter};
 
-/// What a ConfigMap can hold.
+/// The most that a ConfigMap can hold.
 const MAX_BYTES: u64 = 1 << 20;
 
-/// The file's text, without a byte-order mark. Blocks.
+/// The file's text, without a byte-order mark. Does blocking I/O.
 pub(super) fn read(path: &Path) -> Result<String, String> {
     let unreadable = |error: io::Error| format!("cannot read it: {error}");
     // Opening a pipe would wait for ever, and it could not be read again.
@@ -39,7 +39,7 @@ pub(super) fn read(path: &Path) -> Result<String, String> {
     decode(&bytes)
 }
 
-/// Windows PowerShell writes UTF-16.
+/// Also decodes UTF-16, which Windows PowerShell writes.
 pub(super) fn decode(bytes: &[u8]) -> Result<String, String> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = rest.as_chunks();
@@ -88,7 +88,7 @@ pub(super) fn parse<T: DeserializeOwned>(text: &str) -> Result<Option<T>, String
     parsed.map_err(|error| describe(&error, &key_of(track)) + hint(&error, text))
 }
 
-/// Names a slip in the error's line that the parser reports only by its effect.
+/// A hint about a common typo on the error's line, where the parser's own message is misleading.
 fn hint(error: &Error, text: &str) -> &'static str {
     let line = error
         .location()
@@ -111,7 +111,7 @@ fn without_empty_end(text: &str) -> &str {
     marker.map_or(text, |at| &text[..=at])
 }
 
-pub(super) fn fault(location: Location, key: &str, problem: &str) -> String {
+pub(super) fn error_at(location: Location, key: &str, problem: &str) -> String {
     let line = if location.line() == 0 {
         String::new()
     } else {
@@ -128,7 +128,7 @@ fn key_of(track: Track) -> String {
     for segment in &track.path() {
         match segment {
             Segment::Seq { index } => key += &format!("[{index}]"),
-            // `Spanned` adds a step of this name.
+            // `Spanned` adds a path segment with this name.
             Segment::Map { key: name } if name != "value" => {
                 key += &format!(".{}", text::truncate(name, 100))
             }
@@ -180,7 +180,7 @@ fn describe(error: &Error, key: &str) -> String {
                 .into()
         }
     };
-    fault(error.location().unwrap_or(Location::UNKNOWN), key, &problem)
+    error_at(error.location().unwrap_or(Location::UNKNOWN), key, &problem)
 }
 
 fn suggest(unknown: &str, known: &[&str]) -> String {
@@ -201,7 +201,7 @@ fn suggest(unknown: &str, known: &[&str]) -> String {
     }
 }
 
-/// Any value, with the place of each part.
+/// Any value, with the location of each part.
 pub(super) enum Node {
     Scalar(Value),
     List(Vec<Spanned<Node>>),
@@ -217,9 +217,11 @@ pub(super) fn to_json(node: Spanned<Node>, key: &str, text: &str) -> Result<Valu
                 .byte_offset()
                 .zip(span.byte_len())
                 .map(|(at, len)| at as usize..(at + len) as usize);
-            let written = range.and_then(|range| text.get(range)).unwrap_or_default();
+            let written = range
+                .and_then(|range| text.get(range))
+                .unwrap_or_default();
             let is_digits =
-                |it: &str| !it.is_empty() && it.bytes().all(|byte| byte.is_ascii_digit());
+                |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
             let loses_digits = match written.split_once('.') {
                 Some((_, fraction)) => {
                     is_digits(fraction) && fraction.len() > 1 && fraction.ends_with('0')
@@ -230,7 +232,7 @@ pub(super) fn to_json(node: Spanned<Node>, key: &str, text: &str) -> Result<Valu
                 let problem = format!(
                     "{written} would reach the guest as {value}; write \"{written}\" or {value}"
                 );
-                return Err(fault(node.defined, key, &problem));
+                return Err(error_at(node.defined, key, &problem));
             }
             Ok(value)
         }

@@ -17,9 +17,9 @@ use crate::{Builder, Error, Options, config::Desired};
 
 /// What a host is checked against.
 pub enum Against {
-    /// Its own files and registries alone.
+    /// Only the host's files and registries.
     NoCluster,
-    /// Also the cluster that it would find.
+    /// Also the cluster that the host would connect to.
     Cluster {
         /// The user to impersonate.
         user: Option<String>,
@@ -49,7 +49,7 @@ pub struct Finding {
     pub severity: Severity,
     /// `configuration`, `component`, `grants`, `cluster`, `kinds` or `rbac`.
     pub check: &'static str,
-    /// The component that it is about, if it is about one.
+    /// The component that the problem concerns, if any.
     pub component: Option<String>,
     /// The cause and the remedy.
     pub message: String,
@@ -61,7 +61,7 @@ pub struct Finding {
 pub enum Severity {
     /// The host or a component would not start, or would be refused a call that it needs.
     Error,
-    /// It would work, though perhaps not as meant.
+    /// The host would work, though perhaps not as intended.
     Warning,
 }
 
@@ -87,7 +87,8 @@ pub async fn check(builder: &Builder, against: Against) -> Report {
             .iter()
             .any(|component| component.declaration.needs_cluster());
     if lacks_cluster && needs_cluster {
-        let message = "this host needs a cluster, and none is configured; pass --kubeconfig, set KUBECONFIG, or check the rest with --offline";
+        let message = "this host needs a cluster, and none is configured; pass --kubeconfig, \
+            set KUBECONFIG, or check the rest with --offline";
         report.add(Severity::Error, "cluster", None, message);
     }
     if let Some((client, server)) = cluster {
@@ -117,21 +118,23 @@ async fn connect(
         return Ok(None);
     };
     // A pod's namespace is that of its service account.
-    let of_account = user
-        .as_deref()
-        .and_then(|it| it.strip_prefix("system:serviceaccount:")?.split(':').next());
+    let of_account = user.as_deref().and_then(|user| {
+        user.strip_prefix("system:serviceaccount:")?
+            .split(':')
+            .next()
+    });
     let given = options.namespace.as_deref().or(of_account);
     let namespace = given.map_or_else(
         || davit_cluster::detect_namespace(Some(&config)),
         Into::into,
     );
     if user.is_some() {
-        let it = &mut config.auth_info;
+        let auth = &mut config.auth_info;
         (
-            it.impersonate,
-            it.impersonate_uid,
-            it.impersonate_groups,
-            it.impersonate_user_extra,
+            auth.impersonate,
+            auth.impersonate_uid,
+            auth.impersonate_groups,
+            auth.impersonate_user_extra,
         ) = (user, None, None, None);
     }
     let server = davit_cluster::server_of(&config).into();
@@ -159,7 +162,7 @@ impl Report {
         });
     }
 
-    /// Notes an error that would end a run before it has begun.
+    /// Records an error that would keep the host from starting.
     pub fn fail(&mut self, error: impl Into<Error>) {
         let error = error.into();
         self.add(Severity::Error, "configuration", None, text::chain(&error));
@@ -186,7 +189,7 @@ impl Report {
     fn check_local_cluster(&mut self) {
         for program in ["etcd", "kube-apiserver"]
             .into_iter()
-            .filter(|it| LocalCluster::find_program(it).is_none())
+            .filter(|program| LocalCluster::find_program(program).is_none())
         {
             self.add(
                 Severity::Error,
@@ -231,7 +234,8 @@ impl Report {
             if let Err(refusal) = Needs::default().add_component(component, &Scopes::default()) {
                 self.add(Severity::Error, "grants", Some(name), refusal);
             }
-            // They are read when the guest asks, and may be mounted only where the host runs.
+            // Only a warning: secrets are read on demand, and may be mounted only where the host
+            // runs.
             for (secret, path) in component
                 .config
                 .secrets
@@ -256,7 +260,7 @@ impl Report {
         options: &Options,
         namespace: &str,
     ) -> Result<(), ApiError> {
-        // First, so that a cluster that does not answer is one finding and one wait.
+        // Ask this first, so that an unreachable cluster costs one timeout and gives one finding.
         let mut scopes = Scopes(reviews::served(client, "").await?);
         let permissions = components
             .iter()
@@ -284,7 +288,7 @@ impl Report {
         for component in components {
             self.check_kinds(client, component, &scopes, &discovered)
                 .await;
-            // A refusal is among the findings already.
+            // Ignore an error: the findings already include it.
             let _ = needs.add_component(component, &scopes);
         }
         self.check_access(client, &needs).await
@@ -330,10 +334,10 @@ impl Report {
         let called = declaration
             .permissions
             .iter()
-            .map(|it| GroupResource::new(&it.group, &it.resource));
+            .map(|permission| GroupResource::new(&permission.group, &permission.resource));
         for resource in called.collect::<BTreeSet<_>>() {
-            let is_known =
-                served.0.contains_key(&resource) || watched.keys().any(|(it, _)| *it == resource);
+            let is_known = served.0.contains_key(&resource)
+                || watched.keys().any(|(kind, _)| *kind == resource);
             if !is_known && !resource.is_wildcard() && groups.contains(&*resource.group) {
                 let message = format!(
                     "the cluster does not serve {resource}, so calls to it fail; install its CRD"

@@ -1,4 +1,4 @@
-//! Loads each component once, as far as its declaration.
+//! Loads each component and runs its `setup` once, to get its declaration.
 
 use std::sync::Arc;
 
@@ -29,7 +29,7 @@ pub struct Loaded {
 pub struct Survey {
     /// In the order of the configuration.
     pub loaded: Vec<Loaded>,
-    /// The others' names and errors.
+    /// The names and errors of the components that did not load.
     pub failed: Vec<(String, String)>,
     /// Files of a directory that a run would leave out, and why.
     pub skipped: Vec<String>,
@@ -75,7 +75,8 @@ impl Survey {
             roster: Default::default(),
         });
         let trial = Trial::new(environment.clone())?;
-        // A run falls back on its last pull. An answer about a tag must not be that stale.
+        // A running host falls back on its last pull, but a check must see what the tag points to
+        // now.
         let mut uncached = options.clone();
         uncached.compile.cache_dir = None;
         for config in expansion.components {
@@ -103,7 +104,7 @@ impl Survey {
     }
 }
 
-/// The kubeconfig is not asked, so that an answer is the same on every machine.
+/// Ignores the kubeconfig, so that the result is the same on every machine.
 pub(super) fn offline_namespace(options: &Options) -> &str {
     options.namespace.as_deref().unwrap_or("default")
 }

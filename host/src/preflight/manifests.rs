@@ -16,13 +16,15 @@ const RBAC_GROUP: &str = "rbac.authorization.k8s.io";
 
 /// The least RBAC of a host.
 pub struct Rbac {
-    /// The ServiceAccount, then a role and its binding for the cluster and for each namespace in order of name.
+    /// The ServiceAccount, then a role and its binding for the cluster and for each namespace in
+    /// order of name.
     pub objects: Vec<Value>,
-    /// Where it may fall short of what a component declared.
+    /// Where the RBAC may allow less than a component declared.
     pub warnings: Vec<String>,
 }
 
-/// The RBAC that the host of `builder` needs as `service_account`, for the components that `survey` has loaded.
+/// The RBAC that the host of `builder` needs as `service_account`, for the components that `survey`
+/// has loaded.
 pub fn rbac(
     builder: &Builder,
     survey: &Survey,
@@ -62,18 +64,26 @@ fn objects<'a>(needs: impl Iterator<Item = &'a Access>, home: &str, account: &st
             .or_default()
             .push(access)
     });
-    // With the account's namespace in it, so that two hosts never overwrite each other's roles.
+    // The name includes the account's namespace, so that two hosts never overwrite each other's
+    // roles.
     let name = format!("davit:{home}:{account}");
-    let mut objects = vec![
-        json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": account, "namespace": home}}),
-    ];
+    let mut objects = vec![json!({
+        "apiVersion": "v1",
+        "kind": "ServiceAccount",
+        "metadata": {"name": account, "namespace": home},
+    })];
     for (namespace, needs) in by_namespace {
         let (kind, metadata) = match namespace {
             Some(namespace) => ("Role", json!({"name": name, "namespace": namespace})),
             None => ("ClusterRole", json!({"name": name})),
         };
         let api_version = format!("{RBAC_GROUP}/v1");
-        objects.push(json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "rules": rules(&needs)}));
+        objects.push(json!({
+            "apiVersion": api_version,
+            "kind": kind,
+            "metadata": metadata,
+            "rules": rules(&needs),
+        }));
         objects.push(json!({
             "apiVersion": api_version,
             "kind": format!("{kind}Binding"),
@@ -85,7 +95,8 @@ fn objects<'a>(needs: impl Iterator<Item = &'a Access>, home: &str, account: &st
     objects
 }
 
-/// For each resource, a rule for all its objects and one for each set of names that share their verbs.
+/// For each resource, a rule for all its objects and one for each set of names that share their
+/// verbs.
 fn rules(needs: &[&Access]) -> Vec<Value> {
     let mut verbs = BTreeMap::<_, BTreeSet<_>>::new();
     for access in needs {

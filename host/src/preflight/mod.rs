@@ -1,4 +1,5 @@
-//! What can be learned about a host without running it, for `host inspect`, `host rbac` and `host check`.
+//! What can be learned about a host without running it, for `host inspect`, `host rbac` and `host
+//! check`.
 //!
 //! Components are fetched, compiled and set up exactly as in a run. Nothing here listens on a port
 //! or changes a cluster.

@@ -6,13 +6,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use davit_core::{
     guest::declaration::{Permission, Verb},
-    guest::imports::Namespaces,
+    guest::grants::Namespaces,
 };
 
 use super::{GroupResource, Loaded, scope::Scopes};
 use crate::Options;
 
-/// Names, namespaces and verbs multiply, and a guest chooses all three.
+/// A guest chooses its names, namespaces and verbs, and each combination is one access.
 const MAX_ACCESSES: usize = 50_000;
 
 /// One verb on some objects.
@@ -39,18 +39,20 @@ impl Access {
         let place = self
             .namespace
             .as_ref()
-            .map_or("across the cluster".into(), |it| format!("in {it}"));
+            .map_or("across the cluster".into(), |namespace| {
+                format!("in {namespace}")
+            });
         format!("{}{slash}{}{name} {place}", self.resource, self.subresource)
     }
 
-    /// The accesses that RBAC takes to include this one, itself among them.
+    /// This access, and every wider access that includes it under RBAC.
     fn widenings(&self) -> Vec<Self> {
         let steps: [fn(&mut Self); 5] = [
-            |it| it.namespace = None,
-            |it| it.name = None,
-            |it| it.resource.group = "*".into(),
-            |it| it.resource.plural = "*".into(),
-            |it| (it.resource.plural, it.subresource) = ("*".into(), String::new()),
+            |access| access.namespace = None,
+            |access| access.name = None,
+            |access| access.resource.group = "*".into(),
+            |access| access.resource.plural = "*".into(),
+            |access| (access.resource.plural, access.subresource) = ("*".into(), String::new()),
         ];
         let mut all = vec![self.clone()];
         for step in steps {
@@ -67,7 +69,7 @@ impl Access {
 pub(super) enum Purpose {
     Component(String),
     Host(&'static str),
-    /// The one thing that a host can do without.
+    /// The only purpose that is optional: a host works without this access.
     FindingWorkload,
 }
 
@@ -176,13 +178,13 @@ impl Needs {
             ..
         } = component;
         let grants = config.admit(declaration)?;
-        let size = |it: &Permission| {
-            let namespaces = if it.namespaces.is_empty() {
+        let size = |permission: &Permission| {
+            let namespaces = if permission.namespaces.is_empty() {
                 &config.namespaces
             } else {
-                &it.namespaces
+                &permission.namespaces
             };
-            it.verbs.len() * it.names.len().max(1) * namespaces.len().max(1)
+            permission.verbs.len() * permission.names.len().max(1) * namespaces.len().max(1)
         };
         if grants.permissions().map(size).sum::<usize>() > MAX_ACCESSES {
             return Err(format!(
@@ -198,7 +200,8 @@ impl Needs {
             let resource = GroupResource::from(&watch.resource);
             if scopes.is_namespaced(&resource, declaration) != Some(watch.resource.namespaced) {
                 return Err(format!(
-                    "the watch {} has the wrong scope for {resource}; declare it with namespaced: {}",
+                    "the watch {} has the wrong scope for {resource}; \
+                     declare it with namespaced: {}",
                     watch.name, !watch.resource.namespaced
                 ));
             }
@@ -242,17 +245,19 @@ impl Needs {
             &*permission.namespaces,
         ) {
             (Some(false), []) => Vec::new(),
-            // The host refuses every such call.
+            // The host refuses a namespaced call on a cluster-scoped kind, so no rule is needed.
             (Some(false), _) => return,
             (scope, []) => {
                 if scope.is_none() && !config.namespaces.is_empty() {
                     warn(if resource.is_wildcard() {
                         format!(
-                            "{resource} is allowed in its namespaces alone; declare cluster-scoped kinds by name"
+                            "{resource} is allowed in its namespaces alone; \
+                             declare cluster-scoped kinds by name"
                         )
                     } else {
                         format!(
-                            "{resource} is taken to be namespaced; if it is not, pass --cluster-scoped {resource}"
+                            "{resource} is taken to be namespaced; if it is not, \
+                             pass --cluster-scoped {resource}"
                         )
                     });
                 }
@@ -270,7 +275,7 @@ impl Needs {
             "*" => "",
             subresource => subresource,
         };
-        // The host refuses a call on a collection if it is held to names or a subresource.
+        // A permission limited to names or a subresource allows no call on a collection.
         let has_collections = permission.names.is_empty() && subresource.is_empty();
         let usable =
             |verb: &&Verb| has_collections || !matches!(verb, Verb::List | Verb::DeleteCollection);
@@ -305,8 +310,8 @@ impl Needs {
             } else {
                 rule.names
             };
-            for (namespace, name) in
-                each(rule.namespaces).flat_map(|it| each(names).map(move |name| (it.clone(), name)))
+            for (namespace, name) in each(rule.namespaces)
+                .flat_map(|namespace| each(names).map(move |name| (namespace.clone(), name)))
             {
                 let resource = GroupResource::new(rule.group, rule.plural);
                 let access = Access {
@@ -324,12 +329,13 @@ impl Needs {
         }
     }
 
-    /// Without those that another includes.
+    /// The accesses that are not included in a wider one.
     pub(super) fn least(&self) -> impl Iterator<Item = &Access> {
-        let is_included = |it: &Access| {
-            it.widenings()
+        let is_included = |access: &Access| {
+            access
+                .widenings()
                 .iter()
-                .any(|wide| wide != it && self.purposes.contains_key(wide))
+                .any(|wide| wide != access && self.purposes.contains_key(wide))
         };
         self.purposes
             .keys()
@@ -337,7 +343,7 @@ impl Needs {
     }
 }
 
-/// As a [`Rule`] has them; `None` if there are none.
+/// The namespaces as a [`Rule`] lists them, or `None` if no namespace is allowed.
 fn listed(namespaces: Namespaces) -> Option<Vec<String>> {
     match namespaces {
         Namespaces::All => Some(Vec::new()),

@@ -12,7 +12,8 @@ use super::{GroupResource, needs::Access};
 
 const CONCURRENT_REVIEWS: usize = 8;
 
-/// The resources and subresources that the cluster serves in any version of `group`, and whether each is namespaced.
+/// The resources and subresources that the cluster serves in any version of `group`, and whether
+/// each is namespaced.
 pub(super) async fn served(
     client: &Client,
     group: &str,
@@ -28,9 +29,9 @@ pub(super) async fn served(
     } else {
         let versions = list(&format!("/apis/{group}"), "versions").await?;
         paths.extend(
-            versions
-                .iter()
-                .filter_map(|it| Some(format!("/apis/{group}/{}", it["version"].as_str()?))),
+            versions.iter().filter_map(|version| {
+                Some(format!("/apis/{group}/{}", version["version"].as_str()?))
+            }),
         );
     }
     let mut resources = BTreeMap::new();

@@ -14,7 +14,8 @@ const BUILT_IN: &[(&str, &str)] = &[
     (
         "admissionregistration.k8s.io",
         "mutatingadmissionpolicies mutatingadmissionpolicybindings mutatingwebhookconfigurations \
-         validatingadmissionpolicies validatingadmissionpolicybindings validatingwebhookconfigurations",
+         validatingadmissionpolicies validatingadmissionpolicybindings \
+         validatingwebhookconfigurations",
     ),
     ("apiextensions.k8s.io", "customresourcedefinitions"),
     ("apiregistration.k8s.io", "apiservices"),
@@ -113,12 +114,13 @@ impl fmt::Display for GroupResource {
     }
 }
 
-/// Which resources are namespaced, on the word of the operator or the cluster.
+/// Which resources are namespaced, according to the operator or the cluster.
 #[derive(Default)]
 pub(super) struct Scopes(pub(super) BTreeMap<GroupResource, bool>);
 
 impl Scopes {
-    /// The guest's own word comes last, or it could get Secrets into a ClusterRole by calling them cluster-scoped.
+    /// The guest's declaration is consulted last. Otherwise a guest could get Secrets into a
+    /// ClusterRole by declaring them cluster-scoped.
     pub(super) fn is_namespaced(
         &self,
         resource: &GroupResource,
@@ -148,13 +150,13 @@ impl Scopes {
                 });
             let mut kinds = watches.map(|watch| &watch.resource).chain(owners);
             kinds
-                .find(|it| it.group == resource.group && it.plural == resource.plural)
-                .map(|it| it.namespaced)
+                .find(|kind| kind.group == resource.group && kind.plural == resource.plural)
+                .map(|kind| kind.namespaced)
         };
         if resource.is_wildcard() {
             return None;
         } else if resource.group == "extensions.gardener.cloud" && resource.plural == "dnsrecords" {
-            // What the owner check reads.
+            // The DNS owner check reads these.
             return Some(true);
         }
         self.0

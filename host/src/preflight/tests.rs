@@ -1,6 +1,6 @@
 use davit_core::{
     guest::declaration::Declaration,
-    guest::imports::{Grant, Rule},
+    guest::grants::{Grant, Rule},
 };
 use serde_json::{Value, json};
 
@@ -11,7 +11,10 @@ fn component(namespaces: &[&str], watches: Value, permissions: Value) -> Loaded 
     let declaration =
         json!({"controllers": [{"name": "main", "watches": watches}], "permissions": permissions});
     let mut config: ComponentConfig = "guest.wasm".parse().unwrap();
-    config.namespaces = namespaces.iter().map(|it| it.to_string()).collect();
+    config.namespaces = namespaces
+        .iter()
+        .map(|namespace| namespace.to_string())
+        .collect();
     let declaration = Declaration::parse(declaration.to_string().as_bytes()).unwrap();
     Loaded {
         config,
@@ -22,7 +25,13 @@ fn component(namespaces: &[&str], watches: Value, permissions: Value) -> Loaded 
 }
 
 fn watch(group: &str, plural: &str, namespaced: bool) -> Value {
-    let resource = json!({"group": group, "version": "v1", "kind": "Any", "plural": plural, "namespaced": namespaced});
+    let resource = json!({
+        "group": group,
+        "version": "v1",
+        "kind": "Any",
+        "plural": plural,
+        "namespaced": namespaced,
+    });
     json!({"name": plural, "resource": resource})
 }
 
@@ -33,7 +42,7 @@ fn generate(
 ) -> Result<Rbac, String> {
     let cluster_scoped: Vec<_> = cluster_scoped
         .iter()
-        .map(|it| it.parse().unwrap())
+        .map(|resource| resource.parse().unwrap())
         .collect();
     rbac(
         &Builder::new(options),
@@ -52,7 +61,7 @@ fn lines(rbac: &Rbac) -> Vec<String> {
         list.as_array()
             .into_iter()
             .flatten()
-            .map(|it| it.as_str().unwrap().to_owned())
+            .map(|word| word.as_str().unwrap().to_owned())
             .collect()
     };
     let mut lines = Vec::new();
@@ -79,7 +88,7 @@ fn lines_of(loaded: Vec<Loaded>, cluster_scoped: &[&str]) -> (Vec<String>, Vec<S
     let rbac = generate(Options::default(), loaded, cluster_scoped).unwrap();
     let theirs = lines(&rbac)
         .into_iter()
-        .filter(|it| !it.starts_with("default ") && !it.contains("/events "));
+        .filter(|line| !line.starts_with("default ") && !line.contains("/events "));
     (theirs.collect(), rbac.warnings)
 }
 
@@ -197,7 +206,10 @@ fn what_a_wider_rule_includes_is_left_out_in_any_order() {
         component(&["a"], json!([]), permissions)
     };
     let wide = || {
-        let permissions = json!([{"resource": "secrets", "verbs": ["get"]}, {"group": "apps", "resource": "*", "verbs": ["get"]}]);
+        let permissions = json!([
+            {"resource": "secrets", "verbs": ["get"]},
+            {"group": "apps", "resource": "*", "verbs": ["get"]},
+        ]);
         component(&[], json!([]), permissions)
     };
     for components in [vec![narrow(), wide()], vec![wide(), narrow()]] {
@@ -239,7 +251,7 @@ fn the_operators_grants_narrow_the_rules_and_the_owner_check_is_among_them() {
     let grant = |group, resource, verbs: &[&str], names: &[&str]| {
         let mut rule = Rule::new(group, resource, verbs);
         (rule.names, rule.namespaces) = (
-            names.iter().map(|it| it.to_string()).collect(),
+            names.iter().map(|name| name.to_string()).collect(),
             vec!["a".into()],
         );
         Grant::Rule(rule)
@@ -259,7 +271,7 @@ fn the_operators_grants_narrow_the_rules_and_the_owner_check_is_among_them() {
     assert_eq!(
         lines
             .iter()
-            .filter(|it| !it.starts_with("default "))
+            .filter(|line| !line.starts_with("default "))
             .collect::<Vec<_>>(),
         expected
     );

@@ -58,7 +58,7 @@ impl FromStr for BindAddress {
         let address = text.rsplit_once(':').and_then(|(written, port)| {
             let bracketed = written
                 .strip_prefix('[')
-                .and_then(|it| it.strip_suffix(']'));
+                .and_then(|rest| rest.strip_suffix(']'));
             let host = bracketed.or((!written.contains(':')).then_some(written))?;
             (!host.contains(['[', ']'])).then_some(Self {
                 host: host.into(),

@@ -1,4 +1,4 @@
-//! Accepts connections, within bounds that `axum::serve` does not have.
+//! Accepts connections, with limits that `axum::serve` lacks.
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -19,11 +19,11 @@ use tracing::instrument::WithSubscriber;
 use super::{BindAddress, Tls};
 
 const MAX_CONNECTIONS: usize = 256;
-/// It also bounds a TLS handshake, and the idle time between requests.
+/// Also limits a TLS handshake, and the idle time between requests.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(32);
 const MAX_HEADER_BYTES: usize = 256 << 10;
-/// At the end, answers in progress get this long.
-const LAST_ANSWERS: Duration = Duration::from_millis(50);
+/// How long responses in progress may take once the server stops.
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(50);
 
 pub(crate) struct Listener {
     name: &'static str,
@@ -56,7 +56,12 @@ impl Listener {
     }
 
     pub(crate) async fn serve(self, routes: Router, cx: RunContext) -> Result<(), BoxError> {
-        tracing::info!(server = self.name, address = %self.address, tls = self.tls.is_some(), "listening");
+        tracing::info!(
+            server = self.name,
+            address = %self.address,
+            tls = self.tls.is_some(),
+            "listening"
+        );
         let mut connections = JoinSet::new();
         let mut by_age: Vec<AbortHandle> = Vec::new();
         loop {
@@ -68,7 +73,7 @@ impl Listener {
             match accepted {
                 Ok((stream, peer)) => {
                     by_age.retain(|connection| !connection.is_finished());
-                    // The oldest makes way, so that idle connections cannot shut the kubelet out.
+                    // Close the oldest connection, so that idle ones cannot lock the kubelet out.
                     if by_age.len() >= MAX_CONNECTIONS {
                         by_age.remove(0).abort();
                     }
@@ -83,7 +88,7 @@ impl Listener {
             }
         }
         drop(self.socket);
-        let _ = tokio::time::timeout(LAST_ANSWERS, connections.join_all()).await;
+        let _ = tokio::time::timeout(DRAIN_TIMEOUT, connections.join_all()).await;
         Ok(())
     }
 }

@@ -57,7 +57,7 @@ async fn admit(
     request: Request,
     next: Next,
 ) -> Response {
-    // The page has no rule of its own.
+    // Whoever may get /status may also get the page.
     let path = if request.uri().path() == PAGE_PATH {
         STATUS_PATH
     } else {
@@ -125,9 +125,9 @@ fn names_loopback(host: &HeaderValue) -> bool {
         return false;
     };
     let name = authority.host().trim_matches(['[', ']']);
-    let address = name.parse::<IpAddr>().map(|it| it.to_canonical());
+    let address = name.parse::<IpAddr>().map(|ip| ip.to_canonical());
     name.eq_ignore_ascii_case("localhost")
-        || address.is_ok_and(|it| it.is_loopback() || it.is_unspecified())
+        || address.is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified())
 }
 
 #[cfg(test)]
@@ -191,9 +191,9 @@ mod tests {
             "",
         ];
         for (host, status) in ours
-            .map(|it| (it, 200))
+            .map(|host| (host, 200))
             .into_iter()
-            .chain(others.map(|it| (it, 403)))
+            .chain(others.map(|host| (host, 403)))
         {
             for (path, status) in [
                 (STATUS_PATH, status),

@@ -39,7 +39,10 @@ fn an_address_is_split_as_go_splits_it() {
 fn go_clean(path: &str) -> String {
     let mut path = format!("/{path}/");
     loop {
-        if let Some(idle) = ["//", "/./"].into_iter().find(|it| path.contains(it)) {
+        if let Some(idle) = ["//", "/./"]
+            .into_iter()
+            .find(|pattern| path.contains(pattern))
+        {
             path = path.replacen(idle, "/", 1);
         } else if let Some((before, after)) = path.split_once("/../") {
             path = format!("{}/{after}", &before[..before.rfind('/').unwrap_or(0)]);

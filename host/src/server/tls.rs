@@ -49,7 +49,7 @@ impl Tls {
         })
     }
 
-    /// Files that do not make a pair, as in the middle of a rotation, leave the old certificate serving.
+    /// Keeps the old certificate if the new one and its key do not match, as during a rotation.
     pub(super) async fn acceptor(&self) -> TlsAcceptor {
         let mut current = self.current.lock().await;
         if matches!(self.source, Certificate::Directory(_))
@@ -89,7 +89,8 @@ impl Certificate {
                     let content = tokio::fs::read(&path).await;
                     content.map_err(|error| {
                         format!(
-                            "cannot read {}: {error}; --metrics-cert-path names a folder with tls.crt and tls.key",
+                            "cannot read {}: {error}; --metrics-cert-path names a folder with \
+                             tls.crt and tls.key",
                             path.display()
                         )
                     })

@@ -1,4 +1,5 @@
-//! Durations against Go's `time.ParseDuration`, and sizes against Kubernetes's quantities, in exact arithmetic.
+//! Durations against Go's `time.ParseDuration`, and sizes against Kubernetes's quantities, in exact
+//! arithmetic.
 
 use davit_properties::{check, check_parser, matching, near};
 
@@ -47,7 +48,7 @@ fn go_duration(text: &str) -> Option<i64> {
         if rest.is_empty() {
             return i64::try_from(total)
                 .ok()
-                .map(|it| if text.starts_with('-') { -it } else { it });
+                .map(|total| if text.starts_with('-') { -total } else { total });
         }
     }
 }
@@ -98,12 +99,13 @@ fn no_text_means_another_duration_than_in_go() {
     });
 }
 
-/// Rounded up, as `Quantity.Value` does. Signs, exponents and the suffixes below 1 and above T are left out.
+/// Rounded up, as `Quantity.Value` does. Signs, exponents and the suffixes below 1 and above T are
+/// left out.
 fn quantity(text: &str) -> Option<u64> {
     let mut suffix = text.trim();
     let (numerator, denominator) = decimal(&mut suffix)?;
     let power = |suffixes: [&str; 5], base: u128| {
-        Some(base.pow(suffixes.iter().position(|it| *it == suffix.trim())? as u32))
+        Some(base.pow(suffixes.iter().position(|known| *known == suffix.trim())? as u32))
     };
     let unit =
         power(["", "k", "M", "G", "T"], 1000).or(power(["", "Ki", "Mi", "Gi", "Ti"], 1024))?;

@@ -18,11 +18,13 @@ use crate::logging::{LogFormat, parse_level};
 /// The argument with which the host runs itself as its compiler.
 pub(crate) const COMPILE_COMMAND: &str = "__compile";
 
-// The flags of a run, which some subcommands take too. A doc comment here would become their summary.
+// The flags of a run, which some subcommands take too. This is not a doc comment, because clap
+// would show that as the summary of those subcommands.
 #[derive(Args)]
 #[command(mut_args = switches_take_a_value)]
 pub(crate) struct Flags {
-    /// A component to run: a .wasm file, a directory of them, or oci://REGISTRY/REPOSITORY:TAG. Repeatable
+    /// A component to run: a .wasm file, a directory of them, or oci://REGISTRY/REPOSITORY:TAG.
+    /// Repeatable
     #[arg(
         long,
         env = "DAVIT_COMPONENT",
@@ -42,7 +44,13 @@ pub(crate) struct Flags {
     )]
     pub(crate) log_format: LogFormat,
     /// The most detailed level that is logged, optionally by target: info,guest=debug
-    #[arg(long, env = "DAVIT_LOG_LEVEL", value_name = "LEVEL", default_value = "info", value_parser = parse_level)]
+    #[arg(
+        long,
+        env = "DAVIT_LOG_LEVEL",
+        value_name = "LEVEL",
+        default_value = "info",
+        value_parser = parse_level
+    )]
     pub(crate) log_level: String,
     #[command(flatten)]
     pub(crate) cluster: ClusterFlags,
@@ -90,29 +98,60 @@ pub(crate) struct ClusterFlags {
     /// Start a throwaway etcd and kube-apiserver on loopback, and print its kubeconfig's path
     #[arg(long, env = "DAVIT_LOCAL_CLUSTER")]
     pub(crate) local_cluster: bool,
-    /// The host's own namespace [default: the service account's, else the kubeconfig's, else default]
+    /// The host's own namespace [default: the service account's, else the kubeconfig's, else
+    /// default]
     #[arg(long, env = "DAVIT_NAMESPACE", value_name = "NAME")]
     pub(crate) namespace: Option<String>,
     /// API calls a second [default: unlimited]
     #[arg(long, env = "DAVIT_KUBE_API_QPS", value_name = "NUMBER", value_parser = parse_rate)]
     kube_api_qps: Option<f64>,
     /// API calls that may come at once, above --kube-api-qps
-    #[arg(long, env = "DAVIT_KUBE_API_BURST", value_name = "NUMBER", default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(
+        long,
+        env = "DAVIT_KUBE_API_BURST",
+        value_name = "NUMBER",
+        default_value_t = 10,
+        value_parser = clap::value_parser!(u32).range(1..)
+    )]
     kube_api_burst: u32,
     /// The User-Agent of API calls [default: davit/VERSION]
     #[arg(long, env = "DAVIT_USER_AGENT", value_name = "TEXT")]
     user_agent: Option<String>,
     /// The deadline of one API call, and of one outbound HTTP request
-    #[arg(long, env = "DAVIT_REQUEST_TIMEOUT", value_name = "DURATION", default_value = "30s", value_parser = parse_positive_duration)]
+    #[arg(
+        long,
+        env = "DAVIT_REQUEST_TIMEOUT",
+        value_name = "DURATION",
+        default_value = "30s",
+        value_parser = parse_positive_duration
+    )]
     request_timeout: Duration,
     /// A watch that is silent for this long is opened again
-    #[arg(long, env = "DAVIT_WATCH_IDLE_TIMEOUT", value_name = "DURATION", default_value = "90s", value_parser = parse_positive_duration)]
+    #[arg(
+        long,
+        env = "DAVIT_WATCH_IDLE_TIMEOUT",
+        value_name = "DURATION",
+        default_value = "90s",
+        value_parser = parse_positive_duration
+    )]
     watch_idle_timeout: Duration,
     /// Events about one object that pass before the spam filter starts
-    #[arg(long, env = "DAVIT_EVENT_BURST", value_name = "NUMBER", default_value_t = 25, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(
+        long,
+        env = "DAVIT_EVENT_BURST",
+        value_name = "NUMBER",
+        default_value_t = 25,
+        value_parser = clap::value_parser!(u32).range(1..)
+    )]
     event_burst: u32,
     /// After that, one event about the object passes in this time
-    #[arg(long, env = "DAVIT_EVENT_INTERVAL", value_name = "DURATION", default_value = "5m", value_parser = parse_duration)]
+    #[arg(
+        long,
+        env = "DAVIT_EVENT_INTERVAL",
+        value_name = "DURATION",
+        default_value = "5m",
+        value_parser = parse_duration
+    )]
     event_interval: Duration,
 }
 
@@ -120,34 +159,89 @@ pub(crate) struct ClusterFlags {
 #[command(next_help_heading = "Guests")]
 pub(crate) struct GuestFlags {
     /// The deadline of a sync, and by default of a guest's setup, filters and indexers
-    #[arg(long, env = "DAVIT_SYNC_TIMEOUT", value_name = "DURATION", default_value = "1m", value_parser = |text: &str| parse_limit(Limit::SyncTimeout, text))]
+    #[arg(
+        long,
+        env = "DAVIT_SYNC_TIMEOUT",
+        value_name = "DURATION",
+        default_value = "1m",
+        value_parser = |text: &str| parse_limit(Limit::SyncTimeout, text)
+    )]
     sync_timeout: u64,
     /// The memory of one guest instance
-    #[arg(long, env = "DAVIT_MEMORY_LIMIT", value_name = "SIZE", default_value = "128Mi", value_parser = |text: &str| parse_limit(Limit::Memory, text))]
+    #[arg(
+        long,
+        env = "DAVIT_MEMORY_LIMIT",
+        value_name = "SIZE",
+        default_value = "128Mi",
+        value_parser = |text: &str| parse_limit(Limit::Memory, text)
+    )]
     memory_limit: u64,
-    /// A limit of each component that does not set its own, such as apiRate=50; see docs/limits.md. Repeatable
-    #[arg(long, env = "DAVIT_LIMIT", value_name = "NAME=VALUE", value_delimiter = ',', value_parser = parse_named_limit)]
+    /// A limit of each component that does not set its own, such as apiRate=50; see docs/limits.md.
+    /// Repeatable
+    #[arg(
+        long,
+        env = "DAVIT_LIMIT",
+        value_name = "NAME=VALUE",
+        value_delimiter = ',',
+        value_parser = parse_named_limit
+    )]
     limit: Vec<(Limit, u64)>,
     /// How long a key waits for the cache to show its writes, before it reads live instead
-    #[arg(long, env = "DAVIT_OWN_WRITES_TIMEOUT", value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
+    #[arg(
+        long,
+        env = "DAVIT_OWN_WRITES_TIMEOUT",
+        value_name = "DURATION",
+        default_value = "10s",
+        value_parser = parse_duration
+    )]
     own_writes_timeout: Duration,
     /// A key is throttled once its own writes have queued it this many times in a row within 10 s
-    #[arg(long, env = "DAVIT_HOT_LOOP_THRESHOLD", value_name = "NUMBER", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(
+        long,
+        env = "DAVIT_HOT_LOOP_THRESHOLD",
+        value_name = "NUMBER",
+        default_value_t = 20,
+        value_parser = clap::value_parser!(u32).range(1..)
+    )]
     hot_loop_threshold: u32,
     /// How long a swapped-in revision can be rolled back, from its first sync; 0s for never
-    #[arg(long, env = "DAVIT_PROBATION", value_name = "DURATION", default_value = "1m", value_parser = parse_duration)]
+    #[arg(
+        long,
+        env = "DAVIT_PROBATION",
+        value_name = "DURATION",
+        default_value = "1m",
+        value_parser = parse_duration
+    )]
     probation: Duration,
     /// The name server of the DNS owner check [default: the system's]
-    #[arg(long, env = "DAVIT_WATCHDOG_NAME_SERVER", value_name = "IP[:PORT]", value_parser = parse_name_server)]
+    #[arg(
+        long,
+        env = "DAVIT_WATCHDOG_NAME_SERVER",
+        value_name = "IP[:PORT]",
+        value_parser = parse_name_server
+    )]
     watchdog_name_server: Option<SocketAddr>,
-    /// Where compiled code and pulled components are kept [default: davit in the user's cache folder]
+    /// Where compiled code and pulled components are kept [default: davit in the user's cache
+    /// folder]
     #[arg(long, env = "DAVIT_CACHE_DIR", value_name = "DIR")]
     cache_dir: Option<PathBuf>,
     /// Compiled code and pulled files may each take this much; the least recently used are removed
-    #[arg(long, env = "DAVIT_CACHE_SIZE", value_name = "SIZE", default_value = "512Mi", value_parser = parse_bytes)]
+    #[arg(
+        long,
+        env = "DAVIT_CACHE_SIZE",
+        value_name = "SIZE",
+        default_value = "512Mi",
+        value_parser = parse_bytes
+    )]
     cache_size: u64,
     /// The deadline of compiling one component
-    #[arg(long, env = "DAVIT_COMPILE_TIMEOUT", value_name = "DURATION", default_value = "5m", value_parser = parse_positive_duration)]
+    #[arg(
+        long,
+        env = "DAVIT_COMPILE_TIMEOUT",
+        value_name = "DURATION",
+        default_value = "5m",
+        value_parser = parse_positive_duration
+    )]
     compile_timeout: Duration,
 }
 
@@ -155,16 +249,34 @@ pub(crate) struct GuestFlags {
 #[command(next_help_heading = "Registries")]
 pub(crate) struct RegistryFlags {
     /// How often a tag is checked, give or take a fifth
-    #[arg(long, env = "DAVIT_OCI_POLL_INTERVAL", value_name = "DURATION", default_value = "1m", value_parser = parse_positive_duration)]
+    #[arg(
+        long,
+        env = "DAVIT_OCI_POLL_INTERVAL",
+        value_name = "DURATION",
+        default_value = "1m",
+        value_parser = parse_positive_duration
+    )]
     oci_poll_interval: Duration,
     /// The deadline of one pull
-    #[arg(long, env = "DAVIT_OCI_TIMEOUT", value_name = "DURATION", default_value = "2m", value_parser = parse_positive_duration)]
+    #[arg(
+        long,
+        env = "DAVIT_OCI_TIMEOUT",
+        value_name = "DURATION",
+        default_value = "2m",
+        value_parser = parse_positive_duration
+    )]
     oci_timeout: Duration,
     /// PEM certificates to trust beside the system's
     #[arg(long, env = "DAVIT_OCI_CA_FILE", value_name = "FILE")]
     oci_ca_file: Option<PathBuf>,
     /// A registry that is reached without TLS. Repeatable
-    #[arg(long, env = "DAVIT_OCI_PLAIN_HTTP", value_name = "HOST[:PORT]", value_delimiter = ',', value_parser = parse_registry)]
+    #[arg(
+        long,
+        env = "DAVIT_OCI_PLAIN_HTTP",
+        value_name = "HOST[:PORT]",
+        value_delimiter = ',',
+        value_parser = parse_registry
+    )]
     oci_plain_http: Vec<String>,
 }
 
@@ -172,10 +284,22 @@ pub(crate) struct RegistryFlags {
 #[command(next_help_heading = "Probes and metrics")]
 struct ServerFlags {
     /// Where probes are served; 0 for nowhere
-    #[arg(long, env = "DAVIT_HEALTH_PROBE_BIND_ADDRESS", value_name = "ADDRESS", default_value = ":8000", value_parser = parse_listener)]
+    #[arg(
+        long,
+        env = "DAVIT_HEALTH_PROBE_BIND_ADDRESS",
+        value_name = "ADDRESS",
+        default_value = ":8000",
+        value_parser = parse_listener
+    )]
     health_probe_bind_address: Listener,
     /// Where /metrics, /status and the status page are served; 0 for nowhere
-    #[arg(long, env = "DAVIT_METRICS_BIND_ADDRESS", value_name = "ADDRESS", default_value = ":8080", value_parser = parse_listener)]
+    #[arg(
+        long,
+        env = "DAVIT_METRICS_BIND_ADDRESS",
+        value_name = "ADDRESS",
+        default_value = ":8080",
+        value_parser = parse_listener
+    )]
     metrics_bind_address: Listener,
     /// The path of the liveness probe; with the default, /healthz answers too
     #[arg(
@@ -236,13 +360,31 @@ struct ElectionFlags {
     #[arg(long, env = "DAVIT_IDENTITY", value_name = "TEXT")]
     identity: Option<String>,
     /// How long a standby waits for a silent leader
-    #[arg(long, env = "DAVIT_LEADER_ELECTION_LEASE_DURATION", value_name = "DURATION", default_value = "15s", value_parser = parse_duration)]
+    #[arg(
+        long,
+        env = "DAVIT_LEADER_ELECTION_LEASE_DURATION",
+        value_name = "DURATION",
+        default_value = "15s",
+        value_parser = parse_duration
+    )]
     leader_election_lease_duration: Duration,
     /// How long a leader goes on without a renewal
-    #[arg(long, env = "DAVIT_LEADER_ELECTION_RENEW_DEADLINE", value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
+    #[arg(
+        long,
+        env = "DAVIT_LEADER_ELECTION_RENEW_DEADLINE",
+        value_name = "DURATION",
+        default_value = "10s",
+        value_parser = parse_duration
+    )]
     leader_election_renew_deadline: Duration,
     /// The time between attempts to take or renew the Lease
-    #[arg(long, env = "DAVIT_LEADER_ELECTION_RETRY_PERIOD", value_name = "DURATION", default_value = "2s", value_parser = parse_duration)]
+    #[arg(
+        long,
+        env = "DAVIT_LEADER_ELECTION_RETRY_PERIOD",
+        value_name = "DURATION",
+        default_value = "2s",
+        value_parser = parse_duration
+    )]
     leader_election_retry_period: Duration,
 }
 
@@ -250,10 +392,22 @@ struct ElectionFlags {
 #[command(next_help_heading = "Start and stop")]
 struct LifecycleFlags {
     /// How long informers get at the start
-    #[arg(long, env = "DAVIT_CACHE_SYNC_TIMEOUT", value_name = "DURATION", default_value = "1m", value_parser = parse_positive_duration)]
+    #[arg(
+        long,
+        env = "DAVIT_CACHE_SYNC_TIMEOUT",
+        value_name = "DURATION",
+        default_value = "1m",
+        value_parser = parse_positive_duration
+    )]
     cache_sync_timeout: Duration,
     /// How long syncs may go on after a stop has begun; 0s does not wait
-    #[arg(long, env = "DAVIT_GRACEFUL_SHUTDOWN_TIMEOUT", value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]
+    #[arg(
+        long,
+        env = "DAVIT_GRACEFUL_SHUTDOWN_TIMEOUT",
+        value_name = "DURATION",
+        default_value = "30s",
+        value_parser = parse_duration
+    )]
     graceful_shutdown_timeout: Duration,
     /// Stop cleanly when this file changes, so as to be started again. Repeatable
     #[arg(
@@ -264,11 +418,17 @@ struct LifecycleFlags {
     )]
     restart_on_change: Vec<PathBuf>,
     /// How often those files are read
-    #[arg(long, env = "DAVIT_OBSERVER_INTERVAL", value_name = "DURATION", default_value = "5s", value_parser = parse_positive_duration)]
+    #[arg(
+        long,
+        env = "DAVIT_OBSERVER_INTERVAL",
+        value_name = "DURATION",
+        default_value = "5s",
+        value_parser = parse_positive_duration
+    )]
     observer_interval: Duration,
 }
 
-/// Under this name, clap does not take the option for an optional flag.
+/// The alias hides the `Option` from clap, which would otherwise treat the flag as optional.
 type Listener = Option<BindAddress>;
 
 fn parse_listener(text: &str) -> Result<Listener, String> {
@@ -322,7 +482,7 @@ fn default_cache_dir() -> Option<PathBuf> {
     )
 }
 
-/// On Linux this still names the running program after its file has been replaced.
+/// The path of this program. On Linux, the path still works after the file has been replaced.
 fn own_program() -> Option<PathBuf> {
     Some(PathBuf::from("/proc/self/exe"))
         .filter(|path| path.exists())

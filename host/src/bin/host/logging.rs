@@ -14,11 +14,12 @@ pub(crate) enum LogFormat {
     Json,
 }
 
-/// Libraries that log what the host reports itself, or what only their own authors need.
-const QUIET_LIBRARIES: &str = "kube_client=off,cranelift=warn,regalloc2=warn,wasmtime=warn,hyper_util=warn,rustls=warn,tower=warn,hickory=warn";
+/// These libraries repeat what the host reports, or log details that no operator needs.
+const QUIET_LIBRARIES: &str = "kube_client=off,cranelift=warn,regalloc2=warn,wasmtime=warn,\
+    hyper_util=warn,rustls=warn,tower=warn,hickory=warn";
 
 pub(crate) fn parse_level(text: &str) -> Result<String, String> {
-    // A bare word would otherwise be taken for a target, and a slip would silence the log.
+    // `EnvFilter` reads an unknown word as a target, so a misspelt level would silence the log.
     let bad_word = text.split(',').any(|directive| {
         !directive.contains('=')
             && directive
@@ -26,13 +27,17 @@ pub(crate) fn parse_level(text: &str) -> Result<String, String> {
                 .is_err()
     });
     if text.is_empty() || bad_word || EnvFilter::try_new(text).is_err() {
-        return Err("write error, warn, info, debug or trace, optionally with targets, as in info,guest=debug".into());
+        return Err(
+            "write error, warn, info, debug or trace, optionally with targets, \
+            as in info,guest=debug"
+                .into(),
+        );
     }
     Ok(text.into())
 }
 
 pub(crate) fn init(format: LogFormat, level: &str) {
-    // Targets alone would turn everything else off.
+    // A filter that only names targets would turn all other targets off.
     let default = if level.split(',').all(|directive| directive.contains('=')) {
         "info,"
     } else {
@@ -59,7 +64,7 @@ pub(crate) fn init(format: LogFormat, level: &str) {
 }
 
 /// Says why the host exits, even if the log is off.
-pub(crate) fn last_words(error: &str) {
+pub(crate) fn report_fatal_error(error: &str) {
     if tracing::enabled!(tracing::Level::ERROR) {
         tracing::error!("{error}");
     } else {

@@ -29,9 +29,8 @@ use self::{
     max_term_width = 110,
     args_conflicts_with_subcommands = true
 )]
-#[command(
-    after_help = "Example:\n  host --local-cluster --component target/wasm32-wasip2/release/replicator.wasm"
-)]
+#[command(after_help = "Example:\n  host --local-cluster --component \
+        target/wasm32-wasip2/release/replicator.wasm")]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
@@ -40,7 +39,8 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    // Before the flags are parsed, since the compiler inherits `DAVIT_*` and has no use for them.
+    // Checked before the flags are parsed: the compiler process inherits the `DAVIT_*` variables,
+    // and must ignore them.
     if std::env::args_os()
         .nth(1)
         .is_some_and(|argument| argument == COMPILE_COMMAND)
@@ -61,7 +61,7 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            logging::last_words(&text::chain(&*error));
+            logging::report_fatal_error(&text::chain(&*error));
             exit_code(&error)
         }
     }
@@ -72,13 +72,13 @@ fn exit_code(error: &anyhow::Error) -> ExitCode {
 }
 
 fn on_new_runtime<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    // Guests have threads of their own, and one is the cheapest way to do the rest.
+    // Guests have threads of their own, and a single thread is cheapest for everything else.
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()
         .context("cannot start the runtime")?;
     let result = runtime.block_on(work);
-    // Drops the tasks, and so kills any child process, but does not wait for a thread that is stuck.
+    // Dropping the tasks kills any child process. Do not wait for a thread that may be stuck.
     runtime.shutdown_background();
     result
 }
@@ -104,6 +104,6 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
     };
     host.manager().stop_on_signals().map_err(Error::from)?;
     #[cfg(target_os = "linux")]
-    let _giving_back = davit_core::task::spawn(memory::give_back(host.manager().clone()));
+    let _trimming = davit_core::task::spawn(memory::trim_heap_regularly());
     Ok(host.serve().await?)
 }

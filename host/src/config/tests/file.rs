@@ -165,7 +165,7 @@ fn grants_read_back_as_they_are_printed() {
 }
 
 #[test]
-fn a_slip_in_grants_never_grants_more() {
+fn a_typo_in_grants_never_grants_more() {
     for (yaml, remedy) in [
         ("", "`grants: []`"),
         (
@@ -373,7 +373,7 @@ fn errors_give_the_line_the_key_and_the_remedy() {
 }
 
 #[test]
-fn a_slip_in_an_anchor_is_reported_where_it_is_written() {
+fn a_typo_in_an_anchor_is_reported_where_it_is_written() {
     let error =
         parsed("x-a: &a\n  wrokers: 2\ncomponents:\n- <<: *a\n  source: a.wasm\n").unwrap_err();
     assert!(
@@ -386,7 +386,8 @@ fn a_slip_in_an_anchor_is_reported_where_it_is_written() {
 fn the_guest_gets_what_is_written() {
     assert_eq!(
         config_of(
-            "{country: no, on: off, mode: 0755, at: 12:30, 1.10: a, b: true, c: 1.0, d: -1.5, e: ~, f: '1.10'}"
+            "{country: no, on: off, mode: 0755, at: 12:30, 1.10: a, b: true, c: 1.0, d: -1.5, e: \
+             ~, f: '1.10'}"
         ),
         Ok(json!({
             "country": "no", "on": "off", "mode": "0755", "at": "12:30", "1.10": "a",
@@ -399,7 +400,8 @@ fn the_guest_gets_what_is_written() {
     );
     assert_eq!(
         config_of("{versions: [1.9, 1.10]}").unwrap_err(),
-        "line 4: components[0].config.versions[1]: 1.10 would reach the guest as 1.1; write \"1.10\" or 1.1"
+        "line 4: components[0].config.versions[1]: 1.10 would reach the guest as 1.1; \
+         write \"1.10\" or 1.1"
     );
     for lossy in [
         "{id: 123456789012345678901234}",
@@ -426,7 +428,7 @@ fn anchors_cannot_blow_the_file_up() {
 }
 
 #[test]
-fn paths_count_from_the_file_as_it_is_named() {
+fn relative_paths_start_at_the_file_without_resolving_symlinks() {
     let dir = tempfile::tempdir().unwrap();
     fs::create_dir(dir.path().join("..data")).unwrap();
     fs::write(

@@ -19,7 +19,7 @@ impl Folder {
         self.0.path().join(name)
     }
 
-    /// By rename, since the paused clock outruns the file system's timestamps.
+    /// Writes by renaming, since file timestamps do not advance with the paused clock.
     fn write(&self, name: &str, content: &str) {
         fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
         fs::write(self.path(".next"), content).unwrap();
@@ -45,7 +45,7 @@ impl Folder {
 fn names(components: &[ComponentConfig]) -> String {
     components
         .iter()
-        .map(|it| &*it.name)
+        .map(|component| &*component.name)
         .collect::<Vec<_>>()
         .join(" ")
 }
@@ -103,19 +103,22 @@ async fn a_badly_named_or_clashing_file_does_not_block_the_others() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn edits_errors_and_repairs_are_each_told_once_within_a_second() {
+async fn edits_errors_and_repairs_are_each_reported_once_within_a_second() {
     let folder = Folder::with(&[]);
     let mut follower = follow(folder.configure("{source: a.wasm}")).await;
     folder.configure("{ source: 'a.wasm' }");
     assert_eq!(within(5000, &mut follower).await, None);
-    for (entries, told) in [
+    for (entries, expected) in [
         ("{source: b.wasm}", "b"),
         ("{sauce: b.wasm}", "unknown key"),
         ("{source: b.wasm}", "b"),
     ] {
         folder.configure(entries);
         assert!(
-            within(1000, &mut follower).await.unwrap().contains(told),
+            within(1000, &mut follower)
+                .await
+                .unwrap()
+                .contains(expected),
             "{entries}"
         );
         assert_eq!(within(5000, &mut follower).await, None);
@@ -123,7 +126,7 @@ async fn edits_errors_and_repairs_are_each_told_once_within_a_second() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_half_written_configuration_is_never_told() {
+async fn a_half_written_configuration_is_never_reported() {
     let folder = Folder::with(&[]);
     let mut follower = follow(folder.configure("{source: a.wasm}, {source: b.wasm}")).await;
     assert_eq!(within(1000, &mut follower).await, None);

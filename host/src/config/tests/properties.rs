@@ -13,12 +13,13 @@ use crate::{
 
 fn is_host(text: &str) -> bool {
     let (name, port) = text.split_once(':').unwrap_or((text, "0"));
-    let is_label = |it: &str| {
-        it.split('-')
+    let is_label = |label: &str| {
+        label
+            .split('-')
             .all(|part| part.bytes().all(|c| c.is_ascii_alphanumeric()))
     };
     name.split('.')
-        .all(|it| !it.is_empty() && it.trim_matches('-') == it && is_label(it))
+        .all(|label| !label.is_empty() && label.trim_matches('-') == label && is_label(label))
         && !port.is_empty()
         && port.bytes().all(|c| c.is_ascii_digit())
 }
@@ -49,7 +50,7 @@ fn reference(text: &str) -> Option<(&str, String)> {
         && (registry == "localhost" || registry.contains(['.', ':']))
         && repository.split('/').all(is_path_part)
         && tag.is_none_or(is_tag)
-        && digest.is_none_or(|it| it.len() == 64 && it.bytes().all(|c| c.is_ascii_hexdigit()));
+        && digest.is_none_or(|hex| hex.len() == 64 && hex.bytes().all(|c| c.is_ascii_hexdigit()));
     let default_tag = if tag.or(digest).is_none() {
         ":latest"
     } else {
@@ -89,7 +90,7 @@ fn a_source_is_a_path_or_a_reference_that_names_its_registry() {
             assert_eq!(
                 parsed
                     .as_ref()
-                    .map(|it| (it.default_name(), it.to_string())),
+                    .map(|source| (source.default_name(), source.to_string())),
                 reference(&text).map(|(name, full)| (name.into(), full))
             );
         } else {
@@ -109,7 +110,7 @@ fn a_name_before_a_source_ends_at_the_first_equals_sign_unless_it_is_part_of_a_p
         ),
         |(name, path)| {
             let [named, unnamed] = [format!("{name}={path}"), path.clone()]
-                .map(|it| it.parse::<ComponentConfig>().unwrap());
+                .map(|text| text.parse::<ComponentConfig>().unwrap());
             assert_eq!(
                 (named.name, named.source),
                 (name, Source::Path(path.clone().into()))
@@ -175,13 +176,18 @@ fn a_damaged_file_is_read_or_refused_but_never_panics() {
         "\n", "  ", "\t", "- ", ": ", "#", "&a ", "*a", "!!", "<<: ", "[", "]", "{", "}", "\"",
         "'", "|", "\n---", "é", "\u{a0}", "1.10", "~", ".inf",
     ];
-    let text = "x-base: &a {é: 1.5}\ncomponents:\n- source: a.wasm # é\n  workers: 2\n  limits: {memory: 1Mi, syncTimeout: 1s}\n  config: {b: *a, c: [1e3]}\n";
+    let text = "x-base: &a {é: 1.5}\ncomponents:\n- source: a.wasm # é\n  workers: 2\n  limits: \
+        {memory: 1Mi, syncTimeout: 1s}\n  config: {b: *a, c: [1e3]}\n";
     check_parser(
         2000,
         near(Just(text.to_owned()).boxed(), PIECES),
         |text| match file::parse(&text, Path::new("/")) {
             Ok(components) => {
-                assert!(components.iter().all(|it| it.validate().is_ok()));
+                assert!(
+                    components
+                        .iter()
+                        .all(|component| component.validate().is_ok())
+                );
                 true
             }
             Err(problem) => {

@@ -1,4 +1,4 @@
-//! The status page: one document, which may run only its own script and ask only its own host.
+//! The status page: one document, which may run only its own script and call only its own host.
 
 use axum::{
     http::header,
@@ -16,13 +16,14 @@ const SCRIPT: &str = concat!(
     include_str!("page.js")
 );
 
-/// It is put together for each request, so a host that nobody looks at keeps no copy.
+/// The page is assembled for each request, so that the host keeps no copy in memory.
 pub(crate) fn page() -> MethodRouter {
     get(async || {
         let [style, script] =
             [STYLE, SCRIPT].map(|text| BASE64_STANDARD.encode(Sha256::digest(text)));
         let policy = format!(
-            "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'; connect-src 'self'; \
+            "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'; \
+             connect-src 'self'; \
              img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
              require-trusted-types-for 'script'"
         );

@@ -10,9 +10,9 @@ use crate::{flags::Flags, logging};
 
 /// Say whether a host with these flags would start and could do its work
 ///
-/// It checks the configuration, each component and its grants, and in the cluster the kinds and the RBAC. It changes
-/// nothing there, and listens on no port. The exit status is 0 without errors, 2 if the flags or the configuration
-/// have one, and otherwise 1.
+/// It checks the configuration, each component and its grants, and in the cluster the kinds and the
+/// RBAC. It changes nothing there, and listens on no port. The exit status is 0 without errors, 2
+/// if the flags or the configuration have one, and otherwise 1.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   host check --config config.yaml --offline
@@ -22,7 +22,13 @@ pub(crate) struct Check {
     #[arg(long, env = "DAVIT_OFFLINE")]
     offline: bool,
     /// Check this user's RBAC, by impersonation as in kubectl [default: the kubeconfig's user]
-    #[arg(long = "as", env = "DAVIT_AS", value_name = "USER", conflicts_with = "offline", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(
+        long = "as",
+        env = "DAVIT_AS",
+        value_name = "USER",
+        conflicts_with = "offline",
+        value_parser = clap::builder::NonEmptyStringValueParser::new()
+    )]
     user: Option<String>,
     #[command(flatten)]
     output: Output,

@@ -17,7 +17,7 @@ pub(crate) struct Completions {
 
 impl Completions {
     pub(super) fn run(self) -> anyhow::Result<ExitCode> {
-        // The generator panics when its reader has gone.
+        // Generate into a buffer, because the generator panics on a closed pipe.
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut crate::Cli::command(), "host", &mut script);
         super::output::print(&String::from_utf8_lossy(&script))?;

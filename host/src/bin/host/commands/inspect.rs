@@ -7,7 +7,7 @@ use clap::ArgGroup;
 use davit_core::{
     ResourceType,
     guest::declaration::{ControllerDeclaration, TriggerDeclaration, WatchDeclaration},
-    guest::imports::Grant,
+    guest::grants::Grant,
     text::printable,
 };
 use davit_host::{
@@ -22,9 +22,13 @@ use crate::flags::{GuestFlags, RegistryFlags};
 
 /// Show what a component is and what it asks for, without a cluster
 ///
-/// It runs the component's `setup` in the sandbox. What that declares can depend on the component's configuration.
+/// It runs the component's `setup` in the sandbox. What that declares can depend on the component's
+/// configuration.
 #[derive(clap::Args)]
-#[command(group = ArgGroup::new("components").args(["source", "config"]).required(true), mut_args = hide_unless_it_loads)]
+#[command(
+    group = ArgGroup::new("components").args(["source", "config"]).required(true),
+    mut_args = hide_sync_flags
+)]
 #[command(after_help = r#"Examples:
   host inspect target/wasm32-wasip2/release/replicator.wasm
   host inspect rotator.wasm --guest-config '{"name": "session-key", "period": "24h"}'
@@ -54,8 +58,8 @@ pub(crate) struct Inspect {
     registries: RegistryFlags,
 }
 
-/// Most flags about guests matter only once they sync.
-fn hide_unless_it_loads(argument: clap::Arg) -> clap::Arg {
+/// Hides the guest flags that affect only syncs, since `inspect` only loads a component.
+fn hide_sync_flags(argument: clap::Arg) -> clap::Arg {
     let bears_on_loading = match argument.get_help_heading() {
         Some("Guests") => [
             "sync_timeout",
@@ -125,7 +129,7 @@ pub(super) fn failures(survey: &Survey) -> String {
         .join("; ")
 }
 
-/// The name of an enum's plain case, as in a declaration.
+/// The name of a unit variant, spelled as in a declaration.
 fn word(case: impl std::fmt::Debug) -> String {
     let name = format!("{case:?}");
     name[..1].to_lowercase() + &name[1..]
@@ -138,23 +142,33 @@ fn summary(component: &Loaded) -> Value {
         wit_version,
         declaration,
     } = component;
-    let permissions = declaration.permissions.iter().map(|it| {
+    let permissions = declaration.permissions.iter().map(|permission| {
         json!({
-            "group": it.group,
-            "resource": it.resource,
-            "subresource": it.subresource,
-            "verbs": it.verbs.iter().map(|verb| verb.name()).collect::<Value>(),
-            "names": it.names,
-            "namespaces": it.namespaces,
+            "group": permission.group,
+            "resource": permission.resource,
+            "subresource": permission.subresource,
+            "verbs": permission.verbs.iter().map(|verb| verb.name()).collect::<Value>(),
+            "names": permission.names,
+            "namespaces": permission.namespaces,
         })
     });
     let checks = declaration.checks.iter();
-    let checks = checks.map(
-        |it| json!({"name": it.name, "probe": word(it.probe), "awaitReport": it.await_report}),
-    );
-    let metrics = declaration.metrics.iter().map(
-        |it| json!({"name": it.name, "kind": word(it.kind), "help": it.help, "labels": it.labels, "buckets": it.buckets}),
-    );
+    let checks = checks.map(|check| {
+        json!({
+            "name": check.name,
+            "probe": word(check.probe),
+            "awaitReport": check.await_report,
+        })
+    });
+    let metrics = declaration.metrics.iter().map(|metric| {
+        json!({
+            "name": metric.name,
+            "kind": word(metric.kind),
+            "help": metric.help,
+            "labels": metric.labels,
+            "buckets": metric.buckets,
+        })
+    });
     json!({
         "name": config.name,
         "source": config.source.to_string(),
@@ -169,53 +183,64 @@ fn summary(component: &Loaded) -> Value {
     })
 }
 
-fn controller(it: &ControllerDeclaration) -> Value {
-    let keys = it
+fn controller(declared: &ControllerDeclaration) -> Value {
+    let keys = declared
         .initial_keys
         .iter()
         .map(|key| json!({"namespace": key.namespace, "name": key.name}));
     json!({
-        "name": it.name,
-        "workers": it.workers,
-        "watches": it.watches.iter().map(watch).collect::<Value>(),
+        "name": declared.name,
+        "workers": declared.workers,
+        "watches": declared.watches.iter().map(watch).collect::<Value>(),
         "initialKeys": keys.collect::<Value>(),
-        "maxRetries": it.max_retries,
-        "resyncMs": it.resync_ms,
-        "backoff": it.backoff.map(|it| json!({"baseMs": it.base_ms, "maxMs": it.max_ms})),
-        "watchdog": it.watchdog.map(|it| json!({
-            "checker": word(it.checker),
-            "intervalMs": it.interval_ms,
-            "timeoutMs": it.timeout_ms,
-            "idleTimeoutMs": it.idle_timeout_ms,
+        "maxRetries": declared.max_retries,
+        "resyncMs": declared.resync_ms,
+        "backoff": declared.backoff.map(|backoff| json!({
+            "baseMs": backoff.base_ms,
+            "maxMs": backoff.max_ms,
+        })),
+        "watchdog": declared.watchdog.map(|watchdog| json!({
+            "checker": word(watchdog.checker),
+            "intervalMs": watchdog.interval_ms,
+            "timeoutMs": watchdog.timeout_ms,
+            "idleTimeoutMs": watchdog.idle_timeout_ms,
         })),
     })
 }
 
-fn watch(it: &WatchDeclaration) -> Value {
+fn watch(declared: &WatchDeclaration) -> Value {
     let kind = |ResourceType {
                     group,
                     version,
                     kind,
                     plural,
                     namespaced,
-                }: &ResourceType| json!({"group": group, "version": version, "kind": kind, "plural": plural, "namespaced": namespaced});
-    let triggers = it.triggers.iter().map(|trigger| match trigger {
+                }: &ResourceType| {
+        json!({
+            "group": group,
+            "version": version,
+            "kind": kind,
+            "plural": plural,
+            "namespaced": namespaced,
+        })
+    };
+    let triggers = declared.triggers.iter().map(|trigger| match trigger {
         TriggerDeclaration::Owner(owner) => json!({"owner": kind(owner)}),
         plain => word(plain).into(),
     });
     json!({
-        "name": it.name,
-        "resource": kind(&it.resource),
-        "namespace": it.namespace,
-        "labelSelector": it.label_selector.to_string(),
-        "fieldSelector": it.field_selector.to_string(),
-        "metadataOnly": it.metadata_only,
-        "managedFields": it.managed_fields,
-        "optional": it.optional,
-        "skipSync": it.skip_sync,
-        "onlyGenerationChanges": it.only_generation_changes,
+        "name": declared.name,
+        "resource": kind(&declared.resource),
+        "namespace": declared.namespace,
+        "labelSelector": declared.label_selector.to_string(),
+        "fieldSelector": declared.field_selector.to_string(),
+        "metadataOnly": declared.metadata_only,
+        "managedFields": declared.managed_fields,
+        "optional": declared.optional,
+        "skipSync": declared.skip_sync,
+        "onlyGenerationChanges": declared.only_generation_changes,
         "triggers": triggers.collect::<Value>(),
-        "indexes": it.indexes,
+        "indexes": declared.indexes,
     })
 }
 
@@ -239,7 +264,7 @@ fn settings(object: &Value, fields: &[&str]) -> String {
     let setting = |field: &&str| match &object[*field] {
         Value::Bool(set) => set.then(|| field.to_string()),
         value => Some(cell(value))
-            .filter(|it| !it.is_empty())
+            .filter(|text| !text.is_empty())
             .map(|value| format!("{field} {value}")),
     };
     fields
@@ -250,17 +275,17 @@ fn settings(object: &Value, fields: &[&str]) -> String {
 }
 
 fn describe(component: &Value) -> String {
-    let resource = |it: &Value, plural: &str| {
-        GroupResource::new(&cell(&it["group"]), &cell(&it[plural])).to_string()
+    let resource = |value: &Value, plural: &str| {
+        GroupResource::new(&cell(&value["group"]), &cell(&value[plural])).to_string()
     };
     let rows = |field: &str, row: &dyn Fn(&Value) -> String| {
         items(&component[field]).map(row).collect::<Vec<_>>()
     };
     let watches = items(&component["controllers"]).flat_map(|controller| {
-        items(&controller["watches"]).map(move |it| {
+        items(&controller["watches"]).map(move |declared| {
             let (name, kind) = (
-                format!("{}/{}", cell(&controller["name"]), cell(&it["name"])),
-                &it["resource"],
+                format!("{}/{}", cell(&controller["name"]), cell(&declared["name"])),
+                &declared["resource"],
             );
             let fields = [
                 "triggers",
@@ -275,36 +300,36 @@ fn describe(component: &Value) -> String {
                 "{name}\t{}/{}\t{}",
                 resource(kind, "plural"),
                 cell(&kind["version"]),
-                settings(it, &fields)
+                settings(declared, &fields)
             )
         })
     });
-    let controller = |it: &Value| {
-        let watchdog = it["watchdog"]["checker"]
+    let controller = |declared: &Value| {
+        let watchdog = declared["watchdog"]["checker"]
             .as_str()
-            .map(|it| format!("; watchdog {it}"))
+            .map(|checker| format!("; watchdog {checker}"))
             .unwrap_or_default();
         format!(
             "{}\t{}{watchdog}",
-            cell(&it["name"]),
-            settings(it, &["workers", "maxRetries", "resyncMs"])
+            cell(&declared["name"]),
+            settings(declared, &["workers", "maxRetries", "resyncMs"])
         )
     };
-    let permission = |it: &Value| {
-        let bounds = settings(it, &["subresource", "names", "namespaces"]);
+    let permission = |declared: &Value| {
+        let bounds = settings(declared, &["subresource", "names", "namespaces"]);
         format!(
             "{}\t{}\t{bounds}",
-            resource(it, "resource"),
-            cell(&it["verbs"])
+            resource(declared, "resource"),
+            cell(&declared["verbs"])
         )
     };
-    let metric = |it: &Value| {
+    let metric = |declared: &Value| {
         format!(
             "{}\t{}\t{}\t{}",
-            cell(&it["name"]),
-            cell(&it["kind"]),
-            settings(it, &["labels"]),
-            cell(&it["help"])
+            cell(&declared["name"]),
+            cell(&declared["kind"]),
+            settings(declared, &["labels"]),
+            cell(&declared["help"])
         )
     };
     let sections = [
@@ -314,14 +339,16 @@ fn describe(component: &Value) -> String {
         ("Outbound HTTP", rows("hosts", &cell)),
         (
             "Checks",
-            rows("checks", &|it| {
-                format!("{}\t{}", cell(&it["name"]), cell(&it["probe"]))
+            rows("checks", &|check| {
+                format!("{}\t{}", cell(&check["name"]), cell(&check["probe"]))
             }),
         ),
         ("Metrics", rows("metrics", &metric)),
         (
             "The `grants` that admit it",
-            rows("grants", &|it| format!("- {}", printable(&it.to_string()))),
+            rows("grants", &|grant| {
+                format!("- {}", printable(&grant.to_string()))
+            }),
         ),
     ];
     let [name, source, digest, wit] =

@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Write};
 use anyhow::Context;
 use davit_core::text::printable;
 
-/// A reader that has seen enough, as `head` has, is no error.
+/// A closed pipe, as with `| head`, is not an error.
 pub(crate) fn print(text: &str) -> anyhow::Result<()> {
     let mut stdout = std::io::stdout().lock();
     match stdout
@@ -17,7 +17,7 @@ pub(crate) fn print(text: &str) -> anyhow::Result<()> {
     }
 }
 
-// The `--output` flag of a subcommand that has data.
+// The `--output` flag of subcommands that can print JSON.
 #[derive(clap::Args)]
 pub(crate) struct Output {
     /// How the answer is written
@@ -32,7 +32,7 @@ enum Format {
 }
 
 impl Output {
-    /// Prints `data` as JSON, or else what `text` makes of it.
+    /// Prints `data` as JSON, or formatted by `text`.
     pub(crate) fn print<T: serde::Serialize>(
         &self,
         data: &T,
@@ -45,7 +45,8 @@ impl Output {
     }
 }
 
-/// JSON must escape only the controls below a space. The others that act on a terminal get the same treatment.
+/// JSON escapes only the control characters below U+0020. This also escapes the other characters
+/// that a terminal would act on.
 fn printable_json(json: &str) -> String {
     let mut escaped = String::with_capacity(json.len() + 1);
     for c in json.chars() {

@@ -11,17 +11,26 @@ use crate::{flags::Flags, logging};
 
 /// Print the least RBAC that a host with these flags needs, without asking a cluster
 ///
-/// The ServiceAccount is in --namespace, or else in `default`. A component that is narrowed to namespaces gets a Role
-/// in each of them. Components declare their own needs, so read the output before you apply it.
+/// The ServiceAccount is in --namespace, or else in `default`. A component that is narrowed to
+/// namespaces gets a Role in each of them. Components declare their own needs, so read the output
+/// before you apply it.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   host rbac --component replicator.wasm | kubectl apply -f -
-  host rbac --config config.yaml --namespace davit-system --leader-elect --metrics-secure > rbac.yaml")]
+  host rbac --config config.yaml --namespace davit-system --leader-elect --metrics-secure > \
+  rbac.yaml")]
 pub(crate) struct Rbac {
     /// The name of the ServiceAccount
-    #[arg(long, env = "DAVIT_SERVICE_ACCOUNT", value_name = "NAME", default_value = "davit", value_parser = parse_account)]
+    #[arg(
+        long,
+        env = "DAVIT_SERVICE_ACCOUNT",
+        value_name = "NAME",
+        default_value = "davit",
+        value_parser = parse_account
+    )]
     service_account: String,
-    /// A custom resource that is not namespaced, and that a component calls without watching it. Repeatable
+    /// A custom resource that is not namespaced, and that a component calls without watching it.
+    /// Repeatable
     #[arg(
         long,
         env = "DAVIT_CLUSTER_SCOPED",
@@ -57,13 +66,15 @@ impl Rbac {
         logging::init(self.flags.log_format, &self.flags.log_level);
         let builder = self.flags.into_builder()?;
         let survey = Survey::of(&builder).await?;
-        // RBAC for only some of them would take rights away once it is applied.
+        // Print nothing if a component failed to load: applying partial RBAC would remove its
+        // rights.
         if !survey.failed.is_empty() {
             bail!(super::inspect::failures(&survey));
         }
         if survey.loaded.is_empty() {
             eprintln!(
-                "warning: there is no component, so no rule is for one; see --component and --config"
+                "warning: there is no component, so only the host's own rules are printed; \
+                 see --component and --config"
             );
         }
         let rbac = preflight::rbac(

@@ -17,8 +17,8 @@ fi
 /// Install what a local cluster and a build need, unless it is there already
 ///
 /// It adds the Rust target wasm32-wasip2 with rustup. It puts etcd, kube-apiserver and kubectl into
-/// ~/.cache/davit (or XDG_CACHE_HOME): from conda-forge if micromamba, mamba or conda is on PATH, else from
-/// the Kubernetes project's release, whose checksum it verifies. It needs no root.
+/// ~/.cache/davit (or XDG_CACHE_HOME): from conda-forge if micromamba, mamba or conda is on PATH,
+/// else from the Kubernetes project's release, whose checksum it verifies. It needs no root.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  host setup && host --local-cluster")]
 pub(crate) struct Setup {}

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-/// A path as one word of a POSIX shell, which no program takes for a flag.
+/// Quotes a path as one POSIX shell word, in a form that cannot be mistaken for a flag.
 pub(super) fn word(path: &Path) -> String {
     let text = path.to_string_lossy();
     let text = if text.starts_with('-') {

@@ -1,4 +1,5 @@
-//! Notices saves. Polling works on every file system and with every editor's way of saving.
+//! Detects saved source files. Polling works on every file system and with every editor's way of
+//! saving.
 
 use std::{
     fs,
@@ -13,10 +14,10 @@ use tokio::{task::JoinError, time::sleep};
 use super::cluster::CRD_FILE;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
-/// Lets a save of several files end, and outlasts the clock tick behind their timestamps.
+/// Long enough for an editor to save several files, and for file timestamps to advance.
 const SETTLE_TIME: Duration = Duration::from_millis(50);
-const DEEPEST: u32 = 16;
-/// Not every file, since a log that is written into the project would start build after build.
+const MAX_DEPTH: u32 = 16;
+/// Only these files count. Otherwise a log written into the project would trigger endless builds.
 const SOURCE_EXTENSIONS: [&str; 5] = ["py", "rs", "sh", "toml", "wit"];
 const SOURCE_NAMES: [&str; 2] = [CRD_FILE, "requirements.txt"];
 
@@ -33,36 +34,36 @@ impl Changes {
         }
     }
 
-    /// Returns at once the first time, and then when the sources differ from those at its last return.
-    /// So a save between two calls counts.
+    /// The first call returns at once. A later call returns when the sources have changed since the
+    /// previous call returned, so a save between two calls is not missed.
     pub(super) async fn next(&mut self) -> Result<(), JoinError> {
         loop {
-            let now = self.look().await?;
+            let now = self.scan().await?;
             if self.seen == Some(now) {
                 sleep(POLL_INTERVAL).await;
                 continue;
             }
             sleep(SETTLE_TIME).await;
-            if self.look().await? == now {
+            if self.scan().await? == now {
                 self.seen = Some(now);
                 return Ok(());
             }
         }
     }
 
-    async fn look(&self) -> Result<u64, JoinError> {
+    async fn scan(&self) -> Result<u64, JoinError> {
         let folders = self.folders.clone();
-        let look = move || {
+        let scan = move || {
             folders
                 .iter()
-                .map(|it| fingerprint(it, DEEPEST, false))
+                .map(|folder| fingerprint(folder, MAX_DEPTH, false))
                 .fold(0, u64::wrapping_add)
         };
-        tokio::task::spawn_blocking(look).await
+        tokio::task::spawn_blocking(scan).await
     }
 }
 
-/// A sum, so that the order of the listing does not matter.
+/// Adds up the files' hashes, so that the order of the listing does not matter.
 fn fingerprint(folder: &Path, depth: u32, in_src: bool) -> u64 {
     let of_entry = |entry: fs::DirEntry| {
         let (path, name) = (entry.path(), entry.file_name());
@@ -76,13 +77,13 @@ fn fingerprint(folder: &Path, depth: u32, in_src: bool) -> u64 {
                 || (name == "target" && !in_src)
                 || ["CACHEDIR.TAG", "pyvenv.cfg"]
                     .iter()
-                    .any(|it| path.join(it).exists());
+                    .any(|marker| path.join(marker).exists());
             return (depth > 0 && !is_made)
                 .then(|| fingerprint(&path, depth - 1, in_src || name == "src"));
         }
         let has_extension = path
             .extension()
-            .is_some_and(|it| SOURCE_EXTENSIONS.iter().any(|known| it == *known));
+            .is_some_and(|extension| SOURCE_EXTENSIONS.iter().any(|known| extension == *known));
         let file = (in_src || has_extension || SOURCE_NAMES.contains(&&*name))
             .then(|| path.metadata())?
             .ok()?;

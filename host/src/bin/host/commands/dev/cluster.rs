@@ -1,4 +1,4 @@
-//! The cluster that a project runs against. Only a local one is ever changed from here.
+//! The cluster that a project runs against. This module changes only a local cluster.
 
 use std::{
     fs::{self, File, TryLockError},
@@ -24,7 +24,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub(super) struct Cluster {
     client: Client,
-    /// Its context and address.
+    /// The cluster's context and address.
     pub(super) name: String,
     local: Option<Local>,
 }
@@ -32,15 +32,15 @@ pub(super) struct Cluster {
 /// A local cluster, with its kubeconfig at a path that stays the same from one run to the next.
 struct Local {
     cluster: LocalCluster,
-    /// As the user would write it.
+    /// The path as the user would type it.
     script: PathBuf,
     kubeconfig: PathBuf,
     _lock: File,
 }
 
 impl Cluster {
-    /// Starts or finds the cluster, and checks that it answers. A local one is put into `flags` as a
-    /// kubeconfig, because it must outlive a host that fails.
+    /// Starts or finds the cluster, and checks that it answers. A local cluster must outlive a
+    /// host that fails, so it is started here and `flags` gets its kubeconfig.
     pub(super) async fn open(flags: &mut ClusterFlags, project: &Path) -> anyhow::Result<Self> {
         flags.check()?;
         let local = if std::mem::take(&mut flags.local_cluster) {
@@ -86,17 +86,19 @@ impl Cluster {
     pub(super) fn announce(&self) {
         match &self.local {
             Some(Local { script, .. }) => say(&format!(
-                "The local cluster is ready. To point kubectl at it, run in another terminal: source {}",
+                "The local cluster is ready. To point kubectl at it, run in another terminal: \
+                 source {}",
                 shell::word(script)
             )),
             None => say(&format!(
-                "WARNING: every save will run against a REAL CLUSTER, {}. For a throwaway one, add --local-cluster",
+                "WARNING: every save will run against a REAL CLUSTER, {}. For a throwaway one, \
+                 add --local-cluster",
                 self.name
             )),
         }
     }
 
-    /// Waits until a local cluster has ended by itself.
+    /// Waits until a local cluster exits unexpectedly.
     pub(super) async fn ended(&self) -> anyhow::Error {
         match &self.local {
             Some(local) => local.cluster.exited().await.into(),
@@ -104,7 +106,8 @@ impl Cluster {
         }
     }
 
-    /// Deals with the project's CRDs, unless they are the text that was `handled` last.
+    /// Applies the project's CRDs to a local cluster, or prints the command for any other cluster.
+    /// Does nothing if the file still equals `handled`.
     pub(super) async fn define_resources(&self, project: &Path, handled: &mut Option<String>) {
         let path = project.join(CRD_FILE);
         if !path.is_file() {
@@ -138,10 +141,10 @@ impl Cluster {
     async fn apply(&self, yaml: &str) -> anyhow::Result<()> {
         let documents: Vec<Value> = match serde_saphyr::from_multiple(yaml) {
             Ok(documents) => documents,
-            // Its further lines quote the file.
+            // Keep the error's first line; the others only quote the file.
             Err(error) => bail!("{}", error.to_string().lines().next().unwrap_or_default()),
         };
-        for crd in documents.iter().filter(|it| !it.is_null()) {
+        for crd in documents.iter().filter(|document| !document.is_null()) {
             let name = crd["metadata"]["name"]
                 .as_str()
                 .filter(|_| crd["kind"] == "CustomResourceDefinition");
@@ -178,7 +181,7 @@ impl Local {
         let cannot_write = || format!("cannot write to {}", folder.display());
         let lock = fs::create_dir_all(&folder).and_then(|()| File::create(folder.join("lock")));
         let lock = lock.with_context(cannot_write)?;
-        // A file system without locks is no reason to refuse.
+        // Go on without the lock if the file system does not support locks.
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             bail!("another `host dev --local-cluster` runs in this project; stop it first");
         }
@@ -198,7 +201,8 @@ impl Local {
 
     fn publish(&self) -> io::Result<()> {
         fs::write(self.script.with_file_name(".gitignore"), "*\n")?;
-        // One is left if the last run was killed. A link keeps the token in the cluster's private folder.
+        // A killed run leaves its link behind. Link instead of copying, so that the token stays in
+        // the cluster's private folder.
         let _ = fs::remove_file(&self.kubeconfig);
         std::os::unix::fs::symlink(self.cluster.kubeconfig(), &self.kubeconfig)?;
         let mut script = format!("export KUBECONFIG={}\n", shell::word(&self.kubeconfig));
@@ -216,7 +220,7 @@ impl Local {
 }
 
 impl Drop for Local {
-    /// The script stays, so that kubectl fails rather than turns to a real cluster.
+    /// Keeps the script, so that kubectl then fails instead of falling back to a real cluster.
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.kubeconfig);
     }

@@ -1,6 +1,6 @@
-//! `host dev`. One loop builds the project on every save, and another runs a host on the built file.
+//! `host dev`. One loop builds the project on every save, and another runs a host on the result.
 //!
-//! A failed build leaves that file alone, and the host's ordinary swap does the rest.
+//! A failed build does not touch that file. After a good build, the host swaps the code as usual.
 
 mod changes;
 mod cluster;
@@ -29,11 +29,11 @@ use crate::{flags::Flags, logging};
 
 /// Build a project on every save, and swap the new code in
 ///
-/// It runs against your current cluster, or a throwaway one with --local-cluster, which also gets the
-/// project's crd.yaml. A build that fails is shown, and the last good code keeps running.
+/// It runs against your current cluster, or a throwaway one with --local-cluster, which also gets
+/// the project's crd.yaml. A build that fails is shown, and the last good code keeps running.
 ///
-/// To give the controller settings, list it under the project's name in a --config file, with the built
-/// file as its source.
+/// To give the controller settings, list it under the project's name in a --config file, with the
+/// built file as its source.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   host dev --local-cluster
@@ -58,7 +58,7 @@ impl Dev {
         let (built, builds) = watch::channel(());
         let stop = CancellationToken::new();
         let mut serving = pin!(keep_serving(host, builder, builds, &stop));
-        // Leaving this kills a build that is under way.
+        // Leaving this `select!` kills a build that is under way.
         let outcome = tokio::select! {
             () = signals.next() => Ok(()),
             outcome = keep_building(&project, &cluster, &built) => outcome,
@@ -73,14 +73,14 @@ impl Dev {
         outcome.and(stopped).map(|()| ExitCode::SUCCESS)
     }
 
-    /// Finds every mistake that it can before the first build, which is long.
+    /// Checks as much as possible up front, because the first build takes long.
     async fn prepare(self) -> anyhow::Result<(Project, Cluster, Builder, Host)> {
         let Self { folder, mut flags } = self;
         let project = Project::open(&folder).await?;
         if flags
             .config
             .as_deref()
-            .is_some_and(|file| lists(file, &project.name))
+            .is_some_and(|file| lists_component(file, &project.name))
         {
             say(&format!(
                 "--config lists {}; its source must be {}",
@@ -101,18 +101,18 @@ impl Dev {
     }
 }
 
-/// The host reports what is wrong with the file.
-fn lists(config: &Path, name: &str) -> bool {
+/// Whether `config` lists the component `name`. A bad file counts as no; the host reports it later.
+fn lists_component(config: &Path, name: &str) -> bool {
     let text = config
         .is_file()
         .then(|| std::fs::read_to_string(config).ok())
         .flatten();
     let config: Value = text
-        .and_then(|it| serde_saphyr::from_str(&it).ok())
+        .and_then(|text| serde_saphyr::from_str(&text).ok())
         .unwrap_or_default();
     config["components"]
         .as_array()
-        .is_some_and(|all| all.iter().any(|it| it["name"] == name))
+        .is_some_and(|all| all.iter().any(|entry| entry["name"] == name))
 }
 
 /// Ends only with an error.
@@ -153,7 +153,7 @@ async fn keep_building(
     }
 }
 
-/// A host ends if its first code does not load. Another then waits for the next build.
+/// A host exits if its first code does not load. A new host is then started after the next build.
 async fn keep_serving(
     mut host: Host,
     builder: Builder,
@@ -168,10 +168,10 @@ async fn keep_serving(
                 manager.stop();
                 return Ok(serving.await?);
             }
-            // By --restart-on-change.
+            // The host stopped because of --restart-on-change.
             Some(Ok(())) => builds.mark_changed(),
             Some(Err(error)) => {
-                logging::last_words(&text::chain(&error));
+                logging::report_fatal_error(&text::chain(&error));
                 say("The controller is not running. Waiting for the next save");
             }
         }
@@ -182,11 +182,12 @@ async fn keep_serving(
 
 /// A line for the developer, whatever the log's level.
 fn say(line: &str) {
-    // A closed terminal sends a signal too.
+    // Ignore a failure: if the terminal has closed, SIGHUP stops the command anyway.
     let _ = output::print(&format!("==> {}\n", text::printable(line)));
 }
 
-/// Builds and the local cluster have process groups of their own, so a terminal's signals do not reach them.
+/// Builds and the local cluster have process groups of their own, so a terminal's signals do not
+/// reach them.
 struct Signals([Signal; 3]);
 
 impl Signals {
@@ -199,6 +200,6 @@ impl Signals {
     }
 
     async fn next(&mut self) {
-        futures::future::select_all(self.0.iter_mut().map(|it| Box::pin(it.recv()))).await;
+        futures::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
     }
 }

@@ -16,14 +16,14 @@ use tokio::process::Command;
 
 const TARGET: &str = "wasm32-wasip2";
 /// rustup may first have to fetch the toolchain that a project names.
-const QUESTION_TIMEOUT: Duration = Duration::from_secs(600);
+const TOOL_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(super) struct Project {
     pub(super) name: String,
     pub(super) folder: PathBuf,
-    /// The folders whose files it is built from.
+    /// The folders that hold the project's source files.
     pub(super) sources: Vec<PathBuf>,
-    /// The component that a build leaves.
+    /// The component file that a build writes.
     pub(super) output: PathBuf,
     command: &'static [&'static str],
 }
@@ -68,7 +68,7 @@ impl Project {
             ),
         };
         project
-            .and_then(|it| check_plain_name(&it.name).map(|()| it))
+            .and_then(|project| check_plain_name(&project.name).map(|()| project))
             .map_err(|problem| {
                 let folder = std::path::absolute(folder).unwrap_or_else(|_| folder.into());
                 Error::Options(format!("cannot build {}: {problem}", folder.display()))
@@ -76,7 +76,7 @@ impl Project {
     }
 
     async fn rust(folder: PathBuf) -> Result<Self, String> {
-        let metadata = ask(
+        let metadata = tool_output(
             &folder,
             "cargo",
             &["metadata", "--no-deps", "--format-version", "1"],
@@ -87,17 +87,17 @@ impl Project {
         let package = metadata
             .packages
             .into_iter()
-            .find(|it| it.manifest_path.parent() == Some(&folder));
+            .find(|package| package.manifest_path.parent() == Some(&folder));
         let package =
             package.ok_or("its Cargo.toml is a workspace's; name the folder of one guest")?;
         let library = package
             .targets
             .iter()
-            .find(|it| it.crate_types.iter().any(|it| it == "cdylib"));
+            .find(|target| target.crate_types.iter().any(|kind| kind == "cdylib"));
         let library = library
             .ok_or(r#"it is no guest, since its Cargo.toml lacks crate-type = ["cdylib"]"#)?;
 
-        let standard_library = ask(
+        let standard_library = tool_output(
             &folder,
             "rustc",
             &["--print", "target-libdir", "--target", TARGET],
@@ -112,8 +112,8 @@ impl Project {
         let elsewhere = package
             .dependencies
             .into_iter()
-            .filter_map(|it| it.path)
-            .filter(|it| !it.starts_with(&folder));
+            .filter_map(|dependency| dependency.path)
+            .filter(|path| !path.starts_with(&folder));
         Ok(Self {
             name: package.name,
             sources: elsewhere.chain([folder.clone()]).collect(),
@@ -128,16 +128,17 @@ impl Project {
             .map_err(|error| format!("cannot read its pyproject.toml: {error}"))?;
         let table = text
             .lines()
-            .skip_while(|it| it.trim() != "[project]")
+            .skip_while(|line| line.trim() != "[project]")
             .skip(1);
         let mut fields = table
-            .take_while(|it| !it.starts_with('['))
-            .filter_map(|it| it.split_once('='));
+            .take_while(|line| !line.starts_with('['))
+            .filter_map(|line| line.split_once('='));
         let name = fields
             .find(|(key, _)| key.trim() == "name")
-            .and_then(|(_, it)| it.split(['"', '\'']).nth(1));
+            .and_then(|(_, value)| value.split(['"', '\'']).nth(1));
         let name = name.filter(|_| folder.join("build.sh").is_file()).ok_or(
-            "a Python project needs a build.sh, and a name in its pyproject.toml; see `host new NAME --language python`",
+            "a Python project needs a build.sh, and a name in its pyproject.toml; \
+             see `host new NAME --language python`",
         )?;
         Ok(Self {
             name: name.into(),
@@ -148,7 +149,8 @@ impl Project {
         })
     }
 
-    /// Says whether the build succeeded. Dropping the future kills it, with all that it has started.
+    /// Says whether the build succeeded. Dropping the future kills the build and its child
+    /// processes.
     pub(super) async fn build(&self) -> anyhow::Result<bool> {
         let (program, arguments) = (self.command[0], &self.command[1..]);
         let mut command = Command::new(program);
@@ -160,17 +162,17 @@ impl Project {
         let mut child = command
             .spawn()
             .with_context(|| format!("cannot run {program} in {}", self.folder.display()))?;
-        let mut group = Group(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
+        let mut group = ProcessGroup(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
         let status = child.wait().await?;
-        // Its id may go to another process now.
+        // The build has exited and its process id may be reused, so do not kill the group.
         group.0 = None;
         Ok(status.success())
     }
 }
 
-struct Group(Option<Pid>);
+struct ProcessGroup(Option<Pid>);
 
-impl Drop for Group {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         if let Some(leader) = self.0 {
             let _ = kill_process_group(leader, Signal::KILL);
@@ -178,30 +180,30 @@ impl Drop for Group {
     }
 }
 
-/// What one of Rust's tools prints.
-async fn ask(folder: &Path, program: &str, arguments: &[&str]) -> Result<String, String> {
+/// Runs a Rust tool, such as cargo or rustc, and returns its output.
+async fn tool_output(folder: &Path, program: &str, arguments: &[&str]) -> Result<String, String> {
     let mut command = Command::new(program);
     command
         .args(arguments)
         .current_dir(folder)
         .env("CARGO_TERM_COLOR", "never")
         .stdin(Stdio::null());
-    let output = tokio::time::timeout(QUESTION_TIMEOUT, command.kill_on_drop(true).output())
+    let output = tokio::time::timeout(TOOL_TIMEOUT, command.kill_on_drop(true).output())
         .await
-        .map_err(|_| format!("{program} did not answer within {QUESTION_TIMEOUT:?}"))?
+        .map_err(|_| format!("{program} did not answer within {TOOL_TIMEOUT:?}"))?
         .map_err(|error| {
             format!("cannot run {program}: {error}; install Rust from https://rustup.rs")
         })?;
     if !output.status.success() {
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        // Without the excerpt of the file, which makes no sense on one line.
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        // Drop the error's source excerpt, which is unreadable on one line.
         let is_margin = |c: char| c == ' ' || c.is_ascii_digit();
-        let prose = complaint
+        let prose = stderr
             .lines()
-            .filter(|it| !it.trim_start_matches(is_margin).starts_with('|'));
+            .filter(|line| !line.trim_start_matches(is_margin).starts_with('|'));
         let words: Vec<_> = prose
             .flat_map(str::split_whitespace)
-            .filter(|it| *it != "error:")
+            .filter(|word| *word != "error:")
             .collect();
         return Err(format!("{program} says: {}", words.join(" ")));
     }

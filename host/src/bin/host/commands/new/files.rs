@@ -5,29 +5,38 @@ use anyhow::Context;
 use super::names::Resource;
 
 macro_rules! embedded {
-    ($($part:literal),+) => { include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/embedded/", $($part),+)) };
+    ($($part:literal),+) => {
+        include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/embedded/", $($part),+))
+    };
 }
 
 /// Each path within a folder, and its text.
 macro_rules! folder {
-    ($folder:literal: $($path:literal),+ $(,)?) => { &[$(($path, embedded!($folder, "/", $path))),+] };
+    ($folder:literal: $($path:literal),+ $(,)?) => {
+        &[$(($path, embedded!($folder, "/", $path))),+]
+    };
 }
 
 type Folder = &'static [(&'static str, &'static str)];
 
 const RUST: Folder = folder!("rust": "src/lib.rs", "src/tests.rs", "samples/hello.yaml");
-const RESOURCE: Folder = folder!("resource": "src/lib.rs", "src/resource.rs", "src/tests.rs", "samples/hello.yaml", "crd.yaml");
-const PYTHON: Folder = folder!("python": "src/controller.py", "src/greetings.py", "src/test_greetings.py", "build.sh", "pyproject.toml");
+const RESOURCE: Folder = folder!("resource":
+    "src/lib.rs", "src/resource.rs", "src/tests.rs", "samples/hello.yaml", "crd.yaml",
+);
+const PYTHON: Folder = folder!("python":
+    "src/controller.py", "src/greetings.py", "src/test_greetings.py", "build.sh", "pyproject.toml",
+);
 const WIT: Folder = folder!("linked/wit":
     "declaration.schema.json", "exports.wit", "imports.wit", "types.wit", "world.wit",
 );
-/// A test compares this with the folder. A build script could list it, but would rebuild the library with each edit.
+/// A test checks this list against the folder. A build script could make the list, but then every
+/// edit of the SDK would rebuild the host library.
 const SDK: Folder = folder!("linked/sdk-src":
-    "api.rs", "cache.rs", "conditions.rs", "context.rs", "error.rs", "helpers.rs", "http.rs", "json.rs", "lib.rs",
-    "object.rs", "report.rs",
-    "declare/controller.rs", "declare/mod.rs", "declare/permission.rs", "declare/watch.rs",
-    "testing/host.rs", "testing/mod.rs", "testing/selector.rs", "testing/store.rs", "testing/tests.rs",
-    "wasm/host.rs", "wasm/http.rs", "wasm/logger.rs", "wasm/mod.rs",
+    "api.rs", "cache.rs", "conditions.rs", "context.rs", "error.rs", "helpers.rs", "http.rs",
+    "json.rs", "lib.rs", "object.rs", "report.rs", "declare/controller.rs", "declare/mod.rs",
+    "declare/permission.rs", "declare/watch.rs", "testing/host.rs", "testing/mod.rs",
+    "testing/selector.rs", "testing/store.rs", "testing/tests.rs", "wasm/host.rs", "wasm/http.rs",
+    "wasm/logger.rs", "wasm/mod.rs",
 );
 
 pub(super) struct File {
@@ -88,7 +97,8 @@ impl Template {
                 "Cargo.toml",
                 &standalone(embedded!("rust/Cargo.toml.in"))?,
             ));
-            // The versions that this host was tested with. Cargo drops the rest at the first build.
+            // The versions that this host was tested with. Cargo removes unused ones at the first
+            // build.
             copied.push(file("Cargo.lock", embedded!("linked/workspace.lock")));
             copied.push(file(
                 "sdk/Cargo.toml",
@@ -132,7 +142,8 @@ impl Template {
     }
 }
 
-/// A manifest with what it inherits from our workspace written out. Both keep each value on one line.
+/// Replaces what `manifest` inherits from our workspace with the values themselves. This relies on
+/// both manifests keeping each value on one line.
 fn standalone(manifest: &str) -> anyhow::Result<String> {
     let inherited = |key: &str| {
         let value = |line: &'static str| line.strip_prefix(key)?.strip_prefix(" = ");
@@ -154,7 +165,7 @@ fn standalone(manifest: &str) -> anyhow::Result<String> {
             let value = inherited(key)?;
             let fields = value
                 .strip_prefix("{ ")
-                .and_then(|it| it.strip_suffix(" }"));
+                .and_then(|rest| rest.strip_suffix(" }"));
             text += &format!(
                 "{key} = {{ {}{rest}",
                 fields.map_or_else(|| format!("version = {value}"), Into::into)
@@ -167,7 +178,7 @@ fn standalone(manifest: &str) -> anyhow::Result<String> {
     Ok(text)
 }
 
-/// The pages and folders that the guide links to are not in a project, so each link becomes words.
+/// Turns the guide's links to other files into plain text, since a new project lacks those files.
 fn without_outside_links(guide: &str) -> String {
     let (mut text, mut rest) = (String::new(), guide);
     while let Some((before, after)) = rest.split_once("](")

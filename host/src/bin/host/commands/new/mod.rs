@@ -1,4 +1,4 @@
-//! `host new`. A project appears whole or not at all, and never in the place of anything.
+//! `host new`. A project is created completely or not at all, and never overwrites anything.
 
 mod files;
 mod names;
@@ -36,11 +36,17 @@ pub(crate) struct New {
     /// What the controller is written in
     #[arg(long, default_value = "rust")]
     language: Language,
-    /// Define a custom resource of this kind, with its CRD, and control that instead of ConfigMaps. Rust only
+    /// Define a custom resource of this kind, with its CRD, and control that instead of ConfigMaps.
+    /// Rust only
     #[arg(long, value_parser = names::parse_kind)]
     kind: Option<String>,
     /// The API group of --kind: a domain of yours
-    #[arg(long, requires = "kind", default_value = "example.com", value_parser = names::parse_group)]
+    #[arg(
+        long,
+        requires = "kind",
+        default_value = "example.com",
+        value_parser = names::parse_group
+    )]
     group: String,
 }
 
@@ -83,7 +89,8 @@ impl New {
             outer_workspace(&folder).filter(|_| matches!(language, Language::Rust))
         {
             output::print(&format!(
-                "It is a workspace of its own. If a pattern in the `members` of {} matches it, add it to `exclude` there.\n",
+                "It is a workspace of its own. If a pattern in the `members` of {} matches it, \
+                 add it to `exclude` there.\n",
                 printable(&manifest.to_string_lossy())
             ))?;
         }
@@ -92,7 +99,7 @@ impl New {
 }
 
 fn create(folder: &Path, files: &[File]) -> anyhow::Result<()> {
-    // Claims the name, so that the rename replaces only what was made here.
+    // Create the folder first, so that the rename below can replace only this empty folder.
     fs::create_dir(folder).map_err(|error| {
         Error::Options(match error.kind() {
             io::ErrorKind::AlreadyExists => {
@@ -106,11 +113,11 @@ fn create(folder: &Path, files: &[File]) -> anyhow::Result<()> {
     })?;
     let fill = || {
         let parent = folder.parent().unwrap_or(folder);
-        let aside = tempfile::Builder::new()
+        let staging = tempfile::Builder::new()
             .prefix(".davit-new-")
             .tempdir_in(parent)?;
-        // Not the temporary folder itself, which only its owner may enter.
-        let project = aside.path().join("project");
+        // Use a subfolder, because only its owner may enter the temporary folder.
+        let project = staging.path().join("project");
         files
             .iter()
             .try_for_each(|file| write(&project.join(&file.path), &file.text))?;
@@ -138,13 +145,13 @@ fn write(path: &Path, text: &str) -> io::Result<()> {
 
 fn outer_workspace(folder: &Path) -> Option<PathBuf> {
     let is_workspace = |manifest: &PathBuf| {
-        fs::read_to_string(manifest).is_ok_and(|it| it.contains("[workspace]"))
+        fs::read_to_string(manifest).is_ok_and(|text| text.contains("[workspace]"))
     };
     folder
         .canonicalize()
         .ok()?
         .ancestors()
         .skip(1)
-        .map(|it| it.join("Cargo.toml"))
+        .map(|ancestor| ancestor.join("Cargo.toml"))
         .find(is_workspace)
 }

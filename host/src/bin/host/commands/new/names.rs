@@ -5,20 +5,23 @@ use std::path::Path;
 use davit_core::text::{check_namespace, quoted};
 
 /// The standard crates, and those that a project depends on.
-const CRATES: &str = "alloc core proc-macro std test davit-guest k8s-openapi kube schemars serde serde-json serde-saphyr";
-/// What the file that defines the kind, or a macro in it, means by these names.
-const TYPES: &str = "Box Clone Conditions CustomResource Debug Default Deserialize JsonSchema Option Result Self \
+const CRATES: &str = "alloc core proc-macro std test davit-guest k8s-openapi kube schemars serde \
+    serde-json serde-saphyr";
+/// Type names that the generated file or its macros already use, so a kind cannot have them.
+const TYPES: &str = "Box Clone Conditions CustomResource Debug Default Deserialize JsonSchema \
+    Option Result Self \
                      Serialize String Vec";
 
 fn is_among(words: &str, word: &str) -> bool {
-    words.split(' ').any(|it| it == word)
+    words.split(' ').any(|known| known == word)
 }
 
 fn is_dns_label(text: &str) -> bool {
     check_namespace(text).is_ok()
 }
 
-/// The name of the project in `folder`. It also names a crate, a component and a label's value.
+/// The name of the project in `folder`. It is also used as a crate name, a component name and a
+/// label value.
 pub(super) fn project(folder: &Path) -> Result<&str, String> {
     let name = folder.file_name().unwrap_or(folder.as_os_str());
     let is_valid =
@@ -30,7 +33,8 @@ pub(super) fn project(folder: &Path) -> Result<&str, String> {
         )),
         Some(name) => Ok(name),
         None => Err(format!(
-            "the name {} must be 1 to 63 lower-case letters, digits or '-', start with a letter and not end with '-', \
+            "the name {} must be 1 to 63 lower-case letters, digits or '-', \
+             start with a letter and not end with '-', \
              as in my-controller",
             quoted(&name.to_string_lossy())
         )),
@@ -38,7 +42,7 @@ pub(super) fn project(folder: &Path) -> Result<&str, String> {
 }
 
 pub(super) fn parse_kind(text: &str) -> Result<String, String> {
-    // The kind of its list, four letters longer, must fit in 63.
+    // Kubernetes appends "List" to the kind, and the result must fit in 63 characters.
     let fits = text.len() <= 59 && text.chars().all(|c| c.is_ascii_alphanumeric());
     if !fits || !text.starts_with(|c: char| c.is_ascii_uppercase()) {
         return Err(
@@ -59,7 +63,7 @@ pub(super) fn parse_group(text: &str) -> Result<String, String> {
     }
     if [".k8s.io", ".kubernetes.io"]
         .iter()
-        .any(|it| format!(".{text}").ends_with(it))
+        .any(|suffix| format!(".{text}").ends_with(suffix))
     {
         return Err("that domain is reserved for Kubernetes itself; use one of yours".into());
     }
@@ -81,7 +85,7 @@ impl Resource {
             Some(stem) if !stem.ends_with(['a', 'e', 'i', 'o', 'u']) => format!("{stem}ies"),
             _ if ["s", "x", "z", "ch", "sh"]
                 .iter()
-                .any(|it| singular.ends_with(it)) =>
+                .any(|ending| singular.ends_with(ending)) =>
             {
                 format!("{singular}es")
             }

@@ -19,7 +19,7 @@ const MAX_BODY_BYTES: usize = 32 << 20;
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
 pub(super) struct Endpoint {
-    /// kube's settings are a short way to a TLS connector.
+    /// Used only to build the TLS connector, which kube makes easy.
     config: kube::Config,
     authorization: Option<HeaderValue>,
 }
@@ -27,7 +27,7 @@ pub(super) struct Endpoint {
 impl Endpoint {
     pub(super) fn new(address: &str, tls: &TlsFlags) -> anyhow::Result<Self> {
         let mut config = kube::Config::new(status_url(address, *tls != TlsFlags::default())?);
-        // An empty list keeps the system's certificates, which may not exist, from being read.
+        // With an empty list, kube does not read the system's certificates, which may not exist.
         let verifies = is_tls(&config.cluster_url) && !tls.insecure_skip_tls_verify;
         config.root_cert = match &tls.certificate_authority {
             Some(file) => Some(certificates(file)?),
@@ -59,7 +59,8 @@ impl Endpoint {
             ),
             StatusCode::FORBIDDEN if self.authorization.is_some() => {
                 bail!(
-                    "{url} refused: {}; the token's user needs `get` on the non-resource URL /status",
+                    "{url} refused: {}; the token's user needs `get` on the non-resource URL \
+                     /status",
                     said()
                 )
             }
@@ -117,12 +118,13 @@ impl Endpoint {
     pub(super) fn not_davit(&self, answer: &str) -> String {
         let url = &self.config.cluster_url;
         format!(
-            "{url} is not a Davit host's status: the answer is {answer}; give the host's --metrics-bind-address"
+            "{url} is not a Davit host's status: the answer is {answer}; \
+             give the host's --metrics-bind-address"
         )
     }
 }
 
-/// The start of somebody else's text, fit for a message.
+/// The start of a server's answer, made safe to print in a message.
 pub(super) fn excerpt(answer: &str) -> String {
     text::printable(text::truncate(answer.trim(), 200)).into_owned()
 }
@@ -147,7 +149,7 @@ fn status_url(address: &str, wants_tls: bool) -> anyhow::Result<Uri> {
     )
     .parse::<Uri>()
     .ok();
-    // A port that is no number would otherwise be taken for the scheme's default.
+    // Without this check, a port that is not a number would become the scheme's default port.
     let is_plain = |url: &Uri| {
         let port = url
             .port_u16()
@@ -155,8 +157,9 @@ fn status_url(address: &str, wants_tls: bool) -> anyhow::Result<Uri> {
             .unwrap_or_default();
         let is_host =
             |host: &str| !host.is_empty() && !host.bytes().all(|byte| byte.is_ascii_digit());
-        url.authority()
-            .is_some_and(|it| is_host(it.host()) && it.as_str() == format!("{}{port}", it.host()))
+        url.authority().is_some_and(|authority| {
+            is_host(authority.host()) && authority.as_str() == format!("{}{port}", authority.host())
+        })
     };
     let url = url.filter(|url| {
         matches!(scheme, "http" | "https") && is_plain(url) && !rest.contains(['?', '#'])
@@ -176,7 +179,8 @@ fn status_url(address: &str, wants_tls: bool) -> anyhow::Result<Uri> {
 
 fn read(file: &Path, flag: &str) -> anyhow::Result<Vec<u8>> {
     let mut content = Vec::new();
-    let read = File::open(file).and_then(|it| it.take(MAX_FILE_BYTES).read_to_end(&mut content));
+    let read =
+        File::open(file).and_then(|opened| opened.take(MAX_FILE_BYTES).read_to_end(&mut content));
     read.with_context(|| format!("cannot read {flag} {}", file.display()))?;
     Ok(content)
 }
@@ -184,7 +188,7 @@ fn read(file: &Path, flag: &str) -> anyhow::Result<Vec<u8>> {
 fn certificates(file: &Path) -> anyhow::Result<Vec<Vec<u8>>> {
     let pem = read(file, "--certificate-authority")?;
     let all: Option<Vec<_>> = CertificateDer::pem_slice_iter(&pem)
-        .map(|it| Some(it.ok()?.to_vec()))
+        .map(|certificate| Some(certificate.ok()?.to_vec()))
         .collect();
     all.filter(|all| !all.is_empty()).with_context(|| {
         format!(

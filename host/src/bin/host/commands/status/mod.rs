@@ -24,13 +24,20 @@ use super::output::Output;
   host status --output json | jq '.controllers[].failing'
   host status https://davit.example:8080 --certificate-authority ca.crt --token-file token")]
 pub(crate) struct Status {
-    /// The host's metrics listener: HOST:PORT, :PORT for this machine, or a URL. Any flag under TLS implies https://
+    /// The host's metrics listener: HOST:PORT, :PORT for this machine, or a URL. Any flag under TLS
+    /// implies https://
     #[arg(env = "DAVIT_STATUS_ADDRESS", default_value = "127.0.0.1:8080")]
     address: String,
     #[command(flatten)]
     output: Output,
     /// How long to wait for the whole answer
-    #[arg(long, env = "DAVIT_STATUS_TIMEOUT", value_name = "DURATION", default_value = "10s", value_parser = parse_positive_duration)]
+    #[arg(
+        long,
+        env = "DAVIT_STATUS_TIMEOUT",
+        value_name = "DURATION",
+        default_value = "10s",
+        value_parser = parse_positive_duration
+    )]
     timeout: Duration,
     #[command(flatten)]
     tls: TlsFlags,

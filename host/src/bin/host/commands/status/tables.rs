@@ -1,4 +1,4 @@
-//! `/status` as text. Fields that a newer host adds are passed over.
+//! `/status` as text. Fields that a newer host adds are ignored.
 
 use std::{fmt, io::Write};
 
@@ -104,14 +104,17 @@ impl fmt::Display for Report {
         self.components(f)?;
         self.controllers(f)?;
         self.keys(f)?;
-        let row = |it: &Informer| {
-            let (name, synced) = (it.name.clone(), if it.synced { "yes" } else { "no" }.into());
+        let row = |informer: &Informer| {
+            let (name, synced) = (
+                informer.name.clone(),
+                if informer.synced { "yes" } else { "no" }.into(),
+            );
             [
                 name,
                 synced,
-                it.objects.to_string(),
-                duration(it.last_contact_seconds),
-                first_line(&it.problem),
+                informer.objects.to_string(),
+                duration(informer.last_contact_seconds),
+                first_line(&informer.problem),
             ]
         };
         table(
@@ -128,24 +131,39 @@ impl Report {
             let (now, then) = (self.time.parse::<Timestamp>().ok()?, time.parse().ok()?);
             Some(now.duration_since(then).as_secs_f64().max(0.0))
         };
-        let row = |it: &Component| {
-            let state = if it.paused { "paused" } else { &it.state };
+        let row = |component: &Component| {
+            let state = if component.paused {
+                "paused"
+            } else {
+                &component.state
+            };
             [
-                it.name.clone(),
-                format!("{state}{}", if it.probation { " (probation)" } else { "" }),
-                it.revision
+                component.name.clone(),
+                format!(
+                    "{state}{}",
+                    if component.probation {
+                        " (probation)"
+                    } else {
+                        ""
+                    }
+                ),
+                component
+                    .revision
                     .as_deref()
                     .unwrap_or("-")
                     .chars()
                     .take("sha256:".len() + 12)
                     .collect(),
-                duration(it.serving_since.as_deref().and_then(age)),
-                it.history.first().map_or("-".into(), |last| {
+                duration(component.serving_since.as_deref().and_then(age)),
+                component.history.first().map_or("-".into(), |last| {
                     format!("{} {} ago", last.outcome, duration(age(&last.time)))
                 }),
-                format!("{:.1}Mi", it.memory_bytes as f64 / f64::from(1 << 20)),
-                duration(Some(it.cpu_seconds)),
-                first_line(&it.error),
+                format!(
+                    "{:.1}Mi",
+                    component.memory_bytes as f64 / f64::from(1 << 20)
+                ),
+                duration(Some(component.cpu_seconds)),
+                first_line(&component.error),
             ]
         };
         let headings = [
@@ -162,17 +180,17 @@ impl Report {
     }
 
     fn controllers(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let row = |it: &Controller| {
+        let row = |controller: &Controller| {
             [
-                it.name.clone(),
-                it.queue_depth.to_string(),
-                it.delayed.to_string(),
-                format!("{}/{}", it.in_flight.len(), it.workers),
-                it.failing_total.to_string(),
-                format!("{:.2}", it.syncs_per_second),
-                format!("{:.2}", it.errors_per_second),
-                duration(it.mean_sync_seconds),
-                duration(it.longest_sync_seconds),
+                controller.name.clone(),
+                controller.queue_depth.to_string(),
+                controller.delayed.to_string(),
+                format!("{}/{}", controller.in_flight.len(), controller.workers),
+                controller.failing_total.to_string(),
+                format!("{:.2}", controller.syncs_per_second),
+                format!("{:.2}", controller.errors_per_second),
+                duration(controller.mean_sync_seconds),
+                duration(controller.longest_sync_seconds),
             ]
         };
         let headings = [
@@ -198,30 +216,32 @@ impl Report {
             ..
         } in &self.controllers
         {
-            in_flight.extend(syncs.iter().map(|it| {
+            in_flight.extend(syncs.iter().map(|sync| {
                 [
-                    it.key.clone(),
+                    sync.key.clone(),
                     name.clone(),
-                    duration(Some(it.seconds)),
-                    it.cause.clone(),
+                    duration(Some(sync.seconds)),
+                    sync.cause.clone(),
                 ]
             }));
-            failing.extend(keys.iter().map(|it| {
-                let retry = match it.retry_in_seconds {
+            failing.extend(keys.iter().map(|key| {
+                let retry = match key.retry_in_seconds {
                     None => "none".into(),
                     Some(0.0) => "due".into(),
                     seconds => format!("in {}", duration(seconds)),
                 };
-                let (since, attempts) =
-                    (duration(Some(it.failing_seconds)), it.attempts.to_string());
+                let (since, attempts) = (
+                    duration(Some(key.failing_seconds)),
+                    key.attempts.to_string(),
+                );
                 [
-                    it.key.clone(),
+                    key.key.clone(),
                     name.clone(),
                     since,
-                    it.cause.clone(),
+                    key.cause.clone(),
                     attempts,
                     retry,
-                    first_line(&it.last_error),
+                    first_line(&key.last_error),
                 ]
             }));
         }
@@ -239,16 +259,16 @@ impl Report {
             ],
             failing,
         )?;
-        for it in self
+        for controller in self
             .controllers
             .iter()
-            .filter(|it| it.failing_total > it.failing.len())
+            .filter(|controller| controller.failing_total > controller.failing.len())
         {
             writeln!(
                 f,
                 "and {} more of {}",
-                it.failing_total - it.failing.len(),
-                printable(&it.name)
+                controller.failing_total - controller.failing.len(),
+                printable(&controller.name)
             )?;
         }
         Ok(())
