@@ -7,8 +7,8 @@ use tokio::time::sleep;
 
 use super::{
     Arena,
-    contender::{Contender, Running, rest},
-    report::{Aim, Report, Row},
+    contender::{Contender, Running, settle},
+    report::{Report, Row},
 };
 
 const DAVIT: &str = "Davit";
@@ -17,7 +17,7 @@ pub async fn idle(report: &mut Report, arena: &Arena, rounds: usize) {
     const COLD: &str = "Davit, just compiled";
     const WATCHED: Duration = Duration::from_secs(2);
     let resident = report.row("Idle: resident", "MiB");
-    let private = report.row("Idle: resident, not backed by a file", "MiB");
+    let anonymous = report.row("Idle: anonymous", "MiB");
     let epoch = report.row("Idle: wake-ups of the epoch timer", "a second");
     let all = report.row("Idle: wake-ups of all threads", "a second");
     for round in 0..rounds.min(3) {
@@ -33,34 +33,36 @@ pub async fn idle(report: &mut Report, arena: &Arena, rounds: usize) {
             if who != "kube-rs" {
                 running.process.ready().await;
             }
-            rest().await;
-            // One object that comes and goes shows that it works, and makes the code of a sync and a write resident.
-            arena.scenario.tell("visitor", json!({"do": "ok"})).await;
+            settle().await;
+            // Sync one object and delete it again. This proves that the controller works, and makes
+            // the code of a sync and a write resident, as in any controller in use.
+            arena.scenario.tell("temporary", json!({"do": "ok"})).await;
             running.reaches(1, Running::patches).await;
             arena
                 .scenario
                 .objects("v1", "configmaps")
-                .delete("visitor")
+                .delete("temporary")
                 .await;
             assert_eq!(
                 running.count("davit_compiles_total", &[]).await,
                 usize::from(who == COLD)
             );
-            rest().await;
+            settle().await;
 
             let sleeps = |name: &str| {
                 running
                     .sleeps()
                     .iter()
-                    .filter(|it| it.0.contains(name))
-                    .map(|it| it.1)
+                    .filter(|(thread, _)| thread.contains(name))
+                    .map(|(_, count)| count)
                     .sum()
             };
             let before: [f64; 2] = ["epoch", ""].map(sleeps);
             sleep(WATCHED).await;
             let after = ["epoch", ""].map(sleeps);
+            // Resident memory includes the pages of the program's file; anonymous memory does not.
             report.add(&resident, who, running.memory("status", "VmRSS"));
-            report.add(&private, who, running.memory("status", "RssAnon"));
+            report.add(&anonymous, who, running.memory("status", "RssAnon"));
             report.add(&all, who, (after[1] - before[1]) / WATCHED.as_secs_f64());
             if who != "kube-rs" {
                 assert!(before[0] > 0.0, "no thread is the epoch timer");
@@ -68,8 +70,8 @@ pub async fn idle(report: &mut Report, arena: &Arena, rounds: usize) {
             }
         }
     }
-    report.aim(&resident, Aim::AtMost(20.0));
-    report.aim(&epoch, Aim::AtMost(0.0));
+    report.add_to_plot(&resident);
+    report.add_to_plot(&anonymous);
 }
 
 /// Returns the rows of the time and of the resident memory.
@@ -80,13 +82,13 @@ pub async fn start(
     rounds: usize,
 ) -> [Row; 2] {
     let objects = arena.objects;
-    let time = report.row_of("Start, cache and sync # objects", objects, "s");
+    let time = report.row(&format!("Start, cache and sync {objects} objects"), "s");
     let first = report.row(
         &format!("From a restart to the first sync, {objects} objects"),
         "s",
     );
-    let resident = report.row_of("Resident with # objects", objects, "MiB");
-    let peak = report.row_of("Peak resident with # objects", objects, "MiB");
+    let resident = report.row(&format!("Resident with {objects} objects"), "MiB");
+    let peak = report.row(&format!("Peak resident with {objects} objects"), "MiB");
     // Warms the cache of compiled code, and the API server.
     Contender::Davit
         .start(arena, None)
@@ -99,7 +101,7 @@ pub async fn start(
             let (reached, _) = running.reaches(syncs, Running::syncs).await;
             report.add(row, &who, (reached - running.started).as_secs_f64());
         }
-        rest().await;
+        settle().await;
         running.confirm(arena, objects).await;
         report.add(&resident, &who, running.memory("status", "VmRSS"));
         report.add(&peak, &who, running.memory("status", "VmHWM"));
@@ -107,7 +109,7 @@ pub async fn start(
     [time, resident]
 }
 
-/// One worker, and every key queues itself again.
+/// Times syncs that only requeue their key, with one worker.
 pub async fn empty_syncs(report: &mut Report, arena: &Arena, rounds: usize) {
     let row = report.row("A sync that does nothing, from queue to queue", "µs");
     for contender in Contender::PAIR.repeat(rounds) {
@@ -132,13 +134,16 @@ pub async fn empty_syncs(report: &mut Report, arena: &Arena, rounds: usize) {
             (ended - began).as_secs_f64() * 1e6 / (after - before) as f64,
         );
     }
-    report.aim(&row, Aim::AtMost(10.0));
+    report.add_to_plot(&row);
 }
 
 pub async fn readers(report: &mut Report, arena: &Arena, rounds: usize) {
     let keys = arena.objects;
-    let time = report.row_of("From an edit to the syncs of its # readers", keys, "ms");
-    let resident = report.row_of("Resident with # readers", keys, "MiB");
+    let time = report.row(
+        &format!("From an edit to the syncs of its {keys} readers"),
+        "ms",
+    );
+    let resident = report.row(&format!("Resident with {keys} readers"), "MiB");
     let secrets = arena.scenario.objects("v1", "secrets");
     secrets
         .create(json!({"metadata": {"name": "shared"}}))
@@ -156,7 +161,7 @@ pub async fn readers(report: &mut Report, arena: &Arena, rounds: usize) {
         let (ended, _) = running.reaches(keys * (round + 1), Running::syncs).await;
         report.add(&time, DAVIT, (ended - began).as_secs_f64() * 1e3);
     }
-    rest().await;
+    settle().await;
     running.confirm(arena, keys * (rounds + 1)).await;
     report.add(&resident, DAVIT, running.memory("status", "VmRSS"));
     secrets.delete("shared").await;

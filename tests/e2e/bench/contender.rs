@@ -14,13 +14,13 @@ use super::Arena;
 use crate::support::{Host, args, binary, http_get, metric_in};
 
 /// Compiling a hundred components takes minutes.
-const PATIENCE: Duration = Duration::from_secs(900);
+const TIMEOUT: Duration = Duration::from_secs(900);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Contender {
     Davit,
-    /// With its `--form`.
+    /// The kube-rs controller, with the value of its `--form` flag.
     Peer(&'static str),
 }
 
@@ -41,7 +41,8 @@ impl Contender {
         }
     }
 
-    /// With `misbehave` or its native twin. Without `workers`, each has its default.
+    /// Starts the guest `misbehave`, or its kube-rs equivalent. With no `workers`, each program
+    /// uses its default.
     pub async fn start(self, arena: &Arena, workers: Option<u32>) -> Running {
         match self {
             Self::Davit => {
@@ -120,7 +121,7 @@ impl Running {
         .await
     }
 
-    /// Polls until `count` gives at least `wanted`, and returns when that was and what it gave.
+    /// Polls until `count` gives at least `wanted`, and returns that moment and the count.
     pub async fn reaches(
         &self,
         wanted: usize,
@@ -132,16 +133,17 @@ impl Running {
             match count(self).await {
                 count if count >= wanted => return (Instant::now(), count),
                 count => assert!(
-                    began.elapsed() < PATIENCE,
-                    "it is stuck at {count} of {wanted}"
+                    began.elapsed() < TIMEOUT,
+                    "the count is stuck at {count} of {wanted}"
                 ),
             }
-            // The answers of a hundred components are long, and must not take the time that is measured.
+            // Scraping a hundred components is slow. Poll less often, so as not to skew the result.
             sleep(POLL_INTERVAL.max(4 * asked.elapsed())).await;
         }
     }
 
-    /// Checks that it has cached the arena's objects, and has made exactly `syncs` syncs, all successful.
+    /// Checks that the program has cached the arena's objects, and has made exactly `syncs` syncs,
+    /// all successful.
     pub async fn confirm(&self, arena: &Arena, syncs: usize) {
         let successes = self
             .count(
@@ -161,14 +163,14 @@ impl Running {
         ) / 1024.0
     }
 
-    /// How often each of its threads has slept so far, with the thread's name.
+    /// How often each thread has slept so far, with the thread's name.
     pub fn sleeps(&self) -> Vec<(String, f64)> {
         let threads = fs::read_dir(format!("/proc/{}/task", self.process.pid()))
             .unwrap()
-            .map(|it| it.unwrap().path());
+            .map(|entry| entry.unwrap().path());
         let read = |thread: std::path::PathBuf| {
             let [name, status] =
-                ["comm", "status"].map(|it| fs::read_to_string(thread.join(it)).ok());
+                ["comm", "status"].map(|file| fs::read_to_string(thread.join(file)).ok());
             Some((
                 name?.trim().into(),
                 number_in(&status?, "voluntary_ctxt_switches"),
@@ -188,7 +190,7 @@ fn number_in(text: &str, field: &str) -> f64 {
     value.expect(field).parse().unwrap()
 }
 
-/// Part of what is measured: both programs get the same moment with nothing to do.
-pub async fn rest() {
+/// Leaves a program idle before its memory is read. The fixed time is part of the method.
+pub async fn settle() {
     sleep(Duration::from_secs(2)).await;
 }

@@ -7,28 +7,26 @@ use serde_json::Value;
 
 use super::{
     Arena, Size,
-    contender::{Contender, Running, rest},
-    report::{Aim, Report},
+    contender::{Contender, Running, settle},
+    report::Report,
 };
 use crate::support::{another_build, eventually, metric_in};
 
-pub async fn measure(report: &mut Report, arena: &Arena, size: Size, servers_own: f64) {
+pub async fn measure(report: &mut Report, arena: &Arena, size: Size, baseline_watches: f64) {
     let objects = arena.objects;
-    let open_watches = async || all_watches(arena).await - servers_own;
+    let open_watches = async || all_watches(arena).await - baseline_watches;
     let counts = if objects == 0 {
         vec![size.components]
     } else {
         vec![size.components / 10, size.components]
     };
     for count in counts {
-        let time = report.row_of(
-            &format!("Start # controllers on {objects} objects"),
-            count,
+        let time = report.row(
+            &format!("Start {count} controllers on {objects} objects"),
             "s",
         );
-        let memory = report.row_of(
-            &format!("Memory (PSS) of # controllers on {objects} objects"),
-            count,
+        let memory = report.row(
+            &format!("Memory (PSS) of {count} controllers on {objects} objects"),
             "MiB",
         );
         let watches = report.row(
@@ -54,13 +52,13 @@ pub async fn measure(report: &mut Report, arena: &Arena, size: Size, servers_own
                 open_watches().await >= crowd.len() as f64
             })
             .await;
-            rest().await;
+            settle().await;
             report.add(
                 &memory,
                 &who,
                 crowd
                     .iter()
-                    .map(|it| it.memory("smaps_rollup", "Pss"))
+                    .map(|running| running.memory("smaps_rollup", "Pss"))
                     .sum(),
             );
             if objects > 0 && count == size.components {
@@ -71,14 +69,12 @@ pub async fn measure(report: &mut Report, arena: &Arena, size: Size, servers_own
             }
         }
         if objects > 0 && count == size.components {
-            contenders[1..]
-                .iter()
-                .for_each(|rival| report.aim(&memory, Aim::Ratio(rival.name(), 0.25)));
+            report.add_to_plot(&memory);
         }
     }
 }
 
-/// Each has its own digest, so they share no code in the host.
+/// Each component has its own digest, so they share no code in the host.
 fn different_components(arena: &Arena, count: usize) -> Vec<Value> {
     let component = |number| {
         let name = format!("crowd-{number}");
@@ -96,8 +92,8 @@ async fn start(contender: Contender, arena: &Arena, components: &[Value]) -> Vec
         let host = Running::davit(arena, components, &["--cache-sync-timeout", "15m"]).await;
         host.reaches(components.len() * arena.objects, Running::syncs)
             .await;
-        host.reaches(components.len(), async |it| {
-            it.count("davit_component_info", &[]).await
+        host.reaches(components.len(), async |host| {
+            host.count("davit_component_info", &[]).await
         })
         .await;
         return vec![host];
@@ -110,7 +106,8 @@ async fn start(contender: Contender, arena: &Arena, components: &[Value]) -> Vec
     crowd
 }
 
-/// On one namespace's ConfigMaps, as the API server counts them. Its own in kube-system is among them.
+/// The API server's count of open namespaced watches on ConfigMaps, including its own watch in
+/// kube-system.
 pub async fn all_watches(arena: &Arena) -> f64 {
     let request = Request::get("/metrics").body(Default::default()).unwrap();
     let metrics = arena

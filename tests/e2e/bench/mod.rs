@@ -14,16 +14,16 @@ use serde_json::{Map, Value, json};
 
 use self::{
     caching::{empty_syncs, idle, readers, start},
-    contender::{Contender, rest},
-    report::{Aim, Report},
+    contender::{Contender, settle},
+    report::Report,
 };
 use crate::support::{Cluster, OwnCluster, Scenario, built, rule};
 
 #[derive(Clone, Copy)]
 struct Size {
-    /// Also a tenth of this, and ten times it.
+    /// Some rows also use a tenth of this number, or ten times as many.
     objects: usize,
-    /// Also a tenth of this.
+    /// Some rows also use a tenth of this number.
     components: usize,
     edits: usize,
     writes: usize,
@@ -48,32 +48,35 @@ const TINY: Size = Size {
 /// A namespace whose ConfigMaps the contenders work on.
 struct Arena {
     scenario: Scenario,
-    order: &'static str,
+    task: &'static str,
     objects: usize,
 }
 
 impl Arena {
-    async fn new(cluster: Cluster, order: &'static str) -> Self {
+    async fn new(cluster: Cluster, task: &'static str) -> Self {
         let rules = [
             rule("", "configmaps", "list watch patch"),
             rule("", "secrets", "list watch"),
         ];
         Self {
             scenario: Scenario::on(cluster, &rules).await,
-            order,
+            task,
             objects: 0,
         }
     }
 
-    /// Each is 2.3 KB as the API server serves it.
+    /// Creates ConfigMaps until there are `objects`. Each is 2.3 KB as the API server serves it.
     async fn grow_to(&mut self, objects: usize) {
         let mut data: Map<_, _> = (0..16)
-            .map(|it| (format!("setting-{it:02}"), "x".repeat(80).into()))
+            .map(|number| (format!("setting-{number:02}"), "x".repeat(80).into()))
             .collect();
-        data.insert("do".into(), self.order.into());
+        data.insert("do".into(), self.task.into());
         let api = self.scenario.objects("v1", "configmaps");
         let create = |number| {
-            let metadata = json!({"name": format!("object-{number}"), "labels": {"davit.example/misbehave": ""}});
+            let metadata = json!({
+                "name": format!("object-{number}"),
+                "labels": {"davit.example/misbehave": ""},
+            });
             api.create(json!({"metadata": metadata, "data": data}))
         };
         futures::stream::iter(self.objects..objects)
@@ -84,7 +87,7 @@ impl Arena {
         self.objects = objects;
     }
 
-    /// The guest `bench`, which this puts into the scenario's folder.
+    /// Puts the guest `bench` into the scenario's folder, and returns its configuration entry.
     fn bench(&self, work: &str) -> Value {
         let mut component = self.scenario.component("bench");
         component["config"] = json!({"work": work});
@@ -103,7 +106,7 @@ async fn run() {
     let only = env::var("BENCH_ONLY").ok();
     let wanted = |part: &str| {
         only.as_ref()
-            .is_none_or(|only| only.split(',').any(|it| it == part))
+            .is_none_or(|only| only.split(',').any(|name| name == part))
     };
     let own = OwnCluster::start()
         .await
@@ -111,8 +114,8 @@ async fn run() {
     let mut report = Report::default();
 
     let mut arena = Arena::new(own.cluster(), "noop").await;
-    rest().await;
-    let servers_own_watches = crowds::all_watches(&arena).await;
+    settle().await;
+    let baseline_watches = crowds::all_watches(&arena).await;
     if wanted("idle") {
         idle(&mut report, &arena, size.rounds).await;
     }
@@ -123,7 +126,7 @@ async fn run() {
     for objects in [0, size.objects / 10] {
         arena.grow_to(objects).await;
         if wanted("crowd") {
-            crowds::measure(&mut report, &arena, size, servers_own_watches).await;
+            crowds::measure(&mut report, &arena, size, baseline_watches).await;
         }
     }
     if wanted("readers") {
@@ -136,12 +139,9 @@ async fn run() {
         arena.grow_to(size.objects).await;
     }
     if wanted("start") || wanted("scale") {
-        let [time, resident] = start(&mut report, &arena, &Contender::ALL, size.rounds).await;
-        report.aim(&time, Aim::Ratio(Contender::ALL[1].name(), 0.65));
-        Contender::ALL[2..]
-            .iter()
-            .for_each(|tuned| report.aim(&time, Aim::Ratio(tuned.name(), 1.0)));
-        report.aim(&resident, Aim::AtMost(50.0));
+        for row in start(&mut report, &arena, &Contender::ALL, size.rounds).await {
+            report.add_to_plot(&row);
+        }
     }
     if wanted("readers") {
         readers(&mut report, &arena, size.rounds).await;

@@ -1,4 +1,4 @@
-//! The samples, as a table, as JSON and as a plot. In every row less is better.
+//! The samples, as a table, as JSON and as a plot. Lower is better in every row.
 
 use std::{fmt::Write, fs, path::Path};
 
@@ -9,22 +9,11 @@ pub struct Report(Vec<Work>);
 
 pub struct Row(usize);
 
-/// Holds for each of Davit's medians in a row.
-pub enum Aim {
-    AtMost(f64),
-    /// For every sample too.
-    AlwaysAtMost(f64),
-    /// At most this part of a rival's.
-    Ratio(String, f64),
-}
-
 struct Work {
     name: String,
     unit: &'static str,
-    /// Its name without the size, and the size.
-    scale: Option<(String, usize)>,
     series: Vec<Series>,
-    aims: Vec<Aim>,
+    is_plotted: bool,
 }
 
 struct Series {
@@ -38,7 +27,7 @@ pub fn percentile(samples: &[f64], percent: usize) -> f64 {
     sorted[(sorted.len() * percent).div_ceil(100).max(1) - 1]
 }
 
-/// Three significant digits, or all before the point.
+/// Three significant digits, or all digits before the decimal point.
 fn figure(value: f64) -> String {
     let decimals = if value == 0.0 {
         0.0
@@ -58,7 +47,8 @@ impl Series {
     }
 
     fn describe(&self) -> String {
-        let [least, median, most] = [0, 50, 100].map(|it| figure(percentile(&self.samples, it)));
+        let [least, median, most] =
+            [0, 50, 100].map(|percent| figure(percentile(&self.samples, percent)));
         if least == most {
             median
         } else {
@@ -71,36 +61,14 @@ impl Work {
     fn median_of(&self, who: &str) -> Option<f64> {
         self.series
             .iter()
-            .find(|it| it.who == who)
+            .find(|series| series.who == who)
             .map(Series::median)
     }
 
-    /// Davit's median as a part of a rival's.
-    fn ratio_to(&self, rival: &Series) -> Option<f64> {
-        Some(self.median_of("Davit")? / rival.median())
-            .filter(|ratio| !rival.is_davit() && ratio.is_finite())
-    }
-
-    fn judge(&self, aim: &Aim) -> (String, bool) {
-        let davits = || self.series.iter().filter(|it| it.is_davit());
-        let (text, bound) = match aim {
-            Aim::AlwaysAtMost(most) => {
-                let (within, over): (Vec<f64>, _) = davits()
-                    .flat_map(|it| &it.samples)
-                    .partition(|it| *it <= most);
-                let count = within.len() + over.len();
-                return (
-                    format!("each ≤ {most} ({} of {count} are)", within.len()),
-                    over.is_empty(),
-                );
-            }
-            Aim::AtMost(most) => (format!("≤ {most}"), *most),
-            Aim::Ratio(rival, most) => (
-                format!("≤ {most} of {rival}"),
-                most * self.median_of(rival).unwrap(),
-            ),
-        };
-        (text, davits().all(|it| it.median() <= bound))
+    /// Davit's median divided by the peer's.
+    fn ratio_to(&self, peer: &Series) -> Option<f64> {
+        Some(self.median_of("Davit")? / peer.median())
+            .filter(|ratio| !peer.is_davit() && ratio.is_finite())
     }
 }
 
@@ -110,23 +78,15 @@ impl Report {
         self.0.push(Work {
             name: name.into(),
             unit,
-            scale: None,
             series: vec![],
-            aims: vec![],
+            is_plotted: false,
         });
         Row(self.0.len() - 1)
     }
 
-    /// `#` in `name` stands for `size`. The row is compared with that of a tenth the size.
-    pub fn row_of(&mut self, name: &str, size: usize, unit: &'static str) -> Row {
-        let row = self.row(&name.replace('#', &size.to_string()), unit);
-        self.0[row.0].scale = Some((name.into(), size));
-        row
-    }
-
     pub fn add(&mut self, row: &Row, who: &str, sample: f64) {
         let series = &mut self.0[row.0].series;
-        match series.iter_mut().find(|it| it.who == who) {
+        match series.iter_mut().find(|series| series.who == who) {
             Some(series) => series.samples.push(sample),
             None => series.push(Series {
                 who: who.into(),
@@ -135,8 +95,9 @@ impl Report {
         }
     }
 
-    pub fn aim(&mut self, row: &Row, aim: Aim) {
-        self.0[row.0].aims.push(aim);
+    /// Shows `row` in the plot as well as in the table.
+    pub fn add_to_plot(&mut self, row: &Row) {
+        self.0[row.0].is_plotted = true;
     }
 
     pub fn publish(mut self, folder: &Path) {
@@ -157,53 +118,28 @@ impl Report {
         );
     }
 
-    /// Each aim of a row, and whether it is met.
-    fn verdicts(&self, work: &Work) -> Vec<(String, bool)> {
-        let growth = work.scale.as_ref().and_then(|(name, size)| {
-            let tenth = self
-                .0
-                .iter()
-                .find(|it| it.scale == Some((name.clone(), size / 10)))?;
-            let growth = work.median_of("Davit")? / tenth.median_of("Davit")?;
-            Some((
-                format!("≤ 10 times a tenth's (is {})", figure(growth)),
-                growth <= 10.0,
-            ))
-        });
-        work.aims
-            .iter()
-            .map(|aim| work.judge(aim))
-            .chain(growth)
-            .collect()
-    }
-
     fn table(&self) -> String {
-        let mut table =
-            String::from("| Work | Davit | kube-rs | Ratio | Aim |\n|---|---|---|---|---|\n");
+        let mut table = String::from("| Work | Davit | kube-rs | Ratio |\n|---|---|---|---|\n");
         for work in &self.0 {
             let cell = |is_davit: bool| {
-                let describe = |it: &Series| match it.who.split_once(' ') {
-                    Some((_, form)) => format!("{form}: {}", it.describe()),
-                    None => it.describe(),
+                let describe = |series: &Series| match series.who.split_once(' ') {
+                    Some((_, form)) => format!("{form}: {}", series.describe()),
+                    None => series.describe(),
                 };
                 work.series
                     .iter()
-                    .filter(|it| it.is_davit() == is_davit)
+                    .filter(|series| series.is_davit() == is_davit)
                     .map(describe)
                     .collect::<Vec<_>>()
             };
             let ratios = work
                 .series
                 .iter()
-                .filter_map(|it| work.ratio_to(it))
-                .map(|it| format!("{it:.2}"))
+                .filter_map(|peer| work.ratio_to(peer))
+                .map(|ratio| format!("{ratio:.2}"))
                 .collect();
-            let verdict = |(aim, met): (String, bool)| {
-                format!("{aim}: {}", if met { "met" } else { "**missed**" })
-            };
-            let verdicts = self.verdicts(work).into_iter().map(verdict).collect();
             let cells =
-                [cell(true), cell(false), ratios, verdicts].map(|it: Vec<String>| it.join("<br>"));
+                [cell(true), cell(false), ratios].map(|lines: Vec<String>| lines.join("<br>"));
             writeln!(
                 table,
                 "| {} ({}) | {} |",
@@ -218,28 +154,29 @@ impl Report {
 
     fn json(&self) -> Value {
         let work = |work: &Work| {
-            let series = |it: &Series| json!({"who": it.who, "median": it.median(), "davitRatio": work.ratio_to(it), "samples": it.samples});
-            let aims: Value = self
-                .verdicts(work)
-                .iter()
-                .map(|(aim, met)| json!({"aim": aim, "met": met}))
-                .collect();
+            let series = |series: &Series| {
+                json!({
+                    "who": series.who,
+                    "median": series.median(),
+                    "davitRatio": work.ratio_to(series),
+                    "samples": series.samples,
+                })
+            };
             let series: Value = work.series.iter().map(series).collect();
-            json!({"work": work.name, "unit": work.unit, "series": series, "aims": aims})
+            json!({"work": work.name, "unit": work.unit, "series": series})
         };
-        json!({"cores": std::thread::available_parallelism().unwrap(), "rows": Value::from_iter(self.0.iter().map(work))})
+        json!({
+            "cores": std::thread::available_parallelism().unwrap(),
+            "rows": Value::from_iter(self.0.iter().map(work)),
+        })
     }
 
-    /// A bar for each median and a line for each spread, in the rows that have both a rival and an aim.
+    /// Draws a bar for each median, and a line from the smallest sample to the largest.
     fn plot(&self) -> String {
         const LEFT: f64 = 140.0;
         const LONGEST: f64 = 420.0;
         let (mut shapes, mut y) = (String::new(), 0);
-        for work in self
-            .0
-            .iter()
-            .filter(|it| !it.aims.is_empty() && it.series.iter().any(|it| !it.is_davit()))
-        {
+        for work in self.0.iter().filter(|work| work.is_plotted) {
             y += 28;
             writeln!(
                 shapes,
@@ -250,12 +187,12 @@ impl Report {
             let most = work
                 .series
                 .iter()
-                .map(|it| percentile(&it.samples, 100))
+                .map(|series| percentile(&series.samples, 100))
                 .fold(f64::MIN_POSITIVE, f64::max);
             for series in &work.series {
                 y += 18;
-                let [least, median, worst] =
-                    [0, 50, 100].map(|it| percentile(&series.samples, it) / most * LONGEST);
+                let [least, median, worst] = [0, 50, 100]
+                    .map(|percent| percentile(&series.samples, percent) / most * LONGEST);
                 let (who, value) = (&series.who, figure(series.median()));
                 let colour = if series.is_davit() {
                     "#1f6feb"
@@ -265,7 +202,8 @@ impl Report {
                 let (top, middle, from, to) = (y - 11, y - 4, LEFT + least, LEFT + worst);
                 writeln!(
                     shapes,
-                    "<text x='8' y='{y}'>{who}</text><rect x='{LEFT}' y='{top}' width='{median:.1}' height='14' \
+                    "<text x='8' y='{y}'>{who}</text><rect x='{LEFT}' y='{top}' \
+                     width='{median:.1}' height='14' \
                      fill='{colour}'/><path d='M{from:.1} {middle}H{to:.1}' stroke='black'/>\
                      <text x='{to:.1}' dx='6' y='{y}'>{value}</text>"
                 )
@@ -273,7 +211,8 @@ impl Report {
             }
         }
         format!(
-            "<svg xmlns='http://www.w3.org/2000/svg' width='620' height='{}' font-family='sans-serif' font-size='12'>\n\
+            "<svg xmlns='http://www.w3.org/2000/svg' width='620' height='{}' \
+             font-family='sans-serif' font-size='12'>\n\
              <rect width='100%' height='100%' fill='white'/>\n{shapes}</svg>\n",
             y + 16
         )
@@ -281,21 +220,27 @@ impl Report {
 }
 
 #[test]
-fn a_miss_is_reported_as_a_miss() {
+fn the_table_has_every_row_and_the_plot_only_the_chosen_ones() {
     let mut report = Report::default();
-    let (small, large) = (
-        report.row_of("# keys", 1, "s"),
-        report.row_of("# keys", 10, "s"),
+    let (alone, compared) = (report.row("1 key", "s"), report.row("10 keys", "s"));
+    report.add(&alone, "Davit", 0.1);
+    for sample in [3.0, 1.0, 2.0] {
+        report.add(&compared, "Davit", sample);
+    }
+    report.add(&compared, "kube-rs", 4.0);
+    report.add(&compared, "kube-rs paged", 1.0);
+    report.add_to_plot(&compared);
+
+    assert_eq!(
+        report.table(),
+        "| Work | Davit | kube-rs | Ratio |\n\
+         |---|---|---|---|\n\
+         | 1 key (s) | 0.100 |  |  |\n\
+         | 10 keys (s) | 2.00 (1.00–3.00) | 4.00<br>paged: 1.00 | 0.50<br>2.00 |\n"
     );
-    report.add(&small, "Davit", 0.1);
-    [3.0, 1.0, 2.0]
-        .into_iter()
-        .for_each(|sample| report.add(&large, "Davit", sample));
-    report.add(&large, "kube-rs", 4.0);
-    report.aim(&large, Aim::Ratio("kube-rs".into(), 0.5));
-    report.aim(&large, Aim::AtMost(1.5));
-    report.aim(&large, Aim::AlwaysAtMost(2.5));
-    let expected = "| 10 keys (s) | 2.00 (1.00–3.00) | 4.00 | 0.50 | ≤ 0.5 of kube-rs: met<br>≤ 1.5: **missed**<br>\
-                    each ≤ 2.5 (2 of 3 are): **missed**<br>≤ 10 times a tenth's (is 20.0): **missed** |\n";
-    assert!(report.table().ends_with(expected), "{}", report.table());
+    let plot = report.plot();
+    assert!(
+        plot.contains("10 keys (s)") && !plot.contains("1 key (s)"),
+        "{plot}"
+    );
 }

@@ -1,17 +1,14 @@
-//! How long a controller stands still while its code is replaced.
+//! How long a controller pauses while its code is replaced.
 
 use std::time::{Duration, Instant};
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::{
-    Arena,
-    contender::Running,
-    report::{Aim, Report},
-};
+use super::{Arena, contender::Running, report::Report};
 use crate::support::another_build;
 
-/// The guest logs a pulse about every 2 ms, so the longest gap between two bounds the pause from above.
+/// The guest logs a pulse about every 2 ms, so the pause is at most the longest gap between two
+/// pulses.
 pub async fn measure(report: &mut Report, arena: &Arena, rounds: usize) {
     let pause = report.row(
         &format!(
@@ -20,7 +17,7 @@ pub async fn measure(report: &mut Report, arena: &Arena, rounds: usize) {
         ),
         "ms",
     );
-    let calm = report.row("The same in as long a time without a swap", "ms");
+    let calm = report.row("Longest gap in an equal time without a swap", "ms");
     let time = report.row("From a replaced file to the switch, with its compile", "s");
     let cache = arena.scenario.path("cache-of-swaps");
     let running = Running::davit(
@@ -29,8 +26,8 @@ pub async fn measure(report: &mut Report, arena: &Arena, rounds: usize) {
         &["--cache-dir", cache.to_str().unwrap()],
     )
     .await;
-    let finished = async |it: &Running| {
-        it.count(
+    let finished = async |host: &Running| {
+        host.count(
             "controller_runtime_reconcile_total",
             &[("result", "success")],
         )
@@ -44,8 +41,8 @@ pub async fn measure(report: &mut Report, arena: &Arena, rounds: usize) {
             "bench.wasm",
             another_build("bench", &format!("swap-{swaps}")),
         );
-        let swapped = async |it: &Running| {
-            it.count("davit_revision_changes_total", &[("outcome", "swapped")])
+        let swapped = async |host: &Running| {
+            host.count("davit_revision_changes_total", &[("outcome", "swapped")])
                 .await
         };
         let (switched, _) = running.reaches(swaps, swapped).await;
@@ -60,16 +57,15 @@ pub async fn measure(report: &mut Report, arena: &Arena, rounds: usize) {
         let lines = running.process.logged(&[r#""message":"pulse""#]);
         let pulses: Vec<Timestamp> = lines
             .iter()
-            .map(|it| it["timestamp"].as_str().unwrap().parse().unwrap())
+            .map(|line| line["timestamp"].as_str().unwrap().parse().unwrap())
             .collect();
         report.add(&time, "Davit", (switched - began).as_secs_f64());
         report.add(&pause, "Davit", longest_gap_ms(&pulses, from, until));
         report.add(&calm, "Davit", longest_gap_ms(&pulses, until, until + took));
     }
-    report.aim(&pause, Aim::AlwaysAtMost(10.0));
 }
 
-/// Among the gaps that overlap the time from `from` to `until`.
+/// The longest gap between pulses that overlaps the time from `from` to `until`.
 fn longest_gap_ms(pulses: &[Timestamp], from: Timestamp, until: Timestamp) -> f64 {
     assert!(
         pulses.last().is_some_and(|last| *last > until),

@@ -13,16 +13,16 @@ use tokio::time::timeout;
 use super::{
     Arena, Size,
     contender::{Contender, Running},
-    report::{Aim, Report, percentile},
+    report::{Report, percentile},
 };
 use crate::support::{Cluster, PATIENCE, SYNCED_BY};
 
 const WORKERS: u32 = 8;
 
-/// From sending an edit that takes the annotation away, to seeing it back in a watch.
+/// The time from removing the annotation until a watch shows that the controller has restored it.
 pub async fn reaction(report: &mut Report, cluster: Cluster, size: Size) {
     let rows = ["median", "99th percentile"]
-        .map(|it| report.row(&format!("From an edit to the write: {it}"), "ms"));
+        .map(|statistic| report.row(&format!("From an edit to the write: {statistic}"), "ms"));
     let mut arena = Arena::new(cluster, "ok").await;
     arena.grow_to(1).await;
     let (objects, api) = (
@@ -55,7 +55,9 @@ pub async fn reaction(report: &mut Report, cluster: Cluster, size: Size) {
                     .unwrap()
                     .unwrap()
                 {
-                    Some(WatchEvent::Modified(it)) if it.annotations().contains_key(SYNCED_BY) => {
+                    Some(WatchEvent::Modified(object))
+                        if object.annotations().contains_key(SYNCED_BY) =>
+                    {
                         break;
                     }
                     Some(WatchEvent::Modified(_) | WatchEvent::Bookmark(_)) => {}
@@ -68,8 +70,7 @@ pub async fn reaction(report: &mut Report, cluster: Cluster, size: Size) {
             report.add(row, &contender.name(), percentile(&times, percent));
         }
     }
-    rows.iter()
-        .for_each(|row| report.aim(row, Aim::Ratio(Contender::PAIR[1].name(), 1.1)));
+    rows.iter().for_each(|row| report.add_to_plot(row));
 }
 
 /// Each contender finds the other's annotation on every object, and writes its own.
@@ -96,13 +97,13 @@ pub async fn throughput(report: &mut Report, cluster: Cluster, size: Size) {
             .unwrap();
         let mut writers: Vec<_> = objects
             .iter()
-            .map(|it| it.annotations()[SYNCED_BY].clone())
+            .map(|object| object.annotations()[SYNCED_BY].clone())
             .collect();
         writers.dedup();
         assert!(
             writers.len() == 1 && previous.replace(writers.clone()) != Some(writers),
-            "it left objects out"
+            "the contender did not annotate every object"
         );
     }
-    report.aim(&row, Aim::Ratio(Contender::PAIR[1].name(), 1.1));
+    report.add_to_plot(&row);
 }

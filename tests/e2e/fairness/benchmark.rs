@@ -1,4 +1,4 @@
-//! One host, measured while it is calm and then in a storm of bad guests.
+//! Measures one host twice: calm, and in a "storm" of guests that spin, panic and allocate.
 
 use std::time::Duration;
 
@@ -15,23 +15,15 @@ const CALM: Duration = Duration::from_secs(15);
 const STORM: Duration = Duration::from_secs(30);
 const PAUSE: Duration = Duration::from_millis(50);
 const SPINNERS: usize = 8;
-/// All that `misbehave` has workers for.
+/// One for each worker of `misbehave`.
 const SYNCS_OF_A_SPINNER: u32 = 4;
 const RETRY_PERIOD: Duration = Duration::from_secs(2);
 
-/// What is timed, the aim for its worst, and the bound past which the run fails.
-const TIMINGS: [(&str, Duration, Duration); 3] = [
-    ("probe", Duration::from_millis(100), Duration::from_secs(1)),
-    (
-        "healthy controller's reaction",
-        Duration::from_secs(1),
-        Duration::from_secs(10),
-    ),
-    (
-        "time between lease renewals",
-        Duration::from_secs(10),
-        Duration::from_secs(10),
-    ),
+/// What is timed, and the time at which the run fails.
+const TIMINGS: [(&str, Duration); 3] = [
+    ("probe", Duration::from_secs(1)),
+    ("healthy controller's reaction", Duration::from_secs(10)),
+    ("time between lease renewals", Duration::from_secs(10)),
 ];
 
 struct Phase {
@@ -64,7 +56,7 @@ impl Phase {
         );
         scrapes.push(host.metrics().await);
         let mut times = [probes, reactions, renewals];
-        times.iter_mut().for_each(|it| it.sort());
+        times.iter_mut().for_each(|samples| samples.sort());
         Self {
             times,
             scrapes,
@@ -72,20 +64,20 @@ impl Phase {
         }
     }
 
-    fn rise(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
+    fn increase(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
         let value =
             |scrape: Option<&String>| metric_in(scrape.unwrap(), name, labels).unwrap_or_default();
         value(self.scrapes.last()) - value(self.scrapes.first())
     }
 
     fn cores_used(&self, component: &str) -> f64 {
-        self.rise(CPU_SECONDS, &[("component", component)]) / self.length.as_secs_f64()
+        self.increase(CPU_SECONDS, &[("component", component)]) / self.length.as_secs_f64()
     }
 
-    fn most_mib(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
+    fn peak_mib(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
         self.scrapes
             .iter()
-            .filter_map(|it| metric_in(it, name, labels))
+            .filter_map(|scrape| metric_in(scrape, name, labels))
             .fold(0.0, f64::max)
             / f64::from(1 << 20)
     }
@@ -96,14 +88,16 @@ async fn repeat(end: Instant, mut action: impl AsyncFnMut()) -> Vec<Duration> {
     let mut times = Vec::new();
     while Instant::now() < end {
         let started = Instant::now();
-        timeout(PATIENCE, action()).await.expect("it ends");
+        timeout(PATIENCE, action())
+            .await
+            .expect("the timed action finishes");
         times.push(started.elapsed());
         sleep(PAUSE).await;
     }
     times
 }
 
-/// From sending an edit that takes the annotation away, to seeing it back in a watch.
+/// The times from removing the annotation until a watch shows that it has been restored.
 async fn reactions(healthy: &Scenario, end: Instant) -> Vec<Duration> {
     let (objects, api) = (healthy.objects("v1", "configmaps"), healthy.config_maps());
     let version = api
@@ -120,8 +114,8 @@ async fn reactions(healthy: &Scenario, end: Instant) -> Vec<Duration> {
             .await;
         loop {
             match changes.try_next().await.unwrap() {
-                Some(WatchEvent::Modified(it))
-                    if json!(it)["metadata"]["annotations"][SYNCED_BY].is_string() =>
+                Some(WatchEvent::Modified(object))
+                    if json!(object)["metadata"]["annotations"][SYNCED_BY].is_string() =>
                 {
                     break;
                 }
@@ -133,7 +127,8 @@ async fn reactions(healthy: &Scenario, end: Instant) -> Vec<Duration> {
     .await
 }
 
-/// By the times in the Lease. A renewal that is overdue at the end counts too.
+/// The times between renewals, as the Lease records them. A renewal that is overdue at the end
+/// counts too.
 async fn renewals(healthy: &Scenario, end: Instant) -> Vec<Duration> {
     let (leases, mut times) = (
         Api::<Lease>::namespaced(healthy.cluster.client(), &healthy.namespace),
@@ -161,8 +156,8 @@ async fn renewals(healthy: &Scenario, end: Instant) -> Vec<Duration> {
         .collect()
 }
 
-/// Edits an order again and again, since backoff would soon quieten its guest.
-async fn pester(scenario: &Scenario, task: &str) {
+/// Edits an object again and again, since backoff would soon leave the failing guest idle.
+async fn keep_editing(scenario: &Scenario, task: &str) {
     for edit in 0_u64.. {
         scenario
             .tell("object", json!({"do": task, "edit": edit.to_string()}))
@@ -173,30 +168,28 @@ async fn pester(scenario: &Scenario, task: &str) {
 
 fn print(calm: &Phase, storm: &Phase, components: &[&str]) {
     println!(
-        "\non {} cores; the storm has {SPINNERS} components with {SYNCS_OF_A_SPINNER} spinning syncs each",
+        "\non {} cores; the storm has {SPINNERS} components with {SYNCS_OF_A_SPINNER} spinning \
+         syncs each",
         cores()
     );
     println!(
         "{:37}{:>7}{:>10}{:>10}{:>10}",
         "", "samples", "median", "p99", "worst"
     );
-    for (index, (name, aim, _)) in TIMINGS.into_iter().enumerate() {
+    for (index, (name, _)) in TIMINGS.into_iter().enumerate() {
         let [before, during] = [("calm", calm), ("storm", storm)].map(|(label, phase)| {
             let times = &phase.times[index];
             let [median, p99, worst] =
-                [50, 99, 100].map(|it| times[(times.len() * it).div_ceil(100) - 1]);
+                [50, 99, 100].map(|percent| times[(times.len() * percent).div_ceil(100) - 1]);
             println!(
                 "{name:31}{label:6}{:7}{median:>10.1?}{p99:>10.1?}{worst:>10.1?}",
                 times.len()
             );
             [median, p99, worst]
         });
-        let [median, p99, worst] = [0, 1, 2].map(|it| during[it].div_duration_f64(before[it]));
-        let verdict = if during[2] <= aim { "met" } else { "MISSED" };
-        println!(
-            "{name:31}{:13}{median:9.1}x{p99:9.1}x{worst:9.1}x   aim of {aim:?} {verdict}",
-            "ratio"
-        );
+        let [median, p99, worst] =
+            [0, 1, 2].map(|column| during[column].div_duration_f64(before[column]));
+        println!("{name:31}{:13}{median:9.1}x{p99:9.1}x{worst:9.1}x", "ratio");
     }
     println!(
         "\n{:12}{:>14}{:>14}{:>14}{:>14}",
@@ -207,14 +200,16 @@ fn print(calm: &Phase, storm: &Phase, components: &[&str]) {
     };
     let phases = [calm, storm];
     for name in components {
-        let memory =
-            phases.map(|it| it.most_mib("davit_component_memory_bytes", &[("component", name)]));
-        row(name, phases.map(|it| it.cores_used(name)), memory);
+        let memory = phases
+            .map(|phase| phase.peak_mib("davit_component_memory_bytes", &[("component", name)]));
+        row(name, phases.map(|phase| phase.cores_used(name)), memory);
     }
     row(
         "the process",
-        phases.map(|it| it.rise("process_cpu_seconds_total", &[]) / it.length.as_secs_f64()),
-        phases.map(|it| it.most_mib("process_resident_memory_bytes", &[])),
+        phases.map(|phase| {
+            phase.increase("process_cpu_seconds_total", &[]) / phase.length.as_secs_f64()
+        }),
+        phases.map(|phase| phase.peak_mib("process_resident_memory_bytes", &[])),
     );
 }
 
@@ -225,12 +220,14 @@ async fn run() {
         .await
         .expect("the benchmark needs etcd and kube-apiserver");
     let other = async || Scenario::on(healthy.cluster, &[]).await;
-    let (spinning, panicking, hoarding) = (other().await, other().await, other().await);
-    let spinners: Vec<_> = (1..=SPINNERS).map(|it| format!("spinner-{it}")).collect();
+    let (spinning, panicking, allocating) = (other().await, other().await, other().await);
+    let spinners: Vec<_> = (1..=SPINNERS)
+        .map(|number| format!("spinner-{number}"))
+        .collect();
     let mut roles = vec![
         ("healthy", &healthy),
         ("panicker", &panicking),
-        ("hoarder", &hoarding),
+        ("allocator", &allocating),
     ];
     roles.extend(spinners.iter().map(|name| (name.as_str(), &spinning)));
     let component = |(name, scenario): &(&str, &Scenario)| {
@@ -258,45 +255,45 @@ async fn run() {
         }
         std::future::pending::<()>().await;
     };
-    // The storm's onset is measured too.
+    // The start of the storm is measured too.
     let storm = tokio::select! {
         phase = Phase::measure(&host, &healthy, STORM) => phase,
-        _ = async { tokio::join!(storm, pester(&panicking, "panic"), pester(&hoarding, "alloc")) } => unreachable!(),
+        _ = async { tokio::join!(storm, keep_editing(&panicking, "panic"), keep_editing(&allocating, "alloc")) } => unreachable!(),
     };
     let lost_leases = host.logged(&["lost the lease"]).len();
-    // Now, or a failure would print its whole log.
+    // Drop the host now, or a failed assertion would print its whole log.
     drop(host);
     print(
         &calm,
         &storm,
         &roles.iter().map(|(name, _)| *name).collect::<Vec<_>>(),
     );
-    let traps = ["panicker/main", "hoarder/main"].map(|it| {
-        storm.rise(
+    let traps = ["panicker/main", "allocator/main"].map(|controller| {
+        storm.increase(
             "controller_runtime_reconcile_panics_total",
-            &[("controller", it)],
+            &[("controller", controller)],
         )
     });
     println!(
-        "\nthe panicker trapped {} times and the hoarder {}; leases lost: {lost_leases}",
+        "\nthe panicker trapped {} times and the allocator {}; leases lost: {lost_leases}",
         traps[0], traps[1]
     );
 
     assert_eq!(lost_leases, 0);
-    for ((name, _, bound), times) in TIMINGS.iter().zip(&storm.times) {
+    for ((name, bound), times) in TIMINGS.iter().zip(&storm.times) {
         assert!(
             times.last().is_some_and(|worst| worst < bound),
             "{name}: the worst is over {bound:?}"
         );
     }
     assert!(
-        traps.iter().all(|it| *it >= 3.0),
-        "the panicker or the hoarder was idle"
+        traps.iter().all(|count| *count >= 3.0),
+        "the panicker or the allocator was idle"
     );
-    let process = storm.rise("process_cpu_seconds_total", &[]) / storm.length.as_secs_f64();
+    let process = storm.increase("process_cpu_seconds_total", &[]) / storm.length.as_secs_f64();
     for name in &spinners {
         let controller = format!("{name}/main");
-        let active = storm.rise(
+        let active = storm.increase(
             "controller_runtime_active_workers",
             &[("controller", &controller)],
         );

@@ -29,7 +29,7 @@ async fn scenario() -> Option<Scenario> {
 /// A component that spins in this many syncs at once.
 fn spinner(scenario: &Scenario, name: &str, syncs: usize) -> Value {
     let keys: Vec<_> = (0..syncs)
-        .map(|it| json!({"name": format!("key-{it}")}))
+        .map(|number| json!({"name": format!("key-{number}")}))
         .collect();
     let declaration =
         json!({"controllers": [{"name": "main", "workers": syncs, "initialKeys": keys}]});
@@ -51,18 +51,17 @@ async fn cpu_seconds(host: &Host, component: &str) -> f64 {
 /// `misbehave` with other components nested in it, which are compiled but never run.
 fn large_component(tag: &str) -> Vec<u8> {
     const NESTED_COMPONENT: u8 = 4;
-    let (mut wasm, ballast) = (
+    let (mut wasm, padding) = (
         another_build("misbehave", tag),
         std::fs::read(guest("reloader")).unwrap(),
     );
     for _ in 0..(8 * cores()).min(100) {
         wasm.push(NESTED_COMPONENT);
         // The length, in five bytes of LEB128.
-        wasm.extend(
-            (0..5)
-                .map(|it| (ballast.len() >> (7 * it)) as u8 & 0x7f | if it < 4 { 0x80 } else { 0 }),
-        );
-        wasm.extend(&ballast);
+        wasm.extend((0..5).map(|byte| {
+            (padding.len() >> (7 * byte)) as u8 & 0x7f | if byte < 4 { 0x80 } else { 0 }
+        }));
+        wasm.extend(&padding);
     }
     wasm
 }
@@ -110,8 +109,8 @@ async fn the_lease_is_renewed_probes_answer_and_others_sync_while_guests_spin_an
             assert_eq!(reply.expect("the probe answers").status, 200);
         }
         let renewed = leases
-            .until("davit", |it| {
-                it["spec"]["renewTime"] != before["spec"]["renewTime"]
+            .until("davit", |lease| {
+                lease["spec"]["renewTime"] != before["spec"]["renewTime"]
             })
             .await;
         assert_eq!(renewed["spec"]["acquireTime"], first["acquireTime"]);
