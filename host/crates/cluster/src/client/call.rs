@@ -102,11 +102,7 @@ impl Client {
                 .as_ref()
                 .filter(|_| reading != Reading::Watch)
             {
-                let bucket = throttle.lock().await;
-                let wait = bucket.reserve();
-                if !wait.is_zero() {
-                    sleep(wait).await;
-                }
+                throttle.lock().await.take(|| {}).await;
             }
             permit.map_or(Ok(()), Permit::check)?;
             let pool = transport.pool();

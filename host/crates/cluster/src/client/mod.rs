@@ -89,7 +89,7 @@ struct Shared {
     server: String,
     /// Host and port, for metrics.
     host: String,
-    /// Callers queue for the lock, so those that give up leave no debt in the bucket.
+    /// The lock serves callers in the order of their arrival.
     throttle: Option<tokio::sync::Mutex<TokenBucket>>,
     served: discovery::Served,
     warnings: Warnings,

@@ -174,7 +174,7 @@ async fn writes_that_lose_their_permit_in_the_throttle_are_not_sent_and_hold_up_
     let outcomes = futures::future::join_all((0..100).map(|_| server.post(Some(&permit)))).await;
     assert_eq!(outcomes.iter().filter(|it| it.is_ok()).count(), 3);
     server.post(None).await.unwrap();
-    assert_eq!(*server.arrivals.lock(), [0, 0, 10, 30]);
+    assert_eq!(*server.arrivals.lock(), [0, 0, 10, 20]);
 }
 
 #[tokio::test]

@@ -15,7 +15,7 @@ use super::{
     Change, Informer, Object, Subscription,
     mailbox::{Mail, Mailbox},
 };
-use crate::{BoxError, Key, queue::Stamp, task, text};
+use crate::{BoxError, Key, queue::ChangeId, task, text};
 
 /// Computes the index values of an object, from that object alone.
 #[async_trait]
@@ -32,7 +32,7 @@ impl<F: Fn(&Object) -> Result<Vec<String>, BoxError> + Send + Sync> Indexer for 
 }
 
 /// Hears of each value whose set of objects changed, with the changes behind that if they are known.
-pub(crate) type IndexListener = dyn Fn(&str, &[Stamp]) + Send + Sync;
+pub(crate) type IndexListener = dyn Fn(&str, &[ChangeId]) + Send + Sync;
 
 pub(crate) struct Index {
     shared: Arc<Shared>,
@@ -124,14 +124,16 @@ impl Shared {
             tokio::task::consume_budget().await;
             match self.mailbox.next().await {
                 Mail::Change { change, .. } if change.is_repeat() => {}
-                Mail::Change { change, stamps, .. } => {
+                Mail::Change {
+                    change, change_ids, ..
+                } => {
                     let object = change.object();
                     match change {
-                        Change::Deleted(_) => self.set(object.key(), None, &stamps),
+                        Change::Deleted(_) => self.set(object.key(), None, &change_ids),
                         _ => self.set(
                             object.key(),
                             Some((object, self.values_of(object).await)),
-                            &stamps,
+                            &change_ids,
                         ),
                     }
                 }
@@ -169,7 +171,7 @@ impl Shared {
         })
     }
 
-    fn set(&self, key: &Key, entry: Option<(&Arc<Object>, Vec<String>)>, stamps: &[Stamp]) {
+    fn set(&self, key: &Key, entry: Option<(&Arc<Object>, Vec<String>)>, change_ids: &[ChangeId]) {
         let table = &mut *self.table.lock();
         let mut touched = table.values.remove(key).unwrap_or_default();
         for value in &touched {
@@ -192,7 +194,7 @@ impl Shared {
             table.values.insert(key.clone(), values);
         }
         for listener in table.listeners.iter().filter_map(std::sync::Weak::upgrade) {
-            touched.iter().for_each(|value| listener(value, stamps));
+            touched.iter().for_each(|value| listener(value, change_ids));
         }
     }
 }

@@ -9,18 +9,18 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::{Change, Handler};
-use crate::{Key, queue::Stamp};
+use crate::{Key, queue::ChangeId};
 
 pub(crate) const CAPACITY: usize = 100_000;
 /// Past this many merged changes, a mail no longer says which they were.
-const MAX_STAMPS: usize = 16;
+const MAX_CHANGE_IDS: usize = 16;
 
 pub(crate) enum Mail {
     Change {
         change: Change,
         routine: bool,
         /// The changes that it stands for, or none if it cannot be anybody's echo.
-        stamps: Vec<Stamp>,
+        change_ids: Vec<ChangeId>,
     },
     /// Look at every cached object, as an addition or as a repeated update.
     Replay { as_updates: bool },
@@ -78,23 +78,23 @@ impl Handler for Mailbox {
             && let Some(Mail::Change {
                 change: Change::Added(new) | Change::Updated { new, .. },
                 routine: all_routine,
-                stamps,
+                change_ids,
             }) = pending.mail.get_mut(number)
         {
             *new = newest.clone();
             *all_routine &= routine;
-            if routine || !(1..MAX_STAMPS).contains(&stamps.len()) {
-                stamps.clear();
+            if routine || !(1..MAX_CHANGE_IDS).contains(&change_ids.len()) {
+                change_ids.clear();
             } else {
-                stamps.push(Stamp::of(change));
+                change_ids.push(ChangeId::of(change));
             }
             return;
         }
-        let stamps = Vec::from_iter((!routine).then(|| Stamp::of(change)));
+        let change_ids = Vec::from_iter((!routine).then(|| ChangeId::of(change)));
         let number = pending.post(Mail::Change {
             change: change.clone(),
             routine,
-            stamps,
+            change_ids,
         });
         pending.open.insert(identity, number);
         self.arrived.notify_one();

@@ -40,7 +40,7 @@ impl ActivityReader {
     /// What it is doing now, unless it has finished running.
     pub fn read(&self) -> Option<Activity> {
         let controller = self.0.upgrade()?;
-        if controller.has_run.load(Ordering::SeqCst) && controller.wiring.lock().is_none() {
+        if controller.has_run.load(Ordering::SeqCst) && controller.watch_set.lock().is_none() {
             return None;
         }
         let workers = controller.spec.borrow().workers;

@@ -8,9 +8,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Action, ControllerSpec, PendingWrite, Shared, Watch,
+    admission::KeyAdmission,
     own_writes::Writes,
     readers::{Read, Subject},
-    room::Room,
 };
 use crate::{
     Key, ResourceType,
@@ -40,17 +40,19 @@ struct Inner {
     stop: CancellationToken,
     /// Kinds whose caches do not show this key's earlier writes yet.
     lagging: Vec<ResourceType>,
-    traces: Mutex<Traces>,
+    effects: Mutex<SyncEffects>,
 }
 
 #[derive(Default)]
-pub(super) struct Traces {
+pub(super) struct SyncEffects {
     pub(super) reads: HashSet<Read>,
     pub(super) own_object_gone: bool,
     pub(super) writes: Writes,
     pub(super) refused_key: Option<Exceeded>,
     pub(super) requeue_reason: String,
     cluster_failed: bool,
+    /// The latest call got no answer, a 502 or a 503.
+    pub(super) server_is_down: bool,
 }
 
 impl SyncContext {
@@ -71,7 +73,7 @@ impl SyncContext {
             cause,
             stop,
             lagging,
-            traces: Mutex::default(),
+            effects: Mutex::default(),
         }))
     }
 
@@ -111,18 +113,19 @@ impl SyncContext {
         let Some(quota) = &self.0.spec.quota else {
             return Ok(());
         };
-        let room = Room {
+        let admission = KeyAdmission {
             quota,
             queue: self.queue(),
             readers: &self.0.controller.readers,
         };
-        room.admit(key, delayed)
-            .inspect_err(|exceeded| self.traces().refused_key = Some(*exceeded))
+        admission
+            .admit(key, delayed)
+            .inspect_err(|exceeded| self.effects().refused_key = Some(*exceeded))
     }
 
     /// [`Action::Requeue`], with what the sync awaits for the log and the host's status.
     pub fn requeue(&self, reason: &str) -> Action {
-        self.traces().requeue_reason = reason.into();
+        self.effects().requeue_reason = reason.into();
         Action::Requeue
     }
 
@@ -159,7 +162,7 @@ impl SyncContext {
             let gone = object.is_none()
                 && !self.must_read_live(cache)
                 && own_watches.all(|watch| watch.cache.get(key).is_none());
-            self.traces().own_object_gone = gone;
+            self.effects().own_object_gone = gone;
         }
         object
     }
@@ -190,24 +193,29 @@ impl SyncContext {
         struct Stopwatch<'a>(&'a SyncContext, Instant);
         impl Drop for Stopwatch<'_> {
             fn drop(&mut self) {
-                self.0.traces().cluster_failed |=
+                self.0.effects().cluster_failed |=
                     self.1.elapsed() >= self.0.spec().sync_timeout / 2;
             }
         }
 
         let _stopwatch = Stopwatch(self, Instant::now());
-        call.await.inspect_err(|error| {
-            self.traces().cluster_failed |= error.code >= 500
-                || matches!(error.code, 401 | 429)
-                || error.reason == ApiError::UNREACHABLE;
-        })
+        let result = call.await;
+        let error = result.as_ref().err();
+        let is_unreachable = error.is_some_and(|error| error.reason == ApiError::UNREACHABLE);
+        let code = error.map(|error| error.code);
+        {
+            let mut effects = self.effects();
+            effects.cluster_failed |= is_unreachable || matches!(code, Some(401 | 429 | 500..));
+            effects.server_is_down = is_unreachable || matches!(code, Some(502 | 503));
+        }
+        result
     }
 
     /// Whether the cluster let this sync down: a call got a 5xx, a 401, a 429 or no answer, or
     /// took half of the sync's time.
     #[doc(hidden)]
     pub fn cluster_failed(&self) -> bool {
-        self.traces().cluster_failed
+        self.effects().cluster_failed
     }
 
     /// Announces a write, so that this key's next sync waits until the caches show it.
@@ -259,7 +267,7 @@ impl SyncContext {
                 subject: subject(),
             };
             let read = self.0.controller.readers.lock().add(self.key(), read);
-            self.traces().reads.insert(read);
+            self.effects().reads.insert(read);
         }
     }
 
@@ -267,7 +275,7 @@ impl SyncContext {
         &self.0.spec
     }
 
-    pub(super) fn traces(&self) -> parking_lot::MutexGuard<'_, Traces> {
-        self.0.traces.lock()
+    pub(super) fn effects(&self) -> parking_lot::MutexGuard<'_, SyncEffects> {
+        self.0.effects.lock()
     }
 }

@@ -11,20 +11,21 @@
 //! Its [`ControllerSpec`] (the syncer, watches and options) can be replaced while it runs.
 
 mod activity;
-mod authorship;
+mod admission;
 mod context;
 mod filter;
-mod hot_loop;
+mod filter_task;
 mod own_writes;
 mod readers;
 mod replays;
-mod room;
+mod retry;
 mod spec;
 mod syncer;
 pub mod testing;
 #[cfg(test)]
 mod tests;
-mod wiring;
+mod triggers;
+mod watch_set;
 mod worker;
 
 use std::sync::{
@@ -43,7 +44,10 @@ use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 
 use self::{
-    hot_loop::HotLoops, own_writes::Lagging, readers::Readers, replays::Replays, wiring::Wiring,
+    own_writes::{HotLoops, UncachedWrites},
+    readers::Readers,
+    replays::Replays,
+    watch_set::WatchSet,
 };
 use crate::{
     cache::Started,
@@ -91,9 +95,9 @@ struct Shared {
     spec: watch::Sender<Arc<ControllerSpec>>,
     queue: Queue,
     readers: Arc<Mutex<Readers>>,
-    lagging: Mutex<Lagging>,
+    lagging: Mutex<UncachedWrites>,
     hot_loops: Mutex<HotLoops>,
-    wiring: Mutex<Option<Arc<Wiring>>>,
+    watch_set: Mutex<Option<Arc<WatchSet>>>,
     replays: Replays,
     metrics: ControllerMetrics,
     has_run: AtomicBool,
@@ -115,7 +119,7 @@ impl Controller {
             spec: watch::Sender::new(Arc::new(spec)),
             lagging: Mutex::default(),
             hot_loops: Mutex::default(),
-            wiring: Mutex::default(),
+            watch_set: Mutex::default(),
             replays: Replays::default(),
             metrics: ControllerMetrics::new(metrics, name),
             has_run: AtomicBool::new(false),
@@ -141,18 +145,18 @@ impl Controller {
         self.0.queue.set_limiter(spec.rate_limiter.clone());
         self.0.readers.lock().set_quota(spec.quota.clone());
         let spec = Arc::new(spec);
-        let mut current = self.0.wiring.lock();
+        let mut current = self.0.watch_set.lock();
         self.0.spec.send_replace(spec.clone());
-        let Some(wiring) = &mut *current else {
+        let Some(watch_set) = &mut *current else {
             return Ok(());
         };
         // The new watches are connected before the old ones go, so no change falls between.
-        let old = std::mem::replace(wiring, self.0.connect(spec));
-        wiring.succeed(old);
-        let wiring = wiring.clone();
+        let old = std::mem::replace(watch_set, self.0.connect(spec));
+        watch_set.take_over_from(old);
+        let watch_set = watch_set.clone();
         // No sync starts while this is held, and queueing takes as long as the cache is large.
         drop(current);
-        wiring.queue_all_known("swap");
+        watch_set.queue_all_known("swap");
         Ok(())
     }
 
@@ -184,7 +188,7 @@ impl Controller {
         };
         drop(prepared);
         let mut specs = self.0.spec.subscribe();
-        let holds = TaskTracker::new();
+        let pending_releases = TaskTracker::new();
         let mut workers = Vec::new();
         let mut term = cx.gate().term();
         // Workers learn of a term once its keys are queued, or they would sync the first ones twice.
@@ -202,7 +206,7 @@ impl Controller {
                     workers.len(),
                     cx.clone(),
                     gate.clone(),
-                    holds.clone(),
+                    pending_releases.clone(),
                 )));
             }
             let next_term = async {
@@ -216,7 +220,7 @@ impl Controller {
                 () = cx.stopping() => break,
                 _ = specs.changed() => {}
                 next = next_term => {
-                    self.0.wiring().inspect(|wiring| wiring.queue_all_known("elected"));
+                    self.0.watch_set().inspect(|watch_set| watch_set.queue_all_known("elected"));
                     gate.admit(next.clone());
                     term = Some(next);
                 }
@@ -225,8 +229,8 @@ impl Controller {
         }
         self.0.replays.stop();
         futures::future::join_all(workers).await;
-        holds.close();
-        holds.wait().await;
+        pending_releases.close();
+        pending_releases.wait().await;
         Ok(())
     }
 
@@ -240,8 +244,10 @@ impl Controller {
         }
         let connected = Connected(self.0.clone());
         {
-            let mut wiring = self.0.wiring.lock();
-            wiring.insert(self.0.connect(self.spec())).queue_initial();
+            let mut watch_set = self.0.watch_set.lock();
+            watch_set
+                .insert(self.0.connect(self.spec()))
+                .queue_initial();
         }
         let mut specs = self.0.spec.subscribe();
         loop {
@@ -270,19 +276,19 @@ struct Connected(Arc<Shared>);
 
 impl Drop for Connected {
     fn drop(&mut self) {
-        self.0.wiring.lock().take();
+        self.0.watch_set.lock().take();
         self.0.replays.stop();
         self.0.metrics.max_workers.set(0);
     }
 }
 
 impl Shared {
-    fn connect(&self, spec: Arc<ControllerSpec>) -> Arc<Wiring> {
+    fn connect(&self, spec: Arc<ControllerSpec>) -> Arc<WatchSet> {
         let _span = tracing::error_span!("watch", controller = self.name).entered();
-        Wiring::connect(spec, self.queue.clone(), self.readers.clone())
+        WatchSet::connect(spec, self.queue.clone(), self.readers.clone())
     }
 
-    fn wiring(&self) -> Option<Arc<Wiring>> {
-        self.wiring.lock().clone()
+    fn watch_set(&self) -> Option<Arc<WatchSet>> {
+        self.watch_set.lock().clone()
     }
 }

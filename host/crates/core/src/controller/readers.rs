@@ -66,7 +66,7 @@ pub(super) struct Readers {
     reads: HashMap<Key, HashSet<Read>>,
     watches: HashMap<Arc<str>, WatchReaders>,
     /// Keys that a filter has queued for the object of that very key, as the own-key trigger would.
-    anchored: HashSet<Key>,
+    tied_to_object: HashSet<Key>,
     total: usize,
     quota: Option<Arc<Quota>>,
 }
@@ -142,17 +142,17 @@ impl Readers {
     }
 
     /// Notes that the read set of `key` lasts only as long as its object.
-    pub(super) fn anchor(&mut self, key: &Key) {
-        self.anchored.insert(key.clone());
+    pub(super) fn tie_to_object(&mut self, key: &Key) {
+        self.tied_to_object.insert(key.clone());
     }
 
-    pub(super) fn is_anchored(&self, key: &Key) -> bool {
-        self.anchored.contains(key)
+    pub(super) fn is_tied_to_object(&self, key: &Key) -> bool {
+        self.tied_to_object.contains(key)
     }
 
     /// Drops all that is known of a key whose object is gone.
     pub(super) fn forget(&mut self, key: &Key) {
-        self.anchored.remove(key);
+        self.tied_to_object.remove(key);
         self.retain(key, &HashSet::new());
     }
 
@@ -160,7 +160,7 @@ impl Readers {
         self.reads
             .keys()
             .chain(
-                self.anchored
+                self.tied_to_object
                     .iter()
                     .filter(|key| !self.reads.contains_key(*key)),
             )

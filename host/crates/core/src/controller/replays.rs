@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use super::{Controller, Shared, room};
+use super::{Controller, Shared, admission};
 use crate::Key;
 
 /// Tells a waiting caller how far the controller's replays have come.
@@ -83,16 +83,16 @@ async fn replayed(controller: &Arc<Shared>) {
     });
     let is_confirmed = |state: &ReplayState| state.confirmed >= request && state.swaps == 0;
     controller.replays.wait_until(is_confirmed).await;
-    let Some(wiring) = controller.wiring() else {
+    let Some(watch_set) = controller.watch_set() else {
         return;
     };
     let quota = controller.spec.borrow().quota.clone();
     let Some(quota) = quota else {
-        return wiring.replayed().await;
+        return watch_set.replayed().await;
     };
     tokio::select! {
         biased;
-        () = wiring.replayed() => {}
-        () = room::queue_filled(&quota, &controller.queue) => {}
+        () = watch_set.replayed() => {}
+        () = admission::queue_filled(&quota, &controller.queue) => {}
     }
 }

@@ -44,8 +44,8 @@ pub async fn run_without_workers(
             Gate::closed(),
         ))
         .await?;
-    if let Some(wiring) = controller.0.wiring() {
-        wiring.caught_up().await;
+    if let Some(watch_set) = controller.0.watch_set() {
+        watch_set.caught_up().await;
     }
     Ok(WithoutWorkers {
         _connected: connected,

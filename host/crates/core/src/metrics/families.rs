@@ -76,7 +76,7 @@ impl QueueMetrics {
 
     pub(crate) fn depth(&self, priority: Priority) -> &IntGauge {
         match priority {
-            Priority::Normal => &self.normal_depth,
+            Priority::Normal | Priority::Repeat => &self.normal_depth,
             Priority::Low => &self.low_depth,
         }
     }

@@ -7,10 +7,19 @@ use tokio::time::Instant;
 
 use crate::Key;
 
+/// As long as an informer's backoff gets, so that keys and caches recover from an outage together.
+const LONGEST_DELAY_IN_OUTAGE: Duration = Duration::from_secs(30);
+
 /// Chooses the delay of a retry. The queue keeps the counts, so they outlive a change of limiter.
 pub trait RateLimiter: Send + Sync {
     /// The delay for a key that has been retried `earlier_retries` times since it last succeeded.
     fn delay(&self, key: &Key, earlier_retries: u32) -> Duration;
+
+    /// The longest delay after a sync that failed because the API server is down.
+    #[doc(hidden)]
+    fn longest_delay_in_outage(&self) -> Duration {
+        Duration::MAX
+    }
 }
 
 /// Doubles with each retry of a key.
@@ -57,6 +66,27 @@ impl TokenBucket {
         debt.saturating_sub(self.burst_span)
     }
 
+    /// Waits until there is a token, and takes it. Unlike [`Self::reserve`], a caller that gives up
+    /// leaves no debt for later callers. `on_wait` is called before each wait.
+    #[doc(hidden)]
+    pub async fn take(&self, mut on_wait: impl FnMut()) {
+        // A bucket without a burst never holds a token, but must still admit one each interval.
+        let allowed = self.burst_span.max(self.interval);
+        loop {
+            let wait = {
+                let mut refilled_at = self.refilled_at.lock();
+                let debt = self.debt_after(1, *refilled_at);
+                if debt <= allowed {
+                    *refilled_at = crate::task::after(debt);
+                    return;
+                }
+                debt - allowed
+            };
+            on_wait();
+            tokio::time::sleep_until(crate::task::after(wait)).await;
+        }
+    }
+
     /// Takes a token if there is one now.
     pub fn try_take(&self) -> bool {
         self.try_take_many(1)
@@ -79,21 +109,19 @@ impl TokenBucket {
     }
 }
 
-/// client-go's default: the longer of a per-key backoff and a bucket that all keys share
-/// (10 a second after a burst of 100).
+/// A backoff for each key, which other keys do not affect.
+///
+/// While the API server is down, a key that is retried without limit waits at most 30 s, or its
+/// first delay if that is longer.
 #[derive(Debug)]
 pub struct DefaultLimiter {
     per_key: Exponential,
-    shared: TokenBucket,
 }
 
 impl DefaultLimiter {
-    /// The default limiter with another per-key curve.
+    /// The default limiter with another curve.
     pub fn with_backoff(per_key: Exponential) -> Self {
-        Self {
-            per_key,
-            shared: TokenBucket::new(Duration::from_millis(100), 100),
-        }
+        Self { per_key }
     }
 }
 
@@ -109,8 +137,10 @@ impl Default for DefaultLimiter {
 
 impl RateLimiter for DefaultLimiter {
     fn delay(&self, key: &Key, earlier_retries: u32) -> Duration {
-        self.per_key
-            .delay(key, earlier_retries)
-            .max(self.shared.reserve())
+        self.per_key.delay(key, earlier_retries)
+    }
+
+    fn longest_delay_in_outage(&self) -> Duration {
+        self.per_key.base.max(LONGEST_DELAY_IN_OUTAGE)
     }
 }

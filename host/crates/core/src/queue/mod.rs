@@ -1,29 +1,33 @@
 //! The work queue.
 //!
 //! A key is queued at most once and claimed by at most one worker. A key that is added while it
-//! is claimed goes to the tail when the claim ends. Each key has at most one timer, the earliest,
-//! which an add does not cancel.
+//! is claimed is queued when the claim ends. Each key has at most one timer, the earliest, which
+//! an add does not cancel.
+//!
+//! Changes go ahead of timers, retries, first lists and swaps, but take at most three claims in a
+//! row while one of those waits. So a queued key is claimed within eight claims for each key that
+//! the queue held when the key entered, whatever is added later.
 
 mod activity;
-mod failures;
+mod change_id;
 mod limiter;
 #[cfg(test)]
 mod properties;
+mod ready;
 mod state;
 #[cfg(test)]
 mod tests;
-mod timeline;
 
 use std::{sync::Arc, time::Duration};
 
-pub(crate) use activity::QueueActivity;
-pub(crate) use failures::{FailureKind, Setback};
+pub(crate) use activity::{FailureKind, QueueActivity, SyncFailure};
+pub(crate) use change_id::ChangeId;
 pub use limiter::{DefaultLimiter, Exponential, RateLimiter, TokenBucket};
 use parking_lot::Mutex;
-pub(crate) use state::{Priority, Stamp};
+pub(crate) use ready::Priority;
 use tokio::{sync::Notify, time::Instant};
 
-use self::state::State;
+use self::{activity::ActivityLog, state::State};
 use crate::{
     Key,
     metrics::{Metrics, QueueMetrics, Refresh},
@@ -40,6 +44,7 @@ struct Shared {
     state: Mutex<State>,
     limiter: Mutex<Arc<dyn RateLimiter>>,
     wake: Notify,
+    activity: ActivityLog,
 }
 
 impl Refresh for Shared {
@@ -55,6 +60,7 @@ impl Queue {
             state,
             limiter: Mutex::new(limiter),
             wake: Notify::new(),
+            activity: ActivityLog::new(Instant::now()),
         });
         metrics.refresh_on_scrape(Arc::<Shared>::downgrade(&shared));
         Self(shared)
@@ -72,10 +78,25 @@ impl Queue {
 
     /// Queues `key` after the rate limiter's delay, and counts that as a retry.
     pub fn add_rate_limited(&self, key: Key) {
-        let earlier_retries = self.0.state.lock().count_retry(&key);
-        let limiter = self.0.limiter.lock().clone();
-        let delay = limiter.delay(&key, earlier_retries);
+        let delay = self.next_retry_delay(&key);
         self.add_after_because(key, delay, "retry");
+    }
+
+    /// As [`Self::add_rate_limited`], for a sync that failed because the API server is down.
+    pub(crate) fn add_rate_limited_in_outage(&self, key: Key) {
+        let longest = self.limiter().longest_delay_in_outage();
+        let delay = self.next_retry_delay(&key).min(longest);
+        self.add_after_because(key, delay, "retry");
+    }
+
+    fn next_retry_delay(&self, key: &Key) -> Duration {
+        let earlier_retries = self.0.state.lock().count_retry(key);
+        self.limiter().delay(key, earlier_retries)
+    }
+
+    /// A clone, so that the embedder's limiter never runs under a lock.
+    fn limiter(&self) -> Arc<dyn RateLimiter> {
+        self.0.limiter.lock().clone()
     }
 
     /// How often `key` has been retried since it last succeeded.
@@ -99,9 +120,9 @@ impl Queue {
         self.0.state.lock().known_keys()
     }
 
-    /// How many other keys are delayed; none, if `key` is delayed already.
-    pub(crate) fn timers_beside(&self, key: &Key) -> usize {
-        self.0.state.lock().timers_beside(key)
+    /// How many timers a timer for `key` would come on top of. Zero if `key` has one already.
+    pub(crate) fn other_timers(&self, key: &Key) -> usize {
+        self.0.state.lock().other_timers(key)
     }
 
     /// The keys that wait for a worker, in the order in which they would get one.
@@ -114,24 +135,24 @@ impl Queue {
         key: Key,
         cause: Cause,
         priority: Priority,
-        stamp: Option<Stamp>,
+        change_id: Option<ChangeId>,
     ) {
-        self.edit(|state, now| state.add(key, cause, priority, stamp, now));
+        self.edit(|state, now| state.add(key, cause, priority, change_id, now));
     }
 
-    /// Queues `key` for changes that were merged. Without a stamp, they are nobody's echo.
+    /// Queues `key` for changes that were merged. Without IDs, none counts as an own write.
     pub(crate) fn add_for_changes(
         &self,
         key: Key,
         cause: Cause,
         priority: Priority,
-        stamps: &[Stamp],
+        change_ids: &[ChangeId],
     ) {
-        self.edit(|state, now| match stamps {
+        self.edit(|state, now| match change_ids {
             [] => state.add(key, cause, priority, None, now),
-            _ => stamps
-                .iter()
-                .for_each(|stamp| state.add(key.clone(), cause, priority, Some(*stamp), now)),
+            _ => change_ids.iter().for_each(|change_id| {
+                state.add(key.clone(), cause, priority, Some(*change_id), now)
+            }),
         });
     }
 
@@ -149,18 +170,12 @@ impl Queue {
     }
 
     pub(crate) fn succeeded(&self, key: &Key) {
-        self.0.state.lock().succeeded(key);
+        self.forget(key);
+        self.0.activity.note_success(key);
     }
 
-    pub(crate) fn note_setback(&self, key: &Key, setback: &Setback) {
-        self.0
-            .state
-            .lock()
-            .note_setback(key, setback, Instant::now());
-    }
-
-    pub(crate) fn activity(&self) -> QueueActivity {
-        self.0.state.lock().activity(Instant::now())
+    pub(crate) fn note_failure(&self, key: &Key, failure: &SyncFailure) {
+        self.0.activity.note_failure(key, failure, Instant::now());
     }
 
     pub(crate) fn set_limiter(&self, limiter: Arc<dyn RateLimiter>) {
@@ -171,16 +186,11 @@ impl Queue {
     pub(crate) async fn claim(&self) -> Claim {
         loop {
             let woken = self.0.wake.notified();
-            let (taken, next_timer, more_ready) = {
-                let mut state = self.0.state.lock();
-                (
-                    state.take(Instant::now()),
-                    state.next_timer(),
-                    state.has_ready(),
-                )
-            };
+            let (taken, next_timer, more_ready) = self.with_state(|state, now| {
+                (state.take(now), state.next_timer(), state.ready_len() > 0)
+            });
             if let Some((key, cause)) = taken {
-                // This worker may have been the only one to know of the rest.
+                // Other workers may be asleep, unaware of the remaining keys and timers.
                 if more_ready || next_timer.is_some() {
                     self.0.wake.notify_one();
                 }
@@ -203,15 +213,30 @@ impl Queue {
         self.0.wake.notify_one();
     }
 
+    /// Applies `change`, and wakes a worker if a key is ready or the next timer has moved.
     fn edit<T>(&self, change: impl FnOnce(&mut State, Instant) -> T) -> T {
+        self.with_state(|state, now| {
+            let timer_before = state.next_timer();
+            let result = change(state, now);
+            if state.ready_len() > 0 || state.next_timer() != timer_before {
+                self.0.wake.notify_one();
+            }
+            result
+        })
+    }
+
+    /// Runs `change` under the queue's lock, and plots the depth after releasing the lock.
+    fn with_state<T>(&self, change: impl FnOnce(&mut State, Instant) -> T) -> T {
         let mut state = self.0.state.lock();
-        let timer_before = state.next_timer();
-        // No worker may have been free to fire them, and they were due before this change.
         let now = Instant::now();
+        // Timers that came due while every worker was busy go ahead of this change.
         state.fire_timers(now);
+        let depth_before = state.ready_len();
         let result = change(&mut state, now);
-        if state.has_ready() || state.next_timer() != timer_before {
-            self.0.wake.notify_one();
+        let (depth, plotted) = (state.ready_len(), self.0.activity.swap_depth(&state));
+        drop(state);
+        if [depth_before, depth] != [plotted; 2] {
+            self.0.activity.plot_depth(depth_before.max(depth), now);
         }
         result
     }
@@ -225,36 +250,35 @@ pub(crate) struct Claim {
     released: bool,
 }
 
-/// What asked for a key again while it was claimed.
+/// What became of a key when its claim ended.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Again {
-    Nothing,
-    /// Only the sync's own writes did. The key has not been queued for them.
-    Echo,
-    /// Something else did, and the key has been queued.
+pub(crate) enum AfterRelease {
+    /// Nothing asked for the key during the claim.
+    Idle,
+    /// Only the watch events of the sync's own writes asked for the key. It was not queued.
+    OwnWritesOnly,
+    /// Something else asked for the key, and it was queued.
     Queued,
 }
 
 impl Claim {
     /// Notes that the worker is free, although the key stays claimed.
     pub(crate) fn work_done(&self) {
-        self.queue
-            .0
-            .state
-            .lock()
-            .sync_ended(&self.key, Instant::now());
+        let (queue, now) = (&self.queue.0, Instant::now());
+        let took = queue.state.lock().work_done(&self.key, now);
+        if let Some(took) = took {
+            queue.activity.note_sync(took, now);
+        }
     }
 
-    /// Keeps `own_writes` from cutting the key's backoff short if they come back after the release.
-    pub(crate) fn expect_late_echoes(&self, own_writes: &[Stamp]) {
-        self.queue
-            .0
-            .state
-            .lock()
-            .expect_late_echoes(&self.key, own_writes);
+    /// Ignores the watch events of `own_writes` if they arrive after the release. They would
+    /// otherwise queue a failing key and skip its backoff.
+    pub(crate) fn ignore_late_events(&self, own_writes: &[ChangeId]) {
+        let mut state = self.queue.0.state.lock();
+        state.ignore_late_events(&self.key, own_writes);
     }
 
-    pub(crate) fn release(mut self, own_writes: &[Stamp]) -> Again {
+    pub(crate) fn release(mut self, own_writes: &[ChangeId]) -> AfterRelease {
         self.released = true;
         self.queue
             .edit(|state, now| state.release(&self.key, own_writes, now))

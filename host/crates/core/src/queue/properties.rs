@@ -38,8 +38,8 @@ fn id_of(key: &Key) -> Id {
 }
 
 /// There are two versions of one object, and only a write of the first is ever a sync's own.
-fn stamp(own: bool) -> Stamp {
-    Stamp::new("uid", Some(if own { "1" } else { "2" }))
+fn change_id(own: bool) -> ChangeId {
+    ChangeId::new("uid", Some(if own { "1" } else { "2" }))
 }
 
 #[derive(Clone, Debug)]
@@ -72,11 +72,14 @@ fn step() -> impl Strategy<Value = Step> {
     ]
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Model {
     now: u64,
-    /// In the order in which workers get them.
-    ready: Vec<(Id, Priority)>,
+    /// One lane for each priority, in order of arrival. A key may be in several.
+    lanes: [Vec<Id>; 3],
+    /// How many changes in a row have gone ahead of another lane.
+    changes_in_a_row: usize,
+    low_is_next: bool,
     /// In the order in which they fire.
     timers: Vec<(Id, u64)>,
     /// What has asked for each claimed key since, and whether that was a write of its own.
@@ -84,27 +87,28 @@ struct Model {
     retries: BTreeMap<Id, u32>,
 }
 
-/// Puts `id` behind all of its rank, unless it has that rank or a better one already.
-fn place<R: Copy + Ord>(list: &mut Vec<(Id, R)>, id: Id, rank: R) {
-    if !list.iter().any(|it| it.0 == id && it.1 <= rank) {
-        list.retain(|it| it.0 != id);
-        list.push((id, rank));
-        list.sort_by_key(|it| it.1);
-    }
-}
-
 impl Model {
     fn add(&mut self, id: Id, priority: Priority, own: bool) {
+        let lane = priority as usize;
         match self.claimed.get_mut(&id) {
             Some(requests) => requests.push((priority, own)),
-            None => place(&mut self.ready, id, priority),
+            None if self.lanes[..=lane].concat().contains(&id) => {}
+            None => self.lanes[lane].push(id),
         }
     }
 
     fn add_after(&mut self, id: Id, delay: u64) {
-        match delay {
-            0 => self.add(id, Priority::Normal, false),
-            _ => place(&mut self.timers, id, self.now + delay),
+        let due = self.now + delay;
+        if delay == 0 {
+            self.add(id, Priority::Repeat, false);
+        } else if !self
+            .timers
+            .iter()
+            .any(|timer| timer.0 == id && timer.1 <= due)
+        {
+            self.timers.retain(|timer| timer.0 != id);
+            self.timers.push((id, due));
+            self.timers.sort_by_key(|timer| timer.1);
         }
     }
 
@@ -112,34 +116,50 @@ impl Model {
         self.now += time;
         while self.timers.first().is_some_and(|(_, due)| *due <= self.now) {
             let (id, _) = self.timers.remove(0);
-            self.add(id, Priority::Normal, false);
+            self.add(id, Priority::Repeat, false);
         }
     }
 
     fn claim(&mut self) -> Option<Id> {
-        let (id, _) = (!self.ready.is_empty()).then(|| self.ready.remove(0))?;
+        let fronts = self.lanes.each_ref().map(|lane| lane.first().copied());
+        let (id, changes_in_a_row, low_is_next) = match fronts {
+            [None, None, None] => return None,
+            [Some(change), None, None] => (change, 0, false),
+            [Some(change), ..] if self.changes_in_a_row < 3 => {
+                (change, self.changes_in_a_row + 1, self.low_is_next)
+            }
+            [_, Some(repeat), Some(_)] if !self.low_is_next => (repeat, 0, true),
+            [_, _, Some(id)] | [_, Some(id), None] => (id, 0, false),
+        };
+        (self.changes_in_a_row, self.low_is_next) = (changes_in_a_row, low_is_next);
+        for lane in &mut self.lanes {
+            lane.retain(|other| *other != id);
+        }
         self.claimed.insert(id, Vec::new());
         Some(id)
     }
 
-    fn release(&mut self, id: Id, wrote: bool) -> Again {
+    /// The ready keys, in the order in which workers would get them.
+    fn ready(&self) -> Vec<Id> {
+        let mut model = self.clone();
+        std::iter::from_fn(|| model.claim()).collect()
+    }
+
+    fn release(&mut self, id: Id, wrote: bool) -> AfterRelease {
         let requests = self.claimed.remove(&id).unwrap();
         match requests.iter().filter(|(_, own)| !(wrote && *own)).min() {
             Some((priority, _)) => {
                 self.add(id, *priority, false);
-                Again::Queued
+                AfterRelease::Queued
             }
-            None if requests.is_empty() => Again::Nothing,
-            None => Again::Echo,
+            None if requests.is_empty() => AfterRelease::Idle,
+            None => AfterRelease::OwnWritesOnly,
         }
     }
 
     fn known(&self) -> BTreeSet<Id> {
-        let waiting = self
-            .ready
-            .iter()
-            .map(|it| it.0)
-            .chain(self.timers.iter().map(|it| it.0));
+        let timers = self.timers.iter().map(|(id, _)| *id);
+        let waiting = self.lanes.concat().into_iter().chain(timers);
         waiting.chain(self.claimed.keys().copied()).collect()
     }
 }
@@ -158,7 +178,7 @@ fn the_queue_hands_out_what_a_simple_model_does() {
                     model.add(id, priority, false);
                 }
                 Step::Change { id, own } => {
-                    queue.add_for_changes(key_of(id), "test", Priority::Normal, &[stamp(own)]);
+                    queue.add_for_changes(key_of(id), "test", Priority::Normal, &[change_id(own)]);
                     model.add(id, Priority::Normal, own);
                 }
                 Step::AddAfter(id, delay) => {
@@ -177,12 +197,14 @@ fn the_queue_hands_out_what_a_simple_model_does() {
                 }
                 Step::AddAllKnown => {
                     queue.add_all_known("test");
-                    // The order among them is the queue's to choose.
-                    let (mut known, order) = (Vec::from_iter(model.known()), ready());
-                    known.sort_by_key(|id| order.iter().position(|it| it == id));
-                    known
-                        .into_iter()
-                        .for_each(|id| model.add(id, Priority::Low, false));
+                    // The queue may add these keys in any order, so the model copies that order.
+                    let mut not_ready = Vec::from_iter(model.known());
+                    not_ready.retain(|id| !model.lanes.concat().contains(id));
+                    let order = ready();
+                    not_ready.sort_by_key(|id| order.iter().position(|other| other == id));
+                    for id in not_ready {
+                        model.add(id, Priority::Low, false);
+                    }
                 }
                 Step::Pass(time) => {
                     pass(time).await;
@@ -190,7 +212,7 @@ fn the_queue_hands_out_what_a_simple_model_does() {
                 }
                 Step::Claim => {
                     let claim = queue.claim().now_or_never();
-                    assert_eq!(claim.as_ref().map(|it| id_of(&it.key)), model.claim());
+                    assert_eq!(claim.as_ref().map(|claim| id_of(&claim.key)), model.claim());
                     claims.extend(claim);
                 }
                 Step::Release { .. } | Step::Abandon(_) if claims.is_empty() => {}
@@ -198,7 +220,7 @@ fn the_queue_hands_out_what_a_simple_model_does() {
                     let claim = claims.remove(claim.index(claims.len()));
                     let expected = model.release(id_of(&claim.key), wrote);
                     assert_eq!(
-                        claim.release(wrote.then(|| stamp(true)).as_slice()),
+                        claim.release(wrote.then(|| change_id(true)).as_slice()),
                         expected
                     );
                 }
@@ -210,13 +232,10 @@ fn the_queue_hands_out_what_a_simple_model_does() {
             }
             assert_eq!(queue.known_len(), model.known().len());
         }
-        assert_eq!(
-            ready(),
-            model.ready.iter().map(|it| it.0).collect::<Vec<_>>()
-        );
+        assert_eq!(ready(), model.ready());
         assert_eq!(
             metric(&metrics, "workqueue_depth"),
-            model.ready.len() as f64
+            model.ready().len() as f64
         );
         assert!(
             (0..KEYS)
@@ -226,13 +245,80 @@ fn the_queue_hands_out_what_a_simple_model_does() {
     });
 }
 
+/// Checks that each key is claimed within the bound of every lane that the key entered.
+#[derive(Default)]
+struct Deadlines {
+    claims: usize,
+    /// For each lane, the claim by which each of its keys must have been handed out.
+    lanes: [BTreeMap<Id, usize>; 3],
+}
+
+impl Deadlines {
+    fn add(&mut self, queue: &Queue, id: Id, priority: Priority) {
+        queue.add_because(key_of(id), "test", priority, None);
+        let lane = priority as usize;
+        if !self.lanes[..=lane]
+            .iter()
+            .any(|keys| keys.contains_key(&id))
+        {
+            let position = self.lanes[lane].len() + 1;
+            let bound = match priority {
+                Priority::Normal => position + position.div_ceil(3),
+                Priority::Repeat | Priority::Low => 8 * position,
+            };
+            self.lanes[lane].insert(id, self.claims + bound);
+        }
+    }
+
+    fn claim(&mut self, queue: &Queue) -> Option<Id> {
+        let claim = queue.claim().now_or_never()?;
+        let id = id_of(&claim.key);
+        claim.release(&[]);
+        self.claims += 1;
+        for lane in &mut self.lanes {
+            lane.remove(&id);
+            let overdue = lane.iter().find(|(_, deadline)| **deadline <= self.claims);
+            assert_eq!(overdue, None, "a key starved");
+        }
+        Some(id)
+    }
+}
+
+#[test]
+fn no_key_waits_longer_than_its_bound_however_busy_the_other_keys_are() {
+    const CROWD: Id = 40;
+    let priority =
+        || proptest::sample::select(&[Priority::Normal, Priority::Repeat, Priority::Low][..]);
+    let additions = |most| vec((0..CROWD, priority()), 0..most);
+    // Most keys come straight back after each sync, each with a priority of its own.
+    let comebacks = vec(
+        proptest::option::weighted(0.8, priority()),
+        usize::from(CROWD),
+    );
+    let inputs = (additions(80), comebacks, vec(additions(2), 200));
+    check_paused(100, inputs, async |(backlog, comebacks, rounds)| {
+        let (queue, mut deadlines) = (new_queue(&Metrics::default()), Deadlines::default());
+        for additions in [backlog].into_iter().chain(rounds) {
+            for (id, priority) in additions {
+                deadlines.add(&queue, id, priority);
+            }
+            match deadlines.claim(&queue) {
+                Some(id) => comebacks[usize::from(id)]
+                    .into_iter()
+                    .for_each(|priority| deadlines.add(&queue, id, priority)),
+                None => assert!(deadlines.lanes.iter().all(BTreeMap::is_empty)),
+            }
+        }
+    });
+}
+
 /// One worker's time with one key.
 struct Work {
     id: Id,
     time: std::ops::Range<Instant>,
 }
 
-/// Nothing but the queue wakes these workers, and looking into it would, so all is judged afterwards.
+/// Inspecting the queue would wake a worker and hide a lost wake-up, so the checks come at the end.
 #[test]
 fn waiting_workers_lose_no_key_share_none_and_never_idle_beside_one() {
     let additions = vec(
@@ -277,7 +363,9 @@ fn waiting_workers_lose_no_key_share_none_and_never_idle_beside_one() {
             let at = |time: Instant| done.iter().filter(move |work| work.time.contains(&time));
             for work in done.iter() {
                 assert_eq!(
-                    at(work.time.start).filter(|it| it.id == work.id).count(),
+                    at(work.time.start)
+                        .filter(|other| other.id == work.id)
+                        .count(),
                     1,
                     "two workers had {}",
                     work.id

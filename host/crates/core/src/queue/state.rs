@@ -1,92 +1,77 @@
-//! The queue's rules, as a machine that is given the time.
+//! The queue's rules, as a state machine that is given the time.
 
 use std::{
     collections::{BTreeMap, HashMap},
-    hash::{DefaultHasher, Hash, Hasher},
     time::Duration,
 };
 
 use tokio::time::Instant;
 
 use super::{
-    Again, Cause, FailureKind, QueueActivity, Setback,
-    activity::{FailingKey, InFlight},
-    failures::{Failure, Failures},
-    timeline::Timeline,
+    AfterRelease, Cause, ChangeId, Priority,
+    ready::{Places, ReadyKeys, Waiting},
 };
-use crate::{Key, cache::Change, metrics::QueueMetrics, task::LONGEST_DELAY};
+use crate::{Key, metrics::QueueMetrics, task::LONGEST_DELAY};
 
-/// Past this many, changes during a claim are no longer told apart from echoes.
-const MAX_STAMPS: usize = 4096;
-const MAX_LATE_ECHOES: usize = 64;
+/// A claim remembers this many changes. A further one counts as somebody else's.
+const MAX_CHANGES_PER_CLAIM: usize = 4096;
+const MAX_IGNORED_EVENTS: usize = 64;
 
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub(crate) enum Priority {
-    Normal,
-    /// First lists, resyncs and swaps, which must not delay real changes.
-    Low,
-}
-
-/// Identifies one change of one object, so that a sync's own write is known when it comes back.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) struct Stamp(u64);
-
-impl Stamp {
-    /// `resource_version` is `None` for a deletion.
-    pub(crate) fn new(uid: &str, resource_version: Option<&str>) -> Self {
-        let mut hasher = DefaultHasher::new();
-        (uid, resource_version).hash(&mut hasher);
-        Self(hasher.finish())
-    }
-
-    pub(crate) fn of(change: &Change) -> Self {
-        let object = change.object();
-        Self::new(
-            object.uid(),
-            (!matches!(change, Change::Deleted(_))).then(|| object.resource_version()),
-        )
-    }
-}
-
-/// A place in one of the ordered maps; the number breaks ties by arrival.
-type Place<T> = (T, u64);
+/// When a timer is due. The number orders timers that are due at the same time.
+type TimerId = (Instant, u64);
 
 #[derive(Default)]
 struct Entry {
-    ready: Option<Place<Priority>>,
-    timer: Option<Place<Instant>>,
+    places: Places,
+    timer: Option<TimerId>,
     claim: Option<Box<Claimed>>,
 }
 
+/// What has asked for a key since a worker claimed it.
 #[derive(Default)]
 struct Claimed {
-    cause: Cause,
-    working_since: Option<Instant>,
+    /// The most urgent request that cannot be the sync's own write.
     again: Option<(Priority, Cause)>,
-    changes: Vec<(Stamp, Cause)>,
+    /// Changes that may be the sync's own writes.
+    changes: Vec<(ChangeId, Cause)>,
+}
+
+/// A sync that holds a worker.
+#[derive(Clone)]
+pub(super) struct RunningSync {
+    pub(super) key: Key,
+    pub(super) cause: Cause,
+    pub(super) since: Instant,
+}
+
+/// How many keys are in each state.
+pub(super) struct Counts {
+    pub(super) ready: usize,
+    pub(super) delayed: usize,
+    pub(super) awaiting_own_writes: usize,
 }
 
 pub(super) struct State {
     entries: HashMap<Key, Entry>,
-    ready: BTreeMap<Place<Priority>, (Key, Cause, Instant)>,
-    timers: BTreeMap<Place<Instant>, (Key, Cause)>,
-    /// When each busy worker took its key, so that a scrape need not walk every queued key under the lock.
-    working: Vec<Instant>,
+    ready: ReadyKeys,
+    timers: BTreeMap<TimerId, (Key, Cause)>,
+    timers_set: u64,
+    /// These two spare a scrape and `/status` a walk over every key under the lock.
+    running: Vec<RunningSync>,
+    claims: usize,
     retries: HashMap<Key, u32>,
-    /// Writes of a failing key that had not come back when it was released.
-    late_echoes: HashMap<Key, Vec<Stamp>>,
-    arrivals: u64,
-    failures: Failures,
-    timeline: Timeline,
+    /// A failing key's own writes whose watch events had not arrived when the key was released.
+    ignored_events: HashMap<Key, Vec<ChangeId>>,
     metrics: QueueMetrics,
 }
 
 impl Drop for State {
-    /// A newer queue of the same name may share the gauge, so only this one's share is taken back.
+    /// A newer queue of the same name may share the gauge, so subtract only this queue's keys.
     fn drop(&mut self) {
-        self.ready
-            .keys()
-            .for_each(|(priority, _)| self.metrics.depth(*priority).dec());
+        self.entries
+            .values()
+            .filter_map(|entry| entry.places.priority())
+            .for_each(|priority| self.metrics.depth(priority).dec());
     }
 }
 
@@ -94,14 +79,13 @@ impl State {
     pub(super) fn new(metrics: QueueMetrics) -> Self {
         Self {
             entries: HashMap::new(),
-            ready: BTreeMap::new(),
+            ready: ReadyKeys::default(),
             timers: BTreeMap::new(),
-            working: Vec::new(),
+            timers_set: 0,
+            running: Vec::new(),
+            claims: 0,
             retries: HashMap::new(),
-            late_echoes: HashMap::new(),
-            arrivals: 0,
-            failures: Failures::default(),
-            timeline: Timeline::new(Instant::now()),
+            ignored_events: HashMap::new(),
             metrics,
         }
     }
@@ -111,66 +95,62 @@ impl State {
         key: Key,
         cause: Cause,
         priority: Priority,
-        stamp: Option<Stamp>,
+        change_id: Option<ChangeId>,
         now: Instant,
     ) {
-        if stamp.is_some_and(|stamp| {
-            self.late_echoes
-                .get(&key)
-                .is_some_and(|it| it.contains(&stamp))
-        }) {
+        if let Some(id) = change_id
+            && let Some(ignored) = self.ignored_events.get(&key)
+            && ignored.contains(&id)
+        {
             return;
         }
         let entry = self.entries.entry(key.clone()).or_default();
         if let Some(claim) = &mut entry.claim {
-            match stamp {
-                Some(stamp) if claim.changes.len() < MAX_STAMPS => {
-                    claim.changes.push((stamp, cause))
+            match change_id {
+                Some(id) if claim.changes.len() < MAX_CHANGES_PER_CLAIM => {
+                    claim.changes.push((id, cause))
                 }
                 _ if claim.again.is_some_and(|(earlier, _)| earlier <= priority) => {}
                 _ => claim.again = Some((priority, cause)),
             }
             return;
         }
-        let mut since = now;
-        match entry.ready {
-            Some((earlier, _)) if earlier <= priority => return,
-            Some(place) => {
-                since = self.ready.remove(&place).map_or(now, |(_, _, since)| since);
-                self.metrics.depth(place.0).dec();
-            }
+        match entry.places.priority() {
+            Some(earlier) if earlier <= priority => return,
+            Some(earlier) => self.metrics.depth(earlier).dec(),
             None => self.metrics.adds.inc(),
         }
-        self.arrivals += 1;
-        entry.ready = Some((priority, self.arrivals));
-        self.ready
-            .insert((priority, self.arrivals), (key, cause, since));
+        let waiting = Waiting {
+            key,
+            cause,
+            since: now,
+        };
+        self.ready.push(&mut entry.places, priority, waiting);
         self.metrics.depth(priority).inc();
-        self.timeline.note_depth(self.ready.len(), now);
     }
 
     pub(super) fn add_after(&mut self, key: Key, delay: Duration, cause: Cause, now: Instant) {
         self.metrics.retries.inc();
         if delay.is_zero() {
-            return self.add(key, cause, Priority::Normal, None, now);
+            return self.add(key, cause, Priority::Repeat, None, now);
         }
         let due = now + delay.min(LONGEST_DELAY);
         let entry = self.entries.entry(key.clone()).or_default();
         match entry.timer {
             Some((earlier, _)) if earlier <= due => return,
-            Some(place) => drop(self.timers.remove(&place)),
+            Some(later) => drop(self.timers.remove(&later)),
             None => {}
         }
-        self.arrivals += 1;
-        entry.timer = Some((due, self.arrivals));
-        self.timers.insert((due, self.arrivals), (key, cause));
+        self.timers_set += 1;
+        entry.timer = Some((due, self.timers_set));
+        self.timers.insert((due, self.timers_set), (key, cause));
     }
 
     pub(super) fn add_all_known(&mut self, cause: Cause, now: Instant) {
         let not_ready = self
             .entries
             .iter()
-            .filter(|(_, entry)| entry.ready.is_none());
+            .filter(|(_, entry)| entry.places.priority().is_none());
         for key in not_ready.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
             self.add(key, cause, Priority::Low, None, now);
         }
@@ -184,81 +164,73 @@ impl State {
         {
             let ((due, _), (key, cause)) = timer.remove_entry();
             self.entries.entry(key.clone()).or_default().timer = None;
-            self.add(key, cause, Priority::Normal, None, due);
+            self.add(key, cause, Priority::Repeat, None, due);
         }
     }
 
+    /// Claims the next ready key.
     pub(super) fn take(&mut self, now: Instant) -> Option<(Key, Cause)> {
-        self.fire_timers(now);
-        let ((priority, _), (key, cause, since)) = self.ready.pop_first()?;
-        self.metrics.depth(priority).dec();
-        self.timeline.note_depth(self.ready.len(), now);
+        let entry = self.entries.get_mut(self.ready.choose()?)?;
+        let places = std::mem::take(&mut entry.places);
+        let Waiting { key, cause, since } = self.ready.remove(places)?;
+        self.metrics.depth(places.priority()?).dec();
         self.metrics
             .queue_duration
             .observe((now - since).as_secs_f64());
-        let entry = self.entries.entry(key.clone()).or_default();
-        entry.ready = None;
-        entry.claim = Some(Box::new(Claimed {
+        entry.claim = Some(Box::default());
+        self.claims += 1;
+        self.running.push(RunningSync {
+            key: key.clone(),
             cause,
-            working_since: Some(now),
-            ..Claimed::default()
-        }));
-        self.working.push(now);
+            since: now,
+        });
         Some((key, cause))
     }
 
-    pub(super) fn sync_ended(&mut self, key: &Key, now: Instant) {
-        if let Some(took) = self.work_done(key, now) {
-            self.timeline.note_sync(took, now);
-        }
-    }
-
-    /// Returns how long the key has held its worker.
+    /// Notes that the sync of `key` has ended, and returns how long the sync held its worker.
     pub(super) fn work_done(&mut self, key: &Key, now: Instant) -> Option<Duration> {
-        let since = self
-            .entries
-            .get_mut(key)?
-            .claim
-            .as_mut()?
-            .working_since
-            .take()?;
-        if let Some(position) = self.working.iter().position(|it| *it == since) {
-            self.working.swap_remove(position);
-        }
-        let took = now - since;
+        let position = self.running.iter().position(|sync| sync.key == *key)?;
+        let took = now - self.running.swap_remove(position).since;
         self.metrics.work_duration.observe(took.as_secs_f64());
         Some(took)
     }
 
-    pub(super) fn release(&mut self, key: &Key, own_writes: &[Stamp], now: Instant) -> Again {
+    pub(super) fn release(
+        &mut self,
+        key: &Key,
+        own_writes: &[ChangeId],
+        now: Instant,
+    ) -> AfterRelease {
         self.work_done(key, now);
         let Some(entry) = self.entries.get_mut(key) else {
-            return Again::Nothing;
+            return AfterRelease::Idle;
         };
         let Some(claim) = entry.claim.take() else {
-            return Again::Nothing;
+            return AfterRelease::Idle;
         };
+        self.claims -= 1;
         let foreign = claim
             .changes
             .iter()
-            .find(|(stamp, _)| !own_writes.contains(stamp));
+            .find(|(id, _)| !own_writes.contains(id));
         if let Some((priority, cause)) = foreign
             .map(|(_, cause)| (Priority::Normal, *cause))
             .or(claim.again)
         {
             self.add(key.clone(), cause, priority, None, now);
-            return Again::Queued;
+            return AfterRelease::Queued;
         }
         if entry.timer.is_none() {
             self.entries.remove(key);
         }
         if claim.changes.is_empty() {
-            Again::Nothing
+            AfterRelease::Idle
         } else {
-            Again::Echo
+            AfterRelease::OwnWritesOnly
         }
     }
 
+    /// Counts a retry of `key`, and returns how many came before.
     pub(super) fn count_retry(&mut self, key: &Key) -> u32 {
         let retries = self.retries.entry(key.clone()).or_default();
         std::mem::replace(retries, retries.saturating_add(1))
@@ -270,26 +242,14 @@ impl State {
 
     pub(super) fn forget(&mut self, key: &Key) {
         self.retries.remove(key);
-        self.late_echoes.remove(key);
+        self.ignored_events.remove(key);
     }
 
-    pub(super) fn succeeded(&mut self, key: &Key) {
-        self.forget(key);
-        self.failures.clear(key);
-    }
-
-    pub(super) fn note_setback(&mut self, key: &Key, setback: &Setback, now: Instant) {
-        self.failures.note(key, setback, now);
-        if setback.kind != FailureKind::Requeue {
-            self.timeline.note_error(now);
-        }
-    }
-
-    pub(super) fn expect_late_echoes(&mut self, key: &Key, stamps: &[Stamp]) {
+    pub(super) fn ignore_late_events(&mut self, key: &Key, own_writes: &[ChangeId]) {
         if self.retries.contains_key(key) {
-            let expected = self.late_echoes.entry(key.clone()).or_default();
-            expected.extend(stamps.iter().rev().take(MAX_LATE_ECHOES));
-            expected.drain(..expected.len().saturating_sub(MAX_LATE_ECHOES));
+            let ignored = self.ignored_events.entry(key.clone()).or_default();
+            ignored.extend(own_writes.iter().rev().take(MAX_IGNORED_EVENTS));
+            ignored.drain(..ignored.len().saturating_sub(MAX_IGNORED_EVENTS));
         }
     }
 
@@ -305,112 +265,57 @@ impl State {
         self.entries.keys().cloned().collect()
     }
 
-    pub(super) fn timers_beside(&self, key: &Key) -> usize {
-        if self
-            .entries
-            .get(key)
-            .is_some_and(|entry| entry.timer.is_some())
-        {
-            0
-        } else {
-            self.timers.len()
+    pub(super) fn other_timers(&self, key: &Key) -> usize {
+        match self.entries.get(key).and_then(|entry| entry.timer) {
+            Some(_) => 0,
+            None => self.timers.len(),
         }
     }
 
-    pub(super) fn has_ready(&self) -> bool {
-        !self.ready.is_empty()
+    pub(super) fn ready_len(&self) -> usize {
+        self.ready.len()
     }
 
     pub(super) fn ready_keys(&self) -> Vec<Key> {
-        self.ready.values().map(|(key, ..)| key.clone()).collect()
+        self.ready.in_order()
     }
 
     pub(super) fn next_timer(&self) -> Option<Instant> {
         self.timers.first_key_value().map(|((due, _), _)| *due)
     }
 
-    pub(super) fn activity(&mut self, now: Instant) -> QueueActivity {
-        let (mut queue_depth, mut delayed, mut awaiting_own_writes, mut in_flight) =
-            (0, 0, 0, Vec::new());
-        for (key, entry) in &self.entries {
-            match entry.claim.as_deref() {
-                Some(&Claimed {
-                    cause,
-                    working_since: Some(since),
-                    ..
-                }) => {
-                    in_flight.push(InFlight {
-                        key: key.to_string(),
-                        cause,
-                        seconds: seconds(now - since),
-                    });
-                }
-                Some(_) => awaiting_own_writes += 1,
-                // A timer fires only once a worker is free to look at it.
-                None if entry.ready.is_some() || entry.timer.is_some_and(|(due, _)| due <= now) => {
-                    queue_depth += 1
-                }
-                None => delayed += 1,
-            }
-        }
-        in_flight.sort_by(|a, b| {
-            b.seconds
-                .total_cmp(&a.seconds)
-                .then_with(|| a.key.cmp(&b.key))
-        });
-        let failing = self
-            .failures
-            .shown()
-            .into_iter()
-            .map(|(key, failure)| FailingKey {
-                key: key.to_string(),
-                kind: failure.kind,
-                last_error: failure.error.clone(),
-                attempts: failure.attempts,
-                failing_seconds: seconds(now - failure.since),
-                retry_in_seconds: self.next_attempt(key, failure, now).map(seconds),
-                cause: failure.cause,
-            });
-        let (failing, failing_total) = (failing.collect(), self.failures.len());
-        let (recent, timeline) = self.timeline.read(now);
-        QueueActivity {
-            queue_depth,
-            delayed,
-            awaiting_own_writes,
-            in_flight,
-            failing_total,
-            failing,
-            recent,
-            timeline,
+    pub(super) fn running(&self) -> &[RunningSync] {
+        &self.running
+    }
+
+    pub(super) fn counts(&self) -> Counts {
+        Counts {
+            ready: self.ready.len(),
+            delayed: self.entries.len() - self.ready.len() - self.claims,
+            awaiting_own_writes: self.claims - self.running.len(),
         }
     }
 
-    fn next_attempt(&self, key: &Key, failure: &Failure, now: Instant) -> Option<Duration> {
+    /// How long until a failing key is synced again, or `None` if no sync is planned.
+    pub(super) fn next_attempt(&self, key: &Key, retried: bool, now: Instant) -> Option<Duration> {
         let entry = self.entries.get(key)?;
-        let is_working = entry
-            .claim
-            .as_ref()
-            .is_some_and(|claim| claim.working_since.is_some());
+        let is_running = || self.running.iter().any(|sync| sync.key == *key);
         match entry.timer {
-            _ if is_working || entry.ready.is_some() => Some(Duration::ZERO),
+            _ if entry.places.priority().is_some() || is_running() => Some(Duration::ZERO),
             Some((due, _)) => Some(due - now),
-            None => failure.retried.then_some(Duration::ZERO),
+            // The retry came due while the key was waiting for its own writes.
+            None => retried.then_some(Duration::ZERO),
         }
     }
 
     pub(super) fn refresh_gauges(&self, now: Instant) {
         let ages = self
-            .working
+            .running
             .iter()
-            .map(|since| (now - *since).as_secs_f64());
-        let (sum, longest) = ages.fold((0.0, 0.0_f64), |(sum, longest), it| {
-            (sum + it, longest.max(it))
-        });
-        self.metrics.unfinished_work.set(sum);
-        self.metrics.longest_running.set(longest);
+            .map(|sync| (now - sync.since).as_secs_f64());
+        self.metrics
+            .unfinished_work
+            .set(ages.clone().fold(0.0, |sum, age| sum + age));
+        self.metrics.longest_running.set(ages.fold(0.0, f64::max));
     }
-}
-
-fn seconds(time: Duration) -> f64 {
-    time.as_millis() as f64 / 1000.0
 }

@@ -37,6 +37,25 @@ async fn keys_come_in_order_of_priority_then_arrival_without_duplicates() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn after_three_changes_a_timer_and_a_first_list_take_turns() {
+    let (queue, _) = queue();
+    for (listed, timer) in [("x", "1"), ("y", "2"), ("z", "3")] {
+        queue.add_because(key(listed), "initial", Priority::Low, None);
+        queue.add_after(key(timer), Duration::ZERO);
+    }
+    add(&queue, "abcdefg");
+    assert_eq!(ready(&queue), "abc1defxg2y3z");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_gains_priority_keeps_its_old_place_too() {
+    let (queue, _) = queue();
+    queue.add_because(key("x"), "initial", Priority::Low, None);
+    add(&queue, "abcdefx");
+    assert_eq!(ready(&queue), "abcxdef");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_key_added_while_claimed_goes_to_the_tail_at_its_release() {
     let (queue, _) = queue();
     add(&queue, "a");
@@ -44,7 +63,7 @@ async fn a_key_added_while_claimed_goes_to_the_tail_at_its_release() {
     add(&queue, "aa");
     assert!(queue.claim().now_or_never().is_none());
     add(&queue, "b");
-    assert_eq!(claim.release(&[]), Again::Queued);
+    assert_eq!(claim.release(&[]), AfterRelease::Queued);
     assert_eq!(ready(&queue), "ba");
 }
 
@@ -54,7 +73,7 @@ async fn a_released_key_is_forgotten_and_a_dropped_claim_is_queued_again() {
     add(&queue, "a");
     drop(queue.claim().await);
     assert_eq!(ready(&queue), "a");
-    assert_eq!(queue.claim().await.release(&[]), Again::Nothing);
+    assert_eq!(queue.claim().await.release(&[]), AfterRelease::Idle);
     assert_eq!(queue.known_len(), 0);
 }
 
@@ -109,11 +128,14 @@ async fn idle_workers_pass_keys_and_timers_on_to_each_other() {
 
 #[tokio::test(start_paused = true)]
 async fn only_a_change_that_is_not_an_own_write_queues_a_claimed_key() {
-    let (own, foreign) = (Stamp::new("uid", Some("2")), Stamp::new("uid", Some("3")));
+    let (own, foreign) = (
+        ChangeId::new("uid", Some("2")),
+        ChangeId::new("uid", Some("3")),
+    );
     for (changes, expected) in [
-        (vec![own, own], Again::Echo),
-        (vec![own, foreign], Again::Queued),
-        (vec![], Again::Queued),
+        (vec![own, own], AfterRelease::OwnWritesOnly),
+        (vec![own, foreign], AfterRelease::Queued),
+        (vec![], AfterRelease::Queued),
     ] {
         let (queue, _) = queue();
         add(&queue, "a");
@@ -142,9 +164,9 @@ async fn metrics_follow_the_queue() {
     let (queue, metrics) = queue();
     let value = |name: &str| metric(&metrics, &format!("workqueue_{name}"));
     let depths = || {
-        ["0", "-100"].map(|it| {
+        ["0", "-100"].map(|priority| {
             value(&format!(
-                r#"depth{{controller="q",name="q",priority="{it}"}}"#
+                r#"depth{{controller="q",name="q",priority="{priority}"}}"#
             ))
         })
     };
@@ -219,12 +241,25 @@ async fn the_default_backoff_doubles_from_5_ms_and_saturates_at_1000_s() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn all_keys_share_a_burst_of_100_and_then_10_retries_a_second() {
-    let limiter = DefaultLimiter::default();
-    let delays: Vec<_> = (0..102)
-        .map(|name| limiter.delay(&key(&name.to_string()), 0))
-        .collect();
-    assert_eq!(delays[99..], [ms(5), ms(100), ms(200)]);
+async fn other_keys_failures_do_not_lengthen_a_keys_delay() {
+    let (queue, _) = queue();
+    (0..50_000).for_each(|name| queue.add_rate_limited(key(&name.to_string())));
+    queue.add_rate_limited(key("fresh"));
+    pass(4).await;
+    assert_eq!(queue.ready_keys().len(), 0);
+    pass(1).await;
+    assert_eq!(queue.ready_keys().len(), 50_001);
+}
+
+#[tokio::test(start_paused = true)]
+async fn callers_that_give_up_waiting_for_a_token_leave_no_debt() {
+    let (bucket, start) = (TokenBucket::new(ms(100), 1), Instant::now());
+    bucket.take(|| {}).await;
+    for _ in 0..1000 {
+        assert!(bucket.take(|| {}).now_or_never().is_none());
+    }
+    bucket.take(|| {}).await;
+    assert_eq!(start.elapsed(), ms(100));
 }
 
 #[tokio::test(start_paused = true)]

@@ -3,6 +3,7 @@ mod lifecycle;
 mod own_writes;
 mod properties;
 mod readers;
+mod replays;
 mod retries;
 mod swaps;
 mod triggers;

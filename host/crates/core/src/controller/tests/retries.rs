@@ -1,5 +1,5 @@
 use super::*;
-use crate::queue::RateLimiter;
+use crate::{guest::imports::ApiError, queue::RateLimiter};
 
 #[tokio::test(start_paused = true)]
 async fn max_retries_allows_one_attempt_more_and_then_starts_afresh() {
@@ -123,5 +123,28 @@ async fn a_sync_ends_at_its_deadline_and_spends_a_retry() {
         rig.add("a");
         assert_eq!(rig.until(HOUR).await, syncs);
         assert_eq!(rig.metric("reconcile_timeouts_total"), timeouts);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_is_synced_within_30_s_of_the_end_of_an_outage_but_other_errors_back_off_in_full() {
+    for (code, recovers) in [(503, true), (500, false), (429, false)] {
+        let outage_ends = task::after(ms(HOUR / 4));
+        let rig = Rig::start(spec(move |cx, _| async move {
+            let refusal = ApiError {
+                code,
+                ..ApiError::host("Refused", "no")
+            };
+            let answer = if Instant::now() < outage_ends {
+                Err(refusal)
+            } else {
+                Ok(())
+            };
+            cx.call_cluster(async { answer }).await?;
+            DONE
+        }));
+        rig.add("a");
+        rig.until(HOUR / 4 + 30_001).await;
+        assert_eq!(rig.results("success") == 1.0, recovers, "{code}");
     }
 }

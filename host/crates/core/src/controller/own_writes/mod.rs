@@ -4,6 +4,10 @@
 //! without a worker, until they are met. Those that are not met in time stay with the key, and its
 //! syncs read those kinds live.
 
+mod authorship;
+mod hot_loop;
+mod release;
+
 use std::{
     collections::{HashMap, VecDeque},
     sync::Arc,
@@ -13,21 +17,23 @@ use std::{
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::{
-    SyncContext,
-    authorship::{Update, Updates},
+use self::authorship::{Update, Updates};
+pub(super) use self::{
+    hot_loop::HotLoops,
+    release::{release, release_when_cached},
 };
+use super::SyncContext;
 use crate::{
     Key, ResourceType,
     cache::{Informer, Object, Store},
-    queue::Stamp,
+    queue::ChangeId,
     task,
 };
 
 /// A sync that writes more than this reads live afterwards.
 const MAX_TRACKED_WRITES: usize = 4096;
 /// How long a key reads live after a write that no informer has confirmed.
-const DOUBT_LASTS: Duration = Duration::from_secs(120);
+const LIVE_READS_LAST: Duration = Duration::from_secs(120);
 
 /// What a write did.
 #[derive(Debug)]
@@ -68,7 +74,7 @@ impl PendingWrite {
             }
         }
         if let Some((informer, _)) = informers.first() {
-            *cx.traces()
+            *cx.effects()
                 .writes
                 .unsettled
                 .entry(informer.target().resource.clone())
@@ -96,7 +102,7 @@ impl PendingWrite {
         let Some((first, _)) = self.informers.first() else {
             return;
         };
-        let writes = &mut self.cx.traces().writes;
+        let writes = &mut self.cx.effects().writes;
         if writes.expected.len() >= MAX_TRACKED_WRITES {
             return;
         }
@@ -124,7 +130,7 @@ impl PendingWrite {
                 self.informers.iter().for_each(|(informer, _)| {
                     expect(informer, &self.key, Expected::Gone(uid.clone()))
                 });
-                writes.stamps.push(Stamp::new(&uid, None));
+                writes.change_ids.push(ChangeId::new(&uid, None));
             }
             WriteOutcome::Stored(object) => {
                 let (uid, version) = (object.uid(), object.resource_version());
@@ -150,10 +156,10 @@ impl PendingWrite {
                     .clone()
                     .any(|(_, before)| before.same_version(&object))
                 {
-                    writes.stamps.push(Stamp::new(uid, Some(version)));
+                    writes.change_ids.push(ChangeId::new(uid, Some(version)));
                     writes
-                        .stamps
-                        .extend(leaves_a_cache.then(|| Stamp::new(uid, None)));
+                        .change_ids
+                        .extend(leaves_a_cache.then(|| ChangeId::new(uid, None)));
                     if let Some((metadata_only, before)) =
                         states_before.min_by_key(|(metadata_only, _)| *metadata_only)
                     {
@@ -176,8 +182,8 @@ pub(super) struct Writes {
     expected: VecDeque<Expectation>,
     unsettled: HashMap<ResourceType, usize>,
     /// How they look when they come back as changes.
-    pub(super) stamps: Vec<Stamp>,
-    pub(super) updates: Updates,
+    change_ids: Vec<ChangeId>,
+    updates: Updates,
 }
 
 impl Writes {
@@ -187,7 +193,7 @@ impl Writes {
 
     /// Waits until every cache shows them. The order matters: a deletion may only count as seen
     /// once the creation before it has been.
-    pub(super) async fn echoed(&mut self) {
+    async fn wait_until_cached(&mut self) {
         while let Some(expectation) = self.expected.front() {
             expectation
                 .informer
@@ -231,9 +237,9 @@ impl Expectation {
 
 /// Writes that the caches had not shown when their key was released.
 #[derive(Default)]
-pub(super) struct Lagging(HashMap<Key, (Writes, Instant)>);
+pub(super) struct UncachedWrites(HashMap<Key, (Writes, Instant)>);
 
-impl Lagging {
+impl UncachedWrites {
     pub(super) fn keep(&mut self, key: &Key, writes: Writes) {
         if self.0.len().is_power_of_two() {
             self.0.retain(|_, (_, until)| Instant::now() < *until);
@@ -242,7 +248,7 @@ impl Lagging {
             .0
             .entry(key.clone())
             .or_insert_with(|| (Writes::default(), Instant::now()));
-        *until = task::after(DOUBT_LASTS);
+        *until = task::after(LIVE_READS_LAST);
         kept.unsettled.extend(writes.unsettled);
         for expectation in writes.expected {
             if kept.expected.len() < MAX_TRACKED_WRITES {

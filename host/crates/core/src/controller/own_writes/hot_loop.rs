@@ -19,55 +19,55 @@ const THROTTLE: Exponential = Exponential {
 };
 const MAX_REPORTED_FIELDS: usize = 10;
 
-pub(super) enum Verdict {
-    Go,
-    Throttle { delay: Duration, is_news: bool },
+pub(super) enum Pace {
+    Immediate,
+    Throttle { delay: Duration, is_first: bool },
 }
 
 struct Streak {
     rounds: u32,
     since: Instant,
     /// The last sync had news from outside, so its write proves nothing.
-    excused: bool,
+    had_outside_change: bool,
 }
 
 #[derive(Default)]
-pub(super) struct HotLoops(HashMap<Key, Streak>);
+pub(in crate::controller) struct HotLoops(HashMap<Key, Streak>);
 
 impl HotLoops {
     /// Counts a sync that only its own writes ask to repeat.
-    pub(super) fn echoed(&mut self, key: &Key, threshold: u32, now: Instant) -> Verdict {
+    pub(super) fn count_round(&mut self, key: &Key, threshold: u32, now: Instant) -> Pace {
         let streak = self.0.entry(key.clone()).or_insert(Streak {
             rounds: 0,
             since: now,
-            excused: false,
+            had_outside_change: false,
         });
         if streak.rounds < threshold && now - streak.since > WINDOW {
             *streak = Streak {
                 rounds: 0,
                 since: now,
-                excused: false,
+                had_outside_change: false,
             };
         }
-        let counts = !std::mem::take(&mut streak.excused);
+        let counts = !std::mem::take(&mut streak.had_outside_change);
         streak.rounds = streak.rounds.saturating_add(counts.into());
         match streak.rounds.checked_sub(threshold) {
-            None => Verdict::Go,
-            Some(excess) => Verdict::Throttle {
+            None => Pace::Immediate,
+            Some(excess) => Pace::Throttle {
                 delay: THROTTLE.delay(key, excess),
-                is_news: counts && excess == 0,
+                is_first: counts && excess == 0,
             },
         }
     }
 
     /// Something else queued the key. That excuses its next write, but not the ones before.
-    pub(super) fn interrupted(&mut self, key: &Key) {
+    pub(super) fn note_outside_change(&mut self, key: &Key) {
         if let Some(streak) = self.0.get_mut(key) {
-            streak.excused = true;
+            streak.had_outside_change = true;
         }
     }
 
-    pub(super) fn settled(&mut self, key: &Key) {
+    pub(super) fn forget(&mut self, key: &Key) {
         self.0.remove(key);
     }
 }
@@ -127,8 +127,8 @@ mod tests {
     fn is_throttled(rounds: usize) -> bool {
         let (mut loops, key, now) = (HotLoops::default(), Key::singleton(), Instant::now());
         (0..100).any(|_| {
-            loops.interrupted(&key);
-            (0..rounds).any(|_| matches!(loops.echoed(&key, 20, now), Verdict::Throttle { .. }))
+            loops.note_outside_change(&key);
+            (0..rounds).any(|_| matches!(loops.count_round(&key, 20, now), Pace::Throttle { .. }))
         })
     }
 

@@ -1,6 +1,6 @@
 //! The last ten minutes of a queue, in a ring of buckets.
 //!
-//! The ring turns when something happens or somebody looks, never on a timer, and it does not allocate.
+//! The ring advances when it is written or read. It needs no timer, and does not allocate.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 const STEP: Duration = Duration::from_secs(5);
 const BUCKETS: u64 = 120;
-/// With the one that is filling, these make the last minute or a little more.
+/// This many full buckets, plus the current one, cover at least the last minute.
 const RECENT_BUCKETS: u64 = 12;
 
 #[derive(Clone, Copy, Default)]
@@ -63,25 +63,25 @@ impl Timeline {
 
     pub(super) fn note_depth(&mut self, depth: usize, now: Instant) {
         let depth = depth.try_into().unwrap_or(u32::MAX);
-        let bucket = self.turn_to(now);
+        let bucket = self.advance_to(now);
         bucket.deepest = bucket.deepest.max(depth);
         self.depth = depth;
     }
 
     pub(super) fn note_sync(&mut self, took: Duration, now: Instant) {
-        let bucket = self.turn_to(now);
+        let bucket = self.advance_to(now);
         bucket.syncs = bucket.syncs.saturating_add(1);
         bucket.busy_seconds += took.as_secs_f32();
         bucket.longest_seconds = bucket.longest_seconds.max(took.as_secs_f32());
     }
 
     pub(super) fn note_error(&mut self, now: Instant) {
-        let bucket = self.turn_to(now);
+        let bucket = self.advance_to(now);
         bucket.errors = bucket.errors.saturating_add(1);
     }
 
-    /// Through the steps in which nothing happened, the queue kept its depth.
-    fn turn_to(&mut self, now: Instant) -> &mut Bucket {
+    /// Returns the bucket for `now`. Skipped buckets get the depth that the queue last had.
+    fn advance_to(&mut self, now: Instant) -> &mut Bucket {
         if now >= self.ends {
             let steps = (now - self.ends).as_secs() / STEP.as_secs() + 1;
             for step in 1..=steps.min(BUCKETS) {
@@ -103,7 +103,7 @@ impl Timeline {
     }
 
     pub(super) fn read(&mut self, now: Instant) -> (Recent, Series) {
-        self.turn_to(now);
+        self.advance_to(now);
         let last_step = STEP.saturating_sub(self.ends - now);
 
         let recent = self.last(RECENT_BUCKETS);
@@ -111,16 +111,16 @@ impl Timeline {
             .max(STEP)
             .as_secs_f64();
         let sum = |value: fn(&Bucket) -> f64| recent.clone().map(value).sum::<f64>();
-        let syncs = sum(|it| it.syncs.into());
+        let syncs = sum(|bucket| bucket.syncs.into());
         let longest = recent
             .clone()
-            .map(|it| it.longest_seconds)
+            .map(|bucket| bucket.longest_seconds)
             .fold(0.0, f32::max);
         let recent = Recent {
             syncs_per_second: rounded(syncs / span),
-            errors_per_second: rounded(sum(|it| it.errors.into()) / span),
+            errors_per_second: rounded(sum(|bucket| bucket.errors.into()) / span),
             mean_sync_seconds: (syncs > 0.0)
-                .then(|| rounded(sum(|it| it.busy_seconds.into()) / syncs)),
+                .then(|| rounded(sum(|bucket| bucket.busy_seconds.into()) / syncs)),
             longest_sync_seconds: (syncs > 0.0).then(|| rounded(longest.into())),
         };
 
@@ -128,9 +128,9 @@ impl Timeline {
         let series = Series {
             step_seconds: STEP.as_secs(),
             last_step_seconds: rounded(last_step.as_secs_f64()),
-            syncs: all(|it| it.syncs),
-            errors: all(|it| it.errors),
-            queue_depth: all(|it| it.deepest),
+            syncs: all(|bucket| bucket.syncs),
+            errors: all(|bucket| bucket.errors),
+            queue_depth: all(|bucket| bucket.deepest),
         };
         (recent, series)
     }

@@ -5,16 +5,15 @@ use std::collections::HashMap;
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::Cause;
-use crate::{Key, text};
+use crate::{Key, queue::Cause, text};
 
-/// A key that fails for good may never be synced again, so nothing else bounds their number.
+/// A key with a terminal error may never be synced again, so failing keys need a bound.
 const MAX_COUNTED: usize = 100_000;
 /// Only this many keep the text of their error, and only this many are shown.
 const MAX_SHOWN: usize = 50;
 const MAX_ERROR_BYTES: usize = 2048;
 
-/// How a sync fell short.
+/// Why a sync did not succeed.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) enum FailureKind {
@@ -27,14 +26,16 @@ pub(crate) enum FailureKind {
 }
 
 /// One sync that did not succeed.
-pub(crate) struct Setback<'a> {
+pub(crate) struct SyncFailure<'a> {
     pub(crate) kind: FailureKind,
     pub(crate) error: &'a str,
     pub(crate) cause: Cause,
     pub(crate) retried: bool,
 }
 
-pub(super) struct Failure {
+/// The failures of one key since its last success.
+#[derive(Clone)]
+pub(super) struct FailureStreak {
     pub(super) kind: FailureKind,
     pub(super) error: Option<Box<str>>,
     /// The latest cause that was not a retry.
@@ -45,23 +46,23 @@ pub(super) struct Failure {
 }
 
 #[derive(Default)]
-pub(super) struct Failures {
-    keys: HashMap<Key, Failure>,
+pub(super) struct FailingKeys {
+    keys: HashMap<Key, FailureStreak>,
     with_error: usize,
 }
 
-impl Failures {
-    pub(super) fn note(&mut self, key: &Key, setback: &Setback, now: Instant) {
+impl FailingKeys {
+    pub(super) fn note(&mut self, key: &Key, latest: &SyncFailure, now: Instant) {
         if self.keys.len() >= MAX_COUNTED && !self.keys.contains_key(key) {
             return;
         }
-        let &Setback {
+        let &SyncFailure {
             kind,
             error,
             cause,
             retried,
-        } = setback;
-        let first = Failure {
+        } = latest;
+        let first = FailureStreak {
             kind,
             error: None,
             cause,
@@ -101,9 +102,9 @@ impl Failures {
         self.keys.len()
     }
 
-    /// Those whose error is known come first, and then those that have been failing longest.
-    pub(super) fn shown(&self) -> Vec<(&Key, &Failure)> {
-        fn rank<'a>(&(key, failure): &(&'a Key, &Failure)) -> (bool, Instant, &'a Key) {
+    /// The keys to show: first those whose error text was kept, then the longest failing.
+    pub(super) fn shown(&self) -> Vec<(Key, FailureStreak)> {
+        fn rank<'a>(&(key, failure): &(&'a Key, &FailureStreak)) -> (bool, Instant, &'a Key) {
             (failure.error.is_none(), failure.since, key)
         }
         let mut all: Vec<_> = self.keys.iter().collect();
@@ -112,6 +113,8 @@ impl Failures {
             all.truncate(MAX_SHOWN);
         }
         all.sort_unstable_by_key(rank);
-        all
+        all.into_iter()
+            .map(|(key, failure)| (key.clone(), failure.clone()))
+            .collect()
     }
 }

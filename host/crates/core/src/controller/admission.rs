@@ -15,13 +15,13 @@ use crate::{
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-pub(super) struct Room<'a> {
+pub(super) struct KeyAdmission<'a> {
     pub(super) quota: &'a Quota,
     pub(super) queue: &'a Queue,
     pub(super) readers: &'a Mutex<Readers>,
 }
 
-impl Room<'_> {
+impl KeyAdmission<'_> {
     /// Keys with a read set count too, since they are kept after their sync.
     fn is_too_full_for(&self, key: &Key) -> bool {
         let most = self.quota.limits().count(Limit::QueuedKeys);
@@ -33,7 +33,7 @@ impl Room<'_> {
         if self.is_too_full_for(key) {
             Err(self.quota.hit(Limit::QueuedKeys))
         } else if delayed
-            && self.queue.timers_beside(key) >= self.quota.limits().count(Limit::Timers)
+            && self.queue.other_timers(key) >= self.quota.limits().count(Limit::Timers)
         {
             Err(self.quota.hit(Limit::Timers))
         } else {

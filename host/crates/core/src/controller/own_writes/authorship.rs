@@ -43,7 +43,7 @@ impl Updates {
     }
 
     /// Whether one of the returned versions may be somebody else's.
-    pub(super) fn are_in_doubt(&self) -> bool {
+    pub(super) fn may_be_foreign(&self) -> bool {
         self.lost_a_patch
             || self.kept.iter().enumerate().any(|(position, update)| {
                 // The cache may not have shown this sync's earlier write to the same object.
@@ -165,10 +165,10 @@ mod tests {
         }
     }
 
-    fn in_doubt(updates: impl IntoIterator<Item = Update>) -> bool {
+    fn may_be_foreign(updates: impl IntoIterator<Item = Update>) -> bool {
         let mut all = Updates::default();
         updates.into_iter().for_each(|update| all.push(update));
-        all.are_in_doubt()
+        all.may_be_foreign()
     }
 
     #[test]
@@ -177,7 +177,7 @@ mod tests {
         let set_a = |value: Value| json!({"spec": {"a": value}});
         let list = |name: &str| json!({"spec": {"list": [{"name": name}]}});
         let longer = json!([{"name": "x", "default": 1}, {"name": "y"}]);
-        for (patch, changes, doubted) in [
+        for (patch, changes, foreign) in [
             (set_a(json!(2)), json!({"a": 2}), false),
             (set_a(json!(null)), json!({"a": null}), false),
             (set_a(json!(1)), json!({"b": 2}), true),
@@ -216,8 +216,8 @@ mod tests {
                 .unwrap()
                 .extend(changes.as_object().unwrap().clone());
             assert_eq!(
-                in_doubt([update(&before, &patch, &after)]),
-                doubted,
+                may_be_foreign([update(&before, &patch, &after)]),
+                foreign,
                 "{:.200}",
                 patch.to_string()
             );
@@ -225,9 +225,9 @@ mod tests {
     }
 
     #[test]
-    fn a_second_patch_counts_from_the_first_and_too_many_are_in_doubt() {
+    fn a_second_patch_counts_from_the_first_and_too_many_may_be_foreign() {
         let first = || update(&json!({}), &json!({"spec": {"a": 1}}), &json!({"a": 1}));
-        assert!(!in_doubt([
+        assert!(!may_be_foreign([
             first(),
             update(
                 &json!({}),
@@ -235,7 +235,7 @@ mod tests {
                 &json!({"a": 1, "b": 1})
             )
         ]));
-        assert!(!in_doubt((0..MAX_UPDATES).map(|_| first())));
-        assert!(in_doubt((0..=MAX_UPDATES).map(|_| first())));
+        assert!(!may_be_foreign((0..MAX_UPDATES).map(|_| first())));
+        assert!(may_be_foreign((0..=MAX_UPDATES).map(|_| first())));
     }
 }

@@ -1,0 +1,161 @@
+//! Runs one filter. A filter may be slow, so it has a mailbox and a task of its own.
+
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+
+use super::{
+    ControllerSpec, Filter, Watch,
+    admission::KeyAdmission,
+    readers::Readers,
+    triggers::{cached_objects, priority},
+    watch_set::WatchSet,
+};
+use crate::{
+    Key,
+    cache::{
+        Change,
+        mailbox::{Mail, Mailbox},
+    },
+    queue::{ChangeId, Priority, Queue},
+    task, text,
+};
+
+/// How soon a filter that was refused a key goes through its cache again.
+const REFUSAL_RETRY: Duration = Duration::from_secs(10);
+
+pub(super) struct FilterTask {
+    pub(super) watch: Watch,
+    pub(super) filter: Arc<dyn Filter>,
+    pub(super) mailbox: Arc<Mailbox>,
+    pub(super) spec: Arc<ControllerSpec>,
+    pub(super) queue: Queue,
+    pub(super) readers: Arc<Mutex<Readers>>,
+    pub(super) watch_set: Weak<WatchSet>,
+    /// Asks for a replay after a key was refused.
+    pub(super) retry: Mutex<Option<task::Task>>,
+}
+
+impl FilterTask {
+    pub(super) async fn run(self) {
+        // A filter may read any of the controller's caches.
+        for cache in self.spec.awaited_caches() {
+            cache.synced().await;
+        }
+        // Made good at the next replay, so that a run of failures costs one pass over the keys.
+        let mut keys_were_lost = false;
+        loop {
+            match self.mailbox.next().await {
+                Mail::Change {
+                    change,
+                    routine,
+                    change_ids,
+                } => {
+                    keys_were_lost |= !self.offer(&change, priority(routine), &change_ids).await;
+                }
+                // A failure here asks for no further replay, which would only meet it again.
+                Mail::Replay { as_updates } => {
+                    self.retry.lock().take();
+                    if !as_updates
+                        && std::mem::take(&mut keys_were_lost)
+                        && let Some(watch_set) = self.watch_set.upgrade()
+                    {
+                        watch_set.queue_all_known_except("filter", Some(&self.mailbox));
+                    }
+                    for new in cached_objects(&self.watch) {
+                        let change = if as_updates {
+                            Change::Updated {
+                                old: new.clone(),
+                                new,
+                            }
+                        } else {
+                            Change::Added(new)
+                        };
+                        self.offer(&change, Priority::Low, &[]).await;
+                    }
+                }
+                Mail::Overflow => {
+                    tracing::warn!(
+                        watch = self.watch.cache.name(),
+                        "the filter fell too far behind; queueing every known key"
+                    );
+                    keys_were_lost = true;
+                }
+            }
+            if keys_were_lost {
+                self.mailbox.request_replay(false);
+            }
+        }
+    }
+
+    /// Lets the read set of an object's own key end with the object, even if the filter ignores deletions.
+    fn tie_read_set(&self, change: &Change, keys: &[Key]) {
+        if !self.spec.watches.iter().any(Watch::has_readers) {
+            return;
+        }
+        let (readers, key) = (&self.readers, change.object().key());
+        if keys.contains(key) {
+            readers.lock().tie_to_object(key);
+        } else if matches!(change, Change::Deleted(_))
+            && !self.spec.initial_keys.contains(key)
+            && self.spec.lacks_object(key)
+        {
+            let mut readers = readers.lock();
+            if readers.is_tied_to_object(key) {
+                readers.forget(key);
+            }
+        }
+    }
+
+    fn replay_later(&self) {
+        self.retry.lock().get_or_insert_with(|| {
+            let mailbox = self.mailbox.clone();
+            task::spawn(async move {
+                tokio::time::sleep(REFUSAL_RETRY).await;
+                mailbox.request_replay(false);
+            })
+        });
+    }
+
+    /// Returns whether the filter gave an answer.
+    async fn offer(&self, change: &Change, priority: Priority, change_ids: &[ChangeId]) -> bool {
+        tokio::task::consume_budget().await;
+        match task::catch_panic(self.filter.keys(change))
+            .await
+            .unwrap_or_else(|panic| Err(panic.into()))
+        {
+            Ok(keys) => {
+                self.tie_read_set(change, &keys);
+                for key in keys {
+                    if let Some(quota) = &self.spec.quota
+                        && !(KeyAdmission {
+                            quota,
+                            queue: &self.queue,
+                            readers: &self.readers,
+                        })
+                        .wait_for(&key)
+                        .await
+                    {
+                        self.replay_later();
+                        continue;
+                    }
+                    self.queue
+                        .add_for_changes(key, "filter", priority, change_ids);
+                }
+                true
+            }
+            Err(error) => {
+                tracing::error!(
+                    watch = self.watch.cache.name(),
+                    object = %change.object().key(),
+                    error = text::chain(&*error),
+                    "the filter failed"
+                );
+                false
+            }
+        }
+    }
+}

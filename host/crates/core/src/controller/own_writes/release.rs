@@ -1,0 +1,113 @@
+//! Releasing a key after its sync, once the caches show what the sync wrote.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::{
+    Writes,
+    authorship::Update,
+    hot_loop::{Pace, changed_fields},
+};
+use crate::{
+    Key,
+    controller::{ControllerSpec, Shared},
+    event::Event,
+    queue::{AfterRelease, Claim, Priority},
+    supervisor::RunContext,
+    task,
+};
+
+/// Keeps the key claimed until the caches show its writes, and then releases it.
+pub(in crate::controller) async fn release_when_cached(
+    controller: Arc<Shared>,
+    spec: Arc<ControllerSpec>,
+    claim: Claim,
+    mut writes: Writes,
+    succeeded: bool,
+    run: RunContext,
+) {
+    let cached = async {
+        writes.wait_until_cached().await;
+        // Only once the filters have seen the echoes can the queue tell them from other changes.
+        if let Some(watch_set) = controller.watch_set() {
+            watch_set.caught_up().await;
+        }
+    };
+    tokio::select! {
+        () = cached => {}
+        () = run.stopping() => {}
+        () = tokio::time::sleep_until(task::after(spec.own_writes_timeout)) => {
+            tracing::warn!(waited = ?spec.own_writes_timeout, "the cache does not show this key's writes; it reads live until it does");
+        }
+    }
+    release(&controller, &spec, claim, writes, succeeded);
+}
+
+/// Ends the claim, and queues the key again if the watch events of its own writes call for that.
+pub(in crate::controller) fn release(
+    controller: &Shared,
+    spec: &ControllerSpec,
+    claim: Claim,
+    mut writes: Writes,
+    succeeded: bool,
+) {
+    let key = claim.key.clone();
+    let (change_ids, updates) = (
+        std::mem::take(&mut writes.change_ids),
+        std::mem::take(&mut writes.updates),
+    );
+    // After a failure an echo is dropped, or writing a status would cut the backoff short. One that
+    // may be somebody else's edit is not, and only the throttle of hot loops bounds those.
+    let ignores_own_events = !succeeded && !updates.may_be_foreign();
+    if !writes.is_empty() {
+        if ignores_own_events {
+            claim.ignore_late_events(&change_ids);
+        }
+        controller.lagging.lock().keep(&key, writes);
+    }
+    let mut hot_loops = controller.hot_loops.lock();
+    match claim.release(&change_ids) {
+        AfterRelease::Queued => hot_loops.note_outside_change(&key),
+        AfterRelease::OwnWritesOnly if !ignores_own_events => {
+            match hot_loops.count_round(&key, spec.hot_loop_threshold, Instant::now()) {
+                Pace::Immediate => {
+                    controller
+                        .queue
+                        .add_because(key, "own-write", Priority::Repeat, None)
+                }
+                Pace::Throttle { delay, is_first } => {
+                    drop(hot_loops);
+                    controller
+                        .queue
+                        .add_after_because(key.clone(), delay, "own-write");
+                    if is_first {
+                        report_hot_loop(controller, spec, &key, updates.last());
+                    }
+                }
+            }
+        }
+        AfterRelease::OwnWritesOnly | AfterRelease::Idle => hot_loops.forget(&key),
+    }
+}
+
+fn report_hot_loop(
+    controller: &Shared,
+    spec: &ControllerSpec,
+    key: &Key,
+    last_update: Option<&Update>,
+) {
+    let what = last_update.map_or(
+        "it keeps creating or deleting objects".into(),
+        |Update { before, after, .. }| match changed_fields(before, after).join(", ").as_str() {
+            "" => format!("it keeps rewriting {}", after.key()),
+            fields => format!("it keeps changing {fields} of {}", after.key()),
+        },
+    );
+    controller.metrics.hot_loops.inc();
+    tracing::warn!(cause = what, "the key is in a hot loop and is throttled");
+    spec.recorder.record(Event::warning(
+        "HotLoop",
+        format!("{} is throttled on {key}: {what}", controller.name),
+    ));
+}
