@@ -23,8 +23,10 @@
 mod builder;
 mod components;
 mod config;
+pub mod core;
 mod environment;
 mod error;
+mod external;
 mod manager;
 mod options;
 #[doc(hidden)]
@@ -40,7 +42,7 @@ pub use builder::{Builder, Host};
 pub use config::{ComponentConfig, ConfigError, OciReference, Source};
 pub use davit_core::{
     InvalidInput,
-    guest::imports::{Grant, HostPattern, Rule},
+    guest::grants::{Grant, HostPattern, Rule},
     guest::limits::{Limit, Limits},
 };
 pub use error::Error;
@@ -51,14 +53,6 @@ pub use start::{StartContext, target};
 /// The versions of the crates whose types appear in this one's interface.
 #[doc(no_inline)]
 pub use {async_trait, axum, k8s_openapi, kube, prometheus, tokio_util, tracing};
-
-/// The controller loop, caches, queues, watchdogs and the supervisor.
-pub mod core {
-    pub use davit_core::{
-        BoxError, Key, ResourceType, cache, controller, event, gate, guest::imports::ApiError,
-        health::CheckError, metrics, observer, queue, startup, supervisor, watchdog,
-    };
-}
 
 /// The options of what talks to the cluster, and the local cluster.
 pub mod cluster {

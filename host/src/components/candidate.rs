@@ -120,7 +120,7 @@ impl Workshop {
             host_namespace: environment.namespace.clone(),
             quota: environment.quota(config),
             log_level: config.log_level,
-            reports: self.reports.clone(),
+            health_checks: self.reports.clone(),
             metrics: self.metrics.clone(),
             usage: self.standing.usage.clone(),
         }

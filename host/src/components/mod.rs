@@ -14,7 +14,6 @@ mod within_grants;
 use std::{collections::HashMap, sync::Arc};
 
 use axum::{Json, routing::get};
-use davit_cluster::Outbound;
 use davit_core::{
     BoxError,
     event::Event,
@@ -38,13 +37,14 @@ use crate::{
     ComponentConfig, ConfigError, Error, Manager, ManagerError,
     config::{Desired, DesiredFollower},
     environment::Environment,
+    external::HttpClient,
 };
 
 /// What all components share.
 struct Services {
     environment: Arc<Environment>,
     engine: Engine,
-    outbound: Outbound,
+    http_client: HttpClient,
     /// Signalled when a component loads, fails to, starts to serve, or is removed.
     progress: Notify,
 }
@@ -58,7 +58,7 @@ impl Services {
                 &environment.metrics,
             )
             .map_err(|error| Error::Engine(error.to_string()))?,
-            outbound: Outbound::new(environment.options.client.timeout),
+            http_client: HttpClient::new(environment.options.client.timeout),
             environment,
             progress: Notify::new(),
         }))

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use davit_cluster::{LiveEffects, OwnerCheck};
+use davit_cluster::{ClusterImports, OwnerCheck};
 use davit_core::{
     Key,
     cache::{Cache, Target},
@@ -12,7 +12,8 @@ use davit_core::{
         CheckerKind, ControllerDeclaration, TriggerDeclaration, WatchDeclaration,
         WatchdogDeclaration,
     },
-    guest::imports::{Granted, Grants, Namespaces},
+    guest::grants::{Grants, Namespaces},
+    guest::imports::Granted,
     queue::{DefaultLimiter, Exponential},
     watchdog::{CheckerFactory, WatchdogOptions, Watchdogs},
 };
@@ -23,7 +24,7 @@ use super::{
     probation::{Record, Recorded},
     within_grants::WithinGrants,
 };
-use crate::{ComponentConfig, Source, environment::Cluster};
+use crate::{ComponentConfig, Source, environment::Cluster, external::ExternalImports};
 
 /// A guest that is ready to be switched to. Its informers and indexes run for as long as it lives.
 pub(super) struct Revision {
@@ -166,21 +167,21 @@ impl Assembly<'_> {
             .map(|watch| self.cache(&declared.name, watch))
             .collect::<Result<Vec<_>, _>>()?;
         let client = self.cluster.map(|cluster| cluster.client.clone());
-        let effects = LiveEffects::new(
-            client,
-            caches.clone(),
-            self.services.outbound.clone(),
-            self.guest.quota().clone(),
-        )
-        .with_secrets(self.config.secrets.clone());
-        let effects = Granted::new(
-            effects,
+        let quota = self.guest.quota();
+        let imports = ExternalImports::new(
+            self.guest.host_imports(),
+            self.services.http_client.clone(),
+            self.config.secrets.clone(),
+            quota.clone(),
+        );
+        let imports = Granted::new(
+            ClusterImports::new(imports, client, caches.clone(), quota.clone()),
             self.grants.clone(),
             &declared.watches,
             &self.config.name,
             &environment.metrics,
         );
-        let controller = GuestController::new(self.guest, &declared.name, Arc::new(effects));
+        let controller = GuestController::new(self.guest, &declared.name, Arc::new(imports));
 
         let watchdogs = declared
             .watchdog

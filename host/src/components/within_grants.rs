@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use davit_core::{
     BoxError,
     controller::{Action, SyncContext, SyncError, Syncer},
-    guest::imports::Grants,
+    guest::grants::Grants,
     watchdog::{Checker, CheckerFactory},
 };
 

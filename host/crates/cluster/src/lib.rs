@@ -15,7 +15,7 @@ mod owner_check;
 pub use auth::{AuthOptions, Refusal, Reviewer};
 pub use client::{Client, ClientOptions, resource_path};
 pub use connection::{ConnectError, ConnectOptions, detect_namespace, load_config, server_of};
-pub use effects::{LiveEffects, Outbound};
+pub use effects::ClusterImports;
 pub use election::{ElectionError, ElectionOptions, Elector, default_identity};
 pub use events::{EventOptions, EventSink, Events};
 pub use informer::Informers;

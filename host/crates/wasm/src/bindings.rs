@@ -1,10 +1,21 @@
-//! Generated from the WIT. These types go no further than this crate.
+//! Generated from the WIT. No other crate sees these types.
 
 wasmtime::component::bindgen!({
     path: "wit",
     world: "full-controller",
     imports: {
         "davit:controller/context.[method]call.secret": async,
+        "davit:controller/context.[method]call.component": trappable,
+        "davit:controller/context.[method]call.controller": trappable,
+        "davit:controller/context.[method]call.revision": trappable,
+        "davit:controller/context.[method]call.config": trappable,
+        "davit:controller/context.[method]call.host-namespace": trappable,
+        "davit:controller/context.[method]call.cause": trappable,
+        "davit:controller/context.[method]call.time-left-ms": trappable,
+        "davit:controller/context.[method]call.should-stop": trappable,
+        "davit:controller/log.max-level": trappable,
+        "davit:controller/queue.requeues": trappable,
+        "davit:controller/watchdog.release": trappable,
         "davit:controller/cache.get": async,
         "davit:controller/cache.list": async,
         "davit:controller/cache.[method]listing.next-page": trappable,
@@ -51,13 +62,13 @@ impl wit::types::Key {
 }
 
 impl From<wit::types::ResourceType> for ResourceType {
-    fn from(it: wit::types::ResourceType) -> Self {
+    fn from(resource: wit::types::ResourceType) -> Self {
         Self {
-            group: it.group,
-            version: it.version,
-            kind: it.kind,
-            plural: it.plural,
-            namespaced: it.namespaced,
+            group: resource.group,
+            version: resource.version,
+            kind: resource.kind,
+            plural: resource.plural,
+            namespaced: resource.namespaced,
         }
     }
 }

@@ -11,8 +11,8 @@ use std::{
 /// What even a tiny file takes on disk.
 const BLOCK_BYTES: u64 = 4096;
 
-/// Files that decide which code a host runs. So nobody else may write them, and each appears
-/// whole, by a rename.
+/// Holds files that decide which code a host runs, so no other user may write to the folder. Each
+/// file is put in place by a rename, so a reader never sees half of one.
 #[derive(Clone, Debug)]
 pub struct CacheDir {
     path: PathBuf,
@@ -20,7 +20,7 @@ pub struct CacheDir {
 }
 
 impl CacheDir {
-    /// Makes the folder if need be. It is refused if other users can write to it.
+    /// Creates the folder if it is missing. Fails if other users can write to the folder.
     pub fn open(path: PathBuf, max_bytes: u64) -> io::Result<Self> {
         DirBuilder::new()
             .recursive(true)
@@ -30,7 +30,7 @@ impl CacheDir {
         Ok(Self { path, max_bytes })
     }
 
-    /// Where it is.
+    /// The folder's path.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -40,13 +40,14 @@ impl CacheDir {
         let path = self.path.join(name);
         let file = File::open(&path)?;
         check_private(&path, &file.metadata()?)?;
-        // A read-only cache still serves.
+        // Ignore a failure, so that a read-only cache can still be used.
         let _ = file.set_modified(SystemTime::now());
         Ok(file)
     }
 
-    /// Writes a file. Past the folder's size the least recently used go, and with them whatever a
-    /// killed host left half written. A host that has a file open or mapped keeps it.
+    /// Writes a file. If the folder is then too large, removes the least recently used files,
+    /// including any that a killed host left half written. A host that has a removed file open or
+    /// mapped can still use it.
     pub fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(&self.path)?;
         file.write_all(bytes)?;
@@ -55,7 +56,7 @@ impl CacheDir {
         let describe = |entry: fs::DirEntry| {
             entry
                 .metadata()
-                .and_then(|it| Ok((it.modified()?, it.len(), entry.file_name())))
+                .and_then(|file| Ok((file.modified()?, file.len(), entry.file_name())))
                 .ok()
         };
         let mut files: Vec<_> = fs::read_dir(&self.path)?

@@ -8,7 +8,7 @@ use wasmtime::component::{Component, InstancePre, Linker};
 
 use crate::{Engine, bindings::exported, instance::State};
 
-/// No limit admits a larger component than this.
+/// The largest value that the `componentSize` limit can have.
 pub const MAX_COMPONENT_BYTES: u64 = Limit::ComponentSize.maximum();
 
 const HOW_TO_BUILD: &str = "build the guest with `cargo build --release --target wasm32-wasip2`";
@@ -20,18 +20,19 @@ pub enum LoadError {
     /// Wasmtime or its threads could not be set up.
     #[error("cannot start the Wasm engine: {0}")]
     Engine(String),
-    /// It has no bytes.
+    /// The file has no bytes.
     #[error("the file is empty; {HOW_TO_BUILD}")]
     Empty,
-    /// It lacks Wasm's magic number.
+    /// The file lacks Wasm's magic number.
     #[error("the file is not WebAssembly; {HOW_TO_BUILD} and name the .wasm file that this makes")]
     NotWasm,
-    /// It is a module, not a component.
+    /// The file is a core module, not a component.
     #[error(
-        "the file is a core module, as wasm32-wasip1 and wasm32-unknown-unknown give, and not a component; {HOW_TO_BUILD}"
+        "the file is a core module, as wasm32-wasip1 and wasm32-unknown-unknown give, \
+         and not a component; {HOW_TO_BUILD}"
     )]
     CoreModule,
-    /// It does not validate.
+    /// The component does not validate.
     #[error("the component is damaged or incomplete ({0}); copy or build it again")]
     Invalid(String),
     /// The compiler could not be run, or died.
@@ -42,35 +43,39 @@ pub enum LoadError {
         "compiling took more than {0:?}; give the host more CPU, or a longer --compile-timeout"
     )]
     CompileTimeout(Duration),
-    /// It is a component of another world.
+    /// The component was built for another WIT world.
     #[error(
-        "the component is not a Davit controller: it exports {exports}, and {problem}; build a library (cdylib) against the world davit:controller/controller, as `davit_guest::export!` does"
+        "the component is not a Davit controller: it exports {exports}, and {problem}; \
+         build a library (cdylib) against the world davit:controller/controller, \
+         as `davit_guest::export!` does"
     )]
     OtherWorld {
-        /// What it does export.
+        /// What the component exports.
         exports: String,
         /// What is missing or different.
         problem: String,
     },
-    /// It imports something that this host lacks.
+    /// The component imports something that this host lacks.
     #[error(
-        "the component needs an import that this host lacks ({0}); upgrade the host, or build against this host's WIT"
+        "the component needs an import that this host lacks ({0}); \
+         upgrade the host, or build against this host's WIT"
     )]
     Imports(String),
-    /// Its start-up code or its `setup` trapped, ran too long, or returned an error.
+    /// The guest's start-up code or `setup` trapped, ran too long, or returned an error.
     #[error("the guest's `setup` failed: {0}")]
     Setup(String),
-    /// Its declaration is invalid.
+    /// The guest's declaration is invalid.
     #[error(transparent)]
     Declaration(#[from] DeclarationError),
-    /// Its declaration needs an optional export that it lacks.
+    /// The declaration needs an optional export that the component lacks.
     #[error(
-        "the declaration uses {feature}, but the component does not export davit:controller/{export}; export it, or declare less"
+        "the declaration uses {feature}, but the component does not export \
+         davit:controller/{export}; export it, or declare less"
     )]
     MissingExport {
         /// What the declaration uses.
         feature: &'static str,
-        /// The interface that serves it.
+        /// The interface that the feature needs.
         export: &'static str,
     },
 }
@@ -87,7 +92,7 @@ pub(crate) fn hex(bytes: &[u8]) -> String {
     })
 }
 
-/// Tells the common mistakes apart without starting a compiler.
+/// Recognises the common mistakes without starting a compiler.
 pub(crate) fn check_header(wasm: &[u8]) -> Result<(), LoadError> {
     match wasm {
         [] => Err(LoadError::Empty),
@@ -136,7 +141,8 @@ impl Code {
                 problem,
             }
         };
-        // Before linking, since a component of another world usually has other imports as well.
+        // Check this before linking. A component of another world usually has other imports too,
+        // and a link error would hide the real cause.
         let Some(wit_version) = names
             .iter()
             .find_map(|name| name.strip_prefix("davit:controller/setup@"))
@@ -161,12 +167,12 @@ impl Code {
         })))
     }
 
-    /// The [`digest`] of the file that it was compiled from.
+    /// The [`digest`] of the file that the code was compiled from.
     pub fn digest(&self) -> &str {
         &self.0.digest
     }
 
-    /// The version of `davit:controller` that it was built against.
+    /// The version of `davit:controller` that the guest was built against.
     pub fn wit_version(&self) -> &str {
         &self.0.wit_version
     }

@@ -1,7 +1,7 @@
 //! Wasmtime, and the threads on which guests run.
 //!
-//! Guests have a runtime to themselves, so that however many spin, the lease, the probes and API
-//! traffic never wait for a thread.
+//! Guests have a Tokio runtime of their own. So the lease, the probes and API traffic never wait
+//! for a thread, however many guests are in a busy loop.
 
 use std::sync::Arc;
 
@@ -13,14 +13,14 @@ use davit_core::{
 };
 use tokio::runtime::{Handle, Runtime};
 use tracing::Instrument;
-use wasmtime::component::{HasSelf, Linker};
+use wasmtime::component::Linker;
 
 use crate::{
-    Code, CompileOptions, LoadError, bindings::FullController, code::check_header,
-    compile::Compiler, instance::State, ticker::Ticker, turns::Turns,
+    Code, CompileOptions, LoadError, code::check_header, compile::Compiler, instance::State,
+    scheduler::FairScheduler, ticker::Ticker,
 };
 
-/// What imports have of the stack when the guest has used all of its own.
+/// The stack space that is left for imports when the guest has used all of its own.
 const HOST_STACK_BYTES: usize = 1 << 20;
 
 /// Compiles and runs guests. Clones share everything.
@@ -31,7 +31,7 @@ struct Shared {
     linker: Linker<State>,
     compiler: Compiler,
     ticker: Ticker,
-    turns: Arc<Turns>,
+    scheduler: Arc<FairScheduler>,
     threads: Handle,
     runtime: Option<Runtime>,
 }
@@ -45,12 +45,12 @@ impl Drop for Shared {
     }
 }
 
-/// The compiler process and the host must agree on this, or the host refuses the code.
+/// The compiler process must configure Wasmtime as the host does, or the host refuses the code.
 pub(crate) fn wasmtime_engine() -> wasmtime::Result<wasmtime::Engine> {
     with_stack(Limits::default().count(Limit::Stack))
 }
 
-/// The stack's size has no bearing on the code.
+/// The stack size does not affect the compiled code.
 fn with_stack(bytes: usize) -> wasmtime::Result<wasmtime::Engine> {
     let mut config = wasmtime::Config::new();
     config
@@ -61,7 +61,7 @@ fn with_stack(bytes: usize) -> wasmtime::Result<wasmtime::Engine> {
 }
 
 impl Engine {
-    /// Starts the guest threads, one a core. Of `limits`, it takes those that all components share.
+    /// Starts the guest threads, one for each core. Only the host-wide `limits` are used here.
     pub fn new(
         options: CompileOptions,
         limits: &Limits,
@@ -70,13 +70,10 @@ impl Engine {
         let start = || -> wasmtime::Result<Shared> {
             let engine = with_stack(limits.count(Limit::Stack))?;
             let mut linker = Linker::new(&engine);
-            wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
-            wasmtime_wasi_http::p2::add_only_http_to_linker_async(&mut linker)?;
-            crate::imports::bound_http_method(&mut linker)?;
-            FullController::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| state)?;
+            crate::imports::add_to_linker(&mut linker)?;
             let ticker = Ticker::start(engine.clone())?;
-            // A spinning guest is one 10 ms poll, so by default timers and new work would be looked
-            // at only every few dozen of them.
+            // One poll of a busy guest takes 10 ms. By default, Tokio checks timers and new tasks
+            // only every few dozen polls.
             let runtime = tokio::runtime::Builder::new_multi_thread()
                 .thread_name("davit-guest")
                 .event_interval(1)
@@ -84,12 +81,12 @@ impl Engine {
                 .enable_time()
                 .build()?;
             let compiler = Compiler::new(engine, options, metrics);
-            let turns = Turns::new(runtime.metrics().num_workers());
+            let scheduler = FairScheduler::new(runtime.metrics().num_workers());
             Ok(Shared {
                 linker,
                 compiler,
                 ticker,
-                turns,
+                scheduler,
                 threads: runtime.handle().clone(),
                 runtime: Some(runtime),
             })
@@ -107,19 +104,20 @@ impl Engine {
         Code::link(self.clone(), &self.0.linker, &component, digest)
     }
 
-    /// The runtime of the guests. A controller that runs on it calls its guest without a change of thread.
+    /// The runtime of the guests. A controller that runs there calls its guest without changing
+    /// threads.
     pub fn threads(&self) -> &Handle {
         &self.0.threads
     }
 
-    /// Runs guest code on a component's share of the guest threads, wherever it is awaited. Returns
-    /// `None` if it panicked.
+    /// Runs `future` on the guest threads, within the component's fair share, from whichever
+    /// runtime the caller is on. Returns `None` if the future panicked.
     pub(crate) async fn run<T: Send + 'static>(
         &self,
         component: &str,
         future: impl Future<Output = T> + Send + 'static,
     ) -> Option<T> {
-        let future = self.0.turns.clone().share(component.into(), future);
+        let future = self.0.scheduler.clone().share(component.into(), future);
         if Handle::current().id() == self.0.threads.id() {
             return Some(self.0.ticker.during(future).await);
         }

@@ -1,4 +1,5 @@
-//! A guest's exports, as the traits that the controller loop calls. Each has instances of its own.
+//! A guest's exports, as the traits that the controller loop calls. Each export has its own pool of
+//! instances.
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,7 +9,7 @@ use davit_core::{
     cache::{Change, Indexer, Object},
     controller::{Action, Filter, SyncContext, SyncError, Syncer},
     gate::Interruption,
-    guest::imports::Effects,
+    guest::imports::{Export, Imports},
     guest::limits::Limit,
     text::truncate,
     watchdog::{Checker, CheckerFactory, Watchdogs},
@@ -17,81 +18,72 @@ use davit_core::{
 use crate::{
     Guest,
     bindings::exported::{filter, reconciler::Outcome},
-    instance::{CallError, Scope, call_handle},
-    pool::{BoundedPool, Pool},
+    instance::{InvocationError, call_handle},
+    pool::{BoundedPool, InstancePool},
 };
 
 const MAX_MESSAGE_BYTES: usize = 4096;
 const MAX_INDEX_VALUE_BYTES: usize = 1024;
 pub(crate) const CONCURRENT_CHECKS: usize = 8;
 
-/// One declared controller of a guest.
+/// One declared controller of a guest, with the stack of imports that serves it.
+#[derive(Clone)]
 pub struct GuestController {
-    guest: Guest,
-    scope: Scope,
+    pub(crate) guest: Guest,
+    pub(crate) name: Arc<str>,
+    pub(crate) imports: Arc<dyn Imports>,
 }
 
 impl GuestController {
-    /// The controller that `guest` declared as `name`, acting through `effects`.
-    pub fn new(guest: &Guest, name: &str, effects: Arc<dyn Effects>) -> Self {
+    /// The controller that `guest` declared as `name`. Every call of its instances goes to
+    /// `imports`, from their `setup` on.
+    pub fn new(guest: &Guest, name: &str, imports: Arc<dyn Imports>) -> Self {
         Self {
             guest: guest.clone(),
-            scope: Scope {
-                controller: Some(name.into()),
-                effects: Some(effects),
-                ..Scope::default()
-            },
+            name: name.into(),
+            imports,
         }
     }
 
-    /// Its `sync`. `watchdogs` serve the `watchdog` import.
+    /// The `sync` export. `watchdogs` serve the `watchdog` import.
     pub fn syncer(&self, watchdogs: Option<Watchdogs>) -> impl Syncer + use<> {
         GuestSyncer {
-            pool: Pool::new(self.guest.clone()),
-            scope: Scope {
-                watchdogs,
-                ..self.scope.clone()
-            },
+            pool: InstancePool::new(self),
+            watchdogs,
         }
     }
 
-    /// Its `filter` for one watch.
+    /// The `filter` export, for one watch.
     pub fn filter(&self, watch: &str) -> impl Filter + use<> {
         GuestFilter {
-            pool: BoundedPool::new(&self.guest, 1, Limit::FilterTimeout),
-            scope: self.scope.clone(),
+            pool: BoundedPool::new(self, 1, Limit::FilterTimeout),
             watch: watch.into(),
         }
     }
 
-    /// Its `checker`, each call of which may take `timeout`.
+    /// The `checker` export. Each check may take `timeout`.
     pub fn checkers(&self, timeout: Duration) -> impl CheckerFactory + use<> {
-        let pool =
-            BoundedPool::new(&self.guest, CONCURRENT_CHECKS, Limit::CheckerTimeout).within(timeout);
+        let pool = BoundedPool::new(self, CONCURRENT_CHECKS, Limit::CheckerTimeout);
         GuestCheckers {
-            pool: Arc::new(pool),
-            scope: self.scope.clone(),
+            pool: Arc::new(pool.within(timeout)),
         }
     }
 }
 
 impl Guest {
-    /// Its `indexer` for one index. It has no effects, so it can be made before the caches are.
+    /// The `indexer` export, for one index. An indexer is made before the caches are, and cannot
+    /// reach outside the guest, so [`Self::host_imports`] alone serve it.
     pub fn indexer(&self, controller: &str, watch: &str, index: &str) -> impl Indexer + use<> {
-        let scope = Scope {
-            controller: Some(controller.into()),
-            ..Scope::default()
-        };
+        let controller = GuestController::new(self, controller, self.host_imports());
         GuestIndexer {
-            pool: BoundedPool::new(self, 1, Limit::IndexerTimeout),
-            scope,
+            pool: BoundedPool::new(&controller, 1, Limit::IndexerTimeout),
             watch: watch.into(),
             index: index.into(),
         }
     }
 }
 
-/// `Guest::set_up` has checked that what is declared is exported.
+/// `Guest::set_up` has already checked that the guest has every export that its declaration needs.
 fn exported<T>(export: &Option<T>) -> wasmtime::Result<&T> {
     export
         .as_ref()
@@ -103,23 +95,21 @@ fn guest_error(message: String) -> BoxError {
 }
 
 struct GuestSyncer {
-    pool: Arc<Pool>,
-    scope: Scope,
+    pool: Arc<InstancePool>,
+    watchdogs: Option<Watchdogs>,
 }
 
 #[async_trait]
 impl Syncer for GuestSyncer {
     async fn sync(&self, cx: SyncContext) -> Result<Action, SyncError> {
         let (key, deadline) = (cx.key().into(), cx.permit().deadline());
-        let scope = Scope {
-            sync: Some(cx.clone()),
-            ..self.scope.clone()
-        };
-        let outcome = self.pool.call(scope, deadline, move |it| {
+        let export = Export::Sync(cx.clone(), self.watchdogs.clone());
+        let outcome = self.pool.call(export, deadline, move |instance| {
             Box::pin(async move {
-                it.exports
+                instance
+                    .exports
                     .reconciler
-                    .call_sync(&mut it.store, call_handle(), &key)
+                    .call_sync(&mut instance.store, call_handle(), &key)
                     .await
             })
         });
@@ -129,16 +119,15 @@ impl Syncer for GuestSyncer {
             Ok(Outcome::Requeue(reason)) => Ok(cx.requeue(truncate(&reason, MAX_MESSAGE_BYTES))),
             Ok(Outcome::Failed(message)) => Err(SyncError::Failed(guest_error(message))),
             Ok(Outcome::Terminal(message)) => Err(SyncError::Terminal(guest_error(message))),
-            Err(CallError::Deadline) => Err(SyncError::Interrupted(Interruption::Deadline)),
-            Err(CallError::Interrupted(cause)) => Err(SyncError::Interrupted(cause)),
-            Err(CallError::Trapped(explanation)) => Err(SyncError::Panicked(explanation)),
+            Err(InvocationError::Deadline) => Err(SyncError::Interrupted(Interruption::Deadline)),
+            Err(InvocationError::Interrupted(cause)) => Err(SyncError::Interrupted(cause)),
+            Err(InvocationError::Trapped(explanation)) => Err(SyncError::Panicked(explanation)),
         }
     }
 }
 
 struct GuestFilter {
     pool: BoundedPool,
-    scope: Scope,
     watch: Arc<str>,
 }
 
@@ -153,10 +142,10 @@ impl Filter for GuestFilter {
             }
             Change::Deleted(object) => filter::Change::Deleted(object.json().into()),
         };
-        let keys = self.pool.call(self.scope.clone(), move |it| {
+        let keys = self.pool.call(Export::Filter, move |instance| {
             Box::pin(async move {
-                exported(&it.exports.filter)?
-                    .call_filter(&mut it.store, call_handle(), &watch, &change)
+                exported(&instance.exports.filter)?
+                    .call_filter(&mut instance.store, call_handle(), &watch, &change)
                     .await
             })
         });
@@ -170,7 +159,6 @@ impl Filter for GuestFilter {
 
 struct GuestIndexer {
     pool: BoundedPool,
-    scope: Scope,
     watch: Arc<str>,
     index: Arc<str>,
 }
@@ -183,10 +171,10 @@ impl Indexer for GuestIndexer {
             self.index.clone(),
             object.json().to_vec(),
         );
-        let values = self.pool.call(self.scope.clone(), move |it| {
+        let values = self.pool.call(Export::Indexer, move |instance| {
             Box::pin(async move {
-                exported(&it.exports.indexer)?
-                    .call_index(&mut it.store, call_handle(), &watch, &index, &json)
+                exported(&instance.exports.indexer)?
+                    .call_index(&mut instance.store, call_handle(), &watch, &index, &json)
                     .await
             })
         });
@@ -198,9 +186,10 @@ impl Indexer for GuestIndexer {
             .iter()
             .any(|value| value.len() > MAX_INDEX_VALUE_BYTES)
         {
-            return Err(
-                format!("it returned a value of more than {MAX_INDEX_VALUE_BYTES} bytes").into(),
-            );
+            return Err(format!(
+                "the indexer returned a value of more than {MAX_INDEX_VALUE_BYTES} bytes"
+            )
+            .into());
         }
         Ok(values)
     }
@@ -209,7 +198,6 @@ impl Indexer for GuestIndexer {
 #[derive(Clone)]
 struct GuestCheckers {
     pool: Arc<BoundedPool>,
-    scope: Scope,
 }
 
 struct GuestChecker {
@@ -219,27 +207,26 @@ struct GuestChecker {
 }
 
 #[derive(Clone, Copy)]
-enum Question {
+enum CheckerFunction {
     Applies,
     Check,
 }
 
 impl GuestChecker {
-    async fn ask(&self, question: Question) -> Result<bool, BoxError> {
-        let GuestCheckers { pool, scope } = &self.checkers;
+    async fn call(&self, function: CheckerFunction) -> Result<bool, BoxError> {
         let (namespace, owner) = (self.namespace.clone(), self.owner.clone());
-        let answer = pool.call(scope.clone(), move |it| {
+        let answer = self.checkers.pool.call(Export::Checker, move |instance| {
             Box::pin(async move {
-                let checker = exported(&it.exports.checker)?;
-                match question {
-                    Question::Applies => {
+                let checker = exported(&instance.exports.checker)?;
+                match function {
+                    CheckerFunction::Applies => {
                         checker
-                            .call_applies(&mut it.store, call_handle(), &namespace, &owner)
+                            .call_applies(&mut instance.store, call_handle(), &namespace, &owner)
                             .await
                     }
-                    Question::Check => {
+                    CheckerFunction::Check => {
                         checker
-                            .call_check(&mut it.store, call_handle(), &namespace, &owner)
+                            .call_check(&mut instance.store, call_handle(), &namespace, &owner)
                             .await
                     }
                 }
@@ -262,7 +249,7 @@ impl CheckerFactory for GuestCheckers {
             owner: owner.into(),
         };
         Ok(checker
-            .ask(Question::Applies)
+            .call(CheckerFunction::Applies)
             .await?
             .then(|| Arc::new(checker) as _))
     }
@@ -271,6 +258,6 @@ impl CheckerFactory for GuestCheckers {
 #[async_trait]
 impl Checker for GuestChecker {
     async fn check(&self) -> Result<bool, BoxError> {
-        self.ask(Question::Check).await
+        self.call(CheckerFunction::Check).await
     }
 }

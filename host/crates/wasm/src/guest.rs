@@ -1,4 +1,4 @@
-//! A revision: code and a configuration, whose `setup` has passed.
+//! A guest: compiled code and its settings, after a successful `setup`.
 
 use std::sync::{
     Arc,
@@ -11,6 +11,7 @@ use davit_core::{
         CheckerKind, ControllerDeclaration, Declaration, TriggerDeclaration, WatchDeclaration,
     },
     guest::health_checks::GuestHealthChecks,
+    guest::imports::{HostImports, Imports},
     guest::limits::{Limit, Quota},
     guest::metrics::GuestMetrics,
     task,
@@ -21,38 +22,40 @@ use tokio::time::Instant;
 use crate::{
     Code, LoadError, Usage,
     exports::CONCURRENT_CHECKS,
-    instance::{CallError, Instance},
+    instance::{Instance, InvocationError},
 };
 
-const INCONSISTENT: &str = "`setup` declared something else than the first time; make it depend on the configuration alone";
+const INCONSISTENT: &str = "`setup` declared something else than the first time; \
+    make it depend on the configuration alone";
 
 /// What the operator and the host give to one component.
 pub struct Settings {
     /// The component's name.
     pub component: String,
-    /// Its `config`, as JSON.
+    /// The component's `config`, as JSON.
     pub config: Bytes,
     /// The host's own namespace.
     pub host_namespace: String,
-    /// Its limits.
+    /// The component's limits.
     pub quota: Arc<Quota>,
-    /// The most detailed level of its own log lines, if that is not left to the subscriber.
+    /// The component's own log level. Without one, the tracing subscriber decides.
     pub log_level: Option<tracing::level_filters::LevelFilter>,
-    /// Where its health reports go.
-    pub reports: Arc<GuestHealthChecks>,
-    /// Where its metrics go.
+    /// Where the guest's health reports go.
+    pub health_checks: Arc<GuestHealthChecks>,
+    /// Where the guest's metrics go.
     pub metrics: Arc<GuestMetrics>,
-    /// Where its CPU time and memory are counted.
+    /// Where the guest's CPU time and memory are counted.
     pub usage: Arc<Usage>,
 }
 
 /// One revision of a component. Clones share it.
 #[derive(Clone)]
-pub struct Guest(Arc<Revision>);
+pub struct Guest(Arc<Shared>);
 
-struct Revision {
+struct Shared {
     code: Code,
     settings: Arc<Settings>,
+    host_imports: Arc<HostImports>,
     declaration: Declaration,
     inconsistent: AtomicBool,
 }
@@ -63,15 +66,15 @@ impl Code {
         &self,
         settings: &Settings,
         deadline: Instant,
-        call: impl Future<Output = Result<T, CallError>> + Send + 'static,
-    ) -> Result<T, CallError> {
+        call: impl Future<Output = Result<T, InvocationError>> + Send + 'static,
+    ) -> Result<T, InvocationError> {
         let call = settings.usage.clone().charge(call);
         let result =
             tokio::time::timeout_at(deadline, self.0.engine.run(&settings.component, call))
                 .await
-                .map_err(|_| CallError::Deadline)?;
+                .map_err(|_| InvocationError::Deadline)?;
         result.unwrap_or_else(|| {
-            Err(CallError::Trapped(
+            Err(InvocationError::Trapped(
                 "the host panicked while it served the guest".into(),
             ))
         })
@@ -79,27 +82,38 @@ impl Code {
 }
 
 impl Guest {
-    /// Runs `setup` in a trial instance, and checks what it declares.
+    /// Runs `setup` in a temporary instance, and checks the declaration.
     pub async fn set_up(code: Code, settings: Arc<Settings>) -> Result<Self, LoadError> {
         let deadline = task::after(settings.quota.limits().duration(Limit::SetupTimeout));
-        let trial = {
-            let (code, settings) = (code.clone(), settings.clone());
+        let host_imports = Arc::new(HostImports {
+            component: settings.component.clone(),
+            revision: code.digest().into(),
+            config: settings.config.clone(),
+            host_namespace: settings.host_namespace.clone(),
+            quota: settings.quota.clone(),
+            log_level: settings.log_level,
+            health_checks: settings.health_checks.clone(),
+            metrics: settings.metrics.clone(),
+            clock_origin: Instant::now(),
+        });
+        let first_setup = {
+            let (code, settings, imports) = (code.clone(), settings.clone(), host_imports.clone());
             async move {
-                Instance::start(&code, settings, deadline)
+                Instance::start(&code, &settings, imports, deadline)
                     .await
                     .map(|(_, declaration)| declaration)
             }
         };
-        let answer = code.run(&settings, deadline, trial).await;
+        let answer = code.run(&settings, deadline, first_setup).await;
         let answer = answer.map_err(|error| {
             LoadError::Setup(
                 error
-                    .blame(Limit::SetupTimeout, &settings.quota)
+                    .attribute_to(Limit::SetupTimeout, &settings.quota)
                     .to_string(),
             )
         })?;
         let declaration = Declaration::parse(
-            &answer.map_err(|refusal| LoadError::Setup(truncate(&refusal, 4096).into()))?,
+            &answer.map_err(|message| LoadError::Setup(truncate(&message, 4096).into()))?,
         )?;
 
         let watches = || {
@@ -110,9 +124,10 @@ impl Guest {
         };
         let filters = watches().any(|watch| watch.triggers.contains(&TriggerDeclaration::Filter));
         let indexes = watches().any(|watch| !watch.indexes.is_empty());
-        let checks = declaration.controllers.iter().any(|it| {
-            it.watchdog
-                .is_some_and(|it| it.checker == CheckerKind::Guest)
+        let checks = declaration.controllers.iter().any(|controller| {
+            controller
+                .watchdog
+                .is_some_and(|watchdog| watchdog.checker == CheckerKind::Guest)
         });
         for (missing, feature, export) in [
             (
@@ -131,32 +146,33 @@ impl Guest {
                 return Err(LoadError::MissingExport { feature, export });
             }
         }
-        Ok(Self(Arc::new(Revision {
+        Ok(Self(Arc::new(Shared {
             code,
             settings,
+            host_imports,
             declaration,
             inconsistent: AtomicBool::new(false),
         })))
     }
 
-    /// Refuses a revision that could need more instances than its limit, so that no call has to wait
-    /// for one. `workers` replaces the number that each controller declares.
+    /// Refuses a revision that could need more instances than its limit allows, so that no call has
+    /// to wait for an instance. `workers` overrides the number that each controller declares.
     pub fn check_instances(&self, workers: Option<u32>) -> Result<(), String> {
         let of_watch = |watch: &WatchDeclaration| {
             watch.indexes.len()
                 + watch
                     .triggers
                     .iter()
-                    .filter(|it| **it == TriggerDeclaration::Filter)
+                    .filter(|trigger| **trigger == TriggerDeclaration::Filter)
                     .count()
         };
-        let of_controller = |it: &ControllerDeclaration| {
-            let checks = it
+        let of_controller = |controller: &ControllerDeclaration| {
+            let checks = controller
                 .watchdog
-                .filter(|it| it.checker == CheckerKind::Guest)
+                .filter(|watchdog| watchdog.checker == CheckerKind::Guest)
                 .map_or(0, |_| CONCURRENT_CHECKS);
-            workers.unwrap_or(it.workers) as usize
-                + it.watches.iter().map(of_watch).sum::<usize>()
+            workers.unwrap_or(controller.workers) as usize
+                + controller.watches.iter().map(of_watch).sum::<usize>()
                 + checks
         };
         let needed: usize = self
@@ -171,16 +187,17 @@ impl Guest {
         }
         let exceeded = quota.hit(Limit::Instances);
         Err(format!(
-            "its workers, filters, indexes and checks need {needed} instances: {exceeded}, or lower `workers`"
+            "the component's workers, filters, indexes and checks need {needed} instances: \
+             {exceeded}, or lower `workers`"
         ))
     }
 
-    /// Its code.
+    /// The compiled code.
     pub fn code(&self) -> &Code {
         &self.0.code
     }
 
-    /// What it declared.
+    /// What the guest's `setup` declared.
     pub fn declaration(&self) -> &Declaration {
         &self.0.declaration
     }
@@ -193,39 +210,50 @@ impl Guest {
             .then_some(INCONSISTENT)
     }
 
-    /// Its limits.
+    /// The component's limits.
     pub fn quota(&self) -> &Arc<Quota> {
         &self.0.settings.quota
+    }
+
+    /// The bottom layer of this revision's live stack of imports.
+    pub fn host_imports(&self) -> Arc<HostImports> {
+        self.0.host_imports.clone()
     }
 
     pub(crate) fn settings(&self) -> &Settings {
         &self.0.settings
     }
 
-    pub(crate) async fn instantiate(&self, deadline: Instant) -> Result<Instance, CallError> {
+    /// Starts an instance, whose `setup` is served by `imports`.
+    pub(crate) async fn instantiate(
+        &self,
+        imports: Arc<dyn Imports>,
+        deadline: Instant,
+    ) -> Result<Instance, InvocationError> {
         let quota = &self.settings().quota;
         let own_deadline = task::after(quota.limits().duration(Limit::SetupTimeout));
         let start = Instance::start(
             &self.0.code,
-            self.0.settings.clone(),
+            self.settings(),
+            imports,
             deadline.min(own_deadline),
         );
         let started = tokio::time::timeout_at(own_deadline, start)
             .await
-            .unwrap_or(Err(CallError::Deadline));
+            .unwrap_or(Err(InvocationError::Deadline));
         let (instance, answer) = started.map_err(|error| {
             if own_deadline < deadline {
-                error.blame(Limit::SetupTimeout, quota)
+                error.attribute_to(Limit::SetupTimeout, quota)
             } else {
                 error
             }
         })?;
-        if answer
-            .is_ok_and(|json| Declaration::parse(&json).is_ok_and(|it| it == self.0.declaration))
-        {
+        if answer.is_ok_and(|json| {
+            Declaration::parse(&json).is_ok_and(|again| again == self.0.declaration)
+        }) {
             return Ok(instance);
         }
         self.0.inconsistent.store(true, Ordering::Relaxed);
-        Err(CallError::Trapped(INCONSISTENT.into()))
+        Err(InvocationError::Trapped(INCONSISTENT.into()))
     }
 }

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use davit_core::{
-    controller::SyncContext,
     gate::Interruption,
-    guest::imports::{ApiError, Effects},
-    guest::limits::{Limit, Quota},
-    watchdog::Watchdogs,
+    guest::{
+        imports::{Export, Imports, Invocation, StdStream},
+        limits::{Limit, Quota},
+    },
 };
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -21,65 +21,28 @@ use wasmtime_wasi_http::{WasiHttpCtx, WasiHttpCtxView, WasiHttpView};
 use crate::{
     Code, Settings,
     bindings::{exported, wit},
-    imports::{Guards, Listings, Outbound},
+    imports::{CurrentInvocation, HttpHooks, LineWriter, Listings, StdioHandle},
     limiter::Limiter,
-    output::{Channel, Output, Stream},
 };
 
-/// Each handle can hold this much of HTTP headers.
+/// The most HTTP header data that one handle can hold.
 const MAX_HEADER_BYTES: usize = 64 << 10;
 
-/// What a call may reach. An import that needs a part which is absent fails.
-#[derive(Clone, Default)]
-pub(crate) struct Scope {
-    pub(crate) controller: Option<Arc<str>>,
-    pub(crate) effects: Option<Arc<dyn Effects>>,
-    pub(crate) watchdogs: Option<Watchdogs>,
-    pub(crate) sync: Option<SyncContext>,
-}
-
-impl Scope {
-    pub(crate) fn effects(&self) -> Result<&Arc<dyn Effects>, ApiError> {
-        self.effects.as_ref().ok_or_else(|| {
-            ApiError::host(
-                ApiError::UNAVAILABLE,
-                "`setup` and indexers cannot reach outside the guest",
-            )
-        })
-    }
-
-    pub(crate) fn sync(&self) -> Result<&SyncContext, ApiError> {
-        self.sync
-            .as_ref()
-            .ok_or_else(|| ApiError::host(ApiError::INTERRUPTED, "this is possible only in a sync"))
-    }
-}
-
 pub(crate) struct State {
-    pub(crate) settings: Arc<Settings>,
-    pub(crate) revision: String,
-    pub(crate) scope: Scope,
-    pub(crate) deadline: Instant,
-    pub(crate) output: Arc<Mutex<Output>>,
+    pub(crate) invocation: CurrentInvocation,
+    /// The current invocation while the instance is idle, so that no finished sync is kept alive.
+    setup: Arc<Invocation>,
+    pub(crate) quota: Arc<Quota>,
+    pub(crate) lines: Arc<Mutex<LineWriter>>,
     pub(crate) panic_message: Option<String>,
     pub(crate) listings: Listings,
-    pub(crate) guards: Guards,
-    outbound: Outbound,
+    /// Drawn on first use, and then fixed for the instance.
+    pub(crate) insecure_seed: Option<(u64, u64)>,
+    pub(crate) table: ResourceTable,
+    http_hooks: HttpHooks,
     limiter: Limiter,
     wasi: WasiCtx,
     http: WasiHttpCtx,
-    table: ResourceTable,
-}
-
-impl State {
-    fn interruption(&self) -> Option<Interruption> {
-        let revoked = self
-            .scope
-            .sync
-            .as_ref()
-            .and_then(|sync| sync.permit().check().err());
-        revoked.or((Instant::now() >= self.deadline).then_some(Interruption::Deadline))
-    }
 }
 
 impl WasiView for State {
@@ -93,19 +56,18 @@ impl WasiView for State {
 
 impl WasiHttpView for State {
     fn http(&mut self) -> WasiHttpCtxView<'_> {
-        self.outbound.scope = self.scope.clone();
         WasiHttpCtxView {
-            hooks: &mut self.outbound,
+            hooks: &mut self.http_hooks,
             table: &mut self.table,
             ctx: &mut self.http,
         }
     }
 }
 
-/// Why a call did not return. Its instance is gone.
+/// Why an export did not return. The instance is dropped after any of these.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum CallError {
-    #[error("it ran past its deadline")]
+pub(crate) enum InvocationError {
+    #[error("the guest ran past its deadline")]
     Deadline,
     #[error(transparent)]
     Interrupted(Interruption),
@@ -114,9 +76,9 @@ pub(crate) enum CallError {
     Trapped(String),
 }
 
-impl CallError {
-    /// Puts a missed deadline down to `limit`.
-    pub(crate) fn blame(self, limit: Limit, quota: &Quota) -> Self {
+impl InvocationError {
+    /// Counts a missed deadline as a hit of `limit`, and names that limit in the error.
+    pub(crate) fn attribute_to(self, limit: Limit, quota: &Quota) -> Self {
         match self {
             Self::Deadline => Self::Trapped(format!("{self}: {}", quota.hit(limit))),
             other => other,
@@ -136,43 +98,50 @@ pub(crate) struct Instance {
     pub(crate) exports: Exports,
 }
 
-/// The `call` that exports borrow. Its methods read the store, so it needs no identity.
+/// The `call` resource that exports borrow. Its methods use the current invocation, so the handle's
+/// value does not matter.
 pub(crate) fn call_handle() -> Resource<wit::context::Call> {
     Resource::new_borrow(0)
 }
 
 impl Instance {
-    /// Instantiates and runs `setup`, whose answer is returned too.
+    /// Creates an instance and runs its `setup`. Returns the instance and the result of `setup`.
     pub(crate) async fn start(
         code: &Code,
-        settings: Arc<Settings>,
+        settings: &Settings,
+        imports: Arc<dyn Imports>,
         deadline: Instant,
-    ) -> Result<(Self, Result<Vec<u8>, String>), CallError> {
+    ) -> Result<(Self, Result<Vec<u8>, String>), InvocationError> {
         let code = &*code.0;
         let quota = settings.quota.clone();
-        let output = Arc::new(Mutex::new(Output::new(settings.log_level, quota.clone())));
+        let setup = Arc::new(Invocation::new(
+            imports,
+            Arc::default(),
+            Export::Setup,
+            deadline,
+        ));
+        let invocation = CurrentInvocation::new(setup.clone());
+        let lines = Arc::new(Mutex::new(LineWriter::new(invocation.clone())));
         let mut wasi = WasiCtx::builder();
-        wasi.stdout(Stream(output.clone(), Channel::Stdout))
-            .stderr(Stream(output.clone(), Channel::Stderr));
+        wasi.stdout(StdioHandle(lines.clone(), StdStream::Stdout))
+            .stderr(StdioHandle(lines.clone(), StdStream::Stderr));
         wasi.allow_tcp(false)
             .allow_udp(false)
-            .allow_ip_name_lookup(false)
-            .max_random_size(1 << 20);
+            .allow_ip_name_lookup(false);
         let mut table = ResourceTable::new();
         table.set_max_capacity(quota.limits().count(Limit::Handles));
         let mut http = WasiHttpCtx::new();
         http.set_field_size_limit(MAX_HEADER_BYTES);
         let state = State {
             limiter: Limiter::new(quota.clone(), settings.usage.clone()),
-            settings,
-            revision: code.digest.clone(),
-            scope: Scope::default(),
-            deadline,
-            output,
+            http_hooks: HttpHooks::new(invocation.clone(), quota.clone()),
+            invocation,
+            setup,
+            quota: quota.clone(),
+            lines,
             panic_message: None,
             listings: Listings::default(),
-            guards: Guards::default(),
-            outbound: Outbound::new(quota.clone()),
+            insecure_seed: None,
             wasi: wasi.build(),
             http,
             table,
@@ -181,10 +150,10 @@ impl Instance {
         store.limiter(|state| &mut state.limiter);
         store.set_hostcall_fuel(quota.limits().count(Limit::ValueSize));
         store.set_max_component_handles(quota.limits().count(Limit::Handles));
-        store.epoch_deadline_callback(|store| match store.data().interruption() {
+        store.epoch_deadline_callback(|store| match store.data().invocation.get().interruption() {
             Some(cause) => Err(cause.into()),
             None => {
-                crate::turns::slice_is_used_up();
+                crate::scheduler::slice_is_used_up();
                 Ok(UpdateDeadline::Yield(1))
             }
         });
@@ -197,17 +166,17 @@ impl Instance {
                 filter: code
                     .filter
                     .as_ref()
-                    .map(|it| it.load(&mut store, &instance))
+                    .map(|export| export.load(&mut store, &instance))
                     .transpose()?,
                 indexer: code
                     .indexer
                     .as_ref()
-                    .map(|it| it.load(&mut store, &instance))
+                    .map(|export| export.load(&mut store, &instance))
                     .transpose()?,
                 checker: code
                     .checker
                     .as_ref()
-                    .map(|it| it.load(&mut store, &instance))
+                    .map(|export| export.load(&mut store, &instance))
                     .transpose()?,
             };
             let declaration = code
@@ -218,31 +187,31 @@ impl Instance {
             Ok((exports, declaration))
         };
         let result = started.await;
-        let (exports, declaration) = end_call(store.data_mut(), result)?;
+        let (exports, declaration) = end_invocation(store.data_mut(), result)?;
         Ok((Self { store, exports }, declaration))
     }
 
-    pub(crate) fn begin_call(&mut self, scope: Scope, deadline: Instant) {
-        let state = self.store.data_mut();
-        (state.scope, state.deadline) = (scope, deadline);
+    pub(crate) fn begin_invocation(&mut self, invocation: Invocation) {
+        self.store.data().invocation.replace(Arc::new(invocation));
         self.store.set_epoch_deadline(1);
     }
 }
 
-/// Lets go of all that belonged to the call, and explains a trap.
-pub(crate) fn end_call<T>(state: &mut State, result: wasmtime::Result<T>) -> Result<T, CallError> {
-    let dropped_stderr = state.output.lock().end_call();
-    state.listings.end_call();
-    state.guards.clear();
-    state.scope = Scope::default();
-    state.outbound.scope = Scope::default();
+/// Releases everything that belonged to the invocation, and turns a trap into a readable error.
+pub(crate) fn end_invocation<T>(
+    state: &mut State,
+    result: wasmtime::Result<T>,
+) -> Result<T, InvocationError> {
+    let dropped_stderr = state.lines.lock().end_invocation();
+    state.listings.end_invocation();
+    state.invocation.replace(state.setup.clone()).end();
     let panic_message = state.panic_message.take();
     result.map_err(|error| match error.downcast_ref::<Interruption>() {
-        Some(Interruption::Deadline) => CallError::Deadline,
-        Some(cause) => CallError::Interrupted(cause.clone()),
+        Some(Interruption::Deadline) => InvocationError::Deadline,
+        Some(cause) => InvocationError::Interrupted(cause.clone()),
         None => {
-            let cause = match (limit_behind(&error), panic_message) {
-                (Some(limit), _) => state.settings.quota.hit(limit).to_string(),
+            let cause = match (exceeded_limit(&error), panic_message) {
+                (Some(limit), _) => state.quota.hit(limit).to_string(),
                 (None, Some(message)) => message.replace('\n', " "),
                 (None, None) => {
                     let cause = error
@@ -258,7 +227,7 @@ pub(crate) fn end_call<T>(state: &mut State, result: wasmtime::Result<T>) -> Res
                 .downcast_ref::<WasmBacktrace>()
                 .map(describe_backtrace)
                 .unwrap_or_default();
-            CallError::Trapped(format!(
+            InvocationError::Trapped(format!(
                 "{cause}{}",
                 davit_core::text::truncate(&backtrace, 8 << 10)
             ))
@@ -266,8 +235,9 @@ pub(crate) fn end_call<T>(state: &mut State, result: wasmtime::Result<T>) -> Res
     })
 }
 
-/// The limit that Wasmtime enforced. Two of its errors have no public type, and are known by their words.
-fn limit_behind(error: &wasmtime::Error) -> Option<Limit> {
+/// The limit that caused `error`, if any. Two of Wasmtime's errors have no public type, so they are
+/// recognised by their text.
+fn exceeded_limit(error: &wasmtime::Error) -> Option<Limit> {
     let cause = error.root_cause().to_string();
     if matches!(error.downcast_ref::<Trap>(), Some(Trap::StackOverflow)) {
         Some(Limit::Stack)
@@ -286,7 +256,7 @@ fn limit_behind(error: &wasmtime::Error) -> Option<Limit> {
 
 /// Leaves out the frames that every panic has.
 fn describe_backtrace(backtrace: &WasmBacktrace) -> String {
-    const PANIC_MACHINERY: [&str; 6] = [
+    const PANIC_FRAMES: [&str; 6] = [
         "!abort",
         "::abort",
         "::panicking::",
@@ -298,7 +268,7 @@ fn describe_backtrace(backtrace: &WasmBacktrace) -> String {
     let frames = text
         .lines()
         .skip(1)
-        .skip_while(|frame| PANIC_MACHINERY.iter().any(|name| frame.contains(name)));
+        .skip_while(|frame| PANIC_FRAMES.iter().any(|name| frame.contains(name)));
     frames.fold("\nbacktrace:".into(), |text, frame| {
         format!("{text}\n{}", frame.trim())
     })

@@ -1,31 +1,34 @@
-//! One budget for all the memories and tables of an instance. Wasmtime's own limit is for each alone.
+//! One budget for all the memories and tables of an instance. Wasmtime's own limit applies to each
+//! one separately.
 
 use std::sync::Arc;
 
 use davit_core::guest::limits::{Limit, Quota};
 use wasmtime::ResourceLimiter;
 
-use crate::usage::{Footprint, Usage};
+use crate::usage::{InstanceUsage, Usage};
 
-/// Core instances, memories and tables in one component instance; each memory reserves 4 GiB of addresses.
+/// Core instances, memories and tables in one component instance; each memory reserves 4 GiB of
+/// addresses.
 const MAX_INSTANCES: usize = 256;
 const MAX_MEMORIES: usize = 8;
 const MAX_TABLES: usize = 64;
 
 pub(crate) struct Limiter {
     quota: Arc<Quota>,
-    used: Footprint,
+    used: InstanceUsage,
 }
 
 impl Limiter {
     pub(crate) fn new(quota: Arc<Quota>, usage: Arc<Usage>) -> Self {
         Self {
             quota,
-            used: Footprint::new(usage),
+            used: InstanceUsage::new(usage),
         }
     }
 
-    /// Traps rather than refuses, since a refused guest would only abort with a less useful message.
+    /// Past the limit, this traps. If it only refused the growth, the guest would abort with a less
+    /// useful message.
     fn grow(
         &mut self,
         current: usize,

@@ -1,4 +1,5 @@
-//! Instances that are made on demand, reused, and dropped after a trap, a deadline or a long idle.
+//! Instances that are made on demand, reused, and dropped after a trap, a deadline or a minute
+//! unused.
 
 use std::{
     sync::{Arc, Weak},
@@ -6,7 +7,10 @@ use std::{
 };
 
 use davit_core::{
-    guest::limits::{Limit, Quota},
+    guest::{
+        imports::{Export, Invocation},
+        limits::{Limit, Quota},
+    },
     task,
 };
 use futures::future::BoxFuture;
@@ -14,101 +18,101 @@ use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::Instant};
 
 use crate::{
-    Guest,
-    instance::{CallError, Instance, Scope, end_call},
+    GuestController,
+    instance::{Instance, InvocationError, end_invocation},
 };
 
 const IDLE_LIFETIME: Duration = Duration::from_secs(60);
 
-/// It holds as many instances as its user makes calls at once.
-pub(crate) struct Pool {
-    guest: Guest,
+/// Grows to one instance for each concurrent call.
+pub(crate) struct InstancePool {
+    controller: GuestController,
     idle: Mutex<Idle>,
 }
 
 #[derive(Default)]
 struct Idle {
-    /// The most recently used is last and is taken first, so that a surplus grows old.
+    /// The most recently used instance is last and is reused first, so that spare ones expire.
     instances: Vec<(Instance, Instant)>,
-    reaper: Option<task::Task>,
+    expiry_task: Option<task::Task>,
 }
 
-impl Pool {
-    pub(crate) fn new(guest: Guest) -> Arc<Self> {
+impl InstancePool {
+    pub(crate) fn new(controller: &GuestController) -> Arc<Self> {
         Arc::new(Self {
-            guest,
+            controller: controller.clone(),
             idle: Mutex::default(),
         })
     }
 
-    /// Calls one export. The epoch stops a guest that runs at the deadline; dropping the future
-    /// stops one that waits. Either way the instance is dropped, since it stands mid-call.
+    /// Calls one export. At the deadline, the epoch stops a guest that is running, and dropping the
+    /// future stops one that is waiting. Either way the instance is dropped, because it was stopped
+    /// in the middle of a call.
     pub(crate) async fn call<T, F>(
         self: &Arc<Self>,
-        scope: Scope,
+        export: Export,
         deadline: Instant,
-        export: F,
-    ) -> Result<T, CallError>
+        run: F,
+    ) -> Result<T, InvocationError>
     where
         T: Send + 'static,
         F: for<'a> FnOnce(&'a mut Instance) -> BoxFuture<'a, wasmtime::Result<T>> + Send + 'static,
     {
         let pool = self.clone();
         let call = async move {
+            let GuestController {
+                guest,
+                name,
+                imports,
+            } = &pool.controller;
             let idle = pool.idle.lock().instances.pop();
             let mut instance = match idle {
                 Some((instance, _)) => instance,
-                None => Box::pin(pool.guest.instantiate(deadline)).await?,
+                None => Box::pin(guest.instantiate(imports.clone(), deadline)).await?,
             };
-            instance.begin_call(scope, deadline);
-            let result = export(&mut instance).await;
-            let value = end_call(instance.store.data_mut(), result)?;
-            if !instance
-                .store
-                .data()
-                .listings
-                .leaks(pool.guest.settings().quota.limits())
-            {
+            let invocation = Invocation::new(imports.clone(), name.clone(), export, deadline);
+            instance.begin_invocation(invocation);
+            let result = run(&mut instance).await;
+            let value = end_invocation(instance.store.data_mut(), result)?;
+            if !instance.store.data().listings.leaks(guest.quota().limits()) {
                 pool.put_back(instance);
             }
             Ok(value)
         };
-        self.guest
-            .code()
-            .run(self.guest.settings(), deadline, call)
-            .await
+        let guest = &self.controller.guest;
+        guest.code().run(guest.settings(), deadline, call).await
     }
 
     fn put_back(self: &Arc<Self>, instance: Instance) {
         let mut idle = self.idle.lock();
         idle.instances.push((instance, Instant::now()));
-        if idle.reaper.is_none() {
-            idle.reaper = Some(task::spawn(reap(Arc::downgrade(self))));
+        if idle.expiry_task.is_none() {
+            idle.expiry_task = Some(task::spawn(drop_expired(Arc::downgrade(self))));
         }
     }
 }
 
-/// A pool for an export other than `sync`, whose callers take turns so that it holds only so many instances.
+/// A pool with a maximum size, for exports other than `sync`. A caller waits for a free instance.
 pub(crate) struct BoundedPool {
-    pool: Arc<Pool>,
-    turns: Semaphore,
+    pool: Arc<InstancePool>,
+    slots: Semaphore,
     limit: Limit,
     timeout: Duration,
 }
 
 impl BoundedPool {
     /// Each call may take as long as `limit` says.
-    pub(crate) fn new(guest: &Guest, instances: usize, limit: Limit) -> Self {
-        let timeout = guest.settings().quota.limits().duration(limit);
+    pub(crate) fn new(controller: &GuestController, instances: usize, limit: Limit) -> Self {
+        let timeout = controller.guest.quota().limits().duration(limit);
         Self {
-            pool: Pool::new(guest.clone()),
-            turns: Semaphore::new(instances),
+            pool: InstancePool::new(controller),
+            slots: Semaphore::new(instances),
             limit,
             timeout,
         }
     }
 
-    /// Gives each call no more than `timeout` either.
+    /// Also limits each call to `timeout`.
     pub(crate) fn within(self, timeout: Duration) -> Self {
         Self {
             timeout: timeout.min(self.timeout),
@@ -117,24 +121,21 @@ impl BoundedPool {
     }
 
     pub(crate) fn quota(&self) -> &Quota {
-        &self.pool.guest.settings().quota
+        self.pool.controller.guest.quota()
     }
 
-    /// As [`Pool::call`]. The time starts with the caller's turn.
-    pub(crate) async fn call<T, F>(&self, scope: Scope, export: F) -> Result<T, CallError>
+    /// As [`InstancePool::call`]. The timeout starts once an instance is free.
+    pub(crate) async fn call<T, F>(&self, export: Export, run: F) -> Result<T, InvocationError>
     where
         T: Send + 'static,
         F: for<'a> FnOnce(&'a mut Instance) -> BoxFuture<'a, wasmtime::Result<T>> + Send + 'static,
     {
-        let _turn = self.turns.acquire().await;
-        let result = self
-            .pool
-            .call(scope, task::after(self.timeout), export)
-            .await;
+        let _slot = self.slots.acquire().await;
+        let result = self.pool.call(export, task::after(self.timeout), run).await;
         let is_the_limit = self.timeout == self.quota().limits().duration(self.limit);
         result.map_err(|error| {
             if is_the_limit {
-                error.blame(self.limit, self.quota())
+                error.attribute_to(self.limit, self.quota())
             } else {
                 error
             }
@@ -142,8 +143,8 @@ impl BoundedPool {
     }
 }
 
-/// Runs for as long as any instance is idle.
-async fn reap(pool: Weak<Pool>) {
+/// Drops expired instances. Ends when the pool has no idle instance left.
+async fn drop_expired(pool: Weak<InstancePool>) {
     loop {
         tokio::time::sleep(IDLE_LIFETIME / 2).await;
         let Some(pool) = pool.upgrade() else { return };
@@ -151,7 +152,7 @@ async fn reap(pool: Weak<Pool>) {
         idle.instances
             .retain(|(_, since)| since.elapsed() < IDLE_LIFETIME);
         if idle.instances.is_empty() {
-            idle.reaper = None;
+            idle.expiry_task = None;
             return;
         }
     }

@@ -33,7 +33,8 @@ impl Ticker {
             .name("davit-epoch".into())
             .spawn(move || {
                 while !state.ended.load(SeqCst) {
-                    // Announcing the park before the test means that no guest can slip between them.
+                    // Set `parked` before reading the count. A guest that starts in between then
+                    // sees the flag and unparks this thread.
                     state.parked.store(true, SeqCst);
                     if state.running_guests.load(SeqCst) == 0 {
                         thread::park();
@@ -49,7 +50,7 @@ impl Ticker {
         })
     }
 
-    /// Keeps the epoch ticking during each poll of `future`, but not while it waits.
+    /// Keeps the epoch ticking during each poll of `future`, but not while the future waits.
     pub(crate) async fn during<T>(&self, future: impl Future<Output = T>) -> T {
         struct Running<'a>(&'a AtomicUsize);
         impl Drop for Running<'_> {

@@ -6,7 +6,7 @@ use davit_core::metrics::{Metrics, SeriesOwner};
 use prometheus::{Counter, IntGauge};
 use rustix::time::{ClockId, clock_gettime};
 
-/// The running totals of one component. Its series last as long as this does.
+/// The running totals of one component. The metric series are removed when this is dropped.
 pub struct Usage {
     cpu_seconds: Counter,
     memory_bytes: IntGauge,
@@ -42,22 +42,23 @@ impl Usage {
         })
     }
 
-    /// The CPU time of its code, and of the imports that it calls.
+    /// The CPU time of the component's code and of the imports that the code calls.
     pub fn cpu_seconds(&self) -> f64 {
         self.cpu_seconds.get()
     }
 
-    /// The size of the memories and tables of its live instances.
+    /// The size of the memories and tables of the component's live instances.
     pub fn memory_bytes(&self) -> u64 {
         self.memory_bytes.get().unsigned_abs()
     }
 
-    /// Its live instances, busy or idle.
+    /// The component's live instances, busy or idle.
     pub fn instances(&self) -> u64 {
         self.instances.get().unsigned_abs()
     }
 
-    /// Charges each poll of `future`. A running guest yields at each epoch, so one that spins is charged as it goes.
+    /// Counts the CPU time of each poll of `future`. A guest yields at each epoch tick, so even an
+    /// endless loop is counted while it runs.
     pub(crate) async fn charge<T>(self: Arc<Self>, future: impl Future<Output = T>) -> T {
         let mut future = pin!(future);
         std::future::poll_fn(|cx| {
@@ -77,13 +78,13 @@ fn thread_cpu_time() -> Duration {
         .unwrap_or_default()
 }
 
-/// One instance's part of a [`Usage`], until it is dropped.
-pub(crate) struct Footprint {
+/// One instance's part of a [`Usage`]. Dropping this subtracts that part.
+pub(crate) struct InstanceUsage {
     usage: Arc<Usage>,
     bytes: usize,
 }
 
-impl Footprint {
+impl InstanceUsage {
     pub(crate) fn new(usage: Arc<Usage>) -> Self {
         usage.instances.inc();
         Self { usage, bytes: 0 }
@@ -101,7 +102,7 @@ impl Footprint {
     }
 }
 
-impl Drop for Footprint {
+impl Drop for InstanceUsage {
     fn drop(&mut self) {
         self.resize(0);
         self.usage.instances.dec();

@@ -1,26 +1,26 @@
-//! One call of a sync to the API server, and what it means for that key's next sync.
+//! Sends one call to the API server, and records a write so that the key's next sync sees it.
 
 use bytes::Bytes;
 use davit_core::{
     Key,
     cache::Object,
-    controller::{SyncContext, WriteOutcome},
-    guest::imports::{ApiError, Operation, PatchType, Request},
+    controller::WriteOutcome,
+    guest::imports::{ApiError, Invocation, Operation, PatchType, Request},
 };
 use http::{Method, header::CONTENT_TYPE};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{secret_values, write_permit};
+use super::secret_values;
 use crate::{Client, resource_path};
 
 pub(super) async fn send(
     client: &Client,
-    sync: Option<&SyncContext>,
+    invocation: &Invocation,
     request: &Request,
 ) -> Result<Bytes, ApiError> {
     let resource = request.resource();
-    // Grants go by the guest's word on a kind's scope, so that word is checked.
+    // The grant check trusts the guest's claim that a kind is namespaced or not. Verify that claim.
     if !client.serves(resource).await? {
         let mut error = ApiError::host(
             "NotServed",
@@ -33,15 +33,15 @@ pub(super) async fn send(
     if !request.operation().is_write() {
         return client.send(http_request, None).await;
     }
-    let permit = write_permit(sync)?;
+    let permit = invocation.write_permit()?;
     let is_real = request.options().get("dryRun").is_none();
-    let pending = sync.filter(|_| is_real).map(|sync| {
+    let pending = invocation.sync().filter(|_| is_real).map(|sync| {
         sync.begin_write(
             resource,
             &Key::new(request.namespace(), request.object_name()),
         )
     });
-    // Other subresources take bodies of another shape than the object's.
+    // A patch of any other subresource does not have the shape of the object.
     let pending = match (request.operation(), request.subresource()) {
         (Operation::Patch(_, body), "" | "status") => {
             pending.map(|pending| pending.patching(body.clone()))
@@ -79,7 +79,7 @@ fn to_http(request: &Request) -> Result<http::Request<Bytes>, ApiError> {
             (Method::DELETE, JSON, delete_options(request))
         }
     };
-    // The API server takes a deletion's options from the body alone, when there is one.
+    // If a deletion has a body, the API server reads its options from the body only.
     let in_query = |name: &str| method != Method::DELETE || name.ends_with("Selector");
     let query = form_urlencoded::Serializer::new(String::new())
         .extend_pairs(request.options().iter().filter(|(name, _)| in_query(name)))
@@ -105,10 +105,11 @@ fn to_http(request: &Request) -> Result<http::Request<Bytes>, ApiError> {
 
 fn delete_options(request: &Request) -> Bytes {
     let option = |name| request.options().get(name);
+    let grace_period = option("gracePeriodSeconds").and_then(|text| text.parse::<u32>().ok());
     let options = json!({
         "preconditions": {"uid": option("uid"), "resourceVersion": option("resourceVersion")},
         "propagationPolicy": option("propagationPolicy"),
-        "gracePeriodSeconds": option("gracePeriodSeconds").and_then(|seconds| seconds.parse::<u32>().ok()),
+        "gracePeriodSeconds": grace_period,
         "dryRun": option("dryRun").map(|mode| [mode]),
     });
     options.to_string().into()
@@ -136,7 +137,8 @@ fn outcome(request: &Request, answer: &Result<Bytes, ApiError>) -> Option<WriteO
         return (request.subresource() == "token").then_some(WriteOutcome::Refused);
     }
     let object = Object::parse(body, resource, false).ok()?;
-    // A namespace waits for the finalizers in its spec, and an immediate deletion sets no timestamp.
+    // A namespace waits for the finalizers in its spec, and an immediate deletion sets no
+    // timestamp.
     let is_gone = (object.is_finalized() && resource.kind != "Namespace")
         || (is_delete && text_at(body, "/metadata/deletionTimestamp").is_none());
     Some(if is_gone {

@@ -1,70 +1,50 @@
-//! The [`Effects`] that really happen: caches, the API server, events, outbound HTTP and secrets.
+//! The layer of a guest's imports that reaches the cluster: caches and the API server.
 
 mod api_call;
-mod outbound;
 mod secret_values;
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+use std::sync::Arc;
 
-use async_trait::async_trait;
-use bytes::Bytes;
 use davit_core::{
     Key, ResourceType,
     cache::{Cache, Object, Query, Started, Target},
     controller::SyncContext,
-    event::Event,
-    gate::Permit,
-    guest::imports::{ApiError, Effects, Request},
-    guest::limits::Quota,
+    guest::{
+        imports::{ApiError, AsyncCall, Call, Imports, Invocation, PendingReply, Reply, Request},
+        limits::Quota,
+    },
     text::quoted,
 };
-pub use outbound::Outbound;
-use tokio::io::AsyncReadExt;
 
 use crate::Client;
 
-const MAX_SECRET_BYTES: u64 = 1 << 20;
-
-/// The effects of one controller. It checks no grants: wrap it in
-/// [`Granted`](davit_core::guest::imports::Granted) for code that is not trusted.
-pub struct LiveEffects {
+/// Serves one controller's cached reads and API calls, and passes other calls on. It checks no
+/// grants: put [`Granted`](davit_core::guest::imports::Granted) above it.
+pub struct ClusterImports<I> {
+    inner: I,
     client: Option<Client>,
     caches: Vec<Cache>,
-    outbound: Outbound,
-    secrets: BTreeMap<String, PathBuf>,
     quota: Arc<Quota>,
-    /// A sync that outlives its revision still reads these.
+    /// Keeps the informers running for a sync that outlives its revision.
     _informers: Vec<Started>,
 }
 
-impl LiveEffects {
-    /// Effects that read `caches` by their names, and keep their informers running. Without a
-    /// client, calls to the cluster fail.
-    pub fn new(
-        client: Option<Client>,
-        caches: Vec<Cache>,
-        outbound: Outbound,
-        quota: Arc<Quota>,
-    ) -> Self {
+impl<I: Imports> ClusterImports<I> {
+    /// Reads `caches` by their names, and keeps their informers running. Without a client, calls
+    /// to the API server fail.
+    pub fn new(inner: I, client: Option<Client>, caches: Vec<Cache>, quota: Arc<Quota>) -> Self {
         let informers = caches
             .iter()
             .flat_map(Cache::informers)
             .map(|informer| informer.start())
             .collect();
         Self {
+            inner,
             client,
             caches,
-            outbound,
-            secrets: BTreeMap::new(),
             quota,
             _informers: informers,
         }
-    }
-
-    /// Names files as secrets.
-    #[must_use]
-    pub fn with_secrets(self, secrets: BTreeMap<String, PathBuf>) -> Self {
-        Self { secrets, ..self }
     }
 
     fn client(&self) -> Result<&Client, ApiError> {
@@ -91,7 +71,8 @@ impl LiveEffects {
         }
     }
 
-    /// What `cache` would hold if it were up to date. It lists, so it needs no more RBAC than the watch.
+    /// Reads from the API server what `cache` would hold if it were up to date. This lists even for
+    /// one object, so that it needs no more RBAC than the watch does.
     async fn read_live(
         &self,
         cache: &Cache,
@@ -106,7 +87,7 @@ impl LiveEffects {
         {
             let mut target = informer.target().clone();
             if let Some(namespace) =
-                namespace.filter(|it| target.resource.namespaced && !it.is_empty())
+                namespace.filter(|namespace| target.resource.namespaced && !namespace.is_empty())
             {
                 if !target.covers_namespace(namespace) {
                     continue;
@@ -118,54 +99,29 @@ impl LiveEffects {
         }
         Ok(objects)
     }
-}
 
-/// Every write passes here. Outside a sync there is no permit, so there are no writes.
-fn write_permit(sync: Option<&SyncContext>) -> Result<&Permit, ApiError> {
-    let permit = sync
-        .ok_or_else(|| ApiError::host(ApiError::INTERRUPTED, "writes are possible only in a sync"))?
-        .permit();
-    permit.check()?;
-    Ok(permit)
-}
-
-/// Lets the sync know of a failure that is the cluster's.
-async fn on_behalf_of<T>(
-    sync: Option<&SyncContext>,
-    call: impl Future<Output = Result<T, ApiError>>,
-) -> Result<T, ApiError> {
-    match sync {
-        Some(sync) => sync.call_cluster(call).await,
-        None => call.await,
-    }
-}
-
-#[async_trait]
-impl Effects for LiveEffects {
-    async fn cached_get(
+    async fn get(
         &self,
         sync: Option<&SyncContext>,
         watch: &str,
         key: &Key,
+        subscribe: bool,
     ) -> Result<Option<Arc<Object>>, ApiError> {
         let cache = self.cache(watch)?;
-        let Some(sync) = sync else {
-            return Ok(cache.get(key));
+        let cached = match sync {
+            Some(sync) if subscribe => sync.get(cache, key),
+            _ => cache.get(key),
         };
-        let cached = sync.get(cache, key);
-        // Such a list would find nothing, and RBAC that is held to the watch's name may refuse it.
-        let is_of_another = |target: &Target| {
-            target
-                .fields
-                .only_name()
-                .is_some_and(|name| name != key.name())
+        let Some(sync) = sync.filter(|sync| sync.must_read_live(cache)) else {
+            return Ok(cached);
         };
-        if !sync.must_read_live(cache)
-            || cache
-                .informers()
-                .iter()
-                .any(|it| is_of_another(it.target()))
-        {
+        // If the watch selects one other name, a live list would find nothing. RBAC that allows
+        // only that name might also refuse the list.
+        let mut only_names = cache
+            .informers()
+            .iter()
+            .filter_map(|informer| informer.target().fields.only_name());
+        if only_names.any(|name| name != key.name()) {
             return Ok(cached);
         }
         self.quota.pace_api_call().await;
@@ -179,20 +135,21 @@ impl Effects for LiveEffects {
             .find(|object| object.key() == key))
     }
 
-    async fn cached_list(
+    async fn list(
         &self,
         sync: Option<&SyncContext>,
         watch: &str,
         query: &Query,
+        subscribe: bool,
     ) -> Result<Vec<Arc<Object>>, ApiError> {
         let cache = self.cache(watch)?;
-        let Some(sync) = sync else {
-            return cache.list(query).await;
+        let cached = match sync {
+            Some(sync) if subscribe => sync.list(cache, query).await?,
+            _ => cache.list(query).await?,
         };
-        let cached = sync.list(cache, query).await?;
-        if !sync.must_read_live(cache) {
+        let Some(sync) = sync.filter(|sync| sync.must_read_live(cache)) else {
             return Ok(cached);
-        }
+        };
         self.quota.pace_api_call().await;
         let live = self.read_live(cache, query.namespace.as_deref(), |target| {
             if target.labels.is_empty() {
@@ -202,73 +159,64 @@ impl Effects for LiveEffects {
         cache.select(query, sync.call_cluster(live).await?).await
     }
 
-    async fn call(&self, sync: Option<&SyncContext>, request: Request) -> Result<Bytes, ApiError> {
-        // Not within `call_cluster`: this wait is no failure of the cluster.
+    async fn call_api(&self, invocation: &Invocation, request: Request) -> Result<Reply, ApiError> {
+        // Wait before the call is timed, because our own rate limit is no failure of the cluster.
         self.quota.pace_api_call().await;
-        on_behalf_of(sync, api_call::send(self.client()?, sync, &request)).await
+        let sent = api_call::send(self.client()?, invocation, &request);
+        note_failure(invocation, sent).await.map(Reply::Bytes)
     }
 
     async fn serves(
         &self,
-        sync: Option<&SyncContext>,
-        resource: &ResourceType,
-    ) -> Result<bool, ApiError> {
+        invocation: &Invocation,
+        resource: ResourceType,
+    ) -> Result<Reply, ApiError> {
         let client = self.client()?;
         self.quota.pace_api_call().await;
-        client.forget_served(resource);
-        on_behalf_of(sync, client.serves(resource)).await
+        client.forget_served(&resource);
+        let served = note_failure(invocation, client.serves(&resource)).await;
+        served.map(Reply::Bool)
+    }
+}
+
+/// Awaits `call`. If the cluster is at fault for a failure, the running sync is told so.
+async fn note_failure<T>(
+    invocation: &Invocation,
+    call: impl Future<Output = Result<T, ApiError>>,
+) -> Result<T, ApiError> {
+    match invocation.sync() {
+        Some(sync) => sync.call_cluster(call).await,
+        None => call.await,
+    }
+}
+
+impl<I: Imports> Imports for ClusterImports<I> {
+    fn call(&self, invocation: &Invocation, call: Call) -> Result<Reply, ApiError> {
+        self.inner.call(invocation, call)
     }
 
-    fn record(&self, sync: &SyncContext, event: Event) -> Result<(), ApiError> {
-        write_permit(Some(sync))?;
-        sync.recorder().record(event);
-        Ok(())
-    }
-
-    async fn http(
-        &self,
-        sync: Option<&SyncContext>,
-        request: http::Request<Bytes>,
-    ) -> Result<http::Response<Bytes>, ApiError> {
-        let only_reads = matches!(*request.method(), http::Method::GET | http::Method::HEAD);
-        let permit = if only_reads {
-            sync.map(SyncContext::permit)
-        } else {
-            Some(write_permit(sync)?)
-        };
-        self.outbound
-            .send(request, permit.cloned(), self.quota.clone())
-            .await
-    }
-
-    async fn secret(&self, name: &str) -> Result<Vec<u8>, ApiError> {
-        let unavailable = |why: String| {
-            ApiError::host(
-                ApiError::UNAVAILABLE,
-                format!("secret {}: {why}", quoted(name)),
-            )
-        };
-        let path = self.secrets.get(name).ok_or_else(|| {
-            unavailable("add it to the component's `secrets` in the configuration file".into())
-        })?;
-        let mut content = Vec::new();
-        let read = async {
-            tokio::fs::File::open(path)
-                .await?
-                .take(MAX_SECRET_BYTES + 1)
-                .read_to_end(&mut content)
-                .await
-        };
-        match read.await {
-            Ok(length) if length as u64 > MAX_SECRET_BYTES => Err(ApiError::limit(format!(
-                "secret {} has more than 1 MiB",
-                quoted(name)
-            ))),
-            Ok(_) => Ok(content),
-            Err(error) => Err(unavailable(format!(
-                "cannot read {}: {error}",
-                path.display()
-            ))),
+    fn call_async<'a>(&'a self, invocation: &'a Invocation, call: AsyncCall) -> PendingReply<'a> {
+        let sync = invocation.sync();
+        match call {
+            AsyncCall::CacheGet {
+                watch,
+                key,
+                subscribe,
+            } => Box::pin(async move {
+                let object = self.get(sync, &watch, &key, subscribe).await?;
+                Ok(Reply::Object(object))
+            }),
+            AsyncCall::CacheList {
+                watch,
+                query,
+                subscribe,
+            } => Box::pin(async move {
+                let objects = self.list(sync, &watch, &query, subscribe).await?;
+                Ok(Reply::Objects(objects))
+            }),
+            AsyncCall::Api(request) => Box::pin(self.call_api(invocation, request)),
+            AsyncCall::Serves(resource) => Box::pin(self.serves(invocation, resource)),
+            other => self.inner.call_async(invocation, other),
         }
     }
 }

@@ -11,7 +11,7 @@ const GO_VALUES: [(&str, &str); 3] = [
 ];
 
 /// The API server answers a patch that it cannot decode by quoting the whole patched object, stored
-/// values included. The raw `Status` stays as it came, for the guest alone.
+/// values included. The raw `Status` is left unchanged, since only the guest sees it.
 pub(super) fn withhold(resource: &ResourceType, mut error: ApiError) -> ApiError {
     if resource.group.is_empty() && resource.plural == "secrets" {
         error.message = without_values(&error.message);
@@ -24,11 +24,12 @@ fn without_values(message: &str) -> String {
     let mut rest = message;
     while let Some((before, value)) = rest.split_once("Invalid value: ") {
         kept += &format!("{before}Invalid value: {WITHHELD}");
-        // Where a value without quotes ends, nobody can say.
+        // The end of an unquoted value cannot be found, so drop the rest of the message.
         rest = after_quoted(value).unwrap_or_default();
     }
     kept += rest;
-    // Applies and strategic patches print what they cannot use as Go does, with no end that can be told.
+    // Errors of applies and strategic patches print values in Go's syntax, with no clear end. Drop
+    // everything from the first such value.
     let starts = GO_VALUES
         .iter()
         .filter_map(|(lead, value)| Some(kept.find(&format!("{lead}{value}"))? + lead.len()));

@@ -48,8 +48,8 @@ impl GuestHealthChecks {
         })
     }
 
-    /// Makes `declared` the component's checks. New code inherits a pass, so that a swap does not
-    /// flap a probe, but not a failure, which it may have come to mend.
+    /// Makes `declared` the component's checks. A passing report is kept, so that a swap does not
+    /// make a probe flap. A failing report is dropped, because the new code may be the fix.
     pub fn declare(self: &Arc<Self>, declared: &[CheckDeclaration]) {
         let mut checks = self.checks.lock();
         checks.retain(|_, (check, report)| {
@@ -63,15 +63,14 @@ impl GuestHealthChecks {
         for check in declared {
             if !checks.contains_key(&check.name) {
                 checks.insert(check.name.clone(), (check.clone(), None));
-                let (reports, name) = (Arc::downgrade(self), check.name.clone());
-                let verdict = move || {
-                    reports
-                        .upgrade()
-                        .map_or(Ok(()), |reports| reports.verdict(&name))
+                let (weak, name) = (Arc::downgrade(self), check.name.clone());
+                let evaluate = move || {
+                    weak.upgrade()
+                        .map_or(Ok(()), |checks| checks.evaluate(&name))
                 };
                 if let Err(error) = self
                     .probe(check)
-                    .add(&self.full_name(check), Arc::new(verdict))
+                    .add(&self.full_name(check), Arc::new(evaluate))
                 {
                     tracing::error!(%error, "a declared check is not served");
                 }
@@ -79,7 +78,8 @@ impl GuestHealthChecks {
         }
     }
 
-    /// A paused component cannot report, so its checks pass, as on a standby. Earlier reports lapse.
+    /// A paused component cannot report, so its checks pass, as on a standby. Pausing and resuming
+    /// both drop the earlier reports.
     pub fn set_paused(&self, paused: bool) {
         let mut checks = self.checks.lock();
         if self.paused.swap(paused, Ordering::Relaxed) != paused {
@@ -87,7 +87,8 @@ impl GuestHealthChecks {
         }
     }
 
-    /// Takes a guest's report, and returns whether the verdict has changed. One that is made on a standby is dropped.
+    /// Stores a guest's report, and returns whether the check changed between passing and failing.
+    /// A standby drops the report.
     pub fn report(
         &self,
         name: &str,
@@ -99,17 +100,20 @@ impl GuestHealthChecks {
             .get_mut(name)
             .ok_or_else(|| ApiError::invalid(format!("no check {} is declared", quoted(name))))?;
         let failure = failure.map(str::to_owned);
-        let is_news =
-            report.as_ref().and_then(|it| it.failure.as_ref()).is_some() != failure.is_some();
+        let has_changed = report
+            .as_ref()
+            .and_then(|last| last.failure.as_ref())
+            .is_some()
+            != failure.is_some();
         *report = self.gate.term().map(|term| Report {
             failure,
             expires: lifetime.map(task::after),
             term,
         });
-        Ok(is_news)
+        Ok(has_changed)
     }
 
-    fn verdict(&self, name: &str) -> Result<(), String> {
+    fn evaluate(&self, name: &str) -> Result<(), String> {
         let checks = self.checks.lock();
         let is_syncing = self.gate.term().is_some() && !self.paused.load(Ordering::Relaxed);
         let Some((check, report)) = checks.get(name).filter(|_| is_syncing) else {
@@ -152,21 +156,21 @@ mod tests {
         await_report: bool,
     ) -> (Arc<GuestHealthChecks>, impl Fn() -> u16 + use<>) {
         let health = Health::default();
-        let reports = GuestHealthChecks::new("guest", health.clone(), gate.clone());
-        reports.declare(&[CheckDeclaration {
+        let checks = GuestHealthChecks::new("guest", health.clone(), gate.clone());
+        checks.declare(&[CheckDeclaration {
             name: "fresh".into(),
             probe: Probe::Readiness,
             await_report,
         }]);
-        (reports, move || {
+        (checks, move || {
             health.readiness.answer_one("guest/fresh").status
         })
     }
 
     #[tokio::test(start_paused = true)]
     async fn silence_past_a_lifetime_fails_the_check() {
-        let (reports, status) = declared(&Gate::always_open(), false);
-        reports.report("fresh", None, Some(MINUTE)).unwrap();
+        let (checks, status) = declared(&Gate::always_open(), false);
+        checks.report("fresh", None, Some(MINUTE)).unwrap();
         tokio::time::advance(MINUTE - Duration::from_millis(1)).await;
         assert_eq!(status(), 200);
         tokio::time::advance(Duration::from_millis(1)).await;
@@ -176,11 +180,11 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_standby_passes_and_each_term_awaits_its_own_report() {
         let gate = Gate::closed();
-        let (reports, status) = declared(&gate, true);
+        let (checks, status) = declared(&gate, true);
         assert_eq!(status(), 200);
         gate.open(task::after(MINUTE));
         assert_eq!(status(), 500);
-        reports.report("fresh", None, None).unwrap();
+        checks.report("fresh", None, None).unwrap();
         assert_eq!(status(), 200);
         gate.open(task::after(MINUTE));
         assert_eq!(status(), 500);
@@ -188,11 +192,11 @@ mod tests {
 
     #[tokio::test]
     async fn a_check_that_is_no_longer_declared_is_gone() {
-        let (reports, status) = declared(&Gate::always_open(), false);
-        reports.declare(&[]);
+        let (checks, status) = declared(&Gate::always_open(), false);
+        checks.declare(&[]);
         assert_eq!(status(), 404);
         assert_eq!(
-            reports.report("fresh", None, None).unwrap_err().reason,
+            checks.report("fresh", None, None).unwrap_err().reason,
             ApiError::INVALID_ARGUMENT
         );
     }

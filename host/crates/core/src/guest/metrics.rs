@@ -21,7 +21,7 @@ use crate::{
 const MAX_LABEL_BYTES: usize = 256;
 
 /// One change to one series.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub enum Sample {
     Add(f64),
@@ -49,7 +49,7 @@ enum Family {
 }
 
 impl GuestMetrics {
-    /// No metrics yet. They are exported for as long as this lives.
+    /// No metrics yet. Declared metrics are exported until this value is dropped.
     pub fn new(component: &str, metrics: &Metrics) -> Arc<Self> {
         let this = Arc::new(Self {
             component: component.into(),
@@ -74,7 +74,8 @@ impl GuestMetrics {
                     metrics.entry(declaration.name.clone()).or_insert(metric);
                 }
                 Err(error) => {
-                    tracing::error!(metric = declaration.name, %error, "a declared metric is not exported")
+                    let metric = &declaration.name;
+                    tracing::error!(metric, %error, "a declared metric is not exported")
                 }
             }
         }
@@ -138,16 +139,16 @@ impl GuestMetrics {
         let applied = match (&metric.family, sample) {
             (Family::Counter(family), Sample::Add(amount)) if amount >= 0.0 => family
                 .get_metric_with_label_values(&labels)
-                .map(|it| it.inc_by(amount)),
+                .map(|series| series.inc_by(amount)),
             (Family::Gauge(family), Sample::Add(amount)) => family
                 .get_metric_with_label_values(&labels)
-                .map(|it| it.add(amount)),
+                .map(|series| series.add(amount)),
             (Family::Gauge(family), Sample::Set(value)) => family
                 .get_metric_with_label_values(&labels)
-                .map(|it| it.set(value)),
+                .map(|series| series.set(value)),
             (Family::Histogram(family), Sample::Observe(value)) => family
                 .get_metric_with_label_values(&labels)
-                .map(|it| it.observe(value)),
+                .map(|series| series.observe(value)),
             _ => {
                 return Err(ApiError::invalid(format!(
                     "{name} is a {:?}, to which {sample:?} does not apply",
@@ -200,7 +201,9 @@ mod tests {
                 .unwrap();
             guest.declare(&[counter()]);
         }
-        let expected = "# HELP jobs_total Jobs.\n# TYPE jobs_total counter\njobs_total{component=\"a\",kind=\"x\"} 2\njobs_total{component=\"b\",kind=\"x\"} 2\n";
+        let expected = "# HELP jobs_total Jobs.\n# TYPE jobs_total counter\n\
+            jobs_total{component=\"a\",kind=\"x\"} 2\n\
+            jobs_total{component=\"b\",kind=\"x\"} 2\n";
         assert_eq!(metrics.encode().unwrap(), expected);
     }
 
@@ -220,7 +223,7 @@ mod tests {
                     Sample::Add(amount),
                     &quota,
                 )
-                .map_err(|it| it.reason)
+                .map_err(|error| error.reason)
         };
         assert_eq!(add(0, -1.0), Err(ApiError::INVALID_ARGUMENT.into()));
         assert_eq!(add(0, f64::NAN), Err(ApiError::INVALID_ARGUMENT.into()));

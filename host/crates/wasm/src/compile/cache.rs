@@ -1,6 +1,7 @@
 //! Machine code on disk, shared by all hosts of one user.
 //!
-//! Wasmtime runs these files unchecked, so each name carries a checksum that is verified before use.
+//! Wasmtime runs these files unchecked, so each name carries a checksum that is verified before
+//! use.
 
 use std::{
     fs,
@@ -35,7 +36,7 @@ impl CodeCache {
         })
     }
 
-    /// A file's name is this, then its checksum.
+    /// A file's name is this prefix followed by the file's checksum.
     fn prefix(&self, digest: &str) -> String {
         format!(
             "{}-{:016x}-",
@@ -153,10 +154,10 @@ mod tests {
     fn a_folder_that_others_can_write_is_refused() {
         let (dir, cache, _) = cache_with_room_for(1);
         fs::set_permissions(cache.dir.path(), fs::Permissions::from_mode(0o777)).unwrap();
-        let refusal = CodeCache::open(dir.path(), &cache.engine, 1).err().unwrap();
+        let error = CodeCache::open(dir.path(), &cache.engine, 1).err().unwrap();
         assert!(
-            refusal.to_string().contains("other users can write"),
-            "{refusal}"
+            error.to_string().contains("other users can write"),
+            "{error}"
         );
     }
 }

@@ -14,14 +14,15 @@ use tokio::io::AsyncWriteExt;
 use super::describe;
 use crate::{LoadError, MAX_COMPONENT_BYTES, engine::wasmtime_engine};
 
-/// The exit status that blames the input.
+/// The exit status for a component that does not validate.
 const INVALID_INPUT: u8 = 65;
-/// Low, yet with a fair share beside spinning guests, which the new code may have come to mend.
+/// A low priority, but not the lowest. The compiler must make progress while guests are stuck in
+/// busy loops, because the new code may be the fix.
 const NICENESS: i32 = 5;
 
-/// The whole of a compiler process. Call it from `main`, before any thread is started.
+/// Does all the work of a compiler process. Call this from `main`, before any thread is started.
 pub fn compile_as_child() -> ExitCode {
-    // Both are niceties: without them the compile is only less polite.
+    // Ignore failures: the compile also works at normal priority and without the death signal.
     let _ = rustix::process::nice(NICENESS);
     #[cfg(target_os = "linux")]
     let _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
@@ -59,7 +60,7 @@ pub(super) async fn run(
 ) -> Result<Vec<u8>, LoadError> {
     let failed = |error| LoadError::Compiler(format!("cannot run {}: {error}", program.display()));
     let mut command = tokio::process::Command::new(program);
-    // Its own process group keeps Ctrl-C from passing for a crash of the compiler.
+    // In its own process group, the compiler gets no Ctrl-C, which would look like a crash.
     command
         .args(arguments)
         .stdin(Stdio::piped())
@@ -71,19 +72,19 @@ pub(super) async fn run(
     let stdin = child.stdin.take();
     let feed = async move {
         if let Some(mut stdin) = stdin {
-            // If it stops reading, its exit status says why.
+            // If the compiler stops reading, its exit status says why.
             let _ = stdin.write_all(&wasm).await;
         }
     };
     let ((), output) = tokio::join!(feed, child.wait_with_output());
     let output = output.map_err(failed)?;
-    let complaint = truncate(String::from_utf8_lossy(&output.stderr).trim(), 512).to_owned();
+    let stderr = truncate(String::from_utf8_lossy(&output.stderr).trim(), 512).to_owned();
     match output.status.code() {
         Some(0) => Ok(output.stdout),
-        Some(code) if code == i32::from(INVALID_INPUT) => Err(LoadError::Invalid(complaint)),
+        Some(code) if code == i32::from(INVALID_INPUT) => Err(LoadError::Invalid(stderr)),
         _ => Err(LoadError::Compiler(
             format!(
-                "it ended with {}, as it does when memory runs out {complaint}",
+                "its process ended with {}, perhaps for lack of memory {stderr}",
                 output.status
             )
             .trim()

@@ -1,7 +1,7 @@
 //! From Wasm to machine code.
 //!
-//! Cranelift keeps tens of megabytes after a compile, and a bug in it would take the process down.
-//! So the host compiles in a child process when it is given a command for one.
+//! Cranelift keeps tens of megabytes after a compile, and a bug in Cranelift would crash the
+//! process. So the host compiles in a child process if [`CompileOptions::command`] is set.
 
 mod cache;
 mod child;
@@ -28,7 +28,7 @@ pub struct CompileOptions {
     /// A program and its arguments that run [`compile_as_child`]. Without one, the default,
     /// components are compiled in this process.
     pub command: Option<(PathBuf, Vec<OsString>)>,
-    /// Where machine code is kept between runs. By default it is not.
+    /// Where machine code is kept between runs. By default no code is kept.
     pub cache_dir: Option<PathBuf>,
     /// Past this size the least recently used code is removed from the cache; 512 MiB by default.
     pub cache_bytes: u64,
@@ -63,7 +63,11 @@ impl Compiler {
     ) -> Self {
         let cache = options.cache_dir.as_deref().and_then(|dir| {
             let opened = CodeCache::open(dir, &engine, options.cache_bytes);
-            opened.inspect_err(|error| tracing::warn!(dir = %dir.display(), %error, "compiled code is not cached; see --cache-dir")).ok()
+            if let Err(error) = &opened {
+                let dir = dir.display();
+                tracing::warn!(%dir, %error, "compiled code is not cached; see --cache-dir");
+            }
+            opened.ok()
         });
         let compiles = metrics.counters(
             "davit_compiles_total",
@@ -102,7 +106,7 @@ impl Compiler {
             let not_stored = cache
                 .as_ref()
                 .and_then(|cache| cache.store(&digest, &machine_code).err());
-            // Mapped from the cache, only the pages that run become resident.
+            // Prefer to map the cached file, so that only the pages that run become resident.
             let loaded = cache
                 .and_then(|cache| cache.load(&digest))
                 .map_or_else(|| deserialize(&engine, &machine_code), Ok);

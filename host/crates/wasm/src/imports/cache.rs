@@ -4,12 +4,12 @@ use std::{collections::HashMap, sync::Arc, vec};
 
 use davit_core::{
     cache::{Object, Query},
-    guest::imports::{ApiError, Options},
+    guest::imports::{ApiError, AsyncCall, Options},
     guest::limits::{Limit, Limits},
 };
 use wasmtime::component::Resource;
 
-use super::Answer;
+use super::GuestResult;
 use crate::{
     bindings::wit::{
         cache::{Host, HostListing, Listing},
@@ -29,12 +29,13 @@ pub(crate) struct Listings {
 }
 
 impl Listings {
-    /// A snapshot pins old objects, so it does not outlive its call.
-    pub(crate) fn end_call(&mut self) {
+    /// Drops the snapshots, because they keep old versions of objects in memory.
+    pub(crate) fn end_invocation(&mut self) {
         self.open.clear();
     }
 
-    /// Whether the guest keeps so many dead handles that its instance should go before it traps.
+    /// Whether the guest has leaked so many handles that the instance should be dropped, before it
+    /// reaches the limit and traps.
     pub(crate) fn leaks(&self, limits: &Limits) -> bool {
         self.handles > limits.count(Limit::Handles) / 2
     }
@@ -57,7 +58,7 @@ fn query(options: Vec<(String, String)>) -> Result<Query, ApiError> {
     let mut query = Query::default();
     query.namespace = options
         .get("namespace")
-        .filter(|it| !it.is_empty())
+        .filter(|namespace| !namespace.is_empty())
         .map(Into::into);
     query.labels = options
         .get("labelSelector")
@@ -77,12 +78,13 @@ fn query(options: Vec<(String, String)>) -> Result<Query, ApiError> {
 }
 
 impl Host for State {
-    async fn get(&mut self, watch: String, key: Key) -> Answer<Option<Vec<u8>>> {
-        let object = self
-            .scope
-            .effects()?
-            .cached_get(self.scope.sync.as_ref(), &watch, &key.checked()?)
-            .await?;
+    async fn get(&mut self, watch: String, key: Key) -> GuestResult<Option<Vec<u8>>> {
+        let call = AsyncCall::CacheGet {
+            watch,
+            key: key.checked()?,
+            subscribe: true,
+        };
+        let object: Option<Arc<Object>> = self.invocation.call_async(call).await?;
         Ok(object.map(|object| object.json().into()))
     }
 
@@ -90,15 +92,15 @@ impl Host for State {
         &mut self,
         watch: String,
         options: Vec<(String, String)>,
-    ) -> Answer<Resource<Listing>> {
-        self.settings
-            .quota
+    ) -> GuestResult<Resource<Listing>> {
+        self.quota
             .allow_another(Limit::Listings, self.listings.open.len())?;
-        let objects = self
-            .scope
-            .effects()?
-            .cached_list(self.scope.sync.as_ref(), &watch, &query(options)?)
-            .await?;
+        let call = AsyncCall::CacheList {
+            watch,
+            query: query(options)?,
+            subscribe: true,
+        };
+        let objects: Vec<Arc<Object>> = self.invocation.call_async(call).await?;
         let listings = &mut self.listings;
         listings.last_id = listings.last_id.wrapping_add(1);
         listings.handles += 1;

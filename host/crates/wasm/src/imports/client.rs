@@ -1,8 +1,9 @@
 //! `davit:controller/client`.
 
-use davit_core::guest::imports::{self, Operation, Request};
+use bytes::Bytes;
+use davit_core::guest::imports::{self, AsyncCall, Operation, Request};
 
-use super::Answer;
+use super::GuestResult;
 use crate::{
     bindings::wit::{
         client::{Host, PatchType, Target},
@@ -17,7 +18,7 @@ impl State {
         target: Target,
         operation: Operation,
         options: Options,
-    ) -> Answer<Vec<u8>> {
+    ) -> GuestResult<Vec<u8>> {
         let request = Request::new(
             target.resource.into(),
             target.namespace,
@@ -26,30 +27,36 @@ impl State {
             operation,
             options,
         )?;
-        Ok(self
-            .scope
-            .effects()?
-            .call(self.scope.sync.as_ref(), request)
-            .await?
-            .into())
+        let body: Bytes = self.invocation.call_async(AsyncCall::Api(request)).await?;
+        Ok(body.into())
     }
 }
 
 impl Host for State {
-    async fn get(&mut self, target: Target, options: Options) -> Answer<Vec<u8>> {
+    async fn get(&mut self, target: Target, options: Options) -> GuestResult<Vec<u8>> {
         self.call_api(target, Operation::Get, options).await
     }
 
-    async fn list(&mut self, target: Target, options: Options) -> Answer<Vec<u8>> {
+    async fn list(&mut self, target: Target, options: Options) -> GuestResult<Vec<u8>> {
         self.call_api(target, Operation::List, options).await
     }
 
-    async fn create(&mut self, target: Target, body: Vec<u8>, options: Options) -> Answer<Vec<u8>> {
+    async fn create(
+        &mut self,
+        target: Target,
+        body: Vec<u8>,
+        options: Options,
+    ) -> GuestResult<Vec<u8>> {
         self.call_api(target, Operation::Create(body.into()), options)
             .await
     }
 
-    async fn update(&mut self, target: Target, body: Vec<u8>, options: Options) -> Answer<Vec<u8>> {
+    async fn update(
+        &mut self,
+        target: Target,
+        body: Vec<u8>,
+        options: Options,
+    ) -> GuestResult<Vec<u8>> {
         self.call_api(target, Operation::Update(body.into()), options)
             .await
     }
@@ -60,7 +67,7 @@ impl Host for State {
         patch_type: PatchType,
         body: Vec<u8>,
         options: Options,
-    ) -> Answer<Vec<u8>> {
+    ) -> GuestResult<Vec<u8>> {
         let patch_type = match patch_type {
             PatchType::Merge => imports::PatchType::Merge,
             PatchType::Json => imports::PatchType::Json,
@@ -71,20 +78,21 @@ impl Host for State {
             .await
     }
 
-    async fn delete(&mut self, target: Target, options: Options) -> Answer<Vec<u8>> {
+    async fn delete(&mut self, target: Target, options: Options) -> GuestResult<Vec<u8>> {
         self.call_api(target, Operation::Delete, options).await
     }
 
-    async fn delete_collection(&mut self, target: Target, options: Options) -> Answer<Vec<u8>> {
+    async fn delete_collection(
+        &mut self,
+        target: Target,
+        options: Options,
+    ) -> GuestResult<Vec<u8>> {
         self.call_api(target, Operation::DeleteCollection, options)
             .await
     }
 
-    async fn serves(&mut self, resource: ResourceType) -> Answer<bool> {
-        Ok(self
-            .scope
-            .effects()?
-            .serves(self.scope.sync.as_ref(), &resource.into())
-            .await?)
+    async fn serves(&mut self, resource: ResourceType) -> GuestResult<bool> {
+        let call = AsyncCall::Serves(resource.into());
+        Ok(self.invocation.call_async(call).await?)
     }
 }

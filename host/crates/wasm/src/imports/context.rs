@@ -1,65 +1,58 @@
 //! `davit:controller/context`.
 
-use tokio::time::Instant;
+use bytes::Bytes;
+use davit_core::guest::imports::{AsyncCall, Call};
 use wasmtime::component::Resource;
 
-use super::Answer;
+use super::GuestResult;
 use crate::{
-    bindings::wit::context::{Call, Host, HostCall},
+    bindings::wit::context::{self, Host, HostCall},
     instance::State,
 };
+
+type Handle = Resource<context::Call>;
 
 impl Host for State {}
 
 impl HostCall for State {
-    fn component(&mut self, _: Resource<Call>) -> String {
-        self.settings.component.clone()
+    fn component(&mut self, _: Handle) -> wasmtime::Result<String> {
+        Ok(self.invocation.call(Call::Component)?)
     }
 
-    fn controller(&mut self, _: Resource<Call>) -> String {
-        self.scope.controller.as_deref().unwrap_or_default().into()
+    fn controller(&mut self, _: Handle) -> wasmtime::Result<String> {
+        Ok(self.invocation.call(Call::Controller)?)
     }
 
-    fn revision(&mut self, _: Resource<Call>) -> String {
-        self.revision.clone()
+    fn revision(&mut self, _: Handle) -> wasmtime::Result<String> {
+        Ok(self.invocation.call(Call::Revision)?)
     }
 
-    fn config(&mut self, _: Resource<Call>) -> Vec<u8> {
-        self.settings.config.to_vec()
+    fn config(&mut self, _: Handle) -> wasmtime::Result<Vec<u8>> {
+        Ok(self.invocation.call::<Bytes>(Call::Config)?.into())
     }
 
-    async fn secret(&mut self, _: Resource<Call>, name: String) -> Answer<Vec<u8>> {
-        Ok(self.scope.effects()?.secret(&name).await?)
+    async fn secret(&mut self, _: Handle, name: String) -> GuestResult<Vec<u8>> {
+        let content: Bytes = self.invocation.call_async(AsyncCall::Secret(name)).await?;
+        Ok(content.into())
     }
 
-    fn host_namespace(&mut self, _: Resource<Call>) -> String {
-        self.settings.host_namespace.clone()
+    fn host_namespace(&mut self, _: Handle) -> wasmtime::Result<String> {
+        Ok(self.invocation.call(Call::HostNamespace)?)
     }
 
-    fn cause(&mut self, _: Resource<Call>) -> String {
-        self.scope
-            .sync
-            .as_ref()
-            .map_or("", |sync| sync.cause())
-            .into()
+    fn cause(&mut self, _: Handle) -> wasmtime::Result<String> {
+        Ok(self.invocation.call(Call::Cause)?)
     }
 
-    fn time_left_ms(&mut self, _: Resource<Call>) -> u64 {
-        self.deadline
-            .saturating_duration_since(Instant::now())
-            .as_millis()
-            .try_into()
-            .unwrap_or(u64::MAX)
+    fn time_left_ms(&mut self, _: Handle) -> wasmtime::Result<u64> {
+        Ok(self.invocation.call(Call::TimeLeft)?)
     }
 
-    fn should_stop(&mut self, _: Resource<Call>) -> bool {
-        self.scope
-            .sync
-            .as_ref()
-            .is_some_and(|sync| sync.should_stop())
+    fn should_stop(&mut self, _: Handle) -> wasmtime::Result<bool> {
+        Ok(self.invocation.call(Call::ShouldStop)?)
     }
 
-    fn drop(&mut self, _: Resource<Call>) -> wasmtime::Result<()> {
+    fn drop(&mut self, _: Handle) -> wasmtime::Result<()> {
         Ok(())
     }
 }

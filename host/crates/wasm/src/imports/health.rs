@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use davit_core::text::truncate;
+use davit_core::guest::imports::Call;
 
-use super::Answer;
+use super::GuestResult;
 use crate::{bindings::wit::health::Host, instance::State};
 
 impl Host for State {
@@ -13,22 +13,11 @@ impl Host for State {
         check: String,
         failure: Option<String>,
         lifetime_ms: Option<u64>,
-    ) -> Answer<()> {
-        // A candidate's `setup` must not touch the checks of the revision that is serving.
-        self.scope.effects()?;
-        let failure = failure.as_deref().map(|text| truncate(text, 1024));
-        if self
-            .settings
-            .reports
-            .report(&check, failure, lifetime_ms.map(Duration::from_millis))?
-            && self
-                .settings
-                .quota
-                .allows_log_line(check.len() + failure.map_or(0, str::len))
-        {
-            let verdict = if failure.is_some() { "fails" } else { "passes" };
-            tracing::info!(check, failure, "a health check now {verdict}");
-        }
-        Ok(())
+    ) -> GuestResult<()> {
+        Ok(self.invocation.call(Call::ReportHealth {
+            check,
+            failure,
+            lifetime: lifetime_ms.map(Duration::from_millis),
+        })?)
     }
 }

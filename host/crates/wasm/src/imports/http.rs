@@ -1,11 +1,11 @@
-//! `wasi:http/outgoing-handler`. Both bodies are held whole, so that a request passes the effects
-//! seam and the write gate as one piece.
+//! `wasi:http/outgoing-handler`. Both bodies are buffered, so that an exchange is one call, which
+//! passes the grant check and the write gate once.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use davit_core::{
-    guest::imports::{ApiError, MAX_BODY_BYTES},
+    guest::imports::{ApiError, AsyncCall, HttpRequest, HttpResponse, MAX_BODY_BYTES},
     guest::limits::{Limit, Quota},
 };
 use http::{Request, Response};
@@ -21,54 +21,52 @@ use wasmtime_wasi_http::{
     p2::bindings::http::types::{HostOutgoingRequest, Method, OutgoingRequest},
 };
 
-use crate::instance::{Scope, State};
+use super::CurrentInvocation;
+use crate::instance::State;
 
-/// What a request's body can hold before the request is sent.
+/// How much of a request's body the guest can write before it sends the request.
 const BODY_CHUNK_BYTES: usize = 64 << 10;
 const MAX_METHOD_BYTES: usize = 64;
 
 type Completion = Box<dyn Future<Output = Result<(), Error>> + Send>;
 
-pub(crate) struct Outbound {
-    pub(crate) scope: Scope,
+pub(crate) struct HttpHooks {
+    invocation: CurrentInvocation,
     quota: Arc<Quota>,
     /// Requests in flight and unread responses.
     exchanges: Arc<Semaphore>,
 }
 
-impl Outbound {
-    pub(crate) fn new(quota: Arc<Quota>) -> Self {
+impl HttpHooks {
+    pub(crate) fn new(invocation: CurrentInvocation, quota: Arc<Quota>) -> Self {
         let exchanges = Arc::new(Semaphore::new(quota.limits().count(Limit::HttpRequests)));
         Self {
-            scope: Scope::default(),
+            invocation,
             quota,
             exchanges,
         }
     }
 }
 
-/// Wasmtime keeps a method of any length, so each handle could hold the largest value.
-pub(crate) fn bound_http_method(linker: &mut Linker<State>) -> wasmtime::Result<()> {
-    linker
-        .allow_shadowing(true)
-        .instance("wasi:http/types@0.2.12")?
-        .func_wrap(
-            "[method]outgoing-request.set-method",
-            |mut store: StoreContextMut<'_, State>,
-             (request, method): (Resource<OutgoingRequest>, Method)| match method {
-                Method::Other(name) if name.len() > MAX_METHOD_BYTES => Ok((Err(()),)),
-                method => Ok((HostOutgoingRequest::set_method(
-                    &mut store.data_mut().http(),
-                    request,
-                    method,
-                )?,)),
-            },
-        )?;
-    linker.allow_shadowing(false);
+/// Wasmtime accepts a method name of any length, so a guest could hold megabytes with each handle.
+pub(super) fn limit_method_length(linker: &mut Linker<State>) -> wasmtime::Result<()> {
+    linker.instance("wasi:http/types@0.2.12")?.func_wrap(
+        "[method]outgoing-request.set-method",
+        |mut store: StoreContextMut<'_, State>,
+         (request, method): (Resource<OutgoingRequest>, Method)| match method {
+            Method::Other(name) if name.len() > MAX_METHOD_BYTES => Ok((Err(()),)),
+            method => Ok((HostOutgoingRequest::set_method(
+                &mut store.data_mut().http(),
+                request,
+                method,
+            )?,)),
+        },
+    )?;
+
     Ok(())
 }
 
-/// Holds a slot for as long as the host holds the body.
+/// Counts against [`Limit::HttpRequests`] until the response's body is dropped.
 struct CountedBody {
     bytes: Bytes,
     _slot: OwnedSemaphorePermit,
@@ -80,7 +78,7 @@ impl AsRef<[u8]> for CountedBody {
     }
 }
 
-impl WasiHttpHooks for Outbound {
+impl WasiHttpHooks for HttpHooks {
     fn p2_outgoing_body_chunk_size(&mut self) -> usize {
         BODY_CHUNK_BYTES
     }
@@ -91,10 +89,8 @@ impl WasiHttpHooks for Outbound {
         options: Option<RequestOptions>,
         _: Completion,
     ) -> Box<dyn Future<Output = Result<(Response<WasiBody>, Completion), Error>> + Send> {
-        let (scope, slot) = (
-            self.scope.clone(),
-            self.exchanges.clone().try_acquire_owned(),
-        );
+        let invocation = self.invocation.get();
+        let slot = self.exchanges.clone().try_acquire_owned();
         let slot = slot.map_err(|_| {
             self.quota
                 .report(Limit::HttpRequests, "a request was refused")
@@ -106,22 +102,21 @@ impl WasiHttpHooks for Outbound {
                 .collect()
                 .await
                 .map_err(|_| Error::HttpRequestBodySize(None))?;
-            let sent = scope.effects().map_err(translate)?.http(
-                scope.sync.as_ref(),
-                Request::from_parts(head, body.to_bytes()),
-            );
-            let response = match options.and_then(|options| options.first_byte_timeout) {
-                Some(timeout) => tokio::time::timeout_at(davit_core::task::after(timeout), sent)
-                    .await
-                    .map_err(|_| Error::HttpResponseTimeout)?,
-                None => sent.await,
-            };
-            let counted = |bytes| Full::new(Bytes::from_owner(CountedBody { bytes, _slot: slot }));
-            let response = response.map_err(translate)?.map(|bytes| {
-                counted(bytes)
-                    .map_err(|never| match never {})
-                    .boxed_unsync()
+            let call = AsyncCall::Http(HttpRequest {
+                method: head.method,
+                uri: head.uri,
+                headers: head.headers,
+                body: body.to_bytes(),
+                timeout: options.and_then(|options| options.first_byte_timeout),
             });
+            let reply: HttpResponse = invocation.call_async(call).await.map_err(translate)?;
+            let body = Full::new(Bytes::from_owner(CountedBody {
+                bytes: reply.body,
+                _slot: slot,
+            }));
+            let mut response = Response::new(body.map_err(|never| match never {}).boxed_unsync());
+            *response.status_mut() = reply.status;
+            *response.headers_mut() = reply.headers;
             Ok((response, Box::new(async { Ok(()) }) as Completion))
         };
         Box::new(exchange.in_current_span().with_current_subscriber())
@@ -131,6 +126,7 @@ impl WasiHttpHooks for Outbound {
 fn translate(error: ApiError) -> Error {
     match error.reason.as_str() {
         ApiError::NOT_GRANTED => Error::HttpRequestDenied,
+        HttpRequest::TIMED_OUT => Error::HttpResponseTimeout,
         _ => Error::InternalError(Some(error.to_string())),
     }
 }

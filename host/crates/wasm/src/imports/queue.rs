@@ -2,46 +2,36 @@
 
 use std::time::Duration;
 
-use davit_core::{guest::imports::ApiError, queue::Queue};
+use davit_core::guest::imports::{Call, Delay};
 
-use super::Answer;
+use super::GuestResult;
 use crate::{
     bindings::wit::{queue::Host, types::Key},
     instance::State,
 };
 
 impl State {
-    fn admit(&self, key: &Key, delayed: bool) -> Result<(&Queue, davit_core::Key), ApiError> {
-        let (sync, key) = (self.scope.sync()?, key.checked()?);
-        sync.admit(&key, delayed)?;
-        Ok((sync.queue(), key))
+    fn enqueue(&self, key: &Key, delay: Delay) -> GuestResult<()> {
+        Ok(self.invocation.call(Call::Enqueue(key.checked()?, delay))?)
     }
 }
 
 impl Host for State {
-    fn add(&mut self, key: Key) -> Answer<()> {
-        let (queue, key) = self.admit(&key, false)?;
-        queue.add(key);
-        Ok(())
+    fn add(&mut self, key: Key) -> GuestResult<()> {
+        self.enqueue(&key, Delay::None)
     }
 
-    fn add_after(&mut self, key: Key, delay_ms: u64) -> Answer<()> {
-        let (queue, key) = self.admit(&key, delay_ms > 0)?;
-        queue.add_after(key, Duration::from_millis(delay_ms));
-        Ok(())
+    fn add_after(&mut self, key: Key, delay_ms: u64) -> GuestResult<()> {
+        self.enqueue(&key, Delay::After(Duration::from_millis(delay_ms)))
     }
 
-    fn add_rate_limited(&mut self, key: Key) -> Answer<()> {
-        let (queue, key) = self.admit(&key, true)?;
-        queue.add_rate_limited(key);
-        Ok(())
+    fn add_rate_limited(&mut self, key: Key) -> GuestResult<()> {
+        self.enqueue(&key, Delay::Backoff)
     }
 
-    fn requeues(&mut self, key: Key) -> u32 {
-        self.scope
-            .sync
-            .as_ref()
-            .zip(key.checked().ok())
-            .map_or(0, |(sync, key)| sync.queue().requeues(&key))
+    fn requeues(&mut self, key: Key) -> wasmtime::Result<u32> {
+        let Ok(key) = key.checked() else { return Ok(0) };
+        let requeues: u64 = self.invocation.call(Call::Requeues(key))?;
+        Ok(requeues.try_into().unwrap_or(u32::MAX))
     }
 }

@@ -2,14 +2,14 @@
 
 use davit_core::{
     event::{self, Event},
+    guest::imports::{Call, MAX_LINE_BYTES},
     text::truncate,
 };
 
-use super::Answer;
+use super::GuestResult;
 use crate::{
     bindings::wit::recorder::{EventType, Host, ObjectReference},
     instance::State,
-    output::MAX_LINE_BYTES,
 };
 
 impl Host for State {
@@ -19,7 +19,7 @@ impl Host for State {
         event_type: EventType,
         reason: String,
         message: String,
-    ) -> Answer<()> {
+    ) -> GuestResult<()> {
         let (reason, message) = (
             truncate(&reason, MAX_LINE_BYTES),
             truncate(&message, MAX_LINE_BYTES),
@@ -45,6 +45,6 @@ impl Host for State {
                 }
             },
         );
-        Ok(self.scope.effects()?.record(self.scope.sync()?, event)?)
+        Ok(self.invocation.call(Call::Emit(event))?)
     }
 }

@@ -276,8 +276,8 @@ pub enum MetricKind {
     Histogram,
 }
 
-/// Serde quotes the guest's text in full.
-fn fitted(text: &impl ToString) -> String {
+/// Shortens an error's text, because Serde quotes the guest's input in full.
+fn shortened(text: &impl ToString) -> String {
     crate::text::truncate(&text.to_string(), 1024).into()
 }
 
@@ -295,7 +295,7 @@ fn parsed<'de, D: Deserializer<'de>, T: std::str::FromStr<Err = crate::InvalidIn
 
 /// What is wrong with a declaration, and where.
 #[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
-#[error("the declaration is invalid at `{path}`: {problem}; mend what the guest's `setup` returns")]
+#[error("the declaration is invalid at `{path}`: {problem}; fix what the guest's `setup` returns")]
 #[non_exhaustive]
 pub struct DeclarationError {
     /// Such as `controllers[0].workers`.
@@ -313,14 +313,14 @@ impl Declaration {
             problem,
         };
         if json.len() > MAX_BYTES {
-            return Err(at_root(format!("it has more than {MAX_BYTES} bytes")));
+            return Err(at_root(format!("the JSON has more than {MAX_BYTES} bytes")));
         }
         let mut deserializer = serde_json::Deserializer::from_slice(json);
         let declaration: Self =
             serde_path_to_error::deserialize(&mut deserializer).map_err(|error| {
                 DeclarationError {
-                    path: fitted(error.path()),
-                    problem: fitted(error.inner()),
+                    path: shortened(error.path()),
+                    problem: shortened(error.inner()),
                 }
             })?;
         deserializer
@@ -332,14 +332,15 @@ impl Declaration {
 
     /// Whether the component can run only with a cluster.
     pub fn needs_cluster(&self) -> bool {
-        let reads_records = |it: &ControllerDeclaration| {
-            it.watchdog
-                .is_some_and(|it| it.checker == CheckerKind::DnsOwner)
+        let reads_records = |controller: &ControllerDeclaration| {
+            controller
+                .watchdog
+                .is_some_and(|watchdog| watchdog.checker == CheckerKind::DnsOwner)
         };
         !self.permissions.is_empty()
             || self
                 .controllers
                 .iter()
-                .any(|it| !it.watches.is_empty() || reads_records(it))
+                .any(|controller| !controller.watches.is_empty() || reads_records(controller))
     }
 }

@@ -15,12 +15,15 @@ pub(super) fn full() -> Value {
         "controllers": [{
             "name": "c",
             "initialKeys": [{}],
-            "watches": [{"name": "w", "resource": maps, "labelSelector": "a=b", "triggers": ["ownKey", {"owner": maps}]}],
+            "watches": [{"name": "w", "resource": maps, "labelSelector": "a=b",
+                "triggers": ["ownKey", {"owner": maps}]}],
         }],
-        "permissions": [{"group": "*", "resource": "*", "verbs": ["deletecollection"], "names": ["a"]}],
+        "permissions": [{"group": "*", "resource": "*", "verbs": ["deletecollection"],
+            "names": ["a"]}],
         "hosts": ["*.example.com:8443"],
         "checks": [{"name": "fresh", "probe": "readiness"}],
-        "metrics": [{"name": "m", "kind": "histogram", "help": "M.", "labels": ["a"], "buckets": [1, 2]}],
+        "metrics": [{"name": "m", "kind": "histogram", "help": "M.", "labels": ["a"],
+            "buckets": [1, 2]}],
     })
 }
 
@@ -110,9 +113,9 @@ fn an_unknown_field_or_a_wrong_value_is_refused_with_its_path() {
         ("hosts[0]", json!("https://example.com"), "is not like"),
         ("hosts[0]", json!("*"), "is not like"),
         ("checks[0].probe", json!("startup"), "unknown variant"),
-        ("metrics[0].name", json!("davit_m"), "the host's"),
+        ("metrics[0].name", json!("davit_m"), "the host reserves"),
         ("metrics[0].name", json!("1m"), "digit"),
-        ("metrics[0].labels[0]", json!("le"), "the host's"),
+        ("metrics[0].labels[0]", json!("le"), "the host reserves"),
         ("metrics[0].buckets", json!([2, 2]), "ascending"),
     ] {
         let mut declaration = full();

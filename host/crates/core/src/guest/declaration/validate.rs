@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     Key,
-    guest::imports::HostPattern,
+    guest::grants::HostPattern,
     resource::{check_dns_name, check_object_name},
     text::{check_namespace, quoted},
 };
@@ -24,25 +24,25 @@ const RESERVED_METRIC_PREFIXES: [&str; 7] = [
     "__",
 ];
 
-type Verdict = Result<(), DeclarationError>;
+type Validation = Result<(), DeclarationError>;
 
-fn at(path: &str, result: Result<(), String>) -> Verdict {
+fn at(path: &str, result: Result<(), String>) -> Validation {
     result.map_err(|problem| DeclarationError {
         path: path.into(),
         problem,
     })
 }
 
-fn require(path: &str, holds: bool, problem: &str) -> Verdict {
+fn require(path: &str, holds: bool, problem: &str) -> Validation {
     at(path, if holds { Ok(()) } else { Err(problem.into()) })
 }
 
 /// Checks each item of a bounded list, and puts its position into the path of an error.
-fn each<T>(path: &str, items: &[T], check: impl Fn(&T) -> Verdict) -> Verdict {
+fn each<T>(path: &str, items: &[T], check: impl Fn(&T) -> Validation) -> Validation {
     require(
         path,
         items.len() <= MAX_ITEMS,
-        &format!("it has more than {MAX_ITEMS} items"),
+        &format!("the list has more than {MAX_ITEMS} items"),
     )?;
     items.iter().enumerate().try_for_each(|(position, item)| {
         check(item).map_err(|error| {
@@ -55,7 +55,7 @@ fn each<T>(path: &str, items: &[T], check: impl Fn(&T) -> Verdict) -> Verdict {
     })
 }
 
-fn unique<'a>(path: &str, mut names: impl Iterator<Item = &'a String>) -> Verdict {
+fn unique<'a>(path: &str, mut names: impl Iterator<Item = &'a String>) -> Validation {
     let mut seen = HashSet::new();
     at(
         path,
@@ -68,19 +68,22 @@ fn unique<'a>(path: &str, mut names: impl Iterator<Item = &'a String>) -> Verdic
 }
 
 /// For names that appear in metrics, logs and URLs.
-fn plain_name(path: &str, name: &str) -> Verdict {
+fn plain_name(path: &str, name: &str) -> Validation {
     at(path, crate::text::check_plain_name(name))
 }
 
 impl Declaration {
-    pub(super) fn validate(&self) -> Verdict {
+    pub(super) fn validate(&self) -> Validation {
         require(
             "controllers",
             !self.controllers.is_empty(),
             "a component needs at least one controller",
         )?;
         each("controllers", &self.controllers, controller)?;
-        unique("controllers", self.controllers.iter().map(|it| &it.name))?;
+        unique(
+            "controllers",
+            self.controllers.iter().map(|controller| &controller.name),
+        )?;
         each("permissions", &self.permissions, permission)?;
         each("hosts", &self.hosts, |host| {
             at(
@@ -91,13 +94,13 @@ impl Declaration {
         each("checks", &self.checks, |check| {
             plain_name("name", &check.name)
         })?;
-        unique("checks", self.checks.iter().map(|it| &it.name))?;
+        unique("checks", self.checks.iter().map(|check| &check.name))?;
         each("metrics", &self.metrics, metric)?;
-        unique("metrics", self.metrics.iter().map(|it| &it.name))
+        unique("metrics", self.metrics.iter().map(|metric| &metric.name))
     }
 }
 
-fn controller(controller: &ControllerDeclaration) -> Verdict {
+fn controller(controller: &ControllerDeclaration) -> Validation {
     plain_name("name", &controller.name)?;
     require(
         "workers",
@@ -106,12 +109,12 @@ fn controller(controller: &ControllerDeclaration) -> Verdict {
     )?;
     require(
         "resyncMs",
-        controller.resync_ms.is_none_or(|it| it >= 1000),
-        "it is at least 1000; leave it out for no resync",
+        controller.resync_ms.is_none_or(|period| period >= 1000),
+        "the period must be at least 1000; leave it out for no resync",
     )?;
     let ordered = controller
         .backoff
-        .is_none_or(|it| 0 < it.base_ms && it.base_ms <= it.max_ms);
+        .is_none_or(|backoff| 0 < backoff.base_ms && backoff.base_ms <= backoff.max_ms);
     require(
         "backoff",
         ordered,
@@ -125,7 +128,7 @@ fn controller(controller: &ControllerDeclaration) -> Verdict {
         ];
         require(
             "watchdog",
-            times.into_iter().flatten().all(|it| it >= 100),
+            times.into_iter().flatten().all(|time| time >= 100),
             "each time is at least 100 ms",
         )?;
     }
@@ -133,10 +136,13 @@ fn controller(controller: &ControllerDeclaration) -> Verdict {
         at("", Key::checked(&key.namespace, &key.name).map(drop))
     })?;
     each("watches", &controller.watches, watch)?;
-    unique("watches", controller.watches.iter().map(|it| &it.name))
+    unique(
+        "watches",
+        controller.watches.iter().map(|watch| &watch.name),
+    )
 }
 
-fn watch(watch: &WatchDeclaration) -> Verdict {
+fn watch(watch: &WatchDeclaration) -> Validation {
     plain_name("name", &watch.name)?;
     at("resource", watch.resource.validate())?;
     if let Some(namespace) = &watch.namespace {
@@ -160,7 +166,7 @@ fn watch(watch: &WatchDeclaration) -> Verdict {
     unique("indexes", watch.indexes.iter())
 }
 
-fn permission(permission: &Permission) -> Verdict {
+fn permission(permission: &Permission) -> Validation {
     for (field, value, may_be_empty) in [
         ("group", &permission.group, true),
         ("resource", &permission.resource, false),
@@ -183,7 +189,7 @@ fn permission(permission: &Permission) -> Verdict {
     })
 }
 
-fn metric(metric: &MetricDeclaration) -> Verdict {
+fn metric(metric: &MetricDeclaration) -> Validation {
     let identifier = |path, text: &str| {
         let well_formed = (1..=128).contains(&text.len())
             && !text.starts_with(|c: char| c.is_ascii_digit())
@@ -191,7 +197,7 @@ fn metric(metric: &MetricDeclaration) -> Verdict {
         require(
             path,
             well_formed,
-            "it must be 1 to 128 letters, digits or '_', and not start with a digit",
+            "a name must be 1 to 128 letters, digits or '_', and not start with a digit",
         )
     };
     identifier("name", &metric.name)?;
@@ -201,13 +207,13 @@ fn metric(metric: &MetricDeclaration) -> Verdict {
     at(
         "name",
         reserved.map_or(Ok(()), |prefix| {
-            Err(format!("the prefix `{prefix}` is the host's"))
+            Err(format!("the host reserves the prefix `{prefix}`"))
         }),
     )?;
     require(
         "help",
         (1..=1024).contains(&metric.help.len()),
-        "it has 1 to 1024 bytes",
+        "the help text must have 1 to 1024 bytes",
     )?;
     require(
         "labels",
@@ -219,7 +225,7 @@ fn metric(metric: &MetricDeclaration) -> Verdict {
         require(
             "",
             !(label == "component" || label == "le" || label.starts_with("__")),
-            "this label is the host's",
+            "the host reserves this label",
         )
     })?;
     unique("labels", metric.labels.iter())?;
@@ -231,6 +237,6 @@ fn metric(metric: &MetricDeclaration) -> Verdict {
     require(
         "buckets",
         metric.buckets.len() <= 64 && metric.buckets.is_sorted_by(|a, b| a < b),
-        "there are at most 64, in ascending order",
+        "a histogram has at most 64 buckets, in ascending order",
     )
 }

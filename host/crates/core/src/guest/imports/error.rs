@@ -1,22 +1,25 @@
-//! The one error of everything that a sync asks of the host.
+//! The error type of every call that a guest or a sync makes to the host.
 
 use bytes::Bytes;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
+use super::encoding;
 use crate::{gate::Interruption, text::truncate};
 
-/// A refusal by the API server, or by the host on the way there.
-#[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
+/// An error from the API server, or from the host itself.
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize, thiserror::Error)]
 #[error("{message} ({reason})")]
 #[non_exhaustive]
 pub struct ApiError {
     /// The HTTP status, or 0 if the error is the host's.
     pub code: u16,
-    /// A `Status` reason such as `NotFound`, or one of this type's constants. The set is open.
+    /// A `Status` reason such as `NotFound`, or one of this type's constants. More reasons may be
+    /// added.
     pub reason: String,
     /// A sentence for people.
     pub message: String,
-    /// The API server's `Status`, as it came.
+    /// The API server's `Status`, unchanged.
+    #[serde(with = "encoding::optional_bytes")]
     pub status: Option<Bytes>,
 }
 
@@ -25,18 +28,18 @@ impl ApiError {
     pub const NOT_GRANTED: &str = "NotGranted";
     /// The call is malformed.
     pub const INVALID_ARGUMENT: &str = "InvalidArgument";
-    /// The call would pass one of the host's limits.
+    /// The call would exceed one of the host's limits.
     pub const LIMIT_EXCEEDED: &str = "LimitExceeded";
     /// The sync has lost its permit, or never had one. A write may have been sent already.
     pub const INTERRUPTED: &str = "Interrupted";
-    /// No answer came. A write may have been applied all the same.
+    /// No answer came. A write may have been applied anyway.
     pub const UNREACHABLE: &str = "Unreachable";
     /// The host lacks what the call needs, such as a cluster or a secret's file.
     pub const UNAVAILABLE: &str = "Unavailable";
     /// A watchdog refuses the work.
     pub const WATCHDOG_REFUSED: &str = "WatchdogRefused";
 
-    /// An error of the host's own.
+    /// An error that comes from the host, not from the API server.
     pub fn host(reason: &str, message: impl Into<String>) -> Self {
         Self {
             code: 0,
@@ -51,7 +54,7 @@ impl ApiError {
         Self::host(Self::INVALID_ARGUMENT, message)
     }
 
-    /// A call that would pass a limit.
+    /// A call that would exceed a limit.
     pub fn limit(message: impl Into<String>) -> Self {
         Self::host(Self::LIMIT_EXCEEDED, message)
     }

@@ -1,39 +1,38 @@
-//! Puts the grant check in front of a guest's every effect, and counts and logs what it refuses.
+//! The layer that checks each call against the grants, and counts and logs the refusals.
 
 use std::{collections::HashSet, sync::Arc};
 
-use async_trait::async_trait;
-use bytes::Bytes;
+use futures::{FutureExt, future};
 use parking_lot::Mutex;
 use prometheus::IntCounter;
 
-use super::{ApiError, Effects, Grants, Namespaces, Refusal, Request};
+use super::{ApiError, AsyncCall, Call, Imports, Invocation, PendingReply, Reply};
 use crate::{
-    Key, ResourceType,
-    cache::{Object, Query},
-    controller::SyncContext,
-    event::Event,
-    guest::declaration::WatchDeclaration,
+    event::ObjectReference,
+    guest::{
+        declaration::WatchDeclaration,
+        grants::{GrantRefusal, Grants, Namespaces},
+    },
     metrics::Metrics,
     text::{self, quoted},
 };
 
 const MAX_LOGGED_REMEDIES: usize = 64;
 
-/// An [`Effects`] that passes on only what its [`Grants`] allow.
-pub struct Granted<E> {
-    inner: E,
+/// Passes on only the calls that a component's [`Grants`] allow.
+pub struct Granted<I> {
+    inner: I,
     grants: Arc<Grants>,
-    /// By name, with the namespaces in which the operator lets each be read.
+    /// Each watch's name, and the namespaces in which the operator lets the guest read it.
     watches: Vec<(String, Namespaces)>,
     refusals: IntCounter,
     logged_remedies: Mutex<HashSet<String>>,
 }
 
-impl<E> Granted<E> {
-    /// Wraps the effects of a controller of `component` that declared `watches`.
+impl<I> Granted<I> {
+    /// Wraps the imports of a controller of `component` that declared `watches`.
     pub fn new(
-        inner: E,
+        inner: I,
         grants: Arc<Grants>,
         watches: &[WatchDeclaration],
         component: &str,
@@ -58,10 +57,11 @@ impl<E> Granted<E> {
         }
     }
 
-    fn enforce(&self, verdict: Result<(), Refusal>) -> Result<(), ApiError> {
-        verdict.map_err(|refusal| {
+    fn enforce(&self, checked: Result<(), GrantRefusal>) -> Result<(), ApiError> {
+        checked.map_err(|refusal| {
             self.refusals.inc();
-            // A guest can be refused in a tight loop, so repeats thin out. Each new line to add is shown.
+            // A guest can be refused in a tight loop. Log each remedy once, and repeats ever more
+            // rarely.
             let mut logged = self.logged_remedies.lock();
             let is_new =
                 logged.len() < MAX_LOGGED_REMEDIES && logged.insert(refusal.remedy.clone());
@@ -72,11 +72,26 @@ impl<E> Granted<E> {
         })
     }
 
-    /// The cache has nothing from other namespaces, but to say so would tell the guest that objects are gone.
-    fn check_cached(&self, watch: &str, namespace: &str) -> Result<(), Refusal> {
+    // This match and the one in `call` have no wildcard, so that each new call needs a decision.
+    fn check(&self, call: &AsyncCall) -> Result<(), ApiError> {
+        self.enforce(match call {
+            AsyncCall::CacheGet { watch, key, .. } => self.check_cached(watch, key.namespace()),
+            AsyncCall::CacheList { watch, query, .. } => {
+                self.check_cached(watch, query.namespace.as_deref().unwrap_or_default())
+            }
+            AsyncCall::Api(request) => self.grants.check_request(request),
+            AsyncCall::Http(request) => self.grants.check_host(&request.uri),
+            AsyncCall::Serves(resource) => return resource.validate().map_err(ApiError::invalid),
+            AsyncCall::Secret(_) | AsyncCall::Guard { .. } | AsyncCall::SleepUntil(_) => Ok(()),
+        })
+    }
+
+    /// The cache holds nothing from other namespaces. Refuse a read there, because an empty answer
+    /// would tell the guest that the objects are gone.
+    fn check_cached(&self, watch: &str, namespace: &str) -> Result<(), GrantRefusal> {
         let Some((_, readable)) = self.watches.iter().find(|(name, _)| name == watch) else {
             let declared: Vec<&str> = self.watches.iter().map(|(name, _)| name.as_str()).collect();
-            return Err(Refusal {
+            return Err(GrantRefusal {
                 what: format!("the controller declares no watch {}", quoted(watch)),
                 remedy: format!("its watches are [{}]", declared.join(", ")),
             });
@@ -85,86 +100,71 @@ impl<E> Granted<E> {
             return Ok(());
         }
         self.grants.check_namespace(namespace)?;
-        Err(Refusal {
+        Err(GrantRefusal {
             what: format!("the watch {watch} may not be read in another namespace than {readable}"),
             remedy: format!(
-                "add {} to the `namespaces` of its line in `grants`",
+                "add {} to the `namespaces` of the watch's line in `grants`",
                 quoted(namespace)
             ),
         })
     }
+
+    fn check_subject(&self, subject: &ObjectReference) -> Result<(), ApiError> {
+        let parts = [
+            &subject.api_version,
+            &subject.kind,
+            &subject.name,
+            &subject.uid,
+        ];
+        if parts.iter().any(|part| part.len() > 512)
+            || subject.name.is_empty()
+            || subject.kind.is_empty()
+        {
+            return Err(ApiError::invalid(
+                "an event's subject needs a kind and a name, and no part may exceed 512 bytes",
+            ));
+        }
+        if !subject.namespace.is_empty() {
+            text::check_namespace(&subject.namespace).map_err(ApiError::invalid)?;
+        }
+        self.enforce(self.grants.check_subject(subject))
+    }
 }
 
-#[async_trait]
-impl<E: Effects> Effects for Granted<E> {
-    async fn cached_get(
-        &self,
-        sync: Option<&SyncContext>,
-        watch: &str,
-        key: &Key,
-    ) -> Result<Option<Arc<Object>>, ApiError> {
-        self.enforce(self.check_cached(watch, key.namespace()))?;
-        self.inner.cached_get(sync, watch, key).await
-    }
-
-    async fn cached_list(
-        &self,
-        sync: Option<&SyncContext>,
-        watch: &str,
-        query: &Query,
-    ) -> Result<Vec<Arc<Object>>, ApiError> {
-        self.enforce(self.check_cached(watch, query.namespace.as_deref().unwrap_or_default()))?;
-        self.inner.cached_list(sync, watch, query).await
-    }
-
-    async fn call(&self, sync: Option<&SyncContext>, request: Request) -> Result<Bytes, ApiError> {
-        self.enforce(self.grants.check_request(&request))?;
-        self.inner.call(sync, request).await
-    }
-
-    async fn serves(
-        &self,
-        sync: Option<&SyncContext>,
-        resource: &ResourceType,
-    ) -> Result<bool, ApiError> {
-        resource.validate().map_err(ApiError::invalid)?;
-        self.inner.serves(sync, resource).await
-    }
-
-    fn record(&self, sync: &SyncContext, event: Event) -> Result<(), ApiError> {
-        if let Some(subject) = &event.subject {
-            let parts = [
-                &subject.api_version,
-                &subject.kind,
-                &subject.name,
-                &subject.uid,
-            ];
-            if parts.iter().any(|part| part.len() > 512)
-                || subject.name.is_empty()
-                || subject.kind.is_empty()
-            {
-                return Err(ApiError::invalid(
-                    "an event's subject needs a kind and a name, and no part may pass 512 bytes",
-                ));
+impl<I: Imports> Imports for Granted<I> {
+    fn call(&self, invocation: &Invocation, call: Call) -> Result<Reply, ApiError> {
+        match &call {
+            Call::Emit(event) => {
+                if let Some(subject) = &event.subject {
+                    self.check_subject(subject)?;
+                }
             }
-            if !subject.namespace.is_empty() {
-                text::check_namespace(&subject.namespace).map_err(ApiError::invalid)?;
-            }
-            self.enforce(self.grants.check_subject(subject))?;
+            Call::Component
+            | Call::Controller
+            | Call::Revision
+            | Call::Config
+            | Call::HostNamespace
+            | Call::Cause
+            | Call::TimeLeft
+            | Call::ShouldStop
+            | Call::Now(_)
+            | Call::Resolution(_)
+            | Call::Random(_)
+            | Call::MaxLogLevel
+            | Call::Log(_)
+            | Call::Enqueue(..)
+            | Call::Requeues(_)
+            | Call::ReportHealth { .. }
+            | Call::RecordMetric { .. }
+            | Call::ReleaseGuard { .. } => {}
         }
-        self.inner.record(sync, event)
+        self.inner.call(invocation, call)
     }
 
-    async fn http(
-        &self,
-        sync: Option<&SyncContext>,
-        request: http::Request<Bytes>,
-    ) -> Result<http::Response<Bytes>, ApiError> {
-        self.enforce(self.grants.check_host(request.uri()))?;
-        self.inner.http(sync, request).await
-    }
-
-    async fn secret(&self, name: &str) -> Result<Vec<u8>, ApiError> {
-        self.inner.secret(name).await
+    fn call_async<'a>(&'a self, invocation: &'a Invocation, call: AsyncCall) -> PendingReply<'a> {
+        match self.check(&call) {
+            Ok(()) => self.inner.call_async(invocation, call),
+            Err(error) => future::err(error).boxed(),
+        }
     }
 }

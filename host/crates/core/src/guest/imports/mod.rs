@@ -1,73 +1,63 @@
-//! The one seam between a guest and the world.
+//! The one interface between a guest and everything outside it.
 //!
-//! A guest's every read, write and event goes through an [`Effects`]. [`Granted`] wraps one and
-//! refuses what is not allowed; a dry run or a replay would wrap it in the same way.
+//! Each import that reads an input or causes an effect becomes a [`Call`] or an [`AsyncCall`] to a
+//! stack of [`Imports`]. Calls and [`Reply`]s can be serialised. The live stack is, from the top:
+//!
+//! | Layer | Job |
+//! |---|---|
+//! | [`Granted`] | Refuses what the component's grants do not allow |
+//! | `ClusterImports` | Caches and the API server |
+//! | `ExternalImports` | Outbound HTTP and secret files |
+//! | [`HostImports`] | Context, clocks, random, log, queue, events, health, metrics, watchdog |
 
+mod call;
+mod encoding;
 mod error;
 mod granted;
-mod grants;
+mod host;
+mod invocation;
+mod log;
 #[cfg(test)]
 mod properties;
+mod reply;
 mod request;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
-use bytes::Bytes;
+pub use call::{AsyncCall, Call, Clock, Delay, HttpRequest};
 pub use error::ApiError;
+use futures::future::BoxFuture;
 pub use granted::Granted;
-pub use grants::{Grant, Grants, HostPattern, Namespaces, Refusal, Rule};
+pub use host::{HostImports, MAX_RANDOM_BYTES};
+pub use invocation::{Export, Invocation};
+pub use log::{LogLine, LogStatus, MAX_LINE_BYTES, OWN_LEVEL_TARGET, StdStream};
+pub use reply::{HttpResponse, Reply};
 pub use request::{MAX_BODY_BYTES, Operation, Options, PatchType, Request};
 
-use crate::{
-    Key, ResourceType,
-    cache::{Object, Query},
-    controller::SyncContext,
-    event::Event,
-};
+/// The future of an [`AsyncCall`]'s reply. Dropping the future cancels the call.
+pub type PendingReply<'a> = BoxFuture<'a, Result<Reply, ApiError>>;
 
-/// What one controller can do. `sync` is the sync on whose behalf a call is made; a call without
-/// one cannot write.
-#[async_trait]
-pub trait Effects: Send + Sync {
-    /// One object from the cache named `watch`.
-    async fn cached_get(
-        &self,
-        sync: Option<&SyncContext>,
-        watch: &str,
-        key: &Key,
-    ) -> Result<Option<Arc<Object>>, ApiError>;
+/// One layer of the stack that serves a guest. A layer answers a call, refuses it, or passes it,
+/// perhaps changed, to the layer below.
+///
+/// There are two methods so that a call that never waits, such as a clock read, needs no future.
+pub trait Imports: Send + Sync {
+    /// Serves a call that never waits.
+    fn call(&self, invocation: &Invocation, call: Call) -> Result<Reply, ApiError>;
 
-    /// A snapshot from the cache named `watch`.
-    async fn cached_list(
-        &self,
-        sync: Option<&SyncContext>,
-        watch: &str,
-        query: &Query,
-    ) -> Result<Vec<Arc<Object>>, ApiError>;
+    /// Serves a call that may wait. To pass the call on without an allocation, return the future of
+    /// the layer below.
+    fn call_async<'a>(&'a self, invocation: &'a Invocation, call: AsyncCall) -> PendingReply<'a>;
+}
 
-    /// Calls the API server, and returns the body of its answer.
-    async fn call(&self, sync: Option<&SyncContext>, request: Request) -> Result<Bytes, ApiError>;
+impl<I: Imports + ?Sized> Imports for Arc<I> {
+    fn call(&self, invocation: &Invocation, call: Call) -> Result<Reply, ApiError> {
+        (**self).call(invocation, call)
+    }
 
-    /// Whether the cluster serves a kind now.
-    async fn serves(
-        &self,
-        sync: Option<&SyncContext>,
-        resource: &ResourceType,
-    ) -> Result<bool, ApiError>;
-
-    /// Notes an event.
-    fn record(&self, sync: &SyncContext, event: Event) -> Result<(), ApiError>;
-
-    /// Sends one request outside the cluster. Redirects are returned, not followed.
-    async fn http(
-        &self,
-        sync: Option<&SyncContext>,
-        request: http::Request<Bytes>,
-    ) -> Result<http::Response<Bytes>, ApiError>;
-
-    /// The content of a secret that the operator named.
-    async fn secret(&self, name: &str) -> Result<Vec<u8>, ApiError>;
+    fn call_async<'a>(&'a self, invocation: &'a Invocation, call: AsyncCall) -> PendingReply<'a> {
+        (**self).call_async(invocation, call)
+    }
 }

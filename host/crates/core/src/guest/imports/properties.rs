@@ -6,8 +6,14 @@ use davit_properties::{check_parser, matching, near};
 use proptest::prelude::*;
 use serde_json::json;
 
-use super::{Grant, Grants, HostPattern, Operation, Request};
-use crate::{cache::fixtures::config_maps, guest::declaration::Declaration};
+use super::{Operation, Request};
+use crate::{
+    cache::fixtures::config_maps,
+    guest::{
+        declaration::Declaration,
+        grants::{Grant, Grants, HostPattern},
+    },
+};
 
 /// `HOST[:PORT]`, as the host's labels in lower case and the port.
 fn authority(text: &str) -> Option<(Vec<String>, Option<u16>)> {
@@ -109,9 +115,9 @@ fn an_operators_pattern_admits_a_declared_one_exactly_when_it_matches_all_that_t
         let grants = admit(pattern, None).unwrap();
         let hosts = ["", "z.", "a.", "ba.", "z.a.", "z.ba."]
             .into_iter()
-            .flat_map(|it| [format!("{it}a"), format!("{it}ba")]);
+            .flat_map(|prefix| [format!("{prefix}a"), format!("{prefix}ba")]);
         let uris = hosts.flat_map(|host| {
-            ["http://@", "https://@", "http://@:443"].map(|it| it.replace('@', &host))
+            ["http://@", "https://@", "http://@:443"].map(|uri| uri.replace('@', &host))
         });
         uris.map(|uri| grants.check_host(&uri.parse().unwrap()).is_ok())
             .collect()

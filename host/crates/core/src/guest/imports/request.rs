@@ -1,12 +1,12 @@
 //! A call to the API server that is known to be well formed.
 //!
-//! What a grant is checked against is exactly what is sent: no part of a [`Request`] can stand for
-//! more than one segment of its URL, and its body cannot name another object.
+//! The grant check sees exactly what is sent. No part of a [`Request`] can expand to more than one
+//! segment of the URL, and the body cannot name another object.
 
 use bytes::Bytes;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-use super::ApiError;
+use super::{ApiError, encoding};
 use crate::{
     ResourceType,
     guest::declaration::Verb,
@@ -19,7 +19,8 @@ pub const MAX_BODY_BYTES: usize = 3 << 20;
 const MAX_OPTION_BYTES: usize = 16 << 10;
 
 /// How the body of a patch is read.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub enum PatchType {
     /// RFC 7386.
     Merge,
@@ -32,20 +33,21 @@ pub enum PatchType {
 }
 
 /// What a request does, with its JSON body.
-#[derive(Clone, Debug, Eq, PartialEq)]
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
 #[allow(missing_docs)]
 pub enum Operation {
     Get,
     List,
-    Create(Bytes),
-    Update(Bytes),
-    Patch(PatchType, Bytes),
+    Create(#[serde(with = "encoding::bytes")] Bytes),
+    Update(#[serde(with = "encoding::bytes")] Bytes),
+    Patch(PatchType, #[serde(with = "encoding::bytes")] Bytes),
     Delete,
     DeleteCollection,
 }
 
 impl Operation {
-    /// RBAC's name for it.
+    /// The operation's RBAC verb.
     pub fn verb(&self) -> Verb {
         match self {
             Self::Get => Verb::Get,
@@ -58,7 +60,7 @@ impl Operation {
         }
     }
 
-    /// Whether it can change anything.
+    /// Whether the operation can change anything.
     pub fn is_write(&self) -> bool {
         !matches!(self, Self::Get | Self::List)
     }
@@ -98,8 +100,8 @@ impl Operation {
     }
 }
 
-/// Names and values, each name known and given once.
-#[derive(Clone, Debug, Default, Eq, PartialEq)]
+/// A call's options. Each name is known, and given only once.
+#[derive(Clone, Debug, Default, Eq, PartialEq, Serialize)]
 pub struct Options(Vec<(String, String)>);
 
 impl Options {
@@ -132,7 +134,7 @@ impl Options {
             .map(|(_, value)| value)
     }
 
-    /// All of them.
+    /// Every name with its value.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0
             .iter()
@@ -141,15 +143,44 @@ impl Options {
 }
 
 /// One call. A part that does not apply is empty.
-#[derive(Clone, Debug, Eq, PartialEq)]
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(try_from = "UncheckedRequest")]
 pub struct Request {
+    #[serde(with = "encoding::ResourceFields")]
     resource: ResourceType,
     namespace: String,
     name: String,
     subresource: String,
     operation: Operation,
     options: Options,
+    #[serde(skip)]
     name_in_body: String,
+}
+
+/// A deserialised request passes the same checks as a guest's.
+#[derive(Deserialize)]
+struct UncheckedRequest {
+    resource: ResourceType,
+    namespace: String,
+    name: String,
+    subresource: String,
+    operation: Operation,
+    options: Vec<(String, String)>,
+}
+
+impl TryFrom<UncheckedRequest> for Request {
+    type Error = ApiError;
+
+    fn try_from(parts: UncheckedRequest) -> Result<Self, ApiError> {
+        Self::new(
+            parts.resource,
+            parts.namespace,
+            parts.name,
+            parts.subresource,
+            parts.operation,
+            parts.options,
+        )
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -208,8 +239,8 @@ impl Request {
         }
         if !self.subresource.is_empty() {
             check_dns_name("subresource", &self.subresource)?;
-            // Under a namespace, any other word is the path of a whole collection, such as its Secrets.
-            // That holds in every API group.
+            // Under a namespace, any other word is the path of a whole collection, such as its
+            // Secrets. That holds in every API group.
             if self.resource.plural == "namespaces"
                 && !["status", "finalize"].contains(&&*self.subresource)
             {
@@ -323,7 +354,7 @@ impl Request {
         &self.name
     }
 
-    /// The name of the object that is touched, if it is known: a create has it in its body.
+    /// The name of the object that is touched, if it is known. A create has the name in its body.
     pub fn object_name(&self) -> &str {
         if self.name.is_empty() {
             &self.name_in_body
@@ -337,12 +368,12 @@ impl Request {
         &self.subresource
     }
 
-    /// What is done.
+    /// What the call does.
     pub fn operation(&self) -> &Operation {
         &self.operation
     }
 
-    /// Its options.
+    /// The call's options.
     pub fn options(&self) -> &Options {
         &self.options
     }

@@ -1,11 +1,19 @@
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::FutureExt;
 use serde_json::json;
 
 use super::*;
 use crate::{
-    cache::fixtures::{config_maps, key},
-    controller::{Action, Controller, ControllerSpec, testing::sync_once},
-    event::ObjectReference,
-    guest::declaration::Declaration,
+    ResourceType,
+    cache::{
+        Query,
+        fixtures::{config_maps, key},
+    },
+    controller::{Action, Controller, ControllerSpec, SyncContext, testing::sync_once},
+    event::{Event, ObjectReference},
+    guest::{declaration::Declaration, grants::Grants},
     metrics::Metrics,
     test_support::metric,
 };
@@ -70,9 +78,9 @@ fn no_part_of_a_call_stands_for_more_than_one_segment() {
                 ..config_maps()
             },
         ];
-        resources
-            .into_iter()
-            .for_each(|it| assert_invalid(request(it, "ns|a", Operation::Get), "must be"));
+        resources.into_iter().for_each(|resource| {
+            assert_invalid(request(resource, "ns|a", Operation::Get), "must be")
+        });
     }
     assert_eq!(
         request(config_maps(), "ns|system:node|status", Operation::Get)
@@ -199,7 +207,7 @@ fn an_error_keeps_the_servers_status_and_knows_when_a_write_is_in_doubt() {
         ApiError::host(ApiError::UNREACHABLE, ""),
     ];
     assert_eq!(
-        errors.map(|it| it.outcome_is_unknown()),
+        errors.map(|error| error.outcome_is_unknown()),
         [false, false, true, true]
     );
 }
@@ -207,52 +215,17 @@ fn an_error_keeps_the_servers_status_and_knows_when_a_write_is_in_doubt() {
 /// Lets every call succeed, so that any error is a refusal.
 struct Open;
 
-#[async_trait]
-impl Effects for Open {
-    async fn cached_get(
-        &self,
-        _: Option<&SyncContext>,
-        _: &str,
-        _: &Key,
-    ) -> Result<Option<Arc<Object>>, ApiError> {
-        Ok(None)
+impl Imports for Open {
+    fn call(&self, _: &Invocation, _: Call) -> Result<Reply, ApiError> {
+        Ok(Reply::Done)
     }
 
-    async fn cached_list(
-        &self,
-        _: Option<&SyncContext>,
-        _: &str,
-        _: &Query,
-    ) -> Result<Vec<Arc<Object>>, ApiError> {
-        Ok(Vec::new())
-    }
-
-    async fn call(&self, _: Option<&SyncContext>, _: Request) -> Result<Bytes, ApiError> {
-        Ok(Bytes::new())
-    }
-
-    async fn serves(&self, _: Option<&SyncContext>, _: &ResourceType) -> Result<bool, ApiError> {
-        Ok(true)
-    }
-
-    fn record(&self, _: &SyncContext, _: Event) -> Result<(), ApiError> {
-        Ok(())
-    }
-
-    async fn http(
-        &self,
-        _: Option<&SyncContext>,
-        _: http::Request<Bytes>,
-    ) -> Result<http::Response<Bytes>, ApiError> {
-        Ok(http::Response::default())
-    }
-
-    async fn secret(&self, _: &str) -> Result<Vec<u8>, ApiError> {
-        Ok(Vec::new())
+    fn call_async<'a>(&'a self, _: &'a Invocation, _: AsyncCall) -> PendingReply<'a> {
+        async { Ok(Reply::Done) }.boxed()
     }
 }
 
-fn granted(metrics: &Metrics) -> Granted<Open> {
+fn granted(export: Export, metrics: &Metrics) -> Invocation {
     let maps =
         json!({"version": "v1", "kind": "ConfigMap", "plural": "configmaps", "namespaced": true});
     let declaration = json!({
@@ -260,25 +233,28 @@ fn granted(metrics: &Metrics) -> Granted<Open> {
         "hosts": ["api.example", "*.cdn.example", "db.example:8443"],
         "permissions": [
             {"resource": "configmaps", "verbs": ["get", "list", "patch"]},
-            {"resource": "secrets", "verbs": ["get", "list", "create"], "names": ["a"], "namespaces": ["ns"]},
+            {"resource": "secrets", "verbs": ["get", "list", "create"],
+             "names": ["a"], "namespaces": ["ns"]},
         ],
     });
     let declaration = Declaration::parse(declaration.to_string().as_bytes()).unwrap();
     let grants = Grants::admit(&declaration, &["ns".into(), "second".into()], None).unwrap();
-    Granted::new(
+    let imports = Granted::new(
         Open,
         Arc::new(grants),
         &declaration.controllers[0].watches,
         "guest",
         metrics,
-    )
+    );
+    let deadline = crate::task::after(Duration::from_secs(60));
+    Invocation::new(Arc::new(imports), "c".into(), export, deadline)
 }
 
 #[tokio::test]
 async fn a_call_needs_its_verb_resource_name_and_namespace_granted() {
     use Operation::{Create, Delete, Get, List, Patch};
     let metrics = Metrics::default();
-    let effects = granted(&metrics);
+    let invocation = granted(Export::Filter, &metrics);
     let (maps, secrets) = (config_maps, || {
         ResourceType::namespaced("v1", "Secret", "secrets")
     });
@@ -326,11 +302,11 @@ async fn a_call_needs_its_verb_resource_name_and_namespace_granted() {
         ),
     ];
     for (resource, path, operation, refusal) in calls {
-        let result = effects
-            .call(None, request(resource, path, operation).unwrap())
+        let result = invocation
+            .call_async::<()>(AsyncCall::Api(request(resource, path, operation).unwrap()))
             .await;
         match refusal {
-            "" => drop(result.unwrap()),
+            "" => result.unwrap(),
             _ => assert_refused(result, ApiError::NOT_GRANTED, refusal),
         }
     }
@@ -339,25 +315,61 @@ async fn a_call_needs_its_verb_resource_name_and_namespace_granted() {
 
 #[tokio::test]
 async fn only_declared_watches_can_be_read() {
-    let effects = granted(&Metrics::default());
-    assert!(effects.cached_get(None, "maps", &key("a")).await.is_ok());
+    let invocation = granted(Export::Filter, &Metrics::default());
+    let get = |watch: &str| {
+        invocation.call_async::<()>(AsyncCall::CacheGet {
+            watch: watch.into(),
+            key: key("a"),
+            subscribe: true,
+        })
+    };
+    assert_eq!(get("maps").await, Ok(()));
+    assert_refused(get("secrets").await, ApiError::NOT_GRANTED, "are [maps]");
+    let list = AsyncCall::CacheList {
+        watch: "secrets".into(),
+        query: Query::default(),
+        subscribe: true,
+    };
     assert_refused(
-        effects.cached_get(None, "secrets", &key("a")).await,
-        ApiError::NOT_GRANTED,
-        "are [maps]",
-    );
-    assert_refused(
-        effects
-            .cached_list(None, "secrets", &Query::default())
-            .await,
+        invocation.call_async::<()>(list).await,
         ApiError::NOT_GRANTED,
         "secrets",
     );
 }
 
 #[tokio::test]
+async fn setup_and_indexers_read_the_clock_but_reach_nothing_outside() {
+    for export in [Export::Setup, Export::Indexer] {
+        let invocation = granted(export, &Metrics::default());
+        assert_eq!(invocation.call(Call::Now(Clock::Wall)), Ok(()));
+        let report = Call::ReportHealth {
+            check: "a".into(),
+            failure: None,
+            lifetime: None,
+        };
+        for result in [
+            invocation.call::<()>(report),
+            invocation.call(Call::Emit(Event::normal("Seen", ""))),
+            invocation.call_async(AsyncCall::Secret("a".into())).await,
+            invocation
+                .call_async(AsyncCall::Serves(config_maps()))
+                .await,
+        ] {
+            assert_refused(result, ApiError::UNAVAILABLE, "cannot reach outside");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_reply_of_the_wrong_type_is_an_error() {
+    let invocation = granted(Export::Filter, &Metrics::default());
+    let result = invocation.call::<u64>(Call::Now(Clock::Wall));
+    assert_refused(result, ApiError::UNAVAILABLE, "not of the type Number");
+}
+
+#[tokio::test]
 async fn http_goes_only_to_declared_hosts_and_ports() {
-    let effects = granted(&Metrics::default());
+    let invocation = granted(Export::Filter, &Metrics::default());
     for (uri, allowed) in [
         ("https://API.example/x", true),
         ("http://api.example:80", true),
@@ -371,9 +383,14 @@ async fn http_goes_only_to_declared_hosts_and_ports() {
         ("https://api.example@other.example", false),
         ("/no-host", false),
     ] {
-        let result = effects
-            .http(None, http::Request::get(uri).body(Bytes::new()).unwrap())
-            .await;
+        let request = HttpRequest {
+            method: http::Method::GET,
+            uri: uri.parse().unwrap(),
+            headers: Default::default(),
+            body: Bytes::new(),
+            timeout: None,
+        };
+        let result = invocation.call_async::<()>(AsyncCall::Http(request)).await;
         assert_eq!(result.is_ok(), allowed, "{uri}");
     }
 }
@@ -381,6 +398,7 @@ async fn http_goes_only_to_declared_hosts_and_ports() {
 #[tokio::test]
 async fn an_event_stays_within_the_components_namespaces() {
     let syncer = |cx: SyncContext| async move {
+        let invocation = granted(Export::Sync(cx, None), &Metrics::default());
         let record = |namespace: &str, name: &str| {
             let subject = ObjectReference {
                 kind: "ConfigMap".into(),
@@ -388,7 +406,7 @@ async fn an_event_stays_within_the_components_namespaces() {
                 name: name.into(),
                 ..Default::default()
             };
-            granted(&Metrics::default()).record(&cx, Event::normal("Seen", "").about(subject))
+            invocation.call::<()>(Call::Emit(Event::normal("Seen", "").about(subject)))
         };
         assert_refused(record("other", "a"), ApiError::NOT_GRANTED, "other");
         assert_refused(

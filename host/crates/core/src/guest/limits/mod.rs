@@ -1,7 +1,7 @@
 //! How much one component may have.
 //!
 //! A [`Limit`] is a row of one table, [`Limits`] holds the values that an operator chose, and a
-//! [`Quota`] applies them to a component: it counts each hit, and words its error.
+//! [`Quota`] applies them to a component: it counts each hit and writes the error message.
 
 mod quota;
 mod table;
@@ -39,7 +39,7 @@ impl Unit {
 }
 
 impl Limit {
-    /// Its name in the configuration, in `--limit` and in metrics.
+    /// The limit's name in the configuration, in `--limit` and in metrics.
     pub fn name(self) -> &'static str {
         Self::NAMES[self as usize]
     }
@@ -49,33 +49,34 @@ impl Limit {
         Self::ALL.iter().copied().find(|limit| limit.name() == name)
     }
 
-    /// What it bounds.
+    /// What the limit bounds.
     pub fn description(self) -> &'static str {
         self.row().description.trim()
     }
 
-    /// What its value counts.
+    /// What the limit's value counts.
     #[doc(hidden)]
     pub fn unit(self) -> Unit {
         self.row().unit
     }
 
-    /// Its default; `None` for a deadline that is by default [`Self::SyncTimeout`].
+    /// The default value; `None` for a deadline that is by default [`Self::SyncTimeout`].
     pub const fn default_value(self) -> Option<u64> {
         self.row().default
     }
 
-    /// The most that it can be set to.
+    /// The largest value that the limit can have.
     pub const fn maximum(self) -> u64 {
         *self.row().range.end()
     }
 
-    /// Whether all components of a host share its value. Wasmtime has one stack size for an engine.
+    /// Whether all components of a host share one value of this limit. Wasmtime has one stack size
+    /// for an engine.
     pub fn is_host_wide(self) -> bool {
         self == Self::Stack
     }
 
-    /// Refuses a value that it cannot have.
+    /// Refuses a value outside the limit's range.
     #[doc(hidden)]
     pub fn check(self, value: u64) -> Result<(), String> {
         let (range, unit) = (self.row().range, self.unit());

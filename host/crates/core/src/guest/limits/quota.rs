@@ -1,4 +1,4 @@
-//! One component's limits at work.
+//! Enforces one component's limits.
 
 use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::{Limit, Limits};
 use crate::{guest::imports::ApiError, metrics::Metrics, queue::TokenBucket};
 
-/// About what the log adds to each line, so that short lines count too.
+/// Roughly the bytes that the log adds to each line, so that short lines count too.
 pub const LOG_LINE_OVERHEAD: usize = 128;
 const SECOND: Duration = Duration::from_secs(1);
 const LOG_BURST_SECONDS: u32 = 10;
@@ -57,7 +57,7 @@ pub struct Quota {
     hits: Vec<IntCounter>,
     reported: Mutex<BTreeMap<Limit, Instant>>,
     log_bytes: TokenBucket,
-    /// Callers queue for the lock, so those that give up leave no debt in the bucket.
+    /// Callers wait for the lock first, so a caller that is cancelled there takes no token.
     api_calls: tokio::sync::Mutex<TokenBucket>,
 }
 
@@ -85,7 +85,7 @@ impl Quota {
         })
     }
 
-    /// The values.
+    /// The value of each limit.
     pub fn limits(&self) -> &Limits {
         &self.limits
     }
@@ -99,7 +99,7 @@ impl Quota {
         }
     }
 
-    /// Counts a hit that nobody else may hear of, and logs its `consequence` now and then.
+    /// Counts a hit that the caller will not log, and logs `consequence` at most every 10 s.
     pub fn report(&self, limit: Limit, consequence: &str) -> Exceeded {
         let exceeded = self.hit(limit);
         let mut reported = self.reported.lock();
@@ -114,7 +114,7 @@ impl Quota {
         exceeded
     }
 
-    /// Refuses one more of something, if the `held` ones use `limit` up.
+    /// Refuses one more item if the number already `held` has reached `limit`.
     pub fn allow_another(&self, limit: Limit, held: usize) -> Result<(), Exceeded> {
         if held < self.limits.count(limit) {
             Ok(())
@@ -137,11 +137,10 @@ impl Quota {
     /// Waits until an API call is within [`Limit::ApiRate`].
     pub async fn pace_api_call(&self) {
         let bucket = self.api_calls.lock().await;
-        let wait = bucket.reserve();
-        if !wait.is_zero() {
+        let report = || {
             self.report(Limit::ApiRate, "the component's API calls are held back");
-            tokio::time::sleep(wait).await;
-        }
+        };
+        bucket.take(report).await;
     }
 }
 

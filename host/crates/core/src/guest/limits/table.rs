@@ -1,4 +1,5 @@
-//! Every limit that can be set. The configuration's schema and `docs/limits.md` are held to this table.
+//! Every limit that can be set. Tests check the configuration's schema and `docs/limits.md` against
+//! this table.
 
 use std::ops::RangeInclusive;
 
@@ -18,7 +19,10 @@ pub(super) struct Row {
 }
 
 macro_rules! limits {
-    ($(#[doc = $description:literal] $variant:ident($name:literal, $unit:ident, $default:expr, $range:expr),)*) => {
+    ($(
+        #[doc = $description:literal]
+        $variant:ident($name:literal, $unit:ident, $default:expr, $range:expr),
+    )*) => {
         /// One thing that a component may have only so much of.
         #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
         #[non_exhaustive]
@@ -35,7 +39,12 @@ macro_rules! limits {
             pub(super) const fn row(self) -> Row {
                 match self {
                     $(Self::$variant => {
-                        Row { description: $description, unit: Unit::$unit, default: $default, range: $range }
+                        Row {
+                            description: $description,
+                            unit: Unit::$unit,
+                            default: $default,
+                            range: $range,
+                        }
                     })*
                 }
             }

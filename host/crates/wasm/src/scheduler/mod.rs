@@ -1,11 +1,12 @@
-//! Shares the guest threads between components, whatever number of calls each one makes at once.
+//! Shares the guest threads fairly between components, however many calls each one makes at once.
 //!
-//! A call runs at once, unless calls of its component are waiting. One that is still running at an
-//! epoch tick must wait for a turn to go on. There are as many turns as threads, and the next goes
-//! to the component that has had the least. So the runtime's queue never holds more long calls
-//! than there are threads, and a short call waits for about one tick however many guests spin.
+//! A call starts at once, unless other calls of its component are waiting. A call that is still
+//! running at an epoch tick has used up its time slice, and must wait for a turn to continue. There
+//! are as many turns as threads, and a free turn goes to the component that has used the least CPU
+//! time. So the runtime's queue never holds more long calls than there are threads, and a short
+//! call waits for about one tick however many guests are busy.
 
-mod ledger;
+mod accounts;
 #[cfg(test)]
 mod tests;
 
@@ -21,7 +22,7 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use self::ledger::Ledger;
+use self::accounts::CpuAccounts;
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 enum Slice {
@@ -41,7 +42,7 @@ pub(crate) fn slice_is_used_up() {
     }
 }
 
-/// Runs one poll, and tells whether it used up its time.
+/// Runs one poll, and also returns whether the poll used up its time slice.
 fn in_a_slice<T>(poll: impl FnOnce() -> T) -> (T, bool) {
     struct Reset;
     impl Drop for Reset {
@@ -55,27 +56,27 @@ fn in_a_slice<T>(poll: impl FnOnce() -> T) -> (T, bool) {
     (poll(), SLICE.get() == Slice::UsedUp)
 }
 
-pub(crate) struct Turns(Mutex<Ledger<oneshot::Sender<Turn>>>);
+pub(crate) struct FairScheduler(Mutex<CpuAccounts<oneshot::Sender<Turn>>>);
 
-/// The right to one more poll. It is passed on when it is dropped.
-struct Turn(Option<Arc<Turns>>);
+/// The right to one more poll. Dropping a turn passes it to the next waiting call.
+struct Turn(Option<Arc<FairScheduler>>);
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        if let Some(turns) = self.0.take() {
-            turns.0.lock().give_back();
-            turns.hand_out();
+        if let Some(scheduler) = self.0.take() {
+            scheduler.0.lock().release_turn();
+            scheduler.assign_turns();
         }
     }
 }
 
-impl Turns {
+impl FairScheduler {
     pub(crate) fn new(threads: usize) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(Ledger::new(threads))))
+        Arc::new(Self(Mutex::new(CpuAccounts::new(threads))))
     }
 
-    /// Runs `call` on the share of `component`. Whoever starts this must go on polling it or drop
-    /// it, since it may hold a turn.
+    /// Runs `call` within the fair share of `component`. The caller must keep polling the future or
+    /// drop it, because the future may hold a turn.
     pub(crate) async fn share<T>(
         self: Arc<Self>,
         component: String,
@@ -84,17 +85,17 @@ impl Turns {
         let mut call = pin!(call);
         let (mut awaited, mut turn) = (None, None);
         std::future::poll_fn(|cx| {
-            // A call within a call runs on the outer one's turn; each would wait for the other's.
+            // A nested call uses the outer call's turn. Otherwise the two could deadlock.
             if SLICE.get() != Slice::None {
                 return call.as_mut().poll(cx);
             }
             if turn.is_none() && awaited.is_none() && self.0.lock().has_waiters(&component) {
-                awaited = Some(self.line_up(&component));
+                awaited = Some(self.enqueue(&component));
             }
             if let Some(receiver) = &mut awaited {
                 turn = ready!(receiver.poll_unpin(cx)).ok();
                 awaited = None;
-                // To the back of the runtime's queue, which puts a task that was just woken first.
+                // Tokio runs a task that was just woken first. Yield, to go behind the other tasks.
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
@@ -103,9 +104,9 @@ impl Turns {
             if used_up || turn.is_some() {
                 self.0.lock().charge(&component, started.elapsed());
             }
-            // Before the turn is passed on, so that this call can be the next.
+            // Queue up before releasing the turn, so that this call can get the next one.
             if used_up && outcome.is_pending() {
-                awaited = Some(self.line_up(&component));
+                awaited = Some(self.enqueue(&component));
                 cx.waker().wake_by_ref();
             }
             turn = None;
@@ -114,22 +115,23 @@ impl Turns {
         .await
     }
 
-    fn line_up(self: &Arc<Self>, component: &str) -> oneshot::Receiver<Turn> {
+    fn enqueue(self: &Arc<Self>, component: &str) -> oneshot::Receiver<Turn> {
         let (sender, receiver) = oneshot::channel();
-        self.0.lock().line_up(component, sender);
-        self.hand_out();
+        self.0.lock().enqueue(component, sender);
+        self.assign_turns();
         receiver
     }
 
-    fn hand_out(self: &Arc<Self>) {
+    fn assign_turns(self: &Arc<Self>) {
         loop {
             let Some(waiter) = self.0.lock().next() else {
                 return;
             };
-            // The call has been dropped. Dropping its turn as it is would recurse, once for each such call.
+            // The waiting call has been dropped. Release its turn here, because `Turn::drop` would
+            // recurse once for each dropped call.
             if let Err(mut turn) = waiter.send(Turn(Some(self.clone()))) {
                 turn.0 = None;
-                self.0.lock().give_back();
+                self.0.lock().release_turn();
             }
         }
     }

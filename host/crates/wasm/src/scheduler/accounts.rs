@@ -1,15 +1,16 @@
-//! Whose turn it is, free of threads and of clocks.
+//! Decides which component gets the next turn. There are no threads or clocks here.
 
 use std::{collections::VecDeque, time::Duration};
 
-/// How far a component that was quiet may be behind the others. It goes first until it has caught up.
+/// How far an idle component's account may fall behind the others. The component goes first until
+/// it has caught up.
 const CREDIT: Duration = Duration::from_millis(50);
 
-pub(super) struct Ledger<W> {
+pub(super) struct CpuAccounts<W> {
     free_turns: usize,
-    /// The most that a component had used when it got a turn.
-    level: Duration,
-    /// A component that is absent has no waiters, and all of its credit.
+    /// The most CPU time that any component had used when it got a turn.
+    high_water_mark: Duration,
+    /// A component without an account has no waiting calls, and its full [`CREDIT`].
     accounts: Vec<Account<W>>,
 }
 
@@ -19,11 +20,11 @@ struct Account<W> {
     waiters: VecDeque<W>,
 }
 
-impl<W> Ledger<W> {
+impl<W> CpuAccounts<W> {
     pub(super) fn new(turns: usize) -> Self {
         Self {
             free_turns: turns,
-            level: CREDIT,
+            high_water_mark: CREDIT,
             accounts: Vec::new(),
         }
     }
@@ -31,10 +32,10 @@ impl<W> Ledger<W> {
     pub(super) fn has_waiters(&self, component: &str) -> bool {
         self.accounts
             .iter()
-            .any(|it| !it.waiters.is_empty() && it.component == component)
+            .any(|account| !account.waiters.is_empty() && account.component == component)
     }
 
-    pub(super) fn line_up(&mut self, component: &str, waiter: W) {
+    pub(super) fn enqueue(&mut self, component: &str, waiter: W) {
         self.account(component).waiters.push_back(waiter);
     }
 
@@ -42,22 +43,24 @@ impl<W> Ledger<W> {
         self.account(component).used += time;
     }
 
-    /// Takes a turn, if one is free, for the oldest waiter of the component that has used the least.
+    /// Takes a turn, if one is free, for the oldest waiter of the component that has used the
+    /// least.
     pub(super) fn next(&mut self) -> Option<W> {
         let left = self.free_turns.checked_sub(1)?;
         let account = self
             .accounts
             .iter_mut()
-            .filter(|it| !it.waiters.is_empty())
-            .min_by_key(|it| it.used)?;
+            .filter(|account| !account.waiters.is_empty())
+            .min_by_key(|account| account.used)?;
         let waiter = account.waiters.pop_front();
-        (self.free_turns, self.level) = (left, self.level.max(account.used));
-        self.accounts
-            .retain(|it| !it.waiters.is_empty() || it.used + CREDIT > self.level);
+        (self.free_turns, self.high_water_mark) = (left, self.high_water_mark.max(account.used));
+        self.accounts.retain(|account| {
+            !account.waiters.is_empty() || account.used + CREDIT > self.high_water_mark
+        });
         waiter
     }
 
-    pub(super) fn give_back(&mut self) {
+    pub(super) fn release_turn(&mut self) {
         self.free_turns += 1;
     }
 
@@ -65,9 +68,9 @@ impl<W> Ledger<W> {
         let index = self
             .accounts
             .iter()
-            .position(|it| it.component == component)
+            .position(|account| account.component == component)
             .unwrap_or_else(|| {
-                let used = self.level.saturating_sub(CREDIT);
+                let used = self.high_water_mark.saturating_sub(CREDIT);
                 self.accounts.push(Account {
                     component: component.into(),
                     used,

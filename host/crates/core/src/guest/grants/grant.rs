@@ -25,7 +25,7 @@ const VERBS: [&str; 9] = [
 ];
 pub(super) const WATCH_VERBS: [&str; 2] = ["list", "watch"];
 
-/// One line of the operator's `grants`. It displays as it is written there.
+/// One line of the operator's `grants`. `Display` gives the line as the operator would write it.
 #[derive(Clone, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub enum Grant {
@@ -33,11 +33,11 @@ pub enum Grant {
     Rule(Rule),
     /// Outbound HTTP.
     Host(HostPattern),
-    /// Checks of liveness, whose failure has the whole host restarted.
+    /// Liveness checks. When one fails, the whole host is restarted.
     Liveness,
 }
 
-/// A [`Permission`] as the operator gives it: it also knows the verbs `watch` and `*`.
+/// A [`Permission`] as the operator writes it. A rule may also have the verbs `watch` and `*`.
 #[derive(Clone, Debug, Default, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[non_exhaustive]
 pub struct Rule {
@@ -66,7 +66,7 @@ impl Grant {
         let watches = declaration
             .controllers
             .iter()
-            .flat_map(|it| &it.watches)
+            .flat_map(|controller| &controller.watches)
             .map(Rule::for_watch);
         let calls = declaration
             .permissions
@@ -140,7 +140,7 @@ impl Rule {
                 watch
                     .field_selector
                     .only_name()
-                    .filter(|it| check_object_name(it).is_ok())
+                    .filter(|name| check_object_name(name).is_ok())
                     .map(Into::into),
             ),
             namespaces: Vec::from_iter(watch.namespace.clone()),
@@ -148,7 +148,7 @@ impl Rule {
         }
     }
 
-    /// Says what is wrong with it, starting with the key.
+    /// Checks the rule. The error names the key that is wrong.
     #[doc(hidden)]
     pub fn validate(&self) -> Result<(), String> {
         if let Some((resource, subresource)) = self.resource.split_once('/') {
@@ -195,12 +195,13 @@ impl Rule {
             .try_for_each(|namespace| text::check_namespace(namespace))
     }
 
-    /// Whether it has `verb` on what `wanted` is about. Only a wildcard covers a wildcard.
+    /// Whether this rule allows `verb` on the resource of `wanted`. Only a wildcard covers a
+    /// wildcard.
     pub(super) fn covers(&self, wanted: &Self, verb: &str) -> bool {
         fits(&self.group, &wanted.group)
             && fits(&self.resource, &wanted.resource)
             && fits(&self.subresource, &wanted.subresource)
-            && self.verbs.iter().any(|it| fits(it, verb))
+            && self.verbs.iter().any(|granted| fits(granted, verb))
     }
 
     pub(super) fn with_verb(&self, verb: &str) -> Self {
@@ -210,7 +211,7 @@ impl Rule {
         }
     }
 
-    /// Sorted, and with those joined that differ in their verbs alone.
+    /// Sorts `rules`, and joins those that differ only in their verbs.
     pub(super) fn merged(rules: impl Iterator<Item = Self>) -> impl Iterator<Item = Self> {
         let mut verbs_by_rule = BTreeMap::<Self, Vec<String>>::new();
         for mut rule in rules {
@@ -220,8 +221,8 @@ impl Rule {
         verbs_by_rule.into_iter().map(|(rule, verbs)| Self {
             verbs: VERBS
                 .iter()
-                .filter(|known| verbs.iter().any(|it| it == *known))
-                .map(|it| (*it).into())
+                .filter(|known| verbs.iter().any(|verb| verb == *known))
+                .map(|verb| (*verb).into())
                 .collect(),
             ..rule
         })
@@ -263,7 +264,7 @@ impl Serialize for Grant {
     }
 }
 
-/// As JSON, which YAML reads too, and which needs no rules of its own for quoting.
+/// Writes JSON, which is also valid YAML and needs no quoting rules of our own.
 impl fmt::Display for Grant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&serde_json::to_string(self).map_err(|_| fmt::Error)?)

@@ -4,7 +4,8 @@ use super::*;
 use crate::{ResourceType, guest::declaration::Declaration};
 
 fn declaration(watches: Value, permissions: Value, hosts: Value) -> Declaration {
-    let whole = json!({"controllers": [{"name": "c", "watches": watches}], "permissions": permissions, "hosts": hosts});
+    let whole = json!({"controllers": [{"name": "c", "watches": watches}],
+        "permissions": permissions, "hosts": hosts});
     Declaration::parse(whole.to_string().as_bytes()).unwrap()
 }
 
@@ -26,7 +27,8 @@ fn watching(more: Value) -> Declaration {
 
 fn watching_nodes() -> Declaration {
     watching(
-        json!({"resource": {"version": "v1", "kind": "Node", "plural": "nodes", "namespaced": false}}),
+        json!({"resource": {"version": "v1", "kind": "Node", "plural": "nodes",
+            "namespaced": false}}),
     )
 }
 
@@ -71,7 +73,8 @@ fn the_lines_that_a_declaration_needs_admit_it_and_none_is_spare() {
     declaration.permissions = calling(json!([
         {"resource": "secrets", "verbs": ["patch"]},
         {"resource": "secrets", "verbs": ["get"]},
-        {"group": "apps", "resource": "deployments", "subresource": "scale", "verbs": ["update"], "names": ["web"]},
+        {"group": "apps", "resource": "deployments", "subresource": "scale",
+         "verbs": ["update"], "names": ["web"]},
     ]))
     .permissions;
     declaration.checks =
@@ -86,7 +89,7 @@ fn the_lines_that_a_declaration_needs_admit_it_and_none_is_spare() {
     for left_out in &needed {
         let rest: Vec<Grant> = needed
             .iter()
-            .filter(|it| *it != left_out)
+            .filter(|grant| *grant != left_out)
             .cloned()
             .collect();
         assert!(
@@ -144,7 +147,8 @@ fn a_grant_gives_nothing_that_was_not_declared() {
 #[test]
 fn every_name_and_namespace_that_the_guest_spells_out_must_be_granted() {
     let declaration = calling(
-        json!([{"resource": "secrets", "verbs": ["get"], "names": ["x", "y"], "namespaces": ["a", "b"]}]),
+        json!([{"resource": "secrets", "verbs": ["get"], "names": ["x", "y"],
+            "namespaces": ["a", "b"]}]),
     );
     let line = |names, namespaces| rule("secrets", "get", names, namespaces);
     assert!(admit(&declaration, "", &[line("x", ""), line("y z", "a b")]).is_ok());
@@ -229,8 +233,8 @@ fn a_host_is_granted_by_a_pattern_that_holds_all_of_it() {
         ("api.example", "api.example:8443", false),
     ] {
         let declaration = declaration(json!([]), json!([]), json!([declared]));
-        let verdict = admit(&declaration, "", &[Grant::Host(granted.parse().unwrap())]);
-        assert_eq!(verdict.is_ok(), admitted, "{granted} for {declared}");
+        let result = admit(&declaration, "", &[Grant::Host(granted.parse().unwrap())]);
+        assert_eq!(result.is_ok(), admitted, "{granted} for {declared}");
     }
 }
 

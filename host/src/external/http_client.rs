@@ -1,15 +1,15 @@
-//! HTTP to the world outside the cluster.
+//! The client for guests' outbound HTTP.
 
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use davit_core::{
     gate::Permit,
-    guest::imports::ApiError,
+    guest::imports::{ApiError, HttpRequest, HttpResponse},
     guest::limits::{Limit, Quota},
     task, text,
 };
-use http::{Request, Response, uri::Scheme};
+use http::{Request, uri::Scheme};
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
@@ -20,7 +20,7 @@ use tokio::{runtime::Handle, sync::OnceCell};
 
 /// A pool of connections. Clones share it.
 #[derive(Clone)]
-pub struct Outbound(Arc<Shared>);
+pub(crate) struct HttpClient(Arc<Shared>);
 
 struct Shared {
     runtime: Handle,
@@ -30,7 +30,7 @@ struct Shared {
     secure: OnceCell<Client<HttpsConnector<HttpConnector>, Full<Bytes>>>,
 }
 
-fn pool() -> hyper_util::client::legacy::Builder {
+fn client_builder() -> hyper_util::client::legacy::Builder {
     let mut builder = Client::builder(TokioExecutor::new());
     builder
         .pool_timer(TokioTimer::new())
@@ -44,25 +44,25 @@ fn tcp() -> HttpConnector {
     connector
 }
 
-impl Outbound {
+impl HttpClient {
     /// Sends from the current runtime, and gives each exchange `timeout`.
-    pub fn new(timeout: Duration) -> Self {
+    pub(crate) fn new(timeout: Duration) -> Self {
         Self(Arc::new(Shared {
             runtime: Handle::current(),
             timeout,
-            plain: pool().build(tcp()),
+            plain: client_builder().build(tcp()),
             secure: OnceCell::new(),
         }))
     }
 
     pub(super) async fn send(
         &self,
-        request: Request<Bytes>,
+        request: HttpRequest,
         permit: Option<Permit>,
         quota: Arc<Quota>,
-    ) -> Result<Response<Bytes>, ApiError> {
+    ) -> Result<HttpResponse, ApiError> {
         // The path and query stay out of messages, since they may hold a secret.
-        let host = request.uri().host().unwrap_or_default().to_owned();
+        let host = request.uri.host().unwrap_or_default().to_owned();
         let unreachable = move |why: String| {
             ApiError::host(
                 ApiError::UNREACHABLE,
@@ -79,15 +79,19 @@ impl Outbound {
             };
             permit.as_ref().map_or(Ok(()), Permit::check)?;
             let max_bytes = quota.limits().count(Limit::HttpResponseSize);
-            tokio::select! {
+            let timed_out = tokio::time::sleep_until(task::after(shared.timeout));
+            let result = tokio::select! {
                 biased;
-                cause = ended => Err(cause.into()),
-                () = tokio::time::sleep_until(task::after(shared.timeout)) => Err(unreachable(format!("{:?} passed", shared.timeout))),
-                result = shared.exchange(request, max_bytes) => result.map_err(|error| match error.is::<LengthLimitError>() {
-                    true => quota.report(Limit::HttpResponseSize, "a response was refused").into(),
-                    false => unreachable(text::chain(&*error)),
-                }),
-            }
+                cause = ended => return Err(cause.into()),
+                () = timed_out => return Err(unreachable(format!("{:?} passed", shared.timeout))),
+                result = shared.exchange(request, max_bytes) => result,
+            };
+            result.map_err(|error| match error.is::<LengthLimitError>() {
+                true => quota
+                    .report(Limit::HttpResponseSize, "a response was refused")
+                    .into(),
+                false => unreachable(text::chain(&*error)),
+            })
         });
         exchange
             .await
@@ -98,27 +102,32 @@ impl Outbound {
 impl Shared {
     async fn exchange(
         &self,
-        request: Request<Bytes>,
+        request: HttpRequest,
         max_bytes: usize,
-    ) -> Result<Response<Bytes>, davit_core::BoxError> {
-        let response = if request.uri().scheme() == Some(&Scheme::HTTP) {
-            self.plain.request(request.map(Full::new)).await?
+    ) -> Result<HttpResponse, davit_core::BoxError> {
+        let mut outgoing = Request::new(Full::new(request.body));
+        *outgoing.method_mut() = request.method;
+        *outgoing.uri_mut() = request.uri;
+        *outgoing.headers_mut() = request.headers;
+        let response = if outgoing.uri().scheme() == Some(&Scheme::HTTP) {
+            self.plain.request(outgoing).await?
         } else {
             let secure = self.secure.get_or_try_init(|| async {
                 let tls = HttpsConnectorBuilder::new()
-                    .with_provider_and_platform_verifier(crate::crypto_provider())?;
+                    .with_provider_and_platform_verifier(davit_cluster::crypto_provider())?;
                 let mut tcp = tcp();
                 tcp.enforce_http(false);
                 Ok::<_, std::io::Error>(
-                    pool().build(tls.https_only().enable_http1().wrap_connector(tcp)),
+                    client_builder().build(tls.https_only().enable_http1().wrap_connector(tcp)),
                 )
             });
-            secure.await?.request(request.map(Full::new)).await?
+            secure.await?.request(outgoing).await?
         };
         let (head, body) = response.into_parts();
-        Ok(Response::from_parts(
-            head,
-            Limited::new(body, max_bytes).collect().await?.to_bytes(),
-        ))
+        Ok(HttpResponse {
+            status: head.status,
+            headers: head.headers,
+            body: Limited::new(body, max_bytes).collect().await?.to_bytes(),
+        })
     }
 }

@@ -23,7 +23,10 @@ impl FromStr for HostPattern {
             Some((host, port)) if !rest.ends_with(']') => (host, Some(port)),
             _ => (rest, None),
         };
-        let is_host = match host.strip_prefix('[').and_then(|it| it.strip_suffix(']')) {
+        let is_host = match host
+            .strip_prefix('[')
+            .and_then(|rest| rest.strip_suffix(']'))
+        {
             Some(address) => !subdomains && address.parse::<Ipv6Addr>().is_ok(),
             None => host
                 .strip_suffix('.')
@@ -69,7 +72,7 @@ impl HostPattern {
         same_host && uri.port_u16().unwrap_or(default_port) == self.port.unwrap_or(default_port)
     }
 
-    /// Whether everything that `other` matches, this matches too.
+    /// Whether this pattern matches everything that `other` matches.
     pub(super) fn covers(&self, other: &Self) -> bool {
         let same_host = match other.host.strip_suffix(&self.host) {
             Some("") => self.subdomains == other.subdomains,

@@ -4,6 +4,7 @@ mod admit;
 mod grant;
 mod host_pattern;
 mod namespaces;
+mod protected;
 #[cfg(test)]
 mod tests;
 
@@ -11,8 +12,9 @@ pub use grant::{Grant, Rule};
 use grant::{WATCH_VERBS, fits};
 pub use host_pattern::HostPattern;
 pub use namespaces::Namespaces;
+pub use protected::ProtectedObject;
 
-use super::{Operation, PatchType, Request};
+use super::imports::{Operation, PatchType, Request};
 use crate::{
     Key,
     event::ObjectReference,
@@ -23,7 +25,7 @@ use crate::{
 /// What one component may do.
 #[derive(Clone, Debug)]
 pub struct Grants {
-    /// The operator's; one that allows everything, if there are no `grants`.
+    /// The operator's rules. Without `grants`, this is one rule that allows everything.
     rules: Vec<Rule>,
     has_operator_grants: bool,
     namespaces: Namespaces,
@@ -34,20 +36,28 @@ pub struct Grants {
     owner_records: Vec<Permission>,
     watches: Vec<WatchDeclaration>,
     hosts: Vec<HostPattern>,
+    protected: Vec<ProtectedObject>,
 }
 
 /// Why something is not granted, and what would grant it.
 #[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
 #[error("{what}; {remedy}")]
-pub struct Refusal {
+pub struct GrantRefusal {
     pub(super) what: String,
     pub(super) remedy: String,
 }
 
 impl Grants {
-    /// Every live call that may be made for the component, the DNS owner check's too, as the
-    /// operator's `grants` narrow them. One that names no namespace is held to
-    /// [`namespaces`](Self::namespaces) as well, if its resource turns out to be namespaced.
+    /// Refuses every write that could change one of `objects`, whatever else is granted.
+    #[must_use]
+    pub fn protecting(mut self, objects: Vec<ProtectedObject>) -> Self {
+        self.protected.extend(objects);
+        self
+    }
+
+    /// The API calls that the guest and its DNS owner check may make, narrowed by the operator's
+    /// `grants`. A permission that names no namespace is still limited to
+    /// [`namespaces`](Self::namespaces) if its resource is namespaced.
     pub fn permissions(&self) -> impl Iterator<Item = &Permission> {
         self.permissions.iter().chain(&self.owner_records)
     }
@@ -57,7 +67,7 @@ impl Grants {
         &self.namespaces
     }
 
-    /// Where a watch lists and watches; `All` also for a cluster-scoped kind.
+    /// The namespaces that a watch covers. A granted watch of a cluster-scoped kind gives `All`.
     pub fn watch_namespaces(&self, watch: &WatchDeclaration) -> Namespaces {
         match self.readable(watch) {
             Namespaces::Only(_) if !watch.resource.namespaced => Namespaces::NONE,
@@ -74,14 +84,13 @@ impl Grants {
                 true => self.watch_namespaces(watch),
                 false => Namespaces::listed(&["default".into()]),
             });
-        let called = self
-            .permissions
-            .iter()
-            .map(|it| Namespaces::listed(&it.namespaces).and(self.namespaces.clone()));
+        let called = self.permissions.iter().map(|permission| {
+            Namespaces::listed(&permission.namespaces).and(self.namespaces.clone())
+        });
         watched.chain(called).fold(Namespaces::NONE, Namespaces::or)
     }
 
-    /// Whether both let the same declaration do the same.
+    /// Whether both grants give the same access to the same declaration.
     pub fn reach_as_far_as(&self, other: &Self) -> bool {
         self.permissions().eq(other.permissions())
             && self
@@ -90,7 +99,7 @@ impl Grants {
                 .all(|watch| self.watch_namespaces(watch) == other.watch_namespaces(watch))
     }
 
-    /// Where the operator would let a watch of this kind look.
+    /// The namespaces in which the operator allows this watch.
     pub(super) fn readable(&self, watch: &WatchDeclaration) -> Namespaces {
         let wanted = Rule::for_watch(watch);
         let name = wanted.names.first().map_or("", String::as_str);
@@ -115,7 +124,7 @@ impl Grants {
     }
 
     /// Refuses a namespace outside the component's `namespaces`; the empty one stands for all.
-    pub fn check_namespace(&self, namespace: &str) -> Result<(), Refusal> {
+    pub fn check_namespace(&self, namespace: &str) -> Result<(), GrantRefusal> {
         if self.namespaces.contains(namespace) {
             return Ok(());
         }
@@ -126,7 +135,7 @@ impl Grants {
                 format!("to allow it, add {}", quoted(namespace)),
             ),
         };
-        Err(Refusal {
+        Err(GrantRefusal {
             what: format!(
                 "{wanted} is outside the component's `namespaces` ({})",
                 self.namespaces
@@ -136,16 +145,16 @@ impl Grants {
     }
 
     /// Refuses to let the DNS owner check read a record that the operator has not granted.
-    pub fn check_owner_record(&self, namespace: &str, name: &str) -> Result<(), Refusal> {
+    pub fn check_owner_record(&self, namespace: &str, name: &str) -> Result<(), GrantRefusal> {
         self.check_namespace(namespace)?;
         if self
             .owner_records
             .iter()
-            .any(|it| among(&it.names, name) && among(&it.namespaces, namespace))
+            .any(|record| among(&record.names, name) && among(&record.namespaces, namespace))
         {
             return Ok(());
         }
-        Err(Refusal {
+        Err(GrantRefusal {
             what: format!(
                 "the owner check may not get the DNSRecord {}",
                 quoted(&Key::new(namespace, name).to_string())
@@ -154,7 +163,10 @@ impl Grants {
         })
     }
 
-    pub(super) fn check_request(&self, request: &Request) -> Result<(), Refusal> {
+    pub(super) fn check_request(&self, request: &Request) -> Result<(), GrantRefusal> {
+        for object in &self.protected {
+            object.check(request)?;
+        }
         if request.resource().namespaced {
             self.check_namespace(request.namespace())?;
         }
@@ -165,19 +177,19 @@ impl Grants {
             .try_for_each(|verb| self.check_verb(request, verb))
     }
 
-    fn check_verb(&self, request: &Request, verb: Verb) -> Result<(), Refusal> {
+    fn check_verb(&self, request: &Request, verb: Verb) -> Result<(), GrantRefusal> {
         let (resource, namespace, name) = (
             request.resource(),
             request.namespace(),
             request.object_name(),
         );
-        let permits = |it: &Permission| {
-            fits(&it.group, &resource.group)
-                && fits(&it.resource, &resource.plural)
-                && fits(&it.subresource, request.subresource())
-                && it.verbs.contains(&verb)
-                && among(&it.names, name)
-                && among(&it.namespaces, namespace)
+        let permits = |permission: &Permission| {
+            fits(&permission.group, &resource.group)
+                && fits(&permission.resource, &resource.plural)
+                && fits(&permission.subresource, request.subresource())
+                && permission.verbs.contains(&verb)
+                && among(&permission.names, name)
+                && among(&permission.namespaces, namespace)
         };
         if self.permissions.iter().any(permits) {
             return Ok(());
@@ -186,7 +198,8 @@ impl Grants {
         let mut line = Rule::new(&resource.group, &resource.plural, &[verb]);
         line.subresource = request.subresource().into();
         let remedy = if self.declared.iter().any(permits) {
-            // The operator has narrowed it on purpose, so the line widens it by this one object.
+            // The operator narrowed the permission on purpose, so suggest a line for this one
+            // object only.
             let listed = |part: &str| Vec::from_iter((!part.is_empty()).then(|| part.to_owned()));
             let by_name = self
                 .rules
@@ -211,14 +224,14 @@ impl Grants {
             (namespace, "") => format!(" in {namespace}"),
             (namespace, name) => format!(" {}", quoted(&Key::new(namespace, name).to_string())),
         };
-        Err(Refusal {
+        Err(GrantRefusal {
             what: format!("the component may not {verb} {resource}{object}"),
             remedy,
         })
     }
 
     /// An event may be about any object that the component can watch or call.
-    pub(super) fn check_subject(&self, subject: &ObjectReference) -> Result<(), Refusal> {
+    pub(super) fn check_subject(&self, subject: &ObjectReference) -> Result<(), GrantRefusal> {
         let (namespace, name) = (subject.namespace.as_str(), subject.name.as_str());
         if !namespace.is_empty() {
             self.check_namespace(namespace)?;
@@ -236,32 +249,33 @@ impl Grants {
                     .is_none_or(|only| only == name)
                 && self.watch_namespaces(watch).contains(namespace)
         };
-        // A permission does not say its kind's scope, so an empty namespace passes only where all do.
-        let calls = |it: &Permission| {
-            fits(&it.group, group)
-                && (it.resource == "*" || is_plural_of(&it.resource, &subject.kind))
-                && among(&it.names, name)
-                && among(&it.namespaces, namespace)
+        // A permission does not say whether its kind is namespaced. So a subject without a
+        // namespace needs a permission for all namespaces.
+        let calls = |permission: &Permission| {
+            fits(&permission.group, group)
+                && (permission.resource == "*" || is_plural_of(&permission.resource, &subject.kind))
+                && among(&permission.names, name)
+                && among(&permission.namespaces, namespace)
                 && self.namespaces.contains(namespace)
         };
         if self.watches.iter().any(watches) || self.permissions.iter().any(calls) {
             return Ok(());
         }
         let key = Key::new(namespace, name).to_string();
-        Err(Refusal {
+        Err(GrantRefusal {
             what: format!(
                 "the component may not emit an event about {} {}",
                 quoted(&subject.kind),
                 quoted(&key)
             ),
             remedy: format!(
-                "it needs a watch or a permission that reaches this {}",
+                "the component needs a watch or a permission that reaches this {}",
                 quoted(&subject.kind)
             ),
         })
     }
 
-    pub(super) fn check_host(&self, uri: &http::Uri) -> Result<(), Refusal> {
+    pub(super) fn check_host(&self, uri: &http::Uri) -> Result<(), GrantRefusal> {
         if self.hosts.iter().any(|pattern| pattern.matches(uri)) {
             return Ok(());
         }
@@ -275,7 +289,7 @@ impl Grants {
         } else {
             String::new()
         };
-        Err(Refusal {
+        Err(GrantRefusal {
             what: format!("the component may not call {host}"),
             remedy: format!("add {host} to the `hosts` that it declares{too}"),
         })
@@ -283,10 +297,10 @@ impl Grants {
 }
 
 fn among(allowed: &[String], value: &str) -> bool {
-    allowed.is_empty() || allowed.iter().any(|it| it == value)
+    allowed.is_empty() || allowed.iter().any(|entry| entry == value)
 }
 
-/// By the rules of English that kinds follow; asking the cluster would make an event wait.
+/// Guesses from the usual English plurals, because emitting an event must not wait for discovery.
 fn is_plural_of(plural: &str, kind: &str) -> bool {
     let kind = kind.to_ascii_lowercase();
     matches!(plural.strip_prefix(&kind), Some("" | "s" | "es"))

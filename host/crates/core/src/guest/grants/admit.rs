@@ -1,7 +1,7 @@
-//! Lays a declaration beside what the operator granted.
+//! Checks a declaration against what the operator granted.
 //!
-//! What the guest leaves open, its names and namespaces, the operator's lines narrow. What it spells
-//! out must be granted as it stands: half of what a guest knows that it needs would fail only later.
+//! If a permission lists no names or no namespaces, the operator's lines narrow it. Everything that
+//! the guest does list must be granted in full, or the guest would load and then fail later.
 
 use std::collections::BTreeSet;
 
@@ -22,7 +22,8 @@ impl Grants {
     /// (`None` for whatever it declares).
     ///
     /// # Errors
-    /// If it asks for more, the lines that the operator would have to add.
+    /// If the declaration asks for more, the error has the lines that the operator would have to
+    /// add.
     pub fn admit(
         declaration: &Declaration,
         namespaces: &[String],
@@ -31,8 +32,8 @@ impl Grants {
         let rules = grants.map(|grants| {
             grants
                 .iter()
-                .filter_map(|it| {
-                    if let Grant::Rule(rule) = it {
+                .filter_map(|grant| {
+                    if let Grant::Rule(rule) = grant {
                         Some(rule.clone())
                     } else {
                         None
@@ -47,10 +48,11 @@ impl Grants {
             declared: declaration.permissions.clone(),
             permissions: Vec::new(),
             owner_records: Vec::new(),
+            protected: Vec::new(),
             watches: declaration
                 .controllers
                 .iter()
-                .flat_map(|it| it.watches.iter().cloned())
+                .flat_map(|controller| controller.watches.iter().cloned())
                 .collect(),
             hosts: declaration
                 .hosts
@@ -72,7 +74,7 @@ impl Grants {
             grants.is_none_or(|grants| {
                 grants
                     .iter()
-                    .any(|it| matches!(it, Grant::Host(given) if given.covers(host)))
+                    .any(|grant| matches!(grant, Grant::Host(given) if given.covers(host)))
             })
         };
         let hosts = this
@@ -97,18 +99,18 @@ impl Grants {
 
     fn check_named_namespaces(&self) -> Result<(), String> {
         for watch in &self.watches {
-            let verdict = watch
+            let checked = watch
                 .namespace
                 .iter()
                 .try_for_each(|namespace| self.check_namespace(namespace));
-            verdict.map_err(|refusal| format!("watch {}: {refusal}", watch.name))?;
+            checked.map_err(|refusal| format!("watch {}: {refusal}", watch.name))?;
         }
         for permission in &self.declared {
-            let verdict = permission
+            let checked = permission
                 .namespaces
                 .iter()
                 .try_for_each(|namespace| self.check_namespace(namespace));
-            verdict.map_err(|refusal| {
+            checked.map_err(|refusal| {
                 format!(
                     "the permission on {}: {refusal}",
                     quoted(&permission.resource)
@@ -134,12 +136,13 @@ impl Grants {
                 let parts: Vec<_> = covering
                     .filter_map(|rule| self.common_part(permission, rule))
                     .collect();
-                if !make_up(permission, &parts) {
+                if !is_covered_by(permission, &parts) {
                     missing.push(wanted.with_verb(verb.name()));
                 }
                 for (names, namespaces) in parts {
-                    let same =
-                        |it: &&mut Permission| it.names == names && it.namespaces == namespaces;
+                    let same = |other: &&mut Permission| {
+                        other.names == names && other.namespaces == namespaces
+                    };
                     match narrowed[first_of_these..].iter_mut().find(same) {
                         Some(found) if found.verbs.contains(&verb) => {}
                         Some(found) => found.verbs.push(verb),
@@ -174,16 +177,19 @@ impl Grants {
 /// An empty list stands for all, so `None` stands for nothing.
 fn in_both(ours: &[String], theirs: &[String]) -> Option<Vec<String>> {
     let candidates = if ours.is_empty() { theirs } else { ours };
-    let common: BTreeSet<&String> = candidates.iter().filter(|it| among(theirs, it)).collect();
+    let common: BTreeSet<&String> = candidates
+        .iter()
+        .filter(|name| among(theirs, name))
+        .collect();
     (candidates.is_empty() || !common.is_empty()).then(|| common.into_iter().cloned().collect())
 }
 
-/// Whether `parts` hold every name that `permission` spells out, in every namespace that it spells out.
-fn make_up(permission: &Permission, parts: &[(Vec<String>, Vec<String>)]) -> bool {
+/// Whether `parts` together cover every name that `permission` lists, in every namespace it lists.
+fn is_covered_by(permission: &Permission, parts: &[(Vec<String>, Vec<String>)]) -> bool {
     let holds_names = |namespace: Option<&String>| {
         let there: Vec<_> = parts
             .iter()
-            .filter(|(_, list)| namespace.is_none_or(|it| among(list, it)))
+            .filter(|(_, list)| namespace.is_none_or(|namespace| among(list, namespace)))
             .collect();
         let held: BTreeSet<&String> = there.iter().flat_map(|(names, _)| names).collect();
         !there.is_empty() && permission.names.iter().all(|name| held.contains(name))
@@ -192,7 +198,7 @@ fn make_up(permission: &Permission, parts: &[(Vec<String>, Vec<String>)]) -> boo
     let is_whole = |(names, namespaces): &(Vec<String>, Vec<String>)| {
         names.len() >= permission.names.len() && namespaces.len() >= distinct.len()
     };
-    // The usual case comes first, since a declaration may spell out 65,536 pairs.
+    // The usual case comes first, since a declaration may list 65,536 pairs.
     parts.iter().any(is_whole)
         || if distinct.is_empty() {
             holds_names(None)
@@ -211,7 +217,7 @@ fn asks_for_more(missing: &[Grant]) -> String {
         more => format!(" and {more} more, which `host inspect` lists"),
     };
     format!(
-        "it asks for more than its `grants`; to allow that, add {}{rest}",
+        "the component asks for more than its `grants`; to allow that, add {}{rest}",
         shown.collect::<Vec<_>>().join(", ")
     )
 }

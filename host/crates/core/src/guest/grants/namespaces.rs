@@ -5,16 +5,16 @@ use std::{collections::BTreeSet, fmt};
 /// All namespaces, or some, which may be none.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub enum Namespaces {
-    /// Every namespace, and what is in none.
+    /// Every namespace, and cluster-scoped objects too.
     All,
-    /// These alone.
+    /// Only these namespaces.
     Only(BTreeSet<String>),
 }
 
 impl Namespaces {
     pub(super) const NONE: Self = Self::Only(BTreeSet::new());
 
-    /// From a list as people write it, in which nothing stands for all.
+    /// The namespaces of a configured list. An empty list means all.
     pub fn listed(names: &[String]) -> Self {
         if names.is_empty() {
             Self::All
@@ -23,7 +23,7 @@ impl Namespaces {
         }
     }
 
-    /// Whether `namespace` is among them. The empty name is in [`All`](Self::All) alone.
+    /// Whether `namespace` is in the set. Only [`All`](Self::All) contains the empty name.
     pub fn contains(&self, namespace: &str) -> bool {
         match self {
             Self::All => true,

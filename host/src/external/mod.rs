@@ -1,0 +1,84 @@
+//! The layer of a guest's imports that reaches outside both the host and the cluster.
+
+mod http_client;
+mod secret_files;
+
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+
+use davit_core::{
+    controller::SyncContext,
+    guest::{
+        imports::{
+            ApiError, AsyncCall, Call, HttpRequest, Imports, Invocation, PendingReply, Reply,
+        },
+        limits::Quota,
+    },
+    task,
+};
+use futures::FutureExt;
+use http::Method;
+pub(crate) use http_client::HttpClient;
+
+/// Serves outbound HTTP and secret files, and passes other calls on. It checks no grants.
+pub(crate) struct ExternalImports<I> {
+    inner: I,
+    client: HttpClient,
+    secrets: BTreeMap<String, PathBuf>,
+    quota: Arc<Quota>,
+}
+
+impl<I> ExternalImports<I> {
+    /// `secrets` has the file for each secret's name.
+    pub(crate) fn new(
+        inner: I,
+        client: HttpClient,
+        secrets: BTreeMap<String, PathBuf>,
+        quota: Arc<Quota>,
+    ) -> Self {
+        Self {
+            inner,
+            client,
+            secrets,
+            quota,
+        }
+    }
+
+    async fn http(&self, invocation: &Invocation, request: HttpRequest) -> Result<Reply, ApiError> {
+        let permit = if matches!(request.method, Method::GET | Method::HEAD) {
+            invocation.sync().map(SyncContext::permit)
+        } else {
+            Some(invocation.write_permit()?)
+        };
+        let timeout = request.timeout;
+        let sent = self
+            .client
+            .send(request, permit.cloned(), self.quota.clone());
+        let response = match timeout {
+            Some(timeout) => tokio::time::timeout_at(task::after(timeout), sent)
+                .await
+                .map_err(|_| {
+                    let message = format!("no response came within {timeout:?}");
+                    ApiError::host(HttpRequest::TIMED_OUT, message)
+                })?,
+            None => sent.await,
+        };
+        response.map(Reply::Http)
+    }
+}
+
+impl<I: Imports> Imports for ExternalImports<I> {
+    fn call(&self, invocation: &Invocation, call: Call) -> Result<Reply, ApiError> {
+        self.inner.call(invocation, call)
+    }
+
+    fn call_async<'a>(&'a self, invocation: &'a Invocation, call: AsyncCall) -> PendingReply<'a> {
+        match call {
+            AsyncCall::Http(request) => self.http(invocation, request).boxed(),
+            AsyncCall::Secret(name) => Box::pin(async move {
+                let content = secret_files::read(&self.secrets, &name).await?;
+                Ok(Reply::Bytes(content.into()))
+            }),
+            other => self.inner.call_async(invocation, other),
+        }
+    }
+}
