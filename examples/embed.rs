@@ -27,7 +27,7 @@ async fn main() -> anyhow::Result<()> {
 
     let mut options = Options::default();
     options.namespace = Some(namespace.clone());
-    // Free ports, which the log names. In a pod, keep the defaults.
+    // Listen on any free ports; the log shows which. In a pod, keep the defaults.
     options.manager.probe_address = Some("127.0.0.1:0".parse()?);
     options.manager.metrics_address = options.manager.probe_address.clone();
 
@@ -67,13 +67,18 @@ impl Syncer for Census {
         let config_maps = cx.list(&self.cache, &Query::default()).await?;
         let keys: u64 = config_maps
             .iter()
-            .filter(|it| it.key().name() != CENSUS)
-            .filter_map(|it| it.label("davit.example/keys")?.parse::<u32>().ok())
+            .filter(|object| object.key().name() != CENSUS)
+            .filter_map(|object| object.label("davit.example/keys")?.parse::<u32>().ok())
             .map(u64::from)
             .sum();
         let data = json!({"keys": keys.to_string()});
         // An apply that changes nothing causes no further sync, and repeating one does no harm.
-        let census = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": CENSUS}, "data": data});
+        let census = json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": CENSUS},
+            "data": data,
+        });
         self.api
             .patch(
                 CENSUS,

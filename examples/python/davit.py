@@ -109,13 +109,13 @@ class Kind(types.ResourceType):
     """A kind of object, such as `Kind("apps", "v1", "Deployment", "deployments", namespaced=True)`."""
 
     def declared(self) -> Object:
-        """This kind as a declaration spells it."""
+        """This kind in the form that a declaration uses."""
         return asdict(self)
 
 
 @dataclass(frozen=True)
 class Cache:
-    """Reads the declared watch of this name. It lags behind the cluster."""
+    """Reads the cache of the declared watch of this name. The cache lags behind the cluster."""
 
     watch: str
 
@@ -139,7 +139,7 @@ class Client:
     subresource: str = ""
 
     def get(self, key: Key, **options: Option) -> Object:
-        """Reads one object live."""
+        """Reads one object from the API server."""
         return _decode(_checked(client.get, self._target(key), _options(options)))
 
     def list(self, namespace: str = "", **options: Option) -> Object:
@@ -197,7 +197,7 @@ def _text(message: str) -> str:
 
 @dataclass(frozen=True)
 class Requeue:
-    """Returned by a sync that is not finished: it backs off as after a failure, but quietly."""
+    """Returned by an unfinished sync. The host retries with backoff, and logs only at debug level."""
 
     reason: str = ""
 
@@ -240,7 +240,7 @@ class Component(exports.Setup, exports.Reconciler):
         except TerminalError as error:
             return reconciler.Outcome_Terminal(_text(str(error)))
         except Exception as error:
-            # Left to the bindings, it would trap and cost the instance.
+            # An exception that reached the bindings would trap, and the host would drop the instance.
             return reconciler.Outcome_Failed(_report(error))
 
 
@@ -251,7 +251,7 @@ def _report(error: Exception) -> str:
 
 
 def _prepare_tracebacks(*sources: str | None) -> None:
-    """Puts into the snapshot what `traceback` would otherwise look for in files."""
+    """Loads what `traceback` needs during the build, because a running guest has no files."""
     for path in filter(None, sources):
         # An entry without a modification time is never checked against its file.
         linecache.cache[path] = (0, None, linecache.getlines(path), path)

@@ -7,7 +7,7 @@ import davit
 
 EXPIRES_AT = "davit.example/expires-at"
 CONFIG_MAP = davit.Kind("", "v1", "ConfigMap", "configmaps", namespaced=True)
-# The host's timers do not follow the wall clock, which may be set meanwhile.
+# The host's timers ignore changes to the wall clock, so check the clock at least this often.
 LONGEST_WAIT = timedelta(hours=1)
 
 cache = davit.Cache("configmaps")
@@ -47,7 +47,7 @@ class Expirer(davit.Component):
             return min(left, LONGEST_WAIT)
 
         try:
-            # The cache lags: spare a new object of the same name, and one whose time was just put off.
+            # The cache lags, so do not delete an object that was just recreated or given a later time.
             client.delete(key, uid=metadata["uid"], resourceVersion=metadata["resourceVersion"])
         except (davit.NotFoundError, davit.ConflictError) as error:
             log.info("not deleted, since it has changed (%s)", error.reason)

@@ -6,16 +6,15 @@ use k8s_openapi::api::core::v1::ConfigMap;
 davit_guest::export!(setup);
 
 fn setup(_: &Setup) -> Result<Component> {
-    Ok(Controller::for_each("labeler", Watch::all(), sync)
-        .may::<ConfigMap>([Verb::Patch])
-        .into())
+    let controller = Controller::for_each("labeler", Watch::all(), sync);
+    Ok(controller.may::<ConfigMap>([Verb::Patch]).into())
 }
 
 fn sync(cx: &Context, mut config_map: ConfigMap) -> Result<Action> {
     let keys = config_map.data.as_ref().map_or(0, |data| data.len());
-    let changed = cx.modify(&mut config_map, |it| {
-        it.labels_mut()
-            .insert("davit.example/keys".into(), keys.to_string());
+    let changed = cx.modify(&mut config_map, |config_map| {
+        let labels = config_map.labels_mut();
+        labels.insert("davit.example/keys".into(), keys.to_string());
     })?;
     if changed {
         info!(keys; "labelled");

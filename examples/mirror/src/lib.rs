@@ -1,7 +1,7 @@
 //! A controller of something outside the cluster: mirrors labelled ConfigMaps into an HTTP API.
 //!
-//! The API says which cluster owns each namespace. A watchdog asks it again and again, so that a cluster that has lost
-//! a namespace stops writing, even in the middle of a sync.
+//! The API says which cluster owns each namespace. A watchdog polls the API, so a cluster that has
+//! lost a namespace stops writing, even in the middle of a sync.
 
 #[cfg(test)]
 mod tests;
@@ -34,11 +34,10 @@ impl Config {
     }
 
     fn request(&self, cx: &Context, method: &str, path: &[&str]) -> Result<Request> {
-        let url = path
-            .iter()
-            .fold(self.url.trim_end_matches('/').into(), |url: String, it| {
-                format!("{url}/{}", segment(it))
-            });
+        let url = path.iter().fold(
+            self.url.trim_end_matches('/').into(),
+            |url: String, part| format!("{url}/{}", segment(part)),
+        );
         Ok(Request::new(method, url)
             .bearer(&cx.secret_text("token")?)
             .timeout(Duration::from_secs(10)))
@@ -49,7 +48,9 @@ davit_guest::export!(setup);
 
 fn setup(cx: &Setup) -> Result<Component> {
     let config = Rc::new(cx.config::<Config>()?);
-    if config.check_interval.is_some_and(|it| it.is_negative())
+    if config
+        .check_interval
+        .is_some_and(|interval| interval.is_negative())
         || config.check_interval() < Duration::from_millis(100)
     {
         return Err(Error::new("`checkInterval` must be at least 100ms"));
@@ -57,7 +58,8 @@ fn setup(cx: &Setup) -> Result<Component> {
     let (for_check, for_sync) = (config.clone(), config.clone());
     let watchdog =
         Watchdog::new(move |cx, namespace, owner| is_owner(cx, &for_check, namespace, owner));
-    // No label selector: an object that lost the label would leave the cache with the finalizer still on it.
+    // No label selector: an object that lost the label would leave the cache and keep its finalizer
+    // forever.
     let mirror = Controller::for_each("mirror", Watch::all(), move |cx, object| {
         sync(cx, &for_sync, object)
     })
@@ -82,7 +84,7 @@ fn is_owner(cx: &Context, config: &Config, namespace: &str, owner: &str) -> Resu
 
 fn sync(cx: &Context, config: &Config, mut object: ConfigMap) -> Result<Action> {
     let wanted = object.label(MIRROR) == Some("true") && !object.is_deleting();
-    if !wanted && !object.finalizers().iter().any(|it| it == MIRROR) {
+    if !wanted && !object.finalizers().iter().any(|name| name == MIRROR) {
         return Ok(Action::Done);
     }
     let Key { namespace, name } = object.key();

@@ -101,7 +101,9 @@ fn losing_the_label_releases_the_object_even_if_its_record_is_gone() {
     let (mut cluster, remote) = cluster();
     sync(&mut cluster).outcome.unwrap();
     remote.borrow_mut().record = None;
-    cluster.edit(&key(), |it: &mut ConfigMap| it.labels_mut().clear());
+    cluster.edit(&key(), |config_map: &mut ConfigMap| {
+        config_map.labels_mut().clear()
+    });
     sync(&mut cluster).outcome.unwrap();
     assert!(
         cluster

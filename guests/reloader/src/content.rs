@@ -1,7 +1,8 @@
 //! Fingerprints of what ConfigMaps and Secrets hold.
 //!
-//! They are stored on workloads, which more people can read than Secrets. A plain hash would let those people test
-//! guesses at a password, so a Secret's fingerprint is an HMAC under a key that the workload does not show.
+//! Fingerprints are stored on workloads, which more people can read than Secrets. A plain hash
+//! would let those people test guesses at a password, so a Secret's fingerprint is an HMAC under a
+//! key that the workload does not show.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +13,7 @@ use sha2::Sha256;
 
 use crate::uses::{Source, Use};
 
-/// Stands for the fingerprint of an object that has not existed yet.
+/// The fingerprint recorded for an object that has never existed.
 pub(crate) const ABSENT: &str = "absent";
 
 pub(crate) trait Content: Typed {
@@ -52,7 +53,8 @@ impl Content for Secret {
     }
 }
 
-/// `SCHEME:HEX`, or none if the object does not exist. Without the operator's key, a Secret's UID is the key.
+/// Returns `SCHEME:HEX`, or `None` if the object does not exist. Without `hash_key`, the HMAC key
+/// for a Secret is its UID.
 pub(crate) fn fingerprint(
     cx: &Context,
     workload: &Key,
@@ -60,7 +62,8 @@ pub(crate) fn fingerprint(
     hash_key: Option<&[u8]>,
 ) -> Result<Option<String>> {
     let key = Key::new(&workload.namespace, used.name);
-    // With these mixed in, nobody can have a guess fingerprinted through an object of their own.
+    // Hash the workload and the use too. Otherwise someone could put a guess into an object of
+    // their own, and compare the two fingerprints.
     let place = format!("{workload}/{used}");
     let digest = |secret: &[u8], entries: BTreeMap<&str, &[u8]>| {
         let entries = entries
@@ -76,24 +79,27 @@ pub(crate) fn fingerprint(
     Ok(match (used.source, hash_key) {
         (Source::ConfigMap, _) => cx
             .get::<ConfigMap>(&key)?
-            .map(|it| format!("plain:{}", digest(b"", it.entries()))),
-        (Source::Secret, None) => cx.get::<Secret>(&key)?.map(|it| {
+            .map(|config_map| format!("plain:{}", digest(b"", config_map.entries()))),
+        (Source::Secret, None) => cx.get::<Secret>(&key)?.map(|object| {
             format!(
                 "uid:{}",
-                digest(it.uid().unwrap_or_default().as_bytes(), it.entries())
+                digest(
+                    object.uid().unwrap_or_default().as_bytes(),
+                    object.entries()
+                )
             )
         }),
-        (Source::Secret, Some(secret)) => cx.get::<Secret>(&key)?.map(|it| {
+        (Source::Secret, Some(secret)) => cx.get::<Secret>(&key)?.map(|object| {
             format!(
                 "key-{:.8}:{}",
                 mac(secret, []),
-                digest(secret, it.entries())
+                digest(secret, object.entries())
             )
         }),
     })
 }
 
-/// Fingerprints of different schemes or keys say nothing about the content.
+/// Fingerprints made with different schemes or keys cannot be compared, so they count as unchanged.
 pub(crate) fn has_changed(old: &str, new: &str) -> bool {
     old != new && (old == ABSENT || old.split(':').next() == new.split(':').next())
 }

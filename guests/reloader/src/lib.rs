@@ -1,7 +1,9 @@
-//! Rolls a Deployment or StatefulSet when the content of a ConfigMap or Secret that it uses changes.
+//! Rolls a Deployment or StatefulSet when the content of a ConfigMap or Secret that it uses
+//! changes.
 //!
-//! What a workload was last seen to use is recorded on it, outside its pod template. A sync rolls it only if the record
-//! and the content differ, so the reason for the sync, be it a start or a swap, never matters.
+//! The fingerprints of what a workload uses are recorded on the workload, outside its pod template.
+//! A sync rolls the workload only if the record and the content differ, so a restart or a swap
+//! rolls nothing.
 
 mod content;
 #[cfg(test)]
@@ -23,7 +25,8 @@ use self::{content::Content, uses::Use};
 const OPTED_IN: &str = "davit.example/reload=true";
 /// On a workload: a JSON map from each use to its fingerprint.
 const SEEN: &str = "davit.example/reloader-seen";
-/// On a workload, as a label: a checksum of [`SEEN`]. `kubectl rollout undo` restores old annotations but no labels.
+/// On a workload, as a label: a checksum of [`SEEN`]. `kubectl rollout undo` restores old
+/// annotations but no labels.
 const SEEN_CHECKSUM: &str = "davit.example/reloader-checksum";
 /// On a pod template: changing it rolls the pods.
 const RELOADED_AT: &str = "davit.example/reloaded-at";
@@ -50,7 +53,7 @@ fn controller<W: Workload>(config: Config) -> Controller {
         workload
             .uses()
             .iter()
-            .map(|it| it.source.object(it.name))
+            .map(|used| used.source.object(used.name))
             .collect()
     };
     let workloads = Watch::all().labels(OPTED_IN).index(BY_USED_OBJECT, objects);
@@ -63,7 +66,8 @@ fn controller<W: Workload>(config: Config) -> Controller {
     .workers(2)
 }
 
-/// The workloads that a change may concern. A change of metadata, or a deletion, concerns none.
+/// Returns the workloads that use the changed object. Deletions and changes to metadata are
+/// ignored.
 fn users<W: Workload, C: Content>(cx: &Context, change: Change<C>) -> Result<Vec<Key>> {
     let object = match &change {
         Change::Updated(old, new) if old.entries() == new.entries() => return Ok(vec![]),
@@ -74,7 +78,7 @@ fn users<W: Workload, C: Content>(cx: &Context, change: Change<C>) -> Result<Vec
         .cache::<Metadata<W>>()
         .within(&object.namespace)
         .index(BY_USED_OBJECT, C::SOURCE.object(&object.name));
-    users.list()?.map(|it| Ok(it?.key())).collect()
+    users.list()?.map(|workload| Ok(workload?.key())).collect()
 }
 
 fn sync(cx: &Context, mut workload: impl Workload, config: &Config) -> Result<Action> {
@@ -86,22 +90,23 @@ fn sync(cx: &Context, mut workload: impl Workload, config: &Config) -> Result<Ac
         .as_ref()
         .map(|name| cx.secret(name))
         .transpose()?;
-    if hash_key.as_ref().is_some_and(|it| it.len() < 16) {
+    if hash_key.as_ref().is_some_and(|key| key.len() < 16) {
         return Err(Error::new(
             "the secret that `hashKeySecret` names must hold at least 16 random bytes",
         ));
     }
-    // A record that is damaged, or was restored by an undo, counts as none: it is written anew, and nothing rolls.
+    // Ignore a record that is damaged, or was restored by `kubectl rollout undo`. A new record is
+    // then written, and nothing rolls.
     let is_current = |record: &&str| {
         workload
             .labels()
             .get(SEEN_CHECKSUM)
-            .is_none_or(|it| *it == checksum(record))
+            .is_none_or(|label| *label == checksum(record))
     };
     let record = workload
         .annotation(SEEN)
         .filter(is_current)
-        .and_then(|it| serde_json::from_str(it).ok());
+        .and_then(|record| serde_json::from_str(record).ok());
     let before: BTreeMap<String, String> = record.unwrap_or_default();
 
     let (mut seen, mut changed) = (BTreeMap::new(), vec![]);
@@ -117,12 +122,13 @@ fn sync(cx: &Context, mut workload: impl Workload, config: &Config) -> Result<Ac
     }
 
     let record = serde_json::to_string(&seen)?;
-    cx.modify(&mut workload, |it| {
-        it.labels_mut()
+    cx.modify(&mut workload, |workload| {
+        workload
+            .labels_mut()
             .insert(SEEN_CHECKSUM.into(), checksum(&record));
-        it.annotations_mut().insert(SEEN.into(), record);
+        workload.annotations_mut().insert(SEEN.into(), record);
         if !changed.is_empty() {
-            let annotations = it
+            let annotations = workload
                 .template_mut()
                 .metadata
                 .get_or_insert_default()
@@ -156,7 +162,7 @@ trait Workload: Typed {
 
     fn uses(&self) -> Vec<Use<'_>> {
         self.template()
-            .and_then(|it| it.spec.as_ref())
+            .and_then(|template| template.spec.as_ref())
             .into_iter()
             .flat_map(uses::of)
             .collect()

@@ -35,8 +35,13 @@ fn workload(kind: &str) -> Value {
         "metadata": {"namespace": "ns", "name": "web", "labels": {"davit.example/reload": "true"}},
         "spec": {"selector": {}, "template": {"spec": {"containers": [{
             "name": "app",
-            "envFrom": [{"configMapRef": {"name": "settings"}}, {"configMapRef": {"name": "later", "optional": true}}],
-            "env": [{"name": "P", "valueFrom": {"secretKeyRef": {"name": "db", "key": "password"}}}],
+            "envFrom": [
+                {"configMapRef": {"name": "settings"}},
+                {"configMapRef": {"name": "later", "optional": true}},
+            ],
+            "env": [
+                {"name": "P", "valueFrom": {"secretKeyRef": {"name": "db", "key": "password"}}},
+            ],
         }]}}},
     })
 }
@@ -56,7 +61,10 @@ fn rolls_as(cluster: &mut Harness, controller: &str) -> bool {
     cluster.advance(Duration::from_secs(1));
     let synced = cluster.sync(controller, &key("web"));
     synced.outcome.unwrap();
-    let rolled = synced.writes.iter().any(|it| it.body.get("spec").is_some());
+    let rolled = synced
+        .writes
+        .iter()
+        .any(|write| write.body.get("spec").is_some());
     assert_eq!(synced.events.len(), usize::from(rolled));
     assert_eq!(
         cluster.sync(controller, &key("web")).writes,
@@ -74,8 +82,8 @@ fn rolls(cluster: &mut Harness) -> bool {
 fn only_used_content_rolls_a_workload() {
     let mut cluster = cluster(json!({}));
     cluster.put(&db("one", "y"));
-    cluster.edit(&key("settings"), |it: &mut ConfigMap| {
-        _ = it.labels_mut().insert("a".into(), "b".into())
+    cluster.edit(&key("settings"), |config_map: &mut ConfigMap| {
+        _ = config_map.labels_mut().insert("a".into(), "b".into())
     });
     assert!(!rolls(&mut cluster));
     cluster.put(&db("two", "y"));
@@ -112,8 +120,8 @@ fn a_newly_used_key_causes_no_second_roll() {
     let mut cluster = cluster(json!({}));
     let volume =
         serde_json::from_value(json!({"name": "v", "secret": {"secretName": "db"}})).unwrap();
-    cluster.edit(&key("web"), |it: &mut Deployment| {
-        it.template_mut().spec.as_mut().unwrap().volumes = Some(vec![volume])
+    cluster.edit(&key("web"), |deployment: &mut Deployment| {
+        deployment.template_mut().spec.as_mut().unwrap().volumes = Some(vec![volume])
     });
     assert!(!rolls(&mut cluster));
     cluster.put(&db("one", "y"));
@@ -186,7 +194,10 @@ fn init_containers_and_every_form_of_volume_count_as_uses() {
         }],
         "volumes": [
             {"name": "c", "configMap": {"name": "c", "items": [{"key": "k", "path": "p"}]}},
-            {"name": "d", "projected": {"sources": [{"configMap": {"name": "d"}}, {"secret": {"name": "e"}}]}},
+            {"name": "d", "projected": {"sources": [
+                {"configMap": {"name": "d"}},
+                {"secret": {"name": "e"}},
+            ]}},
         ],
     }));
     let uses: Vec<_> = uses::of(&pod.unwrap()).iter().map(Use::to_string).collect();
@@ -206,13 +217,13 @@ fn init_containers_and_every_form_of_volume_count_as_uses() {
 fn an_undo_that_restores_an_old_record_rolls_nothing() {
     let mut cluster = cluster(json!({}));
     let mut old_annotations = None;
-    cluster.edit(&key("web"), |it: &mut Deployment| {
-        old_annotations = it.metadata.annotations.clone()
+    cluster.edit(&key("web"), |deployment: &mut Deployment| {
+        old_annotations = deployment.metadata.annotations.clone()
     });
     cluster.put(&settings("2"));
     assert!(rolls(&mut cluster));
-    cluster.edit(&key("web"), |it: &mut Deployment| {
-        it.metadata.annotations = old_annotations
+    cluster.edit(&key("web"), |deployment: &mut Deployment| {
+        deployment.metadata.annotations = old_annotations
     });
     assert!(!rolls(&mut cluster));
     cluster.put(&settings("3"));

@@ -37,8 +37,11 @@ pub(crate) fn of(pod: &PodSpec) -> BTreeSet<Use<'_>> {
     pod.containers
         .iter()
         .chain(pod.init_containers.iter().flatten())
-        .for_each(|it| uses.container(it));
-    pod.volumes.iter().flatten().for_each(|it| uses.volume(it));
+        .for_each(|container| uses.container(container));
+    pod.volumes
+        .iter()
+        .flatten()
+        .for_each(|volume| uses.volume(volume));
     uses.0
 }
 
@@ -57,7 +60,7 @@ impl<'a> Uses<'a> {
             None | Some([]) => self.add(source, name, None),
             Some(items) => items
                 .iter()
-                .for_each(|it| self.add(source, name, Some(&it.key))),
+                .for_each(|item| self.add(source, name, Some(&item.key))),
         }
     }
 
@@ -65,31 +68,30 @@ impl<'a> Uses<'a> {
         for from in container.env_from.iter().flatten() {
             from.config_map_ref
                 .iter()
-                .for_each(|it| self.add(Source::ConfigMap, &it.name, None));
+                .for_each(|reference| self.add(Source::ConfigMap, &reference.name, None));
             from.secret_ref
                 .iter()
-                .for_each(|it| self.add(Source::Secret, &it.name, None));
+                .for_each(|reference| self.add(Source::Secret, &reference.name, None));
         }
         for from in container
             .env
             .iter()
             .flatten()
-            .filter_map(|it| it.value_from.as_ref())
+            .filter_map(|variable| variable.value_from.as_ref())
         {
-            from.config_map_key_ref
-                .iter()
-                .for_each(|it| self.add(Source::ConfigMap, &it.name, Some(&it.key)));
+            from.config_map_key_ref.iter().for_each(|selector| {
+                self.add(Source::ConfigMap, &selector.name, Some(&selector.key))
+            });
             from.secret_key_ref
                 .iter()
-                .for_each(|it| self.add(Source::Secret, &it.name, Some(&it.key)));
+                .for_each(|selector| self.add(Source::Secret, &selector.name, Some(&selector.key)));
         }
     }
 
     fn volume(&mut self, volume: &'a Volume) {
-        volume
-            .config_map
-            .iter()
-            .for_each(|it| self.mount(Source::ConfigMap, &it.name, &it.items));
+        volume.config_map.iter().for_each(|config_map| {
+            self.mount(Source::ConfigMap, &config_map.name, &config_map.items)
+        });
         if let Some(secret) = &volume.secret {
             self.mount(
                 Source::Secret,
@@ -100,16 +102,15 @@ impl<'a> Uses<'a> {
         for projection in volume
             .projected
             .iter()
-            .flat_map(|it| it.sources.iter().flatten())
+            .flat_map(|projected| projected.sources.iter().flatten())
         {
-            projection
-                .config_map
-                .iter()
-                .for_each(|it| self.mount(Source::ConfigMap, &it.name, &it.items));
+            projection.config_map.iter().for_each(|config_map| {
+                self.mount(Source::ConfigMap, &config_map.name, &config_map.items)
+            });
             projection
                 .secret
                 .iter()
-                .for_each(|it| self.mount(Source::Secret, &it.name, &it.items));
+                .for_each(|secret| self.mount(Source::Secret, &secret.name, &secret.items));
         }
     }
 }

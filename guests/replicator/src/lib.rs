@@ -1,7 +1,8 @@
 //! Copies annotated ConfigMaps and Secrets into other namespaces.
 //!
-//! A source's sync makes and repairs its copies. A copy's own sync deletes it once its source no longer wants it, which
-//! also works for a source that went while the host was down. Each is woken by a change to whatever it read.
+//! Syncing a source creates and repairs its copies. Syncing a copy deletes the copy if its source
+//! no longer lists that namespace, even if the source was deleted while the host was down. Both are
+//! queued again when an object that they read changes.
 
 #[cfg(test)]
 mod tests;
@@ -34,13 +35,13 @@ fn controller<T: Content>() -> Controller {
 
 fn sync<T: Content>(cx: &Context, object: T) -> Result<Action> {
     match source_of(&object) {
-        Some(source) => collect(cx, &object, &source)?,
-        None => spread(cx, &object)?,
+        Some(source) => delete_if_unwanted(cx, &object, &source)?,
+        None => copy_to_targets(cx, &object)?,
     }
     Ok(Action::Done)
 }
 
-/// The key of its source, if the object is a copy.
+/// Returns the key of the source, if `object` is a copy.
 fn source_of(object: &impl Resource) -> Option<Key> {
     let (namespace, name) = object.annotation(REPLICATED_FROM)?.split_once('/')?;
     let own = object.key();
@@ -48,7 +49,7 @@ fn source_of(object: &impl Resource) -> Option<Key> {
         .then(|| Key::new(namespace, name))
 }
 
-/// A copy has none, so that an edit cannot start a chain.
+/// The namespaces to copy into. A copy has no targets, so that copies are never copied further.
 fn targets(source: &impl Resource) -> BTreeSet<&str> {
     let listed = source
         .annotation(REPLICATE_TO)
@@ -58,7 +59,7 @@ fn targets(source: &impl Resource) -> BTreeSet<&str> {
     listed
         .split(',')
         .map(str::trim)
-        .filter(|it| !it.is_empty() && Some(*it) != own)
+        .filter(|target| !target.is_empty() && Some(*target) != own)
         .collect()
 }
 
@@ -70,11 +71,11 @@ fn is_namespace_name(text: &str) -> bool {
         && !text.ends_with('-')
 }
 
-/// Deletes a copy that is no longer wanted.
-fn collect<T: Content>(cx: &Context, copy: &T, source: &Key) -> Result<()> {
+/// Deletes a copy whose source is gone, or no longer lists the namespace of the copy.
+fn delete_if_unwanted<T: Content>(cx: &Context, copy: &T, source: &Key) -> Result<()> {
     let wanted = cx
         .get::<T>(source)?
-        .is_some_and(|it| targets(&it).contains(copy.key().namespace.as_str()));
+        .is_some_and(|source| targets(&source).contains(copy.key().namespace.as_str()));
     if !wanted && !copy.is_deleting() {
         cx.delete(copy)?;
         info!(source:% = source; "deleted a copy that is no longer wanted");
@@ -82,8 +83,8 @@ fn collect<T: Content>(cx: &Context, copy: &T, source: &Key) -> Result<()> {
     Ok(())
 }
 
-/// Tries every target, whatever becomes of the others.
-fn spread<T: Content>(cx: &Context, source: &T) -> Result<()> {
+/// Tries every target, even after one has failed.
+fn copy_to_targets<T: Content>(cx: &Context, source: &T) -> Result<()> {
     let (mut written, mut failures) = (vec![], vec![]);
     for namespace in targets(source) {
         match replicate(cx, source, namespace).requeue_if_stale() {
@@ -99,7 +100,7 @@ fn spread<T: Content>(cx: &Context, source: &T) -> Result<()> {
             format_args!("Copied to {}", written.join(", ")),
         );
     }
-    // A real failure says more than a lost race.
+    // Prefer to report a real failure over a write conflict.
     let count = failures.len();
     match failures.into_iter().min_by_key(Error::is_requeue) {
         None => Ok(()),
@@ -107,7 +108,7 @@ fn spread<T: Content>(cx: &Context, source: &T) -> Result<()> {
     }
 }
 
-/// Returns whether it wrote.
+/// Creates or repairs the copy in `namespace`. Returns whether anything was written.
 fn replicate<T: Content>(cx: &Context, source: &T, namespace: &str) -> Result<bool> {
     if !is_namespace_name(namespace) {
         cx.warning(
@@ -119,7 +120,7 @@ fn replicate<T: Content>(cx: &Context, source: &T, namespace: &str) -> Result<bo
     }
     if cx
         .get::<Metadata<Namespace>>(&Key::cluster(namespace))?
-        .is_none_or(|it| it.is_deleting())
+        .is_none_or(|namespace| namespace.is_deleting())
     {
         return Ok(false);
     }
@@ -147,12 +148,12 @@ fn replicate<T: Content>(cx: &Context, source: &T, namespace: &str) -> Result<bo
     cx.create(&copy).map(|_| true)
 }
 
-/// What differs between the two kinds.
+/// What differs between ConfigMaps and Secrets.
 trait Content: Typed + Default + PartialEq {
-    /// Keeps only its own metadata.
+    /// Returns the content of `source` with the metadata of `self`.
     fn with_content_of(self, source: &Self) -> Self;
 
-    /// Whether the API server would accept that as an update.
+    /// Whether the API server would accept an update to the content of `source`.
     fn can_become(&self, source: &Self) -> bool;
 }
 

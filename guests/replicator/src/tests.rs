@@ -22,7 +22,7 @@ fn config_map(namespace: &str, value: &str) -> ConfigMap {
     }
 }
 
-fn aimed_at<T: Resource>(mut source: T, targets: &str) -> T {
+fn with_targets<T: Resource>(mut source: T, targets: &str) -> T {
     source
         .annotations_mut()
         .insert(REPLICATE_TO.into(), targets.into());
@@ -35,7 +35,7 @@ fn cluster(targets: &str) -> Harness {
     ["home", "a", "b"]
         .iter()
         .for_each(|name| cluster.put(&namespace(name)));
-    cluster.put(&aimed_at(config_map("home", "1"), targets));
+    cluster.put(&with_targets(config_map("home", "1"), targets));
     cluster
 }
 
@@ -50,7 +50,7 @@ fn value(cluster: &Harness, namespace: &str) -> Option<String> {
 }
 
 fn verbs(synced: &Synced) -> Vec<Verb> {
-    synced.writes.iter().map(|it| it.verb).collect()
+    synced.writes.iter().map(|write| write.verb).collect()
 }
 
 #[test]
@@ -82,9 +82,9 @@ fn absent_and_terminating_namespaces_are_skipped_until_they_can_take_a_copy() {
 fn edited_and_deleted_copies_are_repaired() {
     let mut cluster = cluster("a,b");
     sync(&mut cluster, "home");
-    cluster.edit(&key("a"), |it: &mut ConfigMap| {
-        it.data = Some([("stray".into(), "x".into())].into());
-        it.labels_mut().insert("theirs".into(), "kept".into());
+    cluster.edit(&key("a"), |copy: &mut ConfigMap| {
+        copy.data = Some([("stray".into(), "x".into())].into());
+        copy.labels_mut().insert("theirs".into(), "kept".into());
     });
     cluster.delete::<ConfigMap>(&key("b"));
     assert_eq!(
@@ -102,7 +102,7 @@ fn edited_and_deleted_copies_are_repaired() {
 fn a_copy_goes_when_its_source_stops_wanting_it_or_is_gone() {
     let mut cluster = cluster("a,b");
     sync(&mut cluster, "home");
-    cluster.put(&aimed_at(config_map("home", "1"), "b"));
+    cluster.put(&with_targets(config_map("home", "1"), "b"));
     let preconditions = sync(&mut cluster, "a").writes.remove(0).options;
     assert_eq!(
         preconditions.keys().collect::<Vec<_>>(),
@@ -125,8 +125,8 @@ fn what_is_not_its_copy_is_left_alone_with_a_warning() {
     let events = sync(&mut cluster, "home").events;
     let warnings = events
         .iter()
-        .filter(|it| it.type_ == EventType::Warning)
-        .map(|it| it.reason.as_str());
+        .filter(|event| event.type_ == EventType::Warning)
+        .map(|event| event.reason.as_str());
     assert_eq!(
         warnings.collect::<Vec<_>>(),
         ["InvalidTarget", "NotACopy", "NotACopy"]
@@ -142,8 +142,8 @@ fn what_is_not_its_copy_is_left_alone_with_a_warning() {
 fn a_copy_is_never_a_source() {
     let mut cluster = cluster("a");
     sync(&mut cluster, "home");
-    cluster.edit(&key("a"), |it: &mut ConfigMap| {
-        *it = aimed_at(it.clone(), "b")
+    cluster.edit(&key("a"), |config_map: &mut ConfigMap| {
+        *config_map = with_targets(config_map.clone(), "b")
     });
     assert_eq!(sync(&mut cluster, "a").writes, []);
 }
@@ -156,7 +156,7 @@ fn an_immutable_copy_is_replaced() {
         ("1", &[]),
         ("2", &[Verb::Delete, Verb::Create]),
     ] {
-        cluster.put(&aimed_at(
+        cluster.put(&with_targets(
             ConfigMap {
                 immutable: Some(true),
                 ..config_map("home", value)
@@ -174,7 +174,7 @@ fn a_secret_of_another_type_is_replaced() {
         ("Opaque", &[Verb::Create][..]),
         ("davit.example/other", &[Verb::Delete, Verb::Create]),
     ] {
-        cluster.put(&aimed_at(
+        cluster.put(&with_targets(
             Secret {
                 metadata: key("home").metadata(),
                 type_: Some(type_.into()),

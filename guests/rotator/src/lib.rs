@@ -1,6 +1,7 @@
-//! Keeps one generated Secret fresh, and its previous value for an overlap.
+//! Rotates one generated Secret on a schedule, and keeps the previous value for an overlap period.
 //!
-//! The schedule follows from the time of the last rotation, which is stored on the Secret. Timers only wake the sync.
+//! The schedule is computed from the time of the last rotation, which is stored on the Secret.
+//! Timers only queue the sync.
 
 #[cfg(test)]
 mod tests;
@@ -47,7 +48,7 @@ impl Plan {
     fn new(cx: &Setup) -> Result<Self> {
         let config: Config = cx.config()?;
         let duration = |name, given: Option<GoDuration>, default| match given {
-            Some(it) if it.is_negative() => {
+            Some(value) if value.is_negative() => {
                 Err(Error::new(format!("`{name}` must not be negative")))
             }
             _ => Ok(given.map_or(default, Duration::from)),
@@ -99,7 +100,7 @@ fn sync(cx: &Context, plan: &Plan) -> Result<Action> {
     let (stored, now) = (cx.get::<Secret>(&plan.secret)?, cx.now());
     if let Some(foreign) = stored
         .as_ref()
-        .filter(|it| it.annotation(ROTATED_AT).is_none())
+        .filter(|secret| secret.annotation(ROTATED_AT).is_none())
     {
         let why = format!(
             "the Secret {} is not the rotator's; delete it, or annotate it with {ROTATED_AT}",
@@ -112,7 +113,7 @@ fn sync(cx: &Context, plan: &Plan) -> Result<Action> {
 
     let fresh_since = stored
         .as_ref()
-        .and_then(|it| fresh_since(it, now, plan.period));
+        .and_then(|secret| fresh_since(secret, now, plan.period));
     let rotated_at = fresh_since.unwrap_or(now);
     let age = Duration::try_from(now.duration_since(rotated_at)).unwrap_or_default();
     let value = fresh_since.is_none().then(generate).transpose()?;
@@ -149,7 +150,7 @@ fn sync(cx: &Context, plan: &Plan) -> Result<Action> {
         .set(rotated_at.as_duration().as_secs_f64())?;
 
     // A failed sync reports nothing, so the check fails by itself once the next step is overdue.
-    let wait = if holds(&secret, PREVIOUS) {
+    let wait = if has_key(&secret, PREVIOUS) {
         plan.overlap
     } else {
         plan.period
@@ -161,17 +162,18 @@ fn sync(cx: &Context, plan: &Plan) -> Result<Action> {
     Ok(Action::RequeueAfter(wait))
 }
 
-fn holds(secret: &Secret, key: &str) -> bool {
+fn has_key(secret: &Secret, key: &str) -> bool {
     secret
         .data
         .as_ref()
         .is_some_and(|data| data.contains_key(key))
 }
 
-/// When the current value was made, unless it is due, missing, or of a time that cannot be believed.
+/// Returns when the current value was generated, or `None` if a new value is needed: the value is
+/// due or missing, or its time is invalid or a period or more ahead.
 fn fresh_since(secret: &Secret, now: Timestamp, period: Duration) -> Option<Timestamp> {
     let rotated_at = secret.annotation(ROTATED_AT)?.parse().ok()?;
-    (holds(secret, CURRENT) && now.duration_since(rotated_at).unsigned_abs() < period)
+    (has_key(secret, CURRENT) && now.duration_since(rotated_at).unsigned_abs() < period)
         .then_some(rotated_at)
 }
 

@@ -73,11 +73,13 @@ fn a_long_outage_costs_one_rotation_with_a_whole_overlap() {
 fn a_lost_value_or_an_unusable_time_rotates_at_once() {
     let mut cluster = cluster();
     after(&mut cluster, 0);
-    cluster.edit(&key(), |it: &mut Secret| it.data = None);
+    cluster.edit(&key(), |secret: &mut Secret| secret.data = None);
     assert_eq!(after(&mut cluster, 1), (1, 100));
     for time in ["now", "9000-01-01T00:00:00Z"] {
-        cluster.edit(&key(), |it: &mut Secret| {
-            _ = it.annotations_mut().insert(ROTATED_AT.into(), time.into())
+        cluster.edit(&key(), |secret: &mut Secret| {
+            _ = secret
+                .annotations_mut()
+                .insert(ROTATED_AT.into(), time.into())
         });
         assert_eq!(after(&mut cluster, 1), (1, 10));
     }

@@ -14,13 +14,14 @@ use crate::{
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Patch<B> {
-    /// RFC 7386.
+    /// A JSON merge patch (RFC 7386).
     Merge(B),
-    /// RFC 6902.
+    /// A JSON patch (RFC 6902).
     Json(B),
     /// Kubernetes's strategic merge, for built-in kinds.
     Strategic(B),
-    /// Server-side apply. It needs [`Api::field_manager`], and on the object itself permission to create as well.
+    /// Server-side apply. Needs [`Api::field_manager`]. Applying an object, rather than a
+    /// subresource, also needs permission to create.
     Apply(B),
 }
 
@@ -28,11 +29,11 @@ pub enum Patch<B> {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub enum Propagation {
-    /// They are deleted afterwards.
+    /// Dependents are deleted after their owner.
     Background,
-    /// They are deleted first.
+    /// Dependents are deleted before their owner.
     Foreground,
-    /// They stay.
+    /// Dependents are kept.
     Orphan,
 }
 
@@ -40,23 +41,23 @@ pub enum Propagation {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub enum Validation {
-    /// Drops them.
+    /// Drops the fields.
     Ignore,
-    /// Drops them with a warning.
+    /// Drops the fields, with a warning.
     Warn,
     /// Refuses the write.
     Strict,
 }
 
-/// One answer to a live list.
+/// One page of a list from the API server.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Page<T> {
-    /// An object that does not fit `T` is one `Err`.
+    /// The objects. Each one that cannot be decoded as `T` is an `Err`.
     pub items: Vec<Result<T>>,
-    /// The version of the list.
+    /// The `resourceVersion` of the list.
     pub resource_version: String,
-    /// For [`Api::continue_from`]; none on the last page.
+    /// The token to pass to [`Api::continue_from`]; `None` on the last page.
     pub continue_token: Option<String>,
 }
 
@@ -80,12 +81,12 @@ pub(crate) struct Request<'a> {
 }
 
 impl Context<'_> {
-    /// Live calls about objects of type `T`, within the declared permissions.
+    /// Calls the API server for objects of type `T`, within the declared permissions.
     pub fn api<T: Typed>(&self) -> Api<'_, T> {
         self.api_of(Kind::of::<T>())
     }
 
-    /// Live calls about a kind that `T` does not state, as with kube's `DynamicObject`.
+    /// Like [`Self::api`], for a type that has no fixed kind, such as kube's `DynamicObject`.
     pub fn api_of<T: Object>(&self, kind: Kind) -> Api<'_, T> {
         let (namespace, subresource, options) = Default::default();
         Api {
@@ -99,7 +100,8 @@ impl Context<'_> {
     }
 }
 
-/// Live calls about one kind. Setters give the options; the host refuses one that does not suit the call.
+/// Calls to the API server for one kind. The setters add options. The host refuses a call with an
+/// option that does not apply to that call.
 ///
 /// ```
 /// # use davit_guest::{prelude::*, Propagation};
@@ -126,7 +128,7 @@ impl<'a, T> Api<'a, T> {
         self
     }
 
-    /// Aims at a subresource, whose bodies are of type `S`: `T` again for `status`, `Scale` for `scale`.
+    /// Targets a subresource whose bodies have type `S`: `T` for `status`, `Scale` for `scale`.
     pub fn subresource<S>(self, name: &str) -> Api<'a, S> {
         let Self {
             cx,
@@ -145,7 +147,8 @@ impl<'a, T> Api<'a, T> {
         }
     }
 
-    /// The namespace of a list or a collection's delete. Without it, a list covers all.
+    /// Sets the namespace for a list or for [`Self::delete_collection`]. By default a list covers
+    /// all namespaces.
     pub fn within(self, namespace: &str) -> Self {
         Self {
             namespace: namespace.into(),
@@ -153,31 +156,32 @@ impl<'a, T> Api<'a, T> {
         }
     }
 
-    /// Narrows a list or a collection's delete by label.
+    /// Sets the label selector for a list or for [`Self::delete_collection`].
     pub fn labels(self, selector: impl Display) -> Self {
         self.option("labelSelector", selector)
     }
 
-    /// Narrows a list or a collection's delete by field.
+    /// Sets the field selector for a list or for [`Self::delete_collection`].
     pub fn fields(self, selector: impl Display) -> Self {
         self.option("fieldSelector", selector)
     }
 
-    /// The size of a list's pages.
+    /// Sets the most objects in one page of a list.
     pub fn limit(self, objects: u32) -> Self {
         self.option("limit", objects)
     }
 
-    /// Goes on with a list after an earlier [`Page`].
+    /// Continues a list after an earlier [`Page`].
     pub fn continue_from(mut self, token: &str) -> Self {
-        // The token holds the version, and the server refuses to be told twice.
+        // The token includes the version, and the server refuses a request that has both.
         self.options
             .0
             .retain(|(name, _)| !name.starts_with("resourceVersion"));
         self.option("continue", token)
     }
 
-    /// For a read, the oldest version that will do. For a delete, a precondition.
+    /// For a read, the oldest acceptable version. For a delete, the version that the object must
+    /// have.
     pub fn resource_version(self, version: &str) -> Self {
         self.option("resourceVersion", version)
     }
@@ -188,7 +192,7 @@ impl<'a, T> Api<'a, T> {
             .option("resourceVersionMatch", "Exact")
     }
 
-    /// Lists at this version or a later one, also in pages.
+    /// Lists at this version or a later one. Works with paging too.
     pub fn not_older_than(self, version: &str) -> Self {
         self.resource_version(version)
             .option("resourceVersionMatch", "NotOlderThan")
@@ -204,12 +208,12 @@ impl<'a, T> Api<'a, T> {
         self.option("propagationPolicy", format_args!("{policy:?}"))
     }
 
-    /// How long a deleted object has to end, in whole seconds.
+    /// Sets how long a deleted object may take to terminate, in whole seconds.
     pub fn grace_period(self, period: Duration) -> Self {
         self.option("gracePeriodSeconds", period.as_secs())
     }
 
-    /// The name under which the server records the written fields, verbatim.
+    /// Sets the name under which the server records the written fields. The name is sent unchanged.
     pub fn field_manager(self, name: &str) -> Self {
         self.option("fieldManager", name)
     }
@@ -224,7 +228,7 @@ impl<'a, T> Api<'a, T> {
         self.option("fieldValidation", format_args!("{validation:?}"))
     }
 
-    /// Has the server check a write, and store nothing.
+    /// Asks the server to check a write without storing anything.
     pub fn dry_run(self) -> Self {
         self.option("dryRun", "All")
     }
@@ -249,7 +253,8 @@ impl<'a, T> Api<'a, T> {
         json::decode_object(&self.kind.kind, &self.call(operation, key)?)
     }
 
-    /// Posts to a [subresource](Self::subresource) of one object, such as `eviction` or `token`. The answer is an `R`.
+    /// Posts to a [subresource](Self::subresource) of one object, such as `eviction` or `token`,
+    /// and decodes the response as `R`.
     pub fn post<R: DeserializeOwned>(&self, key: &Key, body: &T) -> Result<R>
     where
         T: Serialize,
@@ -262,7 +267,7 @@ impl<'a, T> Api<'a, T> {
         self.call(Operation::Delete, key).map(drop)
     }
 
-    /// Deletes all objects [within](Self::within) a namespace that match.
+    /// Deletes all matching objects [within](Self::within) a namespace.
     pub fn delete_collection(&self) -> Result<()> {
         self.call(Operation::DeleteCollection, &Key::new(&self.namespace, ""))
             .map(drop)
@@ -270,7 +275,8 @@ impl<'a, T> Api<'a, T> {
 }
 
 impl<'a, T: Object> Api<'a, T> {
-    /// Reads one object. [`optional`](crate::ResultExt::optional) turns its absence into `None`.
+    /// Reads one object. Use [`optional`](crate::ResultExt::optional) to turn "not found" into
+    /// `None`.
     pub fn get(&self, key: &Key) -> Result<T> {
         self.fetch(Operation::Get, key)
     }
@@ -295,8 +301,9 @@ impl<'a, T: Object> Api<'a, T> {
         })
     }
 
-    /// Lists to the end, by default in pages of 500. The list goes on after an object that does not fit `T`, and ends
-    /// with the error of a failed request.
+    /// Lists all objects, by default in pages of 500. An object that cannot be decoded as `T`
+    /// yields an `Err`, and the list continues. A failed request yields an `Err`, and the list
+    /// ends.
     pub fn list(self) -> impl Iterator<Item = Result<T>> + use<'a, T> {
         let mut next = Some(if self.options.get("limit").is_some() {
             self
@@ -342,8 +349,9 @@ impl<'a, T: Object> Api<'a, T> {
         self.fetch(Operation::Patch(patch_type, &json::encode(&body)?), key)
     }
 
-    /// Applies `object` server-side as `manager`, by force as a controller should: the fields that it sets become
-    /// the manager's, and those that it has stopped setting are removed.
+    /// Applies `object` server-side as `manager`, and forces conflicts, as a controller should. The
+    /// manager then owns the fields that `object` sets. Fields that the manager set before, and
+    /// `object` leaves out, are removed.
     pub fn apply(&self, manager: &str, object: &T) -> Result<T> {
         let mut body = json::tree(object)?;
         if let Value::Object(fields) = &mut body

@@ -8,20 +8,22 @@ use crate::{
 };
 
 impl Context<'_> {
-    /// One cached object, from the declared watch of `T`.
+    /// Reads one object from the cache of the declared watch of `T`.
     ///
-    /// The cache lags behind the cluster, and does not show a write during the sync that made it. A key's next sync
-    /// does see that key's earlier writes.
+    /// The cache lags behind the cluster, so a sync does not see its own writes there. The next
+    /// sync of the same key does see them.
     pub fn get<T: Typed>(&self, key: &Key) -> Result<Option<T>> {
         self.cache().get(key)
     }
 
-    /// The declared watch of `T`. [`Metadata`](crate::Metadata) can also be read from a watch of whole objects.
+    /// The cache of the declared watch of `T`. [`Metadata`](crate::Metadata) can also be read from
+    /// a watch of whole objects.
     pub fn cache<T: Typed>(&self) -> Cache<'_, T> {
         Cache::new(self, Source::Kind(Kind::of::<T>(), T::metadata_api()))
     }
 
-    /// A watch by its name: for untyped objects, or where a kind is watched twice.
+    /// The cache of the watch with this name. Use this for untyped objects, or when a kind is
+    /// watched twice.
     pub fn cache_named<T: Object>(&self, watch: &str) -> Cache<'_, T> {
         Cache::new(self, Source::Name(watch.into()))
     }
@@ -40,8 +42,8 @@ impl Source {
         };
         for metadata_only in [metadata_suffices, false] {
             let watches = controller.watches.iter();
-            let mut found =
-                watches.filter(|it| it.resource == *kind && it.metadata_only == metadata_only);
+            let mut found = watches
+                .filter(|watch| watch.resource == *kind && watch.metadata_only == metadata_only);
             match (found.next(), found.next()) {
                 (Some(watch), None) => return Ok(watch),
                 (Some(_), Some(_)) => {
@@ -54,7 +56,8 @@ impl Source {
             }
         }
         Err(Error::not_granted(format!(
-            "this controller has no watch that holds {kind} in this form; declare `.reads::<{}>()` in `setup`",
+            "this controller has no watch that holds {kind} in this form; \
+             declare `.reads::<{}>()` in `setup`",
             kind.kind
         )))
     }
@@ -85,7 +88,8 @@ impl<'a, T: Object> Cache<'a, T> {
         self
     }
 
-    /// Only objects that match: text such as `app=web,!canary`, or kube's `Selector`.
+    /// Only objects that match this label selector: text such as `app=web,!canary`, or kube's
+    /// `Selector`.
     pub fn labels(mut self, selector: impl Display) -> Self {
         self.options.set("labelSelector", selector.to_string());
         self
@@ -98,7 +102,7 @@ impl<'a, T: Object> Cache<'a, T> {
         self
     }
 
-    /// One object.
+    /// Reads one object, or `None` if the cache does not hold it.
     pub fn get(&self, key: &Key) -> Result<Option<T>> {
         let watch = self.source.resolve(self.cx.controller)?;
         let found = self.cx.host.cache_get(&watch.name, key)?;
@@ -107,7 +111,7 @@ impl<'a, T: Object> Cache<'a, T> {
             .transpose()
     }
 
-    /// One snapshot, in the order of namespace and name.
+    /// Lists a snapshot of the cache, sorted by namespace and name.
     pub fn list(&self) -> Result<Listing<'a, T>> {
         let watch = self.source.resolve(self.cx.controller)?;
         let pages = Box::new(
@@ -126,7 +130,7 @@ impl<'a, T: Object> Cache<'a, T> {
 
 /// A cached list, fetched a page at a time so that it need not fit in memory.
 ///
-/// An object that does not fit `T` is one `Err`, and the list goes on after it.
+/// An object that cannot be decoded as `T` yields an `Err`, and the list continues.
 pub struct Listing<'a, T> {
     kind: &'a str,
     pages: Box<dyn Iterator<Item = Vec<u8>>>,
@@ -134,7 +138,7 @@ pub struct Listing<'a, T> {
 }
 
 impl<T: Object> Listing<'_, T> {
-    /// Leaves out, with a warning in the log, each object that does not fit `T`.
+    /// Skips each object that cannot be decoded as `T`, and logs a warning.
     pub fn skip_invalid(self) -> impl Iterator<Item = T> {
         self.filter_map(|item| {
             item.inspect_err(|error| log::warn!("skipped: {error}"))

@@ -9,15 +9,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::Context;
 
-/// The `conditions` of a status: one for each type. It brings its own schema for a CRD.
+/// The `conditions` of a status, at most one of each type. Implements `JsonSchema`, for use in a
+/// CRD.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(transparent)]
 pub struct Conditions(pub Vec<Condition>);
 
 impl Conditions {
-    /// Adds or replaces the condition of this type. `lastTransitionTime` moves only when the status does.
+    /// Adds or replaces the condition of this type. `lastTransitionTime` changes only when the
+    /// status does.
     pub fn set(&mut self, mut condition: Condition) {
-        let Some(old) = self.0.iter_mut().find(|it| it.type_ == condition.type_) else {
+        let Some(old) = self.0.iter_mut().find(|old| old.type_ == condition.type_) else {
             return self.0.push(condition);
         };
         if old.status == condition.status {
@@ -28,17 +30,18 @@ impl Conditions {
 
     /// Removes the condition of this type.
     pub fn remove(&mut self, type_: &str) {
-        self.0.retain(|it| it.type_ != type_);
+        self.0.retain(|condition| condition.type_ != type_);
     }
 
     /// The condition of this type.
     pub fn find(&self, type_: &str) -> Option<&Condition> {
-        self.0.iter().find(|it| it.type_ == type_)
+        self.0.iter().find(|condition| condition.type_ == type_)
     }
 
-    /// Whether the condition of this type is there, and `True`.
+    /// Whether the condition of this type exists and is `True`.
     pub fn is_true(&self, type_: &str) -> bool {
-        self.find(type_).is_some_and(|it| it.status == "True")
+        self.find(type_)
+            .is_some_and(|condition| condition.status == "True")
     }
 }
 
@@ -77,7 +80,8 @@ impl JsonSchema for Conditions {
 }
 
 impl Context<'_> {
-    /// A condition as of now and of `object`'s generation. `status` is a `bool`, or `None` for `Unknown`.
+    /// Builds a condition with the current time and the generation of `object`. `status` is a
+    /// `bool`, or `None` for `Unknown`.
     pub fn condition(
         &self,
         object: &impl Resource,

@@ -1,4 +1,4 @@
-//! What a guest is handed with each call.
+//! The context that a guest receives with each call.
 
 use std::{ops::Deref, time::Duration};
 
@@ -7,13 +7,15 @@ use serde::de::DeserializeOwned;
 
 use crate::{Controller, Error, Host, Key, Kind, Result, ResultExt, json};
 
-/// What `setup` may know. It sees no cluster, and must answer alike for the same configuration.
+/// The context of `setup`. `setup` cannot reach the cluster, and must return the same declaration
+/// whenever the configuration is the same.
 pub struct Setup<'a> {
     pub(crate) host: Host<'a>,
 }
 
 impl Setup<'_> {
-    /// The operator's `config` for this component; an empty map if there is none. An error names the field.
+    /// Decodes the operator's `config` for this component, or an empty map if there is none. An
+    /// error names the field that could not be decoded.
     pub fn config<T: DeserializeOwned>(&self) -> Result<T> {
         json::decode(&self.host.config()).context("the component's `config` is invalid")
     }
@@ -34,7 +36,8 @@ impl Setup<'_> {
     }
 }
 
-/// The way to the cache, the cluster and the host, for one call. It also offers all that [`Setup`] does.
+/// Access to the cache, the cluster and the host during one call. Also has the methods of
+/// [`Setup`].
 ///
 /// Only a sync can write. A filter or a watchdog's check that tries gets an error.
 pub struct Context<'a> {
@@ -51,17 +54,17 @@ impl<'a> Deref for Context<'a> {
 }
 
 impl Context<'_> {
-    /// The declared name of the controller that is being served.
+    /// The name of the controller that this call is for.
     pub fn controller(&self) -> &str {
         &self.controller.name
     }
 
-    /// A secret that the operator named, read afresh from its file.
+    /// Reads one of the component's `secrets`. The file is read again on every call.
     pub fn secret(&self, name: &str) -> Result<Vec<u8>> {
         self.host.secret(name)
     }
 
-    /// A secret as text, without the white space around it.
+    /// Reads a secret as text, and trims white space from both ends.
     pub fn secret_text(&self, name: &str) -> Result<String> {
         match str::from_utf8(&self.secret(name)?) {
             Ok(text) => Ok(text.trim().into()),
@@ -69,12 +72,13 @@ impl Context<'_> {
         }
     }
 
-    /// Why this key was queued, for logs. It is the first of possibly many causes, so never skip work because of it.
+    /// Why this key was queued, for logs. Only the first of several causes is kept, so never use
+    /// the cause to skip work.
     pub fn cause(&self) -> String {
         self.host.cause()
     }
 
-    /// The time. Unit tests can set it.
+    /// The current time. Unit tests can control this clock.
     pub fn now(&self) -> Timestamp {
         self.host.now()
     }
@@ -89,7 +93,7 @@ impl Context<'_> {
         self.host.should_stop()
     }
 
-    /// Whether the cluster serves this kind now. It needs no permission.
+    /// Whether the cluster serves this kind now. Needs no permission.
     pub fn serves(&self, kind: &Kind) -> Result<bool> {
         self.host.serves(kind)
     }
@@ -99,12 +103,12 @@ impl Context<'_> {
         self.host.enqueue(key)
     }
 
-    /// Queues a key after a delay. A key has one timer, the earliest.
+    /// Queues a key after a delay. If the key already has a timer, the earlier of the two is kept.
     pub fn enqueue_after(&self, key: &Key, delay: Duration) -> Result<()> {
         self.host.enqueue_after(key, delay)
     }
 
-    /// Queues a key after its backoff, and counts that as a retry.
+    /// Queues a key after its backoff delay, and counts one retry.
     pub fn enqueue_rate_limited(&self, key: &Key) -> Result<()> {
         self.host.enqueue_rate_limited(key)
     }
@@ -114,8 +118,9 @@ impl Context<'_> {
         self.host.requeues(key)
     }
 
-    /// Fails if the controller's [`Watchdog`](crate::Watchdog) does not find `owner` in charge of `namespace`.
-    /// Otherwise the rest of this sync is stopped as soon as a later check fails. `work` names what is guarded.
+    /// Asks the controller's [`Watchdog`](crate::Watchdog) whether `owner` is in charge of
+    /// `namespace`, and fails if not. After a success, the host keeps checking and stops this sync
+    /// as soon as a check fails. `work` names the guarded work.
     pub fn guard(&self, namespace: &str, owner: &str, work: &str) -> Result<()> {
         self.host.guard(self, namespace, owner, work)
     }
@@ -135,7 +140,7 @@ pub(crate) fn millis(duration: Duration) -> u64 {
         .unwrap_or(u64::MAX)
 }
 
-/// The rare settings of a call.
+/// The optional settings of a call, as names and values.
 #[derive(Clone, Default)]
 pub(crate) struct Options(pub(crate) Vec<(String, String)>);
 

@@ -9,22 +9,23 @@ use crate::bindings::davit::controller::types;
 /// The result of anything that a guest does.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What follows a sync that did not fail.
+/// What the host does after a sync that did not fail.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub enum Action {
-    /// Nothing, until something changes. It resets the key's backoff.
+    /// Waits for the next change, and resets the key's backoff.
     Done,
-    /// As `Done`, but sync again after this long at the latest.
+    /// Like `Done`, but syncs again after this delay at the latest.
     RequeueAfter(Duration),
-    /// Not finished: back off as after a failure, but log only at debug.
+    /// Retries with backoff, as after a failure, but logs only at debug level.
     Requeue,
 }
 
-/// Any failure. `?` makes one from every error type, and keeps its chain of causes in the message.
+/// Any failure. `?` converts every error type into this one, and keeps the chain of causes in the
+/// message.
 ///
-/// Returned from a sync, it is logged and retried with backoff, unless it is [terminal](Self::terminal) or a
-/// [requeue](Self::requeue).
+/// When a sync returns an error, the host logs the error and retries with backoff, unless the error
+/// is marked [terminal](Self::terminal) or [requeue](Self::requeue).
 pub struct Error(Box<Inner>);
 
 struct Inner {
@@ -50,7 +51,7 @@ impl Error {
         }))
     }
 
-    /// An error as the host or the API server would give it. The code is 0 for the host's.
+    /// Builds an error like one from the API server, or from the host if `code` is 0.
     pub fn refusal(code: u16, reason: &str, message: impl Into<String>) -> Self {
         Self::from_host(types::Error {
             code,
@@ -77,30 +78,33 @@ impl Error {
         error
     }
 
-    /// Says what was being done. The reason and the handling stay.
+    /// Adds what was being done to the message. The reason and any terminal or requeue mark are
+    /// kept.
     pub fn context(mut self, doing: impl fmt::Display) -> Self {
         self.0.message = format!("{doing}: {}", self.0.message);
         self
     }
 
-    /// Marks a failure that no retry can mend: it is logged, and the key rests until it is queued again.
+    /// Marks a failure that retrying cannot fix. The host logs the error, and does not sync the key
+    /// until something queues the key again.
     pub fn terminal(mut self) -> Self {
         self.0.handling = Handling::Terminal;
         self
     }
 
-    /// Marks an expected setback: the sync ends as with [`Action::Requeue`], and the host's status shows the message.
+    /// Marks an expected, temporary failure. The sync ends as with [`Action::Requeue`], and the
+    /// host's status shows the message.
     pub fn requeue(mut self) -> Self {
         self.0.handling = Handling::Requeue;
         self
     }
 
-    /// Whether it was marked with [`Self::terminal`].
+    /// Whether the error was marked with [`Self::terminal`].
     pub fn is_terminal(&self) -> bool {
         self.0.handling == Handling::Terminal
     }
 
-    /// Whether it was marked with [`Self::requeue`].
+    /// Whether the error was marked with [`Self::requeue`].
     pub fn is_requeue(&self) -> bool {
         self.0.handling == Handling::Requeue
     }
@@ -110,16 +114,19 @@ impl Error {
         self.0
             .refusal
             .as_ref()
-            .map(|it| it.code)
+            .map(|refusal| refusal.code)
             .filter(|code| *code != 0)
     }
 
     /// The API server's reason, such as `NotFound`, or the host's, such as `NotGranted`.
     pub fn reason(&self) -> Option<&str> {
-        self.0.refusal.as_ref().map(|it| it.reason.as_str())
+        self.0
+            .refusal
+            .as_ref()
+            .map(|refusal| refusal.reason.as_str())
     }
 
-    /// The API server's whole answer, with its causes.
+    /// The `Status` that the API server returned, including its causes.
     pub fn status(&self) -> Option<Status> {
         serde_json::from_slice(self.0.refusal.as_ref()?.status.as_ref()?).ok()
     }
@@ -129,12 +136,12 @@ impl Error {
         self.code() == Some(404)
     }
 
-    /// A precondition failed, or an apply met another manager's fields.
+    /// A precondition failed, or an apply conflicted with another field manager.
     pub fn is_conflict(&self) -> bool {
         self.reason() == Some("Conflict")
     }
 
-    /// A create met an object of that name.
+    /// A create failed because an object of that name exists.
     pub fn is_already_exists(&self) -> bool {
         self.reason() == Some("AlreadyExists")
     }
@@ -149,13 +156,13 @@ impl Error {
         self.reason() == Some("NotGranted")
     }
 
-    /// The watchdog's check is false, or could not be made.
+    /// The watchdog's check returned false, or could not be run.
     pub fn is_watchdog_refusal(&self) -> bool {
         self.reason() == Some("WatchdogRefused")
     }
 }
 
-// `Error` is no `std::error::Error`, or this would overlap with `From<T> for T`.
+// `Error` must not implement `std::error::Error`, or this would overlap with `From<T> for T`.
 impl<E: Into<Box<dyn std::error::Error>>> From<E> for Error {
     fn from(error: E) -> Self {
         Self::new(chain(&*error.into()))
@@ -164,7 +171,7 @@ impl<E: Into<Box<dyn std::error::Error>>> From<E> for Error {
 
 fn chain(error: &dyn std::error::Error) -> String {
     let mut message = error.to_string();
-    for cause in std::iter::successors(error.source(), |it| it.source()).take(16) {
+    for cause in std::iter::successors(error.source(), |cause| cause.source()).take(16) {
         let cause = cause.to_string();
         if !message.ends_with(&cause) {
             message = format!("{message}: {cause}");
@@ -196,7 +203,8 @@ pub trait ResultExt<T>: crate::sealed::Sealed {
     /// Turns "not found" into `None`.
     fn optional(self) -> Result<Option<T>>;
 
-    /// Turns a write that lost a race (`Conflict`, `AlreadyExists`) into a [requeue](Error::requeue).
+    /// Turns a write that lost a race (`Conflict`, `AlreadyExists`) into a
+    /// [requeue](Error::requeue).
     fn requeue_if_stale(self) -> Result<T>;
 }
 

@@ -1,4 +1,4 @@
-//! The writes that every operator makes, each tied to the very object that was read.
+//! Common writes. Those that change an object fail if the object has changed since it was read.
 
 use serde_json::{Map, Value};
 
@@ -7,16 +7,18 @@ use crate::{
 };
 
 impl<T: Object> Api<'_, T> {
-    /// Writes what `edit` changes, and nothing if it changes nothing. Returns whether it wrote, and leaves the stored
-    /// state in `object`. It needs permission to patch.
+    /// Runs `edit` on `object`, and patches what changed. Writes nothing if nothing changed.
+    /// Returns whether a patch was sent, and updates `object` to the stored state. Needs permission
+    /// to patch.
     ///
-    /// If the object has changed or was made anew since it was read, nothing lands and the error is a
-    /// [requeue](Error::requeue).
+    /// If the object was changed or recreated since it was read, nothing is written and the error
+    /// is marked [requeue](Error::requeue).
     pub fn modify(&self, object: &mut T, edit: impl FnOnce(&mut T)) -> Result<bool> {
         let mut edited = object.clone();
         edit(&mut edited);
         let [old, new] = [json::tree(object)?, json::tree(&edited)?].map(without_empty_metadata);
-        let Some(patch) = tied_patch(&old, &new, self.subresource == "status")? else {
+        let Some(patch) = patch_with_preconditions(&old, &new, self.subresource == "status")?
+        else {
             return Ok(false);
         };
         *object = self
@@ -25,37 +27,42 @@ impl<T: Object> Api<'_, T> {
         Ok(true)
     }
 
-    /// As [`Self::modify`], for `status`. It needs [`writes_status`](crate::Controller::writes_status).
+    /// Like [`Self::modify`], for `status`. Needs
+    /// [`writes_status`](crate::Controller::writes_status).
     pub fn modify_status(&self, object: &mut T, edit: impl FnOnce(&mut T)) -> Result<bool> {
         self.clone().subresource::<T>("status").modify(object, edit)
     }
 
-    /// Adds the finalizer `name`, verbatim, as [`Self::modify`] does.
+    /// Adds the finalizer `name`, with no prefix, through [`Self::modify`].
     pub fn add_finalizer(&self, object: &mut T, name: &str) -> Result<bool> {
         if has_finalizer(object, name) {
             return Ok(false);
         }
-        self.modify(object, |it| {
-            it.meta_mut()
+        self.modify(object, |object| {
+            object
+                .meta_mut()
                 .finalizers
                 .get_or_insert_default()
                 .push(name.into())
         })
     }
 
-    /// Removes the finalizer `name`, as [`Self::modify`] does. An object that is gone is no error.
+    /// Removes the finalizer `name` through [`Self::modify`]. Succeeds if the object no longer
+    /// exists.
     pub fn remove_finalizer(&self, object: &mut T, name: &str) -> Result<bool> {
-        let remove = |it: &mut T| {
-            it.meta_mut()
+        let remove = |object: &mut T| {
+            object
+                .meta_mut()
                 .finalizers
                 .iter_mut()
-                .for_each(|all| all.retain(|it| it != name))
+                .for_each(|all| all.retain(|finalizer| finalizer != name))
         };
         Ok(self.modify(object, remove).optional()?.unwrap_or(false))
     }
 
-    /// Runs `apply` on a living object, once it carries the finalizer `name`. On a deleted one it runs `cleanup`, and
-    /// removes the finalizer if that succeeds. Either may run more than once.
+    /// If the object is not being deleted, adds the finalizer `name` and runs `apply`. If the
+    /// object is being deleted, runs `cleanup`, and removes the finalizer when `cleanup` succeeds.
+    /// Either function may run more than once.
     pub fn with_finalizer(
         &self,
         name: &str,
@@ -81,20 +88,22 @@ fn has_finalizer(object: &impl Object, name: &str) -> bool {
         .finalizers
         .iter()
         .flatten()
-        .any(|it| it == name)
+        .any(|finalizer| finalizer == name)
 }
 
-/// `labels_mut` and its kin leave empty collections behind, which the server drops: they are no change.
+/// `labels_mut` and similar methods leave empty collections behind. The server drops those, so they
+/// must not count as a change.
 fn without_empty_metadata(mut object: Value) -> Value {
     if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
-        metadata.retain(|_, it| {
-            !it.as_object().is_some_and(Map::is_empty) && !it.as_array().is_some_and(Vec::is_empty)
+        metadata.retain(|_, value| {
+            !value.as_object().is_some_and(Map::is_empty)
+                && !value.as_array().is_some_and(Vec::is_empty)
         });
     }
     object
 }
 
-fn tied_patch(old: &Value, new: &Value, status_only: bool) -> Result<Option<Value>> {
+fn patch_with_preconditions(old: &Value, new: &Value, status_only: bool) -> Result<Option<Value>> {
     let Some(Value::Object(mut patch)) = json::diff(old, new) else {
         return Ok(None);
     };
@@ -132,8 +141,9 @@ impl Context<'_> {
         self.api().apply(manager, object)
     }
 
-    /// Deletes the object as it was read: its UID and version are preconditions, and if they fail the error is a
-    /// [requeue](Error::requeue). An object that is gone is no error.
+    /// Deletes the object, provided that its UID and version are still those that were read.
+    /// Otherwise the error is marked [requeue](Error::requeue). Succeeds if the object no longer
+    /// exists.
     pub fn delete<T: Typed>(&self, object: &T) -> Result<()> {
         let (Some(uid), Some(version)) = (&object.meta().uid, &object.meta().resource_version)
         else {

@@ -21,7 +21,8 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{Context, Error, Result, ResultExt, json};
 
-/// Escapes text for one path segment or query value. No escape makes `.` and `..` safe; no object is named so.
+/// Escapes text for use as one path segment or query value. `.` and `..` cannot be made safe by
+/// escaping, but no Kubernetes object has either name.
 pub fn segment(text: &str) -> impl Display {
     const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
         .remove(b'-')
@@ -31,7 +32,7 @@ pub fn segment(text: &str) -> impl Display {
     utf8_percent_encode(text, RESERVED)
 }
 
-/// A request that is yet to be sent.
+/// An HTTP request. Nothing happens until [`Self::send`].
 #[derive(Clone)]
 #[must_use]
 #[non_exhaustive]
@@ -44,9 +45,9 @@ pub struct Request {
     pub headers: Vec<(String, String)>,
     /// Empty for none.
     pub body: Vec<u8>,
-    /// How long each wait may last.
+    /// See [`Self::timeout()`].
     pub timeout: Duration,
-    /// The longest answer that is accepted.
+    /// The largest response body that is accepted.
     pub max_response_bytes: usize,
 }
 
@@ -110,12 +111,13 @@ impl Request {
             .body(json::encode(body)?))
     }
 
-    /// How long the whole exchange may take; 30 s by default, and never more than the host's `--request-timeout`.
+    /// How long the whole exchange may take; 30 s by default, and never more than the host's
+    /// `--request-timeout`.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
-    /// Refuses a longer answer; 8 MiB by default.
+    /// Refuses a larger response body; 8 MiB by default.
     pub fn max_response_bytes(self, max_response_bytes: usize) -> Self {
         Self {
             max_response_bytes,
@@ -123,10 +125,11 @@ impl Request {
         }
     }
 
-    /// Sends it and reads the whole answer, whatever its status.
+    /// Sends the request and reads the whole response. An HTTP error status is not an `Err`; see
+    /// [`Response::error_for_status`].
     pub fn send(&self, cx: &Context) -> Result<Response> {
         let url = Url::parse(&self.url)?;
-        // A query may hold a credential, so messages leave it out.
+        // The query may hold a credential, so leave the query out of messages.
         let summary = format!(
             "{} {}",
             self.method,
@@ -140,7 +143,7 @@ impl Request {
     }
 }
 
-/// A whole answer.
+/// An HTTP response, with its whole body.
 #[derive(Clone, Debug)]
 pub struct Response {
     /// Such as 200.
@@ -153,7 +156,7 @@ pub struct Response {
 }
 
 impl Response {
-    /// An answer without headers.
+    /// A response without headers.
     pub fn new(status: u16, body: impl Into<Vec<u8>>) -> Self {
         Self {
             status,
@@ -181,7 +184,7 @@ impl Response {
         json::decode(&self.body).context(format_args!("{}: unexpected answer", self.summary))
     }
 
-    /// Fails, with the start of the body, unless the status is 2xx.
+    /// Fails unless the status is 2xx. The error includes the start of the body.
     pub fn error_for_status(self) -> Result<Self> {
         if (200..300).contains(&self.status) {
             return Ok(self);
@@ -216,7 +219,9 @@ impl Url {
     }
 
     pub(crate) fn authority(&self) -> &str {
-        self.0.authority().map_or("", |it| it.as_str())
+        self.0
+            .authority()
+            .map_or("", |authority| authority.as_str())
     }
 
     pub(crate) fn is_https(&self) -> bool {

@@ -14,9 +14,10 @@ pub(crate) fn tree(value: &impl Serialize) -> Result<Value> {
     Ok(serde_json::from_slice(&encode(value)?)?)
 }
 
-/// An error names the field.
+/// Decodes JSON. An error names the field that could not be decoded.
 pub(crate) fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
-    // Tracking the path allocates for every field, so only a second attempt does it.
+    // Tracking the path allocates for every field, so track only in a second attempt, after a
+    // failure.
     serde_json::from_slice(json).map_err(|plain| {
         match serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(
             json,
@@ -28,7 +29,7 @@ pub(crate) fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
 }
 
 fn explain(path: &str, error: &serde_json::Error) -> Error {
-    // The position is within bytes that nobody sees.
+    // Leave out the line and column, because the user never sees the JSON text.
     let message = error.to_string();
     let message = message
         .rsplit_once(" at line ")
@@ -40,7 +41,7 @@ fn explain(path: &str, error: &serde_json::Error) -> Error {
     })
 }
 
-/// An error names the object and the field.
+/// Like [`decode`], but an error also names the object.
 pub(crate) fn decode_object<T: DeserializeOwned>(kind: &str, json: &[u8]) -> Result<T> {
     decode(json).map_err(|error| name_object(error, kind, json))
 }

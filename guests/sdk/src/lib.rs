@@ -1,8 +1,8 @@
 //! Write Kubernetes controllers that run in Davit.
 //!
-//! A guest is a `cdylib` built for `wasm32-wasip2`. Its `setup` returns a [`Component`]: the [`Controller`]s, what they
-//! [`Watch`], and what they may do. The host owns watches, caches, queues and retries, and calls a sync with a
-//! [`Context`] for each [`Key`] that needs work.
+//! A guest is a `cdylib` built for `wasm32-wasip2`. Its `setup` returns a [`Component`]: the
+//! [`Controller`]s, what they [`Watch`], and what they may do. The host owns watches, caches,
+//! queues and retries, and calls a sync with a [`Context`] for each [`Key`] that needs work.
 //!
 //! ```
 //! use davit_guest::prelude::*;
@@ -23,8 +23,8 @@
 //! # fn main() {}
 //! ```
 //!
-//! The host makes and drops instances at will, so a guest's memory may serve as a cache and never as state.
-//! On other targets than Wasm, the module `testing` stands in for the host.
+//! The host may create or drop an instance at any time, so use a guest's memory only as a cache. On
+//! targets other than Wasm, the module `testing` replaces the host.
 
 mod api;
 mod cache;
@@ -54,7 +54,7 @@ pub mod bindings {
 }
 
 pub use k8s_openapi::jiff;
-/// A duration that configuration spells as Go does: `90s`, `1h30m`.
+/// A duration that is written in Go's format, such as `90s` or `1h30m`, for use in configuration.
 pub use kube::core::Duration as GoDuration;
 pub use log;
 pub use serde_json;

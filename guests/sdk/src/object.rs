@@ -14,7 +14,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{Error, Result};
 
-/// One piece of work, usually an object.
+/// Identifies one piece of work, usually an object.
 #[derive(Clone, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
 pub struct Key {
     /// Empty for a cluster-scoped object.
@@ -45,7 +45,7 @@ impl Key {
 
     /// Metadata with this namespace and name, to start a new object from.
     pub fn metadata(&self) -> ObjectMeta {
-        let namespace = Some(self.namespace.clone()).filter(|it| !it.is_empty());
+        let namespace = Some(self.namespace.clone()).filter(|namespace| !namespace.is_empty());
         ObjectMeta {
             namespace,
             name: Some(self.name.clone()),
@@ -63,7 +63,7 @@ impl fmt::Display for Key {
     }
 }
 
-/// A kind of object. Only untyped objects need one spelled out.
+/// A kind of object. You need to build one by hand only for untyped objects.
 #[derive(Clone, Debug, Eq, PartialEq, Serialize)]
 pub struct Kind {
     pub(crate) group: String,
@@ -103,7 +103,7 @@ impl Kind {
         }
     }
 
-    /// The same in kube's terms, as `DynamicObject::new` wants it.
+    /// Converts the kind to kube's `ApiResource`, which `DynamicObject::new` takes.
     pub fn api_resource(&self) -> ApiResource {
         let Self {
             group,
@@ -137,7 +137,7 @@ impl fmt::Display for Kind {
     }
 }
 
-/// The metadata of a `T`. A watch of this type caches nothing else.
+/// The metadata of a `T`. A watch of this type caches only metadata.
 pub type Metadata<T> = PartialObjectMeta<T>;
 
 /// Any API object, kube's `DynamicObject` included.
@@ -145,7 +145,8 @@ pub trait Object: Resource + Clone + Serialize + DeserializeOwned + 'static {}
 
 impl<T: Resource + Clone + Serialize + DeserializeOwned + 'static> Object for T {}
 
-/// An object whose type says its kind: those of k8s-openapi and of kube's derives, and their [`Metadata`].
+/// An object whose Rust type determines its kind: the types of k8s-openapi, those derived with
+/// kube, and their [`Metadata`].
 pub trait Typed: Object + Resource<DynamicType = (), Scope: Scope> {}
 
 impl<T: Object + Resource<DynamicType = (), Scope: Scope>> Typed for T {}
@@ -164,9 +165,9 @@ impl Scope for ClusterResourceScope {
     const NAMESPACED: bool = false;
 }
 
-/// What kube's `ResourceExt` lacks.
+/// Methods on objects, in addition to those of kube's `ResourceExt`.
 pub trait ObjectExt: Resource + Sized {
-    /// Its namespace and name.
+    /// The object's namespace and name.
     fn key(&self) -> Key {
         let meta = self.meta();
         Key::new(
@@ -185,27 +186,29 @@ pub trait ObjectExt: Resource + Sized {
         self.annotations().get(name).map(String::as_str)
     }
 
-    /// Whether it was deleted, and only finalizers or a grace period keep it.
+    /// Whether the object was deleted, and remains only because of finalizers or a grace period.
     fn is_deleting(&self) -> bool {
         self.meta().deletion_timestamp.is_some()
     }
 
-    /// The reference to its controlling owner.
+    /// The reference to the object's controlling owner.
     fn controller_ref(&self) -> Option<&OwnerReference> {
         self.owner_references()
             .iter()
-            .find(|it| it.controller == Some(true))
+            .find(|reference| reference.controller == Some(true))
     }
 
-    /// Whether this very `owner` controls it, not just one of the same name.
+    /// Whether `owner` is the controlling owner. Compares UIDs, so another object of the same name
+    /// does not count.
     fn is_controlled_by(&self, owner: &impl Resource) -> bool {
         self.controller_ref()
-            .is_some_and(|it| Some(&it.uid) == owner.meta().uid.as_ref())
+            .is_some_and(|reference| Some(&reference.uid) == owner.meta().uid.as_ref())
     }
 
-    /// Makes `owner` its controlling owner, so that it goes when the owner goes.
+    /// Makes `owner` the controlling owner, so that this object is deleted along with `owner`.
     ///
-    /// Fails if it has another controller, or if the garbage collector would not honour the reference.
+    /// Fails if the object has another controlling owner, or if the garbage collector would not
+    /// honour the reference.
     fn controlled_by(mut self, owner: &impl Typed) -> Result<Self> {
         let (key, owner_key) = (self.key(), owner.key());
         if owner.meta().uid.is_none() {

@@ -7,16 +7,17 @@ use serde::Serialize;
 
 use crate::{Context, Result, Typed};
 
-/// Whether an event reports routine or trouble.
+/// The type of a Kubernetes event.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum EventType {
-    /// Routine.
+    /// Something expected happened.
     Normal,
-    /// Trouble.
+    /// Something went wrong.
     Warning,
 }
 
-/// A health check. Declare it with [`Component::check`](crate::Component::check), report it with [`Context::health`].
+/// A health check. Declare it with [`Component::check`](crate::Component::check), report it with
+/// [`Context::health`].
 #[derive(Clone, Copy, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Check {
@@ -53,7 +54,8 @@ impl Check {
     }
 }
 
-/// A metric. Declare it with [`Component::metric`](crate::Component::metric), report it with [`Context::metric`].
+/// A metric. Declare it with [`Component::metric`](crate::Component::metric), report it with
+/// [`Context::metric`].
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Metric {
     pub(crate) name: &'static str,
@@ -64,7 +66,7 @@ pub struct Metric {
 }
 
 impl Metric {
-    /// A value that only grows. The name is exported verbatim.
+    /// A value that only grows. The name is exported with no prefix.
     pub const fn counter(name: &'static str, help: &'static str) -> Self {
         Self {
             name,
@@ -103,7 +105,8 @@ impl Metric {
 }
 
 impl Context<'_> {
-    /// Records a Normal event about an object. It never waits, and fails no sync: the host merges and limits events.
+    /// Records a Normal event about an object. Never blocks or fails. The host merges similar
+    /// events and limits their rate.
     pub fn normal(&self, object: &impl Typed, reason: &str, message: impl Display) {
         self.event(
             Some(object.object_ref(&())),
@@ -123,7 +126,7 @@ impl Context<'_> {
         );
     }
 
-    /// Records an event about anything, or with `None` about the host's own workload.
+    /// Records an event about `subject`, or about the host's own workload if `subject` is `None`.
     pub fn event(
         &self,
         subject: Option<ObjectReference>,
@@ -150,12 +153,12 @@ impl Context<'_> {
         Series {
             cx: self,
             metric: metric.name,
-            labels: labels.iter().map(|it| (*it).into()).collect(),
+            labels: labels.iter().map(|label| (*label).into()).collect(),
         }
     }
 }
 
-/// A report that is yet to be made.
+/// A report on a health check. Nothing is sent until [`Self::pass`] or [`Self::fail`].
 #[must_use]
 pub struct Health<'a> {
     cx: &'a Context<'a>,
@@ -206,7 +209,7 @@ impl Series<'_> {
         self.cx.host.measure(self.metric, &self.labels, measurement)
     }
 
-    /// Adds to a gauge, or an amount that is not negative to a counter.
+    /// Adds to a gauge or a counter. For a counter, the amount must not be negative.
     pub fn add(&self, amount: f64) -> Result<()> {
         self.record(Measurement::Add(amount))
     }

@@ -17,14 +17,14 @@ use tokio::{
 
 use crate::{Error, PATIENCE, wait::retry};
 
-// A DNS tool has the same name, and is on many a PATH.
+// A common DNS tool is also called `host`, and may come first on the PATH.
 const REMEDY: &str = "if this is not Davit's host, set DAVIT_HOST to its path";
 const MAX_ANSWER_BYTES: u64 = 64 << 10;
 
 /// `named` is the value of `DAVIT_HOST`.
 pub(crate) fn program(named: Option<OsString>) -> PathBuf {
     named
-        .filter(|it| !it.is_empty())
+        .filter(|path| !path.is_empty())
         .unwrap_or("host".into())
         .into()
 }
@@ -72,7 +72,8 @@ impl Host {
             "--log-format=json",
         ]);
         command.arg("--kubeconfig").arg(kubeconfig).args(args);
-        // The host reads its flags from these too, and the developer's are not meant for a test.
+        // The host also reads flags from these variables. Keep the developer's settings out of
+        // tests.
         for (name, _) in
             std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"DAVIT_"))
         {
@@ -97,7 +98,7 @@ impl Host {
         let mut lines = log
             .lines()
             .filter_map(|line| serde_json::from_str::<Value>(line).ok());
-        lines.find(|it| it["message"] == "listening" && it["server"] == "probes")?["address"]
+        lines.find(|line| line["message"] == "listening" && line["server"] == "probes")?["address"]
             .as_str()?
             .parse()
             .ok()

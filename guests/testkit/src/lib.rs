@@ -10,13 +10,16 @@
 //! bed.apply("samples/configmap.yaml").await?;
 //!
 //! let config_maps = kube::Api::<ConfigMap>::default_namespaced(bed.client());
-//! let label = async || config_maps.get("colours").await.ok()?.metadata.labels?.remove("davit.example/keys");
+//! let label = async || {
+//!     let config_map = config_maps.get("colours").await.ok()?;
+//!     config_map.metadata.labels?.remove("davit.example/keys")
+//! };
 //! assert_eq!(eventually("the label", label).await, "2");
 //! # Ok(()) }
 //! ```
 //!
-//! It needs etcd and kube-apiserver (see [`LocalCluster::find_program`]), and Davit's `host`: the file that
-//! `DAVIT_HOST` names, else the one on `PATH`.
+//! A test needs etcd and kube-apiserver (see [`LocalCluster::find_program`]), and Davit's `host`
+//! binary: the file that `DAVIT_HOST` names, or else `host` on `PATH`.
 
 mod host;
 mod manifests;
@@ -55,23 +58,23 @@ pub enum Error {
     Host {
         /// The host's binary.
         program: PathBuf,
-        /// What became of it.
+        /// What went wrong.
         problem: String,
     },
-    /// A file or the API server refused.
+    /// A file operation or an API call failed.
     #[error("cannot {doing}: {source}")]
     #[non_exhaustive]
     Step {
         /// What was tried.
         doing: String,
-        /// The refusal.
+        /// The cause.
         source: BoxError,
     },
 }
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-// `unwrap`, and a test that returns an error, print it this way.
+// `unwrap`, and a test that returns an error, print with `Debug`, so show the plain message.
 impl std::fmt::Debug for Error {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         std::fmt::Display::fmt(self, f)
@@ -91,17 +94,18 @@ fn cannot<E: Into<BoxError>>(doing: impl Into<String>) -> impl FnOnce(E) -> Erro
 pub struct HostOptions {
     /// The binary; by default the file that `DAVIT_HOST` names, else `host` on `PATH`.
     pub program: Option<PathBuf>,
-    /// Who the host is; by default the administrator. See [`Testbed::kubeconfig_for`].
+    /// The host's credentials; by default the administrator's. See [`Testbed::kubeconfig_for`].
     pub kubeconfig: Option<PathBuf>,
-    /// Flags, such as `--component` or `--config`. The kubeconfig, the listeners and the log's format are set already.
+    /// Flags, such as `--component` or `--config`. The kubeconfig, the listeners and the log's
+    /// format are set already.
     pub args: Vec<OsString>,
 }
 
-/// A cluster of its own, and at most one host. Both end when this is dropped.
+/// A private cluster, and at most one host. Dropping the testbed stops both.
 ///
 /// The host's log is then printed, so the test harness shows it if the test has failed.
 pub struct Testbed {
-    // First, so that it ends before the cluster does.
+    // Declared first, so that the host stops before the cluster does.
     host: Option<Host>,
     client: kube::Client,
     cluster: LocalCluster,
@@ -149,7 +153,8 @@ impl Testbed {
         apply_yaml(&self.client, &yaml).await
     }
 
-    /// Writes a kubeconfig for a service account that exists. A host that uses it shows whether that RBAC is enough.
+    /// Writes a kubeconfig for an existing service account. Run the host with this kubeconfig to
+    /// check that the account's RBAC is enough.
     pub async fn kubeconfig_for(
         &self,
         namespace: &str,
@@ -188,7 +193,8 @@ impl Testbed {
         .await
     }
 
-    /// Starts the host, and waits until it is ready. An earlier host is killed first, so this also tests a restart.
+    /// Starts the host, and waits until it is ready. An earlier host is killed first, so this also
+    /// tests a restart.
     pub async fn run_with(&mut self, options: HostOptions) -> Result<(), Error> {
         self.host = None;
         let program = options

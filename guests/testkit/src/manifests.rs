@@ -9,13 +9,18 @@ use serde_json::Value;
 
 use crate::{BoxError, Error, cannot, wait::retry};
 
-/// Applies each document of `yaml` in turn, by force. An object without a namespace goes into the client's default.
+/// Applies each document of `yaml` in order, with a forced server-side apply. An object without a
+/// namespace goes into the client's default namespace.
 ///
-/// It waits for a kind that is not served yet, so a CRD and its objects may share a file.
+/// Waits for a kind that is not served yet, so a CRD and its objects may share a file.
 pub async fn apply_yaml(client: &Client, yaml: &str) -> Result<(), Error> {
     let documents: Vec<Value> =
         serde_saphyr::from_multiple(yaml).map_err(cannot("parse the YAML"))?;
-    for (position, document) in documents.into_iter().filter(|it| !it.is_null()).enumerate() {
+    for (position, document) in documents
+        .into_iter()
+        .filter(|document| !document.is_null())
+        .enumerate()
+    {
         apply(client, document)
             .await
             .map_err(cannot(format!("apply document {}", position + 1)))?;

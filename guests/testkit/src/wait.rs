@@ -4,7 +4,7 @@ use std::{fmt::Debug, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout_at};
 
-/// How long any wait may take. It allows for a slow and busy machine.
+/// How long any wait may take. Generous, to allow for a slow and busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
 /// What [`eventually`] waits for: `true`, `Some` or `Ok`.

@@ -1,4 +1,4 @@
-//! The objects that a WebApp stands for.
+//! The Deployment and the Service that a WebApp should have.
 
 use std::collections::BTreeMap;
 
@@ -44,7 +44,7 @@ pub(crate) fn deployment(app: &WebApp) -> Result<Deployment> {
             })
             .collect(),
         )
-        .filter(|it: &Vec<_>| !it.is_empty()),
+        .filter(|variables: &Vec<_>| !variables.is_empty()),
         ..Default::default()
     };
     let spec = DeploymentSpec {

@@ -18,7 +18,8 @@ const MANAGER: &str = "webapp";
 davit_guest::export!(setup);
 
 fn setup(_: &Setup) -> Result<Component> {
-    // `reads` wakes a WebApp when an object that was in its way goes; `owns` covers only its own.
+    // `owns` covers only a WebApp's children. `reads` also queues the WebApp when another object
+    // that held a child's name is deleted.
     Ok(
         Controller::for_each("webapps", Watch::all().only_generation_changes(), sync)
             .writes_status::<WebApp>()
@@ -35,7 +36,9 @@ fn sync(cx: &Context, mut app: WebApp) -> Result<Action> {
     if app.is_deleting() {
         return Ok(Action::Done);
     }
-    if let Some(message) = obstacle::<Deployment>(cx, &app)?.or(obstacle::<Service>(cx, &app)?) {
+    if let Some(message) =
+        name_conflict::<Deployment>(cx, &app)?.or(name_conflict::<Service>(cx, &app)?)
+    {
         cx.warning(&app, "NameTaken", &message);
         report(cx, &mut app, Err(("NameTaken", message)))?;
         return Ok(Action::Done);
@@ -55,40 +58,45 @@ fn sync(cx: &Context, mut app: WebApp) -> Result<Action> {
     }
 }
 
-/// Describes an object of the child's name that is not the child. A forced apply would take it over.
-fn obstacle<T: Typed>(cx: &Context, app: &WebApp) -> Result<Option<String>> {
+/// Returns a message if an object has the child's name but is not controlled by `app`. A forced
+/// apply would take that object over.
+fn name_conflict<T: Typed>(cx: &Context, app: &WebApp) -> Result<Option<String>> {
     let foreign = cx
         .get::<T>(&app.key())?
-        .filter(|it| !it.is_controlled_by(app));
-    Ok(foreign.map(|it| {
+        .filter(|object| !object.is_controlled_by(app));
+    Ok(foreign.map(|object| {
         format!(
             "The {} {} exists, and is not this WebApp's",
             T::kind(&()),
-            it.name_any()
+            object.name_any()
         )
     }))
 }
 
 fn apply(cx: &Context, app: &WebApp) -> Result<Deployment> {
     let deployment = cx.apply(MANAGER, &children::deployment(app)?)?;
-    // An apply merges ports by number and protocol. So it would put ours beside an altered one, and fail on the names.
+    // An apply merges ports by number and protocol. If someone changed either, the apply would add
+    // a second port named `http` and be refused. So repair the port first.
     if let Some(mut service) = cx.get::<Service>(&app.key())? {
-        cx.api().field_manager(MANAGER).modify(&mut service, |it| {
-            let ports = it
-                .spec
-                .get_or_insert_default()
-                .ports
-                .get_or_insert_default();
-            let is_wanted = |it: &ServicePort| {
-                it.port == app.spec.port && it.protocol.as_deref().is_none_or(|it| it == "TCP")
-            };
-            if !ports.iter().any(is_wanted) {
-                ports.insert(0, children::service_port(app));
-            }
-            ports.retain(|it| {
-                is_wanted(it) || it.name.as_deref().is_some_and(|name| name != "http")
-            });
-        })?;
+        cx.api()
+            .field_manager(MANAGER)
+            .modify(&mut service, |service| {
+                let ports = service
+                    .spec
+                    .get_or_insert_default()
+                    .ports
+                    .get_or_insert_default();
+                let is_wanted = |port: &ServicePort| {
+                    port.port == app.spec.port
+                        && port.protocol.as_deref().is_none_or(|name| name == "TCP")
+                };
+                if !ports.iter().any(is_wanted) {
+                    ports.insert(0, children::service_port(app));
+                }
+                ports.retain(|port| {
+                    is_wanted(port) || port.name.as_deref().is_some_and(|name| name != "http")
+                });
+            })?;
     }
     cx.apply(MANAGER, &children::service(app)?)?;
     Ok(deployment)
@@ -100,10 +108,11 @@ fn report(
     app: &mut WebApp,
     applied: Result<&Deployment, (&str, String)>,
 ) -> Result<()> {
-    let ready_replicas = applied.as_ref().ok().map(|it| {
-        it.status
+    let ready_replicas = applied.as_ref().ok().map(|deployment| {
+        deployment
+            .status
             .as_ref()
-            .and_then(|it| it.ready_replicas)
+            .and_then(|status| status.ready_replicas)
             .unwrap_or(0)
     });
     let conditions = match applied {
@@ -141,7 +150,7 @@ fn report(
         status.ready_replicas = ready_replicas;
         conditions
             .into_iter()
-            .for_each(|it| status.conditions.set(it));
+            .for_each(|condition| status.conditions.set(condition));
     })?;
     Ok(())
 }
@@ -155,6 +164,6 @@ fn is_rolled_out(deployment: &Deployment, replicas: i32) -> bool {
             status.ready_replicas,
         ];
         status.observed_generation >= deployment.metadata.generation
-            && counts.iter().all(|it| it.unwrap_or(0) == replicas)
+            && counts.iter().all(|count| count.unwrap_or(0) == replicas)
     })
 }

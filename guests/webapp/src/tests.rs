@@ -18,7 +18,7 @@ fn sync(cluster: &mut Harness) -> Synced {
     cluster.sync("webapps", &key())
 }
 
-/// Its status, reason and generation.
+/// The condition's status, reason and generation.
 fn condition(cluster: &Harness, type_: &str) -> String {
     let conditions = cluster
         .get::<WebApp>(&key())
@@ -26,12 +26,12 @@ fn condition(cluster: &Harness, type_: &str) -> String {
         .status
         .unwrap()
         .conditions;
-    let it = conditions.find(type_).unwrap();
+    let condition = conditions.find(type_).unwrap();
     format!(
         "{} {} {}",
-        it.status,
-        it.reason,
-        it.observed_generation.unwrap()
+        condition.status,
+        condition.reason,
+        condition.observed_generation.unwrap()
     )
 }
 
@@ -68,12 +68,12 @@ fn a_webapp_owns_its_children_and_writes_its_status_once() {
         sync(&mut cluster)
             .writes
             .iter()
-            .all(|it| it.subresource.is_empty())
+            .all(|write| write.subresource.is_empty())
     );
 }
 
 #[test]
-fn it_is_ready_only_while_the_current_spec_is_rolled_out() {
+fn a_webapp_is_ready_only_while_the_current_spec_is_rolled_out() {
     let mut cluster = cluster();
     sync(&mut cluster).outcome.unwrap();
     assert_eq!(condition(&cluster, "Ready"), "False RollingOut 1");
@@ -86,12 +86,14 @@ fn it_is_ready_only_while_the_current_spec_is_rolled_out() {
         updated_replicas,
         ..Default::default()
     };
-    cluster.edit(&key(), |it: &mut Deployment| it.status = Some(status));
+    cluster.edit(&key(), |deployment: &mut Deployment| {
+        deployment.status = Some(status)
+    });
     sync(&mut cluster).outcome.unwrap();
     assert_eq!(condition(&cluster, "Ready"), "True RolledOut 1");
 
-    cluster.edit(&key(), |it: &mut WebApp| {
-        it.spec.image = "nginx:next".into()
+    cluster.edit(&key(), |app: &mut WebApp| {
+        app.spec.image = "nginx:next".into()
     });
     sync(&mut cluster).outcome.unwrap();
     assert_eq!(condition(&cluster, "Ready"), "False RollingOut 2");
@@ -101,18 +103,18 @@ fn it_is_ready_only_while_the_current_spec_is_rolled_out() {
 fn a_renumbered_port_is_put_back_before_the_apply() {
     let mut cluster = cluster();
     sync(&mut cluster).outcome.unwrap();
-    cluster.edit(&key(), |it: &mut Service| {
-        it.spec.as_mut().unwrap().ports.as_mut().unwrap()[0].port = 81
+    cluster.edit(&key(), |service: &mut Service| {
+        service.spec.as_mut().unwrap().ports.as_mut().unwrap()[0].port = 81
     });
     let writes: Vec<_> = sync(&mut cluster)
         .writes
         .into_iter()
-        .filter(|it| it.kind == "Service")
+        .filter(|write| write.kind == "Service")
         .collect();
     assert_eq!(
         writes
             .iter()
-            .map(|it| it.options.contains_key("force"))
+            .map(|write| write.options.contains_key("force"))
             .collect::<Vec<_>>(),
         [false, true]
     );
@@ -123,8 +125,8 @@ fn a_renumbered_port_is_put_back_before_the_apply() {
 fn only_our_own_port_is_replaced() {
     let mut cluster = cluster();
     sync(&mut cluster).outcome.unwrap();
-    cluster.edit(&key(), |it: &mut Service| {
-        let ports = it.spec.as_mut().unwrap().ports.as_mut().unwrap();
+    cluster.edit(&key(), |service: &mut Service| {
+        let ports = service.spec.as_mut().unwrap().ports.as_mut().unwrap();
         ports[0].protocol = Some("UDP".into());
         ports.push(ServicePort {
             name: Some("metrics".into()),
@@ -135,7 +137,7 @@ fn only_our_own_port_is_replaced() {
     let write = sync(&mut cluster)
         .writes
         .into_iter()
-        .find(|it| it.kind == "Service")
+        .find(|write| write.kind == "Service")
         .unwrap();
     let ports =
         json!([{"name": "http", "port": 80, "targetPort": 80}, {"name": "metrics", "port": 9090}]);
@@ -153,7 +155,7 @@ fn a_foreign_object_is_never_taken_over() {
         sync(&mut cluster)
             .writes
             .iter()
-            .all(|it| it.kind == "WebApp")
+            .all(|write| write.kind == "WebApp")
     );
     assert_eq!(condition(&cluster, "Reconciled"), "False NameTaken 1");
     cluster.delete::<Service>(&key());
@@ -165,8 +167,8 @@ fn a_foreign_object_is_never_taken_over() {
 fn a_refused_child_is_reported_and_retried_unless_it_is_invalid() {
     for (code, reason, terminal) in [(422, "Invalid", true), (403, "Forbidden", false)] {
         let mut cluster = cluster();
-        cluster.intercept_writes(move |it| {
-            if it.kind == "Service" {
+        cluster.intercept_writes(move |write| {
+            if write.kind == "Service" {
                 Err(Error::refusal(code, reason, "no"))
             } else {
                 Ok(())

@@ -50,7 +50,7 @@ async fn the_label_follows_the_keys_and_is_repaired() -> anyhow::Result<()> {
             .patch("colours", &PatchParams::default(), &Patch::Merge(edit))
             .await?;
         eventually("the label to be 3", async || {
-            label().await.is_some_and(|it| it == "3")
+            label().await.is_some_and(|value| value == "3")
         })
         .await;
     }
@@ -72,15 +72,15 @@ fn the_guide_shows_the_example_that_the_test_kit_compiles() {
     let docs = source
         .lines()
         .filter_map(|line| line.strip_prefix("//!"))
-        .map(str::trim);
+        .map(|line| line.strip_prefix(' ').unwrap_or(line));
     let example: Vec<_> = docs
-        .skip_while(|it| *it != "```no_run")
+        .skip_while(|line| *line != "```no_run")
         .skip(1)
-        .take_while(|it| *it != "```")
+        .take_while(|line| *line != "```")
         .collect();
     let shown: Vec<_> = example
         .into_iter()
-        .filter(|it| !it.starts_with("# "))
+        .filter(|line| !line.starts_with("# "))
         .collect();
     assert!(guide.contains(&format!("```rust,ignore\n{}\n```", shown.join("\n"))));
 }

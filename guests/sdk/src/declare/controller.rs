@@ -1,4 +1,4 @@
-//! One queue, what fills it, and the sync that drains it.
+//! Declaring a controller and its watchdog.
 
 use std::time::Duration;
 
@@ -12,10 +12,11 @@ use crate::{
 type SyncFn = Box<dyn Fn(&Context, &Key) -> Result<Action>>;
 type CheckFn = Box<dyn Fn(&Context, &str, &str) -> Result<bool>>;
 
-/// One queue, what fills it, and the sync that drains it.
+/// A work queue, the watches that add keys to the queue, and the sync that handles each key.
 ///
-/// [`manages`](Self::manages), [`owns`](Self::owns) and [`reads`](Self::reads) add their trigger to an earlier watch of
-/// the same type, unless that was [renamed](Watch::alias). So a [`watch`](Self::watch) before them can narrow them.
+/// [`manages`](Self::manages), [`owns`](Self::owns) and [`reads`](Self::reads) reuse an earlier
+/// watch of the same type, unless that watch was [renamed](Watch::alias). To narrow what they
+/// watch, call [`watch`](Self::watch) first.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 #[must_use]
@@ -44,7 +45,8 @@ struct Backoff {
 }
 
 impl Controller {
-    /// A controller that calls `sync` for each queued key. Its queue outlives a swap under this name.
+    /// A controller that calls `sync` for each queued key. The queue survives a swap, as long as
+    /// the controller keeps its name.
     pub fn new(name: &str, sync: impl Fn(&Context, &Key) -> Result<Action> + 'static) -> Self {
         Self {
             name: name.into(),
@@ -61,7 +63,8 @@ impl Controller {
         }
     }
 
-    /// A controller of the objects in `watch`, whose sync is handed the cached object. One that is gone is not synced.
+    /// A controller that calls `sync` with each cached object of `watch`. Objects that no longer
+    /// exist are not synced.
     pub fn for_each<T: Object>(
         name: &str,
         watch: Watch<T>,
@@ -71,14 +74,18 @@ impl Controller {
         Self::new(name, move |cx, key| {
             cx.cache_named(&source)
                 .get(key)?
-                .map_or(Ok(Action::Done), |it| sync(cx, it))
+                .map_or(Ok(Action::Done), |object| sync(cx, object))
         })
         .watch(watch.triggers_own_key())
     }
 
     /// Adds a watch.
     pub fn watch<T>(mut self, watch: Watch<T>) -> Self {
-        if self.watches.iter().any(|it| it.name == watch.spec.name) {
+        if self
+            .watches
+            .iter()
+            .any(|known| known.name == watch.spec.name)
+        {
             self.mistake = Some(
                 "has two watches of one name; merge them, or tell them apart with `Watch::alias`",
             );
@@ -88,7 +95,11 @@ impl Controller {
     }
 
     fn trigger(mut self, mut watch: WatchSpec, trigger: Trigger) -> Self {
-        match self.watches.iter_mut().find(|it| it.name == watch.name) {
+        match self
+            .watches
+            .iter_mut()
+            .find(|known| known.name == watch.name)
+        {
             Some(earlier) => earlier.trigger(trigger),
             None => {
                 watch.trigger(trigger);
@@ -98,17 +109,18 @@ impl Controller {
         self
     }
 
-    /// The main kind: a change to a `T` queues its key.
+    /// Makes `T` the main kind: a change to a `T` queues that object's key.
     pub fn manages<T: Typed>(self) -> Self {
         self.trigger(Watch::<T>::all().spec, Trigger::OwnKey)
     }
 
-    /// A change to a `T` queues its controlling owner of the main kind. Allows creating, changing and deleting a `T`.
+    /// A change to a `T` queues its controlling owner of the main kind. Allows creating, changing
+    /// and deleting a `T`.
     pub fn owns<T: Typed>(self) -> Self {
         let Some(main) = self
             .watches
             .iter()
-            .find(|it| it.triggers.contains(&Trigger::OwnKey))
+            .find(|watch| watch.triggers.contains(&Trigger::OwnKey))
         else {
             return Self {
                 mistake: Some("calls `owns` before it has a main kind; call `manages` first"),
@@ -124,7 +136,8 @@ impl Controller {
         ])
     }
 
-    /// A change to a `T` queues every key whose last sync read it, missed it or listed it.
+    /// A change to a `T` queues every key whose last sync read or listed that object, or found it
+    /// absent.
     pub fn reads<T: Typed>(self) -> Self {
         self.trigger(Watch::<T>::all().spec, Trigger::Readers)
     }
@@ -139,7 +152,7 @@ impl Controller {
         self.permit(Permission::on::<T>([Verb::Patch]).subresource("status"))
     }
 
-    /// Adds a permission in full detail.
+    /// Adds a [`Permission`], which can be narrowed by name, namespace or subresource.
     pub fn permit(mut self, permission: Permission) -> Self {
         self.permissions.push(permission);
         self
@@ -156,7 +169,7 @@ impl Controller {
         self
     }
 
-    /// Drops a key after this many retries. By default they never end.
+    /// Drops a key after this many retries. By default there is no limit.
     pub fn max_retries(self, retries: u32) -> Self {
         Self {
             max_retries: Some(retries),
@@ -164,7 +177,8 @@ impl Controller {
         }
     }
 
-    /// Replays the cache through the triggers this often, at most every second. By default never.
+    /// Runs the triggers for every cached object once in each `period`, which must be at least a
+    /// second. Off by default.
     pub fn resync(self, period: Duration) -> Self {
         Self {
             resync_ms: Some(millis(period)),
@@ -183,7 +197,7 @@ impl Controller {
         }
     }
 
-    /// What [`Context::guard`] checks.
+    /// Sets the watchdog that [`Context::guard`] asks.
     pub fn watchdog(self, watchdog: Watchdog) -> Self {
         Self {
             watchdog: Some(watchdog),
@@ -196,7 +210,7 @@ impl Controller {
             || Error::not_granted(format!("this controller declares no watch named `{name}`"));
         self.watches
             .iter()
-            .find(|it| it.name == name)
+            .find(|watch| watch.name == name)
             .ok_or_else(unknown)
     }
 
@@ -206,7 +220,10 @@ impl Controller {
         namespace: &str,
         owner: &str,
     ) -> Result<bool> {
-        let applies = self.watchdog.as_ref().and_then(|it| it.applies.as_ref());
+        let applies = self
+            .watchdog
+            .as_ref()
+            .and_then(|watchdog| watchdog.applies.as_ref());
         applies.map_or(Ok(true), |applies| applies(cx, namespace, owner))
     }
 
@@ -216,7 +233,11 @@ impl Controller {
         namespace: &str,
         owner: &str,
     ) -> Result<bool> {
-        match self.watchdog.as_ref().and_then(|it| it.check.as_ref()) {
+        match self
+            .watchdog
+            .as_ref()
+            .and_then(|watchdog| watchdog.check.as_ref())
+        {
             Some(check) => check(cx, namespace, owner),
             None => Err(Error::new(
                 "this controller declares no watchdog with a check of its own",
@@ -225,7 +246,8 @@ impl Controller {
     }
 }
 
-/// A check that the host repeats for each namespace in which a sync asks for a [guard](Context::guard).
+/// A check that the host repeats for each namespace in which a sync asks for a
+/// [guard](Context::guard).
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 #[must_use]
@@ -241,8 +263,8 @@ pub struct Watchdog {
 }
 
 impl Watchdog {
-    /// `check` is given a namespace and an owner, and says whether work may go on. An error stops it too.
-    /// It may read the cache and the cluster, and send HTTP GET and HEAD.
+    /// `check` is given a namespace and an owner, and returns whether work may continue. An error
+    /// also stops the work. `check` may read the cache and the cluster, and send HTTP GET and HEAD.
     pub fn new(check: impl Fn(&Context, &str, &str) -> Result<bool> + 'static) -> Self {
         Self {
             checker: "guest",
@@ -251,7 +273,8 @@ impl Watchdog {
         }
     }
 
-    /// The host's own check, which is Gardener's: the `OWNER-owner` DNSRecord, then a TXT lookup.
+    /// Uses the host's built-in check, which follows Gardener: read the DNSRecord `OWNER-owner`,
+    /// then look up its TXT record.
     pub fn dns_owner() -> Self {
         let (interval_ms, timeout_ms, idle_timeout_ms) = Default::default();
         Self {
@@ -264,7 +287,8 @@ impl Watchdog {
         }
     }
 
-    /// With a check of the guest's own: where `applies` is false, work goes on unguarded.
+    /// Skips the check, and lets work continue, wherever `applies` returns false. Only for a
+    /// watchdog made with [`Self::new`].
     pub fn applies(self, applies: impl Fn(&Context, &str, &str) -> Result<bool> + 'static) -> Self {
         Self {
             applies: Some(Box::new(applies)),

@@ -1,4 +1,5 @@
-//! What `setup` builds. These types serialize as the host's declaration, and keep the closures beside it.
+//! What `setup` builds. These types serialize to the declaration that the host reads. They also
+//! hold the guest's closures, which are not serialized.
 
 mod controller;
 mod permission;
@@ -26,7 +27,7 @@ pub struct Component {
 }
 
 impl Component {
-    /// A component that still needs a controller.
+    /// An empty component. Add at least one controller.
     pub fn new() -> Self {
         Self::default()
     }
@@ -42,7 +43,8 @@ impl Component {
         self
     }
 
-    /// Allows HTTP to `host`, `host:port` or `*.domain`. Without a port, only the scheme's own.
+    /// Allows HTTP to `host`, `host:port` or `*.domain`. Without a port, only the scheme's default
+    /// port is allowed.
     pub fn host(mut self, pattern: impl Into<String>) -> Self {
         self.hosts.push(pattern.into());
         self
@@ -65,13 +67,13 @@ impl Component {
         self
     }
 
-    /// Runs `setup`, and reports what its builders could not.
+    /// Runs `setup`, and returns any mistake that a builder method recorded but could not return.
     pub(crate) fn build(setup: impl FnOnce(&Setup) -> Result<Self>, host: Host) -> Result<Self> {
         let component = setup(&Setup { host })?;
         match component
             .controllers
             .iter()
-            .find_map(|it| Some((&it.name, it.mistake?)))
+            .find_map(|controller| Some((&controller.name, controller.mistake?)))
         {
             Some((name, mistake)) => Err(Error::new(format!("the controller `{name}` {mistake}"))),
             None => Ok(component),
@@ -79,7 +81,11 @@ impl Component {
     }
 
     pub(crate) fn context<'a>(&'a self, controller: &str, host: Host<'a>) -> Result<Context<'a>> {
-        match self.controllers.iter().find(|it| it.name == controller) {
+        match self
+            .controllers
+            .iter()
+            .find(|known| known.name == controller)
+        {
             Some(controller) => Ok(Context {
                 setup: Setup { host },
                 controller,

@@ -9,15 +9,15 @@ use crate::{Kind, Typed};
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Verb {
-    /// A live read. Cached reads need a watch instead.
+    /// A read from the API server. Cached reads need a watch instead.
     Get,
-    /// A live list.
+    /// A list from the API server.
     List,
     /// A create, or a post to a subresource. An apply needs it too.
     Create,
     /// A replacement.
     Update,
-    /// Any patch, and so the helpers that modify an object.
+    /// Any patch. The helpers that modify an object need this verb.
     Patch,
     /// A delete of one object.
     Delete,
@@ -57,7 +57,7 @@ impl Permission {
         }
     }
 
-    /// Is about this subresource instead of the object.
+    /// Applies the rule to this subresource instead of the object.
     pub fn subresource(self, name: &str) -> Self {
         Self {
             subresource: name.into(),
@@ -65,13 +65,13 @@ impl Permission {
         }
     }
 
-    /// Only objects of this name. Repeat it for several.
+    /// Only objects of this name. Call again to allow more names.
     pub fn named(mut self, name: &str) -> Self {
         self.names.push(name.into());
         self
     }
 
-    /// Only in this namespace. Repeat it for several.
+    /// Only in this namespace. Call again to allow more namespaces.
     pub fn within(mut self, namespace: &str) -> Self {
         self.namespaces.push(namespace.into());
         self

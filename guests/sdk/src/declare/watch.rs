@@ -9,11 +9,12 @@ use crate::{Context, Error, Key, Kind, Object, Result, Typed, json};
 /// What happened to one object.
 #[derive(Clone, Debug)]
 pub enum Change<T> {
-    /// It is new. Every cached object is also shown so at the start, after a swap and on gaining leadership.
+    /// The object is new. Every cached object is also reported as added at the start, after a swap
+    /// and on gaining leadership.
     Added(T),
     /// The old state, then the new. Updates in quick succession may be merged into one.
     Updated(T, T),
-    /// Its last known state.
+    /// The object was deleted. Holds its last known state.
     Deleted(T),
 }
 
@@ -119,10 +120,10 @@ impl WatchSpec {
     }
 }
 
-/// Objects to cache, and what their changes queue. Without a trigger, it only fills the cache.
+/// Objects to cache, and what their changes queue. A watch without a trigger only fills the cache.
 ///
-/// Its name is the kind's, such as `configmaps` or `deployments.apps`, with `-metadata` after it if `T` is
-/// [`Metadata`](crate::Metadata).
+/// A watch is named after its kind, such as `configmaps` or `deployments.apps`. The name ends in
+/// `-metadata` if `T` is [`Metadata`](crate::Metadata).
 #[must_use]
 pub struct Watch<T> {
     pub(crate) spec: WatchSpec,
@@ -137,7 +138,7 @@ impl<T: Typed> Watch<T> {
 }
 
 impl<T: Object> Watch<T> {
-    /// All objects of a kind that `T` does not state, as with kube's `DynamicObject`.
+    /// All objects of `kind`, for a type that has no fixed kind, such as kube's `DynamicObject`.
     pub fn of(kind: Kind) -> Self {
         Self {
             spec: WatchSpec::new(kind, T::metadata_api()),
@@ -150,67 +151,72 @@ impl<T: Object> Watch<T> {
         self
     }
 
-    /// The watch's own name, for [`Context::cache_named`]. To select one object, use [`fields`](Self::fields).
+    /// Renames the watch, for [`Context::cache_named`]. To select an object by name, use
+    /// [`fields`](Self::fields) instead.
     pub fn alias(self, name: &str) -> Self {
-        self.with(|it| it.name = name.into())
+        self.with(|spec| spec.name = name.into())
     }
 
     /// Only this namespace.
     pub fn within(self, namespace: &str) -> Self {
-        self.with(|it| it.namespace = Some(namespace.into()))
+        self.with(|spec| spec.namespace = Some(namespace.into()))
     }
 
-    /// Only objects with matching labels. One that stops matching looks deleted.
+    /// Only objects with matching labels. An object that stops matching is reported as deleted.
     pub fn labels(self, selector: impl Display) -> Self {
-        self.with(|it| it.label_selector = selector.to_string())
+        self.with(|spec| spec.label_selector = selector.to_string())
     }
 
     /// Only objects with matching fields, such as `metadata.name=settings`.
     pub fn fields(self, selector: impl Display) -> Self {
-        self.with(|it| it.field_selector = selector.to_string())
+        self.with(|spec| spec.field_selector = selector.to_string())
     }
 
     /// Keeps `metadata.managedFields`, which the cache otherwise drops.
     pub fn managed_fields(self) -> Self {
-        self.with(|it| it.managed_fields = true)
+        self.with(|spec| spec.managed_fields = true)
     }
 
-    /// The watch is empty, rather than awaited, while the cluster does not serve the kind.
+    /// Treats the watch as empty while the cluster does not serve the kind, instead of waiting for
+    /// the kind.
     pub fn optional(self) -> Self {
-        self.with(|it| it.optional = true)
+        self.with(|spec| spec.optional = true)
     }
 
-    /// Syncs may start before this watch has its first list; until then, reading it fails.
+    /// Lets syncs start before this watch has its first list. Until then, reads of the watch fail.
     pub fn skip_sync(self) -> Self {
-        self.with(|it| it.skip_sync = true)
+        self.with(|spec| spec.skip_sync = true)
     }
 
-    /// Updates that leave `metadata.generation` unchanged, such as those of the status, trigger nothing but readers.
+    /// Ignores updates that leave `metadata.generation` unchanged, such as status updates.
+    /// [`triggers_readers`](Self::triggers_readers) still sees them.
     pub fn only_generation_changes(self) -> Self {
-        self.with(|it| it.only_generation_changes = true)
+        self.with(|spec| spec.only_generation_changes = true)
     }
 
     /// A change queues the object's own key.
     pub fn triggers_own_key(self) -> Self {
-        self.with(|it| it.trigger(Trigger::OwnKey))
+        self.with(|spec| spec.trigger(Trigger::OwnKey))
     }
 
     /// A change queues the key of the object's controlling owner, if that is of this kind.
     pub fn triggers_owner(self, owner: Kind) -> Self {
-        self.with(|it| it.trigger(Trigger::Owner(owner)))
+        self.with(|spec| spec.trigger(Trigger::Owner(owner)))
     }
 
     /// A change queues [`Key::SINGLETON`].
     pub fn triggers_singleton(self) -> Self {
-        self.with(|it| it.trigger(Trigger::Singleton))
+        self.with(|spec| spec.trigger(Trigger::Singleton))
     }
 
-    /// A change queues every key whose last sync read the object, found it absent, or listed a set that it touches.
+    /// A change queues every key whose last sync read the object, found it absent, or made a list
+    /// that the change affects.
     pub fn triggers_readers(self) -> Self {
-        self.with(|it| it.trigger(Trigger::Readers))
+        self.with(|spec| spec.trigger(Trigger::Readers))
     }
 
-    /// A change queues the keys that `filter` returns. It may read the cache. If it fails, every known key is queued.
+    /// A change queues the keys that `filter` returns. `filter` may read the cache. If `filter`
+    /// fails, every known key is queued.
     pub fn filter(
         mut self,
         filter: impl Fn(&Context, Change<T>) -> Result<Vec<Key>> + 'static,
@@ -234,7 +240,8 @@ impl<T: Object> Watch<T> {
         })
     }
 
-    /// Files each object under the values that `values` gives, for [`Cache::index`](crate::Cache::index).
+    /// Indexes each object under the values that `values` returns, for
+    /// [`Cache::index`](crate::Cache::index).
     pub fn index(mut self, name: &str, values: impl Fn(&T) -> Vec<String> + 'static) -> Self {
         let kind = self.spec.resource.kind.clone();
         self.spec.indexes.push((

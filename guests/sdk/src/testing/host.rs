@@ -108,7 +108,7 @@ impl<'a> Host<'a> {
             .component
             .controllers
             .iter()
-            .find(|it| it.name == self.controller);
+            .find(|controller| controller.name == self.controller);
         controller
             .ok_or("only a controller has watches")?
             .watch_named(name)
@@ -126,7 +126,7 @@ impl<'a> Host<'a> {
         if watch.metadata_only {
             objects
                 .iter_mut()
-                .for_each(|it| *it = json!({"metadata": it["metadata"]}));
+                .for_each(|object| *object = json!({"metadata": object["metadata"]}));
         }
         Ok(objects)
     }
@@ -134,7 +134,7 @@ impl<'a> Host<'a> {
     pub(crate) fn cache_get(&self, watch: &str, key: &Key) -> Result<Option<Vec<u8>>> {
         self.watched(self.watch(watch)?)?
             .iter()
-            .find(|it| json::key_of(it) == *key)
+            .find(|object| json::key_of(object) == *key)
             .map(json::encode)
             .transpose()
     }
@@ -157,19 +157,17 @@ impl<'a> Host<'a> {
         let mut pages = vec![];
         for object in self.watched(watch)? {
             let bytes = json::encode(&object)?;
-            let filed = |(index, value)| {
+            let is_indexed = |(index, value)| {
                 watch
                     .index(index, &bytes)
-                    .is_ok_and(|all| all.iter().any(|it| it == value))
+                    .is_ok_and(|all| all.iter().any(|found| found == value))
             };
-            if options
-                .get("namespace")
-                .is_none_or(|it| it.is_empty() || object["metadata"]["namespace"] == it)
-                && selector::matches_labels(
-                    options.get("labelSelector").unwrap_or_default(),
-                    &object,
-                )?
-                && index.is_none_or(filed)
+            if options.get("namespace").is_none_or(|namespace| {
+                namespace.is_empty() || object["metadata"]["namespace"] == namespace
+            }) && selector::matches_labels(
+                options.get("labelSelector").unwrap_or_default(),
+                &object,
+            )? && index.is_none_or(is_indexed)
             {
                 pages.push(vec![bytes]);
             }
@@ -183,13 +181,13 @@ impl<'a> Host<'a> {
         } = request;
         let covers = |pattern: &str, text: &str| pattern == "*" || pattern == text;
         let lists = |all: &[String], one: &String| all.is_empty() || all.contains(one);
-        let granted = self.component.permissions.iter().any(|it| {
-            covers(&it.group, &kind.group)
-                && covers(&it.resource, &kind.plural)
-                && covers(&it.subresource, subresource)
-                && it.verbs.contains(&verb)
-                && lists(&it.names, &key.name)
-                && lists(&it.namespaces, &key.namespace)
+        let granted = self.component.permissions.iter().any(|permission| {
+            covers(&permission.group, &kind.group)
+                && covers(&permission.resource, &kind.plural)
+                && covers(&permission.subresource, subresource)
+                && permission.verbs.contains(&verb)
+                && lists(&permission.names, &key.name)
+                && lists(&permission.namespaces, &key.namespace)
         });
         let resource = format!("{kind}/{subresource}");
         let message = format!(
@@ -254,7 +252,7 @@ impl<'a> Host<'a> {
             .options
             .0
             .iter()
-            .find(|(name, _)| suitable.split(' ').all(|it| it != name))
+            .find(|(name, _)| suitable.split(' ').all(|allowed| allowed != name))
         {
             return Err(Error::invalid_argument(format!(
                 "the option `{name}` does not suit {verb:?}"
@@ -329,7 +327,7 @@ impl<'a> Host<'a> {
             .unwrap_or_default()
     }
 
-    /// Makes the guest's own check, once.
+    /// Runs the guest's own check once.
     pub(crate) fn guard(&self, cx: &Context, namespace: &str, owner: &str, _: &str) -> Result<()> {
         self.require_sync()?;
         self.syncing.set(false);
@@ -374,7 +372,12 @@ impl<'a> Host<'a> {
         failure: Option<&str>,
         lifetime: Option<Duration>,
     ) -> Result<()> {
-        if self.component.checks.iter().all(|it| it.name != check) {
+        if self
+            .component
+            .checks
+            .iter()
+            .all(|declared| declared.name != check)
+        {
             return Err(Error::invalid_argument(format!(
                 "the check `{check}` was not declared"
             )));
@@ -400,7 +403,7 @@ impl<'a> Host<'a> {
             .component
             .metrics
             .iter()
-            .find(|it| it.name == metric && it.labels.len() == labels.len());
+            .find(|declared| declared.name == metric && declared.labels.len() == labels.len());
         let declared =
             declared.ok_or_else(|| refused("was not declared, or has another number of labels"))?;
         let (series, id) = (
@@ -428,10 +431,11 @@ impl<'a> Host<'a> {
             .component
             .hosts
             .iter()
-            .flat_map(|it| [it.clone(), format!("{it}:{usual_port}")]);
-        if !patterns.any(|it| {
-            it.strip_prefix('*')
-                .map_or(it == address, |domain| address.ends_with(domain))
+            .flat_map(|name| [name.clone(), format!("{name}:{usual_port}")]);
+        if !patterns.any(|pattern| {
+            pattern
+                .strip_prefix('*')
+                .map_or(pattern == address, |domain| address.ends_with(domain))
         }) {
             return Err(Error::not_granted(format!(
                 "{address} is not a declared host"

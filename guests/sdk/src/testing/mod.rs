@@ -1,11 +1,12 @@
 //! Runs a guest's real `setup` and syncs under plain `cargo test`, against objects held in memory.
 //!
-//! As in the host, a call outside the declared watches, permissions, hosts, checks or metrics fails, only a sync may
-//! write, and a sync's cache does not show its own writes. The store keeps UIDs, versions, generations, preconditions,
-//! finalizers and the status subresource.
+//! As in the host, a call outside the declared watches, permissions, hosts, checks or metrics
+//! fails, only a sync may write, and a sync's cache does not show its own writes. The store keeps
+//! UIDs, versions, generations, preconditions, finalizers and the status subresource.
 //!
-//! It is no API server. It does not validate, default or collect garbage, it treats strategic patches and applies as
-//! merge patches, and it only records writes to other subresources. No trigger fires: the test says which key to sync.
+//! The harness is not a real API server. It does not validate objects, set defaults or collect
+//! garbage. It treats strategic patches and applies as merge patches, and only records writes to
+//! subresources other than `status`. Triggers do not fire: the test says which key to sync.
 
 pub(crate) mod host;
 mod selector;
@@ -33,17 +34,17 @@ use crate::{http, json};
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Write {
-    /// An apply is a patch.
+    /// The verb. An apply counts as a patch.
     pub verb: Verb,
     /// Such as `ConfigMap`.
     pub kind: String,
-    /// The object, also for a create.
+    /// The key of the object, also for a create.
     pub key: Key,
     /// Empty for the object itself.
     pub subresource: String,
     /// The object or the patch; null for a delete.
     pub body: Value,
-    /// By the API's names, such as `fieldManager`.
+    /// The options, by their names in the API, such as `fieldManager`.
     pub options: BTreeMap<String, String>,
 }
 
@@ -65,9 +66,9 @@ pub struct Event {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Report {
-    /// None if it passes.
+    /// Why the check fails, or `None` if the check passes.
     pub failure: Option<String>,
-    /// How long it holds.
+    /// How long the report stays valid.
     pub lifetime: Option<Duration>,
 }
 
@@ -75,13 +76,13 @@ pub struct Report {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Synced {
-    /// What it returned.
+    /// What the sync returned.
     pub outcome: Result<Action>,
-    /// In order, those that the store refused included.
+    /// The writes in order, including those that the store refused.
     pub writes: Vec<Write>,
-    /// In order.
+    /// The events in order.
     pub events: Vec<Event>,
-    /// The keys that it queued, each with the delay that it named.
+    /// The keys that the sync queued, each with its delay.
     pub queued: Vec<(Key, Option<Duration>)>,
 }
 
@@ -106,9 +107,10 @@ struct State {
     series: HashMap<(String, Vec<String>), f64>,
 }
 
-/// A component, and a cluster in memory. Its methods panic where the test itself is wrong.
+/// A component, and a cluster in memory. The methods panic on a mistake in the test itself.
 ///
-/// The host's namespace is `default`, and the clock stands still until it is [advanced](Self::advance).
+/// The host's namespace is `default`, and the clock stands still until it is
+/// [advanced](Self::advance).
 pub struct Harness {
     component: Component,
     state: RefCell<State>,
@@ -135,13 +137,14 @@ impl Harness {
         Ok(Self { component, state })
     }
 
-    /// What the host would be told.
+    /// The declaration that the host would receive.
     pub fn declaration(&self) -> Value {
         json::tree(&self.component).expect("a declaration is JSON")
     }
 
-    /// Stores an object, status and all, in place of any of its name, whose UID it keeps. Plain JSON with `apiVersion`
-    /// and `kind` will do, also if it fits no Rust type.
+    /// Stores an object, including its status. An existing object of the same name is replaced, and
+    /// its UID is kept. Plain JSON with `apiVersion` and `kind` is accepted, even if it matches no
+    /// Rust type.
     #[track_caller]
     pub fn put(&mut self, object: &impl Serialize) {
         let object = json::tree(object).expect("the object must be JSON");
@@ -172,7 +175,7 @@ impl Harness {
         self.put(&object);
     }
 
-    /// Deletes an object, as a user would: one with finalizers is only marked.
+    /// Deletes an object, as a user would. An object with finalizers is only marked for deletion.
     #[track_caller]
     pub fn delete<T: Typed>(&mut self, key: &Key) {
         let state = self.state.get_mut();
@@ -182,13 +185,15 @@ impl Harness {
             .expect("the object cannot be deleted");
     }
 
-    /// While frozen, the cache lags: it shows the objects as they are now, whatever happens to them.
+    /// Simulates cache lag. While frozen, the cache keeps showing the objects as they were when
+    /// this method was called.
     pub fn freeze_cache(&mut self, frozen: bool) {
         let state = self.state.get_mut();
         (state.cached, state.cache_frozen) = (state.live.clone(), frozen);
     }
 
-    /// Shows every permitted write to `interceptor` first. Its error, often a [refusal], is the answer.
+    /// Passes every permitted write to `interceptor` first. If `interceptor` returns an error, such
+    /// as a [refusal], the write fails with that error.
     ///
     /// [refusal]: crate::Error::refusal
     pub fn intercept_writes(&mut self, interceptor: impl FnMut(&Write) -> Result<()> + 'static) {
@@ -211,7 +216,7 @@ impl Harness {
             .insert(name.into(), content.into());
     }
 
-    /// Moves [`Context::now`](crate::Context::now) on.
+    /// Moves [`Context::now`](crate::Context::now) forward.
     pub fn advance(&mut self, by: Duration) {
         self.state.get_mut().now += by;
     }
@@ -239,9 +244,10 @@ impl Harness {
             .requeues
             .entry((controller.into(), key.clone()))
             .or_default();
-        let retried = outcome
-            .as_ref()
-            .map_or_else(|error| !error.is_terminal(), |it| *it == Action::Requeue);
+        let retried = outcome.as_ref().map_or_else(
+            |error| !error.is_terminal(),
+            |action| *action == Action::Requeue,
+        );
         *requeues = if retried { *requeues + 1 } else { 0 };
         let State {
             writes,
@@ -257,7 +263,8 @@ impl Harness {
         }
     }
 
-    /// Shows a change to the filter of the watch of this name, and returns the keys that it would queue.
+    /// Passes a change to the filter of the named watch, and returns the keys that the filter would
+    /// queue.
     pub fn filter(
         &mut self,
         controller: &str,
@@ -271,7 +278,7 @@ impl Harness {
         )?;
         cx.controller
             .watch_named(watch)?
-            .filter(&cx, change.try_map(|it| json::encode(&it))?)
+            .filter(&cx, change.try_map(|object| json::encode(&object))?)
     }
 
     /// The last report on a check.
@@ -281,7 +288,7 @@ impl Harness {
 
     /// The value of one series; for a histogram, the sum of its observations.
     pub fn metric(&self, metric: Metric, labels: &[&str]) -> Option<f64> {
-        let labels = labels.iter().map(|it| (*it).into()).collect();
+        let labels = labels.iter().map(|label| (*label).into()).collect();
         self.state
             .borrow()
             .series

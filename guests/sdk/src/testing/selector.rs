@@ -12,7 +12,7 @@ pub(super) fn matches_fields(selector: &str, object: &Value) -> Result<bool> {
     matches(selector, |path| {
         Some(
             path.split('.')
-                .fold(object, |it, field| &it[field])
+                .fold(object, |value, field| &value[field])
                 .as_str()
                 .unwrap_or_default(),
         )
@@ -26,9 +26,11 @@ fn matches<'a>(selector: &str, lookup: impl Fn(&str) -> Option<&'a str>) -> Resu
         c == ',' && !in_set
     });
     let mut all = true;
-    for term in terms.map(str::trim).filter(|it| !it.is_empty()) {
-        all &= if let Some((head, set)) = term.strip_suffix(')').and_then(|it| it.split_once('(')) {
-            let member = |name| set.split(',').any(|it| Some(it.trim()) == lookup(name));
+    for term in terms.map(str::trim).filter(|term| !term.is_empty()) {
+        all &= if let Some((head, set)) =
+            term.strip_suffix(')').and_then(|term| term.split_once('('))
+        {
+            let member = |name| set.split(',').any(|item| Some(item.trim()) == lookup(name));
             match head.split_whitespace().collect::<Vec<_>>()[..] {
                 [name, "in"] => member(name),
                 [name, "notin"] => !member(name),

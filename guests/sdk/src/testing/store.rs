@@ -29,7 +29,7 @@ fn id(kind: &Kind, key: &Key) -> Id {
 fn has_finalizers(object: &Value) -> bool {
     object["metadata"]["finalizers"]
         .as_array()
-        .is_some_and(|it| !it.is_empty())
+        .is_some_and(|finalizers| !finalizers.is_empty())
 }
 
 /// Sets a field, or removes it for null.
@@ -39,7 +39,8 @@ fn set(object: &mut Value, field: &str, value: &Value) {
 }
 
 fn check_preconditions(old: &Value, uid: Option<&str>, version: Option<&str>) -> Result<()> {
-    let holds = |field, wanted: Option<&str>| wanted.is_none_or(|it| old["metadata"][field] == it);
+    let holds =
+        |field, wanted: Option<&str>| wanted.is_none_or(|wanted| old["metadata"][field] == wanted);
     if holds("uid", uid) && holds("resourceVersion", version) {
         return Ok(());
     }
@@ -103,7 +104,10 @@ impl Store {
             let Some(Value::Object(changes)) = json::diff(old, &object) else {
                 return Ok(old.clone());
             };
-            if changes.keys().any(|it| it != "metadata" && it != "status") {
+            if changes
+                .keys()
+                .any(|field| field != "metadata" && field != "status")
+            {
                 object["metadata"]["generation"] =
                     json!(old["metadata"]["generation"].as_i64().unwrap_or(0) + 1);
             }
@@ -209,7 +213,7 @@ impl Store {
                 if let Some(limit) = option("limit")
                     .parse()
                     .ok()
-                    .filter(|it| (1..items.len()).contains(it))
+                    .filter(|end| (1..items.len()).contains(end))
                 {
                     items.truncate(limit);
                     metadata["continue"] = (option("continue").parse().unwrap_or(0) + limit)
@@ -249,7 +253,7 @@ impl Store {
             Operation::DeleteCollection => {
                 let deleted = matching()?
                     .into_iter()
-                    .map(|it| self.delete(kind, &json::key_of(&it), now));
+                    .map(|object| self.delete(kind, &json::key_of(&object), now));
                 Ok(json!({"items": deleted.collect::<Result<Vec<_>>>()?}))
             }
         }

@@ -37,7 +37,12 @@ fn key(name: &str) -> Key {
 
 fn widget(name: &str, size: impl Serialize) -> Value {
     let metadata = json!({"namespace": "ns", "name": name, "labels": {"name": name}});
-    json!({"apiVersion": "davit.example/v1", "kind": "Widget", "metadata": metadata, "spec": {"size": size}})
+    json!({
+        "apiVersion": "davit.example/v1",
+        "kind": "Widget",
+        "metadata": metadata,
+        "spec": {"size": size},
+    })
 }
 
 /// One controller, `main`, and the widgets `a`, `b` and `c`.
@@ -60,20 +65,27 @@ fn sync(harness: &mut Harness) -> Synced {
 }
 
 fn names(objects: impl Iterator<Item = impl Resource>) -> String {
-    objects.map(|it| it.name_any()).collect()
+    objects.map(|widget| widget.name_any()).collect()
 }
 
 #[test]
 fn shorthands_declare_watches_triggers_and_permissions() {
-    let declare = |it: Controller| {
-        it.manages::<Widget>()
+    let declare = |controller: Controller| {
+        controller
+            .manages::<Widget>()
             .owns::<Deployment>()
             .reads::<Deployment>()
             .reads::<Metadata<Namespace>>()
     };
     let declaration = harness(declare, |_, _| Ok(())).declaration();
     let watches = &declaration["controllers"][0]["watches"];
-    let owner = json!({"group": "davit.example", "version": "v1", "kind": "Widget", "plural": "widgets", "namespaced": true});
+    let owner = json!({
+        "group": "davit.example",
+        "version": "v1",
+        "kind": "Widget",
+        "plural": "widgets",
+        "namespaced": true,
+    });
     assert_eq!(watches[0]["triggers"], json!(["ownKey"]));
     assert_eq!(watches[1]["name"], "deployments.apps");
     assert_eq!(watches[1]["triggers"], json!([{"owner": owner}, "readers"]));
@@ -98,9 +110,10 @@ fn mistakes_in_setup_name_their_remedy() {
             .unwrap()
             .to_string()
     };
-    assert!(refusal(|it| it.owns::<Secret>()).contains("call `manages` first"));
+    assert!(refusal(|controller| controller.owns::<Secret>()).contains("call `manages` first"));
     assert!(
-        refusal(|it| it.reads::<Secret>().watch(Watch::<Secret>::all())).contains("Watch::alias")
+        refusal(|controller| controller.reads::<Secret>().watch(Watch::<Secret>::all()))
+            .contains("Watch::alias")
     );
 }
 
@@ -120,15 +133,16 @@ fn an_object_that_does_not_fit_is_named_with_its_field_and_the_list_goes_on() {
     harness.put(&widget("b", "large"));
     assert_eq!(
         sync(&mut harness).outcome.unwrap_err().to_string(),
-        r#"Widget ns/b does not fit its Rust type: at `spec.size`: invalid type: string "large", expected u32"#
+        "Widget ns/b does not fit its Rust type: at `spec.size`: \
+         invalid type: string \"large\", expected u32"
     );
 }
 
 #[test]
 fn cached_lists_narrow_by_namespace_labels_and_index() {
-    let watch = Watch::<Widget>::all().index("size", |it| vec![it.spec.size.to_string()]);
+    let watch = Watch::<Widget>::all().index("size", |widget| vec![widget.spec.size.to_string()]);
     let mut harness = harness(
-        |it| it.watch(watch),
+        |controller| controller.watch(watch),
         |cx, _| {
             assert_eq!(
                 names(cx.cache::<Widget>().index("size", 1).list()?.skip_invalid()),
@@ -159,7 +173,7 @@ fn cached_lists_narrow_by_namespace_labels_and_index() {
 #[test]
 fn a_live_list_follows_its_pages() {
     let mut harness = harness(
-        |it| it.may::<Widget>([Verb::List]),
+        |controller| controller.may::<Widget>([Verb::List]),
         |cx, _| {
             assert_eq!(cx.api::<Widget>().limit(2).page()?.items.len(), 2);
             assert_eq!(
@@ -175,8 +189,9 @@ fn a_live_list_follows_its_pages() {
 #[test]
 fn what_was_not_declared_is_refused() {
     let mut harness = harness(
-        |it| {
-            it.reads::<Metadata<Secret>>()
+        |controller| {
+            controller
+                .reads::<Metadata<Secret>>()
                 .permit(Permission::on::<Widget>([Verb::Get]).named("a"))
         },
         |cx, _| {
@@ -223,14 +238,15 @@ fn what_was_not_declared_is_refused() {
 fn untyped_objects_are_read_and_modified() {
     let kind = || Kind::namespaced("davit.example/v1", "Widget", "widgets");
     let mut harness = harness(
-        |it| {
-            it.watch(Watch::<DynamicObject>::of(kind()).alias("any"))
+        |controller| {
+            controller
+                .watch(Watch::<DynamicObject>::of(kind()).alias("any"))
                 .permit(Permission::new("*", "*", [Verb::Patch]))
         },
         move |cx, key| {
             let mut object: DynamicObject = cx.cache_named("any").get(key)?.unwrap();
             cx.api_of(kind())
-                .modify(&mut object, |it| it.data["spec"]["size"] = 7.into())
+                .modify(&mut object, |object| object.data["spec"]["size"] = 7.into())
                 .map(drop)
         },
     );
@@ -241,8 +257,8 @@ fn untyped_objects_are_read_and_modified() {
 #[test]
 fn removing_an_absent_annotation_writes_nothing() {
     let mut harness = harness(Controller::manages::<Widget>, |cx, key| {
-        cx.modify(&mut cx.get::<Widget>(key)?.unwrap(), |it| {
-            _ = it.annotations_mut().remove("absent")
+        cx.modify(&mut cx.get::<Widget>(key)?.unwrap(), |widget| {
+            _ = widget.annotations_mut().remove("absent")
         })
         .map(drop)
     });
@@ -252,12 +268,12 @@ fn removing_an_absent_annotation_writes_nothing() {
 
 fn reporter() -> Harness {
     harness(
-        |it| it.manages::<Widget>().writes_status::<Widget>(),
+        |controller| controller.manages::<Widget>().writes_status::<Widget>(),
         |cx, key| {
             let mut widget = cx.get::<Widget>(key)?.unwrap();
             let small = cx.condition(&widget, "Small", widget.spec.size < 10, "Measured", "");
-            cx.modify_status(&mut widget, |it| {
-                it.status.get_or_insert_default().conditions.set(small)
+            cx.modify_status(&mut widget, |widget| {
+                widget.status.get_or_insert_default().conditions.set(small)
             })
             .map(drop)
         },
@@ -269,7 +285,7 @@ fn a_condition_is_written_only_on_change_and_keeps_its_transition_time() {
     let mut harness = reporter();
     let mut step = |size| {
         harness.advance(Duration::from_secs(60));
-        harness.edit(&key("a"), |it: &mut Widget| it.spec.size = size);
+        harness.edit(&key("a"), |widget: &mut Widget| widget.spec.size = size);
         let writes = sync(&mut harness).writes.len();
         let condition = harness
             .get::<Widget>(&key("a"))
@@ -290,23 +306,23 @@ fn a_condition_is_written_only_on_change_and_keeps_its_transition_time() {
     assert!(step(20).2 > first);
 }
 
-fn recreate_behind_the_cache(harness: &mut Harness) {
+fn recreate_while_the_cache_lags(harness: &mut Harness) {
     harness.freeze_cache(true);
     harness.delete::<Widget>(&key("a"));
     harness.put(&widget("a", 1));
 }
 
 #[test]
-fn a_status_does_not_land_on_a_namesake() {
+fn a_status_is_not_written_to_a_recreated_object() {
     let mut harness = reporter();
-    recreate_behind_the_cache(&mut harness);
+    recreate_while_the_cache_lags(&mut harness);
     assert!(sync(&mut harness).outcome.unwrap_err().is_requeue());
     assert!(harness.get::<Widget>(&key("a")).unwrap().status.is_none());
 }
 
 fn finalizing() -> Harness {
     harness(
-        |it| it.manages::<Widget>().may::<Widget>([Verb::Patch]),
+        |controller| controller.manages::<Widget>().may::<Widget>([Verb::Patch]),
         |cx, key| {
             let cleanup = |_: &Widget| cx.secret("token").map(drop);
             cx.with_finalizer(
@@ -321,9 +337,9 @@ fn finalizing() -> Harness {
 }
 
 #[test]
-fn a_finalizer_does_not_land_on_a_namesake() {
+fn a_finalizer_is_not_written_to_a_recreated_object() {
     let mut harness = finalizing();
-    recreate_behind_the_cache(&mut harness);
+    recreate_while_the_cache_lags(&mut harness);
     assert!(sync(&mut harness).outcome.unwrap_err().is_requeue());
     assert!(
         harness
@@ -344,8 +360,8 @@ fn a_finalizer_stays_until_its_cleanup_succeeds_and_spares_others() {
             .finalizers()
             .to_vec()
     };
-    harness.edit(&key("a"), |it: &mut Widget| {
-        it.finalizers_mut().push("other/one".into())
+    harness.edit(&key("a"), |widget: &mut Widget| {
+        widget.finalizers_mut().push("other/one".into())
     });
     sync(&mut harness).outcome.unwrap();
     assert_eq!(sync(&mut harness).writes, []);
@@ -361,7 +377,7 @@ fn a_finalizer_stays_until_its_cleanup_succeeds_and_spares_others() {
 #[test]
 fn an_apply_is_forced_under_its_manager_and_unseen_by_its_own_sync() {
     let mut harness = harness(
-        |it| it.manages::<Widget>().owns::<ConfigMap>(),
+        |controller| controller.manages::<Widget>().owns::<ConfigMap>(),
         |cx, key| {
             let owner = cx.get::<Widget>(key)?.unwrap();
             let child = |key: &Key| {
@@ -395,15 +411,18 @@ fn an_apply_is_forced_under_its_manager_and_unseen_by_its_own_sync() {
 
 #[test]
 fn a_mapping_sees_both_states_and_cannot_write() {
-    let watch = Watch::<Widget>::all().maps(|cx, it| {
+    let watch = Watch::<Widget>::all().maps(|cx, widget| {
         assert_eq!(
-            cx.api::<Widget>().delete(&it.key()).unwrap_err().reason(),
+            cx.api::<Widget>()
+                .delete(&widget.key())
+                .unwrap_err()
+                .reason(),
             Some("Interrupted")
         );
-        Ok(vec![Key::cluster(it.spec.size.to_string())])
+        Ok(vec![Key::cluster(widget.spec.size.to_string())])
     });
     let mut harness = harness(
-        |it| it.watch(watch).may::<Widget>([Verb::Delete]),
+        |controller| controller.watch(watch).may::<Widget>([Verb::Delete]),
         |_, _| Ok(()),
     );
     let keys = harness.filter(

@@ -1,6 +1,7 @@
 //! The imports, in the SDK's own types. `testing::host` has the same methods.
 //!
-//! The two are chosen at compile time rather than through a trait object, so a guest imports only what it calls.
+//! The two are chosen at compile time rather than through a trait object, so a guest imports only
+//! what it calls.
 
 use std::time::Duration;
 
@@ -157,12 +158,12 @@ impl Host<'_> {
         reason: &str,
         message: &str,
     ) -> Result<()> {
-        let subject = subject.map(|it| recorder::ObjectReference {
-            api_version: it.api_version.unwrap_or_default(),
-            kind: it.kind.unwrap_or_default(),
-            namespace: it.namespace.unwrap_or_default(),
-            name: it.name.unwrap_or_default(),
-            uid: it.uid.unwrap_or_default(),
+        let subject = subject.map(|subject| recorder::ObjectReference {
+            api_version: subject.api_version.unwrap_or_default(),
+            kind: subject.kind.unwrap_or_default(),
+            namespace: subject.namespace.unwrap_or_default(),
+            name: subject.name.unwrap_or_default(),
+            uid: subject.uid.unwrap_or_default(),
         });
         let type_ = match type_ {
             EventType::Normal => recorder::EventType::Normal,

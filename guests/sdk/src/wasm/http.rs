@@ -36,7 +36,8 @@ pub(super) fn send(request: &Request, url: &Url) -> Result<Response> {
         .map_err(refused("timeout"))?;
     let pending = outgoing_handler::handle(outgoing, Some(options)).map_err(failed)?;
 
-    // A write fails if the connection did, or if the server answered early. The answer then says more.
+    // A write fails if the connection broke or the server responded early. In both cases, reading
+    // the response gives the better error.
     let _ = write(body, &request.body);
     pending.subscribe().block();
     let response = pending
@@ -137,9 +138,12 @@ fn failed(code: ErrorCode) -> Error {
             "NotGranted",
             "denied: the host must be declared with `Component::host` and granted",
         ),
-        // The host puts its own errors as `MESSAGE (REASON)`.
+        // The host formats its own errors as `MESSAGE (REASON)`.
         ErrorCode::InternalError(Some(text)) => {
-            match text.strip_suffix(')').and_then(|it| it.rsplit_once(" (")) {
+            match text
+                .strip_suffix(')')
+                .and_then(|text| text.rsplit_once(" ("))
+            {
                 Some((message, reason)) => Error::refusal(0, reason, message),
                 None => Error::new(text),
             }

@@ -15,7 +15,7 @@ pub(super) fn install() {
             None => format!("panicked: {message}"),
         });
     }));
-    // It fails only if a logger is there already, which then stays.
+    // This fails only if the guest has installed its own logger, which is then kept.
     let _ = log::set_logger(&Logger);
     refresh_level();
 }

@@ -40,15 +40,15 @@ fn serve<T>(call: &Call, work: impl FnOnce(&Context) -> Result<T>) -> Result<T> 
     })
 }
 
-fn told<T>(result: Result<T>) -> Result<T, String> {
+fn error_as_text<T>(result: Result<T>) -> Result<T, String> {
     result.map_err(|error| error.to_string())
 }
 
 impl<E: Entry> setup::Guest for Exports<E> {
     fn setup(call: &Call) -> Result<Vec<u8>, String> {
         logger::install();
-        let component = told(Component::build(E::SETUP, Host(call)))?;
-        told(COMPONENT.with(|cell| json::encode(cell.get_or_init(|| component))))
+        let component = error_as_text(Component::build(E::SETUP, Host(call)))?;
+        error_as_text(COMPONENT.with(|cell| json::encode(cell.get_or_init(|| component))))
     }
 }
 
@@ -78,7 +78,7 @@ impl<E> filter::Guest for Exports<E> {
             filter::Change::Updated((old, new)) => Change::Updated(old, new),
             filter::Change::Deleted(old) => Change::Deleted(old),
         };
-        let keys = told(serve(call, |cx| {
+        let keys = error_as_text(serve(call, |cx| {
             cx.controller.watch_named(&watch)?.filter(cx, change)
         }))?;
         Ok(keys
@@ -95,7 +95,7 @@ impl<E> indexer::Guest for Exports<E> {
         index: String,
         object: Vec<u8>,
     ) -> Result<Vec<String>, String> {
-        told(serve(call, |cx| {
+        error_as_text(serve(call, |cx| {
             cx.controller.watch_named(&watch)?.index(&index, &object)
         }))
     }
@@ -103,13 +103,13 @@ impl<E> indexer::Guest for Exports<E> {
 
 impl<E> checker::Guest for Exports<E> {
     fn applies(call: &Call, namespace: String, owner: String) -> Result<bool, String> {
-        told(serve(call, |cx| {
+        error_as_text(serve(call, |cx| {
             cx.controller.watchdog_applies(cx, &namespace, &owner)
         }))
     }
 
     fn check(call: &Call, namespace: String, owner: String) -> Result<bool, String> {
-        told(serve(call, |cx| {
+        error_as_text(serve(call, |cx| {
             cx.controller.watchdog_check(cx, &namespace, &owner)
         }))
     }

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class Greeter(davit.Component):
-    """Instances come and go, so keep state in the cluster."""
+    """The host may drop an instance at any time, so keep state in the cluster."""
 
     def declare(self, config: davit.Object) -> davit.Declaration:
         """Declares what the controller watches and what it may do. The host refuses anything else."""

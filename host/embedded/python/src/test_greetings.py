@@ -9,7 +9,7 @@ class GreetingTest(unittest.TestCase):
     """The wording."""
 
     def test_a_name_is_greeted(self) -> None:
-        """It comes from the key `name`."""
+        """The name comes from the key `name`."""
         self.assertEqual(greeting_for({"name": "world"}), "Hello, world!")
 
     def test_a_stranger_is_greeted_too(self) -> None:

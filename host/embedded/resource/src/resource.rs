@@ -1,4 +1,4 @@
-//! The custom resource. After a change, `UPDATE_CRD=1 cargo test --release` rewrites `crd.yaml`.
+//! The custom resource. After a change, `UPDATE_CRD=1 cargo test` rewrites `crd.yaml`.
 
 use davit_guest::Conditions;
 use kube::CustomResource;
@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 /// What the user wants.
 #[derive(Clone, CustomResource, Debug, Deserialize, JsonSchema, Serialize)]
 #[kube(group = "@group@", version = "v1", namespaced)]
-#[kube(kind = "@Kind@", plural = "@plural@")]
-#[kube(status = "@Kind@Status", doc = "Asks for a greeting.")]
+#[kube(kind = "@Kind@")]
+#[kube(plural = "@plural@")]
+#[kube(status = "@Kind@Status")]
+#[kube(doc = "Asks for a greeting.")]
 #[kube(printcolumn = r#"{"name":"Greeting","type":"string","jsonPath":".status.greeting"}"#)]
 #[serde(rename_all = "camelCase")]
 pub struct @Kind@Spec {

@@ -3,8 +3,6 @@ use kube::CustomResourceExt;
 
 use super::*;
 
-type Object = resource::@Kind@;
-
 #[test]
 fn the_sample_is_greeted_once() -> Result<()> {
     let key = Key::new("default", "hello");

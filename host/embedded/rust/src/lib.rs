@@ -21,8 +21,8 @@ fn sync(cx: &Context, mut config_map: ConfigMap) -> Result<Action> {
     let greeting = format!("Hello, {name}!");
 
     // Writes nothing if nothing has changed.
-    let changed = cx.modify(&mut config_map, |it| {
-        let data = it.data.get_or_insert_default();
+    let changed = cx.modify(&mut config_map, |config_map| {
+        let data = config_map.data.get_or_insert_default();
         data.insert("greeting".into(), greeting.clone());
     })?;
     if changed {
