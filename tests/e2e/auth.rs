@@ -84,7 +84,7 @@ async fn only_a_valid_token_with_access_to_the_path_passes_and_each_review_is_re
             denial(&stranger.username())
         );
         let reviews = ["tokenreviews", "subjectaccessreviews"]
-            .map(|kind| proxy.requests(|it| it.is("create", kind)).len());
+            .map(|kind| proxy.requests(|request| request.is("create", kind)).len());
         assert_eq!(reviews, [3, 4]);
     }
 }
@@ -97,7 +97,7 @@ async fn a_review_that_fails_refuses_the_request_and_is_not_remembered() {
     let (scraper, (reviewer, proxy)) = (scraper(cluster).await, reviewer(cluster, |_| {}).await);
     let _refusals = ["tokenreviews", "subjectaccessreviews"].map(|kind| {
         proxy.once(
-            move |it| it.is("create", kind),
+            move |request| request.is("create", kind),
             Fault::status(403, "Forbidden"),
         )
     });
@@ -120,8 +120,8 @@ async fn an_always_allowed_user_may_get_metrics_and_nothing_else() {
         return;
     };
     let (listed, other) = (cluster.user(&[]).await, cluster.user(&[]).await);
-    let (reviewer, _proxy) = reviewer(cluster, |it| {
-        it.always_allowed_users.push(listed.username())
+    let (reviewer, _proxy) = reviewer(cluster, |options| {
+        options.always_allowed_users.push(listed.username())
     })
     .await;
     assert_eq!(
@@ -147,7 +147,7 @@ async fn each_review_can_be_turned_off() {
     };
     let (scraper, stranger) = (scraper(cluster).await, cluster.user(&[]).await);
 
-    let (any_user, _proxy) = reviewer(cluster, |it| it.authorize = false).await;
+    let (any_user, _proxy) = reviewer(cluster, |options| options.authorize = false).await;
     assert_eq!(
         ask(&any_user, stranger.token(), "GET", "/metrics").await,
         Ok(())
@@ -157,7 +157,7 @@ async fn each_review_can_be_turned_off() {
         refusal(401, "Unauthorized")
     );
 
-    let (anonymous, _proxy) = reviewer(cluster, |it| it.authenticate = false).await;
+    let (anonymous, _proxy) = reviewer(cluster, |options| options.authenticate = false).await;
     assert_eq!(
         ask(&anonymous, scraper.token(), "GET", "/metrics").await,
         denial("system:anonymous")
@@ -165,8 +165,8 @@ async fn each_review_can_be_turned_off() {
     // Every cluster lets unauthenticated users get this path.
     assert_eq!(anonymous.review(None, "GET", "/healthz").await, Ok(()));
 
-    let (open, proxy) = reviewer(cluster, |it| {
-        (it.authenticate, it.authorize) = (false, false)
+    let (open, proxy) = reviewer(cluster, |options| {
+        (options.authenticate, options.authorize) = (false, false)
     })
     .await;
     assert_eq!(

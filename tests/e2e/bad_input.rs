@@ -1,5 +1,5 @@
-//! Bad input ends the built host with a cause, a remedy and the right status: 2 for flags and configuration, 1 for the
-//! rest.
+//! Bad input ends the built host with a cause, a remedy and the right status: 2 for flags and
+//! configuration, 1 for the rest.
 
 use std::{
     ffi::OsStr,
@@ -54,7 +54,7 @@ fn kubeconfig_for(server: SocketAddr) -> String {
     .to_string()
 }
 
-/// A port that is ours, and refuses connections.
+/// A port that this test has reserved, and that refuses connections.
 fn closed_port() -> (tokio::net::TcpSocket, SocketAddr) {
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
@@ -77,7 +77,7 @@ async fn a_missing_or_unreadable_file_is_named() {
     fs::write(&file, WatGuest::with_key("one").build()).unwrap();
     fs::set_permissions(&file, Permissions::from_mode(0o000)).unwrap();
     if fs::read(&file).is_ok() {
-        // Root reads anything but a link to itself.
+        // Root ignores file modes, so make the file unreadable with a link to itself.
         fs::remove_file(&file).unwrap();
         symlink(&file, &file).unwrap();
     }

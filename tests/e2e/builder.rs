@@ -82,7 +82,7 @@ fn leases(scenario: &Scenario) -> Api<Lease> {
     Api::namespaced(scenario.cluster.client(), &scenario.namespace)
 }
 
-/// `None` without a Lease, and empty if it is released.
+/// The Lease's holder: `None` without a Lease, and empty if the Lease is released.
 async fn holder(scenario: &Scenario) -> Option<String> {
     Some(
         leases(scenario)
@@ -95,7 +95,7 @@ async fn holder(scenario: &Scenario) -> Option<String> {
     )
 }
 
-/// Read once, so that it shows what had been stored by then.
+/// Reads the events once, without waiting, to show what has been stored so far.
 pub(crate) async fn stored_events(scenario: &Scenario, reason: &str) -> Vec<Value> {
     let path = format!(
         "/api/v1/namespaces/{}/events?fieldSelector=reason%3D{reason}",
@@ -130,7 +130,7 @@ async fn the_context_has_the_configuration_client_recorder_servers_and_namespace
     let Some(scenario) = scenario().await else {
         return;
     };
-    // A name that could not begin a metric's.
+    // This name would be invalid as the prefix of a metric.
     let (cx, run) =
         context(Builder::new(options(&scenario, false)).program("9-lives", "1.2.3")).await;
     assert_eq!(
@@ -228,7 +228,10 @@ async fn a_start_function_that_returns_fails_panics_or_lingers_is_a_failure_with
             }
             let warnings = stored_events(&scenario, "StartPanicked").await;
             assert_eq!(
-                warnings.iter().filter(|it| it["type"] == "Warning").count(),
+                warnings
+                    .iter()
+                    .filter(|event| event["type"] == "Warning")
+                    .count(),
                 usize::from(conduct == "panic")
             );
         }
@@ -281,7 +284,7 @@ async fn the_lease_is_renewed_until_the_start_function_has_returned() {
     assert!(
         events
             .iter()
-            .any(|it| it["message"] == "me stopped leading"),
+            .any(|event| event["message"] == "me stopped leading"),
         "{events:?}"
     );
 }
@@ -324,7 +327,7 @@ async fn a_host_is_unready_and_does_not_campaign_until_its_controllers_caches_ar
         return;
     };
     let proxy = Proxy::start(scenario.user.kubeconfig()).await;
-    let list = proxy.on(|it| it.is("list", "configmaps"), Fault::HoldReply);
+    let list = proxy.on(|request| request.is("list", "configmaps"), Fault::HoldReply);
     let mut options = options(&scenario, true);
     options.connect.kubeconfig = Some(proxy.kubeconfig().into());
     let (manager, _run) = run(Builder::new(options), |cx| {
@@ -338,7 +341,12 @@ async fn a_host_is_unready_and_does_not_campaign_until_its_controllers_caches_ar
         status == 500 && body.contains("configmaps"),
         "{status} {body}"
     );
-    assert_eq!(proxy.requests(|it| it.resource() == "leases").len(), 0);
+    assert_eq!(
+        proxy
+            .requests(|request| request.resource() == "leases")
+            .len(),
+        0
+    );
 
     drop(list);
     eventually("the Lease", async || holder(&scenario).await).await;
@@ -387,7 +395,7 @@ async fn a_native_controller_and_a_guest_share_one_informer() {
             let syncer = move |sync: SyncContext| {
                 let label = sync
                     .get(&cache, sync.key())
-                    .and_then(|it| it.label("davit.example/keys").map(String::from));
+                    .and_then(|object| object.label("davit.example/keys").map(String::from));
                 label
                     .into_iter()
                     .for_each(|label| report.try_send(label).unwrap());
@@ -407,8 +415,13 @@ async fn a_native_controller_and_a_guest_share_one_informer() {
         .await,
         "2"
     );
-    assert_eq!(proxy.requests(|it| it.is("list", "configmaps")).len(), 1);
-    assert_eq!(proxy.open(|it| it.is("watch", "configmaps")), 1);
+    assert_eq!(
+        proxy
+            .requests(|request| request.is("list", "configmaps"))
+            .len(),
+        1
+    );
+    assert_eq!(proxy.open(|request| request.is("watch", "configmaps")), 1);
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! The compiler process and the cache of its work.
+//! The compiler process and the cache of compiled code.
 
 use serde_json::json;
 

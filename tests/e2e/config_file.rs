@@ -44,7 +44,8 @@ async fn a_file_saved_on_windows_runs_a_pinned_guest_by_its_relative_path() {
     scenario.component("misbehave");
     let pin = revision(&std::fs::read(scenario.path("misbehave.wasm")).unwrap());
     let text = format!(
-        "\u{feff}---\n# Ours.\nx-ours: &ours\n  namespaces: [{}]\ncomponents:\n- <<: *ours\n  source: misbehave.wasm\n  digest: {pin}\n",
+        "\u{feff}---\n# Ours.\nx-ours: &ours\n  namespaces: [{}]\ncomponents:\n- <<: \
+         *ours\n  source: misbehave.wasm\n  digest: {pin}\n",
         scenario.namespace
     );
     scenario.put("config.yaml", text.replace('\n', "\r\n"));

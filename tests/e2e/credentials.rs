@@ -53,7 +53,7 @@ async fn survives_a_new_token(user: fn(&str) -> Value, content: fn(&str) -> Stri
     eventually("the old token to be refused", async || {
         old.get::<Value>("/api")
             .await
-            .is_err_and(|it| it.code == 401)
+            .is_err_and(|error| error.code == 401)
     })
     .await;
     syncs(&scenario, "after").await;
@@ -74,8 +74,24 @@ async fn a_rotated_token_file_is_picked_up_without_a_failed_sync() {
 async fn a_credential_plugin_is_asked_again_when_its_token_is_refused() {
     const VERSION: &str = "client.authentication.k8s.io/v1";
     survives_a_new_token(
-        |file| json!({"exec": {"apiVersion": VERSION, "command": "cat", "args": [file], "interactiveMode": "Never"}}),
-        |token| json!({"apiVersion": VERSION, "kind": "ExecCredential", "status": {"token": token}}).to_string(),
+        |file| {
+            json!({
+                "exec": {
+                    "apiVersion": VERSION,
+                    "command": "cat",
+                    "args": [file],
+                    "interactiveMode": "Never",
+                },
+            })
+        },
+        |token| {
+            json!({
+                "apiVersion": VERSION,
+                "kind": "ExecCredential",
+                "status": {"token": token},
+            })
+            .to_string()
+        },
     )
     .await;
 }

@@ -1,4 +1,4 @@
-//! Whatever a sync does, it costs that sync and no more.
+//! Whatever a sync does, only that sync fails.
 
 use std::time::{Duration, Instant};
 
@@ -15,8 +15,9 @@ async fn start(flags: &[&str]) -> Option<(Scenario, Host)> {
     Some((scenario, host))
 }
 
-/// Sees a sync that does `what` end with `cause`, another key sync, and the first recover. Returns the error's line.
-async fn survive(scenario: &Scenario, host: &Host, what: &str, cause: &str) -> Value {
+/// Checks that a sync that does `what` fails with `cause`, that another key still syncs, and that
+/// the first key recovers. Returns the logged error.
+async fn assert_recovers(scenario: &Scenario, host: &Host, what: &str, cause: &str) -> Value {
     let revision = scenario.revision("misbehave");
     scenario.tell("bad", json!({"do": what})).await;
     let failure = host
@@ -74,7 +75,7 @@ async fn a_terminal_error_is_not_retried() {
     let Some((scenario, host)) = start(&[]).await else {
         return;
     };
-    survive(&scenario, &host, "nonsense", "it is not retried").await;
+    assert_recovers(&scenario, &host, "nonsense", "it is not retried").await;
     assert_eq!(
         host.metric("controller_runtime_terminal_reconcile_errors_total", &MAIN)
             .await,
@@ -91,7 +92,7 @@ async fn a_panic_is_logged_with_its_message_and_counted() {
     let Some((scenario, host)) = start(&[]).await else {
         return;
     };
-    survive(&scenario, &host, "panic", "told to panic").await;
+    assert_recovers(&scenario, &host, "panic", "told to panic").await;
     assert!(
         host.metric("controller_runtime_reconcile_panics_total", &MAIN)
             .await
@@ -105,7 +106,7 @@ async fn a_flood_of_output_is_cut_and_the_panic_after_it_is_still_logged_with_a_
     let Some((scenario, host)) = start(&[]).await else {
         return;
     };
-    let failure = survive(
+    let failure = assert_recovers(
         &scenario,
         &host,
         "noisy",
@@ -128,7 +129,7 @@ async fn a_spinning_sync_ends_at_its_deadline() {
     let Some((scenario, host)) = start(&["--sync-timeout", "2s"]).await else {
         return;
     };
-    survive(
+    assert_recovers(
         &scenario,
         &host,
         "spin",
@@ -148,7 +149,7 @@ async fn a_sleeping_sync_ends_at_its_deadline() {
     let Some((scenario, host)) = start(&["--sync-timeout", "2s"]).await else {
         return;
     };
-    survive(&scenario, &host, "sleep", "past its deadline").await;
+    assert_recovers(&scenario, &host, "sleep", "past its deadline").await;
     assert!(
         host.metric("controller_runtime_reconcile_timeouts_total", &MAIN)
             .await
@@ -170,7 +171,7 @@ async fn a_sync_that_waits_on_a_stalled_call_ends_at_its_deadline() {
     ];
     let host = scenario.misbehave(flags).await;
     let stall = proxy.on(
-        |it| it.is("patch", "configmaps") && it.path.ends_with("/stuck"),
+        |request| request.is("patch", "configmaps") && request.path.ends_with("/stuck"),
         Fault::Stall,
     );
     scenario.tell("stuck", json!({"do": "ok"})).await;
@@ -193,7 +194,7 @@ async fn output_past_the_log_rate_is_dropped_and_the_panic_after_it_is_still_log
         return;
     };
     let started = Instant::now();
-    survive(
+    assert_recovers(
         &scenario,
         &host,
         "noisy",
@@ -215,7 +216,7 @@ async fn endless_allocation_ends_at_the_memory_limit() {
     let Some((scenario, host)) = start(&["--memory-limit", "16Mi"]).await else {
         return;
     };
-    survive(&scenario, &host, "alloc", "memory limit of 16Mi is reached").await;
+    assert_recovers(&scenario, &host, "alloc", "memory limit of 16Mi is reached").await;
     assert!(host.limit_hits("memory").await >= 1.0);
 }
 
@@ -224,7 +225,7 @@ async fn endless_recursion_ends_at_the_stack_limit() {
     let Some((scenario, host)) = start(&["--limit", "stack=2Mi"]).await else {
         return;
     };
-    survive(&scenario, &host, "recurse", "stack limit of 2Mi is reached").await;
+    assert_recovers(&scenario, &host, "recurse", "stack limit of 2Mi is reached").await;
     assert!(host.limit_hits("stack").await >= 1.0);
 }
 
@@ -262,6 +263,10 @@ async fn an_undeclared_call_never_leaves_the_host_even_if_rbac_allows_it() {
     scenario
         .wait_synced_by("nosy", &scenario.revision("misbehave"))
         .await;
-    assert!(proxy.requests(|it| it.resource() == "secrets").is_empty());
+    assert!(
+        proxy
+            .requests(|request| request.resource() == "secrets")
+            .is_empty()
+    );
     assert!(host.metric("davit_grant_refusals_total", &[]).await >= Some(1.0));
 }

@@ -9,7 +9,8 @@ use crate::support::{Host, args, eventually, wat_guests::WatGuest};
 const SCRIPT: &str = "
     (i32.store (i32.const 32) (i32.add (i32.load (i32.const 32)) (i32.const 1)))
     (i32.store (i32.const 0) (i32.const 3))
-    (if (i32.eq (i32.load (i32.const 32)) (i32.const 101)) (then (i32.store (i32.const 0) (i32.const 1))))
+    (if (i32.eq (i32.load (i32.const 32)) (i32.const 101)) (then (i32.store (i32.const 0) \
+    (i32.const 1))))
     (if (i32.ge_u (i32.load (i32.const 32)) (i32.const 103))
         (then (i32.store (i32.const 0) (i32.const 1)) (i64.store (i32.const 8) (i64.const -1))))";
 
@@ -18,7 +19,9 @@ async fn a_guests_extreme_delays_saturate_and_a_success_after_a_hundred_failures
  {
     let controller = |backoff: [u64; 2]| {
         let backoff = json!({"baseMs": backoff[0], "maxMs": backoff[1]});
-        json!({"controllers": [{"name": "main", "initialKeys": [{"name": "a"}], "backoff": backoff}]})
+        json!({
+            "controllers": [{"name": "main", "initialKeys": [{"name": "a"}], "backoff": backoff}],
+        })
     };
     let folder = tempfile::tempdir().unwrap();
     for (name, backoff) in [("quick.wasm", [1, 2]), ("slow.wasm", [u64::MAX; 2])] {
@@ -54,7 +57,7 @@ async fn a_guests_extreme_delays_saturate_and_a_success_after_a_hundred_failures
     let failures = host.logged(&["quick/main", "it will be retried"]);
     let attempts: Vec<_> = failures
         .iter()
-        .map(|it| it["attempt"].as_u64().unwrap())
+        .map(|failure| failure["attempt"].as_u64().unwrap())
         .collect();
     assert_eq!(attempts, Vec::from_iter((1..=100).chain([1])));
 }

@@ -1,5 +1,6 @@
-//! The files in `examples/deploy`. No kubelet runs here, so the tests do its part: they lay out the pod's volumes,
-//! and start the host with the container's arguments and the service account's token.
+//! The files in `examples/deploy`. No kubelet runs here, so the tests do its part: they lay out the
+//! pod's volumes, and start the host with the container's arguments and the service account's
+//! token.
 
 use std::{
     collections::BTreeSet,
@@ -43,13 +44,13 @@ fn shipped_pod() -> Value {
 }
 
 /// A user's copy of the folder, with the replicator put where the docs say.
-struct Workplace {
+struct Checkout {
     dir: tempfile::TempDir,
     kubectl: PathBuf,
     bed: Testbed,
 }
 
-impl Workplace {
+impl Checkout {
     async fn new() -> Option<Self> {
         let Some(kubectl) = LocalCluster::find_program("kubectl") else {
             skip("kubectl is not installed; examples/setup.sh installs it");
@@ -92,10 +93,16 @@ impl Workplace {
         .unwrap()
     }
 
-    /// Has the API server admit a pod of the stored Deployment, and returns the command that stands for its container.
+    /// Has the API server admit a pod of the stored Deployment, and returns the command that its
+    /// container would run.
     async fn pod(&self, name: &str) -> Command {
         let spec = self.get("deployment/davit")["spec"]["template"]["spec"].take();
-        let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "namespace": NAMESPACE}, "spec": spec});
+        let pod = json!({
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"name": name, "namespace": NAMESPACE},
+            "spec": spec,
+        });
         apply_yaml(&self.bed.client(), &pod.to_string())
             .await
             .unwrap();
@@ -104,7 +111,7 @@ impl Workplace {
         for mount in items(&container["volumeMounts"]) {
             let volume = items(&spec["volumes"])
                 .iter()
-                .find(|it| it["name"] == mount["name"])
+                .find(|volume| volume["name"] == mount["name"])
                 .unwrap();
             self.lay_out(volume, &root.join(&text(&mount["mountPath"])[1..]));
         }
@@ -116,7 +123,7 @@ impl Workplace {
         let in_root = format!("={}/", root.display());
         let arguments = items(&container["args"])
             .iter()
-            .map(|it| OsString::from(text(it).replace("=/", &in_root)));
+            .map(|argument| OsString::from(text(argument).replace("=/", &in_root)));
         // In a pod, the namespace comes with the token.
         let mut command = Host::command(arguments.chain(args![
             "--kubeconfig",
@@ -163,7 +170,8 @@ impl Workplace {
     fn scraper(&self) -> String {
         self.kubectl("create serviceaccount prometheus");
         self.kubectl(
-            "create clusterrolebinding scrape --clusterrole davit-metrics-reader --serviceaccount default:prometheus",
+            "create clusterrolebinding scrape --clusterrole davit-metrics-reader --serviceaccount \
+             default:prometheus",
         );
         self.kubectl("create token prometheus").trim().into()
     }
@@ -183,35 +191,35 @@ async fn passes_its_probes(host: &Host) {
     }
 }
 
-/// Each metric that an alert selects, but for Prometheus's own.
+/// Each metric that an alert selects, except Prometheus's own.
 fn alerted_metrics() -> BTreeSet<String> {
     let rules = read("examples/deploy/alerts.yaml");
     let words = rules.split(|c: char| !c.is_ascii_alphanumeric() && !"_{".contains(c));
     words
         .filter_map(|word| word.split_once('{'))
         .map(|(name, _)| name.into())
-        .filter(|it: &String| it.contains('_'))
+        .filter(|name: &String| name.contains('_'))
         .collect()
 }
 
 #[tokio::test]
 async fn the_manifests_run_the_replicator_from_a_volume_and_from_a_registry_and_fail_over() {
-    let Some(it) = Workplace::new().await else {
+    let Some(checkout) = Checkout::new().await else {
         return;
     };
     let Some(registry) = Registry::start().await else {
         return;
     };
-    it.kubectl("apply --server-side -k deploy/from-volume");
+    checkout.kubectl("apply --server-side -k deploy/from-volume");
     wait_for_rbac(
-        it.bed.cluster().kubeconfig(),
+        checkout.bed.cluster().kubeconfig(),
         &documents(&read("examples/deploy/base/rbac.yaml")),
     )
     .await;
-    let token = it.scraper();
-    let first = Host::from_command(&mut it.pod("first").await);
+    let token = checkout.scraper();
+    let first = Host::from_command(&mut checkout.pod("first").await);
     passes_its_probes(&first).await;
-    it.replicates_into("team-a").await;
+    checkout.replicates_into("team-a").await;
 
     let (status, metrics) = scrape(&first, Some(&token)).await;
     let alerted = alerted_metrics();
@@ -231,7 +239,7 @@ async fn the_manifests_run_the_replicator_from_a_volume_and_from_a_registry_and_
         )
         .await;
     let (config, address) = (
-        it.dir.path().join("deploy/from-registry/config.yaml"),
+        checkout.dir.path().join("deploy/from-registry/config.yaml"),
         registry.address.to_string(),
     );
     fs::write(
@@ -241,13 +249,19 @@ async fn the_manifests_run_the_replicator_from_a_volume_and_from_a_registry_and_
             .replace("registry.example", &address),
     )
     .unwrap();
-    it.kubectl("apply --server-side -k deploy/from-registry");
-    let second = Host::from_command(it.pod("second").await.env("DAVIT_OCI_PLAIN_HTTP", &address));
+    checkout.kubectl("apply --server-side -k deploy/from-registry");
+    let second = Host::from_command(
+        checkout
+            .pod("second")
+            .await
+            .env("DAVIT_OCI_PLAIN_HTTP", &address),
+    );
     passes_its_probes(&second).await;
     assert!(first.stop().await.success());
-    it.replicates_into("team-b").await;
+    checkout.replicates_into("team-b").await;
     assert!(
-        it.dir
+        checkout
+            .dir
             .path()
             .join("second/var/cache/davit/host/oci")
             .is_dir()
@@ -275,8 +289,9 @@ fn the_shipped_rbac_is_what_host_rbac_prints_for_the_deployments_arguments() {
     let arguments = items(&pod["containers"][0]["args"])
         .iter()
         .map(text)
-        .filter(|it| !it.starts_with("--cache-dir"));
-    let arguments = arguments.map(|it| it.replace("/etc/davit", dir.path().to_str().unwrap()));
+        .filter(|argument| !argument.starts_with("--cache-dir"));
+    let arguments =
+        arguments.map(|argument| argument.replace("/etc/davit", dir.path().to_str().unwrap()));
     let own = [
         "--namespace",
         NAMESPACE,
@@ -302,7 +317,7 @@ fn the_pod_has_the_hosts_ports_and_outwaits_its_stop() {
     ] {
         let port = items(&container["ports"])
             .iter()
-            .find(|it| it["name"] == name)
+            .find(|port| port["name"] == name)
             .unwrap();
         assert_eq!(
             address.unwrap().to_string(),
@@ -311,7 +326,7 @@ fn the_pod_has_the_hosts_ports_and_outwaits_its_stop() {
     }
     let grace = items(&container["args"])
         .iter()
-        .find_map(|it| text(it).strip_prefix("--graceful-shutdown-timeout="));
+        .find_map(|argument| text(argument).strip_prefix("--graceful-shutdown-timeout="));
     let longest_stop = parse_duration(grace.unwrap()).unwrap() + 3 * Duration::from_secs(10);
     assert!(
         Duration::from_secs(pod["terminationGracePeriodSeconds"].as_u64().unwrap()) > longest_stop

@@ -23,19 +23,19 @@ const ALL_VERBS: &str = "get create update list watch";
 /// Lease duration, renew deadline and retry period, in milliseconds.
 type Timings = [u64; 3];
 const QUICK: Timings = [4000, 3000, 250];
-/// Loses no term on a busy machine.
-const STEADY: Timings = [80_000, 60_000, 250];
-/// Polls so seldom that only its watch can make it quick.
-const SLEEPY: Timings = [80_000, 60_000, 40_000];
+/// Long enough that a busy machine cannot end a term.
+const LONG_TERMS: Timings = [80_000, 60_000, 250];
+/// With polls this rare, a quick takeover can only come from the watch.
+const RARE_POLLS: Timings = [80_000, 60_000, 40_000];
 const WELL_BEFORE_A_POLL: Duration = Duration::from_secs(15);
 
-struct Contest {
+struct Election {
     cluster: Cluster,
     namespace: String,
     path: String,
 }
 
-impl Contest {
+impl Election {
     async fn new() -> Option<Self> {
         let cluster = Cluster::shared()?;
         let namespace = cluster.namespace().await;
@@ -55,7 +55,11 @@ impl Contest {
         )
         .await;
         let proxy = Proxy::start(user.kubeconfig()).await;
-        let (gate, metrics, notes) = (Gate::closed(), Metrics::default(), Arc::<Notes>::default());
+        let (gate, metrics, events) = (
+            Gate::closed(),
+            Metrics::default(),
+            Arc::<RecordedEvents>::default(),
+        );
         let client = Client::new(
             config_from(proxy.kubeconfig()),
             ClientOptions::default(),
@@ -68,14 +72,15 @@ impl Contest {
             options.renew_deadline,
             options.retry_period,
         ] = timings.map(Duration::from_millis);
-        let elector = Elector::new(client, options, gate.clone(), notes.clone(), &metrics).unwrap();
+        let elector =
+            Elector::new(client, options, gate.clone(), events.clone(), &metrics).unwrap();
         let stop = CancellationToken::new();
         let running = task::spawn(elector.run(stop.clone().cancelled_owned()));
         let candidate = Candidate {
             proxy,
             gate,
             metrics,
-            notes,
+            events,
             stop,
             running,
         };
@@ -102,7 +107,8 @@ impl Contest {
             .unwrap();
     }
 
-    /// Follows the renewals of `holder` for twice the quick lease duration, and allows no takeover.
+    /// Follows the renewals of `holder` for twice the quick lease duration, and fails on a
+    /// takeover.
     async fn assert_kept_by(&self, holder: &str) {
         let (start, first) = (Instant::now(), self.lease().await["spec"].take());
         eventually("two lease durations to pass", async || {
@@ -119,15 +125,15 @@ impl Contest {
 }
 
 #[derive(Default)]
-struct Notes(Mutex<Vec<String>>);
+struct RecordedEvents(Mutex<Vec<String>>);
 
-impl Recorder for Notes {
+impl Recorder for RecordedEvents {
     fn record(&self, event: Event) {
         assert_eq!(event.reason, "LeaderElection");
         assert!(
             event
                 .subject
-                .is_some_and(|it| it.kind == "Lease" && !it.uid.is_empty())
+                .is_some_and(|subject| subject.kind == "Lease" && !subject.uid.is_empty())
         );
         self.0.lock().push(event.message);
     }
@@ -137,7 +143,7 @@ struct Candidate {
     proxy: Proxy,
     gate: Gate,
     metrics: Metrics,
-    notes: Arc<Notes>,
+    events: Arc<RecordedEvents>,
     stop: CancellationToken,
     running: Task,
 }
@@ -149,7 +155,7 @@ impl Candidate {
             .expect("the candidate never led")
     }
 
-    /// Waits until it has begun `count` calls with this verb.
+    /// Waits until the candidate has begun `count` calls with this verb.
     async fn makes(&self, count: usize, verb: &str) {
         eventually("calls for the lease", async || {
             self.calls(verb).len() >= count
@@ -158,7 +164,7 @@ impl Candidate {
     }
 
     fn calls(&self, verb: &str) -> Vec<Seen> {
-        self.proxy.requests(|it| it.is(verb, "leases"))
+        self.proxy.requests(|request| request.is(verb, "leases"))
     }
 
     fn metric(&self, name: &str) -> Option<f64> {
@@ -174,22 +180,23 @@ impl Candidate {
 
 #[tokio::test]
 async fn a_standby_takes_over_at_a_release_without_waiting_for_its_poll() {
-    let Some(contest) = Contest::new().await else {
+    let Some(election) = Election::new().await else {
         return;
     };
-    let mut first = contest.enter("first", STEADY, ALL_VERBS).await;
+    let mut first = election.enter("first", LONG_TERMS, ALL_VERBS).await;
     first.leads().await;
-    contest
+    election
         .patch(json!({"metadata": {"labels": {"kept": "yes"}}}))
         .await;
     eventually("a renewal to conflict", async || {
         first.metric("leader_election_slowpath_total") >= Some(1.0)
     })
     .await;
-    let second = contest.enter("second", SLEEPY, ALL_VERBS).await;
+    let second = election.enter("second", RARE_POLLS, ALL_VERBS).await;
     second.makes(1, "watch").await;
     assert!(second.gate.term().is_none());
-    let statuses = || [&first, &second].map(|it| it.metric("leader_election_master_status"));
+    let statuses =
+        || [&first, &second].map(|candidate| candidate.metric("leader_election_master_status"));
     assert_eq!(statuses(), [Some(1.0), Some(0.0)]);
 
     let stopped = Instant::now();
@@ -198,14 +205,14 @@ async fn a_standby_takes_over_at_a_release_without_waiting_for_its_poll() {
     eprintln!("handover after a release: {:?}", stopped.elapsed());
     assert!(stopped.elapsed() < WELL_BEFORE_A_POLL);
     assert_eq!(
-        [&first, &second].map(|it| it.metric("leader_election_master_status")),
+        [&first, &second].map(|candidate| candidate.metric("leader_election_master_status")),
         [Some(0.0), Some(1.0)]
     );
     assert_eq!(
-        *first.notes.0.lock(),
+        *first.events.0.lock(),
         ["first became leader", "first stopped leading"]
     );
-    let lease = contest.lease().await;
+    let lease = election.lease().await;
     assert_eq!(
         (
             &lease["spec"]["leaseTransitions"],
@@ -214,19 +221,19 @@ async fn a_standby_takes_over_at_a_release_without_waiting_for_its_poll() {
         (&json!(1), &json!("yes"))
     );
     eventually("the leader to end its watch", async || {
-        second.proxy.open(|it| it.is("watch", "leases")) == 0
+        second.proxy.open(|request| request.is("watch", "leases")) == 0
     })
     .await;
 }
 
 #[tokio::test]
 async fn after_a_kill_a_standby_waits_out_the_lease_and_no_longer() {
-    let Some(contest) = Contest::new().await else {
+    let Some(election) = Election::new().await else {
         return;
     };
-    let first = contest.enter("first", QUICK, ALL_VERBS).await;
+    let first = election.enter("first", QUICK, ALL_VERBS).await;
     first.leads().await;
-    let second = contest.enter("second", SLEEPY, ALL_VERBS).await;
+    let second = election.enter("second", RARE_POLLS, ALL_VERBS).await;
     second.makes(4, "get").await;
     // A renewal begins only when the one before it has ended, so this moment precedes a renewal.
     let before_last_renewal = Instant::now();
@@ -247,15 +254,18 @@ async fn after_a_kill_a_standby_waits_out_the_lease_and_no_longer() {
 #[tokio::test]
 async fn a_standby_whose_watch_is_denied_or_frozen_takes_over_by_polling() {
     for verbs in ["get create update", ALL_VERBS] {
-        let Some(contest) = Contest::new().await else {
+        let Some(election) = Election::new().await else {
             return;
         };
-        let mut first = contest.enter("first", STEADY, ALL_VERBS).await;
+        let mut first = election.enter("first", LONG_TERMS, ALL_VERBS).await;
         first.leads().await;
-        let second = contest.enter("second", STEADY, verbs).await;
+        let second = election.enter("second", LONG_TERMS, verbs).await;
         second.makes(1, "list").await;
         if verbs == ALL_VERBS {
-            second.proxy.freeze(|it| it.is("watch", "leases")).await;
+            second
+                .proxy
+                .freeze(|request| request.is("watch", "leases"))
+                .await;
         }
         first.stop().await;
         timeout(WELL_BEFORE_A_POLL, second.leads()).await.unwrap();
@@ -264,15 +274,17 @@ async fn a_standby_whose_watch_is_denied_or_frozen_takes_over_by_polling() {
 
 #[tokio::test]
 async fn blocked_lease_calls_end_the_term_by_the_renew_deadline_and_the_campaign_goes_on() {
-    let Some(contest) = Contest::new().await else {
+    let Some(election) = Election::new().await else {
         return;
     };
-    let mut first = contest.enter("first", QUICK, ALL_VERBS).await;
+    let mut first = election.enter("first", QUICK, ALL_VERBS).await;
     first.leads().await;
-    let mut second = contest.enter("second", STEADY, ALL_VERBS).await;
+    let mut second = election.enter("second", LONG_TERMS, ALL_VERBS).await;
     let term = first.leads().await;
-    let block = first.proxy.on(|it| it.resource() == "leases", Fault::Stall);
-    // The deadline is the promise, and it holds however busy the machine is.
+    let block = first
+        .proxy
+        .on(|request| request.resource() == "leases", Fault::Stall);
+    // The deadline must hold however busy the machine is.
     tokio::time::sleep(Duration::from_millis(QUICK[1])).await;
     assert!(!term.is_current() && first.gate.term().is_none());
 
@@ -282,7 +294,7 @@ async fn blocked_lease_calls_end_the_term_by_the_renew_deadline_and_the_campaign
     first.leads().await;
     assert!(!term.is_current());
     assert_eq!(
-        first.notes.0.lock()[..3],
+        first.events.0.lock()[..3],
         [
             "first became leader",
             "first stopped leading",
@@ -294,26 +306,26 @@ async fn blocked_lease_calls_end_the_term_by_the_renew_deadline_and_the_campaign
 
 #[tokio::test]
 async fn a_stop_while_a_renewals_reply_is_held_back_rereads_and_releases() {
-    let Some(contest) = Contest::new().await else {
+    let Some(election) = Election::new().await else {
         return;
     };
-    let mut first = contest.enter("first", STEADY, ALL_VERBS).await;
+    let mut first = election.enter("first", LONG_TERMS, ALL_VERBS).await;
     first.leads().await;
     let held = first
         .proxy
-        .once(|it| it.is("update", "leases"), Fault::HoldReply);
+        .once(|request| request.is("update", "leases"), Fault::HoldReply);
     held.hit().await;
     let conflict = first.proxy.once(
-        |it| it.is("update", "leases"),
+        |request| request.is("update", "leases"),
         Fault::status(409, "Conflict"),
     );
     let _slow = first.proxy.on(
-        |it| it.is("update", "leases"),
+        |request| request.is("update", "leases"),
         Fault::Delay(Duration::from_millis(300)),
     );
     first.stop().await;
     assert_eq!(conflict.hits(), 1);
-    let spec = contest.lease().await["spec"].take();
+    let spec = election.lease().await["spec"].take();
     assert_eq!(
         (&spec["holderIdentity"], &spec["leaseDurationSeconds"]),
         (&json!(""), &json!(1))
@@ -322,72 +334,72 @@ async fn a_stop_while_a_renewals_reply_is_held_back_rereads_and_releases() {
 
 #[tokio::test]
 async fn a_successors_lease_is_never_cleared() {
-    let Some(contest) = Contest::new().await else {
+    let Some(election) = Election::new().await else {
         return;
     };
-    let mut first = contest.enter("first", STEADY, ALL_VERBS).await;
+    let mut first = election.enter("first", LONG_TERMS, ALL_VERBS).await;
     first.leads().await;
     let held = first
         .proxy
-        .once(|it| it.is("update", "leases"), Fault::HoldReply);
+        .once(|request| request.is("update", "leases"), Fault::HoldReply);
     held.hit().await;
-    contest
+    election
         .patch(json!({"spec": {"holderIdentity": "successor"}}))
         .await;
     assert!(first.gate.term().is_some());
     first.stop().await;
-    assert_eq!(contest.holder().await, "successor");
+    assert_eq!(election.holder().await, "successor");
 }
 
 #[tokio::test]
 async fn a_stop_ends_even_if_the_api_server_never_answers() {
-    let Some(contest) = Contest::new().await else {
+    let Some(election) = Election::new().await else {
         return;
     };
-    let mut first = contest.enter("first", STEADY, ALL_VERBS).await;
+    let mut first = election.enter("first", LONG_TERMS, ALL_VERBS).await;
     first.leads().await;
     let _block = first.proxy.on(|_| true, Fault::Stall);
     timeout(WELL_BEFORE_A_POLL, first.stop()).await.unwrap();
-    assert_eq!(contest.holder().await, "first");
+    assert_eq!(election.holder().await, "first");
 }
 
 #[tokio::test]
 async fn a_leader_restores_a_deleted_lease_and_yields_to_another_holder() {
-    let Some(contest) = Contest::new().await else {
+    let Some(election) = Election::new().await else {
         return;
     };
     let (first, admin) = (
-        contest.enter("first", STEADY, ALL_VERBS).await,
-        contest.cluster.admin(),
+        election.enter("first", LONG_TERMS, ALL_VERBS).await,
+        election.cluster.admin(),
     );
     let term = first.leads().await;
     admin
-        .json::<Value>(Method::DELETE, &contest.path, None::<&()>)
+        .json::<Value>(Method::DELETE, &election.path, None::<&()>)
         .await
         .unwrap();
     eventually("the lease to be back", async || {
-        admin.get::<Value>(&contest.path).await
+        admin.get::<Value>(&election.path).await
     })
     .await;
     assert!(term.is_current());
-    contest
+    election
         .patch(json!({"spec": {"holderIdentity": "usurper"}}))
         .await;
     timeout(WELL_BEFORE_A_POLL, term.ended()).await.unwrap();
-    assert_eq!(contest.holder().await, "usurper");
+    assert_eq!(election.holder().await, "usurper");
 }
 
 #[tokio::test]
 async fn we_and_kube_controller_manager_respect_and_take_over_each_others_lease() {
-    let Some(contest) = Contest::new().await else {
+    let Some(election) = Election::new().await else {
         return;
     };
     let Some(program) = LocalCluster::find_program("kube-controller-manager") else {
         return skip("kube-controller-manager is not installed");
     };
-    let mut first = contest.enter("first", QUICK, ALL_VERBS).await;
+    let mut first = election.enter("first", QUICK, ALL_VERBS).await;
     first.leads().await;
-    let proxy = Proxy::start(contest.cluster.kubeconfig()).await;
+    let proxy = Proxy::start(election.cluster.kubeconfig()).await;
     let mut rival = tokio::process::Command::new(program)
         .arg("--kubeconfig")
         .arg(proxy.kubeconfig())
@@ -397,7 +409,7 @@ async fn we_and_kube_controller_manager_respect_and_take_over_each_others_lease(
             "--controllers=ttl",
             "--leader-elect-resource-name=lock",
         ])
-        .args(["--leader-elect-resource-namespace", &contest.namespace])
+        .args(["--leader-elect-resource-namespace", &election.namespace])
         .args([
             "--leader-elect-lease-duration=4s",
             "--leader-elect-renew-deadline=3s",
@@ -408,21 +420,23 @@ async fn we_and_kube_controller_manager_respect_and_take_over_each_others_lease(
         .spawn()
         .unwrap();
     eventually("the rival to campaign", async || {
-        !proxy.requests(|it| it.is("get", "leases")).is_empty()
+        !proxy
+            .requests(|request| request.is("get", "leases"))
+            .is_empty()
     })
     .await;
-    contest.assert_kept_by("first").await;
+    election.assert_kept_by("first").await;
 
     first.stop().await;
     let holder = eventually("the rival to lead", async || {
-        Some(contest.holder().await).filter(|it| !it.is_empty())
+        Some(election.holder().await).filter(|holder| !holder.is_empty())
     })
     .await;
-    let second = contest.enter("second", STEADY, ALL_VERBS).await;
-    contest.assert_kept_by(&holder).await;
+    let second = election.enter("second", LONG_TERMS, ALL_VERBS).await;
+    election.assert_kept_by(&holder).await;
     assert!(second.gate.term().is_none());
 
     rival.kill().await.unwrap();
     second.leads().await;
-    assert_eq!(contest.lease().await["spec"]["leaseTransitions"], 2);
+    assert_eq!(election.lease().await["spec"]["leaseTransitions"], 2);
 }

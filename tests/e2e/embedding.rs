@@ -12,7 +12,7 @@ async fn the_examples_native_controller_adds_up_what_its_guest_labels() {
         return;
     };
     scenario.generate_rbac(&[scenario.component("labeler")], &[]);
-    // What the native controller needs beyond the guest's.
+    // What the native controller needs beyond the guest's rights.
     scenario
         .user
         .grant(
@@ -33,7 +33,7 @@ async fn the_examples_native_controller_adds_up_what_its_guest_labels() {
             assert!(program.is_running());
             let census = scenario.config_maps().get_opt("census").await.unwrap();
             census
-                .and_then(|it| it.data)
+                .and_then(|config_map| config_map.data)
                 .is_some_and(|data| data["keys"] == keys)
         })
         .await;

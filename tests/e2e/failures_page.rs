@@ -1,4 +1,4 @@
-//! docs/failures.md says only what a test holds.
+//! docs/failures.md says only what a test checks.
 
 use std::{collections::HashSet, fs, path::PathBuf};
 
@@ -59,7 +59,11 @@ async fn the_pages_patch_releases_a_finalizer_and_never_another_controllers() {
         .unwrap()
         .0;
     let config_maps = scenario.objects("v1", "configmaps");
-    config_maps.create(json!({"metadata": {"name": "a", "finalizers": ["a.example/ours", "b.example/theirs"]}})).await;
+    config_maps
+        .create(json!({
+            "metadata": {"name": "a", "finalizers": ["a.example/ours", "b.example/theirs"]},
+        }))
+        .await;
     config_maps.delete("a").await;
     for is_applied in [true, false] {
         let request = Request::patch(format!(

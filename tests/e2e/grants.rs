@@ -41,7 +41,12 @@ async fn a_candidate_that_asks_for_more_is_refused_before_it_reaches_the_cluster
     );
     scenario.tell("after", json!({"do": "ok"})).await;
     scenario.wait_synced_by("after", &revision).await;
-    assert_eq!(proxy.requests(|it| it.resource() == "secrets").len(), 0);
+    assert_eq!(
+        proxy
+            .requests(|request| request.resource() == "secrets")
+            .len(),
+        0
+    );
 }
 
 #[tokio::test]
@@ -62,7 +67,7 @@ async fn code_whose_grant_is_taken_away_stops_until_it_is_given_back() {
         .await;
     assert_eq!(status["revision"], Value::Null);
     eventually("its watch to end", async || {
-        proxy.open(|it| it.is("watch", "configmaps")) == 0
+        proxy.open(|request| request.is("watch", "configmaps")) == 0
     })
     .await;
     assert_ne!(host.probe("/readyz").await.status, 200);

@@ -26,7 +26,7 @@ use crate::support::{
 const SECOND: Duration = Duration::from_secs(1);
 
 /// A client behind a proxy, and a namespace of its own.
-struct Rig {
+struct Fixture {
     cluster: Cluster,
     admin: Client,
     namespace: String,
@@ -36,7 +36,7 @@ struct Rig {
     informers: Informers,
 }
 
-impl Rig {
+impl Fixture {
     async fn new(tune: impl FnOnce(&mut ClientOptions)) -> Option<Self> {
         let cluster = Cluster::shared()?;
         Some(Self::behind(Proxy::start(cluster.kubeconfig()).await, cluster, tune).await)
@@ -110,7 +110,7 @@ async fn holds(store: &Store, expected: &[&str]) {
         let names: Vec<_> = store
             .list(None)
             .iter()
-            .map(|it| it.key().name().to_owned())
+            .map(|object| object.key().name().to_owned())
             .collect();
         if state.synced && state.problem.is_none() && names == expected {
             Ok(())
@@ -146,11 +146,11 @@ impl Handler for Deletions {
 
 #[tokio::test]
 async fn an_informer_lists_once_and_then_follows_changes() {
-    let Some(rig) = Rig::new(|_| {}).await else {
+    let Some(fixture) = Fixture::new(|_| {}).await else {
         return;
     };
-    rig.create("a").await;
-    let informer = rig.informer();
+    fixture.create("a").await;
+    let informer = fixture.informer();
     let (store, _started) = (informer.store(), informer.start());
     holds(store, &["a"]).await;
     let listed = decoded(&store.list(None)[0]);
@@ -160,12 +160,13 @@ async fn an_informer_lists_once_and_then_follows_changes() {
     );
     assert_eq!(listed["metadata"].get("managedFields"), None);
 
-    rig.create("b").await;
-    rig.delete(&rig.path("a")).await;
+    fixture.create("b").await;
+    fixture.delete(&fixture.path("a")).await;
     holds(store, &["b"]).await;
     let edit = json!({"data": {"k": "edited"}});
-    rig.admin
-        .json::<Value>(Method::PATCH, &rig.path("b"), Some(&edit))
+    fixture
+        .admin
+        .json::<Value>(Method::PATCH, &fixture.path("b"), Some(&edit))
         .await
         .unwrap();
     eventually("the edit", async || {
@@ -173,9 +174,15 @@ async fn an_informer_lists_once_and_then_follows_changes() {
     })
     .await;
 
-    let (lists, watches) = (rig.proxy.requests(is_list), rig.proxy.requests(is_watch));
+    let (lists, watches) = (
+        fixture.proxy.requests(is_list),
+        fixture.proxy.requests(is_watch),
+    );
     assert_eq!(
-        lists.iter().map(|it| &it.query).collect::<Vec<_>>(),
+        lists
+            .iter()
+            .map(|request| &request.query)
+            .collect::<Vec<_>>(),
         ["resourceVersion=0&limit=500"]
     );
     assert_eq!(watches[0].parameter("allowWatchBookmarks"), Some("true"));
@@ -188,83 +195,89 @@ async fn an_informer_lists_once_and_then_follows_changes() {
                 .unwrap()
         )
     );
-    let label = rig.target().to_string();
+    let label = fixture.target().to_string();
     assert_eq!(
-        rig.metric("davit_informer_lists_total", &[("informer", &label)]),
+        fixture.metric("davit_informer_lists_total", &[("informer", &label)]),
         Some(1.0)
     );
     assert_eq!(
-        rig.metric("davit_informer_objects", &[("informer", &label)]),
+        fixture.metric("davit_informer_objects", &[("informer", &label)]),
         Some(1.0)
     );
 }
 
 #[tokio::test]
 async fn equal_targets_share_one_watch_until_the_last_user_stops() {
-    let Some(rig) = Rig::new(|_| {}).await else {
+    let Some(fixture) = Fixture::new(|_| {}).await else {
         return;
     };
-    rig.create("a").await;
-    let first = rig.informer().start();
-    let informer = rig.informer();
+    fixture.create("a").await;
+    let first = fixture.informer().start();
+    let informer = fixture.informer();
     assert!(informer.is_running());
     assert!(
-        !rig.informers
-            .informer(rig.target().in_namespace("other"))
+        !fixture
+            .informers
+            .informer(fixture.target().in_namespace("other"))
             .is_running()
     );
     let second = informer.start();
     holds(informer.store(), &["a"]).await;
 
     drop(first);
-    rig.create("b").await;
+    fixture.create("b").await;
     holds(informer.store(), &["a", "b"]).await;
     assert_eq!(
         (
-            rig.proxy.requests(is_list).len(),
-            rig.proxy.requests(is_watch).len()
+            fixture.proxy.requests(is_list).len(),
+            fixture.proxy.requests(is_watch).len()
         ),
         (1, 1)
     );
 
     let object = Arc::downgrade(&informer.store().list(None)[0]);
     drop(second);
-    eventually("the watch to close", async || rig.proxy.open(is_watch) == 0).await;
+    eventually("the watch to close", async || {
+        fixture.proxy.open(is_watch) == 0
+    })
+    .await;
     eventually("the objects to be freed", async || {
         object.strong_count() == 0
     })
     .await;
-    assert!(!rig.metrics.encode().unwrap().contains("davit_informer"));
+    assert!(!fixture.metrics.encode().unwrap().contains("davit_informer"));
 
     let _again = informer.start();
     holds(informer.store(), &["a", "b"]).await;
-    assert_eq!(rig.metric("davit_informer_objects", &[]), Some(2.0));
+    assert_eq!(fixture.metric("davit_informer_objects", &[]), Some(2.0));
 }
 
 #[tokio::test]
 async fn a_frozen_watch_is_reopened_from_its_last_version() {
-    let Some(rig) = Rig::new(|it| it.watch_idle_timeout = 3 * SECOND).await else {
+    let Some(fixture) = Fixture::new(|options| options.watch_idle_timeout = 3 * SECOND).await
+    else {
         return;
     };
-    let informer = rig.informer();
+    let informer = fixture.informer();
     let (store, _started) = (informer.store(), informer.start());
     holds(store, &[]).await;
-    rig.create("before").await;
+    fixture.create("before").await;
     holds(store, &["before"]).await;
     let version = store.list(None)[0]
         .resource_version()
         .parse::<u64>()
         .unwrap();
 
-    rig.proxy.freeze(is_watch).await;
-    rig.create("during").await;
+    fixture.proxy.freeze(is_watch).await;
+    fixture.create("during").await;
     let silence = || {
-        rig.metric("davit_informer_last_contact_seconds", &[])
+        fixture
+            .metric("davit_informer_last_contact_seconds", &[])
             .unwrap()
     };
     eventually("the silence to show", async || silence() > 1.0).await;
     holds(store, &["before", "during"]).await;
-    let reopened = rig.proxy.requests(is_watch).pop().unwrap();
+    let reopened = fixture.proxy.requests(is_watch).pop().unwrap();
     assert!(
         reopened
             .parameter("resourceVersion")
@@ -273,18 +286,18 @@ async fn a_frozen_watch_is_reopened_from_its_last_version() {
             .unwrap()
             >= version
     );
-    assert_eq!(rig.proxy.requests(is_list).len(), 1);
+    assert_eq!(fixture.proxy.requests(is_list).len(), 1);
 }
 
 #[tokio::test]
 async fn a_list_that_stalls_fails_at_its_deadline_and_is_retried() {
     for fault in [Fault::Stall, Fault::Freeze] {
-        let Some(rig) = Rig::new(|it| it.timeout = 2 * SECOND).await else {
+        let Some(fixture) = Fixture::new(|options| options.timeout = 2 * SECOND).await else {
             return;
         };
-        rig.create("a").await;
-        let stall = rig.proxy.on(is_list, fault);
-        let informer = rig.informer();
+        fixture.create("a").await;
+        let stall = fixture.proxy.on(is_list, fault);
+        let informer = fixture.informer();
         let _started = informer.start();
         stall.hit().await;
         fails_with(
@@ -309,24 +322,27 @@ async fn a_relist_after_an_expired_watch_reports_what_vanished_and_keeps_the_res
         Fault::status(410, "Expired"),
         Fault::Answer(http::Response::new(event.to_string().into())),
     ] {
-        let Some(rig) = Rig::new(|_| {}).await else {
+        let Some(fixture) = Fixture::new(|_| {}).await else {
             return;
         };
-        let (informer, deletions) = (rig.informer(), Arc::new(Deletions::default()));
+        let (informer, deletions) = (fixture.informer(), Arc::new(Deletions::default()));
         let (store, _started) = (informer.store(), informer.start());
         let _subscription = store.subscribe(deletions.clone());
         holds(store, &[]).await;
-        rig.create("goes").await;
-        rig.create("stays").await;
+        fixture.create("goes").await;
+        fixture.create("stays").await;
         holds(store, &["goes", "stays"]).await;
         let survivor = store.list(None).pop().unwrap();
 
-        rig.proxy.freeze(is_watch).await;
-        rig.delete(&rig.path("goes")).await;
-        let expired = rig.proxy.once(is_watch, expired);
-        rig.proxy.cut(is_watch).await;
+        fixture.proxy.freeze(is_watch).await;
+        fixture.delete(&fixture.path("goes")).await;
+        let expired = fixture.proxy.once(is_watch, expired);
+        fixture.proxy.cut(is_watch).await;
         holds(store, &["stays"]).await;
-        assert_eq!((expired.hits(), rig.proxy.requests(is_list).len()), (1, 2));
+        assert_eq!(
+            (expired.hits(), fixture.proxy.requests(is_list).len()),
+            (1, 2)
+        );
         assert_eq!(*deletions.0.lock(), ["goes"]);
         assert!(Arc::ptr_eq(&survivor, &store.list(None)[0]));
     }
@@ -334,52 +350,55 @@ async fn a_relist_after_an_expired_watch_reports_what_vanished_and_keeps_the_res
 
 #[tokio::test]
 async fn a_version_that_is_too_large_gives_way_to_the_newest() {
-    let Some(rig) = Rig::new(|_| {}).await else {
+    let Some(fixture) = Fixture::new(|_| {}).await else {
         return;
     };
-    rig.create("a").await;
-    let status = json!({"reason": "Timeout", "message": "Timeout: Too large resource version: 9, current: 7"});
+    fixture.create("a").await;
+    let status = json!({
+        "reason": "Timeout",
+        "message": "Timeout: Too large resource version: 9, current: 7",
+    });
     let answer = http::Response::builder()
         .status(504)
         .header("retry-after", 1)
         .body(status.to_string().into());
-    let _rule = rig.proxy.on(
-        |it| is_list(it) && it.query.contains("resourceVersion"),
+    let _rule = fixture.proxy.on(
+        |request| is_list(request) && request.query.contains("resourceVersion"),
         Fault::Answer(answer.unwrap()),
     );
-    let informer = rig.informer();
+    let informer = fixture.informer();
     let _started = informer.start();
     holds(informer.store(), &["a"]).await;
-    rig.create("b").await;
+    fixture.create("b").await;
     holds(informer.store(), &["a", "b"]).await;
-    assert_eq!(rig.proxy.requests(is_list).len(), 2);
+    assert_eq!(fixture.proxy.requests(is_list).len(), 2);
 }
 
 #[tokio::test]
 async fn a_watch_that_cannot_reach_the_server_resumes_without_a_list_and_misses_nothing() {
-    let Some(rig) = Rig::new(|it| it.timeout = 3 * SECOND).await else {
+    let Some(fixture) = Fixture::new(|options| options.timeout = 3 * SECOND).await else {
         return;
     };
-    let informer = rig.informer();
+    let informer = fixture.informer();
     let (store, _started) = (informer.store(), informer.start());
     holds(store, &[]).await;
-    rig.create("a").await;
+    fixture.create("a").await;
     holds(store, &["a"]).await;
-    let lists = rig.metric("davit_informer_lists_total", &[]);
+    let lists = fixture.metric("davit_informer_lists_total", &[]);
 
-    let outage = rig.proxy.on(|_| true, Fault::Stall);
-    rig.proxy.cut(is_watch).await;
-    rig.create("b").await;
+    let outage = fixture.proxy.on(|_| true, Fault::Stall);
+    fixture.proxy.cut(is_watch).await;
+    fixture.create("b").await;
     fails_with(store, &["cannot watch configmaps", "check that it runs"]).await;
     drop(outage);
     holds(store, &["a", "b"]).await;
-    assert_eq!(rig.metric("davit_informer_lists_total", &[]), lists);
+    assert_eq!(fixture.metric("davit_informer_lists_total", &[]), lists);
 }
 
 #[tokio::test]
 async fn a_kind_is_followed_whenever_its_definition_is_installed() {
     const DEFINITIONS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
-    let Some(rig) = Rig::new(|_| {}).await else {
+    let Some(fixture) = Fixture::new(|_| {}).await else {
         return;
     };
     let widgets = ResourceType::namespaced("informers.davit.example/v1", "Widget", "widgets");
@@ -389,10 +408,17 @@ async fn a_kind_is_followed_whenever_its_definition_is_installed() {
             "group": widgets.group,
             "scope": "Namespaced",
             "names": {"kind": "Widget", "plural": "widgets"},
-            "versions": [{"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}}],
+            "versions": [
+                {
+                    "name": "v1",
+                    "served": true,
+                    "storage": true,
+                    "schema": {"openAPIV3Schema": {"type": "object"}},
+                },
+            ],
         },
     });
-    let informer = rig.informers.informer(Target::new(widgets.clone()));
+    let informer = fixture.informers.informer(Target::new(widgets.clone()));
     let (store, _started) = (informer.store(), informer.start());
 
     for name in ["first", "second"] {
@@ -402,32 +428,40 @@ async fn a_kind_is_followed_whenever_its_definition_is_installed() {
         .await;
         assert!(!store.state().synced && store.list(None).is_empty());
         eventually("no watch to be left", async || {
-            rig.proxy.open(is_watch) == 0
+            fixture.proxy.open(is_watch) == 0
         })
         .await;
-        assert_eq!(rig.client.serves(&widgets).await, Ok(false));
+        assert_eq!(fixture.client.serves(&widgets).await, Ok(false));
 
-        rig.cluster.create(DEFINITIONS, definition.clone()).await;
-        let path = davit_cluster::resource_path(&widgets, &rig.namespace, "", "");
-        let widget = json!({"apiVersion": widgets.api_version(), "kind": "Widget", "metadata": {"name": name}});
+        fixture
+            .cluster
+            .create(DEFINITIONS, definition.clone())
+            .await;
+        let path = davit_cluster::resource_path(&widgets, &fixture.namespace, "", "");
+        let widget = json!({
+            "apiVersion": widgets.api_version(),
+            "kind": "Widget",
+            "metadata": {"name": name},
+        });
         eventually("a widget", async || {
-            rig.admin
+            fixture
+                .admin
                 .json::<Value>(Method::POST, &path, Some(&widget))
                 .await
         })
         .await;
         holds(store, &[name]).await;
         assert_eq!(
-            rig.client.list_live(informer.target()).await.unwrap()[0].key(),
-            &Key::new(&rig.namespace, name)
+            fixture.client.list_live(informer.target()).await.unwrap()[0].key(),
+            &Key::new(&fixture.namespace, name)
         );
-        rig.delete(&format!("{DEFINITIONS}/{widgets}")).await;
+        fixture.delete(&format!("{DEFINITIONS}/{widgets}")).await;
     }
 }
 
 #[tokio::test]
 async fn a_kind_that_is_declared_wrongly_is_refused_with_the_mismatch() {
-    let Some(rig) = Rig::new(|_| {}).await else {
+    let Some(fixture) = Fixture::new(|_| {}).await else {
         return;
     };
     for (resource, mismatch) in [
@@ -440,14 +474,15 @@ async fn a_kind_that_is_declared_wrongly_is_refused_with_the_mismatch() {
             "namespaced: true",
         ),
     ] {
-        let error = rig.client.serves(&resource).await.unwrap_err();
+        let error = fixture.client.serves(&resource).await.unwrap_err();
         assert!(
             error.reason == ApiError::INVALID_ARGUMENT && error.message.contains(mismatch),
             "{error}"
         );
     }
     assert_eq!(
-        rig.client
+        fixture
+            .client
             .serves(&ResourceType::namespaced("v1", "Nothing", "nothings"))
             .await,
         Ok(false)
@@ -460,9 +495,9 @@ async fn a_denied_informer_names_verb_and_resource_and_recovers_once_granted() {
         return;
     };
     let user = cluster.user(&[]).await;
-    let rig = Rig::behind(Proxy::start(user.kubeconfig()).await, cluster, |_| {}).await;
-    rig.create("a").await;
-    let informer = rig.informer();
+    let fixture = Fixture::behind(Proxy::start(user.kubeconfig()).await, cluster, |_| {}).await;
+    fixture.create("a").await;
+    let informer = fixture.informer();
     let _started = informer.start();
     for verb in ["list", "watch"] {
         fails_with(
@@ -475,31 +510,35 @@ async fn a_denied_informer_names_verb_and_resource_and_recovers_once_granted() {
         )
         .await;
         assert_eq!(informer.store().state().synced, verb == "watch");
-        user.grant(Some(&rig.namespace), &[rule("", "configmaps", verb)])
+        user.grant(Some(&fixture.namespace), &[rule("", "configmaps", verb)])
             .await;
     }
-    rig.create("b").await;
+    fixture.create("b").await;
     holds(informer.store(), &["a", "b"]).await;
 }
 
 #[tokio::test]
 async fn a_metadata_informer_keeps_selected_metadata_under_the_real_kind() {
-    let Some(rig) = Rig::new(|_| {}).await else {
+    let Some(fixture) = Fixture::new(|_| {}).await else {
         return;
     };
-    let mut target = rig
+    let mut target = fixture
         .target()
         .with_labels("name in (listed, watched)".parse().unwrap());
     (target.metadata_only, target.managed_fields) = (true, true);
-    rig.create("listed").await;
-    let informer = rig.informers.informer(target.clone());
+    fixture.create("listed").await;
+    let informer = fixture.informers.informer(target.clone());
     let (store, _started) = (informer.store(), informer.start());
     holds(store, &["listed"]).await;
-    rig.create("ignored").await;
-    rig.create("watched").await;
+    fixture.create("ignored").await;
+    fixture.create("watched").await;
     holds(store, &["listed", "watched"]).await;
 
-    let cached: Vec<_> = store.list(None).iter().map(|it| decoded(it)).collect();
+    let cached: Vec<_> = store
+        .list(None)
+        .iter()
+        .map(|object| decoded(object))
+        .collect();
     for object in &cached {
         assert!(
             object["kind"] == "ConfigMap" && object.get("data").is_none(),
@@ -508,16 +547,20 @@ async fn a_metadata_informer_keeps_selected_metadata_under_the_real_kind() {
         assert!(object["metadata"]["managedFields"].is_array(), "{object}");
     }
     assert_eq!(
-        rig.client
+        fixture
+            .client
             .list_live(&target)
             .await
             .unwrap()
             .iter()
-            .map(|it| decoded(it))
+            .map(|object| decoded(object))
             .collect::<Vec<_>>(),
         cached
     );
-    for request in rig.proxy.requests(|it| it.resource() == "configmaps") {
+    for request in fixture
+        .proxy
+        .requests(|request| request.resource() == "configmaps")
+    {
         assert!(
             request.headers["accept"]
                 .to_str()
@@ -529,43 +572,54 @@ async fn a_metadata_informer_keeps_selected_metadata_under_the_real_kind() {
 
 #[tokio::test]
 async fn a_live_list_follows_pages_and_starts_over_if_they_expire() {
-    let Some(rig) = Rig::new(|_| {}).await else {
+    let Some(fixture) = Fixture::new(|_| {}).await else {
         return;
     };
-    let rig = &rig;
+    let fixture = &fixture;
     futures::stream::iter(0..501)
-        .for_each_concurrent(8, |n| async move { rig.create(&format!("n{n}")).await })
+        .for_each_concurrent(8, |n| async move { fixture.create(&format!("n{n}")).await })
         .await;
     assert_eq!(
-        rig.client.list_live(&rig.target()).await.unwrap().len(),
+        fixture
+            .client
+            .list_live(&fixture.target())
+            .await
+            .unwrap()
+            .len(),
         501
     );
-    assert_eq!(rig.proxy.requests(is_list).len(), 2);
+    assert_eq!(fixture.proxy.requests(is_list).len(), 2);
 
-    let _expired = rig.proxy.on(
-        |it| it.parameter("continue").is_some(),
+    let _expired = fixture.proxy.on(
+        |request| request.parameter("continue").is_some(),
         Fault::status(410, "Expired"),
     );
     assert_eq!(
-        rig.client.list_live(&rig.target()).await.unwrap().len(),
+        fixture
+            .client
+            .list_live(&fixture.target())
+            .await
+            .unwrap()
+            .len(),
         501
     );
-    assert_eq!(rig.proxy.requests(is_list).pop().unwrap().query, "");
+    assert_eq!(fixture.proxy.requests(is_list).pop().unwrap().query, "");
 }
 
 #[tokio::test]
 async fn retry_after_is_obeyed_and_each_attempt_is_counted_and_signed() {
-    let Some(rig) = Rig::new(|_| {}).await else {
+    let Some(fixture) = Fixture::new(|_| {}).await else {
         return;
     };
-    let _busy = rig.proxy.once(|_| true, Fault::retry_after(1));
+    let _busy = fixture.proxy.once(|_| true, Fault::retry_after(1));
     let object = json!({"metadata": {"name": "a"}});
-    rig.client
-        .json::<Value>(Method::POST, &rig.path(""), Some(&object))
+    fixture
+        .client
+        .json::<Value>(Method::POST, &fixture.path(""), Some(&object))
         .await
         .unwrap();
 
-    let [first, second] = rig.proxy.requests(|_| true).try_into().unwrap();
+    let [first, second] = fixture.proxy.requests(|_| true).try_into().unwrap();
     assert!(second.at - first.at >= SECOND && second.body == first.body);
     assert_eq!(
         second.headers["user-agent"],
@@ -573,7 +627,7 @@ async fn retry_after_is_obeyed_and_each_attempt_is_counted_and_signed() {
     );
     for code in ["429", "201"] {
         assert_eq!(
-            rig.metric(
+            fixture.metric(
                 "rest_client_requests_total",
                 &[("code", code), ("method", "POST")]
             ),
@@ -581,7 +635,7 @@ async fn retry_after_is_obeyed_and_each_attempt_is_counted_and_signed() {
         );
     }
     assert_eq!(
-        rig.metric(
+        fixture.metric(
             "rest_client_request_duration_seconds_count",
             &[("verb", "POST")]
         ),
@@ -591,21 +645,25 @@ async fn retry_after_is_obeyed_and_each_attempt_is_counted_and_signed() {
 
 #[tokio::test]
 async fn a_cut_read_is_retried_but_a_cut_write_is_not() {
-    let Some(rig) = Rig::new(|_| {}).await else {
+    let Some(fixture) = Fixture::new(|_| {}).await else {
         return;
     };
-    rig.create("a").await;
-    let cut = rig.proxy.once(|_| true, Fault::Cut);
+    fixture.create("a").await;
+    let cut = fixture.proxy.once(|_| true, Fault::Cut);
     assert_eq!(
-        rig.client.get::<Value>(&rig.path("a")).await.unwrap()["data"]["k"],
+        fixture
+            .client
+            .get::<Value>(&fixture.path("a"))
+            .await
+            .unwrap()["data"]["k"],
         "v"
     );
     assert_eq!(cut.hits(), 1);
 
-    let cut = rig.proxy.on(|_| true, Fault::Cut);
-    let error = rig
+    let cut = fixture.proxy.on(|_| true, Fault::Cut);
+    let error = fixture
         .client
-        .json::<Value>(Method::DELETE, &rig.path("a"), None::<&()>)
+        .json::<Value>(Method::DELETE, &fixture.path("a"), None::<&()>)
         .await
         .unwrap_err();
     assert!(error.outcome_is_unknown(), "{error}");
@@ -614,15 +672,16 @@ async fn a_cut_read_is_retried_but_a_cut_write_is_not() {
 
 #[tokio::test]
 async fn typed_and_untyped_calls_share_one_throttle() {
-    let Some(rig) = Rig::new(|it| (it.qps, it.burst) = (Some(5.0), 2)).await else {
+    let Some(fixture) = Fixture::new(|options| (options.qps, options.burst) = (Some(5.0), 2)).await
+    else {
         return;
     };
     let (typed, started) = (
-        rig.client.kube(|| Err(Interruption::NotLeader)),
+        fixture.client.kube(|| Err(Interruption::NotLeader)),
         Instant::now(),
     );
     for _ in 0..4 {
-        rig.client.get::<Value>("/version").await.unwrap();
+        fixture.client.get::<Value>("/version").await.unwrap();
         typed.apiserver_version().await.unwrap();
     }
     assert!(
@@ -633,12 +692,12 @@ async fn typed_and_untyped_calls_share_one_throttle() {
 
 #[tokio::test]
 async fn a_call_from_a_passing_runtime_leaves_nothing_on_it() {
-    let Some(rig) = Rig::new(|_| {}).await else {
+    let Some(fixture) = Fixture::new(|_| {}).await else {
         return;
     };
-    let client = rig.client.clone();
+    let client = fixture.client.clone();
     let elsewhere = tokio::task::spawn_blocking(move || {
-        // With neither I/O nor timers, so that a use of either would panic.
+        // This runtime has neither I/O nor timers, so using either would panic.
         let runtime = tokio::runtime::Builder::new_current_thread()
             .build()
             .unwrap();
@@ -651,15 +710,15 @@ async fn a_call_from_a_passing_runtime_leaves_nothing_on_it() {
 #[tokio::test]
 async fn the_typed_client_writes_only_with_the_permit_of_the_calling_task() {
     tokio::task_local!(static PERMIT: Permit);
-    let Some(rig) = Rig::new(|_| {}).await else {
+    let Some(fixture) = Fixture::new(|_| {}).await else {
         return;
     };
-    let typed = rig.client.kube(|| {
+    let typed = fixture.client.kube(|| {
         PERMIT
             .try_with(Permit::clone)
             .map_err(|_| Interruption::NotLeader)
     });
-    let api = Api::<ConfigMap>::namespaced(typed, &rig.namespace);
+    let api = Api::<ConfigMap>::namespaced(typed, &fixture.namespace);
     let create = async |name: &str| {
         let object = serde_json::from_value(json!({"metadata": {"name": name}})).unwrap();
         api.create(&PostParams::default(), &object)
@@ -672,7 +731,7 @@ async fn the_typed_client_writes_only_with_the_permit_of_the_calling_task() {
         error.contains("write attempt rejected") && error.contains("not the leader"),
         "{error}"
     );
-    assert!(rig.proxy.requests(|_| true).is_empty());
+    assert!(fixture.proxy.requests(|_| true).is_empty());
     assert_eq!(api.get_opt("refused").await.unwrap(), None);
 
     let permit = Permit::new(Gate::always_open().term().unwrap(), task::after(PATIENCE));
@@ -681,7 +740,9 @@ async fn the_typed_client_writes_only_with_the_permit_of_the_calling_task() {
         .await
         .unwrap();
 
-    let held = rig.proxy.on(|it| it.verb() == "create", Fault::HoldReply);
+    let held = fixture
+        .proxy
+        .on(|request| request.verb() == "create", Fault::HoldReply);
     let revoke = async {
         held.hit().await;
         permit.revoke(Interruption::Shutdown);
@@ -693,13 +754,13 @@ async fn the_typed_client_writes_only_with_the_permit_of_the_calling_task() {
 
 #[tokio::test]
 async fn a_typed_watch_outlives_the_deadline_of_other_calls() {
-    let Some(rig) = Rig::new(|it| it.timeout = 2 * SECOND).await else {
+    let Some(fixture) = Fixture::new(|options| options.timeout = 2 * SECOND).await else {
         return;
     };
-    let _slow = rig.proxy.on(is_watch, Fault::DelayEvents(3 * SECOND));
+    let _slow = fixture.proxy.on(is_watch, Fault::DelayEvents(3 * SECOND));
     let api = Api::<ConfigMap>::namespaced(
-        rig.client.kube(|| Err(Interruption::NotLeader)),
-        &rig.namespace,
+        fixture.client.kube(|| Err(Interruption::NotLeader)),
+        &fixture.namespace,
     );
     let version = api
         .list(&Default::default())
@@ -714,7 +775,7 @@ async fn a_typed_watch_outlives_the_deadline_of_other_calls() {
         .unwrap()
         .boxed();
     let started = Instant::now();
-    rig.create("a").await;
+    fixture.create("a").await;
     let event = timeout(PATIENCE, events.try_next()).await.unwrap().unwrap();
     assert!(
         matches!(event, Some(WatchEvent::Added(_))) && started.elapsed() >= 3 * SECOND,

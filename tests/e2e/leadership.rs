@@ -14,9 +14,10 @@ use crate::support::{
 
 /// The lease duration, the renew deadline and the retry period.
 type Timings = [&'static str; 3];
-/// No host loses its Lease by accident, and one that only polled would take a minute to notice a release.
-const SLUGGISH: Timings = ["120s", "90s", "60s"];
-const BRISK: Timings = ["10s", "8s", "1s"];
+/// No host loses its Lease by accident, and a host that only polled would take a minute to notice a
+/// release.
+const SLOW: Timings = ["120s", "90s", "60s"];
+const QUICK: Timings = ["10s", "8s", "1s"];
 
 /// A host with a revision and a proxy of its own, so that its writes can be told from its rival's.
 struct Candidate {
@@ -66,7 +67,8 @@ impl Candidate {
     }
 
     fn writes(&self) -> Vec<Seen> {
-        self.proxy.requests(|it| it.is("patch", "configmaps"))
+        self.proxy
+            .requests(|request| request.is("patch", "configmaps"))
     }
 
     async fn wait_for_a_sync_in_flight(&self) {
@@ -120,7 +122,7 @@ fn is_release(request: &Seen) -> bool {
 
 #[tokio::test]
 async fn a_warm_standby_is_ready_never_syncs_and_takes_over_at_a_clean_stop() {
-    let Some((scenario, leader, standby)) = pair(SLUGGISH, SLUGGISH).await else {
+    let Some((scenario, leader, standby)) = pair(SLOW, SLOW).await else {
         return;
     };
     scenario.tell("a", json!({"do": "ok"})).await;
@@ -155,7 +157,7 @@ async fn a_warm_standby_is_ready_never_syncs_and_takes_over_at_a_clean_stop() {
     assert_eq!(
         standby
             .proxy
-            .requests(|it| it.is("list", "configmaps"))
+            .requests(|request| request.is("list", "configmaps"))
             .len(),
         1,
         "its cache was not kept"
@@ -170,7 +172,7 @@ async fn a_warm_standby_is_ready_never_syncs_and_takes_over_at_a_clean_stop() {
 #[tokio::test]
 async fn after_a_kill_the_standby_syncs_once_the_lease_has_run_out() {
     const LEASE: Duration = Duration::from_secs(10);
-    let Some((scenario, leader, standby)) = pair(BRISK, SLUGGISH).await else {
+    let Some((scenario, leader, standby)) = pair(QUICK, SLOW).await else {
         return;
     };
     scenario.tell("a", json!({"do": "ok"})).await;
@@ -178,7 +180,12 @@ async fn after_a_kill_the_standby_syncs_once_the_lease_has_run_out() {
 
     // The kill follows a renewal that follows a read. A standby that only polled would see that
     // renewal a whole lease later, and then wait another.
-    let reads = || standby.proxy.requests(|it| it.is("get", "leases")).len();
+    let reads = || {
+        standby
+            .proxy
+            .requests(|request| request.is("get", "leases"))
+            .len()
+    };
     let reads_before = reads();
     eventually("the standby to read the Lease", async || {
         reads() > reads_before
@@ -208,7 +215,7 @@ async fn after_a_kill_the_standby_syncs_once_the_lease_has_run_out() {
 
 #[tokio::test]
 async fn a_slow_sync_ends_before_the_lease_is_released() {
-    let Some((scenario, leader, standby)) = pair(SLUGGISH, SLUGGISH).await else {
+    let Some((scenario, leader, standby)) = pair(SLOW, SLOW).await else {
         return;
     };
     scenario
@@ -224,23 +231,30 @@ async fn a_slow_sync_ends_before_the_lease_is_released() {
         leader.proxy.requests(is_release)[0].at,
     );
     assert!(signalled < written && written < released);
-    assert!(released < standby.proxy.requests(|it| it.is("update", "leases"))[0].at);
+    assert!(
+        released
+            < standby
+                .proxy
+                .requests(|request| request.is("update", "leases"))[0]
+                .at
+    );
 }
 
 #[tokio::test]
 async fn a_leader_cut_off_from_its_lease_drops_its_sync_stands_by_and_can_lead_again() {
-    let Some((scenario, leader, standby)) = pair(BRISK, SLUGGISH).await else {
+    let Some((scenario, leader, standby)) = pair(QUICK, SLOW).await else {
         return;
     };
     scenario
         .tell("a", json!({"do": "slow", "ms": "14000"}))
         .await;
     leader.wait_for_a_sync_in_flight().await;
-    let blockade = leader
+    let block = leader
         .proxy
-        .on(|it| it.resource() == "leases", Fault::Stall);
+        .on(|request| request.resource() == "leases", Fault::Stall);
 
-    // The standby's sync takes as long and begins later, so the first one would have written by then.
+    // The standby's sync takes as long and begins later, so the first one would have written by
+    // then.
     scenario.wait_synced_by("a", &standby.revision).await;
     assert_eq!(leader.writes().len(), 0);
     leader
@@ -249,7 +263,7 @@ async fn a_leader_cut_off_from_its_lease_drops_its_sync_stands_by_and_can_lead_a
         .await;
     assert_eq!(leader.host.probe("/livez").await.status, 200);
 
-    drop(blockade);
+    drop(block);
     leader.wait_until_standing_by().await;
     scenario.tell("b", json!({"do": "ok"})).await;
     scenario.wait_synced_by("b", &standby.revision).await;
@@ -259,7 +273,7 @@ async fn a_leader_cut_off_from_its_lease_drops_its_sync_stands_by_and_can_lead_a
 
 #[tokio::test]
 async fn a_leader_that_was_frozen_past_its_lease_wakes_without_writing() {
-    let Some((scenario, leader, standby)) = pair(BRISK, SLUGGISH).await else {
+    let Some((scenario, leader, standby)) = pair(QUICK, SLOW).await else {
         return;
     };
     scenario
@@ -269,7 +283,7 @@ async fn a_leader_that_was_frozen_past_its_lease_wakes_without_writing() {
     leader.host.signal(Signal::STOP);
     scenario.wait_synced_by("a", &standby.revision).await;
 
-    // Its guest's sleep is over, so the write is the first thing that it wants to do.
+    // The guest's sleep is over by now, so it tries to write as soon as the host resumes.
     leader.host.signal(Signal::CONT);
     leader
         .host
@@ -293,14 +307,19 @@ async fn a_host_does_not_campaign_until_a_guest_could_sync() {
         return;
     };
     let proxy = Proxy::start(scenario.user.kubeconfig()).await;
-    let list = proxy.on(|it| it.is("list", "configmaps"), Fault::HoldReply);
+    let list = proxy.on(|request| request.is("list", "configmaps"), Fault::HoldReply);
     let host = scenario.host(
         &[scenario.component("misbehave")],
         args!["--kubeconfig", proxy.kubeconfig(), "--leader-elect"],
     );
     list.hit().await;
     assert_eq!(host.component("misbehave").await["state"], "waiting");
-    assert_eq!(proxy.requests(|it| it.resource() == "leases").len(), 0);
+    assert_eq!(
+        proxy
+            .requests(|request| request.resource() == "leases")
+            .len(),
+        0
+    );
     drop(list);
     eventually("the host to lead", async || {
         host.status().await["leader"] == true

@@ -1,4 +1,4 @@
-//! A guest that takes too much meets one stated limit, and the others go on.
+//! A guest that takes too much hits a documented limit, and other guests keep working.
 
 use std::time::Instant;
 
@@ -30,15 +30,15 @@ async fn beside_a_good_guest(guest: Vec<u8>, limits: Value) -> Option<(Scenario,
     Some((scenario, host))
 }
 
-fn relimit(scenario: &Scenario, limits: Value) {
+fn set_limits(scenario: &Scenario, limits: Value) {
     scenario.configure(&[
         entry(scenario, "greedy", limits),
         scenario.component("good"),
     ]);
 }
 
-/// Sees syncs fail again and again at a limit, and leave no instance behind.
-async fn keeps_meeting(host: &Host, limit: &str, value: &str) {
+/// Checks that syncs fail again and again at a limit, and leave no instance behind.
+async fn assert_keeps_hitting(host: &Host, limit: &str, value: &str) {
     let words = format!(
         "the {limit} limit of {value} is reached; raise it with the component's `limits.{limit}`"
     );
@@ -65,7 +65,7 @@ async fn a_loop_in_start_up_code_or_setup_ends_at_its_deadline_and_holds_up_nobo
         })
         .await;
         assert_eq!(host.component("greedy").await["state"], "waiting");
-        relimit(&scenario, json!({"setupTimeout": "300ms"}));
+        set_limits(&scenario, json!({"setupTimeout": "300ms"}));
         host.wait_for_trouble(
             "greedy",
             "failed",
@@ -95,8 +95,8 @@ async fn two_memories_and_a_table_share_one_limit() {
     else {
         return;
     };
-    keeps_meeting(&host, "memory", "10Mi").await;
-    relimit(&scenario, json!({"memory": "12Mi"}));
+    assert_keeps_hitting(&host, "memory", "10Mi").await;
+    set_limits(&scenario, json!({"memory": "12Mi"}));
     host.wait_for_successes("greedy/main", 1).await;
 }
 
@@ -116,7 +116,7 @@ async fn a_huge_result_ends_at_the_value_limit_and_is_never_copied() {
     let Some((_scenario, host)) = beside_a_good_guest(guest.build(), json!({})).await else {
         return;
     };
-    keeps_meeting(&host, "valueSize", "16Mi").await;
+    assert_keeps_hitting(&host, "valueSize", "16Mi").await;
     if cfg!(target_os = "linux") {
         let status = std::fs::read_to_string(format!("/proc/{}/status", host.pid())).unwrap();
         let peak = status
@@ -148,7 +148,7 @@ async fn handles_without_end_meet_one_limit_whether_they_are_the_hosts_or_the_gu
         let Some((_scenario, host)) = beside_a_good_guest(guest.build(), json!({})).await else {
             return;
         };
-        keeps_meeting(&host, "handles", "1024").await;
+        assert_keeps_hitting(&host, "handles", "1024").await;
     }
 }
 
@@ -166,7 +166,7 @@ async fn a_revision_that_could_need_too_many_instances_is_refused_until_they_are
     )
     .await;
     assert_eq!(host.limit_hits("instances").await, 1.0);
-    relimit(&scenario, json!({"instances": 65}));
+    set_limits(&scenario, json!({"instances": 65}));
     host.wait_for_successes("greedy/main", 1).await;
 }
 
@@ -190,7 +190,7 @@ async fn a_file_past_the_size_limit_is_refused_uncompiled() {
         .await;
     assert_eq!(status["history"][0]["cause"], "source");
     assert!(host.limit_hits("componentSize").await >= 1.0);
-    relimit(&scenario, json!({"componentSize": "16Ki"}));
+    set_limits(&scenario, json!({"componentSize": "16Ki"}));
     host.wait_for_successes("greedy/main", 1).await;
 }
 
@@ -206,7 +206,10 @@ async fn one_components_api_rate_holds_up_neither_another_nor_the_lease() {
         return;
     };
     let proxy = Proxy::start(scenario.user.kubeconfig()).await;
-    let order = json!({"metadata": {"name": "busy", "labels": {"order": "main"}}, "data": {"steps": r#"["scribble"]"#}});
+    let order = json!({
+        "metadata": {"name": "busy", "labels": {"order": "main"}},
+        "data": {"steps": r#"["scribble"]"#},
+    });
     scenario.objects("v1", "configmaps").create(order).await;
     let components = [
         entry(&scenario, "exercise", json!({"apiRate": 1})),
@@ -221,10 +224,16 @@ async fn one_components_api_rate_holds_up_neither_another_nor_the_lease() {
 
     let calls = || {
         proxy
-            .requests(|it| it.is("patch", "configmaps") && it.path.ends_with("/busy"))
+            .requests(|request| {
+                request.is("patch", "configmaps") && request.path.ends_with("/busy")
+            })
             .len() as u64
     };
-    let renewals = || proxy.requests(|it| it.is("update", "leases")).len();
+    let renewals = || {
+        proxy
+            .requests(|request| request.is("update", "leases"))
+            .len()
+    };
     let (started, calls_before, renewals_before) = (Instant::now(), calls(), renewals());
     for number in 0..20 {
         scenario

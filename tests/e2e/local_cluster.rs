@@ -61,7 +61,7 @@ async fn a_restarted_api_server_keeps_its_address_its_objects_and_its_tokens() {
         admin
             .json::<Value>(Method::POST, path, Some(&json!({})))
             .await
-            .is_err_and(|it| it.reason == ApiError::UNREACHABLE)
+            .is_err_and(|error| error.reason == ApiError::UNREACHABLE)
     });
     tokio::join!(own.restart_api_server(), outage);
     assert_eq!(
@@ -118,7 +118,12 @@ async fn the_garbage_collector_removes_what_a_deleted_object_owned() {
     let owner = cluster
         .create(&path, json!({"metadata": {"name": "owner"}}))
         .await;
-    let reference = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "owner", "uid": owner["metadata"]["uid"]});
+    let reference = json!({
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "name": "owner",
+        "uid": owner["metadata"]["uid"],
+    });
     cluster
         .create(
             &path,
@@ -134,7 +139,7 @@ async fn the_garbage_collector_removes_what_a_deleted_object_owned() {
         admin
             .get::<Value>(&child)
             .await
-            .is_err_and(|it| it.is_not_found())
+            .is_err_and(|error| error.is_not_found())
     })
     .await;
 }

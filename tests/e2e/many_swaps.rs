@@ -169,7 +169,7 @@ async fn a_hundred_components_leave_memory_level_and_the_disk_cache_bounded() {
     assert!((1..=3).contains(&mapped.len()), "{mapped:?}");
     let cached: u64 = std::fs::read_dir(scenario.path("cache/compiled"))
         .unwrap()
-        .map(|it| it.unwrap().metadata().unwrap().len())
+        .map(|entry| entry.unwrap().metadata().unwrap().len())
         .sum();
     assert!(
         CACHE_BYTES / 2 < cached && cached <= CACHE_BYTES,

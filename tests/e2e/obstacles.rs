@@ -1,4 +1,5 @@
-//! The cluster is not as a guest expects: a kind is missing, a right is missing, an object is malformed.
+//! The cluster is not as a guest expects: a kind is missing, a right is missing, an object is
+//! malformed.
 
 use davit_cluster::{Client, ClientOptions};
 use davit_core::metrics::Metrics;
@@ -13,14 +14,24 @@ pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 
 /// A namespaced kind that takes any content.
 pub fn lax_crd(group: &str, kind: &str, plural: &str) -> Value {
-    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    let schema = json!({
+        "openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true},
+    });
     json!({
         "metadata": {"name": format!("{plural}.{group}")},
         "spec": {
             "group": group,
             "scope": "Namespaced",
             "names": {"kind": kind, "plural": plural},
-            "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}}],
+            "versions": [
+                {
+                    "name": "v1",
+                    "served": true,
+                    "storage": true,
+                    "schema": schema,
+                    "subresources": {"status": {}},
+                },
+            ],
         },
     })
 }
@@ -53,7 +64,7 @@ async fn a_kind_is_awaited_quietly_each_time_that_it_is_missing() {
         &[scenario.component("patient")],
         args!["--kubeconfig", proxy.kubeconfig()],
     );
-    let open_watches = || proxy.open(|it| it.is("watch", "gadgets"));
+    let open_watches = || proxy.open(|request| request.is("watch", "gadgets"));
 
     for _ in 0..2 {
         host.wait_for_trouble(
@@ -67,7 +78,11 @@ async fn a_kind_is_awaited_quietly_each_time_that_it_is_missing() {
         let synced = host.successes("patient/main").await;
 
         create(&admin, CRDS, lax_crd(GROUP, "Gadget", "gadgets")).await;
-        let gadget = json!({"apiVersion": format!("{GROUP}/v1"), "kind": "Gadget", "metadata": {"name": "one"}});
+        let gadget = json!({
+            "apiVersion": format!("{GROUP}/v1"),
+            "kind": "Gadget",
+            "metadata": {"name": "one"},
+        });
         create(
             &admin,
             &format!("/apis/{GROUP}/v1/namespaces/{}/gadgets", scenario.namespace),
@@ -143,7 +158,7 @@ async fn a_component_that_may_not_list_fails_alone_until_it_is_granted_that() {
 
 #[tokio::test]
 async fn an_object_that_does_not_fit_the_guests_type_fails_alone_and_names_the_field() {
-    // A cluster of its own, since the guest's kind needs a laxer definition than other tests give it.
+    // A cluster of its own, since the guest's kind needs a looser schema than other tests give it.
     let Some(bed) = crate::controllers::own_cluster().await else {
         return;
     };
@@ -161,9 +176,18 @@ async fn an_object_that_does_not_fit_the_guests_type_fails_alone_and_names_the_f
     .unwrap();
     create(&admin, CRDS, lax_crd("davit.example", "WebApp", "webapps")).await;
     for number in 0..10 {
-        let spec = json!({"image": "nginx", "port": 80, "replicas": if number == 3 { json!("many") } else { json!(1) }});
+        let spec = json!({
+            "image": "nginx",
+            "port": 80,
+            "replicas": if number == 3 { json!("many") } else { json!(1) },
+        });
         let metadata = json!({"name": format!("app-{number}")});
-        let app = json!({"apiVersion": "davit.example/v1", "kind": "WebApp", "metadata": metadata, "spec": spec});
+        let app = json!({
+            "apiVersion": "davit.example/v1",
+            "kind": "WebApp",
+            "metadata": metadata,
+            "spec": spec,
+        });
         create(
             &admin,
             "/apis/davit.example/v1/namespaces/default/webapps",

@@ -27,14 +27,14 @@ const LOGIN: &str = "davit:correct horse";
 const HTPASSWD: &str = "davit:$2y$04$abcdefghijklmnopqrstuujydOTSfIH/d5oUHpsygqV5X9xJLQc6e\n";
 
 /// A registry that holds `misbehave`, and a cache folder.
-struct Setting {
+struct Fixture {
     scenario: Scenario,
     registry: Registry,
     first: String,
     manifest: String,
 }
 
-impl Setting {
+impl Fixture {
     async fn new() -> Option<Self> {
         let (scenario, registry) = (Scenario::for_misbehave().await?, Registry::start().await?);
         let wasm = fs::read(guest("misbehave")).unwrap();
@@ -116,12 +116,14 @@ impl Setting {
         self.scenario.wait_synced_by(&name, revision).await;
     }
 
-    /// The digests of the cached blobs, and of any other file there but a reference's record.
+    /// The digests of the cached blobs, and the names of any other files there, except reference
+    /// records.
     fn cached(&self) -> BTreeSet<String> {
         let files = fs::read_dir(self.scenario.path("cache/oci"))
             .unwrap()
             .map(|entry| entry.unwrap().path());
-        let blobs = files.filter(|path| path.extension().is_none_or(|it| it != "ref"));
+        let blobs =
+            files.filter(|path| path.extension().is_none_or(|extension| extension != "ref"));
         blobs
             .map(|path| revision(&fs::read(path).unwrap()))
             .collect()
@@ -150,114 +152,114 @@ async fn refuses(host: Host, parts: &[&str]) {
 
 #[tokio::test]
 async fn a_moved_tag_swaps_the_code_with_one_download_for_each_revision() {
-    let Some(setting) = Setting::new().await else {
+    let Some(fixture) = Fixture::new().await else {
         return;
     };
-    let host = setting.host(setting.registry.address, &[]);
-    setting.runs(&host, &setting.first).await;
-    let second = setting.move_tag().await;
-    setting.runs(&host, &second).await;
+    let host = fixture.host(fixture.registry.address, &[]);
+    fixture.runs(&host, &fixture.first).await;
+    let second = fixture.move_tag().await;
+    fixture.runs(&host, &second).await;
     assert_eq!(host.logged(&[r#""message":"pulling""#]).len(), 2);
 }
 
 #[tokio::test]
 async fn a_digest_reference_ignores_the_tag_and_needs_the_registry_only_once() {
-    let Some(mut setting) = Setting::new().await else {
+    let Some(mut fixture) = Fixture::new().await else {
         return;
     };
-    setting.move_tag().await;
-    let address = setting.registry.address;
-    let entry = json!({"source": format!("oci://{address}/team/misbehave@{}", setting.manifest)});
-    setting
+    fixture.move_tag().await;
+    let address = fixture.registry.address;
+    let entry = json!({"source": format!("oci://{address}/team/misbehave@{}", fixture.manifest)});
+    fixture
         .runs(
-            &setting.host_with(entry.clone(), &plain(address)),
-            &setting.first,
+            &fixture.host_with(entry.clone(), &plain(address)),
+            &fixture.first,
         )
         .await;
 
-    setting.registry.stop();
-    let host = setting.host_with(entry, &plain(address));
-    setting.runs(&host, &setting.first).await;
+    fixture.registry.stop();
+    let host = fixture.host_with(entry, &plain(address));
+    fixture.runs(&host, &fixture.first).await;
     assert_eq!(host.logged(&["the pull failed"]), [] as [Value; 0]);
 }
 
 #[tokio::test]
 async fn a_pin_holds_when_the_tag_moves_and_across_a_restart() {
-    let Some(setting) = Setting::new().await else {
+    let Some(fixture) = Fixture::new().await else {
         return;
     };
-    let mut entry = tagged(setting.registry.address);
-    entry["digest"] = setting.first.clone().into();
-    let start = || setting.host_with(entry.clone(), &plain(setting.registry.address));
+    let mut entry = tagged(fixture.registry.address);
+    entry["digest"] = fixture.first.clone().into();
+    let start = || fixture.host_with(entry.clone(), &plain(fixture.registry.address));
     let host = start();
-    setting.runs(&host, &setting.first).await;
-    let second = setting.move_tag().await;
-    host.wait_for_log(&["is pinned", &setting.first, &second])
+    fixture.runs(&host, &fixture.first).await;
+    let second = fixture.move_tag().await;
+    host.wait_for_log(&["is pinned", &fixture.first, &second])
         .await;
-    setting.runs(&host, &setting.first).await;
+    fixture.runs(&host, &fixture.first).await;
     assert_eq!(
         host.component("misbehave").await["history"][0]["to"],
         second
     );
     drop(host);
-    setting.runs(&start(), &setting.first).await;
-    assert_eq!(setting.cached(), [setting.first.clone()].into());
+    fixture.runs(&start(), &fixture.first).await;
+    assert_eq!(fixture.cached(), [fixture.first.clone()].into());
 }
 
 #[tokio::test]
 async fn a_blob_that_is_cut_midway_is_neither_run_nor_cached() {
-    let Some(setting) = Setting::new().await else {
+    let Some(fixture) = Fixture::new().await else {
         return;
     };
-    let relay = Relay::start(setting.registry.address).await;
-    let host = setting.host(relay.address, &[]);
-    setting.runs(&host, &setting.first).await;
+    let relay = Relay::start(fixture.registry.address).await;
+    let host = fixture.host(relay.address, &[]);
+    fixture.runs(&host, &fixture.first).await;
 
     relay.set(Flow::Cut);
-    let second = setting.move_tag().await;
+    let second = fixture.move_tag().await;
     host.wait_for_log(&["the download failed"]).await;
-    setting.runs(&host, &setting.first).await;
-    assert_eq!(setting.cached(), [setting.first.clone()].into());
+    fixture.runs(&host, &fixture.first).await;
+    assert_eq!(fixture.cached(), [fixture.first.clone()].into());
 
     relay.set(Flow::Pass);
-    setting.runs(&host, &second).await;
-    assert_eq!(setting.cached(), [setting.first.clone(), second].into());
+    fixture.runs(&host, &second).await;
+    assert_eq!(fixture.cached(), [fixture.first.clone(), second].into());
 }
 
 #[tokio::test]
 async fn a_blob_that_the_registry_has_damaged_is_neither_run_nor_cached() {
-    let Some(setting) = Setting::new().await else {
+    let Some(fixture) = Fixture::new().await else {
         return;
     };
-    let blob = setting.registry.blob(&setting.first);
+    let blob = fixture.registry.blob(&fixture.first);
     let mut bytes = fs::read(&blob).unwrap();
     *bytes.last_mut().unwrap() ^= 1;
     fs::write(blob, &bytes).unwrap();
     refuses(
-        setting.host(setting.registry.address, &[]),
-        &[&setting.first, &revision(&bytes)],
+        fixture.host(fixture.registry.address, &[]),
+        &[&fixture.first, &revision(&bytes)],
     )
     .await;
-    assert_eq!(setting.cached(), [].into());
+    assert_eq!(fixture.cached(), [].into());
 }
 
 #[tokio::test]
 async fn with_the_registry_stopped_a_restarted_host_starts_the_cached_revision() {
-    let Some(mut setting) = Setting::new().await else {
+    let Some(mut fixture) = Fixture::new().await else {
         return;
     };
-    let address = setting.registry.address;
-    let host = setting.host(address, &[]);
-    setting.runs(&host, &setting.first).await;
-    let second = setting.move_tag().await;
-    setting.runs(&host, &second).await;
-    setting.registry.stop();
+    let address = fixture.registry.address;
+    let host = fixture.host(address, &[]);
+    fixture.runs(&host, &fixture.first).await;
+    let second = fixture.move_tag().await;
+    fixture.runs(&host, &second).await;
+    fixture.registry.stop();
     host.wait_for_log(&["cannot reach the registry"]).await;
-    setting.runs(&host, &second).await;
+    fixture.runs(&host, &second).await;
     assert!(host.stop().await.success());
 
-    let host = setting.host(address, &[]);
-    setting.runs(&host, &second).await;
+    let host = fixture.host(address, &[]);
+    fixture.runs(&host, &second).await;
     host.wait_for_log(&["starting the cached revision", &second])
         .await;
     host.wait_for_trouble(
@@ -268,79 +270,86 @@ async fn with_the_registry_stopped_a_restarted_host_starts_the_cached_revision()
     .await;
     drop(host);
 
-    fs::remove_dir_all(setting.scenario.path("cache/oci")).unwrap();
-    refuses(setting.host(address, &[]), &["cannot reach the registry"]).await;
+    fs::remove_dir_all(fixture.scenario.path("cache/oci")).unwrap();
+    refuses(fixture.host(address, &[]), &["cannot reach the registry"]).await;
 }
 
 #[tokio::test]
 async fn a_silent_registry_does_not_hold_up_a_cached_start_and_is_followed_once_it_answers() {
-    let Some(setting) = Setting::new().await else {
+    let Some(fixture) = Fixture::new().await else {
         return;
     };
-    let relay = Relay::start(setting.registry.address).await;
-    setting
-        .runs(&setting.host(relay.address, &[]), &setting.first)
+    let relay = Relay::start(fixture.registry.address).await;
+    fixture
+        .runs(&fixture.host(relay.address, &[]), &fixture.first)
         .await;
-    let second = setting.move_tag().await;
+    let second = fixture.move_tag().await;
 
     relay.set(Flow::Silent);
-    let host = setting.host(relay.address, &["--oci-timeout=10s"]);
+    let host = fixture.host(relay.address, &["--oci-timeout=10s"]);
     host.wait_for_log(&["starting the cached revision", "did not answer within 5s"])
         .await;
-    setting.runs(&host, &setting.first).await;
+    fixture.runs(&host, &fixture.first).await;
     relay.set(Flow::Pass);
-    setting.runs(&host, &second).await;
+    fixture.runs(&host, &second).await;
     assert_eq!(host.component("misbehave").await["error"], Value::Null);
 }
 
 #[tokio::test]
 async fn a_pull_works_without_a_cache_folder() {
-    let Some(setting) = Setting::new().await else {
+    let Some(fixture) = Fixture::new().await else {
         return;
     };
-    setting.scenario.put("cache/oci", "a file is in the way");
-    let host = setting.host(setting.registry.address, &[]);
-    setting.runs(&host, &setting.first).await;
+    fixture.scenario.put("cache/oci", "a file is in the way");
+    let host = fixture.host(fixture.registry.address, &[]);
+    fixture.runs(&host, &fixture.first).await;
     host.wait_for_log(&["pulls are not cached"]).await;
 }
 
 #[tokio::test]
 async fn passwords_come_from_dockers_file_which_is_read_again() {
-    let Some(mut setting) = Setting::new().await else {
+    let Some(mut fixture) = Fixture::new().await else {
         return;
     };
-    setting.scenario.put("htpasswd", HTPASSWD);
-    let auth = json!({"htpasswd": {"realm": "tests", "path": setting.scenario.path("htpasswd")}});
-    setting.registry.restart(auth, Value::Null).await;
-    let start = || setting.host(setting.registry.address, &["--log-level=debug"]);
+    fixture.scenario.put("htpasswd", HTPASSWD);
+    let auth = json!({"htpasswd": {"realm": "tests", "path": fixture.scenario.path("htpasswd")}});
+    fixture.registry.restart(auth, Value::Null).await;
+    let start = || fixture.host(fixture.registry.address, &["--log-level=debug"]);
     refuses(start(), &["refused access", "has no credentials"]).await;
-    setting
+    fixture
         .scenario
         .put("config.json", r#"{"credsStore": "desktop"}"#);
     refuses(start(), &["refused access", "helpers are not run"]).await;
 
-    setting.log_in(LOGIN);
+    fixture.log_in(LOGIN);
     let host = start();
-    setting.runs(&host, &setting.first).await;
-    setting.log_in("davit:wrong");
+    fixture.runs(&host, &fixture.first).await;
+    fixture.log_in("davit:wrong");
     host.wait_for_log(&["refused access", "check the credentials"])
         .await;
     assert!(!host.log().contains("correct horse") && !host.log().contains(&STANDARD.encode(LOGIN)));
 }
 
-/// A token for pulling, and the certificate that vouches for it.
+/// A token for pulling, and the certificate that verifies it.
 fn pull_token() -> (String, String) {
     let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
     let certificate = CertificateParams::default().self_signed(&key).unwrap();
     let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
     let header = json!({"typ": "JWT", "alg": "ES256", "x5c": [STANDARD.encode(certificate.der())]});
     let access = json!([{"type": "repository", "name": "team/misbehave", "actions": ["pull"]}]);
-    let claims = json!({"iss": "tests", "aud": "registry", "nbf": now - 60, "exp": now + 3600, "access": access});
+    let claims = json!({
+        "iss": "tests",
+        "aud": "registry",
+        "nbf": now - 60,
+        "exp": now + 3600,
+        "access": access,
+    });
     let signed = [header, claims]
         .map(|part| URL_SAFE_NO_PAD.encode(part.to_string()))
         .join(".");
 
-    // A JWT has the signature's two numbers at 32 bytes each, where DER gives each a tag and a length.
+    // A JWT has the signature's two numbers at 32 bytes each, where DER gives each a tag and a
+    // length.
     let der = rcgen::SigningKey::sign(&key, signed.as_bytes()).unwrap();
     let (r, s) = der[2..].split_at(2 + usize::from(der[3]));
     let signature = [r, s].map(|number| {
@@ -355,7 +364,7 @@ fn pull_token() -> (String, String) {
 
 #[tokio::test]
 async fn a_token_is_fetched_with_the_password() {
-    let Some(mut setting) = Setting::new().await else {
+    let Some(mut fixture) = Fixture::new().await else {
         return;
     };
     let (token, certificate) = pull_token();
@@ -363,7 +372,7 @@ async fn a_token_is_fetched_with_the_password() {
     let issue = async move |headers: HeaderMap| {
         let known = headers
             .get("authorization")
-            .is_some_and(|it| *it == format!("Basic {}", STANDARD.encode(LOGIN)));
+            .is_some_and(|value| *value == format!("Basic {}", STANDARD.encode(LOGIN)));
         known
             .then(|| Json(answer.clone()))
             .ok_or((StatusCode::UNAUTHORIZED, "who is this?"))
@@ -373,26 +382,33 @@ async fn a_token_is_fetched_with_the_password() {
     let _server = davit_core::task::spawn(
         axum::serve(listener, Router::new().route("/token", get(issue))).into_future(),
     );
-    setting.scenario.put("issuer.pem", certificate);
-    let bundle = setting.scenario.path("issuer.pem");
-    let auth = json!({"token": {"realm": realm, "service": "registry", "issuer": "tests", "rootcertbundle": bundle}});
-    setting.registry.restart(auth, Value::Null).await;
+    fixture.scenario.put("issuer.pem", certificate);
+    let bundle = fixture.scenario.path("issuer.pem");
+    let auth = json!({
+        "token": {
+            "realm": realm,
+            "service": "registry",
+            "issuer": "tests",
+            "rootcertbundle": bundle,
+        },
+    });
+    fixture.registry.restart(auth, Value::Null).await;
 
-    setting.log_in("davit:wrong");
+    fixture.log_in("davit:wrong");
     refuses(
-        setting.host(setting.registry.address, &[]),
+        fixture.host(fixture.registry.address, &[]),
         &["refused access", "who is this?"],
     )
     .await;
-    setting.log_in(LOGIN);
-    let host = setting.host(setting.registry.address, &["--log-level=debug"]);
-    setting.runs(&host, &setting.first).await;
+    fixture.log_in(LOGIN);
+    let host = fixture.host(fixture.registry.address, &["--log-level=debug"]);
+    fixture.runs(&host, &fixture.first).await;
     assert!(!host.log().contains(&token));
 }
 
 #[tokio::test]
 async fn one_process_speaks_tls_to_the_api_server_and_to_a_registry_with_a_private_ca() {
-    let Some(mut setting) = Setting::new().await else {
+    let Some(mut fixture) = Fixture::new().await else {
         return;
     };
     let mut params = CertificateParams::default();
@@ -408,12 +424,12 @@ async fn one_process_speaks_tls_to_the_api_server_and_to_a_registry_with_a_priva
         .unwrap()
         .signed_by(&key, &ca)
         .unwrap();
-    let scenario = &setting.scenario;
+    let scenario = &fixture.scenario;
     scenario.put("ca.pem", pull_token().1 + &ca.pem());
     scenario.put("tls.crt", certificate.pem());
     scenario.put("tls.key", key.serialize_pem());
     let tls = json!({"certificate": scenario.path("tls.crt"), "key": scenario.path("tls.key")});
-    setting.registry.restart(json!({}), tls).await;
+    fixture.registry.restart(json!({}), tls).await;
     assert_eq!(
         crate::support::config_from(scenario.user.kubeconfig())
             .cluster_url
@@ -421,37 +437,37 @@ async fn one_process_speaks_tls_to_the_api_server_and_to_a_registry_with_a_priva
         Some("https")
     );
 
-    let entry = tagged(setting.registry.address);
+    let entry = tagged(fixture.registry.address);
     refuses(
-        setting.host_with(entry.clone(), &[]),
+        fixture.host_with(entry.clone(), &[]),
         &["certificate", "pass --oci-ca-file"],
     )
     .await;
     refuses(
-        setting.host_with(
+        fixture.host_with(
             entry.clone(),
             &args!["--oci-ca-file", scenario.path("tls.key")],
         ),
         &["no PEM certificate"],
     )
     .await;
-    setting
+    fixture
         .runs(
-            &setting.host_with(entry, &args!["--oci-ca-file", scenario.path("ca.pem")]),
-            &setting.first,
+            &fixture.host_with(entry, &args!["--oci-ca-file", scenario.path("ca.pem")]),
+            &fixture.first,
         )
         .await;
 }
 
 #[tokio::test]
 async fn plain_http_is_only_for_the_registries_that_are_named() {
-    let Some(setting) = Setting::new().await else {
+    let Some(fixture) = Fixture::new().await else {
         return;
     };
-    let address = setting.registry.address;
+    let address = fixture.registry.address;
     for flags in [&[][..], &args!["--oci-plain-http", "127.0.0.1"]] {
         refuses(
-            setting.host_with(tagged(address), flags),
+            fixture.host_with(tagged(address), flags),
             &[&format!("pass --oci-plain-http {address}")],
         )
         .await;
@@ -460,38 +476,38 @@ async fn plain_http_is_only_for_the_registries_that_are_named() {
 
 #[tokio::test]
 async fn what_is_too_large_absent_or_not_wasm_is_refused_before_any_download() {
-    let Some(setting) = Setting::new().await else {
+    let Some(fixture) = Fixture::new().await else {
         return;
     };
-    let address = setting.registry.address;
+    let address = fixture.registry.address;
     refuses(
-        setting.host(address, &["--limit=componentSize=10Ki"]),
+        fixture.host(address, &["--limit=componentSize=10Ki"]),
         &["componentSize limit of 10Ki", "--limit componentSize="],
     )
     .await;
     let absent = json!({"source": format!("oci://{address}/team/misbehave:absent")});
     refuses(
-        setting.host_with(absent, &plain(address)),
+        fixture.host_with(absent, &plain(address)),
         &["does not have it"],
     )
     .await;
-    setting.registry.push_as(NAME, b"notes", "text/plain").await;
+    fixture.registry.push_as(NAME, b"notes", "text/plain").await;
     refuses(
-        setting.host(address, &[]),
+        fixture.host(address, &[]),
         &["0 layers of type application/wasm"],
     )
     .await;
-    assert_eq!(setting.cached(), [].into());
+    assert_eq!(fixture.cached(), [].into());
 }
 
 #[tokio::test]
 async fn a_stalled_pull_ends_at_its_deadline_or_at_sigterm() {
-    let Some(setting) = Setting::new().await else {
+    let Some(fixture) = Fixture::new().await else {
         return;
     };
-    let relay = Relay::start(setting.registry.address).await;
+    let relay = Relay::start(fixture.registry.address).await;
     relay.set(Flow::Stall);
-    let host = setting.host(
+    let host = fixture.host(
         relay.address,
         &["--oci-timeout=1h", "--graceful-shutdown-timeout=1h"],
     );
@@ -500,9 +516,9 @@ async fn a_stalled_pull_ends_at_its_deadline_or_at_sigterm() {
     assert!(host.stop().await.success());
 
     refuses(
-        setting.host(relay.address, &["--oci-timeout=3s"]),
+        fixture.host(relay.address, &["--oci-timeout=3s"]),
         &["did not end within 3s"],
     )
     .await;
-    assert_eq!(setting.cached(), [].into());
+    assert_eq!(fixture.cached(), [].into());
 }

@@ -14,14 +14,14 @@ use crate::{
 };
 
 /// `misbehave` behind a proxy.
-struct Rig {
+struct Fixture {
     host: Host,
     proxy: Proxy,
     scenario: Scenario,
 }
 
-impl Rig {
-    /// It has synced the object `before`, and is watching.
+impl Fixture {
+    /// Returns once the host has synced the object `before`, and is watching.
     async fn start(flags: &[&str]) -> Option<Self> {
         let scenario = Scenario::for_misbehave().await?;
         let proxy = Proxy::start(scenario.user.kubeconfig()).await;
@@ -29,13 +29,13 @@ impl Rig {
             .iter()
             .map(Into::into)
             .chain(args!["--kubeconfig", proxy.kubeconfig()]);
-        let rig = Self {
+        let fixture = Self {
             host: scenario.misbehave(flags).await,
             proxy,
             scenario,
         };
-        syncs(&rig.scenario, "before").await;
-        Some(rig)
+        syncs(&fixture.scenario, "before").await;
+        Some(fixture)
     }
 
     async fn recovers(&self) {
@@ -65,23 +65,27 @@ fn answer(body: impl ToString) -> Fault {
 
 #[tokio::test]
 async fn an_edit_behind_a_frozen_watch_is_synced_and_the_silence_shows_in_a_metric() {
-    let Some(rig) = Rig::start(&["--watch-idle-timeout", "8s"]).await else {
+    let Some(fixture) = Fixture::start(&["--watch-idle-timeout", "8s"]).await else {
         return;
     };
-    rig.proxy.freeze(is_watch).await;
+    fixture.proxy.freeze(is_watch).await;
     let silent = async || {
-        rig.host
+        fixture
+            .host
             .metric("davit_informer_last_contact_seconds", &[])
             .await
             > Some(3.0)
     };
     tokio::join!(
         eventually("the silence to show", silent),
-        syncs(&rig.scenario, "during")
+        syncs(&fixture.scenario, "during")
     );
-    assert!(rig.proxy.requests(is_watch).len() > 1);
+    assert!(fixture.proxy.requests(is_watch).len() > 1);
     assert_eq!(
-        rig.proxy.requests(|it| it.is("list", "configmaps")).len(),
+        fixture
+            .proxy
+            .requests(|request| request.is("list", "configmaps"))
+            .len(),
         1
     );
 }
@@ -93,10 +97,24 @@ async fn a_page_or_a_patch_that_is_never_answered_fails_at_its_deadline_and_free
         return;
     };
     let proxy = Proxy::start(scenario.user.kubeconfig()).await;
-    let first_page = json!({"kind": "ConfigMapList", "metadata": {"resourceVersion": "1", "continue": "x"}, "items": []});
-    let _first_page = proxy.once(|it| it.is("list", "configmaps"), answer(first_page));
-    let second_page = proxy.on(|it| it.parameter("continue").is_some(), Fault::Stall);
-    let patches = proxy.times(WORKERS, |it| it.is("patch", "configmaps"), Fault::Stall);
+    let first_page = json!({
+        "kind": "ConfigMapList",
+        "metadata": {"resourceVersion": "1", "continue": "x"},
+        "items": [],
+    });
+    let _first_page = proxy.once(
+        |request| request.is("list", "configmaps"),
+        answer(first_page),
+    );
+    let second_page = proxy.on(
+        |request| request.parameter("continue").is_some(),
+        Fault::Stall,
+    );
+    let patches = proxy.times(
+        WORKERS,
+        |request| request.is("patch", "configmaps"),
+        Fault::Stall,
+    );
     let flags = args![
         "--kubeconfig",
         proxy.kubeconfig(),
@@ -123,7 +141,10 @@ async fn a_page_or_a_patch_that_is_never_answered_fails_at_its_deadline_and_free
 
 #[tokio::test]
 async fn a_watch_that_keeps_failing_backs_off_is_reported_once_and_misses_no_change() {
-    let error_event = json!({"type": "ERROR", "object": {"kind": "Status", "code": 500, "message": "etcd is sad"}});
+    let error_event = json!({
+        "type": "ERROR",
+        "object": {"kind": "Status", "code": 500, "message": "etcd is sad"},
+    });
     let ways = [
         (
             Fault::status(500, "InternalError"),
@@ -137,18 +158,19 @@ async fn a_watch_that_keeps_failing_backs_off_is_reported_once_and_misses_no_cha
         (answer(""), "keeps ending at once"),
     ];
     join_all(ways.map(|(fault, cause)| async move {
-        let Some(rig) = Rig::start(&[]).await else {
+        let Some(fixture) = Fixture::start(&[]).await else {
             return;
         };
-        let failing = rig.proxy.on(is_watch, fault);
-        rig.proxy.cut(is_watch).await;
-        rig.host
+        let failing = fixture.proxy.on(is_watch, fault);
+        fixture.proxy.cut(is_watch).await;
+        fixture
+            .host
             .wait_for_trouble("misbehave", "running", &["cannot watch configmaps", cause])
             .await;
-        syncs(&rig.scenario, "during").await;
+        syncs(&fixture.scenario, "during").await;
         eventually("three watches to fail", async || failing.hits() >= 3).await;
 
-        let watches = rig.proxy.requests(is_watch);
+        let watches = fixture.proxy.requests(is_watch);
         let [.., earlier, later] = &watches[..] else {
             unreachable!()
         };
@@ -157,52 +179,56 @@ async fn a_watch_that_keeps_failing_backs_off_is_reported_once_and_misses_no_cha
             "{cause}: {watches:?}"
         );
         let reports = ["an informer is failing", "the informer has recovered"]
-            .map(|it| rig.host.logged(&[it]).len());
+            .map(|message| fixture.host.logged(&[message]).len());
         assert_eq!(reports, [1, 0], "{cause}");
         drop(failing);
-        rig.recovers().await;
+        fixture.recovers().await;
     }))
     .await;
 }
 
 #[tokio::test]
 async fn a_404_from_a_server_that_is_not_ready_is_not_taken_for_the_loss_of_every_object() {
-    let Some(rig) = Rig::start(&[]).await else {
+    let Some(fixture) = Fixture::start(&[]).await else {
         return;
     };
-    let no_backend = rig.proxy.on(|_| true, Fault::status(404, "NotFound"));
-    rig.proxy.cut(is_watch).await;
-    rig.host
+    let no_backend = fixture.proxy.on(|_| true, Fault::status(404, "NotFound"));
+    fixture.proxy.cut(is_watch).await;
+    fixture
+        .host
         .wait_for_trouble("misbehave", "running", &["cannot list configmaps"])
         .await;
     assert_eq!(
-        rig.host.metric("davit_informer_objects", &[]).await,
+        fixture.host.metric("davit_informer_objects", &[]).await,
         Some(1.0)
     );
     drop(no_backend);
-    rig.recovers().await;
+    fixture.recovers().await;
 }
 
 #[tokio::test]
 async fn after_a_long_outage_a_list_finds_out_that_the_servers_versions_have_gone_back() {
     const FUTURE: &str = "999999999999";
-    let Some(rig) = Rig::start(&["--request-timeout", "8s"]).await else {
+    let Some(fixture) = Fixture::start(&["--request-timeout", "8s"]).await else {
         return;
     };
     // This leaves the host where a restore of etcd would: ahead of the server, which accepts
     // a watch from there and never sends an event on it.
     let bookmark = json!({"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": FUTURE}}});
-    let _ahead = rig.proxy.once(is_watch, answer(bookmark));
-    let is_ahead = |it: &Seen| it.parameter("resourceVersion") == Some(FUTURE);
-    let outage = rig
-        .proxy
-        .times(2, move |it| is_watch(it) && is_ahead(it), Fault::Stall);
-    rig.proxy.cut(is_watch).await;
+    let _ahead = fixture.proxy.once(is_watch, answer(bookmark));
+    let is_ahead = |request: &Seen| request.parameter("resourceVersion") == Some(FUTURE);
+    let outage = fixture.proxy.times(
+        2,
+        move |request| is_watch(request) && is_ahead(request),
+        Fault::Stall,
+    );
+    fixture.proxy.cut(is_watch).await;
     outage.hit().await;
-    rig.recovers().await;
+    fixture.recovers().await;
     assert!(
-        !rig.proxy
-            .requests(|it| it.is("list", "configmaps") && is_ahead(it))
+        !fixture
+            .proxy
+            .requests(|request| request.is("list", "configmaps") && is_ahead(request))
             .is_empty()
     );
 }
@@ -221,7 +247,13 @@ async fn after_a_restart_of_the_api_server_no_change_is_missed_and_no_kind_is_th
     let admin = scenario.cluster.admin();
     create(&admin, CRDS, lax_crd(GROUP, "Gadget", "gadgets")).await;
     let gadgets = format!("/apis/{GROUP}/v1/namespaces/{}/gadgets", scenario.namespace);
-    let gadget = |name: &str| json!({"apiVersion": format!("{GROUP}/v1"), "kind": "Gadget", "metadata": {"name": name}});
+    let gadget = |name: &str| {
+        json!({
+            "apiVersion": format!("{GROUP}/v1"),
+            "kind": "Gadget",
+            "metadata": {"name": name},
+        })
+    };
     create(&admin, &gadgets, gadget("before")).await;
     scenario.put(
         "gadgets.wasm",
@@ -252,7 +284,7 @@ async fn after_a_restart_of_the_api_server_no_change_is_missed_and_no_kind_is_th
             .as_array()
             .unwrap()
             .iter()
-            .all(|it| it["error"].is_null());
+            .all(|component| component["error"].is_null());
         if calm && host.metric("davit_informer_objects", &[]).await == Some(3.0) {
             Ok(())
         } else {
@@ -272,16 +304,19 @@ async fn after_a_restart_of_the_api_server_no_change_is_missed_and_no_kind_is_th
 
 #[tokio::test]
 async fn syncs_do_not_wait_for_events_that_are_never_answered() {
-    let Some(rig) = Rig::start(&["--request-timeout", "1h"]).await else {
+    let Some(fixture) = Fixture::start(&["--request-timeout", "1h"]).await else {
         return;
     };
-    let stalled = rig.proxy.on(|it| it.resource() == "events", Fault::Stall);
+    let stalled = fixture
+        .proxy
+        .on(|request| request.resource() == "events", Fault::Stall);
     for name in ["first", "second"] {
-        rig.scenario.tell(name, json!({"do": "event"})).await;
-        rig.scenario
-            .wait_synced_by(name, &rig.scenario.revision("misbehave"))
+        fixture.scenario.tell(name, json!({"do": "event"})).await;
+        fixture
+            .scenario
+            .wait_synced_by(name, &fixture.scenario.revision("misbehave"))
             .await;
         stalled.hit().await;
     }
-    assert_eq!(rig.host.logged(&["the sync failed"]), [Value::Null; 0]);
+    assert_eq!(fixture.host.logged(&["the sync failed"]), [Value::Null; 0]);
 }

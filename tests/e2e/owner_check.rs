@@ -28,7 +28,9 @@ pub async fn create_owner_record(
     name: &str,
     values: &[&str],
 ) {
-    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    let schema = json!({
+        "openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true},
+    });
     let definition = json!({
         "metadata": {"name": format!("dnsrecords.{GROUP}")},
         "spec": {

@@ -143,8 +143,8 @@ async fn status_names_each_component_and_the_digest_of_its_file() {
     let status: Value = serde_json::from_str(&reply.body).unwrap();
     assert_eq!(status["leader"], true);
     let digest = revision(&std::fs::read(&file).unwrap());
-    let fields = |it: &Value| {
-        json!(["name", "state", "revision", "error"].map(|field| it.get(field).unwrap()))
+    let fields = |entry: &Value| {
+        json!(["name", "state", "revision", "error"].map(|field| entry.get(field).unwrap()))
     };
     let shown: Vec<_> = status["components"]
         .as_array()
@@ -212,7 +212,7 @@ async fn metrics_have_controller_runtimes_names_and_pass_promtool() {
         Err(error) if error.kind() == ErrorKind::NotFound => {
             skip("promtool is not on PATH; tests/run.sh installs it")
         }
-        verdict => assert!(verdict.as_ref().unwrap().status.success(), "{verdict:?}"),
+        output => assert!(output.as_ref().unwrap().status.success(), "{output:?}"),
     }
 }
 
@@ -289,7 +289,7 @@ fn every_flag_has_its_variable_and_the_documented_default() {
     let entries: Vec<_> = help
         .split("\n      --")
         .skip(1)
-        .map(|it| it.split_whitespace().collect::<Vec<_>>().join(" "))
+        .map(|entry| entry.split_whitespace().collect::<Vec<_>>().join(" "))
         .collect();
     for entry in &entries {
         let flag = entry.split([' ', '[']).next().unwrap();
@@ -311,7 +311,7 @@ fn every_flag_has_its_variable_and_the_documented_default() {
     ] {
         let entry = entries
             .iter()
-            .find(|it| it.starts_with(&format!("{flag} ")))
+            .find(|entry| entry.starts_with(&format!("{flag} ")))
             .unwrap();
         assert!(entry.contains(&format!("[default: {default}]")), "{entry}");
     }

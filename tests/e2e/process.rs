@@ -100,7 +100,8 @@ async fn settings_that_cannot_work_exit_with_2_and_say_why() {
     }
 }
 
-/// The time from the first of `count` changes to the last of their writes, and the proxy that they passed.
+/// The time from the first of `count` changes to the last of their writes, and the proxy that they
+/// passed.
 async fn time_to_sync(count: usize, flags: &[&str]) -> Option<(Duration, Proxy)> {
     let scenario = Scenario::for_misbehave().await?;
     let proxy = Proxy::start(scenario.user.kubeconfig()).await;
@@ -117,7 +118,10 @@ async fn time_to_sync(count: usize, flags: &[&str]) -> Option<(Duration, Proxy)>
             .await;
     }
     eventually("the writes", async || {
-        proxy.requests(|it| it.is("patch", "configmaps")).len() >= count
+        proxy
+            .requests(|request| request.is("patch", "configmaps"))
+            .len()
+            >= count
     })
     .await;
     Some((started.elapsed(), proxy))
@@ -136,7 +140,7 @@ async fn the_rate_and_the_user_agent_apply_to_a_guests_calls() {
     assert!(took >= Duration::from_secs(4), "{took:?}");
     assert_eq!(
         proxy
-            .requests(|it| it.headers["user-agent"] != "acme/7")
+            .requests(|request| request.headers["user-agent"] != "acme/7")
             .len(),
         0
     );
@@ -258,7 +262,10 @@ async fn a_trap_is_a_warning_about_the_workload_that_pod_name_leads_to() {
     };
     let labels = json!({"app": "host"});
     let pod = json!({"containers": [{"name": "host", "image": "host"}]});
-    let set = json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}});
+    let set = json!({
+        "selector": {"matchLabels": labels},
+        "template": {"metadata": {"labels": labels}, "spec": pod},
+    });
     let (mut owners, mut uids) = (json!([]), Vec::new());
     for (api, kind, spec) in [
         ("apis/apps", "Deployment", &set),
@@ -269,7 +276,9 @@ async fn a_trap_is_a_warning_about_the_workload_that_pod_name_leads_to() {
         let path = format!("/{api}/v1/namespaces/{}/{name}s", scenario.namespace);
         let object = json!({"metadata": {"name": name, "ownerReferences": owners}, "spec": spec});
         let uid = scenario.cluster.create(&path, object).await["metadata"]["uid"].take();
-        owners = json!([{"apiVersion": "apps/v1", "kind": kind, "name": name, "uid": uid, "controller": true}]);
+        owners = json!([
+            {"apiVersion": "apps/v1", "kind": kind, "name": name, "uid": uid, "controller": true},
+        ]);
         uids.push(uid);
     }
     scenario.configure(&[scenario.component("misbehave")]);
@@ -387,7 +396,7 @@ async fn in_a_pod_the_host_uses_the_service_account_and_its_namespace() {
     if !in_a_pod(scenario.dir.path())
         .arg("true")
         .status()
-        .is_ok_and(|it| it.success())
+        .is_ok_and(|status| status.success())
     {
         return crate::support::skip("`unshare` cannot make a mount namespace here");
     }

@@ -51,7 +51,7 @@ async fn a_python_guest_deletes_config_maps_when_they_expire_and_no_others() {
 
     // The exception is not caught, so the sync fails and is retried.
     let refusal = proxy.on(
-        |it| it.is("delete", "configmaps"),
+        |request| request.is("delete", "configmaps"),
         Fault::status(403, "Forbidden"),
     );
     let expired = put(&scenario, "expired", Some(PAST)).await;
@@ -68,7 +68,7 @@ async fn a_python_guest_deletes_config_maps_when_they_expire_and_no_others() {
     }
 
     // With the watch frozen, the retries act on objects that have changed since.
-    let watch = |it: &Seen| it.is("watch", "configmaps");
+    let watch = |request: &Seen| request.is("watch", "configmaps");
     proxy.freeze(watch).await;
     api.delete("replaced", &Default::default()).await.unwrap();
     put(&scenario, "replaced", None).await;
@@ -84,13 +84,14 @@ async fn a_python_guest_deletes_config_maps_when_they_expire_and_no_others() {
         (&subject["kind"], &subject["uid"]),
         (&json!("ConfigMap"), &json!(expired.metadata.uid))
     );
-    let deletes =
-        proxy.requests(|it| it.is("delete", "configmaps") && it.path.ends_with("/expired"));
+    let deletes = proxy.requests(|request| {
+        request.is("delete", "configmaps") && request.path.ends_with("/expired")
+    });
     let options: Value = serde_json::from_slice(&deletes[0].body).unwrap();
     assert_eq!(options["preconditions"]["uid"], subject["uid"]);
     proxy.cut(watch).await;
 
-    // A time that is mended takes effect.
+    // A time that is fixed takes effect.
     put(&scenario, "malformed", Some(PAST)).await;
     gone("malformed").await;
 
@@ -111,7 +112,7 @@ async fn a_python_guest_deletes_config_maps_when_they_expire_and_no_others() {
         "a terminal error was retried"
     );
 
-    // What expires while no host runs goes at the next start.
+    // An object that expires while no host runs is deleted at the next start.
     put(&scenario, "lasting", Some(PAST)).await;
     let host = scenario.host(
         &[scenario.component("expirer")],

@@ -20,7 +20,7 @@ fn page(name: &str) -> String {
 
 /// The cells of each table row that starts with a name in backticks, without backticks.
 fn rows(markdown: &str) -> Vec<Vec<String>> {
-    let rows = markdown.lines().filter(|it| it.starts_with("| `"));
+    let rows = markdown.lines().filter(|line| line.starts_with("| `"));
     rows.map(|row| {
         row.split('|')
             .skip(1)
@@ -51,7 +51,8 @@ fn help(arguments: &[&str]) -> String {
 fn the_page_of_flags_is_the_hosts_help() {
     let top = help(&[]);
     let mut expected = format!(
-        "# Flags\n\nThis is what `--help` prints. Groups of flags that a command shares with a run are listed once.\n\n\
+        "# Flags\n\nThis is what `--help` prints. Groups of flags that a command shares with a \
+         run are listed once.\n\n\
          ## host\n\n```text\n{top}```\n"
     );
     let commands = top
@@ -59,8 +60,8 @@ fn the_page_of_flags_is_the_hosts_help() {
         .unwrap()
         .1
         .lines()
-        .take_while(|it| !it.is_empty());
-    for command in commands.filter_map(|it| it.strip_prefix("  ")?.split(' ').next()) {
+        .take_while(|line| !line.is_empty());
+    for command in commands.filter_map(|line| line.strip_prefix("  ")?.split(' ').next()) {
         if !["", "help"].contains(&command) {
             expected += &format!(
                 "\n## host {command}\n\n```text\n{}```\n",
@@ -134,7 +135,7 @@ fn the_page_of_metrics_lists_those_in_the_source() {
     let mut named = BTreeSet::new();
     let is_test = |path: &PathBuf| {
         path.iter()
-            .any(|it| it == "tests" || it == "tests.rs" || it == "embedded")
+            .any(|part| part == "tests" || part == "tests.rs" || part == "embedded")
     };
     for path in files_in(&repository("host"), "rs") {
         if !is_test(&path.strip_prefix(repository("host")).unwrap().into()) {
@@ -144,13 +145,13 @@ fn the_page_of_metrics_lists_those_in_the_source() {
                 .next()
                 .unwrap()
                 .split('"');
-            let is_name = |it: &&str| {
-                it.bytes().all(|c| c.is_ascii_lowercase() || c == b'_') && !it.ends_with('_')
+            let is_name = |text: &&str| {
+                text.bytes().all(|c| c.is_ascii_lowercase() || c == b'_') && !text.ends_with('_')
             };
             named.extend(
                 texts
                     .filter(is_name)
-                    .filter(|it| is_ours(it) && *it != "davit_version")
+                    .filter(|name| is_ours(name) && *name != "davit_version")
                     .map(String::from),
             );
         }
@@ -185,7 +186,10 @@ async fn a_running_hosts_metrics_have_the_types_and_labels_on_the_page() {
     host.wait_for_trouble("misbehave", "running", &[]).await;
 
     let (listed, metrics) = (rows(&page("metrics.md")), host.metrics().await);
-    let families = metrics.split("# TYPE ").skip(1).filter(|it| is_ours(it));
+    let families = metrics
+        .split("# TYPE ")
+        .skip(1)
+        .filter(|family| is_ours(family));
     let served: Vec<_> = families
         .map(|family| family.lines().take(2).collect::<Vec<_>>())
         .collect();
@@ -197,8 +201,8 @@ async fn a_running_hosts_metrics_have_the_types_and_labels_on_the_page() {
             .map_or("", |(_, rest)| rest)
             .split("\",");
         let labels: BTreeSet<_> = pairs
-            .filter_map(|it| Some(it.split_once("=\"")?.0))
-            .filter(|it| *it != "le")
+            .filter_map(|pair| Some(pair.split_once("=\"")?.0))
+            .filter(|label| *label != "le")
             .collect();
         let row = listed.iter().find(|row| row[0] == name).expect(name);
         assert_eq!(
@@ -213,18 +217,18 @@ async fn a_running_hosts_metrics_have_the_types_and_labels_on_the_page() {
 fn every_link_between_pages_leads_somewhere() {
     let pages = ["docs", "examples", "guests"]
         .into_iter()
-        .flat_map(|it| files_in(&repository(it), "md"));
+        .flat_map(|folder| files_in(&repository(folder), "md"));
     let mut broken = Vec::new();
     for path in pages
         .chain([repository("README.md")])
-        .filter(|it| !it.is_symlink())
+        .filter(|path| !path.is_symlink())
     {
         let text = fs::read_to_string(&path).unwrap();
         let prose: String = text.split("```").step_by(2).collect();
         for link in prose
             .split("](")
             .skip(1)
-            .filter_map(|it| Some(it.split_once(')')?.0))
+            .filter_map(|rest| Some(rest.split_once(')')?.0))
         {
             let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() {
@@ -237,7 +241,7 @@ fn every_link_between_pages_leads_somewhere() {
                     .unwrap()
                     .lines()
                     .filter_map(anchor_of)
-                    .any(|it| it == anchor)
+                    .any(|heading| heading == anchor)
             };
             if !(link.contains("://") || target.exists() && (anchor.is_empty() || has_anchor())) {
                 broken.push(format!("{}: {link}", path.display()));

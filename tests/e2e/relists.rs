@@ -1,4 +1,4 @@
-//! What listing a large kind again and again costs.
+//! The memory cost of listing a large kind again and again.
 #![cfg(target_os = "linux")]
 
 use serde_json::json;
@@ -11,7 +11,12 @@ const MIB: f64 = (1 << 20) as f64;
 /// ConfigMaps of 2.3 KB, all at `version`. The proxy answers with them, because storing them
 /// would take the API server minutes.
 fn list(namespace: &str, version: usize) -> String {
-    let metadata = json!({"namespace": namespace, "name": "c-@", "uid": "u-@", "resourceVersion": version.to_string()});
+    let metadata = json!({
+        "namespace": namespace,
+        "name": "c-@",
+        "uid": "u-@",
+        "resourceVersion": version.to_string(),
+    });
     let item = json!({"metadata": metadata, "data": {"text": "x".repeat(2200)}}).to_string();
     let items: Vec<_> = (0..OBJECTS)
         .map(|number| item.replace('@', &number.to_string()))
@@ -41,14 +46,14 @@ async fn five_relists_of_ten_thousand_changed_objects_peak_no_higher_than_the_fi
     };
     let proxy = Proxy::start(scenario.user.kubeconfig()).await;
     let _expired = proxy.on(
-        |it| it.is("watch", "configmaps"),
+        |request| request.is("watch", "configmaps"),
         Fault::status(410, "Expired"),
     );
     let lists = [1, 2, 3, 4, 5, 6].map(|version| list(&scenario.namespace, version));
     let list_mib = lists[0].len() as f64 / MIB;
     let _answers = lists.map(|list| {
         proxy.once(
-            |it| it.is("list", "configmaps"),
+            |request| request.is("list", "configmaps"),
             Fault::Answer(http::Response::new(list.into())),
         )
     });

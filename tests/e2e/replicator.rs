@@ -65,7 +65,10 @@ impl Fixture {
 
     async fn create<K: Kind>(&self, namespace: &str, name: &str, targets: &[&str], value: &str) {
         let annotations = (!targets.is_empty()).then(|| json!({REPLICATE_TO: targets.join(",")}));
-        let object = json!({"metadata": {"name": name, "annotations": annotations}, "data": {"value": value}});
+        let object = json!({
+            "metadata": {"name": name, "annotations": annotations},
+            "data": {"value": value},
+        });
         self.scenario
             .cluster
             .create(&K::url_path(&(), Some(namespace)), object)
@@ -90,7 +93,7 @@ impl Fixture {
     async fn expect<K: Kind>(&self, namespace: &str, name: &str, value: Option<&str>) {
         let (api, wanted) = (
             self.api::<K>(namespace),
-            value.map(|it| json!({"value": it})),
+            value.map(|text| json!({"value": text})),
         );
         eventually(
             &format!("the {} {namespace}/{name} to hold {value:?}", K::kind(&())),
@@ -99,7 +102,7 @@ impl Fixture {
                     .get_opt(name)
                     .await
                     .unwrap()
-                    .map(|it| json!(it)["data"].take());
+                    .map(|object| json!(object)["data"].take());
                 if data == wanted { Ok(()) } else { Err(data) }
             },
         )
@@ -113,141 +116,175 @@ fn annotate(targets: Option<&str>) -> Value {
 
 #[tokio::test]
 async fn sources_are_copied_and_followed() {
-    let Some(it) = Fixture::new().await else {
+    let Some(fixture) = Fixture::new().await else {
         return;
     };
     // One is there before the host, and one comes after.
-    it.create::<ConfigMap>(&it.home, "shared", &[&it.a], FIRST)
+    fixture
+        .create::<ConfigMap>(&fixture.home, "shared", &[&fixture.a], FIRST)
         .await;
-    let _host = it.start().await;
-    it.create::<Secret>(&it.home, "shared", &[&it.a], FIRST)
+    let _host = fixture.start().await;
+    fixture
+        .create::<Secret>(&fixture.home, "shared", &[&fixture.a], FIRST)
         .await;
-    it.expect::<ConfigMap>(&it.a, "shared", Some(FIRST)).await;
-    it.expect::<Secret>(&it.a, "shared", Some(FIRST)).await;
-    let event = it.scenario.event("Replicated").await;
+    fixture
+        .expect::<ConfigMap>(&fixture.a, "shared", Some(FIRST))
+        .await;
+    fixture
+        .expect::<Secret>(&fixture.a, "shared", Some(FIRST))
+        .await;
+    let event = fixture.scenario.event("Replicated").await;
     assert_eq!(
         (&event["type"], &event["involvedObject"]["name"]),
         (&json!("Normal"), &json!("shared"))
     );
 
-    async fn check<K: Kind>(it: &Fixture) {
-        it.edit::<K>(&it.home, "shared", json!({"data": {"value": SECOND}}))
+    async fn check<K: Kind>(fixture: &Fixture) {
+        fixture
+            .edit::<K>(&fixture.home, "shared", json!({"data": {"value": SECOND}}))
             .await;
-        it.expect::<K>(&it.a, "shared", Some(SECOND)).await;
-        it.expect::<K>(&it.b, "shared", None).await;
+        fixture
+            .expect::<K>(&fixture.a, "shared", Some(SECOND))
+            .await;
+        fixture.expect::<K>(&fixture.b, "shared", None).await;
     }
-    check::<ConfigMap>(&it).await;
-    check::<Secret>(&it).await;
+    check::<ConfigMap>(&fixture).await;
+    check::<Secret>(&fixture).await;
 }
 
 #[tokio::test]
 async fn edited_and_deleted_copies_are_repaired() {
-    async fn check<K: Kind>(it: &Fixture) {
-        it.create::<K>(&it.home, "shared", &[&it.a], FIRST).await;
-        it.expect::<K>(&it.a, "shared", Some(FIRST)).await;
-        it.edit::<K>(
-            &it.a,
-            "shared",
-            json!({"data": {"value": SECOND, "extra": SECOND}}),
-        )
-        .await;
-        it.expect::<K>(&it.a, "shared", Some(FIRST)).await;
-        it.delete::<K>(&it.a, "shared").await;
-        it.expect::<K>(&it.a, "shared", Some(FIRST)).await;
+    async fn check<K: Kind>(fixture: &Fixture) {
+        fixture
+            .create::<K>(&fixture.home, "shared", &[&fixture.a], FIRST)
+            .await;
+        fixture.expect::<K>(&fixture.a, "shared", Some(FIRST)).await;
+        fixture
+            .edit::<K>(
+                &fixture.a,
+                "shared",
+                json!({"data": {"value": SECOND, "extra": SECOND}}),
+            )
+            .await;
+        fixture.expect::<K>(&fixture.a, "shared", Some(FIRST)).await;
+        fixture.delete::<K>(&fixture.a, "shared").await;
+        fixture.expect::<K>(&fixture.a, "shared", Some(FIRST)).await;
     }
-    let Some(it) = Fixture::new().await else {
+    let Some(fixture) = Fixture::new().await else {
         return;
     };
-    let _host = it.start().await;
-    check::<ConfigMap>(&it).await;
-    check::<Secret>(&it).await;
+    let _host = fixture.start().await;
+    check::<ConfigMap>(&fixture).await;
+    check::<Secret>(&fixture).await;
 }
 
 /// Three sources with copies in `a` and `b`.
-async fn spread<K: Kind>(it: &Fixture) {
+async fn spread<K: Kind>(fixture: &Fixture) {
     for name in ["deleted", "unannotated", "narrowed"] {
-        it.create::<K>(&it.home, name, &[&it.a, &it.b], FIRST).await;
-        it.expect::<K>(&it.a, name, Some(FIRST)).await;
-        it.expect::<K>(&it.b, name, Some(FIRST)).await;
+        fixture
+            .create::<K>(&fixture.home, name, &[&fixture.a, &fixture.b], FIRST)
+            .await;
+        fixture.expect::<K>(&fixture.a, name, Some(FIRST)).await;
+        fixture.expect::<K>(&fixture.b, name, Some(FIRST)).await;
     }
 }
 
-async fn withdraw<K: Kind>(it: &Fixture) {
-    it.delete::<K>(&it.home, "deleted").await;
-    it.edit::<K>(&it.home, "unannotated", annotate(None)).await;
-    it.edit::<K>(&it.home, "narrowed", annotate(Some(&it.b)))
+async fn withdraw<K: Kind>(fixture: &Fixture) {
+    fixture.delete::<K>(&fixture.home, "deleted").await;
+    fixture
+        .edit::<K>(&fixture.home, "unannotated", annotate(None))
+        .await;
+    fixture
+        .edit::<K>(&fixture.home, "narrowed", annotate(Some(&fixture.b)))
         .await;
 }
 
-async fn expect_withdrawn<K: Kind>(it: &Fixture) {
+async fn expect_withdrawn<K: Kind>(fixture: &Fixture) {
     for name in ["deleted", "unannotated", "narrowed"] {
-        it.expect::<K>(&it.a, name, None).await;
-        it.expect::<K>(&it.b, name, (name == "narrowed").then_some(FIRST))
+        fixture.expect::<K>(&fixture.a, name, None).await;
+        fixture
+            .expect::<K>(&fixture.b, name, (name == "narrowed").then_some(FIRST))
             .await;
     }
 }
 
 #[tokio::test]
 async fn copies_go_when_the_source_or_its_annotation_does() {
-    let Some(it) = Fixture::new().await else {
+    let Some(fixture) = Fixture::new().await else {
         return;
     };
-    let _host = it.start().await;
-    tokio::join!(spread::<ConfigMap>(&it), spread::<Secret>(&it));
-    tokio::join!(withdraw::<ConfigMap>(&it), withdraw::<Secret>(&it));
+    let _host = fixture.start().await;
+    tokio::join!(spread::<ConfigMap>(&fixture), spread::<Secret>(&fixture));
     tokio::join!(
-        expect_withdrawn::<ConfigMap>(&it),
-        expect_withdrawn::<Secret>(&it)
+        withdraw::<ConfigMap>(&fixture),
+        withdraw::<Secret>(&fixture)
+    );
+    tokio::join!(
+        expect_withdrawn::<ConfigMap>(&fixture),
+        expect_withdrawn::<Secret>(&fixture)
     );
 }
 
 #[tokio::test]
 async fn copies_go_even_if_the_host_was_down_when_they_were_withdrawn() {
-    let Some(it) = Fixture::new().await else {
+    let Some(fixture) = Fixture::new().await else {
         return;
     };
-    let host = it.start().await;
-    tokio::join!(spread::<ConfigMap>(&it), spread::<Secret>(&it));
+    let host = fixture.start().await;
+    tokio::join!(spread::<ConfigMap>(&fixture), spread::<Secret>(&fixture));
     assert!(host.stop().await.success());
-    tokio::join!(withdraw::<ConfigMap>(&it), withdraw::<Secret>(&it));
-    it.expect::<ConfigMap>(&it.a, "deleted", Some(FIRST)).await;
-    let _host = it.start().await;
     tokio::join!(
-        expect_withdrawn::<ConfigMap>(&it),
-        expect_withdrawn::<Secret>(&it)
+        withdraw::<ConfigMap>(&fixture),
+        withdraw::<Secret>(&fixture)
+    );
+    fixture
+        .expect::<ConfigMap>(&fixture.a, "deleted", Some(FIRST))
+        .await;
+    let _host = fixture.start().await;
+    tokio::join!(
+        expect_withdrawn::<ConfigMap>(&fixture),
+        expect_withdrawn::<Secret>(&fixture)
     );
 }
 
 #[tokio::test]
 async fn an_object_that_is_not_a_copy_gets_a_warning_and_is_never_touched() {
-    let Some(it) = Fixture::new().await else {
+    let Some(fixture) = Fixture::new().await else {
         return;
     };
-    it.create::<ConfigMap>(&it.a, "shared", &[], SECOND).await;
+    fixture
+        .create::<ConfigMap>(&fixture.a, "shared", &[], SECOND)
+        .await;
     let version = async || {
-        it.api::<ConfigMap>(&it.a)
+        fixture
+            .api::<ConfigMap>(&fixture.a)
             .get("shared")
             .await
             .unwrap()
             .resource_version()
     };
     let before = version().await;
-    let host = it.start().await;
-    it.create::<ConfigMap>(&it.home, "shared", &[&it.a, &it.b], FIRST)
+    let host = fixture.start().await;
+    fixture
+        .create::<ConfigMap>(&fixture.home, "shared", &[&fixture.a, &fixture.b], FIRST)
         .await;
-    it.expect::<ConfigMap>(&it.b, "shared", Some(FIRST)).await;
-    let event = it.scenario.event("NotACopy").await;
+    fixture
+        .expect::<ConfigMap>(&fixture.b, "shared", Some(FIRST))
+        .await;
+    let event = fixture.scenario.event("NotACopy").await;
     assert_eq!(event["type"], "Warning");
     assert!(
         event["message"]
             .as_str()
             .unwrap()
-            .contains(&format!("{}/shared", it.a)),
+            .contains(&format!("{}/shared", fixture.a)),
         "{event}"
     );
 
-    it.delete::<ConfigMap>(&it.home, "shared").await;
-    it.expect::<ConfigMap>(&it.b, "shared", None).await;
+    fixture.delete::<ConfigMap>(&fixture.home, "shared").await;
+    fixture
+        .expect::<ConfigMap>(&fixture.b, "shared", None)
+        .await;
     assert!(host.stop().await.success());
     assert_eq!(version().await, before);
 }

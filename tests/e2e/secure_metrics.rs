@@ -99,7 +99,7 @@ async fn metrics_need_tls_a_valid_token_and_access_and_reviews_are_reused() {
         );
     }
     let reviews = ["tokenreviews", "subjectaccessreviews"]
-        .map(|kind| proxy.requests(|it| it.is("create", kind)).len());
+        .map(|kind| proxy.requests(|request| request.is("create", kind)).len());
     assert_eq!(reviews, [3, 2]);
     assert!(
         http_get(host.address("metrics").await, "/metrics")

@@ -1,4 +1,4 @@
-//! Label selectors, with the real API server as the judge of what they mean.
+//! Label selectors, compared with how a real API server evaluates them.
 
 use davit_core::{
     ResourceType,
@@ -25,7 +25,7 @@ fn the_host_and_the_api_server_take_the_same_selectors_and_select_the_same_objec
             let value = |place: usize| {
                 LABEL_VALUES
                     .get((number + place) % choices)
-                    .map(|it| json!(it))
+                    .map(|value| json!(value))
             };
             let labels: Map<_, _> = LABELS
                 .iter()
@@ -60,8 +60,8 @@ fn the_host_and_the_api_server_take_the_same_selectors_and_select_the_same_objec
         let selected = selector.as_ref().map(|selector| {
             objects
                 .iter()
-                .filter(|it| selector.matches(it))
-                .map(|it| it.key().name().to_owned())
+                .filter(|object| selector.matches(object))
+                .map(|object| object.key().name().to_owned())
                 .collect::<Vec<_>>()
         });
         // The server stops reading at a NUL, and trips over two empty values at the end of a set.

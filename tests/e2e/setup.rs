@@ -30,7 +30,7 @@ impl Machine {
     async fn new() -> Option<Self> {
         if ["curl", "wget"]
             .iter()
-            .all(|it| LocalCluster::find_program(it).is_none())
+            .all(|program| LocalCluster::find_program(program).is_none())
         {
             skip("neither curl nor wget is installed");
             return None;
@@ -100,7 +100,7 @@ impl Machine {
         fs::write(
             self.path("list"),
             platforms
-                .map(|it| format!("{checksum} {}/e-{it}.tar.gz\n", self.url))
+                .map(|platform| format!("{checksum} {}/e-{platform}.tar.gz\n", self.url))
                 .concat(),
         )
         .unwrap();
@@ -146,7 +146,11 @@ async fn the_release_is_downloaded_once_if_conda_cannot_install() {
     ] {
         assert!(said.contains(step), "{said}");
     }
-    assert!(PROGRAMS.iter().all(|it| installed.join(it).is_file()));
+    assert!(
+        PROGRAMS
+            .iter()
+            .all(|program| installed.join(program).is_file())
+    );
 
     let (assets, said) = machine.set_up(&machine.release).await;
     assert!(
@@ -184,7 +188,9 @@ async fn programs_that_are_spread_over_the_path_are_used() {
     let (assets, said) = machine.set_up(&machine.release).await;
     assert!(!said.contains("downloading"), "{said}");
     assert!(
-        assets.is_some_and(|folder| PROGRAMS.iter().all(|it| folder.join(it).is_file())),
+        assets.is_some_and(|folder| PROGRAMS
+            .iter()
+            .all(|program| folder.join(program).is_file())),
         "{said}"
     );
 }
@@ -207,10 +213,10 @@ async fn the_binary_alone_installs_a_control_plane_and_the_target_if_there_is_ru
         succeeded.is_some() && said.contains("only Python") && !said.contains("rustup target"),
         "{said}"
     );
-    assert!(PROGRAMS.iter().all(|it| {
+    assert!(PROGRAMS.iter().all(|program| {
         machine
             .path("a home/.cache/davit/control-plane/bin")
-            .join(it)
+            .join(program)
             .is_file()
     }));
 

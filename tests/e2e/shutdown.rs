@@ -14,7 +14,7 @@ use crate::support::{
     Cluster, Fault, Host, Process, Proxy, Scenario, args, config_from, eventually, guest,
 };
 
-/// What a busy machine may add to a stop.
+/// The extra time that a stop may take on a busy machine.
 const SLACK: Duration = Duration::from_secs(5);
 
 async fn in_mid_sync(order: Value, grace: &str) -> Option<(Scenario, Host)> {
@@ -106,7 +106,7 @@ async fn a_host_that_awaits_its_caches_is_alive_but_not_ready_and_stops_cleanly(
         return;
     };
     let proxy = Proxy::start(scenario.user.kubeconfig()).await;
-    let stall = proxy.on(|it| it.is("list", "configmaps"), Fault::Stall);
+    let stall = proxy.on(|request| request.is("list", "configmaps"), Fault::Stall);
     let host = scenario.host(
         &[scenario.component("misbehave")],
         args!["--kubeconfig", proxy.kubeconfig()],
@@ -136,7 +136,7 @@ async fn a_stop_during_a_compile_is_clean_and_ends_the_compiler() {
     let find = async || {
         Process::children_of(host.pid())
             .into_iter()
-            .find(|it| it.command.contains("__compile"))
+            .find(|child| child.command.contains("__compile"))
     };
     let compiler = eventually("the compiler to start", find).await;
     // Now it cannot end by itself.
@@ -162,7 +162,7 @@ async fn end_a_local_cluster_with(signal: Signal) -> Option<i32> {
         host.log()
             .lines()
             .map(PathBuf::from)
-            .find(|it| it.starts_with(temporary.path()))
+            .find(|path| path.starts_with(temporary.path()))
     };
     let config =
         config_from(&eventually("the kubeconfig's path, on a line of its own", printed).await);
@@ -176,7 +176,7 @@ async fn end_a_local_cluster_with(signal: Signal) -> Option<i32> {
     let children = Process::children_of(host.pid());
     for program in ["etcd", "kube-apiserver"] {
         assert!(
-            children.iter().any(|it| it.command.contains(program)),
+            children.iter().any(|child| child.command.contains(program)),
             "{children:?}"
         );
     }

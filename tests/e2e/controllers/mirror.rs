@@ -99,62 +99,70 @@ impl Mirrored {
 
 #[tokio::test]
 async fn a_record_follows_its_object_through_a_new_token_and_never_outlives_it() {
-    let Some(it) = Mirrored::start().await else {
+    let Some(mirrored) = Mirrored::start().await else {
         return;
     };
-    let object = it.config_maps.get("flags").await;
+    let object = mirrored.config_maps.get("flags").await;
     assert_eq!(object["metadata"]["finalizers"], json!([MIRROR]));
-    assert_eq!(it.remote.lock().record["uid"], object["metadata"]["uid"]);
+    assert_eq!(
+        mirrored.remote.lock().record["uid"],
+        object["metadata"]["uid"]
+    );
 
-    it.remote.lock().token = "second";
-    it.scenario.put("token", "second");
-    it.set("off").await;
-    it.wait_for_record("off").await;
+    mirrored.remote.lock().token = "second";
+    mirrored.scenario.put("token", "second");
+    mirrored.set("off").await;
+    mirrored.wait_for_record("off").await;
 
-    it.config_maps
+    mirrored
+        .config_maps
         .merge("flags", json!({"metadata": {"labels": null}}))
         .await;
-    it.config_maps
-        .until("flags", |it| it["metadata"]["finalizers"].is_null())
+    mirrored
+        .config_maps
+        .until("flags", |object| object["metadata"]["finalizers"].is_null())
         .await;
-    assert!(it.remote.lock().record.is_null());
-    it.config_maps
+    assert!(mirrored.remote.lock().record.is_null());
+    mirrored
+        .config_maps
         .merge("flags", json!({"metadata": {"labels": {MIRROR: "true"}}}))
         .await;
-    it.wait_for_record("off").await;
+    mirrored.wait_for_record("off").await;
 
-    it.remote.lock().fails_writes = true;
-    it.config_maps.delete("flags").await;
-    it.host.wait_for_log(&["DELETE", "HTTP 500"]).await;
-    assert!(it.config_maps.get("flags").await.is_object());
-    it.remote.lock().fails_writes = false;
-    it.config_maps.until("flags", Value::is_null).await;
-    assert!(it.remote.lock().record.is_null());
-    assert!(!it.host.log().contains("Bearer"));
+    mirrored.remote.lock().fails_writes = true;
+    mirrored.config_maps.delete("flags").await;
+    mirrored.host.wait_for_log(&["DELETE", "HTTP 500"]).await;
+    assert!(mirrored.config_maps.get("flags").await.is_object());
+    mirrored.remote.lock().fails_writes = false;
+    mirrored.config_maps.until("flags", Value::is_null).await;
+    assert!(mirrored.remote.lock().record.is_null());
+    assert!(!mirrored.host.log().contains("Bearer"));
 }
 
 #[tokio::test]
 async fn another_owner_stops_the_sync_in_progress_and_all_writes_until_it_is_undone() {
-    let Some(it) = Mirrored::start().await else {
+    let Some(mirrored) = Mirrored::start().await else {
         return;
     };
-    it.remote.lock().stalls_writes = true;
-    let before = it.server.count(Method::PUT);
-    it.set("off").await;
+    mirrored.remote.lock().stalls_writes = true;
+    let before = mirrored.server.count(Method::PUT);
+    mirrored.set("off").await;
     eventually("a PUT that hangs", async || {
-        it.server.count(Method::PUT) > before
+        mirrored.server.count(Method::PUT) > before
     })
     .await;
-    it.remote.lock().owner = "green";
-    it.host
+    mirrored.remote.lock().owner = "green";
+    mirrored
+        .host
         .wait_for_log(&["the sync failed", "its check is false"])
         .await;
-    it.remote.lock().stalls_writes = false;
-    assert_eq!(it.scenario.event("NotOwner").await["type"], "Warning");
+    mirrored.remote.lock().stalls_writes = false;
+    assert_eq!(mirrored.scenario.event("NotOwner").await["type"], "Warning");
 
-    it.config_maps.delete("flags").await;
+    mirrored.config_maps.delete("flags").await;
     let refusals = async || {
-        it.host
+        mirrored
+            .host
             .metric(
                 "controller_runtime_reconcile_total",
                 &[("result", "requeue_after")],
@@ -164,32 +172,34 @@ async fn another_owner_stops_the_sync_in_progress_and_all_writes_until_it_is_und
     };
     let before = refusals().await;
     eventually("more refusals", async || refusals().await >= before + 3.0).await;
-    assert_eq!(it.server.count(Method::DELETE), 0);
-    assert_eq!(it.remote.lock().record["data"]["dark-mode"], "on");
+    assert_eq!(mirrored.server.count(Method::DELETE), 0);
+    assert_eq!(mirrored.remote.lock().record["data"]["dark-mode"], "on");
 
-    it.remote.lock().owner = "blue";
-    it.config_maps.until("flags", Value::is_null).await;
-    assert!(it.remote.lock().record.is_null());
+    mirrored.remote.lock().owner = "blue";
+    mirrored.config_maps.until("flags", Value::is_null).await;
+    assert!(mirrored.remote.lock().record.is_null());
 }
 
 #[tokio::test]
 async fn removing_the_component_strips_no_finalizer() {
-    let Some(it) = Mirrored::start().await else {
+    let Some(mirrored) = Mirrored::start().await else {
         return;
     };
-    let object = it.config_maps.get("flags").await;
-    it.scenario.configure(&[it.scenario.component("misbehave")]);
+    let object = mirrored.config_maps.get("flags").await;
+    mirrored
+        .scenario
+        .configure(&[mirrored.scenario.component("misbehave")]);
     eventually("the component to go", async || {
-        it.host.component("mirror").await.is_null()
+        mirrored.host.component("mirror").await.is_null()
     })
     .await;
-    assert_eq!(it.config_maps.get("flags").await, object);
+    assert_eq!(mirrored.config_maps.get("flags").await, object);
 
-    it.config_maps.delete("flags").await;
-    assert!(it.host.stop().await.success());
+    mirrored.config_maps.delete("flags").await;
+    assert!(mirrored.host.stop().await.success());
     assert_eq!(
-        it.config_maps.get("flags").await["metadata"]["finalizers"],
+        mirrored.config_maps.get("flags").await["metadata"]["finalizers"],
         json!([MIRROR])
     );
-    assert_eq!(it.server.count(Method::DELETE), 0);
+    assert_eq!(mirrored.server.count(Method::DELETE), 0);
 }

@@ -1,4 +1,4 @@
-//! The life of each controller that Davit ships, from its README and samples, under the least RBAC.
+//! Runs each controller that Davit ships as its README and samples say, under the least RBAC.
 
 mod labeler;
 mod mirror;
@@ -52,9 +52,9 @@ pub(crate) async fn own_cluster() -> Option<Testbed> {
     None
 }
 
-/// The writes that have passed, apart from events.
+/// The writes that have gone through the proxy, apart from events.
 fn writes(proxy: &Proxy) -> Vec<Seen> {
-    proxy.requests(|it| it.method != Method::GET && it.resource() != "events")
+    proxy.requests(|request| request.method != Method::GET && request.resource() != "events")
 }
 
 async fn syncs(host: &Host) -> f64 {

@@ -31,7 +31,9 @@ async fn a_deployment_rolls_once_for_each_change_and_never_for_a_start_or_a_swap
         )
     };
     let host = start();
-    let recorded = deployments.until("web", |it| record(it).is_string()).await;
+    let recorded = deployments
+        .until("web", |deployment| record(deployment).is_string())
+        .await;
     assert!(rolled_at(&recorded).is_null());
 
     config_maps
@@ -47,7 +49,7 @@ async fn a_deployment_rolls_once_for_each_change_and_never_for_a_start_or_a_swap
         .merge("settings", json!({"data": {"GREETING": "hi"}}))
         .await;
     let rolled = deployments
-        .until("web", |it| rolled_at(it).is_string())
+        .until("web", |deployment| rolled_at(deployment).is_string())
         .await;
     assert!(
         scenario.event("Reloaded").await["message"]
@@ -78,7 +80,9 @@ async fn a_deployment_rolls_once_for_each_change_and_never_for_a_start_or_a_swap
         .await;
     let host = start();
     deployments
-        .until("web", |it| rolled_at(it) != rolled_at(&rolled))
+        .until("web", |deployment| {
+            rolled_at(deployment) != rolled_at(&rolled)
+        })
         .await;
     settle(&host, 2.0).await;
     assert_eq!(writes(&proxy).len(), 3);
@@ -105,13 +109,21 @@ async fn a_stateful_set_rolls_for_the_key_of_a_secret_that_it_uses_and_for_no_ot
 
     let env =
         json!([{"name": "USED", "valueFrom": {"secretKeyRef": {"name": "login", "key": "used"}}}]);
-    let pod = json!({"metadata": {"labels": {"app": "db"}}, "spec": {"containers": [{"name": "db", "image": "db", "env": env}]}});
+    let pod = json!({
+        "metadata": {"labels": {"app": "db"}},
+        "spec": {"containers": [{"name": "db", "image": "db", "env": env}]},
+    });
     let metadata = json!({"name": "db", "labels": {"davit.example/reload": "true"}});
-    sets.create(json!({"metadata": metadata, "spec": {"selector": {"matchLabels": {"app": "db"}}, "template": pod}}))
-        .await;
+    sets.create(json!({
+        "metadata": metadata,
+        "spec": {"selector": {"matchLabels": {"app": "db"}}, "template": pod},
+    }))
+    .await;
     let recorded = sets
-        .until("db", |it| {
-            record(it).as_str().is_some_and(|it| it.contains("key-"))
+        .until("db", |set| {
+            record(set)
+                .as_str()
+                .is_some_and(|hashes| hashes.contains("key-"))
         })
         .await;
     settle(&host, 2.0).await;
@@ -126,7 +138,7 @@ async fn a_stateful_set_rolls_for_the_key_of_a_secret_that_it_uses_and_for_no_ot
         .merge("login", json!({"stringData": {"used": "2"}}))
         .await;
     assert_eq!(
-        sets.until("db", |it| rolled_at(it).is_string()).await["metadata"]["generation"],
+        sets.until("db", |set| rolled_at(set).is_string()).await["metadata"]["generation"],
         2
     );
 }

@@ -66,7 +66,7 @@ async fn one_source_reaches_a_hundred_later_namespaces_with_one_write_each() -> 
     assert!(
         copies
             .iter()
-            .all(|it| it.data.as_ref().unwrap()["greeting"] == "hello")
+            .all(|copy| copy.data.as_ref().unwrap()["greeting"] == "hello")
     );
 
     // Each copy is synced too, and a new host syncs them all again.
@@ -83,14 +83,15 @@ async fn one_source_reaches_a_hundred_later_namespaces_with_one_write_each() -> 
             writes.len(),
             writes
                 .iter()
-                .filter(|it| it.is("create", "configmaps"))
+                .filter(|request| request.is("create", "configmaps"))
                 .count()
         ),
         (100, 100)
     );
 
     // A Secret waits for its namespace too.
-    let secret = "{apiVersion: v1, kind: Secret, metadata: {name: key, annotations: {davit.example/replicate-to: last}}}";
+    let secret = "{apiVersion: v1, kind: Secret, metadata: {name: key, annotations: \
+        {davit.example/replicate-to: last}}}";
     apply_yaml(&bed.client(), secret).await?;
     settle(&host, objects as f64 + 1.0).await;
     apply_yaml(

@@ -47,7 +47,7 @@ async fn wait_until_stale(host: &Host) {
         let failed = reply
             .body
             .lines()
-            .any(|it| it.starts_with("[-]") && it.contains("fresh"));
+            .any(|line| line.starts_with("[-]") && line.contains("fresh"));
         if reply.status != 200 && failed {
             Ok(())
         } else {
@@ -77,7 +77,7 @@ async fn the_schedule_and_the_overlap_survive_a_restart() {
     );
     assert!(host.stop().await.success());
 
-    // The annotation is the whole schedule, so setting it back stands in for waiting.
+    // The annotation is the whole schedule, so the test sets it back instead of waiting.
     let due_soon = async |minutes| {
         let due = Timestamp::now() + Duration::from_secs(8);
         let since = due - Duration::from_mins(minutes);
@@ -92,7 +92,9 @@ async fn the_schedule_and_the_overlap_survive_a_restart() {
     let due = due_soon(60).await;
     let host = start(&scenario, &proxy, "1h", "10m");
     let second = secrets
-        .until(NAME, |it| it["data"]["current"] != first["data"]["current"])
+        .until(NAME, |secret| {
+            secret["data"]["current"] != first["data"]["current"]
+        })
         .await;
     assert!(rotated_at(&second) >= due);
     assert_eq!(second["data"]["previous"], first["data"]["current"]);
@@ -108,7 +110,7 @@ async fn the_schedule_and_the_overlap_survive_a_restart() {
     let due = due_soon(10).await;
     let host = start(&scenario, &proxy, "1h", "10m");
     let third = secrets
-        .until(NAME, |it| it["data"]["previous"].is_null())
+        .until(NAME, |secret| secret["data"]["previous"].is_null())
         .await;
     assert!(Timestamp::now() >= due);
     assert_eq!(third["data"]["current"], second["data"]["current"]);
@@ -136,7 +138,7 @@ async fn the_check_fails_for_a_foreign_secret_and_for_an_overdue_rotation() {
     })
     .await;
     let outage = proxy.on(
-        |it| it.is("patch", "secrets"),
+        |request| request.is("patch", "secrets"),
         Fault::status(500, "InternalError"),
     );
     outage.hit().await;

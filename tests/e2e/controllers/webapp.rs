@@ -27,11 +27,11 @@ fn says(app: &Value, type_: &str, status: &str, reason: &str) -> bool {
     let generation = &app["metadata"]["generation"];
     let mut conditions = app["status"]["conditions"].as_array().into_iter().flatten();
     app["status"]["observedGeneration"] == *generation
-        && conditions.any(|it| {
-            it["type"] == type_
-                && it["status"] == status
-                && it["reason"] == reason
-                && it["observedGeneration"] == *generation
+        && conditions.any(|condition| {
+            condition["type"] == type_
+                && condition["status"] == status
+                && condition["reason"] == reason
+                && condition["observedGeneration"] == *generation
         })
 }
 
@@ -45,7 +45,7 @@ async fn children_are_made_repaired_reported_on_and_collected() {
         return;
     };
     apply_sample(&scenario, "guests/webapp/samples/webapp.yaml").await;
-    // Now that the kind is served, so that the collector knows it from its start.
+    // Start the collector only now that the kind is served, so that it knows the kind at once.
     let Some(_) = scenario.cluster.with_garbage_collector() else {
         return;
     };
@@ -57,7 +57,7 @@ async fn children_are_made_repaired_reported_on_and_collected() {
     let host = start(&scenario, &proxy);
 
     let app = apps
-        .until("hello", |it| says(it, "Ready", "False", "RollingOut"))
+        .until("hello", |app| says(app, "Ready", "False", "RollingOut"))
         .await;
     assert!(says(&app, "Reconciled", "True", "Applied"), "{app}");
     let (deployment, service) = (deployments.get("hello").await, services.get("hello").await);
@@ -73,12 +73,17 @@ async fn children_are_made_repaired_reported_on_and_collected() {
     }
 
     let generation = &deployment["metadata"]["generation"];
-    let status = json!({"observedGeneration": generation, "replicas": 2, "updatedReplicas": 2, "readyReplicas": 2});
+    let status = json!({
+        "observedGeneration": generation,
+        "replicas": 2,
+        "updatedReplicas": 2,
+        "readyReplicas": 2,
+    });
     deployments
         .merge("hello/status", json!({"status": status}))
         .await;
-    apps.until("hello", |it| {
-        says(it, "Ready", "True", "RolledOut") && it["status"]["readyReplicas"] == 2
+    apps.until("hello", |app| {
+        says(app, "Ready", "True", "RolledOut") && app["status"]["readyReplicas"] == 2
     })
     .await;
 
@@ -89,7 +94,7 @@ async fn children_are_made_repaired_reported_on_and_collected() {
         )
         .await;
     let repaired = deployments
-        .until("hello", |it| it["spec"]["replicas"] == 2)
+        .until("hello", |deployment| deployment["spec"]["replicas"] == 2)
         .await;
     assert_eq!(repaired["metadata"]["labels"]["team"], "a");
     services
@@ -99,14 +104,14 @@ async fn children_are_made_repaired_reported_on_and_collected() {
         )
         .await;
     services
-        .until("hello", |it| {
-            it["spec"]["ports"] == service["spec"]["ports"]
+        .until("hello", |current| {
+            current["spec"]["ports"] == service["spec"]["ports"]
         })
         .await;
     services.delete("hello").await;
     services
-        .until("hello", |it| {
-            it.is_object() && it["metadata"]["uid"] != service["metadata"]["uid"]
+        .until("hello", |current| {
+            current.is_object() && current["metadata"]["uid"] != service["metadata"]["uid"]
         })
         .await;
 
@@ -116,7 +121,7 @@ async fn children_are_made_repaired_reported_on_and_collected() {
     )
     .await;
     let app = apps
-        .until("hello", |it| says(it, "Ready", "False", "RollingOut"))
+        .until("hello", |app| says(app, "Ready", "False", "RollingOut"))
         .await;
     assert_eq!(image(&deployments.get("hello").await), "nginx:1.28");
     let ports = json!([{"name": "http", "port": 8080, "targetPort": 8080, "protocol": "TCP"}]);
@@ -129,7 +134,7 @@ async fn children_are_made_repaired_reported_on_and_collected() {
     assert!(
         writes(&proxy)[before..]
             .iter()
-            .all(|it| it.resource() != "webapps")
+            .all(|request| request.resource() != "webapps")
     );
     assert_eq!(
         (apps.get("hello").await, deployments.get("hello").await),
@@ -142,7 +147,7 @@ async fn children_are_made_repaired_reported_on_and_collected() {
 }
 
 #[tokio::test]
-async fn a_taken_name_and_a_refused_child_are_reported_until_they_are_mended() {
+async fn a_taken_name_and_a_refused_child_are_reported_until_they_are_fixed() {
     let Some((scenario, proxy)) = scenario().await else {
         return;
     };
@@ -156,18 +161,24 @@ async fn a_taken_name_and_a_refused_child_are_reported_until_they_are_mended() {
     apply_sample(&scenario, "guests/webapp/samples/webapp.yaml").await;
     let _host = start(&scenario, &proxy);
 
-    apps.until("hello", |it| says(it, "Reconciled", "False", "NameTaken"))
+    apps.until("hello", |app| says(app, "Reconciled", "False", "NameTaken"))
         .await;
     assert_eq!(scenario.event("NameTaken").await["type"], "Warning");
-    assert!(writes(&proxy).iter().all(|it| it.resource() == "webapps"));
+    assert!(
+        writes(&proxy)
+            .iter()
+            .all(|request| request.resource() == "webapps")
+    );
     services.delete("hello").await;
-    apps.until("hello", |it| says(it, "Reconciled", "True", "Applied"))
+    apps.until("hello", |app| says(app, "Reconciled", "True", "Applied"))
         .await;
 
     apps.merge("hello", json!({"spec": {"env": {"A=B": "c"}}}))
         .await;
-    apps.until("hello", |it| says(it, "Reconciled", "False", "ApplyFailed"))
-        .await;
+    apps.until("hello", |app| {
+        says(app, "Reconciled", "False", "ApplyFailed")
+    })
+    .await;
     assert!(
         scenario.event("ApplyFailed").await["message"]
             .as_str()
@@ -176,7 +187,7 @@ async fn a_taken_name_and_a_refused_child_are_reported_until_they_are_mended() {
     );
     apps.merge("hello", json!({"spec": {"env": {"A=B": null}}}))
         .await;
-    apps.until("hello", |it| says(it, "Reconciled", "True", "Applied"))
+    apps.until("hello", |app| says(app, "Reconciled", "True", "Applied"))
         .await;
 }
 
@@ -192,19 +203,26 @@ async fn a_child_that_is_deleted_while_its_watch_is_down_is_made_again_after_the
     );
     scenario
         .objects("davit.example/v1", "webapps")
-        .until("hello", |it| says(it, "Reconciled", "True", "Applied"))
+        .until("hello", |app| says(app, "Reconciled", "True", "Applied"))
         .await;
     settle(&host, 2.0).await;
     let uid = deployments.get("hello").await["metadata"]["uid"].take();
 
-    let is_watch = |it: &crate::support::Seen| it.is("watch", "deployments");
+    let is_watch = |request: &crate::support::Seen| request.is("watch", "deployments");
     proxy.freeze(is_watch).await;
     deployments.delete("hello").await;
     let expired = proxy.once(is_watch, crate::support::Fault::status(410, "Expired"));
     proxy.cut(is_watch).await;
     deployments
-        .until("hello", |it| it.is_object() && it["metadata"]["uid"] != uid)
+        .until("hello", |deployment| {
+            deployment.is_object() && deployment["metadata"]["uid"] != uid
+        })
         .await;
     expired.hit().await;
-    assert!(proxy.requests(|it| it.is("list", "deployments")).len() >= 2);
+    assert!(
+        proxy
+            .requests(|request| request.is("list", "deployments"))
+            .len()
+            >= 2
+    );
 }

@@ -7,94 +7,131 @@ use crate::support::{eventually, rule};
 
 #[tokio::test]
 async fn a_key_is_synced_again_for_what_it_read_missed_or_listed_and_for_nothing_else() {
-    let Some(it) = Exercise::start("").await else {
+    let Some(exercise) = Exercise::start("").await else {
         return;
     };
-    it.run(
-        "bystander",
-        json!([{"get": ["inputs", "other"]}, {"list": ["inputs", "input=other", null]}]),
-    )
-    .await;
+    exercise
+        .run(
+            "bystander",
+            json!([{"get": ["inputs", "other"]}, {"list": ["inputs", "input=other", null]}]),
+        )
+        .await;
     assert_eq!(
-        it.run("getter", json!([{"get": ["inputs", "a"]}])).await,
+        exercise
+            .run("getter", json!([{"get": ["inputs", "a"]}]))
+            .await,
         json!([null])
     );
     assert_eq!(
-        it.run("lister", json!([{"list": ["inputs", "input=x", null]}]))
+        exercise
+            .run("lister", json!([{"list": ["inputs", "input=x", null]}]))
             .await,
         json!([[]])
     );
 
-    it.put("a", json!({"input": "x"}), json!({"v": "1"})).await;
+    exercise
+        .put("a", json!({"input": "x"}), json!({"v": "1"}))
+        .await;
     assert_eq!(
-        it.until("getter", |it| it[0]["data"]["v"] == "1").await["cause"],
+        exercise
+            .until("getter", |results| results[0]["data"]["v"] == "1")
+            .await["cause"],
         "read"
     );
-    it.until("lister", |it| it[0] == json!(["a"])).await;
-    let listed = it.reports("lister").len();
-    it.config_maps.merge("a", json!({"data": {"v": "2"}})).await;
-    it.until("getter", |it| it[0]["data"]["v"] == "2").await;
-    it.report("lister", listed).await;
-    it.config_maps
+    exercise
+        .until("lister", |results| results[0] == json!(["a"]))
+        .await;
+    let listed = exercise.reports("lister").len();
+    exercise
+        .config_maps
+        .merge("a", json!({"data": {"v": "2"}}))
+        .await;
+    exercise
+        .until("getter", |results| results[0]["data"]["v"] == "2")
+        .await;
+    exercise.report("lister", listed).await;
+    exercise
+        .config_maps
         .merge("a", json!({"metadata": {"labels": {"input": "y"}}}))
         .await;
-    it.until("lister", |it| it[0] == json!([])).await;
-    it.config_maps.delete("a").await;
-    it.until("getter", |it| it[0].is_null()).await;
-    assert_eq!(it.reports("bystander").len(), 1);
+    exercise
+        .until("lister", |results| results[0] == json!([]))
+        .await;
+    exercise.config_maps.delete("a").await;
+    exercise
+        .until("getter", |results| results[0].is_null())
+        .await;
+    assert_eq!(exercise.reports("bystander").len(), 1);
 }
 
 #[tokio::test]
 async fn a_filter_sees_each_change_reads_but_cannot_write_and_queues_its_keys() {
-    let Some(it) = Exercise::start("delete").await else {
+    let Some(exercise) = Exercise::start("delete").await else {
         return;
     };
     for order in ["a", "b"] {
-        it.run(order, json!([])).await;
+        exercise.run(order, json!([])).await;
     }
-    it.put("signal", json!({"signal": ""}), json!({"wake": "a"}))
+    exercise
+        .put("signal", json!({"signal": ""}), json!({"wake": "a"}))
         .await;
-    it.host
+    exercise
+        .host
         .wait_for_log(&["filtered: added a; 2 orders; a write is Interrupted"])
         .await;
-    assert_eq!(it.report("a", 1).await["cause"], "filter");
-    it.config_maps
+    assert_eq!(exercise.report("a", 1).await["cause"], "filter");
+    exercise
+        .config_maps
         .merge("signal", json!({"data": {"wake": "b"}}))
         .await;
-    it.host.wait_for_log(&["filtered: updated a to b"]).await;
-    it.report("b", 1).await;
-    it.config_maps.delete("signal").await;
-    it.host.wait_for_log(&["filtered: deleted b"]).await;
-    it.report("b", 2).await;
-    assert_eq!((it.reports("a").len(), it.count("delete")), (2, 0));
+    exercise
+        .host
+        .wait_for_log(&["filtered: updated a to b"])
+        .await;
+    exercise.report("b", 1).await;
+    exercise.config_maps.delete("signal").await;
+    exercise.host.wait_for_log(&["filtered: deleted b"]).await;
+    exercise.report("b", 2).await;
+    assert_eq!(
+        (exercise.reports("a").len(), exercise.count("delete")),
+        (2, 0)
+    );
 }
 
 #[tokio::test]
 async fn an_index_follows_its_objects_and_wakes_its_readers() {
-    let Some(it) = Exercise::start("").await else {
+    let Some(exercise) = Exercise::start("").await else {
         return;
     };
-    it.run(
-        "red",
-        json!([{"list": ["inputs", "", "red"]}, {"list": ["inputs", "input=y", "red"]}]),
-    )
-    .await;
+    exercise
+        .run(
+            "red",
+            json!([{"list": ["inputs", "", "red"]}, {"list": ["inputs", "input=y", "red"]}]),
+        )
+        .await;
     for (name, label, colour) in [
         ("c", "x", "blue"),
         ("b", "y", "red,blue"),
         ("a", "x", "red"),
     ] {
-        it.put(name, json!({"input": label}), json!({"colour": colour}))
+        exercise
+            .put(name, json!({"input": label}), json!({"colour": colour}))
             .await;
     }
-    it.until("red", |it| *it == json!([["a", "b"], ["b"]]))
+    exercise
+        .until("red", |results| *results == json!([["a", "b"], ["b"]]))
         .await;
-    it.config_maps
+    exercise
+        .config_maps
         .merge("b", json!({"data": {"colour": "blue"}}))
         .await;
-    it.until("red", |it| *it == json!([["a"], []])).await;
-    it.config_maps.delete("a").await;
-    it.until("red", |it| *it == json!([[], []])).await;
+    exercise
+        .until("red", |results| *results == json!([["a"], []]))
+        .await;
+    exercise.config_maps.delete("a").await;
+    exercise
+        .until("red", |results| *results == json!([[], []]))
+        .await;
 }
 
 async fn with_short_deadline() -> Option<Exercise> {
@@ -110,50 +147,69 @@ async fn with_short_deadline() -> Option<Exercise> {
 
 #[tokio::test]
 async fn a_filter_that_traps_or_loops_queues_every_key_and_holds_up_no_other_controller() {
-    let Some(it) = with_short_deadline().await else {
+    let Some(exercise) = with_short_deadline().await else {
         return;
     };
-    it.run("a", json!([])).await;
-    it.put("trapper", json!({"signal": ""}), json!({"wake": "trap"}))
+    exercise.run("a", json!([])).await;
+    exercise
+        .put("trapper", json!({"signal": ""}), json!({"wake": "trap"}))
         .await;
-    it.host
+    exercise
+        .host
         .wait_for_log(&["the filter failed", "trapper", "told to trap"])
         .await;
-    it.report("a", 1).await;
+    exercise.report("a", 1).await;
 
-    it.put("spinner", json!({"signal": ""}), json!({"wake": "spin"}))
+    exercise
+        .put("spinner", json!({"signal": ""}), json!({"wake": "spin"}))
         .await;
-    it.order("second", "other", json!([])).await;
-    assert_eq!(it.report("other", 0).await["controller"], "second");
-    // The loop is met twice: as a change, and in the replay that follows the failure.
-    assert!(it.host.logged(&["the filter failed", "spinner"]).len() < 2);
-    it.host
+    exercise.order("second", "other", json!([])).await;
+    assert_eq!(exercise.report("other", 0).await["controller"], "second");
+    // The guest loops twice: on the change, and in the replay that follows the failure.
+    assert!(
+        exercise
+            .host
+            .logged(&["the filter failed", "spinner"])
+            .len()
+            < 2
+    );
+    exercise
+        .host
         .wait_for_log(&["the filter failed", "spinner", "filterTimeout limit of 5s"])
         .await;
-    it.report("a", 2).await;
-    it.put("sound", json!({"signal": ""}), json!({"wake": "a"}))
+    exercise.report("a", 2).await;
+    exercise
+        .put("sound", json!({"signal": ""}), json!({"wake": "a"}))
         .await;
-    it.host.wait_for_log(&["filtered: added a"]).await;
+    exercise.host.wait_for_log(&["filtered: added a"]).await;
 }
 
 #[tokio::test]
 async fn an_object_that_traps_or_loops_the_indexer_is_left_out_and_reported() {
-    let Some(it) = with_short_deadline().await else {
+    let Some(exercise) = with_short_deadline().await else {
         return;
     };
-    it.run(
-        "lister",
-        json!([{"list": ["inputs", "", "red"]}, {"list": ["inputs", "", null]}]),
-    )
-    .await;
+    exercise
+        .run(
+            "lister",
+            json!([{"list": ["inputs", "", "red"]}, {"list": ["inputs", "", null]}]),
+        )
+        .await;
     for colour in ["trap", "spin", "red"] {
-        it.put(colour, json!({"input": ""}), json!({"colour": colour}))
+        exercise
+            .put(colour, json!({"input": ""}), json!({"colour": colour}))
             .await;
     }
-    it.order("second", "other", json!([])).await;
-    it.report("other", 0).await;
-    assert!(it.host.logged(&["the indexer failed", "/spin"]).is_empty());
-    it.host
+    exercise.order("second", "other", json!([])).await;
+    exercise.report("other", 0).await;
+    assert!(
+        exercise
+            .host
+            .logged(&["the indexer failed", "/spin"])
+            .is_empty()
+    );
+    exercise
+        .host
         .wait_for_log(&[
             "the indexer failed",
             "/trap",
@@ -161,13 +217,15 @@ async fn an_object_that_traps_or_loops_the_indexer_is_left_out_and_reported() {
             r#":"exercise""#,
         ])
         .await;
-    it.host
+    exercise
+        .host
         .wait_for_log(&["the indexer failed", "/spin", "indexerTimeout limit of 5s"])
         .await;
-    it.until("lister", |it| {
-        *it == json!([["red"], ["red", "spin", "trap"]])
-    })
-    .await;
+    exercise
+        .until("lister", |results| {
+            *results == json!([["red"], ["red", "spin", "trap"]])
+        })
+        .await;
 }
 
 #[tokio::test]
@@ -184,17 +242,18 @@ async fn a_list_may_be_larger_than_the_guests_memory() {
             .create(json!({"metadata": metadata, "data": {"pad": "x".repeat(BYTES)}}))
             .await;
     }
-    let it = Exercise::start_in(scenario, json!({"limits": {"memory": "8Mi"}}), &[]).await;
+    let exercise = Exercise::start_in(scenario, json!({"limits": {"memory": "8Mi"}}), &[]).await;
     assert_eq!(
-        it.run("scale", json!(["weigh"])).await,
+        exercise.run("scale", json!(["weigh"])).await,
         json!([OBJECTS * BYTES])
     );
-    // Tests that list all namespaces should not pay for these.
+    // Delete these objects, or they would slow down tests that list all namespaces.
     let params = (
         kube::api::DeleteParams::default(),
         kube::api::ListParams::default(),
     );
-    it.scenario
+    exercise
+        .scenario
         .config_maps()
         .delete_collection(&params.0, &params.1)
         .await
@@ -203,17 +262,22 @@ async fn a_list_may_be_larger_than_the_guests_memory() {
 
 #[tokio::test]
 async fn a_metadata_watch_asks_for_and_holds_nothing_else() {
-    let Some(it) = Exercise::start("").await else {
+    let Some(exercise) = Exercise::start("").await else {
         return;
     };
-    it.put("a", json!({"input": "x"}), json!({"v": "1"})).await;
-    it.run(
-        "both",
-        json!([{"get": ["names", "a"]}, {"get": ["inputs", "a"]}]),
-    )
-    .await;
-    let results = it
-        .until("both", |it| it[0].is_object() && it[1].is_object())
+    exercise
+        .put("a", json!({"input": "x"}), json!({"v": "1"}))
+        .await;
+    exercise
+        .run(
+            "both",
+            json!([{"get": ["names", "a"]}, {"get": ["inputs", "a"]}]),
+        )
+        .await;
+    let results = exercise
+        .until("both", |results| {
+            results[0].is_object() && results[1].is_object()
+        })
         .await["results"]
         .take();
     assert_eq!(
@@ -224,8 +288,10 @@ async fn a_metadata_watch_asks_for_and_holds_nothing_else() {
     let wants_metadata =
         |accept: &http::HeaderValue| accept.to_str().unwrap().contains("PartialObjectMetadata");
     assert_eq!(
-        it.proxy.open(|it| it.is("watch", "configmaps")
-            && it.headers.get("accept").is_some_and(wants_metadata)),
+        exercise
+            .proxy
+            .open(|request| request.is("watch", "configmaps")
+                && request.headers.get("accept").is_some_and(wants_metadata)),
         1
     );
 }
@@ -237,28 +303,31 @@ async fn an_optional_watch_is_empty_until_its_kind_is_served() {
     else {
         return;
     };
-    let it = Exercise::start_in(scenario, json!({"config": {"group": GROUP}}), &[]).await;
+    let exercise = Exercise::start_in(scenario, json!({"config": {"group": GROUP}}), &[]).await;
     assert_eq!(
-        it.run("a", json!(["serves", {"list": ["widgets", "", null]}]))
+        exercise
+            .run("a", json!(["serves", {"list": ["widgets", "", null]}]))
             .await,
         json!([false, []])
     );
-    create_widget(&it.scenario, GROUP).await;
-    it.until("a", |it| *it == json!([true, ["w"]])).await;
+    create_widget(&exercise.scenario, GROUP).await;
+    exercise
+        .until("a", |results| *results == json!([true, ["w"]]))
+        .await;
 }
 
 #[tokio::test]
 async fn each_controller_has_its_own_watches_and_bad_reads_are_errors_that_the_guest_handles() {
-    let Some(it) = Exercise::start("").await else {
+    let Some(exercise) = Exercise::start("").await else {
         return;
     };
-    it.order(
+    exercise.order(
         "second",
         "b",
         json!([{"rawList": ["inputs", []]}, {"get": ["inputs", "a"]}, {"rawList": ["orders", []]}]),
     )
     .await;
-    let results = it.report("b", 0).await["results"].take();
+    let results = exercise.report("b", 0).await["results"].take();
     assert_refused(&results[0], "NotGranted", "declares no watch \"inputs\"");
     assert_refused(&results[1], "NotGranted", "declares no watch");
     assert_eq!(results[2], 1);
@@ -290,7 +359,7 @@ async fn each_controller_has_its_own_watches_and_bad_reads_are_errors_that_the_g
             "labelSelector",
         ),
     ];
-    let results = it
+    let results = exercise
         .run(
             "a",
             cases
@@ -304,7 +373,8 @@ async fn each_controller_has_its_own_watches_and_bad_reads_are_errors_that_the_g
     }
     for controller in ["exercise/main", "exercise/second"] {
         let syncs = async || {
-            it.host
+            exercise
+                .host
                 .metric(
                     "controller_runtime_reconcile_total",
                     &[("controller", controller)],
@@ -317,23 +387,26 @@ async fn each_controller_has_its_own_watches_and_bad_reads_are_errors_that_the_g
 
 #[tokio::test]
 async fn an_object_that_does_not_fit_fails_only_its_own_key_and_names_the_field() {
-    let Some(it) = Exercise::start("").await else {
+    let Some(exercise) = Exercise::start("").await else {
         return;
     };
-    it.put(
-        "misfit",
-        json!({"order": "main"}),
-        json!({"steps": "[]", "end": "never"}),
-    )
-    .await;
+    exercise
+        .put(
+            "misfit",
+            json!({"order": "main"}),
+            json!({"steps": "[]", "end": "never"}),
+        )
+        .await;
     for number in 0..9 {
-        it.run(&format!("fit-{number}"), json!([])).await;
+        exercise.run(&format!("fit-{number}"), json!([])).await;
     }
-    it.host
+    exercise
+        .host
         .wait_for_log(&["misfit does not fit", "`data.end`", r#""attempt":2"#])
         .await;
-    it.config_maps
+    exercise
+        .config_maps
         .merge("misfit", json!({"data": {"end": null}}))
         .await;
-    it.report("misfit", 0).await;
+    exercise.report("misfit", 0).await;
 }

@@ -9,8 +9,8 @@ use crate::support::rule;
 const ALL_VERBS: &str = "get create update patch delete deletecollection";
 
 /// Makes the calls in one sync. Each must give its value, or an error with that reason.
-async fn assert_calls(it: &Exercise, calls: &[(Value, Value)]) {
-    let results = it
+async fn assert_calls(exercise: &Exercise, calls: &[(Value, Value)]) {
+    let results = exercise
         .run(
             "calls",
             calls
@@ -35,13 +35,21 @@ async fn assert_calls(it: &Exercise, calls: &[(Value, Value)]) {
 
 #[tokio::test]
 async fn every_verb_patch_type_and_option_reaches_the_server() {
-    let Some(it) = Exercise::start(ALL_VERBS).await else {
+    let Some(exercise) = Exercise::start(ALL_VERBS).await else {
         return;
     };
     for name in ["x", "y", "z"] {
-        it.put(name, json!({"set": "1"}), json!({})).await;
+        exercise.put(name, json!({"set": "1"}), json!({})).await;
     }
-    let write = |verb, body, options| json!({"verb": verb, "name": "a", "body": body, "options": options, "show": "/data"});
+    let write = |verb, body, options| {
+        json!({
+            "verb": verb,
+            "name": "a",
+            "body": body,
+            "options": options,
+            "show": "/data",
+        })
+    };
     let data = |value| json!({"data": {"v": value}});
     let applied = json!({"apiVersion": "v1", "kind": "ConfigMap", "data": {"v": "6"}});
     let (none, get) = (
@@ -125,15 +133,20 @@ async fn every_verb_patch_type_and_option_reaches_the_server() {
             Value::Null,
         ),
     ];
-    it.put("kept", json!({}), json!({})).await;
-    assert_calls(&it, &calls).await;
+    exercise.put("kept", json!({}), json!({})).await;
+    assert_calls(&exercise, &calls).await;
     assert_eq!(
-        it.proxy
-            .requests(|it| it.parameter("limit") == Some("2") && it.parameter("continue").is_some())
+        exercise
+            .proxy
+            .requests(|request| request.parameter("limit") == Some("2")
+                && request.parameter("continue").is_some())
             .len(),
         1
     );
-    let deletion = it.proxy.requests(|it| it.path.ends_with("/kept")).remove(0);
+    let deletion = exercise
+        .proxy
+        .requests(|request| request.path.ends_with("/kept"))
+        .remove(0);
     assert_eq!(
         serde_json::from_slice::<Value>(&deletion.body).unwrap()["propagationPolicy"],
         "Foreground"
@@ -142,14 +155,17 @@ async fn every_verb_patch_type_and_option_reaches_the_server() {
 
 #[tokio::test]
 async fn a_warning_of_the_api_server_is_logged_once() {
-    let Some(it) = Exercise::start("patch").await else {
+    let Some(exercise) = Exercise::start("patch").await else {
         return;
     };
     let typo = json!({"call": {"verb": "merge", "name": "a", "body": {"dta": {}}}});
-    it.run("a", json!([typo, typo])).await;
-    let warnings = it.host.logged(&["the API server warns"]);
+    exercise.run("a", json!([typo, typo])).await;
+    let warnings = exercise.host.logged(&["the API server warns"]);
     assert_eq!(
-        warnings.iter().map(|it| &it["warning"]).collect::<Vec<_>>(),
+        warnings
+            .iter()
+            .map(|line| &line["warning"])
+            .collect::<Vec<_>>(),
         [r#"unknown field "dta""#]
     );
 }
@@ -171,17 +187,27 @@ async fn subresources_are_read_written_and_posted_to() {
         scenario.objects("apps/v1", "deployments"),
         scenario.objects("v1", "pods"),
     );
-    let pod = json!({"metadata": {"name": "a", "labels": {"app": "a"}}, "spec": {"containers": [{"name": "a", "image": "a"}]}});
+    let pod = json!({
+        "metadata": {"name": "a", "labels": {"app": "a"}},
+        "spec": {"containers": [{"name": "a", "image": "a"}]},
+    });
     let spec = json!({"selector": {"matchLabels": {"app": "a"}}, "template": pod});
     deployments
         .create(json!({"metadata": {"name": "a"}, "spec": spec}))
         .await;
     pods.create(pod).await;
-    let it = Exercise::start_in(scenario, json!({}), &[]).await;
+    let exercise = Exercise::start_in(scenario, json!({}), &[]).await;
 
     let call = |verb, subresource, body, show| {
         let kind = ["apps/v1", "Deployment", "deployments"];
-        json!({"verb": verb, "kind": kind, "name": "a", "subresource": subresource, "body": body, "show": show})
+        json!({
+            "verb": verb,
+            "kind": kind,
+            "name": "a",
+            "subresource": subresource,
+            "body": body,
+            "show": show,
+        })
     };
     let scale = json!({"apiVersion": "autoscaling/v1", "kind": "Scale", "spec": {"replicas": 3}});
     let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction"});
@@ -210,11 +236,18 @@ async fn subresources_are_read_written_and_posted_to() {
         // Granted by the host, but not by RBAC.
         (call("get", "", json!({}), ""), json!("Forbidden")),
         (
-            json!({"verb": "post", "kind": kind, "name": "a", "subresource": "eviction", "body": eviction, "show": "/code"}),
+            json!({
+                "verb": "post",
+                "kind": kind,
+                "name": "a",
+                "subresource": "eviction",
+                "body": eviction,
+                "show": "/code",
+            }),
             json!(201),
         ),
     ];
-    assert_calls(&it, &calls).await;
+    assert_calls(&exercise, &calls).await;
     assert_eq!(deployments.get("a").await["spec"]["replicas"], 4);
     pods.until("a", Value::is_null).await;
 }
@@ -226,7 +259,7 @@ async fn a_malformed_oversized_or_ungranted_call_is_refused_before_it_is_sent() 
         return;
     };
     let elsewhere = scenario.cluster.namespace().await;
-    let it = Exercise::start_in(scenario, json!({}), &[]).await;
+    let exercise = Exercise::start_in(scenario, json!({}), &[]).await;
     let (get, merge) = (
         |name| json!({"verb": "get", "name": name}),
         |body| json!({"verb": "merge", "name": "a", "body": body}),
@@ -293,7 +326,7 @@ async fn a_malformed_oversized_or_ungranted_call_is_refused_before_it_is_sent() 
             "all namespaces",
         ),
     ];
-    let results = it
+    let results = exercise
         .run(
             "bad",
             cases
@@ -305,11 +338,11 @@ async fn a_malformed_oversized_or_ungranted_call_is_refused_before_it_is_sent() 
     for (position, (_, reason, complaint)) in cases.iter().enumerate() {
         assert_refused(&results[position], reason, complaint);
     }
-    assert_eq!(it.count("get"), 0);
-    let sent = it.proxy.requests(|it| {
-        it.path.contains("secrets")
-            || it.query.contains("ours")
-            || (it.method != Method::GET && it.resource() != "events")
+    assert_eq!(exercise.count("get"), 0);
+    let sent = exercise.proxy.requests(|request| {
+        request.path.contains("secrets")
+            || request.query.contains("ours")
+            || (request.method != Method::GET && request.resource() != "events")
     });
     assert!(sent.is_empty(), "{sent:?}");
 }

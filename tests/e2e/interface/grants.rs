@@ -1,4 +1,5 @@
-//! What the operator's `grants` keep from a running guest, and what the host keeps from its own output.
+//! What the operator's `grants` keep from a running guest, and what the host keeps from its own
+//! output.
 
 use serde_json::{Value, json};
 
@@ -29,7 +30,10 @@ async fn calls_caches_indexes_and_filters_reach_only_what_is_granted_though_the_
         ("their-input", json!({"input": ""})),
         ("their-signal", json!({"signal": ""})),
     ] {
-        let object = json!({"metadata": {"name": name, "labels": labels}, "data": {"colour": "red", "wake": "theirs"}});
+        let object = json!({
+            "metadata": {"name": name, "labels": labels},
+            "data": {"colour": "red", "wake": "theirs"},
+        });
         scenario
             .cluster
             .create(&format!("/api/v1/namespaces/{theirs}/configmaps"), object)
@@ -40,24 +44,30 @@ async fn calls_caches_indexes_and_filters_reach_only_what_is_granted_though_the_
         json!({"resource": "configmaps", "verbs": ["*"], "names": ["mine"], "namespaces": [ours]}),
     ];
     let settings = json!({"namespaces": [ours, theirs], "grants": grants(&lines)});
-    let it = Exercise::start_in(scenario, settings.clone(), &[]).await;
+    let exercise = Exercise::start_in(scenario, settings.clone(), &[]).await;
     // A neighbour in the same host that may see the other namespace.
     let (mut own, mut neighbour) = (
-        it.scenario.component("exercise"),
-        it.scenario.component("exercise"),
+        exercise.scenario.component("exercise"),
+        exercise.scenario.component("exercise"),
     );
     own.as_object_mut()
         .unwrap()
         .extend(settings.as_object().unwrap().clone());
     (neighbour["name"], neighbour["namespaces"]) = (json!("neighbour"), json!([theirs]));
-    it.scenario.configure(&[own, neighbour]);
-    it.host
+    exercise.scenario.configure(&[own, neighbour]);
+    exercise
+        .host
         .wait_for_log(&["filtered: added theirs", "neighbour"])
         .await;
-    it.put("mine", json!({"input": ""}), json!({"colour": "red"}))
+    exercise
+        .put("mine", json!({"input": ""}), json!({"colour": "red"}))
         .await;
 
-    let get = |namespace: &str, name| json!({"call": {"verb": "get", "namespace": namespace, "name": name, "show": "/data"}});
+    let get = |namespace: &str, name| {
+        json!({
+            "call": {"verb": "get", "namespace": namespace, "name": name, "show": "/data"},
+        })
+    };
     let steps = json!([
         get(&ours, "mine"),
         get(&ours, "a"),
@@ -66,8 +76,8 @@ async fn calls_caches_indexes_and_filters_reach_only_what_is_granted_though_the_
         {"rawList": ["inputs", []]},
         {"list": ["inputs", "", "red"]},
     ]);
-    it.order("main", "a", steps).await;
-    let results = it
+    exercise.order("main", "a", steps).await;
+    let results = exercise
         .until("a", |results| {
             results[5] == json!(["mine"]) && results[4] == 1
         })
@@ -82,15 +92,17 @@ async fn calls_caches_indexes_and_filters_reach_only_what_is_granted_though_the_
     assert_refused(&results[2], "NotGranted", "to its `grants`");
     assert_refused(&results[3], "NotGranted", "line in `grants`");
     assert!(
-        it.host
+        exercise
+            .host
             .metric("davit_grant_refusals_total", &[("component", "exercise")])
             .await
             >= Some(3.0)
     );
-    it.host
+    exercise
+        .host
         .wait_for_log(&["a call was refused", "their-input", "to its `grants`"])
         .await;
-    let filtered = it.host.logged(&["filtered: added theirs"]);
+    let filtered = exercise.host.logged(&["filtered: added theirs"]);
     assert!(
         filtered
             .iter()
@@ -109,7 +121,7 @@ async fn a_secrets_values_stay_out_of_the_log_events_metrics_and_status_when_the
     };
     let secret = json!({"metadata": {"name": "s"}, "stringData": {"key": STORED[0]}});
     scenario.objects("v1", "secrets").create(secret).await;
-    let it = Exercise::start_in(
+    let exercise = Exercise::start_in(
         scenario,
         json!({"config": {"secrets": true}}),
         &["--log-level", "trace"],
@@ -122,7 +134,15 @@ async fn a_secrets_values_stay_out_of_the_log_events_metrics_and_status_when_the
         } else {
             json!({})
         };
-        json!({"call": {"verb": verb, "kind": ["v1", "Secret", "secrets"], "name": "s", "body": body, "options": options}})
+        json!({
+            "call": {
+                "verb": verb,
+                "kind": ["v1", "Secret", "secrets"],
+                "name": "s",
+                "body": body,
+                "options": options,
+            },
+        })
     };
     let steps = json!([
         call("merge", json!({"data": {"new": "sent value"}})),
@@ -137,24 +157,24 @@ async fn a_secrets_values_stay_out_of_the_log_events_metrics_and_status_when_the
         ),
         call("merge", json!({"stringData": {"new": "sent value"}})),
     ]);
-    let results = it.run("a", steps).await;
+    let results = exercise.run("a", steps).await;
     assert!(
         (0..4).all(|step| results[step]["code"].as_u64() >= Some(400)) && results[4].is_null(),
         "{results}"
     );
     assert_refused(&results[0], "Invalid", "(withheld): illegal base64 data");
 
-    let events = it
+    let events = exercise
         .scenario
         .objects("v1", "events")
         .get("")
         .await
         .to_string();
     let output = [
-        it.host.log(),
+        exercise.host.log(),
         events,
-        it.host.metrics().await,
-        it.host.status().await.to_string(),
+        exercise.host.metrics().await,
+        exercise.host.status().await.to_string(),
     ]
     .concat();
     for value in [
@@ -162,7 +182,7 @@ async fn a_secrets_values_stay_out_of_the_log_events_metrics_and_status_when_the
         STORED[1],
         "sent value",
         "8675309123",
-        it.scenario.user.token(),
+        exercise.scenario.user.token(),
     ] {
         assert_eq!(
             output.lines().find(|line| line.contains(value)),

@@ -25,7 +25,7 @@ struct Exercise {
 }
 
 impl Exercise {
-    /// It may watch ConfigMaps, and do `verbs` to them.
+    /// The guest may watch ConfigMaps, and do `verbs` to them.
     async fn start(verbs: &str) -> Option<Self> {
         Some(Self::start_in(Self::scenario(verbs, &[]).await?, json!({}), &[]).await)
     }
@@ -84,7 +84,7 @@ impl Exercise {
         self.report(name, 0).await["results"].take()
     }
 
-    /// One for each sync of an order so far.
+    /// One report for each sync of an order so far.
     fn reports(&self, order: &str) -> Vec<Value> {
         let parse = |line: &Value| {
             serde_json::from_str::<Value>(line["message"].as_str()?.strip_prefix("report ")?).ok()
@@ -93,7 +93,7 @@ impl Exercise {
             .logged(&["report "])
             .iter()
             .filter_map(parse)
-            .filter(|it| it["order"] == order)
+            .filter(|report| report["order"] == order)
             .collect()
     }
 
@@ -121,19 +121,34 @@ impl Exercise {
     }
 
     fn count(&self, verb: &str) -> usize {
-        self.proxy.requests(|it| it.is(verb, "configmaps")).len()
+        self.proxy
+            .requests(|request| request.is(verb, "configmaps"))
+            .len()
     }
 }
 
 /// Serves Widgets, with a status, in `group`, and creates one named `w`.
 async fn create_widget(scenario: &Scenario, group: &str) {
-    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-    let version = json!({"name": "v1", "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
+    let schema = json!({
+        "openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true},
+    });
+    let version = json!({
+        "name": "v1",
+        "served": true,
+        "storage": true,
+        "schema": schema,
+        "subresources": {"status": {}},
+    });
     let definition = json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         "metadata": {"name": format!("widgets.{group}")},
-        "spec": {"group": group, "scope": "Namespaced", "names": {"kind": "Widget", "plural": "widgets"}, "versions": [version]},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": "Widget", "plural": "widgets"},
+            "versions": [version],
+        },
     });
     let metadata = json!({"namespace": scenario.namespace, "name": "w"});
     let widget =

@@ -25,7 +25,7 @@ async fn http_reaches_only_granted_hosts_and_follows_no_redirect() {
         path => Some(vec![0_u8; path[1..].parse().unwrap()].into_response()),
     })
     .await;
-    let it = Exercise::start_in(
+    let exercise = Exercise::start_in(
         scenario,
         json!({"config": {"hosts": [granted.address]}}),
         &[],
@@ -38,7 +38,7 @@ async fn http_reaches_only_granted_hosts_and_follows_no_redirect() {
         other.url("/"),
         granted.url("/9000000"),
     ];
-    let results = it
+    let results = exercise
         .run(
             "a",
             urls.iter()
@@ -66,7 +66,8 @@ async fn http_reaches_only_granted_hosts_and_follows_no_redirect() {
         (granted.count(Method::GET), other.count(Method::GET)),
         (3, 0)
     );
-    it.host
+    exercise
+        .host
         .wait_for_log(&["may not call", &other.address.to_string()])
         .await;
 }
@@ -76,7 +77,7 @@ async fn https_reaches_a_server_only_if_the_host_trusts_its_certificate() {
     let Some(scenario) = Exercise::scenario("", &[]).await else {
         return;
     };
-    // The API server is the TLS server at hand. The guest calls it as a stranger would.
+    // The API server serves as a TLS server here. The guest calls it without credentials.
     let config = config_from(scenario.user.kubeconfig());
     let address = config.cluster_url.authority().unwrap().as_str();
     let mut component = scenario.component("exercise");
@@ -119,7 +120,10 @@ async fn https_reaches_a_server_only_if_the_host_trusts_its_certificate() {
                 .env_remove("SSL_CERT_DIR"),
         );
         let report = host.wait_for_log(&["report "]).await.to_string();
-        assert!(results.iter().all(|it| report.contains(it)), "{report}");
+        assert!(
+            results.iter().all(|result| report.contains(result)),
+            "{report}"
+        );
     }
 }
 
@@ -130,13 +134,13 @@ async fn only_named_secrets_of_a_bounded_size_are_read() {
     };
     scenario.put("token", "open sesame\n");
     scenario.put("large", vec![b'x'; (1 << 20) + 1]);
-    let it = Exercise::start_in(
+    let exercise = Exercise::start_in(
         scenario,
         json!({"secrets": {"token": "token", "large": "large"}}),
         &[],
     )
     .await;
-    let results = it
+    let results = exercise
         .run(
             "a",
             json!([{"secret": "token"}, {"secret": "large"}, {"secret": "config.yaml"}]),
@@ -151,7 +155,7 @@ const AWKWARD: &str = "a \"quote\", a \\ and a\nline";
 
 /// The guest's part of `/metrics`, after a sync that reports each kind.
 async fn guest_metrics() -> Option<String> {
-    let it = Exercise::start("").await?;
+    let exercise = Exercise::start("").await?;
     let samples = [
         ("add", 0, AWKWARD, 2),
         ("add", 0, AWKWARD, 3),
@@ -163,7 +167,7 @@ async fn guest_metrics() -> Option<String> {
         ("add", 0, AWKWARD, -1),
         ("set", 2, "", 1),
     ];
-    let results = it
+    let results = exercise
         .run(
             "a",
             samples
@@ -175,12 +179,13 @@ async fn guest_metrics() -> Option<String> {
     assert_refused(&results[7], "InvalidArgument", "exercise_jobs_total");
     assert_refused(&results[8], "InvalidArgument", "exercise_size_bytes");
     Some(
-        it.host
+        exercise
+            .host
             .metrics()
             .await
             .lines()
-            .filter(|it| it.contains("exercise_"))
-            .flat_map(|it| [it, "\n"])
+            .filter(|line| line.contains("exercise_"))
+            .flat_map(|line| [line, "\n"])
             .collect(),
     )
 }
@@ -224,10 +229,10 @@ async fn guest_metrics_are_exported_in_a_form_that_promtool_accepts() {
         .unwrap()
         .write_all(text.as_bytes())
         .unwrap();
-    let verdict = check.wait_with_output().unwrap();
+    let output = check.wait_with_output().unwrap();
     assert!(
-        verdict.status.success(),
+        output.status.success(),
         "{}\n{text}",
-        String::from_utf8_lossy(&verdict.stderr)
+        String::from_utf8_lossy(&output.stderr)
     );
 }

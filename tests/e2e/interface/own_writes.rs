@@ -12,21 +12,25 @@ fn watches_inputs(request: &Seen) -> bool {
 }
 
 /// Makes the host open its watches of the inputs again, with `fault`.
-async fn disturb_inputs(it: &Exercise, fault: Fault) -> Rule {
-    eventually("both watches", async || it.proxy.open(watches_inputs) == 2).await;
-    let rule = it.proxy.on(watches_inputs, fault);
-    it.proxy.cut(watches_inputs).await;
+async fn disturb_inputs(exercise: &Exercise, fault: Fault) -> Rule {
+    eventually("both watches", async || {
+        exercise.proxy.open(watches_inputs) == 2
+    })
+    .await;
+    let rule = exercise.proxy.on(watches_inputs, fault);
+    exercise.proxy.cut(watches_inputs).await;
     eventually("both watches to be back", async || rule.hits() >= 2).await;
     rule
 }
 
 /// Has the order synced again, and waits until it finds three children.
-async fn assert_three_children(it: &Exercise) {
-    it.config_maps
+async fn assert_three_children(exercise: &Exercise) {
+    exercise
+        .config_maps
         .merge("parent", json!({"data": {"poke": "1"}}))
         .await;
-    assert_eq!(it.report("parent", 1).await["results"], json!([3]));
-    assert_eq!((it.count("create"), it.count("delete")), (3, 0));
+    assert_eq!(exercise.report("parent", 1).await["results"], json!([3]));
+    assert_eq!((exercise.count("create"), exercise.count("delete")), (3, 0));
 }
 
 #[tokio::test]
@@ -34,12 +38,15 @@ async fn late_watch_events_cause_no_second_create() {
     let Some(scenario) = Exercise::scenario("create delete", &[]).await else {
         return;
     };
-    let it = Exercise::start_in(scenario, json!({}), &["--own-writes-timeout=1m"]).await;
-    let _late = disturb_inputs(&it, Fault::DelayEvents(Duration::from_secs(3))).await;
-    let lists = it.count("list");
-    assert_eq!(it.run("parent", json!([{"children": 3}])).await, json!([0]));
-    assert_three_children(&it).await;
-    assert_eq!(it.count("list"), lists);
+    let exercise = Exercise::start_in(scenario, json!({}), &["--own-writes-timeout=1m"]).await;
+    let _late = disturb_inputs(&exercise, Fault::DelayEvents(Duration::from_secs(3))).await;
+    let lists = exercise.count("list");
+    assert_eq!(
+        exercise.run("parent", json!([{"children": 3}])).await,
+        json!([0])
+    );
+    assert_three_children(&exercise).await;
+    assert_eq!(exercise.count("list"), lists);
 }
 
 #[tokio::test]
@@ -47,59 +54,70 @@ async fn a_key_reads_live_when_its_writes_do_not_show_in_time() {
     let Some(scenario) = Exercise::scenario("create delete", &[]).await else {
         return;
     };
-    let it = Exercise::start_in(scenario, json!({}), &["--own-writes-timeout=500ms"]).await;
-    let _frozen = disturb_inputs(&it, Fault::Freeze).await;
-    it.run("parent", json!([{"children": 3}])).await;
-    assert_three_children(&it).await;
-    it.host.wait_for_log(&["it reads live"]).await;
+    let exercise = Exercise::start_in(scenario, json!({}), &["--own-writes-timeout=500ms"]).await;
+    let _frozen = disturb_inputs(&exercise, Fault::Freeze).await;
+    exercise.run("parent", json!([{"children": 3}])).await;
+    assert_three_children(&exercise).await;
+    exercise.host.wait_for_log(&["it reads live"]).await;
 }
 
 #[tokio::test]
 async fn a_key_reads_live_after_a_write_whose_answer_was_lost() {
-    let Some(it) = Exercise::start("create delete").await else {
+    let Some(exercise) = Exercise::start("create delete").await else {
         return;
     };
-    let _frozen = disturb_inputs(&it, Fault::Freeze).await;
-    let held = it
-        .proxy
-        .once(|it| it.is("create", "configmaps"), Fault::HoldReply);
-    it.order("main", "parent", json!([{"children": 1}])).await;
+    let _frozen = disturb_inputs(&exercise, Fault::Freeze).await;
+    let held = exercise.proxy.once(
+        |request| request.is("create", "configmaps"),
+        Fault::HoldReply,
+    );
+    exercise
+        .order("main", "parent", json!([{"children": 1}]))
+        .await;
     held.hit().await;
-    it.proxy.cut(|it| it.is("create", "configmaps")).await;
+    exercise
+        .proxy
+        .cut(|request| request.is("create", "configmaps"))
+        .await;
     assert_eq!(
-        it.report("parent", 0).await["results"][0]["error"],
+        exercise.report("parent", 0).await["results"][0]["error"],
         "Unreachable"
     );
 
-    it.config_maps
+    exercise
+        .config_maps
         .merge("parent", json!({"data": {"poke": "1"}}))
         .await;
-    assert_eq!(it.report("parent", 1).await["results"], json!([1]));
-    assert_eq!((it.count("create"), it.count("delete")), (1, 0));
+    assert_eq!(exercise.report("parent", 1).await["results"], json!([1]));
+    assert_eq!((exercise.count("create"), exercise.count("delete")), (1, 0));
 }
 
 #[tokio::test]
 async fn a_failing_syncs_own_write_does_not_cut_its_backoff_short_but_an_edit_does() {
-    let Some(it) = Exercise::start("patch").await else {
+    let Some(exercise) = Exercise::start("patch").await else {
         return;
     };
-    it.put(
-        "a",
-        json!({"order": "main"}),
-        json!({"steps": r#"["stamp"]"#, "end": "fail"}),
-    )
-    .await;
-    it.report("a", 7).await;
-    it.config_maps
+    exercise
+        .put(
+            "a",
+            json!({"order": "main"}),
+            json!({"steps": r#"["stamp"]"#, "end": "fail"}),
+        )
+        .await;
+    exercise.report("a", 7).await;
+    exercise
+        .config_maps
         .merge("a", json!({"data": {"steps": "[]", "end": null}}))
         .await;
     // The next retry would be 12.8 s away.
     assert_eq!(
-        it.until("a", |it| *it == json!([])).await["cause"],
+        exercise.until("a", |results| *results == json!([])).await["cause"],
         "updated"
     );
 
-    let stamps = it.proxy.requests(|it| it.is("patch", "configmaps"));
+    let stamps = exercise
+        .proxy
+        .requests(|request| request.is("patch", "configmaps"));
     for (retry, pair) in stamps.windows(2).enumerate() {
         let gap = pair[1].at - pair[0].at;
         assert!(
@@ -111,33 +129,37 @@ async fn a_failing_syncs_own_write_does_not_cut_its_backoff_short_but_an_edit_do
 
 #[tokio::test]
 async fn an_edit_is_synced_even_if_a_failing_syncs_idle_patch_returns_its_version() {
-    let Some(it) = Exercise::start("get patch").await else {
+    let Some(exercise) = Exercise::start("get patch").await else {
         return;
     };
-    it.put("a", json!({"input": ""}), json!({"ours": "1"}))
+    exercise
+        .put("a", json!({"input": ""}), json!({"ours": "1"}))
         .await;
     let idle = json!({"verb": "merge", "name": "a", "body": {"data": {"ours": "1"}}});
     let steps =
         json!([{"get": ["inputs", "a"]}, {"call": {"verb": "get", "name": "a"}}, {"call": idle}]);
-    it.put(
-        "failing",
-        json!({"order": "main"}),
-        json!({"steps": steps.to_string(), "end": "fail"}),
-    )
-    .await;
+    exercise
+        .put(
+            "failing",
+            json!({"order": "main"}),
+            json!({"steps": steps.to_string(), "end": "fail"}),
+        )
+        .await;
     // The retry after the next one is 12.8 s away.
-    it.report("failing", 6).await;
-    let held = it
+    exercise.report("failing", 6).await;
+    let held = exercise
         .proxy
-        .once(|it| it.is("get", "configmaps"), Fault::HoldReply);
-    let _late = disturb_inputs(&it, Fault::DelayEvents(Duration::from_secs(2))).await;
+        .once(|request| request.is("get", "configmaps"), Fault::HoldReply);
+    let _late = disturb_inputs(&exercise, Fault::DelayEvents(Duration::from_secs(2))).await;
     held.hit().await;
-    it.config_maps
+    exercise
+        .config_maps
         .merge("a", json!({"data": {"theirs": "1"}}))
         .await;
     drop(held);
     assert_ne!(
-        it.until("failing", |it| it[0]["data"]["theirs"] == "1")
+        exercise
+            .until("failing", |results| results[0]["data"]["theirs"] == "1")
             .await["cause"],
         "retry"
     );
@@ -148,32 +170,35 @@ async fn a_hot_loop_is_throttled_and_reported_once_with_its_fields() {
     let Some(scenario) = Exercise::scenario("patch", &[]).await else {
         return;
     };
-    let it = Exercise::start_in(scenario, json!({}), &["--hot-loop-threshold=4"]).await;
+    let exercise = Exercise::start_in(scenario, json!({}), &["--hot-loop-threshold=4"]).await;
     // Each edit by somebody else causes a write too, and is no loop.
-    it.put("a", json!({"input": ""}), json!({})).await;
+    exercise.put("a", json!({"input": ""}), json!({})).await;
     let copy = json!({"verb": "merge", "name": "a", "body": {"data": {"v": "ours"}}});
-    it.run("busy", json!([{"get": ["inputs", "a"]}, {"call": copy}]))
+    exercise
+        .run("busy", json!([{"get": ["inputs", "a"]}, {"call": copy}]))
         .await;
     for round in 0..8 {
-        it.config_maps
+        exercise
+            .config_maps
             .merge("a", json!({"data": {"v": round.to_string()}}))
             .await;
-        it.config_maps
-            .until("a", |it| it["data"]["v"] == "ours")
+        exercise
+            .config_maps
+            .until("a", |object| object["data"]["v"] == "ours")
             .await;
     }
 
-    it.run("hot", json!(["stamp"])).await;
-    let event = it.scenario.event("HotLoop").await;
+    exercise.run("hot", json!(["stamp"])).await;
+    let event = exercise.scenario.event("HotLoop").await;
     let message = event["message"].as_str().unwrap();
     assert!(
         message.contains("/hot") && message.contains("metadata.annotations.stamp"),
         "{message}"
     );
-    it.report("hot", 5).await;
-    let stamps = it
+    exercise.report("hot", 5).await;
+    let stamps = exercise
         .proxy
-        .requests(|it| it.verb() == "patch" && it.path.ends_with("/hot"));
+        .requests(|request| request.verb() == "patch" && request.path.ends_with("/hot"));
     let gaps: Vec<_> = stamps
         .windows(2)
         .map(|pair| pair[1].at - pair[0].at)
@@ -183,13 +208,13 @@ async fn a_hot_loop_is_throttled_and_reported_once_with_its_fields() {
         "{gaps:?}"
     );
     assert_eq!(
-        it.host.metric("davit_hot_loops_total", &[]).await,
+        exercise.host.metric("davit_hot_loops_total", &[]).await,
         Some(1.0)
     );
 }
 
 #[tokio::test]
-async fn writes_for_a_deleted_object_do_not_land_on_its_namesake() {
+async fn writes_for_a_deleted_object_do_not_reach_a_new_one_of_the_same_name() {
     const GROUP: &str = "namesake.exercise.test";
     let rules = [
         rule(GROUP, "widgets", "list watch patch"),
@@ -200,49 +225,59 @@ async fn writes_for_a_deleted_object_do_not_land_on_its_namesake() {
     };
     create_widget(&scenario, GROUP).await;
     let widgets = scenario.objects(&format!("{GROUP}/v1"), "widgets");
-    let it = Exercise::start_in(scenario, json!({"config": {"group": GROUP}}), &[]).await;
-    it.run("awaits", json!([{"get": ["widgets", "w"]}])).await;
-    it.until("awaits", |it| it[0].is_object()).await;
+    let exercise = Exercise::start_in(scenario, json!({"config": {"group": GROUP}}), &[]).await;
+    exercise
+        .run("awaits", json!([{"get": ["widgets", "w"]}]))
+        .await;
+    exercise
+        .until("awaits", |results| results[0].is_object())
+        .await;
 
-    let slow = it
+    let slow = exercise
         .proxy
-        .once(|it| it.is("get", "configmaps"), Fault::HoldReply);
+        .once(|request| request.is("get", "configmaps"), Fault::HoldReply);
     let wait = json!({"call": {"verb": "get", "name": "a"}});
-    it.order(
-        "main",
-        "a",
-        json!([{"get": ["widgets", "w"]}, wait, "status", "finalize"]),
-    )
-    .await;
+    exercise
+        .order(
+            "main",
+            "a",
+            json!([{"get": ["widgets", "w"]}, wait, "status", "finalize"]),
+        )
+        .await;
     slow.hit().await;
     widgets.delete("w").await;
-    create_widget(&it.scenario, GROUP).await;
-    it.config_maps.delete("a").await;
+    create_widget(&exercise.scenario, GROUP).await;
+    exercise.config_maps.delete("a").await;
     let (widget, order) = (
         widgets.get("w").await,
-        it.order("main", "a", json!([])).await,
+        exercise.order("main", "a", json!([])).await,
     );
-    it.run("after-it", json!([])).await;
+    exercise.run("after-it", json!([])).await;
     drop(slow);
 
-    let stale = it.report("a", 0).await["results"].take();
+    let stale = exercise.report("a", 0).await["results"].take();
     assert_eq!(
         [&stale[2]["error"], &stale[3]["error"]],
         ["Conflict"; 2],
         "{stale}"
     );
-    assert_eq!(it.report("a", 1).await["uid"], order["metadata"]["uid"]);
+    assert_eq!(
+        exercise.report("a", 1).await["uid"],
+        order["metadata"]["uid"]
+    );
     assert_eq!(widgets.get("w").await, widget);
 
-    it.until("awaits", |it| {
-        it[0]["metadata"]["uid"] == widget["metadata"]["uid"]
-    })
-    .await;
-    it.run(
-        "b",
-        json!([{"get": ["widgets", "w"]}, "status", "finalize"]),
-    )
-    .await;
+    exercise
+        .until("awaits", |results| {
+            results[0]["metadata"]["uid"] == widget["metadata"]["uid"]
+        })
+        .await;
+    exercise
+        .run(
+            "b",
+            json!([{"get": ["widgets", "w"]}, "status", "finalize"]),
+        )
+        .await;
     let widget: Value = widgets.get("w").await;
     assert_eq!(
         (

@@ -37,82 +37,92 @@ async fn owned_by_us(verbs: &str) -> Option<(Exercise, DnsServer)> {
 
 #[tokio::test]
 async fn a_change_of_owner_cancels_guarded_syncs_and_their_writes_and_refuses_new_work() {
-    let Some((it, dns)) = owned_by_us("patch").await else {
+    let Some((exercise, dns)) = owned_by_us("patch").await else {
         return;
     };
     for step in ["spin", "scribble"] {
-        it.order("second", step, json!([{"guard": "shoot"}, step]))
+        exercise
+            .order("second", step, json!([{"guard": "shoot"}, step]))
             .await;
-        it.host.wait_for_log(&[&format!("guarded {step}")]).await;
+        exercise
+            .host
+            .wait_for_log(&[&format!("guarded {step}")])
+            .await;
     }
-    eventually("writes", async || it.count("patch") >= 3).await;
+    eventually("writes", async || exercise.count("patch") >= 3).await;
     // With one write held, none is on its way to the proxy when the sync is cancelled.
-    let held = it
-        .proxy
-        .once(|it| it.is("patch", "configmaps"), Fault::HoldReply);
+    let held = exercise.proxy.once(
+        |request| request.is("patch", "configmaps"),
+        Fault::HoldReply,
+    );
     held.hit().await;
-    let writes = it.count("patch");
+    let writes = exercise.count("patch");
 
     dns.set_txt(NAME, &["them"]);
     for order in ["/spin", "/scribble"] {
-        it.host
+        exercise
+            .host
             .wait_for_log(&["the sync failed", order, "its check is false"])
             .await;
     }
     drop(held);
-    // Their retries end at the guard.
+    // The guard refuses the retries of those syncs.
     for order in ["spin", "scribble"] {
         assert_refused(
-            &it.report(order, 0).await["results"][0],
+            &exercise.report(order, 0).await["results"][0],
             "WatchdogRefused",
             "its check is false",
         );
-        it.config_maps.delete(order).await;
+        exercise.config_maps.delete(order).await;
     }
-    it.order("second", "new", json!([{"guard": "shoot"}, "stamp"]))
+    exercise
+        .order("second", "new", json!([{"guard": "shoot"}, "stamp"]))
         .await;
     assert_refused(
-        &it.report("new", 0).await["results"][0],
+        &exercise.report("new", 0).await["results"][0],
         "WatchdogRefused",
         "its check is false",
     );
-    assert_eq!(it.count("patch"), writes);
+    assert_eq!(exercise.count("patch"), writes);
 
     dns.set_txt(NAME, &["us"]);
     // The refused sync reported success, and nothing about its object has changed.
     eventually("the refused work to resume", async || {
-        it.count("patch") > writes
+        exercise.count("patch") > writes
     })
     .await;
 }
 
 #[tokio::test]
 async fn a_sync_that_has_released_its_guard_goes_on() {
-    let Some((it, dns)) = owned_by_us("get").await else {
+    let Some((exercise, dns)) = owned_by_us("get").await else {
         return;
     };
-    let held = it
+    let held = exercise
         .proxy
-        .once(|it| it.is("get", "configmaps"), Fault::HoldReply);
+        .once(|request| request.is("get", "configmaps"), Fault::HoldReply);
     let read = json!({"call": {"verb": "get", "name": "released", "show": "/kind"}});
-    it.order(
-        "second",
-        "released",
-        json!([{"guard": "shoot"}, "release", read]),
-    )
-    .await;
-    held.hit().await;
-    it.order("second", "guarded", json!([{"guard": "shoot"}, "spin"]))
+    exercise
+        .order(
+            "second",
+            "released",
+            json!([{"guard": "shoot"}, "release", read]),
+        )
         .await;
-    it.host.wait_for_log(&["guarded guarded"]).await;
+    held.hit().await;
+    exercise
+        .order("second", "guarded", json!([{"guard": "shoot"}, "spin"]))
+        .await;
+    exercise.host.wait_for_log(&["guarded guarded"]).await;
 
     dns.set_txt(NAME, &["them"]);
-    it.host
+    exercise
+        .host
         .wait_for_log(&["the sync failed", "/guarded", "its check is false"])
         .await;
     drop(held);
     assert_eq!(
-        it.report("released", 0).await["results"],
+        exercise.report("released", 0).await["results"],
         json!([null, null, "ConfigMap"])
     );
 }

@@ -13,9 +13,9 @@ fn check(flags: &[OsString]) -> (Option<i32>, Vec<String>) {
     let answer = Answer::of("check", [flags, &args!["--output", "json"]].concat());
     let report = answer.json();
     assert_eq!(report["ok"], answer.code == Some(0));
-    let line = |it: &Value| {
+    let line = |finding: &Value| {
         let [severity, check, component, message] = ["severity", "check", "component", "message"]
-            .map(|field| it[field].as_str().unwrap_or("-"));
+            .map(|field| finding[field].as_str().unwrap_or("-"));
         format!("{severity} {check} {component}: {message}")
     };
     (
@@ -104,7 +104,7 @@ fn a_cluster_is_asked_for_only_where_a_run_would_need_one_and_no_port_is() {
     assert_finds(&args!["--component", guest("labeler"), "--offline"], 0, &[]);
 }
 
-// The proxy must go on while the test blocks.
+// The proxy must keep running while the test blocks.
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn missing_rbac_is_named_until_the_output_of_host_rbac_is_applied_and_nothing_is_written() {
     let Some(scenario) = Scenario::with_generated_rbac().await else {
@@ -177,7 +177,8 @@ async fn missing_rbac_is_named_until_the_output_of_host_rbac_is_applied_and_noth
     );
     assert!(
         proxy
-            .requests(|it| it.method != Method::GET && it.resource() != "selfsubjectaccessreviews")
+            .requests(|request| request.method != Method::GET
+                && request.resource() != "selfsubjectaccessreviews")
             .is_empty()
     );
 
@@ -195,7 +196,13 @@ async fn a_missing_kind_is_an_error_only_if_the_component_would_wait_for_it() {
         return;
     };
     let watch = |group: &str, kind: &str, plural: &str, optional: bool| {
-        let resource = json!({"group": group, "version": "v1", "kind": kind, "plural": plural, "namespaced": true});
+        let resource = json!({
+            "group": group,
+            "version": "v1",
+            "kind": kind,
+            "plural": plural,
+            "namespaced": true,
+        });
         json!({"name": plural, "resource": resource, "optional": optional})
     };
     let watches = [

@@ -1,4 +1,4 @@
-//! `host rbac`. That its output is enough shows in the tests of the shipped guests, which all run under it.
+//! `host rbac`. The tests of the shipped guests all run under its output, which shows that the output is enough.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 }
 
 fn words(list: &Value) -> impl Iterator<Item = String> {
-    items(list).map(|it| it.as_str().unwrap().into())
+    items(list).map(|item| item.as_str().unwrap().into())
 }
 
 #[test]
@@ -53,10 +53,9 @@ async fn a_host_uses_every_verb_of_every_rule() {
     let objects = scenario.generate_rbac(std::slice::from_ref(&component), &flags);
     let mut allowed = BTreeSet::new();
     for rule in objects.iter().flat_map(|role| items(&role["rules"])) {
-        allowed.extend(
-            words(&rule["verbs"])
-                .flat_map(|verb| words(&rule["resources"]).map(move |it| (verb.clone(), it))),
-        );
+        allowed.extend(words(&rule["verbs"]).flat_map(|verb| {
+            words(&rule["resources"]).map(move |resource| (verb.clone(), resource))
+        }));
     }
 
     // A pod that belongs to a ReplicaSet, and a Lease that another holds.
@@ -64,13 +63,22 @@ async fn a_host_uses_every_verb_of_every_rule() {
         json!({"app": "host"}),
         json!({"containers": [{"name": "host", "image": "host"}]}),
     );
-    let set = json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": spec}});
+    let set = json!({
+        "selector": {"matchLabels": labels},
+        "template": {"metadata": {"labels": labels}, "spec": spec},
+    });
     let set = scenario
         .objects("apps/v1", "replicasets")
         .create(json!({"metadata": {"name": "set"}, "spec": set}))
         .await;
     let uid = &set["metadata"]["uid"];
-    let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "set", "uid": uid, "controller": true});
+    let owner = json!({
+        "apiVersion": "apps/v1",
+        "kind": "ReplicaSet",
+        "name": "set",
+        "uid": uid,
+        "controller": true,
+    });
     let pod = json!({"metadata": {"name": "pod", "ownerReferences": [owner]}, "spec": spec});
     scenario.objects("v1", "pods").create(pod).await;
     let leases = scenario.objects("coordination.k8s.io/v1", "leases");
@@ -99,14 +107,16 @@ async fn a_host_uses_every_verb_of_every_rule() {
         Host::command([&own[..], &flags, &quick].concat()).env("POD_NAME", "pod"),
     );
     eventually("a watch of the Lease", async || {
-        proxy.open(|it| it.is("watch", "leases")) > 0
+        proxy.open(|request| request.is("watch", "leases")) > 0
     })
     .await;
     leases
         .merge("davit", json!({"spec": {"leaseDurationSeconds": 1}}))
         .await;
     leases
-        .until("davit", |it| it["spec"]["holderIdentity"] != "another")
+        .until("davit", |lease| {
+            lease["spec"]["holderIdentity"] != "another"
+        })
         .await;
     leases.delete("davit").await;
 
@@ -114,7 +124,9 @@ async fn a_host_uses_every_verb_of_every_rule() {
         let sources = scenario.objects("v1", plural);
         let sent = async |verb| {
             eventually(verb, async || {
-                !proxy.requests(|it| it.is(verb, plural)).is_empty()
+                !proxy
+                    .requests(|request| request.is(verb, plural))
+                    .is_empty()
             })
             .await
         };
@@ -128,7 +140,7 @@ async fn a_host_uses_every_verb_of_every_rule() {
                 .merge("shared", json!({"data": {"value": value}}))
                 .await;
             eventually("an update", async || {
-                proxy.requests(|it| it.is("update", plural)).len() >= updates
+                proxy.requests(|request| request.is("update", plural)).len() >= updates
             })
             .await;
         }
@@ -143,10 +155,10 @@ async fn a_host_uses_every_verb_of_every_rule() {
     );
 
     eventually("the calls to be just those allowed", async || {
-        let calls = proxy.requests(|it| !it.resource().is_empty());
+        let calls = proxy.requests(|request| !request.resource().is_empty());
         let used: BTreeSet<_> = calls
             .iter()
-            .map(|it| (it.verb().to_owned(), it.resource().to_owned()))
+            .map(|request| (request.verb().to_owned(), request.resource().to_owned()))
             .collect();
         if used == allowed {
             Ok(())
@@ -184,7 +196,7 @@ async fn the_scope_of_every_built_in_resource_is_the_api_servers() {
     let (mut permissions, mut cluster_scoped) = (Vec::new(), BTreeSet::new());
     for (group, path) in versions {
         for entry in items(&get(path).await["resources"])
-            .filter(|it| !it["name"].as_str().unwrap().contains('/'))
+            .filter(|resource| !resource["name"].as_str().unwrap().contains('/'))
         {
             permissions.push(json!({"group": group, "resource": entry["name"], "verbs": ["get"]}));
             cluster_scoped.extend(
@@ -206,7 +218,7 @@ async fn the_scope_of_every_built_in_resource_is_the_api_servers() {
     assert_eq!(answer.stderr, "");
     let role = documents(&answer.success())
         .into_iter()
-        .find(|it| it["kind"] == "ClusterRole")
+        .find(|document| document["kind"] == "ClusterRole")
         .unwrap();
     assert_eq!(
         items(&role["rules"])

@@ -4,31 +4,31 @@ use std::{fs, net::TcpListener};
 
 use serde_json::json;
 
-use super::{Desk, Terminal};
+use super::{Shell, Terminal};
 use crate::support::{
     Cluster, Process, eventually, revision,
     wat_guests::{self, WatGuest},
 };
 
-/// It reads its source first, and then waits for as long as the file `hold` exists.
+/// The script reads its source first, and then waits for as long as the file `hold` exists.
 const BUILD: &str = "
 mkdir -p target
 cp src/guest target/read
 while [ -e hold ]; do echo holding; sleep 0.1; done
-if grep -q slip target/read; then echo 'a slip in the source' >&2; exit 1; fi
+if grep -q typo target/read; then echo 'a typo in the source' >&2; exit 1; fi
 mv target/read target/steered.wasm
 ";
 
-fn project(source: impl AsRef<[u8]>) -> Desk {
-    let desk = Desk::new();
-    desk.write("pyproject.toml", "[project]\nname = 'steered'\n");
-    desk.write("build.sh", BUILD);
-    desk.write("src/guest", source);
-    desk
+fn project(source: impl AsRef<[u8]>) -> Shell {
+    let shell = Shell::new();
+    shell.write("pyproject.toml", "[project]\nname = 'steered'\n");
+    shell.write("build.sh", BUILD);
+    shell.write("src/guest", source);
+    shell
 }
 
-fn start(desk: &Desk, cluster: Cluster, flags: &str) -> Terminal {
-    desk.start(&format!(
+fn start(shell: &Shell, cluster: Cluster, flags: &str) -> Terminal {
+    shell.start(&format!(
         "host dev --kubeconfig {:?} {flags}",
         cluster.kubeconfig()
     ))
@@ -43,17 +43,17 @@ async fn a_first_build_that_fails_or_does_not_load_waits_for_the_next_save() {
     let Some(cluster) = Cluster::shared() else {
         return;
     };
-    let desk = project("slip");
-    desk.write("target/steered.wasm", guest("stale"));
-    let terminal = start(&desk, cluster, "");
-    terminal.shows("a slip in the source").await;
+    let shell = project("typo");
+    shell.write("target/steered.wasm", guest("stale"));
+    let terminal = start(&shell, cluster, "");
+    terminal.shows("a typo in the source").await;
     terminal.shows("==> The build failed…").await;
 
-    desk.write("src/guest", wat_guests::with_an_invalid_declaration());
+    shell.write("src/guest", wat_guests::with_an_invalid_declaration());
     terminal.shows("…none could be loaded…workers…").await;
     terminal.shows("==> The controller is not running…").await;
 
-    desk.write("src/guest", guest("good"));
+    shell.write("src/guest", guest("good"));
     terminal
         .shows(&format!("… serving …{}…", revision(&guest("good"))))
         .await;
@@ -71,20 +71,20 @@ async fn a_save_during_a_build_is_built_next_and_other_files_start_no_build() {
     let Some(cluster) = Cluster::shared() else {
         return;
     };
-    let desk = project(guest("first"));
-    desk.write("hold", "");
-    let terminal = start(&desk, cluster, "");
+    let shell = project(guest("first"));
+    shell.write("hold", "");
+    let terminal = start(&shell, cluster, "");
     terminal.shows("holding").await;
-    desk.write("src/guest", guest("second"));
-    fs::remove_file(desk.path("hold")).unwrap();
+    shell.write("src/guest", guest("second"));
+    fs::remove_file(shell.path("hold")).unwrap();
     terminal
         .shows(&format!("…{}…", revision(&guest("second"))))
         .await;
 
     for file in ["dev.log", "src/.guest.swp", "src/guest~", "target/made.rs"] {
-        desk.write(file, "");
+        shell.write(file, "");
     }
-    // Several looks at the folder, in which nothing must happen.
+    // Long enough for several polls of the folder, none of which may start a build.
     tokio::time::sleep(std::time::Duration::from_secs(1)).await;
     assert_eq!(terminal.host.logged(&["==> Building"]).len(), 2);
 }
@@ -94,14 +94,14 @@ async fn control_c_ends_a_build_with_all_that_it_started() {
     let Some(cluster) = Cluster::shared() else {
         return;
     };
-    let desk = project("");
-    desk.write(
+    let shell = project("");
+    shell.write(
         "build.sh",
         "trap '' INT TERM; sleep 600 & echo $! >pid; echo started; wait",
     );
-    let terminal = start(&desk, cluster, "");
+    let terminal = start(&shell, cluster, "");
     terminal.shows("started").await;
-    let grandchild = desk.read("pid").trim().parse().unwrap();
+    let grandchild = shell.read("pid").trim().parse().unwrap();
     assert!(Process::find(grandchild).is_some());
     terminal.press_control_c().await;
     eventually("the build to end", async || {
@@ -115,10 +115,11 @@ async fn a_real_cluster_is_named_loudly_and_gets_no_crd() {
     let Some(cluster) = Cluster::shared() else {
         return;
     };
-    let desk = project(guest("one"));
-    desk.run("host new other --kind Unwanted --group dev.davit.example; mv other/crd.yaml .")
+    let shell = project(guest("one"));
+    shell
+        .run("host new other --kind Unwanted --group dev.davit.example; mv other/crd.yaml .")
         .await;
-    let terminal = start(&desk, cluster, "--log-level error");
+    let terminal = start(&shell, cluster, "--log-level error");
     terminal
         .shows("==> WARNING: …REAL CLUSTER, the context \"davit-local\" at 127.0.0.1:…")
         .await;
@@ -141,12 +142,12 @@ async fn a_configuration_file_gives_the_project_its_settings() {
     let Some(cluster) = Cluster::shared() else {
         return;
     };
-    let desk = project(guest("one"));
-    desk.write(
+    let shell = project(guest("one"));
+    shell.write(
         "davit.yaml",
         "components: [{name: steered, source: target/steered.wasm, paused: true}]",
     );
-    let terminal = start(&desk, cluster, "--config davit.yaml --log-format json");
+    let terminal = start(&shell, cluster, "--config davit.yaml --log-format json");
     terminal
         .host
         .wait_for_revision("steered", &revision(&guest("one")))
@@ -156,15 +157,15 @@ async fn a_configuration_file_gives_the_project_its_settings() {
 
 #[tokio::test]
 async fn a_wrong_folder_is_refused_with_one_message() {
-    let desk = Desk::new();
-    desk.write("broken/Cargo.toml", "[package");
-    desk.write("workspace/Cargo.toml", "[workspace]");
-    desk.write(
+    let shell = Shell::new();
+    shell.write("broken/Cargo.toml", "[package");
+    shell.write("workspace/Cargo.toml", "[workspace]");
+    shell.write(
         "program/Cargo.toml",
         "[package]\nname = 'program'\nedition = '2024'\n[workspace]",
     );
-    desk.write("program/src/main.rs", "fn main() {}");
-    desk.write("library/pyproject.toml", "[project]\nname = 'library'");
+    shell.write("program/src/main.rs", "fn main() {}");
+    shell.write("library/pyproject.toml", "[project]\nname = 'library'");
     for (folder, words) in [
         ("", ["no Cargo.toml", "host new"]),
         ("missing", ["missing", "No such file"]),
@@ -174,47 +175,56 @@ async fn a_wrong_folder_is_refused_with_one_message() {
         ("program", ["no guest", "cdylib"]),
         ("library", ["build.sh", "--language python"]),
     ] {
-        desk.refuses(&format!("host dev {folder} --local-cluster"), 2, &words)
+        shell
+            .refuses(&format!("host dev {folder} --local-cluster"), 2, &words)
             .await;
     }
 }
 
 #[tokio::test]
 async fn a_missing_tool_or_cluster_is_refused_before_any_build() {
-    let desk = project("");
-    desk.run("host new greeter; mkdir bin; ln -s \"$(command -v host)\" bin")
+    let shell = project("");
+    shell
+        .run("host new greeter; mkdir bin; ln -s \"$(command -v host)\" bin")
         .await;
-    let bare = "env PATH=\"$PWD/bin\" HOME=\"$PWD\" XDG_CACHE_HOME= KUBEBUILDER_ASSETS= KUBECONFIG= host dev";
-    desk.refuses(
-        &format!("{bare} greeter"),
-        2,
-        &["cannot run cargo", "rustup.rs"],
-    )
-    .await;
-    desk.refuses(
-        &format!("{bare} --local-cluster"),
-        1,
-        &["cannot find etcd", "host setup"],
-    )
-    .await;
-    desk.refuses(bare, 2, &["no kubeconfig", "--local-cluster"])
+    let bare = "env PATH=\"$PWD/bin\" HOME=\"$PWD\" XDG_CACHE_HOME= KUBEBUILDER_ASSETS= \
+        KUBECONFIG= host dev";
+    shell
+        .refuses(
+            &format!("{bare} greeter"),
+            2,
+            &["cannot run cargo", "rustup.rs"],
+        )
         .await;
-    desk.refuses(
-        "host dev --kubeconfig build.sh",
-        2,
-        &["kubeconfig build.sh"],
-    )
-    .await;
-    desk.refuses("host dev --local-cluster --context prod", 2, &["leave out"])
+    shell
+        .refuses(
+            &format!("{bare} --local-cluster"),
+            1,
+            &["cannot find etcd", "host setup"],
+        )
+        .await;
+    shell
+        .refuses(bare, 2, &["no kubeconfig", "--local-cluster"])
+        .await;
+    shell
+        .refuses(
+            "host dev --kubeconfig build.sh",
+            2,
+            &["kubeconfig build.sh"],
+        )
+        .await;
+    shell
+        .refuses("host dev --local-cluster --context prod", 2, &["leave out"])
         .await;
 
     // The real compiler, asked about a standard library that is not there.
-    desk.write(
+    shell.write(
         "bin/rustc",
         "#!/bin/sh\nPATH=${PATH#*:} exec rustc --sysroot /nowhere \"$@\"\n",
     );
     let without_target = "chmod +x bin/rustc; PATH=$PWD/bin:$PATH host dev greeter";
-    desk.refuses(without_target, 2, &["rustup target add wasm32-wasip2"])
+    shell
+        .refuses(without_target, 2, &["rustup target add wasm32-wasip2"])
         .await;
 
     // A server that hangs up.
@@ -226,12 +236,13 @@ async fn a_missing_tool_or_cluster_is_refused_before_any_build() {
         "contexts": [{"name": "gone", "context": {"cluster": "gone"}}],
         "clusters": [{"name": "gone", "cluster": {"server": format!("http://{address}")}}],
     });
-    desk.write("gone.yaml", kubeconfig.to_string());
-    desk.refuses(
-        "host dev --kubeconfig gone.yaml",
-        1,
-        &["\"gone\"", &address, "--local-cluster"],
-    )
-    .await;
-    assert!(!desk.path("target").exists());
+    shell.write("gone.yaml", kubeconfig.to_string());
+    shell
+        .refuses(
+            "host dev --kubeconfig gone.yaml",
+            1,
+            &["\"gone\"", &address, "--local-cluster"],
+        )
+        .await;
+    assert!(!shell.path("target").exists());
 }

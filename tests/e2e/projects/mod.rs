@@ -20,21 +20,21 @@ use crate::support::{Host, binary, eventually, repository};
 const BUILD_PATIENCE: Duration = Duration::from_secs(1200);
 
 /// An empty folder outside the checkout, and a shell with `host` on its `PATH` and no cluster.
-struct Desk(TempDir);
+struct Shell(TempDir);
 
-impl Desk {
+impl Shell {
     fn new() -> Self {
-        let desk = Self(tempfile::tempdir().unwrap());
-        fs::create_dir(desk.path("")).unwrap();
-        desk.write(
+        let shell = Self(tempfile::tempdir().unwrap());
+        fs::create_dir(shell.path("")).unwrap();
+        shell.write(
             "../.cargo/config.toml",
             fs::read(repository("tests/shared-build.toml")).unwrap(),
         );
-        desk
+        shell
     }
 
     fn path(&self, path: &str) -> PathBuf {
-        self.0.path().join("Ada's desk").join(path)
+        self.0.path().join("Ada's shell").join(path)
     }
 
     fn read(&self, path: &str) -> String {
@@ -81,7 +81,7 @@ impl Desk {
                 "DAVIT_HEALTH_PROBE_BIND_ADDRESS",
                 "DAVIT_METRICS_BIND_ADDRESS",
             ]
-            .map(|it| (it, "127.0.0.1:0")),
+            .map(|variable| (variable, "127.0.0.1:0")),
         );
         command
     }
@@ -111,9 +111,9 @@ impl Desk {
 
     /// Repeats a script until it prints a line like `pattern`.
     async fn prints(&self, script: &str, pattern: &str) {
-        // Once without a short deadline, since it may build.
+        // The first run has no short deadline, since it may have to build.
         let shows = |output: String| {
-            if output.lines().any(|it| is_like(it, pattern)) {
+            if output.lines().any(|line| is_like(line, pattern)) {
                 Ok(())
             } else {
                 Err(output)
@@ -133,16 +133,17 @@ impl Desk {
         let said = String::from_utf8_lossy(&stderr);
         let errors: Vec<_> = said
             .lines()
-            .filter(|it| it.starts_with("error: "))
+            .filter(|line| line.starts_with("error: "))
             .collect();
         assert!(
-            matches!(errors[..], [error] if words.iter().all(|it| error.contains(it))),
+            matches!(errors[..], [error] if words.iter().all(|word| error.contains(word))),
             "{script}: {said}"
         );
         assert_eq!(status.code(), Some(code), "{script}: {said}");
     }
 
-    /// Starts a command that keeps running, with both its streams in the order in which it writes them.
+    /// Starts a command that keeps running, with both its streams in the order in which it writes
+    /// them.
     fn start(&self, command: &str) -> Terminal {
         Terminal {
             host: Host::from_command(&mut self.shell(&format!("exec {command} 2>&1"))),
@@ -166,11 +167,11 @@ impl Terminal {
             if let Some((number, _)) = unread.find(|(_, line)| is_like(line, pattern)) {
                 return self.read.set(number + 1);
             }
-            // Nothing follows these without a save.
+            // After such a line, nothing more is printed until a file is saved.
             let is_stuck = log
                 .lines()
                 .skip(self.read.get())
-                .any(|it| it.ends_with("Waiting for the next save"));
+                .any(|line| line.ends_with("Waiting for the next save"));
             assert!(
                 self.host.is_running() && !is_stuck && Instant::now() < deadline,
                 "no line like {pattern:?}"
@@ -192,7 +193,7 @@ fn is_like(line: &str, pattern: &str) -> bool {
         Some((start, more)) => line.strip_prefix(start).is_some_and(|rest| {
             (0..=rest.len())
                 .filter_map(|at| rest.get(at..))
-                .any(|it| is_like(it, more))
+                .any(|tail| is_like(tail, more))
         }),
     }
 }

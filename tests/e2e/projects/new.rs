@@ -4,7 +4,7 @@ use std::fs;
 
 use davit_cluster::LocalCluster;
 
-use super::{Desk, repository};
+use super::{Shell, repository};
 use crate::support::{Cluster, skip};
 
 #[tokio::test]
@@ -12,32 +12,34 @@ async fn a_project_with_a_custom_resource_passes_its_tests_and_runs_even_inside_
     let Some(_installed) = Cluster::shared() else {
         return;
     };
-    let desk = Desk::new();
-    desk.write("Cargo.toml", "[workspace]\n");
+    let shell = Shell::new();
+    shell.write("Cargo.toml", "[workspace]\n");
     // The SDK's prelude has a `Check` too.
-    let said = desk
+    let said = shell
         .run("host new site-checks --kind Check --group ops.example.com")
         .await;
     assert!(said.contains("a workspace of its own"), "{said}");
-    desk.prints("cd site-checks; cargo test", "test result: ok. 2 passed…")
+    shell
+        .prints("cd site-checks; cargo test", "test result: ok. 2 passed…")
         .await;
 
-    let terminal = desk.start("host dev site-checks --local-cluster");
+    let terminal = shell.start("host dev site-checks --local-cluster");
     terminal.shows("==> Applied crd.yaml").await;
     terminal.shows("… serving …").await;
     let kubectl = |arguments| format!("cd site-checks; source .davit/env; kubectl {arguments}");
-    desk.run(&kubectl("apply -f samples/hello.yaml")).await;
-    desk.prints(
-        &kubectl("get checks.ops.example.com"),
-        "hello … Hello, world!",
-    )
-    .await;
+    shell.run(&kubectl("apply -f samples/hello.yaml")).await;
+    shell
+        .prints(
+            &kubectl("get checks.ops.example.com"),
+            "hello … Hello, world!",
+        )
+        .await;
     assert!(
         terminal.host.logged(&["warning"]).is_empty(),
         "the project builds without warnings"
     );
 
-    desk.edit(
+    shell.edit(
         "site-checks/crd.yaml",
         "scope: Namespaced",
         "scope: Sideways",
@@ -45,13 +47,14 @@ async fn a_project_with_a_custom_resource_passes_its_tests_and_runs_even_inside_
     terminal
         .shows("==> Cannot apply crd.yaml: …Sideways…")
         .await;
-    desk.edit(
+    shell.edit(
         "site-checks/crd.yaml",
         "scope: Sideways",
         "scope: Namespaced",
     );
-    desk.edit("site-checks/crd.yaml", "name: Greeting", "name: Words");
-    desk.prints(&kubectl("get checks.ops.example.com"), "NAME … WORDS")
+    shell.edit("site-checks/crd.yaml", "name: Greeting", "name: Words");
+    shell
+        .prints(&kubectl("get checks.ops.example.com"), "NAME … WORDS")
         .await;
     terminal.press_control_c().await;
 }
@@ -61,8 +64,8 @@ async fn a_python_project_passes_its_tests_runs_and_is_swapped() {
     let Some(cluster) = Cluster::shared() else {
         return;
     };
-    let desk = Desk::new();
-    if !desk
+    let shell = Shell::new();
+    if !shell
         .output("python3 -c 'import ensurepip, venv'")
         .await
         .status
@@ -73,13 +76,15 @@ async fn a_python_project_passes_its_tests_runs_and_is_swapped() {
     let Some(kubectl) = LocalCluster::find_program("kubectl") else {
         return skip("kubectl is not installed");
     };
-    desk.run("host new py-greeter --language python; test -x py-greeter/build.sh")
+    shell
+        .run("host new py-greeter --language python; test -x py-greeter/build.sh")
         .await;
-    desk.prints(
-        "cd py-greeter; python3 -m unittest discover src 2>&1",
-        "Ran 2 tests …",
-    )
-    .await;
+    shell
+        .prints(
+            "cd py-greeter; python3 -m unittest discover src 2>&1",
+            "Ran 2 tests …",
+        )
+        .await;
 
     let kubeconfig = format!("--kubeconfig {:?}", cluster.kubeconfig());
     let kubectl = format!(
@@ -87,15 +92,16 @@ async fn a_python_project_passes_its_tests_runs_and_is_swapped() {
         cluster.namespace().await
     );
     let greeting = format!("{kubectl} get configmap hello -o jsonpath='{{.data.greeting}}'");
-    desk.run(&format!("{kubectl} apply -f py-greeter/samples/hello.yaml"))
+    shell
+        .run(&format!("{kubectl} apply -f py-greeter/samples/hello.yaml"))
         .await;
-    let terminal = desk.start(&format!("host dev py-greeter {kubeconfig}"));
+    let terminal = shell.start(&format!("host dev py-greeter {kubeconfig}"));
     terminal.shows("… serving …").await;
-    desk.prints(&greeting, "Hello, world!").await;
+    shell.prints(&greeting, "Hello, world!").await;
 
-    desk.edit("py-greeter/src/greetings.py", "Hello", "Howdy");
+    shell.edit("py-greeter/src/greetings.py", "Hello", "Howdy");
     terminal.shows("… swapped …").await;
-    desk.prints(&greeting, "Howdy, world!").await;
+    shell.prints(&greeting, "Howdy, world!").await;
     assert_eq!(
         terminal.host.logged(&["==> Building"]).len(),
         2,
@@ -106,34 +112,40 @@ async fn a_python_project_passes_its_tests_runs_and_is_swapped() {
 
 #[tokio::test]
 async fn a_project_holds_the_whole_sdk_and_no_unfilled_word() {
-    let desk = Desk::new();
-    desk.run("host new plain; host new custom --kind Policy; host new snake --language python")
+    let shell = Shell::new();
+    shell
+        .run("host new plain; host new custom --kind Policy; host new snake --language python")
         .await;
     for (original, copy) in [
         ("guests/sdk/src", "plain/sdk/src"),
         ("wit", "plain/sdk/wit"),
         ("wit", "snake/sdk/wit"),
     ] {
-        desk.run(&format!("diff -r {:?} {copy}", repository(original)))
+        shell
+            .run(&format!("diff -r {:?} {copy}", repository(original)))
             .await;
     }
-    desk.run("if grep -rE '@[A-Za-z]+@' .; then exit 1; fi")
+    shell
+        .run("if grep -rE '@[A-Za-z]+@' .; then exit 1; fi")
         .await;
     assert!(
-        desk.read("custom/crd.yaml")
+        shell
+            .read("custom/crd.yaml")
             .contains("policies.example.com")
     );
-    assert_eq!(desk.run("ls -A").await, "custom\nplain\nsnake\n");
+    assert_eq!(shell.run("ls -A").await, "custom\nplain\nsnake\n");
 }
 
 #[tokio::test]
 async fn nothing_is_overwritten_and_nothing_is_left_by_a_refusal() {
-    let desk = Desk::new();
-    desk.run("mkdir empty full; echo mine >full/README.md; echo mine >file; ln -s nowhere link")
+    let shell = Shell::new();
+    shell
+        .run("mkdir empty full; echo mine >full/README.md; echo mine >file; ln -s nowhere link")
         .await;
-    let before = desk.run("find . | sort").await;
+    let before = shell.run("find . | sort").await;
     for taken in ["empty", "full", "file", "link"] {
-        desk.refuses(&format!("host new {taken}"), 2, &[taken, "exists already"])
+        shell
+            .refuses(&format!("host new {taken}"), 2, &[taken, "exists already"])
             .await;
     }
     for name in [
@@ -148,12 +160,13 @@ async fn nothing_is_overwritten_and_nothing_is_left_by_a_refusal() {
         "$'a\\e[2J'",
         &"a".repeat(64),
     ] {
-        desk.refuses(
-            &format!("host new {name}"),
-            2,
-            &["lower-case letters", "my-controller"],
-        )
-        .await;
+        shell
+            .refuses(
+                &format!("host new {name}"),
+                2,
+                &["lower-case letters", "my-controller"],
+            )
+            .await;
     }
     for (arguments, words) in [
         ("missing/greeter", ["missing/greeter", "No such file"]),
@@ -168,19 +181,21 @@ async fn nothing_is_overwritten_and_nothing_is_left_by_a_refusal() {
         ),
         ("a --kind Backup --language python", ["--kind", "python"]),
     ] {
-        desk.refuses(&format!("host new {arguments}"), 2, &words)
+        shell
+            .refuses(&format!("host new {arguments}"), 2, &words)
             .await;
     }
     // As on a disk that fills up: the first files fit.
-    desk.refuses(
-        "trap '' XFSZ; ulimit -f 8; host new greeter",
-        1,
-        &["cannot write greeter", "too large"],
-    )
-    .await;
-    assert_eq!(desk.run("find . | sort").await, before);
+    shell
+        .refuses(
+            "trap '' XFSZ; ulimit -f 8; host new greeter",
+            1,
+            &["cannot write greeter", "too large"],
+        )
+        .await;
+    assert_eq!(shell.run("find . | sort").await, before);
     assert_eq!(
-        fs::read_to_string(desk.path("full/README.md")).unwrap(),
+        fs::read_to_string(shell.path("full/README.md")).unwrap(),
         "mine\n"
     );
 }

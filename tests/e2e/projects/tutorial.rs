@@ -1,6 +1,6 @@
 //! `docs/tutorial.md`, word for word. A block's language says what a reader does with it.
 
-use super::{Desk, repository};
+use super::{Shell, repository};
 use crate::support::{Cluster, Process};
 
 #[tokio::test]
@@ -9,7 +9,7 @@ async fn the_tutorial_ends_with_an_edited_controller_swapped_in() {
         return;
     };
     let page = std::fs::read_to_string(repository("docs/tutorial.md")).unwrap();
-    let desk = Desk::new();
+    let shell = Shell::new();
     let mut first_terminal = None;
     // What the second terminal remembers from one command to the next.
     let mut state = String::new();
@@ -27,15 +27,15 @@ async fn the_tutorial_ends_with_an_edited_controller_swapped_in() {
                     };
                     let script = format!("{state}{command}");
                     if command.starts_with("host dev ") {
-                        first_terminal = Some(desk.start(command));
+                        first_terminal = Some(shell.start(command));
                     } else if command.starts_with("cd ") || command.starts_with("source ") {
                         state = script + "\n";
                     } else if let Some(answer) =
-                        lines.next_if(|it| language == "console" && !it.starts_with("$ "))
+                        lines.next_if(|line| language == "console" && !line.starts_with("$ "))
                     {
-                        desk.prints(&script, answer).await;
+                        shell.prints(&script, answer).await;
                     } else {
-                        desk.run(&script).await;
+                        shell.run(&script).await;
                     }
                 }
             }
@@ -45,13 +45,14 @@ async fn the_tutorial_ends_with_an_edited_controller_swapped_in() {
                 }
             }
             "diff" => {
-                let [file, old, new] =
-                    ["--- ", "-", "+"].map(|it| lines.next().unwrap().strip_prefix(it).unwrap());
+                let [file, old, new] = ["--- ", "-", "+"]
+                    .map(|prefix| lines.next().unwrap().strip_prefix(prefix).unwrap());
                 assert_eq!(lines.next(), None, "an edit changes one line");
-                desk.edit(file, old, new);
+                shell.edit(file, old, new);
             }
-            "rust" => lines
-                .for_each(|line| assert!(desk.read("greeter/src/lib.rs").contains(line), "{line}")),
+            "rust" => lines.for_each(|line| {
+                assert!(shell.read("greeter/src/lib.rs").contains(line), "{line}")
+            }),
             _ => panic!("what does a reader do with a block of {language:?}?"),
         }
     }
@@ -62,22 +63,23 @@ async fn the_tutorial_ends_with_an_edited_controller_swapped_in() {
         terminal.host.logged(&["warning"]).is_empty(),
         "the project builds without warnings"
     );
-    desk.refuses(
-        "host dev greeter --local-cluster",
-        1,
-        &["another `host dev", "stop it"],
-    )
-    .await;
+    shell
+        .refuses(
+            "host dev greeter --local-cluster",
+            1,
+            &["another `host dev", "stop it"],
+        )
+        .await;
 
     let (children, kubeconfig) = (
         Process::children_of(terminal.host.pid()),
-        desk.path("greeter/.davit/kubeconfig"),
+        shell.path("greeter/.davit/kubeconfig"),
     );
     let private_file = kubeconfig.canonicalize().unwrap();
     assert!(
         children
             .iter()
-            .any(|it| it.command.contains("kube-apiserver"))
+            .any(|child| child.command.contains("kube-apiserver"))
     );
     terminal.press_control_c().await;
     crate::support::eventually("its children to end", async || {

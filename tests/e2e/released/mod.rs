@@ -38,7 +38,10 @@ async fn the_released_configuration_runs_the_released_guests() {
     };
     let labels = json!({"davit.example/misbehave": ""});
     for object in [
-        json!({"metadata": {"name": "source", "annotations": {REPLICATE_TO: "released-copies"}}, "data": {"a": "1"}}),
+        json!({
+            "metadata": {"name": "source", "annotations": {REPLICATE_TO: "released-copies"}},
+            "data": {"a": "1"},
+        }),
         json!({"metadata": {"name": "panics", "labels": labels}, "data": {"do": "panic"}}),
         json!({"metadata": {"name": "order", "labels": labels}, "data": {"do": "forbidden"}}),
     ] {
@@ -98,7 +101,9 @@ async fn todays_replicator_takes_over_the_copies_of_the_released_one() {
     sources.merge("edited", json!({"data": {"a": "2"}})).await;
     sources.delete("deleted").await;
     let _host = scenario.host(&[todays], [""; 0]);
-    let after = copies.until("edited", |it| it["data"]["a"] == "2").await;
+    let after = copies
+        .until("edited", |copy| copy["data"]["a"] == "2")
+        .await;
     assert_eq!(after["metadata"]["uid"], before["metadata"]["uid"]);
     copies.until("deleted", Value::is_null).await;
 }
@@ -116,7 +121,7 @@ fn a_declaration_with_every_released_key_is_still_read() {
     );
 }
 
-/// Other tests hold these pages to the host.
+/// Other tests check that these pages match the host.
 #[test]
 fn every_released_command_flag_and_metric_is_still_in_the_reference() {
     let is_documented = |entry: &&str| {
@@ -136,7 +141,7 @@ fn every_released_command_flag_and_metric_is_still_in_the_reference() {
     assert_eq!(
         entries
             .lines()
-            .filter(|it| !is_documented(it))
+            .filter(|entry| !is_documented(entry))
             .collect::<Vec<_>>(),
         [""; 0]
     );
@@ -188,7 +193,7 @@ async fn every_released_route_and_status_field_is_still_served() {
 /// `path` has dots between its names, and leads through any item of a list.
 fn has_field(value: &Value, path: &str) -> bool {
     match (value, path.split_once('.')) {
-        (Value::Array(items), _) => items.iter().any(|it| has_field(it, path)),
+        (Value::Array(items), _) => items.iter().any(|item| has_field(item, path)),
         (_, Some((name, rest))) => has_field(&value[name], rest),
         (_, None) => value.get(path).is_some(),
     }

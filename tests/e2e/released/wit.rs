@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs, path::Path};
 use super::released;
 use crate::support::{files_in, repository};
 
-/// What a guest must export: they cannot gain anything either.
+/// The interfaces that a guest must export. Nothing may be added to them.
 const CLOSED: [&str; 7] = [
     "interface setup",
     "interface reconciler",
@@ -28,11 +28,12 @@ fn without_gate(code: &str, opening: &str) -> String {
     parts
         .next()
         .into_iter()
-        .chain(parts.map(|it| it.split_once(')').unwrap().1))
+        .chain(parts.map(|part| part.split_once(')').unwrap().1))
         .collect()
 }
 
-/// Each function, type and line of a world, after the names of what holds it. A record, variant or enum is one item.
+/// Each function, type and line of a world, after the names of what holds it. A record, variant or
+/// enum is one item.
 fn items(wit: &str) -> BTreeSet<String> {
     let code = wit
         .lines()
@@ -60,7 +61,7 @@ fn items(wit: &str) -> BTreeSet<String> {
                     let item = item
                         .rsplit_once('.')
                         .filter(|_| item.starts_with("package "))
-                        .map_or(&*item, |it| it.0);
+                        .map_or(&*item, |parts| parts.0);
                     items.insert(format!("{}: {item}", holders.join(", ")));
                 }
             }
@@ -74,8 +75,11 @@ fn breaks(released: &str, current: &str) -> Vec<String> {
     let is_closed = |item: &&String| {
         let is_in_imports = item
             .strip_prefix("world imports: ")
-            .is_some_and(|it| !it.starts_with("import "));
-        is_in_imports || CLOSED.iter().any(|it| item.starts_with(&format!("{it}:")))
+            .is_some_and(|rest| !rest.starts_with("import "));
+        is_in_imports
+            || CLOSED
+                .iter()
+                .any(|closed| item.starts_with(&format!("{closed}:")))
     };
     released
         .difference(&current)

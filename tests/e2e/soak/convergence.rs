@@ -1,4 +1,4 @@
-//! Judges, from the cluster's objects alone, whether each controller has done its work.
+//! Checks, from the cluster's objects alone, whether each controller has done its work.
 
 use std::time::Duration;
 
@@ -57,10 +57,10 @@ impl Snapshot {
         Ok(snapshot)
     }
 
-    /// How many objects were judged, or what is still to do. `revision_in` names the build of
+    /// How many objects were checked, or what is still to do. `revision_in` names the build of
     /// `misbehave` that serves a namespace.
-    pub fn judge(&self, revision_in: impl Fn(&str) -> String) -> Result<usize, Vec<String>> {
-        let (mut judged, mut undone) = (1, Vec::new());
+    pub fn check(&self, revision_in: impl Fn(&str) -> String) -> Result<usize, Vec<String>> {
+        let (mut checked, mut undone) = (1, Vec::new());
         if !self.is_fresh(self.find("Secret", APPS, ROTATED)) {
             undone.push(format!("Secret {APPS}/{ROTATED} is overdue"));
         }
@@ -80,18 +80,18 @@ impl Snapshot {
                 ),
                 _ if namespace == SOURCES => (self.has_its_copies(object), "lacks a true copy"),
                 _ if TARGETS.contains(&namespace) => (
-                    targets(self.find(kind, SOURCES, name)).any(|it| it == namespace),
+                    targets(self.find(kind, SOURCES, name)).any(|target| target == namespace),
                     "is a copy that nobody wants",
                 ),
                 _ => continue,
             };
-            judged += 1;
+            checked += 1;
             if !done {
                 undone.push(format!("{kind} {namespace}/{name} {complaint}"));
             }
         }
         if undone.is_empty() {
-            Ok(judged)
+            Ok(checked)
         } else {
             Err(undone)
         }
@@ -101,14 +101,14 @@ impl Snapshot {
     fn find(&self, kind: &str, namespace: &str, name: &str) -> &Value {
         self.objects
             .iter()
-            .find(|it| place(it) == (kind, namespace, name))
+            .find(|object| place(object) == (kind, namespace, name))
             .unwrap_or(&Value::Null)
     }
 
     fn has_its_copies(&self, source: &Value) -> bool {
         let (kind, _, name) = place(source);
         targets(source)
-            .map(|it| self.find(kind, it, name))
+            .map(|namespace| self.find(kind, namespace, name))
             .all(|copy| {
                 copy["data"] == source["data"]
                     && annotation(copy, REPLICATED_FROM) == format!("{SOURCES}/{name}")
@@ -125,7 +125,7 @@ impl Snapshot {
             && service["ports"][0]["port"] == spec["port"]
     }
 
-    /// Its ConfigMap has its name, and says when the latest edit was sent.
+    /// The workload's ConfigMap has the same name, and says when the latest edit was sent.
     fn is_rolled(&self, deployment: &Value) -> bool {
         let (_, namespace, name) = place(deployment);
         let time = |text: &str| text.parse::<Timestamp>().ok();
@@ -142,7 +142,7 @@ impl Snapshot {
     fn is_fresh(&self, secret: &Value) -> bool {
         let rotated = annotation(secret, "davit.example/rotated-at").parse::<Timestamp>();
         secret["data"]["current"].is_string()
-            && rotated.is_ok_and(|it| it + ROTATION_PERIOD + ROTATION_SLACK > self.taken)
+            && rotated.is_ok_and(|time| time + ROTATION_PERIOD + ROTATION_SLACK > self.taken)
     }
 }
 
@@ -168,8 +168,14 @@ mod tests {
         let annotated = |name: &str, value: &str| json!({"annotations": {name: value}});
         let copy_of = format!("{SOURCES}/s");
         json!({
-            "source": object("Secret", SOURCES, "s", json!({"metadata": annotated(REPLICATE_TO, TARGETS[0]), "data": {"a": "1"}})),
-            "copy": object("Secret", TARGETS[0], "s", json!({"metadata": annotated(REPLICATED_FROM, &copy_of), "data": {"a": "1"}})),
+            "source": object("Secret", SOURCES, "s", json!({
+                "metadata": annotated(REPLICATE_TO, TARGETS[0]),
+                "data": {"a": "1"},
+            })),
+            "copy": object("Secret", TARGETS[0], "s", json!({
+                "metadata": annotated(REPLICATED_FROM, &copy_of),
+                "data": {"a": "1"},
+            })),
             "app": object("WebApp", APPS, "w", json!({
                 "metadata": {"generation": 2},
                 "spec": {"image": "i", "replicas": 3, "port": 80},
@@ -181,7 +187,10 @@ mod tests {
             "service": object("Service", APPS, "w", json!({"spec": {"ports": [{"port": 80}]}})),
             "settings": object("ConfigMap", APPS, "r", json!({"data": {"editedAt": NOON}})),
             "reloaded": object("Deployment", APPS, "r", json!({
-                "metadata": {"labels": {"davit.example/reload": "true"}, "annotations": {"davit.example/reloader-seen": "{}"}},
+                "metadata": {
+                    "labels": {"davit.example/reload": "true"},
+                    "annotations": {"davit.example/reloader-seen": "{}"},
+                },
                 "spec": {"template": {"metadata": annotated("davit.example/reloaded-at", NOON)}},
             })),
             "rotated": object("Secret", APPS, ROTATED, json!({
@@ -189,23 +198,26 @@ mod tests {
                 "data": {"current": "x"},
             })),
             "order": object("ConfigMap", "orders", "o", json!({
-                "metadata": {"labels": {"davit.example/misbehave": "true"}, "annotations": {SYNCED_BY: "new"}},
+                "metadata": {
+                    "labels": {"davit.example/misbehave": "true"},
+                    "annotations": {SYNCED_BY: "new"},
+                },
             })),
         })
     }
 
-    fn judge(objects: &Value) -> Result<usize, Vec<String>> {
+    fn check(objects: &Value) -> Result<usize, Vec<String>> {
         let objects = objects.as_object().unwrap().values().cloned().collect();
         Snapshot {
             objects,
             taken: NOON.parse().unwrap(),
         }
-        .judge(|_| "new".into())
+        .check(|_| "new".into())
     }
 
     #[test]
     fn each_piece_of_undone_work_is_found() {
-        assert_eq!(judge(&converged()), Ok(6));
+        assert_eq!(check(&converged()), Ok(6));
         for (pointer, value, complaint) in [
             ("/copy", Value::Null, "lacks a true copy"),
             ("/copy/data/a", json!("stale"), "lacks a true copy"),
@@ -235,7 +247,7 @@ mod tests {
         ] {
             let mut objects = converged();
             *objects.pointer_mut(pointer).unwrap() = value;
-            let undone = judge(&objects).expect_err(pointer);
+            let undone = check(&objects).expect_err(pointer);
             assert!(
                 undone.len() == 1 && undone[0].contains(complaint),
                 "{pointer}: {undone:?}"

@@ -1,6 +1,7 @@
-//! Two hosts in a cluster of their own, and the faults that are done to them.
+//! Two hosts in a cluster of their own, and the faults that are injected into them.
 //!
-//! The elder is never killed, so that a leak has the whole run to show in it.
+//! The survivor is never killed, so that a leak in it has the whole run to show. The victim is
+//! killed and replaced again and again.
 
 use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
@@ -11,9 +12,9 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{
     convergence::Snapshot,
     member::{Member, is_guests_write, is_lease_call},
-    schedule::{Outage, SWAPPED, Upset},
+    schedule::{Disturbance, Outage, SWAPPED},
     terms::History,
-    workload::{APPS, MISCHIEF, ORDERS, ROTATED, ROTATION_PERIOD, Workload},
+    workload::{APPS, BAD_ORDERS, ORDERS, ROTATED, ROTATION_PERIOD, Workload},
 };
 use crate::support::{
     Fault, OwnCluster, Scenario, another_build, eventually, guest, revision, rule, wat_guests,
@@ -25,8 +26,8 @@ const BAD_FILE_STAYS: Duration = Duration::from_secs(3);
 const SLEEPER_SLEEPS: Duration = Duration::from_secs(5);
 
 pub struct Fleet {
-    pub elder: Arc<Member>,
-    younger: Mutex<Arc<Member>>,
+    pub survivor: Arc<Member>,
+    victim: Mutex<Arc<Member>>,
     killed: Mutex<Vec<History>>,
     /// Each sleeper's name, and the earliest time at which it wakes.
     sleepers: Mutex<HashMap<String, Duration>>,
@@ -66,7 +67,12 @@ async fn configure(cluster: &OwnCluster) -> Scenario {
         let source = scenario.component(name)["source"].take();
         json!({"name": name, "source": source})
     });
-    rotator["config"] = json!({"namespace": APPS, "name": ROTATED, "period": format!("{ROTATION_PERIOD:?}"), "overlap": "1s"});
+    rotator["config"] = json!({
+        "namespace": APPS,
+        "name": ROTATED,
+        "period": format!("{ROTATION_PERIOD:?}"),
+        "overlap": "1s",
+    });
     misbehave["namespaces"] = json!([ORDERS]);
     scenario.put(
         &format!("{ROGUE}.wasm"),
@@ -74,7 +80,7 @@ async fn configure(cluster: &OwnCluster) -> Scenario {
     );
     let mut rogue = scenario.component(ROGUE);
     (rogue["namespaces"], rogue["limits"]) = (
-        json!([MISCHIEF]),
+        json!([BAD_ORDERS]),
         json!({"memory": "32Mi", "syncTimeout": "2s"}),
     );
     scenario.configure(&[replicator, webapp, reloader, rotator, misbehave, rogue]);
@@ -84,14 +90,14 @@ async fn configure(cluster: &OwnCluster) -> Scenario {
 impl Fleet {
     pub async fn start(cluster: OwnCluster, workload: Workload, logs: PathBuf) -> Self {
         let (scenario, began) = (configure(&cluster).await, Instant::now());
-        let elder = Arc::new(Member::start(&scenario, "elder", began).await);
-        // The younger then finds most code compiled.
-        eventually("the elder to lead", async || elder.leads()).await;
-        let younger = Arc::new(Member::start(&scenario, "younger-1", began).await).into();
+        let survivor = Arc::new(Member::start(&scenario, "survivor", began).await);
+        // The victim then finds most code compiled.
+        eventually("the survivor to lead", async || survivor.leads()).await;
+        let victim = Arc::new(Member::start(&scenario, "victim-1", began).await).into();
         let (killed, sleepers) = Default::default();
         Self {
-            elder,
-            younger,
+            survivor,
+            victim,
             killed,
             sleepers,
             workload,
@@ -103,23 +109,23 @@ impl Fleet {
     }
 
     pub fn members(&self) -> [Arc<Member>; 2] {
-        [self.elder.clone(), self.younger.lock().clone()]
+        [self.survivor.clone(), self.victim.lock().clone()]
     }
 
     /// The leader and its rival.
     async fn roles(&self) -> [Arc<Member>; 2] {
         eventually("a host to lead", async || {
-            let [elder, younger] = self.members();
-            if elder.leads() {
-                Some([elder, younger])
+            let [survivor, victim] = self.members();
+            if survivor.leads() {
+                Some([survivor, victim])
             } else {
-                younger.leads().then_some([younger, elder])
+                victim.leads().then_some([victim, survivor])
             }
         })
         .await
     }
 
-    pub async fn suffer_outage(&self, outage: &Outage) {
+    pub async fn inject_outage(&self, outage: &Outage) {
         let [leader, rival] = self.roles().await;
         match outage {
             Outage::FreezeLeader => {
@@ -132,12 +138,12 @@ impl Fleet {
             }
             Outage::BlockLease => self.block_lease(&leader, &rival).await,
             Outage::KillLeader => {
-                if Arc::ptr_eq(&leader, &self.elder) {
+                if Arc::ptr_eq(&leader, &self.survivor) {
                     self.block_lease(&leader, &rival).await;
                 }
-                self.replace_younger().await;
+                self.replace_victim().await;
             }
-            Outage::KillYounger => self.replace_younger().await,
+            Outage::KillVictim => self.replace_victim().await,
             Outage::RestartApiServer => self.cluster.restart_api_server().await,
         }
     }
@@ -150,7 +156,8 @@ impl Fleet {
         self.end_sleeper(&sleeper).await;
     }
 
-    /// Has the leader begin a sync that will want to write after the term, and cannot have been in transit.
+    /// Has the leader begin a sync that will want to write after the term, and cannot have been in
+    /// transit.
     async fn start_sleeper(&self) -> String {
         let name = format!("sleeper-{}", self.sleepers.lock().len());
         self.sleepers
@@ -163,81 +170,87 @@ impl Fleet {
                 json!({"do": "slow", "ms": SLEEPER_SLEEPS.as_millis().to_string()}),
             )
             .await;
-        // Time to begin it. If it has not, the outage only proves less.
+        // Give the leader time to begin that sync. If it is late, the run proves less but does not
+        // fail.
         sleep(Duration::from_millis(300)).await;
         name
     }
 
     async fn end_sleeper(&self, name: &str) {
-        // Time for a host that would write to do so, and for the new leader to be at work.
+        // Give a faulty host time to write, and the new leader time to start syncing.
         sleep(Duration::from_millis(500)).await;
         self.workload.delete("ConfigMap", ORDERS, name).await;
     }
 
-    async fn replace_younger(&self) {
+    async fn replace_victim(&self) {
         let [_, old] = self.members();
         assert!(old.host.is_running(), "{} has exited by itself", old.name);
-        // An identity of its own, or it would take up its predecessor's lease at once.
-        let name = format!("younger-{}", self.killed.lock().len() + 2);
+        // The new host needs its own identity, or it would take over its predecessor's lease at
+        // once.
+        let name = format!("victim-{}", self.killed.lock().len() + 2);
         old.end(&self.logs).await;
         self.killed.lock().push(old.history(&self.sleepers.lock()));
         let new = Member::start(&self.scenario, &name, self.began).await;
-        *self.younger.lock() = Arc::new(new);
+        *self.victim.lock() = Arc::new(new);
     }
 
-    pub async fn suffer_upset(&self, upset: &Upset) {
-        match *upset {
-            Upset::GoodSwap { component, build } => {
+    pub async fn inject_disturbance(&self, disturbance: &Disturbance) {
+        match *disturbance {
+            Disturbance::GoodSwap { component, build } => {
                 self.scenario.put(
                     &format!("{component}.wasm"),
                     another_build(component, &format!("build-{build}")),
                 );
-                self.wait_until_current(&self.elder, component).await;
+                self.wait_until_current(&self.survivor, component).await;
             }
-            Upset::BrokenFile { component, flaw } => {
+            Disturbance::BrokenFile { component, flaw } => {
                 let files = wat_guests::unloadable();
-                self.spoil(component, &files[flaw % files.len()].0).await;
-            }
-            Upset::PanickingRevision => {
-                let tag = format!("{:?}", self.began.elapsed());
-                self.spoil("replicator", &another_build("broken-replicator", &tag))
+                self.put_bad_file(component, &files[flaw % files.len()].0)
                     .await;
             }
-            Upset::CutConnections => {
-                let [elder, younger] = self.members();
-                let _held =
-                    [&elder, &younger].map(|it| it.proxy.on(is_guests_write, Fault::HoldReply));
+            Disturbance::PanickingRevision => {
+                let tag = format!("{:?}", self.began.elapsed());
+                self.put_bad_file("replicator", &another_build("broken-replicator", &tag))
+                    .await;
+            }
+            Disturbance::CutConnections => {
+                let [survivor, victim] = self.members();
+                let _held = [&survivor, &victim]
+                    .map(|member| member.proxy.on(is_guests_write, Fault::HoldReply));
                 sleep(Duration::from_millis(500)).await;
-                elder.proxy.cut(|_| true).await;
-                // It may just have been killed.
-                let _ = timeout(Duration::from_secs(1), younger.proxy.cut(|_| true)).await;
+                survivor.proxy.cut(|_| true).await;
+                // The victim may just have been killed.
+                let _ = timeout(Duration::from_secs(1), victim.proxy.cut(|_| true)).await;
             }
         }
     }
 
-    /// Puts a bad file in place, until a while after the elder has tried it.
-    async fn spoil(&self, component: &str, bad: &[u8]) {
+    /// Puts a bad file in place, until a while after the survivor has tried it.
+    async fn put_bad_file(&self, component: &str, bad: &[u8]) {
         let (file, digest) = (format!("{component}.wasm"), revision(bad));
         let good = std::fs::read(self.scenario.path(&file)).unwrap();
         self.scenario.put(&file, bad);
-        let tried = |it: &serde_json::Value| it["revision"] == digest || it["error"].is_string();
-        self.elder
+        let tried =
+            |entry: &serde_json::Value| entry["revision"] == digest || entry["error"].is_string();
+        self.survivor
             .wait_until(component, "try a bad file", tried)
             .await;
         sleep(BAD_FILE_STAYS).await;
         self.scenario.put(&file, good);
-        self.wait_until_current(&self.elder, component).await;
+        self.wait_until_current(&self.survivor, component).await;
     }
 
     async fn wait_until_current(&self, member: &Member, component: &str) {
         let wanted = self.scenario.revision(component);
-        let serves = |it: &serde_json::Value| it["revision"] == wanted && it["error"].is_null();
+        let serves =
+            |entry: &serde_json::Value| entry["revision"] == wanted && entry["error"].is_null();
         member
             .wait_until(component, &format!("serve {wanted}"), serves)
             .await;
     }
 
-    /// Waits until both hosts serve what the files hold, and all work is done. Returns the number of objects.
+    /// Waits until both hosts serve what the files hold, and all work is done. Returns the number
+    /// of objects.
     pub async fn converge(&self) -> usize {
         for member in self.members() {
             for component in SWAPPED.into_iter().chain([ROGUE]) {
@@ -246,14 +259,14 @@ impl Fleet {
         }
         let (admin, [rogue, misbehave]) = (
             self.cluster.cluster().admin(),
-            [ROGUE, "misbehave"].map(|it| self.scenario.revision(it)),
+            [ROGUE, "misbehave"].map(|component| self.scenario.revision(component)),
         );
         eventually("every object to converge", async || {
             let snapshot = Snapshot::take(&admin)
                 .await
                 .map_err(|error| vec![error.to_string()])?;
-            snapshot.judge(|namespace| {
-                if namespace == MISCHIEF {
+            snapshot.check(|namespace| {
+                if namespace == BAD_ORDERS {
                     rogue.clone()
                 } else {
                     misbehave.clone()

@@ -1,7 +1,7 @@
-//! Judges whether a process's memory, threads and file descriptors stay flat.
+//! Checks whether a process's memory, threads and file descriptors stay flat.
 //!
-//! They rise and fall with its role and its work, but a leak also lifts what they fall back to. So
-//! the low values of the run's second quarter are compared with those of its last.
+//! These rise and fall with the process's role and work, but a leak also raises their low points.
+//! So the low values of the run's second quarter are compared with those of its last.
 
 use std::fs;
 
@@ -9,7 +9,7 @@ use std::fs;
 const LONG_RUN: usize = 480;
 const FEWEST_SAMPLES: usize = 16;
 
-/// Its name, and how much it may rise in a short run and in a long one.
+/// Each measure's name, and how much it may rise in a short run and in a long one.
 const MEASURES: [(&str, f64, f64); 3] = [
     ("resident MiB", 24.0, 8.0),
     ("threads", 6.0, 1.0),
@@ -23,8 +23,8 @@ pub type Sample = [f64; 3];
 pub fn sample(pid: u32) -> Option<Sample> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     let field = |name| {
-        status.lines().find_map(|it| {
-            it.strip_prefix(name)?
+        status.lines().find_map(|line| {
+            line.strip_prefix(name)?
                 .split_whitespace()
                 .next()?
                 .parse()
@@ -40,7 +40,7 @@ pub fn sample(pid: u32) -> Option<Sample> {
 }
 
 /// A line for each measure, which is an error if it grew.
-pub fn judge(samples: &[Sample]) -> Vec<Result<String, String>> {
+pub fn check(samples: &[Sample]) -> Vec<Result<String, String>> {
     if samples.len() < FEWEST_SAMPLES {
         return vec![Err(format!(
             "{} samples are too few to tell growth",
@@ -48,9 +48,9 @@ pub fn judge(samples: &[Sample]) -> Vec<Result<String, String>> {
         ))];
     }
     let quarter = samples.len() / 4;
-    let verdict = |(index, (name, short, long)): (usize, (&str, f64, f64))| {
+    let check_measure = |(index, (name, short, long)): (usize, (&str, f64, f64))| {
         let lowest_decile = |samples: &[Sample]| {
-            let mut values: Vec<_> = samples.iter().map(|it| it[index]).collect();
+            let mut values: Vec<_> = samples.iter().map(|sample| sample[index]).collect();
             values.sort_by(f64::total_cmp);
             values[values.len() / 10]
         };
@@ -58,14 +58,18 @@ pub fn judge(samples: &[Sample]) -> Vec<Result<String, String>> {
             lowest_decile(&samples[quarter..2 * quarter]),
             lowest_decile(&samples[3 * quarter..]),
         );
-        let peak = samples.iter().map(|it| it[index]).fold(0.0, f64::max);
+        let peak = samples
+            .iter()
+            .map(|sample| sample[index])
+            .fold(0.0, f64::max);
         let allowed = if samples.len() < LONG_RUN {
             short
         } else {
             long
         };
         let line = format!(
-            "{name}: {early:.0} early, {late:.0} late (may rise by {allowed}), {peak:.0} at the peak"
+            "{name}: {early:.0} early, {late:.0} late (may rise by {allowed}), \
+             {peak:.0} at the peak"
         );
         if late - early <= allowed {
             Ok(line)
@@ -73,19 +77,24 @@ pub fn judge(samples: &[Sample]) -> Vec<Result<String, String>> {
             Err(line)
         }
     };
-    MEASURES.into_iter().enumerate().map(verdict).collect()
+    MEASURES
+        .into_iter()
+        .enumerate()
+        .map(check_measure)
+        .collect()
 }
 
 mod tests {
     use super::*;
 
-    /// A process that warms up for a minute and is busy every other 20 s. It leaks this much a minute.
+    /// A process that warms up for a minute and is busy every other 20 s. It leaks this much a
+    /// minute.
     fn flat(seconds: u32, leak: Sample) -> Vec<bool> {
         let sample = |second: u32| {
             let (minutes, busy) = (f64::from(second) / 60.0, f64::from(second / 20 % 2));
             leak.map(|leak| 20.0 * minutes.min(1.0) + 40.0 * busy + leak * minutes)
         };
-        judge(&(0..seconds).map(sample).collect::<Vec<_>>())
+        check(&(0..seconds).map(sample).collect::<Vec<_>>())
             .iter()
             .map(Result::is_ok)
             .collect()

@@ -71,7 +71,7 @@ impl Member {
         }
     }
 
-    /// Those that decide what RBAC it needs.
+    /// The flags that decide what RBAC the host needs.
     pub fn flags(scenario: &Scenario) -> [std::ffi::OsString; 5] {
         args![
             "--config",
@@ -82,8 +82,9 @@ impl Member {
         ]
     }
 
-    /// Moves the requests that have ended from the proxy, which would keep them whole, into the history.
-    pub fn take_notes(&self) {
+    /// Moves the requests that have ended from the proxy, which would keep them whole, into the
+    /// history.
+    pub fn record_ended_requests(&self) {
         self.note(self.proxy.take_ended());
     }
 
@@ -111,15 +112,15 @@ impl Member {
     }
 
     pub fn leads(&self) -> bool {
-        self.take_notes();
+        self.record_ended_requests();
         self.history
             .lock()
             .renewals
             .last()
-            .is_some_and(|it| self.run_began.elapsed() < it.from + RENEW_DEADLINE)
+            .is_some_and(|renewal| self.run_began.elapsed() < renewal.from + RENEW_DEADLINE)
     }
 
-    /// Holds it stopped while `meanwhile` runs.
+    /// Keeps the process stopped while `meanwhile` runs.
     pub async fn freeze(&self, meanwhile: impl Future<Output = ()>) {
         self.host.signal(Signal::STOP);
         let from = self.run_began.elapsed();
@@ -131,7 +132,8 @@ impl Member {
         });
     }
 
-    /// Its history so far. `sleepers` are the names of objects whose sync sleeps until a given time.
+    /// The host's history so far. `sleepers` are the names of objects whose sync sleeps until a
+    /// given time.
     pub fn history(&self, sleepers: &HashMap<String, Duration>) -> History {
         let mut history = self.history.lock().clone();
         for write in &mut history.writes {
@@ -139,20 +141,20 @@ impl Member {
                 .what
                 .rsplit('/')
                 .next()
-                .and_then(|it| sleepers.get(it))
+                .and_then(|name| sleepers.get(name))
                 .copied()
                 .unwrap_or_default();
         }
         history
     }
 
-    /// Kills it, completes its history, and saves its log.
+    /// Kills the host, completes its history, and saves its log.
     pub async fn end(&self, logs: &Path) {
         if self.host.is_running() {
             self.host.signal(Signal::KILL);
         }
         self.host.wait().await;
-        self.take_notes();
+        self.record_ended_requests();
         self.note(self.proxy.requests(|_| true));
         std::fs::write(
             logs.join(format!("{}.log", self.name)),
@@ -178,7 +180,7 @@ impl Member {
                     .as_array()
                     .into_iter()
                     .flatten()
-                    .find(|it| it["name"] == component);
+                    .find(|entry| entry["name"] == component);
                 if entry.is_some_and(&wanted) {
                     Ok(())
                 } else {

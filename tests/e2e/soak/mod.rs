@@ -1,4 +1,5 @@
-//! Two hosts under steady edits and seeded faults, for as long as is asked. docs/testing.md has the method.
+//! Two hosts under steady edits and seeded faults, for as long as is asked. docs/testing.md has the
+//! method.
 
 mod convergence;
 mod fleet;
@@ -21,7 +22,7 @@ use self::{
 use crate::support::{OwnCluster, metric_in};
 
 /// Edits go on for this long after a round's faults, so that some are not covered by a resync.
-const AFTERMATH: Duration = Duration::from_secs(2);
+const EDITS_AFTER_FAULTS: Duration = Duration::from_secs(2);
 
 /// A line of the summary, which is an error if the run fails for it.
 type Finding = Result<String, String>;
@@ -30,8 +31,8 @@ type Finding = Result<String, String>;
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "takes a minute or more: tests/soak.sh"]
 async fn run() {
-    let seed = env::var("SOAK_SEED").map_or(fastrand::u32(..).into(), |it| {
-        it.parse().expect("the seed is a number")
+    let seed = env::var("SOAK_SEED").map_or(fastrand::u32(..).into(), |text| {
+        text.parse().expect("the seed is a number")
     });
     let length = parse_positive_duration(&env::var("SOAK_LENGTH").unwrap_or("1m".into()))
         .expect("the length");
@@ -61,13 +62,13 @@ async fn run() {
         }
     });
     let mut findings = soaked.await.unwrap_or_else(|panic| vec![Err(panic)]);
-    findings.extend(judge_terms(&fleet.end().await));
+    findings.extend(check_terms(&fleet.end().await));
     findings.extend(
-        growth::judge(&samples)
+        growth::check(&samples)
             .into_iter()
-            .map(|it| it.map(of_the_elder).map_err(of_the_elder)),
+            .map(|line| line.map(about_survivor).map_err(about_survivor)),
     );
-    // Now, or the hosts would print their whole logs.
+    // Drop the hosts now, or a failure would print their whole logs.
     drop(fleet);
 
     println!("summary of seed {seed}:");
@@ -75,8 +76,8 @@ async fn run() {
         println!(
             "{}",
             finding.as_ref().map_or_else(
-                |it| format!("  FAILED  {it}"),
-                |it| format!("  ok      {it}")
+                |error| format!("  FAILED  {error}"),
+                |line| format!("  ok      {line}")
             )
         );
     }
@@ -85,7 +86,7 @@ async fn run() {
         .map(|[mib, threads, fds]| format!("{mib:.1},{threads},{fds}\n"))
         .collect();
     std::fs::write(
-        logs.join("elder.csv"),
+        logs.join("survivor.csv"),
         format!("resident_mib,threads,descriptors\n{}", table.concat()),
     )
     .unwrap();
@@ -97,8 +98,8 @@ async fn run() {
     std::fs::remove_dir_all(logs).unwrap();
 }
 
-fn of_the_elder(line: String) -> String {
-    format!("the elder's {line}")
+fn about_survivor(line: String) -> String {
+    format!("the survivor's {line}")
 }
 
 /// Runs rounds until the time is up. The first is always completed.
@@ -109,16 +110,16 @@ async fn soak(fleet: &Fleet, mut rng: Rng, length: Duration) -> Vec<Finding> {
         let (round, editing) = (Round::draw(&mut rng), Cell::new(true));
         let go_on = || rounds == 0 || Instant::now() < end;
         let disturb = async {
-            let (outages, upsets) = tokio::join!(
-                one_by_one(fleet, &round.outages, go_on, async |it| fleet
-                    .suffer_outage(it)
+            let (outages, disturbances) = tokio::join!(
+                one_by_one(fleet, &round.outages, go_on, async |outage| fleet
+                    .inject_outage(outage)
                     .await),
-                one_by_one(fleet, &round.upsets, go_on, async |it| fleet
-                    .suffer_upset(it)
+                one_by_one(fleet, &round.disturbances, go_on, async |disturbance| fleet
+                    .inject_disturbance(disturbance)
                     .await),
             );
-            faults += outages + upsets;
-            sleep(AFTERMATH).await;
+            faults += outages + disturbances;
+            sleep(EDITS_AFTER_FAULTS).await;
             editing.set(false);
         };
         tokio::join!(
@@ -145,11 +146,11 @@ async fn soak(fleet: &Fleet, mut rng: Rng, length: Duration) -> Vec<Finding> {
         Ok(format!(
             "all objects ({objects} at the end) converged after each round, within {slowest:.1?}"
         )),
-        elders_trials(&fleet.elder.read("/metrics").await),
+        check_faults_reached_survivor(&fleet.survivor.read("/metrics").await),
     ]
 }
 
-/// Returns how many it did.
+/// Returns the number of faults that were injected.
 async fn one_by_one<T: Debug>(
     fleet: &Fleet,
     faults: &[(Duration, T)],
@@ -166,7 +167,7 @@ async fn one_by_one<T: Debug>(
     done
 }
 
-/// With the time of day too, which is what the hosts' logs have.
+/// Also prints the time of day, to match the hosts' logs.
 fn announce(fleet: &Fleet, news: &str) {
     let (now, since) = (
         k8s_openapi::jiff::Timestamp::now(),
@@ -175,25 +176,34 @@ fn announce(fleet: &Fleet, news: &str) {
     println!("{} {since:7.1}s  {news}", now.strftime("%T"));
 }
 
-/// Samples the elder each second, for ever.
+/// Samples the survivor each second, for ever.
 async fn observe(fleet: &Fleet, samples: &mut Vec<Sample>) {
     loop {
-        samples.push(growth::sample(fleet.elder.host.pid()).expect("the elder has exited"));
-        fleet.members().iter().for_each(|it| it.take_notes());
+        samples.push(growth::sample(fleet.survivor.host.pid()).expect("the survivor has exited"));
+        fleet
+            .members()
+            .iter()
+            .for_each(|member| member.record_ended_requests());
         sleep(Duration::from_secs(1)).await;
     }
 }
 
-/// Shows that the swaps and the pranks reached the host.
-fn elders_trials(metrics: &str) -> Finding {
+/// Shows that the swaps and the bad orders reached the host.
+fn check_faults_reached_survivor(metrics: &str) -> Finding {
     let sum = |name, labels: &[_]| metric_in(metrics, name, labels).unwrap_or_default();
     let [swaps, refusals, rollbacks] = ["swapped", "refused", "rolledBack"]
-        .map(|it| sum("davit_revision_changes_total", &[("outcome", it)]));
-    let [syncs, traps, timeouts] = ["total", "panics_total", "timeouts_total"].map(|it| {
-        metric_in(metrics, &format!("controller_runtime_reconcile_{it}"), &[]).unwrap_or_default()
+        .map(|outcome| sum("davit_revision_changes_total", &[("outcome", outcome)]));
+    let [syncs, traps, timeouts] = ["total", "panics_total", "timeouts_total"].map(|suffix| {
+        metric_in(
+            metrics,
+            &format!("controller_runtime_reconcile_{suffix}"),
+            &[],
+        )
+        .unwrap_or_default()
     });
     let line = format!(
-        "the elder had {syncs} syncs, {traps} traps, {timeouts} missed deadlines, {swaps} swaps, {refusals} refusals \
+        "the survivor had {syncs} syncs, {traps} traps, {timeouts} missed deadlines, \
+         {swaps} swaps, {refusals} refusals \
          and {rollbacks} rollbacks"
     );
     if [syncs, swaps, refusals].contains(&0.0) {
@@ -203,17 +213,18 @@ fn elders_trials(metrics: &str) -> Finding {
     }
 }
 
-fn judge_terms(histories: &[terms::History]) -> Vec<Finding> {
+fn check_terms(histories: &[terms::History]) -> Vec<Finding> {
     const SHOWN: usize = 10;
-    let terms::Verdict {
+    let terms::Summary {
         terms,
         in_term,
         in_transit,
         frozen_in_transit,
         violations,
-    } = terms::judge(histories, RENEW_DEADLINE);
+    } = terms::check(histories, RENEW_DEADLINE);
     let line = format!(
-        "{in_term} writes in {terms} terms of {} processes; in transit: {in_transit} at a term's end, \
+        "{in_term} writes in {terms} terms of {} processes; in transit: \
+         {in_transit} at a term's end, \
          {frozen_in_transit} at a SIGSTOP; violations: {}",
         histories.len(),
         violations.len()

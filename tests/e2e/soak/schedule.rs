@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-/// Each is a guest of that name.
+/// The components that are swapped, each named after its guest.
 pub const SWAPPED: [&str; 5] = ["replicator", "webapp", "reloader", "rotator", "misbehave"];
 /// Few, so that most swaps find their code compiled.
 const GOOD_BUILDS: u8 = 3;
@@ -20,16 +20,16 @@ pub enum Outage {
     },
     /// Only its Lease calls stall, until its rival leads.
     BlockLease,
-    /// SIGKILL for the younger host, once it leads.
+    /// SIGKILL for the victim, once it leads.
     KillLeader,
-    /// SIGKILL for the younger host, whatever it does.
-    KillYounger,
+    /// SIGKILL for the victim, whatever it does.
+    KillVictim,
     RestartApiServer,
 }
 
 /// These come one at a time too, but during the outages.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Upset {
+pub enum Disturbance {
     GoodSwap {
         component: &'static str,
         build: u8,
@@ -49,7 +49,7 @@ pub enum Upset {
 #[derive(Debug, PartialEq)]
 pub struct Round {
     pub outages: Vec<(Duration, Outage)>,
-    pub upsets: Vec<(Duration, Upset)>,
+    pub disturbances: Vec<(Duration, Disturbance)>,
 }
 
 impl Round {
@@ -61,25 +61,25 @@ impl Round {
             },
             Outage::BlockLease,
             Outage::KillLeader,
-            Outage::KillYounger,
+            Outage::KillVictim,
             Outage::RestartApiServer,
         ];
-        let mut upsets = vec![
-            Upset::PanickingRevision,
-            Upset::CutConnections,
-            Upset::CutConnections,
+        let mut disturbances = vec![
+            Disturbance::PanickingRevision,
+            Disturbance::CutConnections,
+            Disturbance::CutConnections,
         ];
-        upsets.push(Upset::BrokenFile {
+        disturbances.push(Disturbance::BrokenFile {
             component: SWAPPED[rng.usize(..SWAPPED.len())],
             flaw: rng.usize(..1000),
         });
-        upsets.extend(SWAPPED.map(|component| Upset::GoodSwap {
+        disturbances.extend(SWAPPED.map(|component| Disturbance::GoodSwap {
             component,
             build: rng.u8(..GOOD_BUILDS),
         }));
         Self {
             outages: spread(rng, outages),
-            upsets: spread(rng, upsets),
+            disturbances: spread(rng, disturbances),
         }
     }
 }

@@ -1,12 +1,13 @@
-//! Judges, from what each host's proxy saw, whether it wrote only while it led.
+//! Checks, from what each host's proxy saw, whether it wrote only while it led.
 //!
-//! A host may lead from the answer to a write of the Lease until the renew deadline after that write
-//! arrived. It sent the write earlier than that, so its true term lies within the one that is seen.
+//! A host may lead from the answer to a write of the Lease until the renew deadline after that
+//! write arrived. The host sent the write before it arrived, so the true term lies within the
+//! observed one.
 
 use std::time::Duration;
 
-/// How long a write may take from the host's gate to the proxy. It is less than the time between the
-/// end of a term and the start of a rival's.
+/// How long a write may take from the host's gate to the proxy. It is less than the time between
+/// the end of a term and the start of a rival's.
 const TRANSIT: Duration = Duration::from_millis(1500);
 
 /// The life of one process. All times count from the start of the run.
@@ -19,7 +20,7 @@ pub struct History {
     pub freezes: Vec<Span>,
 }
 
-/// For a renewal: from its arrival to the API server's yes.
+/// For a renewal: from its arrival to the API server's successful answer.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
     pub from: Duration,
@@ -30,12 +31,12 @@ pub struct Span {
 pub struct Write {
     pub what: String,
     pub arrived: Duration,
-    /// Its guest is known to have been asleep until then.
+    /// The guest that wrote is known to have been asleep until then.
     pub not_before: Duration,
 }
 
 #[derive(Debug, Default)]
-pub struct Verdict {
+pub struct Summary {
     pub terms: usize,
     pub in_term: usize,
     /// Writes that arrived just after a term, and may have passed the gate within it.
@@ -50,13 +51,13 @@ impl History {
         let mut spans: Vec<_> = self
             .renewals
             .iter()
-            .map(|it| Span {
-                from: it.to,
-                to: it.from + renew_deadline,
+            .map(|renewal| Span {
+                from: renewal.to,
+                to: renewal.from + renew_deadline,
             })
             .collect();
-        spans.retain(|it| it.from < it.to);
-        spans.sort_by_key(|it| it.from);
+        spans.retain(|span| span.from < span.to);
+        spans.sort_by_key(|span| span.from);
         spans.dedup_by(|next, term| {
             let continues = next.from <= term.to;
             if continues {
@@ -68,13 +69,14 @@ impl History {
     }
 }
 
-pub fn judge(histories: &[History], renew_deadline: Duration) -> Verdict {
-    let (mut verdict, mut all_terms) = (Verdict::default(), Vec::new());
+pub fn check(histories: &[History], renew_deadline: Duration) -> Summary {
+    let (mut summary, mut all_terms) = (Summary::default(), Vec::new());
     for history in histories {
         let terms = history.terms(renew_deadline);
         for write in &history.writes {
             let arrived = write.arrived;
-            // Whether it can have passed the gate in a term, at most `TRANSIT` before `time`.
+            // Whether the write can have passed the gate in a term, at most `TRANSIT` before
+            // `time`.
             let left_by = |time: Duration| {
                 let earliest = write.not_before.max(time.saturating_sub(TRANSIT));
                 terms
@@ -86,17 +88,17 @@ pub fn judge(histories: &[History], renew_deadline: Duration) -> Verdict {
                 .iter()
                 .any(|term| (term.from..=term.to).contains(&arrived))
             {
-                verdict.in_term += 1;
+                summary.in_term += 1;
             } else if left_by(arrived) {
-                verdict.in_transit += 1;
+                summary.in_transit += 1;
             } else if history
                 .freezes
                 .iter()
                 .any(|freeze| thawed(freeze) && left_by(freeze.from))
             {
-                verdict.frozen_in_transit += 1;
+                summary.frozen_in_transit += 1;
             } else {
-                verdict.violations.push(format!(
+                summary.violations.push(format!(
                     "{} sent {} at {arrived:.3?}, outside a term",
                     history.host, write.what
                 ));
@@ -107,15 +109,15 @@ pub fn judge(histories: &[History], renew_deadline: Duration) -> Verdict {
     all_terms.sort_by_key(|(term, _)| term.from);
     for [(first, one), (second, other)] in all_terms.array_windows() {
         if second.from < first.to {
-            verdict.violations.push(format!(
+            summary.violations.push(format!(
                 "{other} took the lease at {:.3?}, while {one} could lead",
                 second.from
             ));
         }
     }
-    Verdict {
+    Summary {
         terms: all_terms.len(),
-        ..verdict
+        ..summary
     }
 }
 
@@ -131,7 +133,7 @@ mod tests {
         }
     }
 
-    /// It leads from 10.1 to 16, and from 40.1 to 44.
+    /// A host that leads from 10.1 to 16, and from 40.1 to 44.
     fn leader() -> History {
         let renewals = vec![span(10.0, 10.1), span(12.0, 12.1), span(40.0, 40.1)];
         History {
@@ -142,7 +144,7 @@ mod tests {
     }
 
     /// The counts: in a term, in transit, frozen in transit, violations.
-    fn judge_write(mut history: History, not_before: f64, arrived: f64) -> [usize; 4] {
+    fn check_write(mut history: History, not_before: f64, arrived: f64) -> [usize; 4] {
         let Span {
             from: not_before,
             to: arrived,
@@ -152,12 +154,12 @@ mod tests {
             arrived,
             not_before,
         });
-        let verdict = judge(&[history], DEADLINE);
+        let summary = check(&[history], DEADLINE);
         [
-            verdict.in_term,
-            verdict.in_transit,
-            verdict.frozen_in_transit,
-            verdict.violations.len(),
+            summary.in_term,
+            summary.in_transit,
+            summary.frozen_in_transit,
+            summary.violations.len(),
         ]
     }
 
@@ -165,14 +167,14 @@ mod tests {
     fn a_write_before_between_or_after_terms_is_a_violation() {
         for arrived in [10.2, 15.9, 41.0] {
             assert_eq!(
-                judge_write(leader(), 0.0, arrived),
+                check_write(leader(), 0.0, arrived),
                 [1, 0, 0, 0],
                 "{arrived}"
             );
         }
         for arrived in [5.0, 10.05, 17.6, 40.05, 50.0] {
             assert_eq!(
-                judge_write(leader(), 0.0, arrived),
+                check_write(leader(), 0.0, arrived),
                 [0, 0, 0, 1],
                 "{arrived}"
             );
@@ -181,8 +183,8 @@ mod tests {
 
     #[test]
     fn a_write_just_after_a_term_is_excused_unless_its_guest_slept_past_the_end() {
-        assert_eq!(judge_write(leader(), 0.0, 17.4), [0, 1, 0, 0]);
-        assert_eq!(judge_write(leader(), 16.1, 16.2), [0, 0, 0, 1]);
+        assert_eq!(check_write(leader(), 0.0, 17.4), [0, 1, 0, 0]);
+        assert_eq!(check_write(leader(), 16.1, 16.2), [0, 0, 0, 1]);
     }
 
     #[test]
@@ -191,19 +193,19 @@ mod tests {
             freezes: vec![span(from, 30.0)],
             ..leader()
         };
-        assert_eq!(judge_write(frozen(13.0), 0.0, 30.1), [0, 0, 1, 0]);
+        assert_eq!(check_write(frozen(13.0), 0.0, 30.1), [0, 0, 1, 0]);
         assert_eq!(
-            judge_write(frozen(13.0), 0.0, 31.6),
+            check_write(frozen(13.0), 0.0, 31.6),
             [0, 0, 0, 1],
             "long after the thaw"
         );
         assert_eq!(
-            judge_write(frozen(13.0), 13.5, 30.1),
+            check_write(frozen(13.0), 13.5, 30.1),
             [0, 0, 0, 1],
             "asleep at the freeze"
         );
         assert_eq!(
-            judge_write(frozen(20.0), 0.0, 30.1),
+            check_write(frozen(20.0), 0.0, 30.1),
             [0, 0, 0, 1],
             "a standby at the freeze"
         );
@@ -215,7 +217,7 @@ mod tests {
             renewals: vec![span(10.0, 15.0)],
             ..leader()
         };
-        assert_eq!(judge_write(history, 0.0, 15.1), [0, 0, 0, 1]);
+        assert_eq!(check_write(history, 0.0, 15.1), [0, 0, 0, 1]);
     }
 
     #[test]
@@ -225,10 +227,10 @@ mod tests {
             renewals: vec![span(at, at)],
             ..History::default()
         };
-        let apart = judge(&[leader(), rival(16.1)], DEADLINE);
+        let apart = check(&[leader(), rival(16.1)], DEADLINE);
         assert_eq!((apart.terms, apart.violations.len()), (3, 0));
         assert_eq!(
-            judge(&[leader(), rival(15.9)], DEADLINE).violations.len(),
+            check(&[leader(), rival(15.9)], DEADLINE).violations.len(),
             1
         );
     }

@@ -17,26 +17,26 @@ use crate::support::{Cluster, eventually};
 
 pub const SOURCES: &str = "sources";
 pub const TARGETS: [&str; 3] = ["copies-a", "copies-b", "copies-c"];
-/// For webapp, reloader and rotator.
+/// The namespace for webapp, reloader and rotator.
 pub const APPS: &str = "apps";
-/// For the `misbehave` that is told only harmless things.
+/// The namespace of the `misbehave` that gets only harmless orders.
 pub const ORDERS: &str = "orders";
-/// For the one that is told to do harm.
-pub const MISCHIEF: &str = "mischief";
+/// The namespace of the `misbehave` that is told to panic, spin and so on.
+pub const BAD_ORDERS: &str = "bad-orders";
 pub const REPLICATE_TO: &str = "davit.example/replicate-to";
 pub const ROTATED: &str = "rotated";
 pub const ROTATION_PERIOD: Duration = Duration::from_secs(3);
 
 const OBJECTS_OF_A_KIND: usize = 5;
 const EDIT_PAUSE: Duration = Duration::from_millis(100);
-const EDITS_FOR_A_PRANK: usize = 20;
-const PRANKS: [&str; 6] = ["panic", "alloc", "spin", "recurse", "sleep", "fail"];
-/// Each prank has a new name, so that whatever a host keeps for a key would pile up.
-const PRANKS_KEPT: usize = 4;
+const EDITS_PER_BAD_ORDER: usize = 20;
+const MISBEHAVIOURS: [&str; 6] = ["panic", "alloc", "spin", "recurse", "sleep", "fail"];
+/// Each bad order has a new name, so that whatever a host keeps for a key would pile up.
+const BAD_ORDERS_KEPT: usize = 4;
 
 pub struct Workload {
     admin: Client,
-    pranks: AtomicUsize,
+    bad_orders: AtomicUsize,
     pub accepted: AtomicUsize,
 }
 
@@ -69,14 +69,14 @@ impl Workload {
         )
         .await
         .unwrap();
-        for name in [SOURCES, APPS, ORDERS, MISCHIEF].iter().chain(&TARGETS) {
+        for name in [SOURCES, APPS, ORDERS, BAD_ORDERS].iter().chain(&TARGETS) {
             cluster
                 .create("/api/v1/namespaces", json!({"metadata": {"name": name}}))
                 .await;
         }
         let workload = Self {
             admin: cluster.admin(),
-            pranks: 0.into(),
+            bad_orders: 0.into(),
             accepted: 0.into(),
         };
         eventually("WebApps to be served", async || {
@@ -85,12 +85,19 @@ impl Workload {
         .await;
         for number in 0..OBJECTS_OF_A_KIND {
             let name = format!("reloaded-{number}");
-            let container = json!({"name": "app", "image": "app", "envFrom": [{"configMapRef": {"name": name}}]});
+            let container = json!({
+                "name": "app",
+                "image": "app",
+                "envFrom": [{"configMapRef": {"name": name}}],
+            });
             let deployment = json!({
                 "metadata": {"labels": {"davit.example/reload": "true"}},
                 "spec": {
                     "selector": {"matchLabels": {"app": name}},
-                    "template": {"metadata": {"labels": {"app": name}}, "spec": {"containers": [container]}},
+                    "template": {
+                        "metadata": {"labels": {"app": name}},
+                        "spec": {"containers": [container]},
+                    },
                 },
             });
             assert!(workload.apply("ConfigMap", APPS, &name, json!({})).await);
@@ -105,17 +112,17 @@ impl Workload {
         workload
     }
 
-    /// Edits for as long as `go_on` says so, and then calls off the last prank.
+    /// Edits for as long as `go_on` says so, and then cancels the last bad order.
     pub async fn edit_while(&self, rng: &mut Rng, go_on: impl Fn() -> bool) {
         for count in (0..).take_while(|_| go_on()) {
-            if count % EDITS_FOR_A_PRANK == 0 {
-                self.next_prank().await;
+            if count % EDITS_PER_BAD_ORDER == 0 {
+                self.next_bad_order().await;
             }
             self.edit(rng).await;
             sleep(EDIT_PAUSE).await;
         }
-        eventually("the last prank to be called off", async || {
-            self.call_off_prank().await
+        eventually("the last bad order to be cancelled", async || {
+            self.cancel_bad_order().await
         })
         .await;
     }
@@ -123,7 +130,7 @@ impl Workload {
     async fn edit(&self, rng: &mut Rng) -> bool {
         let number = rng.usize(..OBJECTS_OF_A_KIND);
         let [source, app, reloaded, order] =
-            ["source", "app", "reloaded", "order"].map(|it| format!("{it}-{number}"));
+            ["source", "app", "reloaded", "order"].map(|prefix| format!("{prefix}-{number}"));
         let (kind, target) = (
             ["ConfigMap", "Secret"][rng.usize(..2)],
             TARGETS[rng.usize(..TARGETS.len())],
@@ -183,31 +190,35 @@ impl Workload {
     }
 
     async fn edit_app(&self, rng: &mut Rng, name: &str) -> bool {
-        let spec = json!({"image": format!("app:{}", rng.u32(..)), "replicas": rng.u8(1..9), "port": rng.u16(80..83)});
+        let spec = json!({
+            "image": format!("app:{}", rng.u32(..)),
+            "replicas": rng.u8(1..9),
+            "port": rng.u16(80..83),
+        });
         self.apply("WebApp", APPS, name, json!({"spec": spec}))
             .await
     }
 
-    async fn next_prank(&self) {
-        if self.call_off_prank().await {
-            let number = self.pranks.fetch_add(1, Relaxed) + 1;
+    async fn next_bad_order(&self) {
+        if self.cancel_bad_order().await {
+            let number = self.bad_orders.fetch_add(1, Relaxed) + 1;
             self.tell(
-                MISCHIEF,
-                &format!("prank-{number}"),
-                json!({"do": PRANKS[number % PRANKS.len()]}),
+                BAD_ORDERS,
+                &format!("bad-order-{number}"),
+                json!({"do": MISBEHAVIOURS[number % MISBEHAVIOURS.len()]}),
             )
             .await;
-            if let Some(old) = number.checked_sub(PRANKS_KEPT) {
-                self.delete("ConfigMap", MISCHIEF, &format!("prank-{old}"))
+            if let Some(old) = number.checked_sub(BAD_ORDERS_KEPT) {
+                self.delete("ConfigMap", BAD_ORDERS, &format!("bad-order-{old}"))
                     .await;
             }
         }
     }
 
-    async fn call_off_prank(&self) -> bool {
+    async fn cancel_bad_order(&self) -> bool {
         self.tell(
-            MISCHIEF,
-            &format!("prank-{}", self.pranks.load(Relaxed)),
+            BAD_ORDERS,
+            &format!("bad-order-{}", self.bad_orders.load(Relaxed)),
             json!({"do": "ok"}),
         )
         .await
@@ -247,7 +258,8 @@ impl Workload {
         .await
     }
 
-    /// Whether it was accepted. An edit may find its object gone, or the API server down.
+    /// Returns whether the edit was accepted. An edit may find its object gone, or the API server
+    /// down.
     async fn send(&self, method: Method, path: String, media_type: &str, body: Value) -> bool {
         let request = Request::builder()
             .method(method)

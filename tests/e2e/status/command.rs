@@ -26,7 +26,8 @@ async fn status(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> (i32, Stri
         .await
         .unwrap()
         .unwrap();
-    let [stdout, stderr] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+    let [stdout, stderr] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     (output.status.code().unwrap(), stdout, stderr)
 }
 
@@ -63,8 +64,8 @@ async fn a_running_host_is_shown_as_tables_or_json_and_its_text_cannot_steer_the
         .await;
     scenario.tell("odd", json!({"do": "nonsense"})).await;
     scenario.tell("asleep", json!({"do": "sleep"})).await;
-    controller(&host, |it| {
-        it["failingTotal"] == 1 && it["inFlight"][0].is_object()
+    controller(&host, |entry| {
+        entry["failingTotal"] == 1 && entry["inFlight"][0].is_object()
     })
     .await;
 

@@ -1,4 +1,4 @@
-//! Why it is stuck: in `/status`, on the page and from `host status`.
+//! Why a key or a component is stuck: in `/status`, on the page and from `host status`.
 
 mod command;
 mod page;
@@ -34,13 +34,13 @@ async fn status_tells_which_keys_fail_hang_and_recover() {
         list.as_array()
             .unwrap()
             .iter()
-            .find(|it| it["key"] == key(name))
+            .find(|item| item["key"] == key(name))
             .cloned()
     };
-    let shown = controller(&host, |it| {
-        let retried =
-            entry(&it["failing"], "fail").is_some_and(|it| it["attempts"].as_u64() > Some(2));
-        retried && it["failingTotal"] == 4 && entry(&it["inFlight"], "sleep").is_some()
+    let shown = controller(&host, |shown| {
+        let retried = entry(&shown["failing"], "fail")
+            .is_some_and(|failing| failing["attempts"].as_u64() > Some(2));
+        retried && shown["failingTotal"] == 4 && entry(&shown["inFlight"], "sleep").is_some()
     })
     .await;
     assert_eq!(
@@ -70,8 +70,8 @@ async fn status_tells_which_keys_fail_hang_and_recover() {
     );
 
     scenario.tell("fail", json!({"do": "panic"})).await;
-    controller(&host, |it| {
-        entry(&it["failing"], "fail").is_some_and(|it| it["cause"] == "updated")
+    controller(&host, |shown| {
+        entry(&shown["failing"], "fail").is_some_and(|failing| failing["cause"] == "updated")
     })
     .await;
     let informers = host.status().await["informers"].take();
@@ -80,7 +80,13 @@ async fn status_tells_which_keys_fail_hang_and_recover() {
         scenario.namespace
     );
     let contact = informers[0]["lastContactSeconds"].as_f64().unwrap();
-    let expected = json!({"name": name, "objects": 6, "synced": true, "lastContactSeconds": contact, "problem": null});
+    let expected = json!({
+        "name": name,
+        "objects": 6,
+        "synced": true,
+        "lastContactSeconds": contact,
+        "problem": null,
+    });
     assert_eq!(informers, json!([expected]));
 
     for name in ["fail", "wait"] {
@@ -91,7 +97,7 @@ async fn status_tells_which_keys_fail_hang_and_recover() {
         .delete("nonsense", &Default::default())
         .await
         .unwrap();
-    let shown = controller(&host, |it| it["failingTotal"] == 1).await;
+    let shown = controller(&host, |shown| shown["failingTotal"] == 1).await;
     assert_eq!(shown["failing"][0]["key"], key("panic"));
 }
 

@@ -1,4 +1,4 @@
-//! The page, in a real browser. Starting one is dear, so one test takes it through everything.
+//! The page, in a real browser. Starting a browser is slow, so one test covers everything.
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -28,7 +28,8 @@ async fn the_page_shows_what_is_stuck_as_text_and_keeps_up_without_disturbing_it
     a_swap_is_marked_on_each_plot(&scenario, &host, &browser).await;
     both_colour_schemes_can_be_read(&browser).await;
     it_fits_a_narrow_window(&browser).await;
-    let asked = "[...new Set(performance.getEntriesByType('resource').map((it) => it.name.replace(location, '')))]";
+    let asked = "[...new Set(performance.getEntriesByType('resource').map((it) => \
+        it.name.replace(location, '')))]";
     assert_eq!(browser.eval(asked).await, json!(["status"]));
     assert_eq!(browser.console().await, json!([]));
 
@@ -90,7 +91,8 @@ async fn the_keyboard_opens_a_failure_and_a_refresh_leaves_it_so(
 }
 
 async fn a_swap_is_marked_on_each_plot(scenario: &Scenario, host: &Host, browser: &Browser) {
-    let marks = "[...document.querySelectorAll('svg')].map((plot) => plot.querySelectorAll('.mark.swapped').length)";
+    let marks = "[...document.querySelectorAll('svg')].map((plot) => \
+        plot.querySelectorAll('.mark.swapped').length)";
     assert_eq!(browser.eval(marks).await, json!([0, 0, 0]));
     let next = another_build("misbehave", "one");
     scenario.put("misbehave.wasm", &next);
@@ -100,12 +102,14 @@ async fn a_swap_is_marked_on_each_plot(scenario: &Scenario, host: &Host, browser
     })
     .await;
     browser.wait_for_text(".head", &revision(&next)[..19]).await;
-    let drawn = "[$('.errors .area').getBBox().height > 50, $('.mark').getBBox().x > 0, $('svg').ariaLabel.includes('swapped')]";
+    let drawn = "[$('.errors .area').getBBox().height > 50, $('.mark').getBBox().x > 0, \
+        $('svg').ariaLabel.includes('swapped')]";
     assert_eq!(browser.eval(drawn).await, json!([true, true, true]));
 }
 
 async fn both_colour_schemes_can_be_read(browser: &Browser) {
-    let lightness = "['backgroundColor', 'color'].map((it) => +getComputedStyle(document.body)[it].match(/\\d+/g)[1])";
+    let lightness = "['backgroundColor', 'color'].map((it) => \
+        +getComputedStyle(document.body)[it].match(/\\d+/g)[1])";
     for (scheme, sign) in [("light", 1), ("dark", -1)] {
         let features = json!({"features": [{"name": "prefers-color-scheme", "value": scheme}]});
         browser.emulate("setEmulatedMedia", features).await;

@@ -30,7 +30,7 @@ impl Answer {
     pub fn of_command(command: &mut Command) -> Self {
         let output = command.output().unwrap();
         let [stdout, stderr] =
-            [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         Self {
             code: output.status.code(),
             stdout,
@@ -38,7 +38,7 @@ impl Answer {
         }
     }
 
-    /// What it printed, having succeeded.
+    /// Checks that the subcommand succeeded, and returns what it printed.
     #[track_caller]
     pub fn success(self) -> String {
         assert_eq!(self.code, Some(0), "{self:#?}");

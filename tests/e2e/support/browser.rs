@@ -15,8 +15,10 @@ use serde_json::{Value, json};
 
 use super::{PATIENCE, eventually, skip};
 
-const FLAGS: &str = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
-    --disable-component-update --disable-sync --disable-dev-shm-usage --no-proxy-server --window-size=1200,900";
+const FLAGS: &str = "--headless --disable-gpu --disable-quic --no-first-run \
+    --disable-background-networking \
+    --disable-component-update --disable-sync --disable-dev-shm-usage --no-proxy-server \
+    --window-size=1200,900";
 
 /// The driver and the browser are killed when this is dropped.
 pub struct Browser {
@@ -36,7 +38,8 @@ impl Browser {
         let (Some(browser), Some(driver)) = (browser, LocalCluster::find_program("chromedriver"))
         else {
             skip(
-                "chromium or chromedriver is not on PATH; on Debian, install chromium and chromium-driver",
+                "chromium or chromedriver is not on PATH; on Debian, \
+                 install chromium and chromium-driver",
             );
             return None;
         };
@@ -72,7 +75,10 @@ impl Browser {
         args.push("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1".into());
         // Chromium refuses to run as root in its sandbox.
         args.extend(geteuid().is_root().then(|| "--no-sandbox".into()));
-        let wanted = json!({"goog:chromeOptions": {"binary": browser, "args": args}, "goog:loggingPrefs": {"browser": "ALL"}});
+        let wanted = json!({
+            "goog:chromeOptions": {"binary": browser, "args": args},
+            "goog:loggingPrefs": {"browser": "ALL"},
+        });
         this.url = format!("http://127.0.0.1:{port}/session");
         let session = this
             .post("", json!({"capabilities": {"alwaysMatch": wanted}}))
@@ -98,7 +104,7 @@ impl Browser {
     pub async fn wait_for_text(&self, selector: &str, text: &str) {
         eventually(&format!("{selector} to show {text:?}"), async || {
             let shown = self.eval(&format!("$({selector:?})?.innerText")).await;
-            if shown.as_str().is_some_and(|it| it.contains(text)) {
+            if shown.as_str().is_some_and(|shown| shown.contains(text)) {
                 Ok(())
             } else {
                 Err(shown)
@@ -126,7 +132,8 @@ impl Browser {
         .await;
     }
 
-    /// What the console has shown since the last call: errors of scripts, loads and the content security policy.
+    /// What the console has shown since the last call: errors of scripts, loads and the content
+    /// security policy.
     pub async fn console(&self) -> Value {
         self.post("/se/log", json!({"type": "browser"})).await
     }

@@ -20,14 +20,14 @@ use super::{eventually, skip};
 
 /// A real API server. Tests keep apart by using namespaces and API groups of their own.
 #[derive(Clone, Copy)]
-pub struct Cluster(&'static Place);
+pub struct Cluster(&'static Handle);
 
-struct Place {
+struct Handle {
     kubeconfig: PathBuf,
     local: Weak<LocalCluster>,
 }
 
-impl Place {
+impl Handle {
     fn of(local: &Arc<LocalCluster>) -> Self {
         Self {
             kubeconfig: local.kubeconfig().into(),
@@ -54,7 +54,7 @@ impl OwnCluster {
         let local = LocalCluster::start().await.map(Arc::new);
         let local = unless_missing(local.as_ref())?.clone();
         Some(Self {
-            cluster: Cluster(Box::leak(Box::new(Place::of(&local)))),
+            cluster: Cluster(Box::leak(Box::new(Handle::of(&local)))),
             local,
         })
     }
@@ -75,8 +75,8 @@ impl OwnCluster {
 impl Cluster {
     /// The cluster, started on first use. `None`, with a notice, if its programs are not installed.
     pub fn shared() -> Option<Self> {
-        // Never dropped: its janitor cleans up when the test binary exits.
-        static CLUSTER: OnceLock<Result<(Arc<LocalCluster>, Place), LocalClusterError>> =
+        // Never dropped: its cleanup process removes it when the test binary exits.
+        static CLUSTER: OnceLock<Result<(Arc<LocalCluster>, Handle), LocalClusterError>> =
             OnceLock::new();
         let start = || {
             let local = Arc::new(
@@ -84,11 +84,11 @@ impl Cluster {
                     .unwrap()
                     .block_on(LocalCluster::start())?,
             );
-            let place = Place::of(&local);
-            Ok((local, place))
+            let handle = Handle::of(&local);
+            Ok((local, handle))
         };
         let started = CLUSTER.get_or_init(|| std::thread::spawn(start).join().unwrap());
-        unless_missing(started.as_ref()).map(|(_, place)| Self(place))
+        unless_missing(started.as_ref()).map(|(_, handle)| Self(handle))
     }
 
     /// Starts the garbage collector, which then runs for all tests. `None`, with a notice, if
@@ -189,12 +189,13 @@ impl User {
         &self.token
     }
 
-    /// The name that the API server knows it by.
+    /// The name that the API server knows this user by.
     pub fn username(&self) -> String {
         format!("system:serviceaccount:{}:{}", self.namespace, self.name)
     }
 
-    /// Allows more, in one namespace or in all, and waits until the API server has taken it in.
+    /// Allows more, in one namespace or in all, and waits until the API server enforces the new
+    /// rules.
     pub async fn grant(&self, namespace: Option<&str>, rules: &[PolicyRule]) {
         const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";
         let Some(first) = rules.first() else { return };
@@ -205,13 +206,19 @@ impl User {
                 json!({"metadata": {"name": name}, "rules": rules}),
             )
             .await;
-        let bindings = namespace.map_or("clusterrolebindings".into(), |it| {
-            format!("namespaces/{it}/rolebindings")
+        let bindings = namespace.map_or("clusterrolebindings".into(), |name| {
+            format!("namespaces/{name}/rolebindings")
         });
         let binding = json!({
             "metadata": {"name": name},
-            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": name},
-            "subjects": [{"kind": "ServiceAccount", "namespace": self.namespace, "name": self.name}],
+            "roleRef": {
+                "apiGroup": "rbac.authorization.k8s.io",
+                "kind": "ClusterRole",
+                "name": name,
+            },
+            "subjects": [
+                {"kind": "ServiceAccount", "namespace": self.namespace, "name": self.name},
+            ],
         });
         self.cluster
             .create(&format!("{RBAC}/{bindings}"), binding)
@@ -253,7 +260,7 @@ pub(super) async fn wait_until_allowed(
     .await;
 }
 
-/// An RBAC rule. Resources and verbs are set apart by spaces.
+/// An RBAC rule. Resources and verbs are separated by spaces.
 pub fn rule(group: &str, resources: &str, verbs: &str) -> PolicyRule {
     let words = |text: &str| text.split_whitespace().map(String::from).collect();
     PolicyRule {

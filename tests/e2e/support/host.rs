@@ -31,7 +31,8 @@ pub struct Host {
 }
 
 impl Host {
-    /// Starts the host with `args`. Unless they say otherwise, it logs JSON and listens on free ports.
+    /// Starts the host with `args`. Unless they say otherwise, it logs JSON and listens on free
+    /// ports.
     pub fn spawn(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         Self::from_command(&mut Self::command(args))
     }
@@ -39,20 +40,20 @@ impl Host {
     /// The command that [`spawn`](Self::spawn) runs. It cannot find the developer's own cluster,
     /// and all hosts share one cache of compiled code.
     pub fn command(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
-        let args: Vec<OsString> = args.into_iter().map(|it| it.as_ref().into()).collect();
+        let args: Vec<OsString> = args.into_iter().map(|arg| arg.as_ref().into()).collect();
         let scratch = super::scratch();
         let mut command = Command::new(binary("host"));
         command.args(&args);
         for (flag, value) in DEFAULT_FLAGS {
             if !args
                 .iter()
-                .any(|it| it.to_string_lossy().split('=').next() == Some(flag))
+                .any(|arg| arg.to_string_lossy().split('=').next() == Some(flag))
             {
                 command.args([flag, value]);
             }
         }
         let inherited = std::env::vars_os().map(|(name, _)| name);
-        for name in inherited.filter(|it| it.to_string_lossy().starts_with("DAVIT_")) {
+        for name in inherited.filter(|variable| variable.to_string_lossy().starts_with("DAVIT_")) {
             command.env_remove(name);
         }
         command
@@ -95,7 +96,7 @@ impl Host {
         self.child.lock().id()
     }
 
-    /// Everything that it has printed, on either stream.
+    /// Everything that the host has printed, on either stream.
     pub fn log(&self) -> String {
         self.lines.lock().join("\n")
     }
@@ -166,7 +167,7 @@ impl Host {
             .as_array()
             .unwrap()
             .iter()
-            .find(|it| it["name"] == name)
+            .find(|entry| entry["name"] == name)
             .cloned()
             .unwrap_or_default()
     }
@@ -184,7 +185,8 @@ impl Host {
         .await;
     }
 
-    /// Waits until a component is in `state`, with an error that holds all of `parts`. Returns its entry.
+    /// Waits until a component is in `state`, with an error that holds all of `parts`. Returns its
+    /// entry.
     pub async fn wait_for_trouble(&self, name: &str, state: &str, parts: &[&str]) -> Value {
         eventually(
             &format!("{name} to be {state} with {parts:?}"),
@@ -258,7 +260,7 @@ impl Host {
         self.child.lock().try_wait().unwrap().is_none()
     }
 
-    /// Waits until it has exited and its log is complete.
+    /// Waits until the host has exited and its log is complete.
     pub async fn wait(&self) -> ExitStatus {
         let status = eventually("the host to exit", async || {
             self.child.lock().try_wait().unwrap()
@@ -310,7 +312,7 @@ pub fn metric_in(text: &str, name: &str, labels: &[(&str, &str)]) -> Option<f64>
         let has = |(label, value): &(&str, &str)| {
             ["{", ","]
                 .iter()
-                .any(|it| series.contains(&format!("{it}{label}={value:?}")))
+                .any(|separator| series.contains(&format!("{separator}{label}={value:?}")))
         };
         ((series.is_empty() || series.starts_with('{')) && labels.iter().all(has))
             .then(|| value.parse::<f64>().unwrap())

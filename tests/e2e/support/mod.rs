@@ -1,12 +1,13 @@
-//! What the end-to-end tests share: a real cluster, the built host, and a proxy that injects faults.
+//! What the end-to-end tests share: a real cluster, the built host, and a proxy that injects
+//! faults.
 //!
 //! ```ignore
 //! let Some(cluster) = Cluster::shared() else { return };
 //! let namespace = cluster.namespace().await;
 //! let user = cluster.user(&[rule("", "configmaps", "get list watch patch")]).await;
 //! let proxy = Proxy::start(user.kubeconfig()).await;
-//! let host = Host::spawn(args!["--kubeconfig", proxy.kubeconfig(), "--component", guest("misbehave")]);
-//! host.ready().await;
+//! let host = Host::spawn(args!["--kubeconfig", proxy.kubeconfig(), "--component",
+//! guest("misbehave")]); host.ready().await;
 //! ```
 #![allow(
     dead_code,
@@ -58,7 +59,7 @@ macro_rules! args {
 }
 pub(crate) use args;
 
-/// Says that a test is skipped for want of an outside program. Under `CI` that is a failure.
+/// Says that a test is skipped because an outside program is missing. Under `CI` that is a failure.
 pub fn skip(why: &str) {
     assert!(std::env::var_os("CI").is_none(), "{why}");
     // Written directly, because the test harness hides what a passing test prints.
@@ -71,8 +72,8 @@ pub fn skip(why: &str) {
 
 /// `tmp` in the target folder. `E2E_TARGET_DIR` names another target folder than the one of this build.
 fn scratch() -> PathBuf {
-    std::env::var_os("E2E_TARGET_DIR").map_or(env!("CARGO_TARGET_TMPDIR").into(), |it| {
-        Path::new(&it).join("tmp")
+    std::env::var_os("E2E_TARGET_DIR").map_or(env!("CARGO_TARGET_TMPDIR").into(), |folder| {
+        Path::new(&folder).join("tmp")
     })
 }
 
@@ -137,7 +138,7 @@ pub fn files_in(folder: &Path, extension: &str) -> Vec<PathBuf> {
         path if entry.file_type().unwrap().is_dir() => files_in(&path, extension),
         path => Vec::from_iter(
             path.extension()
-                .is_some_and(|it| it == extension)
+                .is_some_and(|found| found == extension)
                 .then_some(path),
         ),
     };

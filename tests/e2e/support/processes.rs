@@ -11,11 +11,11 @@ pub struct Process {
 }
 
 impl Process {
-    /// All but those that have ended and only wait to be reaped.
+    /// All processes, except those that have ended and only wait to be reaped.
     pub fn all() -> Vec<Self> {
         let columns = ["pid=", "ppid=", "rss=", "stat=", "args="]
             .into_iter()
-            .flat_map(|it| ["-o", it]);
+            .flat_map(|column| ["-o", column]);
         let output = Command::new("ps")
             .arg("-Aww")
             .args(columns)
@@ -41,17 +41,17 @@ impl Process {
     }
 
     pub fn find(pid: u32) -> Option<Self> {
-        Self::all().into_iter().find(|it| it.pid == pid)
+        Self::all().into_iter().find(|process| process.pid == pid)
     }
 
     pub fn children_of(parent: u32) -> Vec<Self> {
         Self::all()
             .into_iter()
-            .filter(|it| it.parent == parent)
+            .filter(|process| process.parent == parent)
             .collect()
     }
 
     pub fn is_alive(&self) -> bool {
-        Self::find(self.pid).is_some_and(|it| it.command == self.command)
+        Self::find(self.pid).is_some_and(|process| process.command == self.command)
     }
 }

@@ -45,8 +45,8 @@ pub struct Seen {
 }
 
 impl Seen {
-    /// Whether it has this RBAC verb (`list`, `watch`, `get`, `create`, `update`, `patch` or
-    /// `delete`) and this resource, such as `configmaps`.
+    /// Whether the request has this RBAC verb (`list`, `watch`, `get`, `create`, `update`, `patch`
+    /// or `delete`) and this resource, such as `configmaps`.
     pub fn is(&self, verb: &str, resource: &str) -> bool {
         self.verb() == verb && self.resource() == resource
     }
@@ -90,19 +90,19 @@ impl Seen {
 /// What happens to a request that a rule matches.
 #[derive(Clone, Debug)]
 pub enum Fault {
-    /// It is never passed on or answered.
+    /// The request is never passed on or answered.
     Stall,
-    /// It is passed on after this time.
+    /// The request is passed on after this time.
     Delay(Duration),
-    /// It is not passed on, and its connection is closed.
+    /// The request is not passed on, and its connection is closed.
     Cut,
-    /// It is passed on, and the answer's head is returned but none of its body.
+    /// The request is passed on, and the answer's head is returned but none of its body.
     Freeze,
-    /// It is passed on, and the answer is held back until the rule is dropped.
+    /// The request is passed on, and the answer is held back until the rule is dropped.
     HoldReply,
     /// Each part of the answer, such as a watch event, is late by this time.
     DelayEvents(Duration),
-    /// The proxy answers it.
+    /// The proxy answers the request itself.
     Answer(Response<Bytes>),
 }
 
@@ -124,7 +124,14 @@ impl Fault {
 
 fn status(code: u16, reason: &str) -> Response<Bytes> {
     let message = format!("the proxy says {reason}");
-    let status = json!({"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": code, "reason": reason, "message": message});
+    let status = json!({
+        "apiVersion": "v1",
+        "kind": "Status",
+        "status": "Failure",
+        "code": code,
+        "reason": reason,
+        "message": message,
+    });
     let response = Response::builder()
         .status(code)
         .header(header::CONTENT_TYPE, "application/json");
@@ -144,7 +151,8 @@ struct RuleState {
 }
 
 impl Rule {
-    /// How many requests have met it. For `HoldReply`, those that the API server has answered.
+    /// How many requests the rule has matched. For `HoldReply`, those that the API server has
+    /// answered.
     pub fn hits(&self) -> usize {
         self.0.hits.load(SeqCst)
     }
@@ -198,7 +206,12 @@ impl Proxy {
         let kubeconfig = temporary_json(&json!({
             "current-context": "proxy",
             "contexts": [{"name": "proxy", "context": {"cluster": "proxy", "user": "proxy"}}],
-            "clusters": [{"name": "proxy", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
+            "clusters": [
+                {
+                    "name": "proxy",
+                    "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())},
+                },
+            ],
             "users": [{"name": "proxy", "user": {}}],
         }));
         let serving = shared.clone();
@@ -264,7 +277,7 @@ impl Proxy {
             .lock()
             .iter()
             .map(|(seen, _)| seen)
-            .filter(|it| matches(it))
+            .filter(|seen| matches(seen))
             .cloned()
             .collect()
     }
@@ -274,7 +287,7 @@ impl Proxy {
         self.shared
             .seen
             .lock()
-            .extract_if(.., |(_, it)| it.strong_count() == 0)
+            .extract_if(.., |(_, exchange)| exchange.strong_count() == 0)
             .map(|(seen, _)| seen)
             .collect()
     }
@@ -284,25 +297,27 @@ impl Proxy {
         self.exchanges(matches).len()
     }
 
-    /// Waits until a request that matches is open, then closes the connections of all such.
+    /// Waits until a request that matches is open, then closes the connections of all such
+    /// requests.
     pub async fn cut(&self, matches: impl Fn(&Seen) -> bool) {
         self.some_exchanges(matches)
             .await
             .iter()
-            .for_each(|it| it.cut.cancel());
+            .for_each(|exchange| exchange.cut.cancel());
     }
 
-    /// Waits until a request that matches is open, then stops the answers of all such, without closing them.
+    /// Waits until a request that matches is open, then stops the answers of all such requests,
+    /// without closing them.
     pub async fn freeze(&self, matches: impl Fn(&Seen) -> bool) {
         self.some_exchanges(matches)
             .await
             .iter()
-            .for_each(|it| it.frozen.cancel());
+            .for_each(|exchange| exchange.frozen.cancel());
     }
 
     async fn some_exchanges(&self, matches: impl Fn(&Seen) -> bool) -> Vec<Arc<Exchange>> {
         eventually("an open request that matches", async || {
-            Some(self.exchanges(&matches)).filter(|it| !it.is_empty())
+            Some(self.exchanges(&matches)).filter(|open| !open.is_empty())
         })
         .await
     }
@@ -313,7 +328,7 @@ impl Proxy {
             .lock()
             .iter()
             .filter(|(seen, _)| matches(seen))
-            .filter_map(|(_, it)| it.upgrade())
+            .filter_map(|(_, exchange)| exchange.upgrade())
             .collect()
     }
 }
@@ -365,7 +380,7 @@ impl Shared {
         let mut lag = Duration::ZERO;
         if let Some(rule) = rule
             .as_ref()
-            .filter(|it| !matches!(it.fault, Fault::HoldReply))
+            .filter(|rule| !matches!(rule.fault, Fault::HoldReply))
         {
             rule.hits.fetch_add(1, SeqCst);
             match &rule.fault {
@@ -384,7 +399,7 @@ impl Shared {
             .send(Request::from_parts(head, body.into()))
             .await?;
         answer.get_or_init(|| (response.status(), Instant::now()));
-        if let Some(rule) = rule.filter(|it| matches!(it.fault, Fault::HoldReply)) {
+        if let Some(rule) = rule.filter(|rule| matches!(rule.fault, Fault::HoldReply)) {
             rule.hits.fetch_add(1, SeqCst);
             rule.dropped.cancelled().await;
         }
@@ -400,7 +415,7 @@ fn relay(mut body: kube::client::Body, lag: Duration, exchange: Arc<Exchange>) -
             let _ = sender
                 .send((
                     Instant::now() + lag,
-                    frame.map(|it| it.into_data().unwrap_or_default()),
+                    frame.map(|frame| frame.into_data().unwrap_or_default()),
                 ))
                 .await;
         }

@@ -8,7 +8,8 @@ use serde_json::Value;
 
 use super::{Answer, cluster::wait_until_allowed, config_from};
 
-/// Applies the output of `host rbac FLAGS` as it is, and waits until it holds. Blocks, and returns the objects.
+/// Applies the output of `host rbac FLAGS` as it is, and waits until it takes effect. Blocks, and
+/// returns the objects.
 pub fn apply_generated_rbac(admin_kubeconfig: &Path, flags: &[OsString]) -> Vec<Value> {
     let yaml = Answer::of("rbac", flags).success();
     let objects = documents(&yaml);
@@ -28,7 +29,7 @@ pub fn apply_generated_rbac(admin_kubeconfig: &Path, flags: &[OsString]) -> Vec<
     objects
 }
 
-/// Waits until the API server has taken in each role of an output of `host rbac`.
+/// Waits until the API server enforces each role of an output of `host rbac`.
 pub async fn wait_for_rbac(admin_kubeconfig: &Path, objects: &[Value]) {
     let admin = Client::new(
         config_from(admin_kubeconfig),

@@ -149,7 +149,7 @@ impl Drop for Registry {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Flow {
     Pass,
-    /// Closes it in the middle of a blob.
+    /// Closes the connection in the middle of a blob.
     Cut,
     /// Falls silent in the middle of a blob.
     Stall,
@@ -200,7 +200,7 @@ impl Relay {
         self.state.lock().flow = flow;
     }
 
-    /// How many connections it has broken.
+    /// How many connections the relay has broken.
     pub fn faults(&self) -> usize {
         self.state.lock().faults
     }

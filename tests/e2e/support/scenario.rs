@@ -40,7 +40,8 @@ impl Scenario {
         }
     }
 
-    /// For shipped guests: the user may do exactly what `host rbac` prints for the [host](Self::host) last started.
+    /// For shipped guests: the user may do exactly what `host rbac` prints for the
+    /// [host](Self::host) last started.
     pub async fn with_generated_rbac() -> Option<Self> {
         let cluster = Cluster::shared()?;
         let (namespace, dir) = (cluster.namespace().await, tempfile::tempdir().unwrap());
@@ -53,7 +54,8 @@ impl Scenario {
         })
     }
 
-    /// Applies what `host rbac` prints for the user of a [generating](Self::with_generated_rbac) scenario.
+    /// Applies what `host rbac` prints for the user of a [generating](Self::with_generated_rbac)
+    /// scenario.
     pub fn generate_rbac(&self, components: &[Value], flags: &[OsString]) -> Vec<Value> {
         self.put(
             "for-rbac.yaml",
@@ -166,7 +168,9 @@ impl Scenario {
 
     pub async fn wait_synced_by(&self, name: &str, revision: &str) {
         eventually(&format!("{name} to be synced by {revision}"), async || {
-            self.synced_by(name).await.is_some_and(|it| it == revision)
+            self.synced_by(name)
+                .await
+                .is_some_and(|synced_by| synced_by == revision)
         })
         .await;
     }

@@ -20,7 +20,13 @@ impl WatGuest {
 
     /// One controller, `main`, that syncs each object of a namespaced kind at version `v1`.
     pub fn watching(group: &str, kind: &str, plural: &str) -> Self {
-        let resource = json!({"group": group, "version": "v1", "kind": kind, "plural": plural, "namespaced": true});
+        let resource = json!({
+            "group": group,
+            "version": "v1",
+            "kind": kind,
+            "plural": plural,
+            "namespaced": true,
+        });
         let watch = json!({"name": plural, "resource": resource, "triggers": ["ownKey"]});
         Self::declaring(json!({"controllers": [{"name": "main", "watches": [watch]}]}))
     }
@@ -52,7 +58,8 @@ impl WatGuest {
         }
     }
 
-    /// Lets the code call `$helper`, a core function of this `signature` that `definitions` give to the component.
+    /// Lets the code call `$helper`, a core function of this `signature` that `definitions` give to
+    /// the component.
     pub fn with_helper(self, definitions: &str, signature: &str) -> Self {
         Self {
             imports: definitions.into(),
@@ -88,10 +95,11 @@ impl WatGuest {
         let declaration = declaration.to_string();
         let (length, escaped) = (
             declaration.len(),
-            declaration.bytes().map(|it| format!("\\{it:02x}")),
+            declaration.bytes().map(|byte| format!("\\{byte:02x}")),
         );
         let escaped: String = escaped.collect();
-        // In memory: the outcome `done` at 0, setup's result at 16, a key's parts at 1024, the declaration at 2048.
+        // In memory: the outcome `done` at 0, setup's result at 16, a key's parts at 1024, the
+        // declaration at 2048.
         let text = format!(
             r#"(component
                 (import "davit:controller/context@0.1.0" (instance $context (export "call" (type (sub resource)))))

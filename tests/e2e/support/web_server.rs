@@ -64,7 +64,7 @@ impl WebServer {
         self.received
             .lock()
             .iter()
-            .filter(|it| it.method == method)
+            .filter(|request| request.method == method)
             .count()
     }
 }

@@ -60,8 +60,8 @@ struct Context {
 
 async fn reconcile(object: Arc<ConfigMap>, cx: Arc<Context>) -> kube::Result<Action> {
     let order = object.data.as_ref().and_then(|data| data.get("do"));
-    if !cx.again && order.is_some_and(|it| it == "ok") {
-        // As long as the host's, so that both send and store as much.
+    if !cx.again && order.is_some_and(|task| task == "ok") {
+        // The value is as long as the host's, so that both send and store as much.
         let revision = format!("sha256:{:064}", std::process::id());
         if object.annotations().get(SYNCED_BY) != Some(&revision) {
             let patch =
@@ -99,7 +99,7 @@ fn controller(api: Api<ConfigMap>, form: Form) -> Controller<ConfigMap> {
     let (store, writer) = reflector::store();
     let events = watcher(api, config)
         .default_backoff()
-        .modify(|it| it.metadata.managed_fields = None);
+        .modify(|object| object.metadata.managed_fields = None);
     Controller::for_stream(events.reflect(writer).applied_objects(), store)
 }
 
@@ -146,7 +146,7 @@ async fn main() -> anyhow::Result<()> {
         cx,
     );
     syncs
-        .filter_map(async |it| it.err())
+        .filter_map(async |result| result.err())
         .for_each(async |error| eprintln!("{error}"))
         .await;
     Ok(())

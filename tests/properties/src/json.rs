@@ -1,4 +1,5 @@
-//! JSON that tempts a scanner: brackets and quotes within strings, and familiar keys in other places.
+//! JSON that could mislead a scanner: brackets and quotes within strings, and familiar keys in
+//! other places.
 
 use fastrand::Rng;
 use proptest::{

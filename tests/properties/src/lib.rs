@@ -1,4 +1,5 @@
-//! Runs the property tests, which stand beside their subjects in files named `properties.rs`.
+//! Runs the property tests, which are kept beside the code that they test, in files named
+//! `properties.rs`.
 //!
 //! Every run tries the same cases, unless `PROPTEST_RNG_SEED` names another seed or
 //! `PROPTEST_CASES` another number. A failure prints both, and the smallest input that fails.

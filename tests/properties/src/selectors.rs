@@ -4,12 +4,12 @@ use proptest::strategy::BoxedStrategy;
 
 use crate::{matching, near};
 
-/// The labels that [`label_selectors`] mostly speak of.
+/// The labels that [`label_selectors`] mostly use.
 pub const LABELS: &[&str] = &["a", "b", "in", "x.io/a"];
-/// The values that [`label_selectors`] mostly speak of.
+/// The values that [`label_selectors`] mostly use.
 pub const LABEL_VALUES: &[&str] = &["", "a", "b", "7", "07"];
 
-/// Label selectors, and texts that nearly are.
+/// Label selectors, and texts that are almost valid selectors.
 pub fn label_selectors() -> BoxedStrategy<String> {
     const PIECES: &[&str] = &[
         "a",
