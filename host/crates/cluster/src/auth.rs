@@ -30,9 +30,11 @@ const MAX_TOKEN_BYTES: usize = 64 * 1024;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct AuthOptions {
-    /// Whether a bearer token is required and reviewed. If not, every caller is `system:anonymous`. On by default.
+    /// Whether a bearer token is required and reviewed. If not, every caller is `system:anonymous`.
+    /// On by default.
     pub authenticate: bool,
-    /// Whether the caller needs RBAC access to the path. If not, every authenticated caller passes. On by default.
+    /// Whether the caller needs RBAC access to the path. If not, every authenticated caller passes.
+    /// On by default.
     pub authorize: bool,
     /// Users who may `GET /metrics`, and nothing else, without RBAC access. None by default.
     pub always_allowed_users: Vec<String>,
@@ -244,7 +246,7 @@ fn bearer_token(header: &str) -> Option<&str> {
         .then(|| token.trim_start())
 }
 
-/// A bounded cache by SHA-256, whose entries a hit does not keep alive.
+/// A bounded cache, keyed by SHA-256. A hit does not extend an entry's life.
 struct Expiring<T> {
     lifetime: Duration,
     entries: Mutex<LruCache<[u8; 32], (T, Instant)>>,

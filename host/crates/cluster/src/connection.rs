@@ -49,16 +49,21 @@ pub enum ConnectError {
         known: String,
     },
     /// A context is named, but there is no kubeconfig.
-    #[error("the context {} is named, but there is no kubeconfig; name one with --kubeconfig", quoted(.0))]
+    #[error(
+        "the context {} is named, but there is no kubeconfig; name one with --kubeconfig",
+        quoted(.0)
+    )]
     NoKubeconfig(String),
     /// This is a pod, but its service account cannot be read.
     #[error(
-        "cannot use the pod's service account: {0}; mount its token, or name a kubeconfig with --kubeconfig"
+        "cannot use the pod's service account: {0}; mount its token, or name a kubeconfig with \
+         --kubeconfig"
     )]
     InCluster(#[source] BoxError),
     /// The certificates, credentials or proxy are unusable.
     #[error(
-        "cannot make a client for {server}: {cause}; check the kubeconfig's certificates, credentials and proxy"
+        "cannot make a client for {server}: {cause}; check the kubeconfig's certificates, \
+         credentials and proxy"
     )]
     #[non_exhaustive]
     Client {
@@ -87,7 +92,7 @@ pub async fn load_config(options: &ConnectOptions) -> Result<Option<kube::Config
     if let Some(context) = &options.context {
         return Err(ConnectError::NoKubeconfig(context.clone()));
     }
-    if env::var_os("KUBERNETES_SERVICE_HOST").is_none_or(|it| it.is_empty()) {
+    if env::var_os("KUBERNETES_SERVICE_HOST").is_none_or(|host| host.is_empty()) {
         return Ok(None);
     }
     kube::Config::incluster()
@@ -106,21 +111,21 @@ fn kubeconfig_files(
     let listed: Vec<_> = variable
         .iter()
         .flat_map(env::split_paths)
-        .filter(|it| !it.as_os_str().is_empty())
+        .filter(|path| !path.as_os_str().is_empty())
         .collect();
-    if listed.iter().any(|it| it.exists()) {
-        // As in kubectl, a list may have gaps.
+    if listed.iter().any(|path| path.exists()) {
+        // As in kubectl, files in the list may be missing.
         return listed
             .into_iter()
-            .filter(|it| it.try_exists().unwrap_or(true))
+            .filter(|path| path.try_exists().unwrap_or(true))
             .collect();
     }
     if !listed.is_empty() {
         return listed;
     }
-    home.map(|it| it.join(".kube/config"))
+    home.map(|home| home.join(".kube/config"))
         .into_iter()
-        .filter(|it| it.symlink_metadata().is_ok())
+        .filter(|path| path.symlink_metadata().is_ok())
         .collect()
 }
 
@@ -130,23 +135,27 @@ async fn load_files(
 ) -> Result<kube::Config, ConnectError> {
     let mut merged = Kubeconfig::default();
     for path in paths {
-        let next = Kubeconfig::read_from(path).and_then(|it| merged.merge(it));
+        let next = Kubeconfig::read_from(path).and_then(|next| merged.merge(next));
         merged = next.map_err(|error| broken(path.display().to_string(), &error))?;
     }
     let files = paths
         .iter()
-        .map(|it| it.display().to_string())
+        .map(|path| path.display().to_string())
         .collect::<Vec<_>>()
         .join(", ");
     let wanted = context
         .or(merged.current_context.as_deref())
-        .filter(|it| !it.is_empty());
-    let known: Vec<_> = merged.contexts.iter().map(|it| it.name.as_str()).collect();
-    if !wanted.is_some_and(|it| known.contains(&it)) {
+        .filter(|name| !name.is_empty());
+    let known: Vec<_> = merged
+        .contexts
+        .iter()
+        .map(|context| context.name.as_str())
+        .collect();
+    if !wanted.is_some_and(|name| known.contains(&name)) {
         return Err(ConnectError::Context {
             files,
-            missing: wanted.map_or("no current context".into(), |it| {
-                format!("no context {}", quoted(it))
+            missing: wanted.map_or("no current context".into(), |name| {
+                format!("no context {}", quoted(name))
             }),
             known: if known.is_empty() {
                 "none".into()
@@ -162,17 +171,17 @@ async fn load_files(
     let context = merged
         .contexts
         .iter()
-        .find(|it| Some(&*it.name) == wanted)
-        .and_then(|it| it.context.as_ref());
+        .find(|named| Some(&*named.name) == wanted)
+        .and_then(|named| named.context.as_ref());
     let cluster = merged
         .clusters
         .iter()
-        .find(|it| context.is_some_and(|context| context.cluster == it.name));
-    let cluster = cluster.and_then(|it| it.cluster.as_ref());
-    let names_proxy = cluster.is_some_and(|it| it.proxy_url.is_some());
+        .find(|named| context.is_some_and(|context| context.cluster == named.name));
+    let cluster = cluster.and_then(|cluster| cluster.cluster.as_ref());
+    let names_proxy = cluster.is_some_and(|cluster| cluster.proxy_url.is_some());
     let ca_file = cluster
-        .filter(|it| it.certificate_authority_data.is_none())
-        .and_then(|it| it.certificate_authority.clone());
+        .filter(|cluster| cluster.certificate_authority_data.is_none())
+        .and_then(|cluster| cluster.certificate_authority.clone());
     let config = kube::Config::from_custom_kubeconfig(merged, &options).await;
     let mut config = config.map_err(|error| broken(files, &error))?;
     // So that a new CA is noticed, as it is in a pod.
@@ -189,7 +198,7 @@ fn is_loopback(host: &str) -> bool {
         || host
             .trim_matches(['[', ']'])
             .parse()
-            .is_ok_and(|it: IpAddr| it.is_loopback())
+            .is_ok_and(|address: IpAddr| address.is_loopback())
 }
 
 fn broken(files: String, error: &KubeconfigError) -> ConnectError {
@@ -211,7 +220,7 @@ pub fn server_of(config: &kube::Config) -> &str {
     config
         .cluster_url
         .authority()
-        .and_then(|it| it.as_str().rsplit('@').next())
+        .and_then(|authority| authority.as_str().rsplit('@').next())
         .unwrap_or_default()
 }
 
@@ -224,11 +233,11 @@ fn namespace_from(file: &Path, config: Option<&kube::Config>) -> String {
     let mounted = std::fs::read_to_string(file).unwrap_or_default();
     let candidates = [
         mounted.trim(),
-        config.map_or("", |it| &it.default_namespace),
+        config.map_or("", |config| &config.default_namespace),
     ];
     candidates
         .into_iter()
-        .find(|it| !it.is_empty())
+        .find(|namespace| !namespace.is_empty())
         .unwrap_or("default")
         .to_owned()
 }

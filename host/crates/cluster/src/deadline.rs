@@ -17,7 +17,7 @@ pub(crate) async fn within<T>(
     tokio::time::timeout(limit, call).await.map_err(late)?
 }
 
-/// Whether the API server, rather than this call, is at fault, so that the same call may work later.
+/// Whether the API server is at fault rather than the call, so that the same call may work later.
 pub(crate) fn is_transient(error: &ApiError) -> bool {
     matches!(error.code, 429 | 502..=504)
         || (error.code == 0 && error.reason == ApiError::UNREACHABLE)

@@ -114,7 +114,8 @@ struct TextCheck {
 }
 
 impl TextCheck {
-    /// Each check has a resolver of its own, so no answer is cached and none is kept between checks.
+    /// Each check has a resolver of its own, so no answer is cached and none is kept between
+    /// checks.
     fn resolver(&self) -> Result<TokioResolver, NetError> {
         let mut builder = match self.name_server {
             None => TokioResolver::builder_tokio()?,

@@ -1,11 +1,11 @@
 //! Kubernetes events, as those who emit them see them.
 
-/// Whether an event reports routine or trouble.
+/// Whether an event is normal or a warning.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub enum EventType {
     /// Routine.
     Normal,
-    /// Something that a person may have to mend.
+    /// Something that a person may have to fix.
     Warning,
 }
 
@@ -30,7 +30,7 @@ pub struct ObjectReference {
 pub struct Event {
     /// What it is about; `None` means the workload that this process belongs to.
     pub subject: Option<ObjectReference>,
-    /// Routine or trouble.
+    /// Normal or warning.
     pub event_type: EventType,
     /// A short cause in UpperCamelCase.
     pub reason: String,
@@ -39,7 +39,7 @@ pub struct Event {
 }
 
 impl Event {
-    /// A routine event about this process's workload.
+    /// A normal event about this process's workload.
     pub fn normal(reason: impl Into<String>, message: impl Into<String>) -> Self {
         Self {
             subject: None,
@@ -79,10 +79,20 @@ pub struct LogRecorder;
 
 impl Recorder for LogRecorder {
     fn record(&self, event: Event) {
-        let subject = event
-            .subject
-            .map(|it| format!("{} {}", it.kind, crate::Key::new(&it.namespace, &it.name)));
-        tracing::info!(r#type = ?event.event_type, reason = event.reason, subject, note = event.message, "event");
+        let subject = event.subject.map(|subject| {
+            format!(
+                "{} {}",
+                subject.kind,
+                crate::Key::new(&subject.namespace, &subject.name)
+            )
+        });
+        tracing::info!(
+            r#type = ?event.event_type,
+            reason = event.reason,
+            subject,
+            note = event.message,
+            "event"
+        );
     }
 }
 

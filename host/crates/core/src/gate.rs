@@ -1,7 +1,8 @@
 //! The write gate: who may start a write, and until when.
 //!
-//! A [`Term`] is one spell of leadership. It ends on the monotonic clock even if nobody closes it,
-//! so a process that was frozen wakes up without the right to write, and it never revives.
+//! A [`Term`] is one unbroken period of leadership. It ends on the monotonic clock even if nobody
+//! closes it, so a process that was frozen wakes up without the right to write. A term that has
+//! ended never resumes.
 
 use std::sync::{Arc, OnceLock};
 
@@ -67,7 +68,7 @@ impl Gate {
     }
 }
 
-/// One spell of leadership.
+/// One unbroken period of leadership.
 #[derive(Clone)]
 pub struct Term(Arc<TermState>);
 
@@ -121,7 +122,7 @@ impl Term {
 #[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Interruption {
-    /// It ran past its deadline.
+    /// The sync ran past its deadline.
     #[error("the sync ran past its deadline")]
     Deadline,
     /// The term of leadership ended.
@@ -130,10 +131,10 @@ pub enum Interruption {
     /// The grace period of a stop ran out.
     #[error("the process is stopping")]
     Shutdown,
-    /// A watchdog that guarded it failed.
+    /// A watchdog that guarded the sync failed.
     #[error("{0}")]
     Watchdog(String),
-    /// It has returned, so work that it left behind has no permit.
+    /// The sync has returned, so any task that it left running has no permit.
     #[error("the sync has ended")]
     Ended,
 }
@@ -166,7 +167,7 @@ impl Permit {
         self.0.deadline
     }
 
-    /// Ends the permit. The first cause stands.
+    /// Ends the permit. If it has ended already, the first cause is kept.
     pub fn revoke(&self, cause: Interruption) {
         self.0.revocation.get_or_init(|| cause);
         self.0.revoked.cancel();

@@ -67,7 +67,7 @@ impl Checks {
         let mut lines = String::new();
         let mut failed = false;
         for (name, check) in &checks {
-            let (sign, verdict) = if excluded.contains(name) {
+            let (sign, result) = if excluded.contains(name) {
                 ('+', "excluded: ok")
             } else if let Err(reason) = run(check) {
                 tracing::debug!(check = name, reason, "a health check fails");
@@ -76,7 +76,7 @@ impl Checks {
             } else {
                 ('+', "ok")
             };
-            let _ = writeln!(lines, "[{sign}]{name} {verdict}");
+            let _ = writeln!(lines, "[{sign}]{name} {result}");
         }
         if !failed && !verbose {
             return Answer {
@@ -96,14 +96,14 @@ impl Checks {
                 Vec::from_iter(unknown).join(",")
             );
         }
-        let (status, verdict) = if failed {
+        let (status, result) = if failed {
             (500, "failed")
         } else {
             (200, "passed")
         };
         Answer {
             status,
-            body: format!("{lines}healthz check {verdict}\n"),
+            body: format!("{lines}healthz check {result}\n"),
         }
     }
 
@@ -174,7 +174,9 @@ mod tests {
     fn excluded_checks_do_not_count_and_unknown_ones_are_named() {
         let excluded = ["b".to_owned(), "y".into(), "x".into()];
         assert_eq!(checks().answer_all(false, &excluded), answer(200, "ok"));
-        let body = "[+]a ok\n[+]b excluded: ok\nwarn: some health checks cannot be excluded: no matches for \"x\",\"y\"\nhealthz check passed\n";
+        let body = "[+]a ok\n[+]b excluded: ok\n\
+                    warn: some health checks cannot be excluded: no matches for \"x\",\"y\"\n\
+                    healthz check passed\n";
         assert_eq!(checks().answer_all(true, &excluded), answer(200, body));
     }
 

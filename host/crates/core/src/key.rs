@@ -34,7 +34,7 @@ impl Key {
         }
     }
 
-    /// The one key of a controller that looks after everything at once.
+    /// The only key of a controller that syncs everything in one go.
     pub fn singleton() -> Self {
         Self::default()
     }

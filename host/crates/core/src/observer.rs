@@ -1,7 +1,8 @@
 //! Notices when the content of files changes.
 //!
 //! Files are polled and compared by SHA-256, through symbolic links. So a touch, or a link that is
-//! moved to equal content as in a mounted ConfigMap, is no change, and a dangling link is an absent file.
+//! moved to equal content as in a mounted ConfigMap, is no change, and a dangling link is an absent
+//! file.
 
 use std::{
     collections::VecDeque,
@@ -32,7 +33,10 @@ pub enum ObserverError {
     #[error("the path of a file to observe is empty")]
     EmptyPath,
     /// The path leads to a directory, a pipe or a device.
-    #[error("cannot observe {}: it is not a regular file; name each file that matters", .0.display())]
+    #[error(
+        "cannot observe {}: it is not a regular file; name each file that matters",
+        .0.display()
+    )]
     NotAFile(PathBuf),
     /// The file is there, but reading it fails.
     #[error("cannot read the observed file {}: {source}", path.display())]
@@ -43,7 +47,7 @@ pub enum ObserverError {
         /// The system's error.
         source: io::Error,
     },
-    /// A round of reads did not come to an end.
+    /// Reading the files did not finish.
     #[error(
         "reading the observed files did not finish within {READ_TIMEOUT:?}; check their file system"
     )]
@@ -78,7 +82,7 @@ impl ChangeKind {
 pub struct FileChange {
     /// The file, as it was given.
     pub path: PathBuf,
-    /// What happened to it.
+    /// What happened to the file.
     pub kind: ChangeKind,
 }
 
@@ -126,8 +130,8 @@ impl FileObserver {
         }
     }
 
-    /// Observes `path`, which need not exist, from its present state on. If it is observed
-    /// already, the earlier baseline stands.
+    /// Observes `path`, which need not exist, from its present state on. If it is observed already,
+    /// the earlier baseline is kept.
     pub fn observe(&mut self, path: impl Into<PathBuf>) -> Result<(), ObserverError> {
         let path = path.into();
         let baseline = read(&path)?;
@@ -159,8 +163,8 @@ impl FileObserver {
     /// It may be cancelled, and called again after a change or an error; no change is lost.
     pub async fn changed(&mut self) -> Result<FileChange, ObserverError> {
         loop {
-            if let Some(news) = self.unreported.pop_front() {
-                return news;
+            if let Some(report) = self.unreported.pop_front() {
+                return report;
             }
             if self.files.is_empty() {
                 return std::future::pending().await;
@@ -215,7 +219,7 @@ fn read(path: &Path) -> Result<Content, ObserverError> {
     if path.as_os_str().is_empty() {
         return Err(ObserverError::EmptyPath);
     }
-    // Looked at before it is opened, since opening a pipe would wait for a writer.
+    // Check the file's type before opening it, since opening a pipe would wait for a writer.
     let digest = match path.metadata() {
         Ok(metadata) if !metadata.is_file() => return Err(ObserverError::NotAFile(path.into())),
         metadata => metadata.and_then(|_| digest(File::open(path)?)),
@@ -357,13 +361,13 @@ mod tests {
         fs::create_dir(&first)
             .and_then(|()| fs::write(&second, ""))
             .unwrap();
-        let news = loop {
+        let report = loop {
             match observer.changed().now_or_never() {
-                Some(news) => break news,
+                Some(report) => break report,
                 None => tokio::task::yield_now().await,
             }
         };
-        assert!(matches!(news, Err(ObserverError::NotAFile(path)) if path == first));
+        assert!(matches!(report, Err(ObserverError::NotAFile(path)) if path == first));
         assert_eq!(
             observer.changed().await.unwrap(),
             FileChange {

@@ -84,18 +84,21 @@ impl fmt::Display for ResourceType {
     }
 }
 
-/// Refuses anything but lower-case letters, digits, `-` and `.`, with a letter or digit at each end of each part.
+/// Refuses anything but lower-case letters, digits, `-` and `.`, with a letter or digit at each end
+/// of each part.
 pub fn check_dns_name(what: &str, text: &str) -> Result<(), String> {
     let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    let is_part = |it: &str| {
-        it.starts_with(plain) && it.ends_with(plain) && it.chars().all(|c| plain(c) || c == '-')
+    let is_part = |part: &str| {
+        part.starts_with(plain)
+            && part.ends_with(plain)
+            && part.chars().all(|c| plain(c) || c == '-')
     };
     if text.len() <= 253 && text.split('.').all(is_part) {
         Ok(())
     } else {
         Err(format!(
-            "{what} {} must be 1 to 253 lower-case letters, digits, '-' or '.', with a letter or digit at each end \
-             and beside each '.'",
+            "{what} {} must be 1 to 253 lower-case letters, digits, '-' or '.', with a letter or \
+             digit at each end and beside each '.'",
             quoted(text)
         ))
     }
@@ -111,7 +114,8 @@ pub(crate) fn check_object_name(name: &str) -> Result<(), String> {
         || name.contains(unsafe_char)
     {
         Err(format!(
-            "name {} must be 1 to 253 bytes, neither '.' nor '..', and free of '/', '%', '?' and '#'",
+            "name {} must be 1 to 253 bytes, neither '.' nor '..', and free of '/', '%', '?' and \
+             '#'",
             quoted(name)
         ))
     } else {

@@ -31,7 +31,8 @@ pub fn after(delay: Duration) -> Instant {
     Instant::now() + delay.min(LONGEST_DELAY)
 }
 
-/// Goes behind the other tasks of this thread. Tokio's own yields come back through the slot that runs first.
+/// Lets the other tasks of this thread run first. After Tokio's own yield, this task would be the
+/// next to run.
 pub(crate) async fn step_back() {
     let mut has_waited = false;
     std::future::poll_fn(|cx| {

@@ -1,4 +1,4 @@
-//! Fitting other people's text into messages.
+//! Shortening and escaping untrusted text for messages.
 
 use std::{any::Any, borrow::Cow, error::Error};
 
@@ -21,7 +21,8 @@ pub fn quoted(text: &str) -> String {
 pub fn printable(text: &str) -> Cow<'_, str> {
     let acts = |c: char| {
         c.is_control()
-            || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+            || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}')
+            || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
     };
     if !text.contains(acts) {
         return text.into();
@@ -67,7 +68,8 @@ pub fn check_plain_name(name: &str) -> Result<(), String> {
         Ok(())
     } else {
         Err(format!(
-            "the name {} must be 1 to 253 letters, digits, '-', '_' or '.', and start with a letter or digit",
+            "the name {} must be 1 to 253 letters, digits, '-', '_' or '.', and start with a \
+             letter or digit",
             quoted(name)
         ))
     }
@@ -77,7 +79,8 @@ pub fn check_plain_name(name: &str) -> Result<(), String> {
 pub fn check_namespace(name: &str) -> Result<(), String> {
     if name.len() > 63 || name.contains('.') || crate::resource::check_dns_name("", name).is_err() {
         return Err(format!(
-            "the namespace {} must be 1 to 63 lower-case letters, digits or '-', with a letter or digit at each end",
+            "the namespace {} must be 1 to 63 lower-case letters, digits or '-', with a letter or \
+             digit at each end",
             quoted(name)
         ));
     }

@@ -1,4 +1,4 @@
-//! One call: its attempts, their deadlines, and the words for their failures.
+//! One call: its attempts, their deadlines, and their error messages.
 
 use std::{error::Error, fmt::Display, io, time::Duration};
 
@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{
     Client,
-    transport::{Doubt, Pool},
+    transport::{Pool, ReloadCause},
 };
 
 pub(super) const MAX_BODY_BYTES: usize = 64 << 20;
@@ -23,7 +23,7 @@ const MAX_RETRIES: u32 = 10;
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(10);
 const PAUSE_AFTER_BREAK: Duration = Duration::from_secs(1);
 
-/// How the body of a successful answer is read. That of any other is read whole.
+/// How the body of a successful answer is read. The body of any other answer is read into memory.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(crate) enum Reading {
     /// Into memory, within the attempt's deadline.
@@ -34,15 +34,15 @@ pub(crate) enum Reading {
     Watch,
 }
 
-struct Failure {
+struct AttemptError {
     error: ApiError,
     /// The connection was made, and then reset or closed.
-    broke: bool,
+    connection_broke: bool,
 }
 
 impl Client {
     /// Runs `work` on the client's runtime, for as long as the returned future lives.
-    pub(super) async fn at_home<T: Send + 'static>(
+    pub(super) async fn on_client_runtime<T: Send + 'static>(
         &self,
         work: impl Future<Output = Result<T, ApiError>> + Send + 'static,
     ) -> Result<T, ApiError> {
@@ -70,7 +70,7 @@ impl Client {
             .headers_mut()
             .insert(header::USER_AGENT, self.0.user_agent.clone());
         let client = self.clone();
-        self.at_home(async move {
+        self.on_client_runtime(async move {
             let attempts = client.attempts(request, permit.as_ref(), reading);
             let Some(permit) = &permit else {
                 return attempts.await;
@@ -92,7 +92,7 @@ impl Client {
     ) -> Result<Response<Body>, ApiError> {
         let transport = &self.0.transport;
         if transport.take_due() {
-            self.renew(&transport.pool(), Doubt::Stale).await;
+            self.renew(&transport.pool(), ReloadCause::Stale).await;
         }
         let (mut retries, mut renewed) = (0, false);
         loop {
@@ -110,17 +110,17 @@ impl Client {
             let status = outcome
                 .as_ref()
                 .map(Response::status)
-                .map_err(|failure| failure.broke);
+                .map_err(|failure| failure.connection_broke);
             match status {
                 // The server has done nothing, so a write is safe to repeat too.
                 Ok(StatusCode::UNAUTHORIZED) if !renewed => {
-                    renewed = self.renew(&pool, Doubt::Rejected).await;
+                    renewed = self.renew(&pool, ReloadCause::Rejected).await;
                     if renewed {
                         continue;
                     }
                 }
-                // The cause may be a certificate that has been replaced, which helps the next call.
-                Err(false) => _ = self.renew(&pool, Doubt::Stale).await,
+                // A certificate may have been replaced. Reloading it helps the next call.
+                Err(false) => _ = self.renew(&pool, ReloadCause::Stale).await,
                 _ => {}
             }
             let pause = match &outcome {
@@ -132,9 +132,8 @@ impl Client {
                     None
                 }
                 Ok(response) => retry_after(response),
-                Err(failure) => {
-                    (failure.broke && request.method() == Method::GET).then_some(PAUSE_AFTER_BREAK)
-                }
+                Err(failure) => (failure.connection_broke && request.method() == Method::GET)
+                    .then_some(PAUSE_AFTER_BREAK),
             };
             match pause {
                 Some(pause) if retries < MAX_RETRIES => sleep(pause).await,
@@ -144,10 +143,10 @@ impl Client {
         }
     }
 
-    async fn renew(&self, used: &Pool, doubt: Doubt) -> bool {
+    async fn renew(&self, used: &Pool, cause: ReloadCause) -> bool {
         timeout_at(
             after(self.0.options.timeout),
-            self.0.transport.renew(used, doubt),
+            self.0.transport.renew(used, cause),
         )
         .await
         .unwrap_or(false)
@@ -158,14 +157,14 @@ impl Client {
         pool: &Pool,
         request: &Request<Bytes>,
         reading: Reading,
-    ) -> Result<Response<Body>, Failure> {
+    ) -> Result<Response<Body>, AttemptError> {
         let (started, timeout) = (Instant::now(), self.0.options.timeout);
         let outcome = timeout_at(after(timeout), self.attempt(pool, request, reading))
             .await
             .unwrap_or_else(|_| {
-                Err(Failure {
+                Err(AttemptError {
                     error: self.timed_out(timeout),
-                    broke: false,
+                    connection_broke: false,
                 })
             });
         let status = outcome.as_ref().ok().map(Response::status);
@@ -192,11 +191,11 @@ impl Client {
         pool: &Pool,
         request: &Request<Bytes>,
         reading: Reading,
-    ) -> Result<Response<Body>, Failure> {
+    ) -> Result<Response<Body>, AttemptError> {
         let response = pool.send(request.clone().map(Body::from)).await;
-        let response = response.map_err(|error| Failure {
+        let response = response.map_err(|error| AttemptError {
             error: self.unreachable(&error),
-            broke: broke(&error),
+            connection_broke: broke(&error),
         })?;
         self.0.warnings.log(response.headers());
         if reading != Reading::Whole && response.status().is_success() {
@@ -207,17 +206,18 @@ impl Client {
             Ok(body) => Ok(Response::from_parts(head, body.to_bytes().into())),
             Err(error) if error.is::<LengthLimitError>() => {
                 let message = format!(
-                    "the API server's answer is larger than {} MiB; ask for less, with a selector or a limit",
+                    "the API server's answer is larger than {} MiB; ask for less, with a selector \
+                     or a limit",
                     MAX_BODY_BYTES >> 20
                 );
-                Err(Failure {
+                Err(AttemptError {
                     error: ApiError::limit(message),
-                    broke: false,
+                    connection_broke: false,
                 })
             }
-            Err(error) => Err(Failure {
+            Err(error) => Err(AttemptError {
                 error: self.unreachable(&*error),
-                broke: true,
+                connection_broke: true,
             }),
         }
     }
@@ -233,13 +233,13 @@ impl Client {
     fn no_answer(&self, cause: impl Display) -> ApiError {
         let server = &self.0.server;
         let message = format!(
-            "cannot reach the API server at {server}: {cause}; check that it runs, and that the kubeconfig's address, \
-             certificates and credentials are right"
+            "cannot reach the API server at {server}: {cause}; check that it runs, and that the \
+             kubeconfig's address, certificates and credentials are right"
         );
         ApiError::host(ApiError::UNREACHABLE, message)
     }
 
-    /// An answer that cannot be understood is as good as none.
+    /// An answer that cannot be parsed counts as no answer.
     pub(crate) fn garbled(&self, cause: &dyn Display) -> ApiError {
         let server = &self.0.server;
         let message = format!(
@@ -281,14 +281,14 @@ fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn
 
 fn broke(error: &kube::Error) -> bool {
     use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
-    match causes(error).find_map(|it| it.downcast_ref::<io::Error>()) {
+    match causes(error).find_map(|cause| cause.downcast_ref::<io::Error>()) {
         Some(io) => matches!(
             io.kind(),
             BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof
         ),
         // A clean close before the answer is no I/O error.
         None => causes(error)
-            .find_map(|it| it.downcast_ref::<hyper_util::client::legacy::Error>())
-            .is_some_and(|it| !it.is_connect()),
+            .find_map(|cause| cause.downcast_ref::<hyper_util::client::legacy::Error>())
+            .is_some_and(|error| !error.is_connect()),
     }
 }

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::{Client, path::group_path};
 
-/// A definition can be deleted, so even a yes goes stale.
+/// How long a kind counts as served. Its CRD may be deleted at any time.
 const REMEMBER_FOR: Duration = Duration::from_secs(60);
 
 /// When each kind was last seen to be served.
@@ -28,7 +28,7 @@ struct Entry {
 }
 
 impl Client {
-    /// Whether the cluster serves `resource`. A yes is remembered for a minute, a no never.
+    /// Whether the cluster serves `resource`. Only a served kind is remembered, for a minute.
     ///
     /// # Errors
     /// `InvalidArgument` if the plural is served, but with another kind or scope.
@@ -47,7 +47,7 @@ impl Client {
             Err(error) if error.is_not_found() => return Ok(false),
             Err(error) => return Err(error),
         };
-        let Some(entry) = entries.iter().find(|it| it.name == resource.plural) else {
+        let Some(entry) = entries.iter().find(|entry| entry.name == resource.plural) else {
             return Ok(false);
         };
         if entry.kind != resource.kind {

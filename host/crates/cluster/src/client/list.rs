@@ -38,7 +38,7 @@ impl Client {
     /// One consistent list of `target`, in the form that its informer caches.
     pub async fn list_live(&self, target: &Target) -> Result<Vec<Arc<Object>>, ApiError> {
         let (client, target) = (self.clone(), target.clone());
-        self.at_home(async move {
+        self.on_client_runtime(async move {
             Ok(client
                 .list(&target, "", true, &Store::default())
                 .await?
@@ -64,8 +64,8 @@ impl Client {
                 ("continue", &*token)
             };
             match self
-                .page(target, &[position, ("limit", limit)], |it| {
-                    objects.push(known.share(it))
+                .page(target, &[position, ("limit", limit)], |object| {
+                    objects.push(known.share(object))
                 })
                 .await
             {
@@ -174,7 +174,7 @@ impl Client {
             .await
             .transpose()
             .map_err(|error| self.unreachable(&error))?;
-        Ok(frame.map(|it| it.into_data().unwrap_or_default()))
+        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
     }
 }
 

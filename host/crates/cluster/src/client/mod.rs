@@ -69,7 +69,8 @@ impl ClientOptions {
                 Ok(Some(TokenBucket::new(interval, self.burst)))
             }
             _ => Err(ConnectError::Options(format!(
-                "a throttle of {qps} requests a second with a burst of {} is unusable; make both positive",
+                "a throttle of {qps} requests a second with a burst of {} is unusable; make both \
+                 positive",
                 self.burst
             ))),
         }
@@ -181,9 +182,9 @@ impl Client {
 
     /// Sends a request whose URI is a path and a query, and returns the body of a 2xx answer.
     ///
-    /// A 429 or 5xx with `Retry-After` is tried again, as is a GET whose connection breaks, ten times
-    /// at most, and a 401 once if the credentials have changed. The permit is checked before each
-    /// attempt, and the call is abandoned when it ends.
+    /// A 429 or 5xx with `Retry-After` is tried again, as is a GET whose connection breaks, ten
+    /// times at most, and a 401 once if the credentials have changed. The permit is checked before
+    /// each attempt, and the call is abandoned when it ends.
     pub async fn send(
         &self,
         request: Request<Bytes>,

@@ -41,7 +41,7 @@ pub(super) fn group_path(resource: &ResourceType) -> String {
 }
 
 fn join<'a>(mut path: String, segments: impl IntoIterator<Item = &'a str>) -> String {
-    for segment in segments.into_iter().filter(|it| !it.is_empty()) {
+    for segment in segments.into_iter().filter(|segment| !segment.is_empty()) {
         path.push('/');
         path.extend(utf8_percent_encode(
             segment,

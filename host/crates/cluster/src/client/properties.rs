@@ -132,7 +132,7 @@ fn a_damaged_list_is_judged_alike_in_any_chunks_and_never_loses_an_item() {
                     assert!(
                         ["expected `,` or `]`", "expected value", "trailing comma"]
                             .iter()
-                            .any(|it| error.starts_with(it)),
+                            .any(|start| error.starts_with(start)),
                         "{error}"
                     );
                 }
@@ -227,8 +227,8 @@ fn a_path_decodes_to_the_parts_that_it_was_made_of() {
                 path.split('/')
                     .all(|segment| segment != "." && segment != "..")
             );
-            let decoded = path.split('/').map(|it| {
-                percent_encoding::percent_decode_str(it)
+            let decoded = path.split('/').map(|segment| {
+                percent_encoding::percent_decode_str(segment)
                     .decode_utf8()
                     .unwrap()
             });

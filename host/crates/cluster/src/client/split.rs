@@ -163,7 +163,7 @@ impl List {
         #[derive(Deserialize)]
         struct Envelope {
             metadata: ListMeta,
-            /// Must be there, even if null: any other object would pass for an empty list.
+            /// Must be there, even if null: otherwise any object would be read as an empty list.
             #[serde(rename = "items", deserialize_with = "Option::deserialize")]
             _items: Option<[(); 0]>,
         }

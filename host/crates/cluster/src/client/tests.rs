@@ -172,7 +172,7 @@ async fn writes_that_lose_their_permit_in_the_throttle_are_not_sent_and_hold_up_
     );
     let permit = permit_for(15 * SECOND);
     let outcomes = futures::future::join_all((0..100).map(|_| server.post(Some(&permit)))).await;
-    assert_eq!(outcomes.iter().filter(|it| it.is_ok()).count(), 3);
+    assert_eq!(outcomes.iter().filter(|outcome| outcome.is_ok()).count(), 3);
     server.post(None).await.unwrap();
     assert_eq!(*server.arrivals.lock(), [0, 0, 10, 20]);
 }

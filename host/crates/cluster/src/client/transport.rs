@@ -1,7 +1,8 @@
 //! Connections, TLS and credentials.
 //!
 //! Credentials that come from files or from a plugin can change. Then the whole connection pool is
-//! made anew, so that no old connection goes on with an old certificate. Open watches run to their end.
+//! made anew, so that no old connection goes on with an old certificate. Open watches run to their
+//! end.
 
 use std::{fs, path::Path, sync::Arc, time::Duration};
 
@@ -25,10 +26,10 @@ const PROBES: u32 = 3;
 /// One pool of connections, with one set of credentials.
 pub(super) type Pool = Arc<kube::Client>;
 
-/// Why the credentials are looked at again.
+/// Why the credentials are reloaded.
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub(super) enum Doubt {
-    /// They are old, or no connection could be made.
+pub(super) enum ReloadCause {
+    /// The credentials are old, or no connection could be made.
     Stale,
     /// The API server answered 401.
     Rejected,
@@ -78,7 +79,7 @@ impl Transport {
         self.current.lock().pool.clone()
     }
 
-    /// Whether it is time to read the files again. Only one caller is told so.
+    /// Whether it is time to read the files again. Only one caller gets `true`.
     pub(super) fn take_due(&self) -> bool {
         let mut current = self.current.lock();
         let due = current.checked.elapsed() >= REREAD_AFTER;
@@ -88,8 +89,9 @@ impl Transport {
         due
     }
 
-    /// Returns whether there are other credentials now than those of `used`. The caller sets the deadline.
-    pub(super) async fn renew(&self, used: &Pool, doubt: Doubt) -> bool {
+    /// Returns whether there are other credentials now than those of `used`. The caller sets the
+    /// deadline.
+    pub(super) async fn renew(&self, used: &Pool, cause: ReloadCause) -> bool {
         let Some(source) = self.source.clone() else {
             return false;
         };
@@ -102,7 +104,7 @@ impl Transport {
             tracing::dispatcher::get_default(Clone::clone),
         );
         let renewed = tokio::task::spawn_blocking(move || {
-            let client = tracing::dispatcher::with_default(&logger, || source.reconnect(doubt));
+            let client = tracing::dispatcher::with_default(&logger, || source.reconnect(cause));
             client
                 .map(|client| current.lock().pool = Arc::new(client))
                 .is_some()
@@ -112,10 +114,11 @@ impl Transport {
 }
 
 impl Source {
-    /// Blocks on files and on the plugin. What is missing or half written leaves the old credentials in use.
-    fn reconnect(&mut self, doubt: Doubt) -> Option<kube::Client> {
+    /// Blocks on files and on the plugin. What is missing or half written leaves the old
+    /// credentials in use.
+    fn reconnect(&mut self, cause: ReloadCause) -> Option<kube::Client> {
         let files = read_files(&self.config);
-        let asks_plugin = doubt == Doubt::Rejected && self.config.auth_info.exec.is_some();
+        let asks_plugin = cause == ReloadCause::Rejected && self.config.auth_info.exec.is_some();
         if std::mem::replace(&mut self.files, files) == self.files && !asks_plugin {
             return None;
         }
@@ -219,11 +222,11 @@ mod tests {
         assert_eq!([transport.take_due(), transport.take_due()], [true, false]);
 
         let first = transport.pool();
-        assert!(!transport.renew(&first, Doubt::Rejected).await);
+        assert!(!transport.renew(&first, ReloadCause::Rejected).await);
         put("crt", new.cert.pem());
-        assert!(!transport.renew(&first, Doubt::Stale).await);
+        assert!(!transport.renew(&first, ReloadCause::Stale).await);
         put("key", new.signing_key.serialize_pem());
-        assert!(transport.renew(&first, Doubt::Stale).await);
+        assert!(transport.renew(&first, ReloadCause::Stale).await);
         assert!(!Arc::ptr_eq(&first, &transport.pool()));
     }
 

@@ -28,7 +28,7 @@ impl Client {
             let (client, permit) = (client.clone(), permit.clone());
             async move {
                 let permit = (!request.method().is_safe())
-                    .then(|| permit().and_then(|it| it.check().map(|()| it)));
+                    .then(|| permit().and_then(|permit| permit.check().map(|()| permit)));
                 let permit = permit.transpose().map_err(|cause| {
                     ApiError::host(
                         ApiError::INTERRUPTED,

@@ -21,7 +21,7 @@ impl Default for Warnings {
 }
 
 impl Warnings {
-    /// Logs those of an answer that are news.
+    /// Logs the warnings of an answer that were not seen lately.
     pub(super) fn log(&self, headers: &HeaderMap) {
         for warning in self.news(headers) {
             tracing::warn!(warning, "the API server warns");
@@ -33,7 +33,7 @@ impl Warnings {
             .get_all(WARNING)
             .iter()
             .take(MAX_PER_ANSWER)
-            .filter_map(|it| text_of(it.as_bytes()));
+            .filter_map(|header| text_of(header.as_bytes()));
         texts
             .filter(|text| self.0.lock().put(text.clone(), ()).is_none())
             .collect()
@@ -45,7 +45,7 @@ fn text_of(header: &[u8]) -> Option<String> {
     let header = String::from_utf8_lossy(header);
     let (_agent, rest) = header.strip_prefix("299 ")?.split_once(" \"")?;
     let (mut rest, mut text) = (truncate(rest, MAX_BYTES).chars(), String::new());
-    while let Some(next) = rest.next().filter(|it| *it != '"') {
+    while let Some(next) = rest.next().filter(|character| *character != '"') {
         text.extend(if next == '\\' {
             rest.next()
         } else {

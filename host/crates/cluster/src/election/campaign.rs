@@ -1,7 +1,8 @@
 //! The decisions of one candidate, free of I/O and of clocks.
 //!
 //! The times in a Lease are never compared with ours: a holder's claim runs from when this process
-//! saw it change. A term runs from when its renewal was sent, which is before anyone can have seen it.
+//! saw it change. A term runs from when its renewal was sent, which is before any other candidate
+//! can have seen that renewal.
 
 use std::time::Duration;
 
@@ -18,12 +19,12 @@ use super::{
 pub(super) enum Action {
     Read,
     Write(Lease),
-    /// A standby may cut this short when it hears that the Lease has changed.
+    /// A standby may cut this short when its watch shows that the Lease has changed.
     Wait(Instant),
 }
 
 /// How the last action ended.
-pub(super) enum Outcome {
+pub(super) enum ActionResult {
     Waited,
     Read(Option<Lease>),
     Written(Lease),
@@ -33,13 +34,13 @@ pub(super) enum Outcome {
 
 pub(super) struct Campaign {
     options: ElectionOptions,
-    /// The Lease as we last wrote it, and the end of the term that this earned.
+    /// The Lease as we last wrote it, and the end of the term that the write gave us.
     leading: Option<(Lease, Instant)>,
-    /// Another's claim, and when it runs out.
-    rival: Option<(Spec, Instant)>,
+    /// Another candidate's claim to the Lease, and when that claim expires.
+    other_holder: Option<(Spec, Instant)>,
     /// Whether a write of ours may be the Lease's present state.
     may_hold: bool,
-    /// Whether a failure is followed by a read at once, which each round allows one time.
+    /// Whether a failure may be followed by an immediate read. Each round allows one.
     may_reread: bool,
     round_began: Instant,
     write_sent: Instant,
@@ -50,7 +51,7 @@ impl Campaign {
         Self {
             options,
             leading: None,
-            rival: None,
+            other_holder: None,
             may_hold: false,
             may_reread: false,
             round_began: now,
@@ -63,8 +64,8 @@ impl Campaign {
         self.leading.as_ref()
     }
 
-    pub(super) fn rival(&self) -> Option<&str> {
-        self.rival.as_ref().map(|(claim, _)| claim.holder())
+    pub(super) fn other_holder(&self) -> Option<&str> {
+        self.other_holder.as_ref().map(|(claim, _)| claim.holder())
     }
 
     pub(super) fn may_hold(&self) -> bool {
@@ -72,49 +73,61 @@ impl Campaign {
     }
 
     /// `wall_clock` is only written into the Lease.
-    pub(super) fn step(&mut self, outcome: Outcome, now: Instant, wall_clock: Timestamp) -> Action {
+    pub(super) fn step(
+        &mut self,
+        outcome: ActionResult,
+        now: Instant,
+        wall_clock: Timestamp,
+    ) -> Action {
         let next_round = self.round_began + self.options.retry_period;
-        if let Outcome::Written(lease) = &outcome {
+        if let ActionResult::Written(lease) = &outcome {
             self.leading = Some((lease.clone(), self.write_sent + self.options.renew_deadline));
         }
         self.leading.take_if(|(_, term_end)| now >= *term_end);
         match outcome {
-            Outcome::Waited => {
+            ActionResult::Waited => {
                 (self.round_began, self.may_reread) = (now, true);
                 match self.leading.clone() {
                     Some((lease, _)) => self.write(lease.claimed(&self.options, wall_clock), now),
                     None => Action::Read,
                 }
             }
-            Outcome::Read(lease) => self.judge(lease, now, wall_clock),
-            Outcome::Written(_) => {
-                self.rival = None;
+            ActionResult::Read(lease) => self.judge(lease, now, wall_clock),
+            ActionResult::Written(_) => {
+                self.other_holder = None;
                 Action::Wait(next_round)
             }
-            Outcome::Failed if self.leading.is_none() => {
+            ActionResult::Failed if self.leading.is_none() => {
                 Action::Wait(self.round_began + self.poll_delay())
             }
-            Outcome::Conflict | Outcome::Failed if std::mem::take(&mut self.may_reread) => {
+            ActionResult::Conflict | ActionResult::Failed
+                if std::mem::take(&mut self.may_reread) =>
+            {
                 Action::Read
             }
-            Outcome::Conflict | Outcome::Failed => Action::Wait(next_round),
+            ActionResult::Conflict | ActionResult::Failed => Action::Wait(next_round),
         }
     }
 
     fn judge(&mut self, lease: Option<Lease>, now: Instant, wall_clock: Timestamp) -> Action {
-        // A deleted Lease changes nothing: its holder leads until it notices, and then makes it anew.
+        // A deleted Lease changes nothing: its holder leads until it notices, and then makes it
+        // anew.
         if let Some(Lease { spec, .. }) = &lease {
             self.may_hold = spec.holder() == self.options.identity;
             if !self.may_hold {
                 self.leading = None;
             }
             if self.may_hold || spec.holder().is_empty() {
-                self.rival = None;
-            } else if self.rival.as_ref().is_none_or(|(known, _)| known != spec) {
-                self.rival = Some((spec.clone(), now + spec.duration()));
+                self.other_holder = None;
+            } else if self
+                .other_holder
+                .as_ref()
+                .is_none_or(|(known, _)| known != spec)
+            {
+                self.other_holder = Some((spec.clone(), now + spec.duration()));
             }
         }
-        match (&self.rival, lease) {
+        match (&self.other_holder, lease) {
             (Some((_, runs_out)), _) if now < *runs_out => {
                 Action::Wait((now + self.poll_delay()).min(*runs_out))
             }

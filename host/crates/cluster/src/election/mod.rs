@@ -27,14 +27,14 @@ use prometheus::{IntCounter, IntGauge};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use self::{
-    campaign::{Action, Campaign, Outcome},
+    campaign::{Action, ActionResult, Campaign},
     lease::Lease,
 };
 use crate::{Client, Informers, deadline::within};
 
 const LONGEST_RELEASE: Duration = Duration::from_secs(5);
 const RELEASE_ATTEMPTS: u32 = 5;
-/// Keeps a Lease that changes without pause from making a standby read without pause.
+/// The least time between a standby's reads, however often the Lease changes.
 const SHORTEST_STANDBY_ROUND: Duration = Duration::from_millis(50);
 
 /// One candidate. It needs `get`, `create` and `update` on the Lease; with `list` and `watch` as
@@ -44,7 +44,7 @@ pub struct Elector {
     options: ElectionOptions,
     gate: Gate,
     recorder: Arc<dyn Recorder>,
-    /// The term that the gate was opened for, and the Lease that it rests on.
+    /// The term that the gate was opened for, and the Lease behind that term.
     term: Option<(Term, ObjectReference)>,
     failure: tokio::sync::watch::Sender<Option<String>>,
     failure_was_a_write: bool,
@@ -111,38 +111,43 @@ impl Elector {
         if campaign.may_hold() {
             let patience = self.options.renew_deadline.min(LONGEST_RELEASE);
             if let Err(error) = within(patience, self.release()).await {
-                tracing::warn!(lease = %self.key(), %error, "cannot release the lease; a successor waits until it runs out");
+                tracing::warn!(
+                    lease = %self.key(),
+                    %error,
+                    "cannot release the lease; a successor waits until it runs out"
+                );
             }
         }
     }
 
     async fn follow(&mut self, campaign: &mut Campaign) {
-        let (mut outcome, mut watch, mut announced_rival) = (Outcome::Waited, None, String::new());
+        let (mut outcome, mut watch, mut logged_holder) =
+            (ActionResult::Waited, None, String::new());
         loop {
             let action = campaign.step(outcome, Instant::now(), Timestamp::now());
             self.set_gate(campaign);
-            match campaign.rival() {
-                Some(rival) if rival != announced_rival => {
-                    tracing::info!(lease = %self.key(), leader = rival, "standing by");
-                    announced_rival = rival.into();
+            match campaign.other_holder() {
+                Some(other_holder) if other_holder != logged_holder => {
+                    tracing::info!(lease = %self.key(), leader = other_holder, "standing by");
+                    logged_holder = other_holder.into();
                     self.failure.send_replace(None);
                     watch.get_or_insert_with(|| LeaseWatch::start(&self.client, self.key()));
                 }
-                None if self.term.is_some() => (watch, announced_rival) = (None, String::new()),
+                None if self.term.is_some() => (watch, logged_holder) = (None, String::new()),
                 _ => {}
             }
             outcome = match self.term.clone() {
                 Some((term, _)) => tokio::select! {
                     biased;
                     outcome = self.perform(action, None) => outcome,
-                    () = term.ended() => Outcome::Failed,
+                    () = term.ended() => ActionResult::Failed,
                 },
                 None => self.perform(action, watch.as_mut()).await,
             };
         }
     }
 
-    async fn perform(&mut self, action: Action, watch: Option<&mut LeaseWatch>) -> Outcome {
+    async fn perform(&mut self, action: Action, watch: Option<&mut LeaseWatch>) -> ActionResult {
         let is_write = matches!(action, Action::Write(_));
         let result = match action {
             Action::Wait(until) => {
@@ -150,7 +155,7 @@ impl Elector {
                     Some(watch) => drop(timeout(until - Instant::now(), watch.changed()).await),
                     None => sleep_until(until).await,
                 }
-                return Outcome::Waited;
+                return ActionResult::Waited;
             }
             Action::Read => within(self.call_timeout(), self.read()).await.map(|lease| {
                 if lease
@@ -159,21 +164,22 @@ impl Elector {
                 {
                     self.slow_renewals.inc();
                 }
-                Outcome::Read(lease)
+                ActionResult::Read(lease)
             }),
             Action::Write(lease) => within(self.call_timeout(), self.write(&lease))
                 .await
-                .map(Outcome::Written),
+                .map(ActionResult::Written),
         };
         match result {
             Ok(outcome) => {
-                // A read that works says nothing about a write that is denied in every round.
+                // A successful read does not clear the error of a write, which may be denied in
+                // every round.
                 if is_write || !self.failure_was_a_write {
                     self.failure.send_replace(None);
                 }
                 outcome
             }
-            Err(error) if error.code == 409 => Outcome::Conflict,
+            Err(error) if error.code == 409 => ActionResult::Conflict,
             Err(error) => {
                 let remedy = match error.code {
                     403 => {
@@ -187,7 +193,7 @@ impl Elector {
                     tracing::warn!("{failure}");
                 }
                 self.failure_was_a_write = is_write;
-                Outcome::Failed
+                ActionResult::Failed
             }
         }
     }
@@ -295,8 +301,8 @@ impl Drop for Elector {
     }
 }
 
-/// Tells a standby when to read. Nothing is decided from its cache, so one that lags, is denied or
-/// is frozen costs only time.
+/// Tells a standby when to read. Nothing is decided from this watch's cache, so a late, denied or
+/// frozen watch only delays a takeover.
 struct LeaseWatch {
     informer: Arc<Informer>,
     key: Key,
@@ -309,7 +315,7 @@ impl LeaseWatch {
         let leases = ResourceType::namespaced(lease::API_VERSION, "Lease", "leases");
         let mut target = Target::new(leases).in_namespace(key.namespace());
         target.fields = FieldSelector::default().and_name(key.name());
-        // Metrics of its own keep it out of the figures of the controllers' caches.
+        // A separate registry keeps this informer out of the controllers' cache metrics.
         let informer = Informers::new(client.clone(), &Metrics::default()).informer(target);
         Self {
             _started: informer.start(),

@@ -31,7 +31,8 @@ pub struct ElectionOptions {
 pub enum ElectionError {
     /// The Lease's name is not valid.
     #[error(
-        "the leader election ID {0} names a Lease, so it must be 1 to 253 lower-case letters, digits, '-' or '.'"
+        "the leader election ID {0} names a Lease, so it must be 1 to 253 lower-case letters, \
+         digits, '-' or '.'"
     )]
     Name(String),
     /// The Lease's namespace is not valid.
@@ -45,8 +46,8 @@ pub enum ElectionError {
     ZeroRetryPeriod,
     /// The renew deadline leaves no time for a renewal.
     #[error(
-        "the leader election renew deadline ({renew_deadline:?}) must be greater than 1.2 times the retry period \
-         ({retry_period:?})"
+        "the leader election renew deadline ({renew_deadline:?}) must be greater than 1.2 times \
+         the retry period ({retry_period:?})"
     )]
     #[non_exhaustive]
     RenewDeadlineTooShort {
@@ -57,8 +58,8 @@ pub enum ElectionError {
     },
     /// Another candidate could take over while this one still leads.
     #[error(
-        "the leader election lease duration ({lease_duration:?}), rounded down to the whole seconds that a Lease \
-         stores, must be greater than the renew deadline ({renew_deadline:?})"
+        "the leader election lease duration ({lease_duration:?}), rounded down to the whole \
+         seconds that a Lease stores, must be greater than the renew deadline ({renew_deadline:?})"
     )]
     #[non_exhaustive]
     LeaseTooShort {

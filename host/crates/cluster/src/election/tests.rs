@@ -19,7 +19,7 @@ impl Rig {
         }
     }
 
-    fn step(&mut self, at: u32, outcome: Outcome) -> Action {
+    fn step(&mut self, at: u32, outcome: ActionResult) -> Action {
         self.campaign.step(
             outcome,
             self.start + at * MS,
@@ -28,8 +28,8 @@ impl Rig {
     }
 
     fn poll(&mut self, at: u32, lease: Option<Lease>) -> Action {
-        assert_eq!(self.step(at, Outcome::Waited), Action::Read);
-        self.step(at, Outcome::Read(lease))
+        assert_eq!(self.step(at, ActionResult::Waited), Action::Read);
+        self.step(at, ActionResult::Read(lease))
     }
 
     /// Leads by a write that was sent at 0 and answered at 300.
@@ -37,7 +37,7 @@ impl Rig {
         let mut rig = Self::new();
         assert!(matches!(rig.poll(0, None), Action::Write(_)));
         assert_eq!(rig.term_end(), None);
-        let action = rig.step(300, Outcome::Written(held("us", "first")));
+        let action = rig.step(300, ActionResult::Written(held("us", "first")));
         assert_eq!(rig.waits_until(action), 2000);
         rig
     }
@@ -82,7 +82,8 @@ fn written(action: Action) -> Value {
 fn a_missing_lease_is_created_as_client_go_would() {
     let time = "1970-01-01T00:00:01.500000Z";
     let spec = json!({
-        "holderIdentity": "us", "leaseDurationSeconds": 15, "acquireTime": time, "renewTime": time, "leaseTransitions": 0,
+        "holderIdentity": "us", "leaseDurationSeconds": 15, "acquireTime": time,
+        "renewTime": time, "leaseTransitions": 0,
     });
     assert_eq!(written(Rig::new().poll(1500, None))["spec"], spec);
 }
@@ -132,26 +133,26 @@ fn deleting_the_lease_does_not_cut_a_claim_short() {
 fn a_term_runs_from_when_the_renewal_was_sent() {
     let mut rig = Rig::leading();
     assert_eq!(rig.term_end(), Some(10_000));
-    let spec = &written(rig.step(2000, Outcome::Waited))["spec"];
+    let spec = &written(rig.step(2000, ActionResult::Waited))["spec"];
     assert_eq!(
         (&spec["acquireTime"], &spec["leaseTransitions"]),
         (&json!("long ago"), &json!(4))
     );
-    rig.step(3900, Outcome::Written(held("us", "second")));
+    rig.step(3900, ActionResult::Written(held("us", "second")));
     assert_eq!(rig.term_end(), Some(12_000));
 }
 
 #[test]
 fn failing_renewals_end_the_term_at_the_deadline_and_the_campaign_goes_on() {
     let mut rig = Rig::leading();
-    written(rig.step(8000, Outcome::Waited));
-    assert_eq!(rig.step(8001, Outcome::Failed), Action::Read);
-    let action = rig.step(9999, Outcome::Failed);
+    written(rig.step(8000, ActionResult::Waited));
+    assert_eq!(rig.step(8001, ActionResult::Failed), Action::Read);
+    let action = rig.step(9999, ActionResult::Failed);
     assert_eq!(
         (rig.waits_until(action), rig.term_end()),
         (10_000, Some(10_000))
     );
-    assert_eq!(rig.step(10_000, Outcome::Waited), Action::Read);
+    assert_eq!(rig.step(10_000, ActionResult::Waited), Action::Read);
     assert_eq!(rig.term_end(), None);
 }
 
@@ -159,13 +160,14 @@ fn failing_renewals_end_the_term_at_the_deadline_and_the_campaign_goes_on() {
 fn standbys_whose_calls_fail_do_not_retry_in_step() {
     let retry = |_| {
         let mut rig = Rig::new();
-        rig.step(0, Outcome::Waited);
-        let action = rig.step(100, Outcome::Failed);
+        rig.step(0, ActionResult::Waited);
+        let action = rig.step(100, ActionResult::Failed);
         rig.waits_until(action)
     };
     let times: Vec<_> = (0..20).map(retry).collect();
     assert!(
-        times.iter().all(|it| (2000..=2400).contains(it)) && times.iter().any(|it| *it != times[0]),
+        times.iter().all(|time| (2000..=2400).contains(time))
+            && times.iter().any(|time| *time != times[0]),
         "{times:?}"
     );
 }
@@ -175,7 +177,7 @@ fn an_answer_that_comes_after_the_deadline_earns_no_term() {
     for (answered, term_end) in [(9999, Some(10_000)), (10_000, None)] {
         let mut rig = Rig::new();
         rig.poll(0, None);
-        rig.step(answered, Outcome::Written(held("us", "first")));
+        rig.step(answered, ActionResult::Written(held("us", "first")));
         assert_eq!(rig.term_end(), term_end);
     }
 }
@@ -184,9 +186,9 @@ fn an_answer_that_comes_after_the_deadline_earns_no_term() {
 fn a_conflict_ends_the_term_only_if_the_lease_is_no_longer_ours() {
     for (holder, term_end) in [("us", Some(10_000)), ("them", None), ("", None)] {
         let mut rig = Rig::leading();
-        rig.step(2000, Outcome::Waited);
-        assert_eq!(rig.step(2001, Outcome::Conflict), Action::Read);
-        rig.step(2002, Outcome::Read(Some(held(holder, "second"))));
+        rig.step(2000, ActionResult::Waited);
+        assert_eq!(rig.step(2001, ActionResult::Conflict), Action::Read);
+        rig.step(2002, ActionResult::Read(Some(held(holder, "second"))));
         assert_eq!(rig.term_end(), term_end);
     }
 }

@@ -1,4 +1,5 @@
-//! The series that wait to be written. Sources take turns, and the noisiest pays for an overflow.
+//! The series that wait to be written. Sources take turns. On overflow, the source with the most
+//! series loses one.
 
 use std::collections::VecDeque;
 
@@ -21,11 +22,12 @@ impl Backlog {
         } else {
             None
         };
-        let waiting = lane.and_then(|lane| lane.iter_mut().rfind(|it| it.id == series.id));
+        let waiting =
+            lane.and_then(|lane| lane.iter_mut().rfind(|waiting| waiting.id == series.id));
         waiting.map(|waiting| waiting.clone_from(series)).is_some()
     }
 
-    /// Returns whether a series, this or another, was dropped for want of room.
+    /// Returns whether a series, this or another, was dropped because the backlog is full.
     pub(super) fn push(&mut self, series: Series) -> bool {
         match self.lane(&series) {
             Some(lane) => lane.push_back(series),
@@ -56,8 +58,9 @@ impl Backlog {
     }
 
     fn lane(&mut self, series: &Series) -> Option<&mut VecDeque<Series>> {
-        self.lanes
-            .iter_mut()
-            .find(|lane| lane.front().is_some_and(|it| it.source == series.source))
+        self.lanes.iter_mut().find(|lane| {
+            lane.front()
+                .is_some_and(|first| first.source == series.source)
+        })
     }
 }

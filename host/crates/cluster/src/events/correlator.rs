@@ -1,4 +1,5 @@
-//! Turns occurrences into series: repeats are counted, similar events combined, and floods held back.
+//! Turns occurrences into series: repeats are counted, similar events combined, and floods held
+//! back.
 
 use std::{
     collections::HashSet,
@@ -28,7 +29,7 @@ pub(super) struct Series {
     pub(super) last_seen: Timestamp,
 }
 
-struct Tally {
+struct RepeatCount {
     id: u64,
     count: i32,
     first_seen: Timestamp,
@@ -45,7 +46,7 @@ pub(super) struct Correlator {
     hasher: RandomState,
     budgets: LruCache<u64, TokenBucket>,
     similar: LruCache<u64, Similar>,
-    tallies: LruCache<u64, Tally>,
+    repeats: LruCache<u64, RepeatCount>,
     last_id: u64,
 }
 
@@ -56,7 +57,7 @@ impl Correlator {
             hasher: RandomState::new(),
             budgets: LruCache::sparse(REMEMBERED),
             similar: LruCache::sparse(REMEMBERED),
-            tallies: LruCache::sparse(REMEMBERED),
+            repeats: LruCache::sparse(REMEMBERED),
             last_id: 0,
         }
     }
@@ -76,22 +77,22 @@ impl Correlator {
         } else {
             self.hasher.hash_one((topic, message))
         };
-        let tally = self.tallies.get_or_insert_mut(key, || {
+        let repeat = self.repeats.get_or_insert_mut(key, || {
             self.last_id = u64::try_from(now.as_nanosecond())
                 .unwrap_or(0)
                 .max(self.last_id + 1);
-            Tally {
+            RepeatCount {
                 id: self.last_id,
                 count: 0,
                 first_seen: now,
             }
         });
-        tally.count = tally.count.saturating_add(1);
-        let &mut Tally {
+        repeat.count = repeat.count.saturating_add(1);
+        let &mut RepeatCount {
             id,
             count,
             first_seen,
-        } = tally;
+        } = repeat;
         Series {
             id,
             source: source.clone(),

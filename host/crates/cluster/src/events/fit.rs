@@ -1,4 +1,4 @@
-//! Fits other people's text to what the API server accepts in an event.
+//! Shortens and cleans text to fit what the API server accepts in an event.
 
 use davit_core::{event::Event, text::truncate};
 
@@ -32,7 +32,8 @@ pub(super) fn message(text: &str) -> String {
     }
 }
 
-/// `SUBJECT.HEXNANOS`, as a DNS name even where the subject's name is none, or is as long as one can be.
+/// `SUBJECT.HEXNANOS`, as a valid DNS name, even if the subject's name is not valid or has the
+/// greatest length.
 pub(super) fn name(subject: &str, nanos: u64) -> String {
     let suffix = format!(".{nanos:x}");
     let plain = |c: char| {
@@ -50,7 +51,7 @@ pub(super) fn name(subject: &str, nanos: u64) -> String {
     let labels: Vec<_> = stem
         .split('.')
         .map(|label| label.trim_matches('-'))
-        .filter(|it| !it.is_empty())
+        .filter(|part| !part.is_empty())
         .collect();
     if labels.is_empty() {
         format!("event{suffix}")

@@ -1,7 +1,7 @@
 //! Kubernetes events, from any number of recorders to one writer.
 //!
-//! Recording fits, counts and filters an event under a short lock, so only what is to be written
-//! reaches the backlog, and nobody who records waits for the API server.
+//! Recording shortens, counts and filters an event under a short lock, so only what is to be
+//! written reaches the backlog, and nobody who records waits for the API server.
 
 mod backlog;
 mod correlator;
@@ -33,14 +33,15 @@ use crate::{Client, names::is_dns_label};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct EventOptions {
-    /// How many writes one source may make at once about one subject, for each of the two types. 25 by default.
+    /// How many writes one source may make at once about one subject, for each of the two types. 25
+    /// by default.
     pub burst: u32,
     /// How long it takes to earn one more write. 300 s by default.
     pub refill_interval: Duration,
     /// From which distinct message on, events that differ only in their message become one. The
     /// 10th by default; `None` never combines.
     pub combine_after: Option<usize>,
-    /// The silence after which messages are counted anew. 600 s by default.
+    /// How long without an event before distinct messages are counted from zero. 600 s by default.
     pub combine_window: Duration,
     /// This process's pod, where the search for its workload starts. By default, `POD_NAME` in the
     /// environment or else the host name.
@@ -77,8 +78,8 @@ impl EventOptions {
 pub struct Events(Arc<Shared>);
 
 impl Events {
-    /// The two ends. `namespace` is the host's own, and `identity` becomes `reportingInstance`.
-    /// Nothing is written until the sink runs.
+    /// Makes the recording end and the writing end. `namespace` is the host's own, and `identity`
+    /// becomes `reportingInstance`. Nothing is written until the sink runs.
     pub fn new(
         client: Client,
         options: EventOptions,
@@ -95,14 +96,14 @@ impl Events {
             identity: truncate(identity, fit::MAX_WORD_BYTES).into(),
             pod_name,
             workload: None,
-            in_hand: None,
+            in_flight: None,
             last_rejection: None,
         };
         (Self(shared), sink)
     }
 
     /// A recorder whose events come from the component `source`. Each source has its own budgets
-    /// and its share of the backlog, so one source's flood costs no other an event.
+    /// and its share of the backlog, so a flood from one source drops no events of another.
     pub fn recorder(&self, source: &str) -> Arc<dyn Recorder> {
         Arc::new(SourceRecorder {
             shared: self.0.clone(),
@@ -172,15 +173,13 @@ impl Recorder for SourceRecorder {
             source = &*self.source,
             r#type = ?event.event_type,
             reason = event.reason,
-            subject = event.subject.as_ref().map(|it| &it.name),
+            subject = event.subject.as_ref().map(|subject| &subject.name),
             note = event.message,
             "event"
         );
-        if event
-            .subject
-            .as_ref()
-            .is_some_and(|it| !it.namespace.is_empty() && !is_dns_label(&it.namespace))
-        {
+        if event.subject.as_ref().is_some_and(|subject| {
+            !subject.namespace.is_empty() && !is_dns_label(&subject.namespace)
+        }) {
             return dropped.invalid.inc();
         }
         let mut state = self.shared.state.lock();

@@ -29,8 +29,8 @@ pub struct EventSink {
     pub(super) identity: String,
     pub(super) pod_name: Option<String>,
     pub(super) workload: Option<ObjectReference>,
-    /// Taken from the backlog and not yet settled.
-    pub(super) in_hand: Option<Series>,
+    /// The series that was taken from the backlog and is not yet written or refused.
+    pub(super) in_flight: Option<Series>,
     pub(super) last_rejection: Option<u16>,
 }
 
@@ -56,7 +56,7 @@ impl EventSink {
                 Ok(false) => self.shared.recorded.notified().await,
                 Err(error) if failures + 1 == ATTEMPTS => {
                     tracing::warn!(%error, "an event is dropped after {ATTEMPTS} attempts");
-                    (self.in_hand, failures) = (None, 0);
+                    (self.in_flight, failures) = (None, 0);
                     self.shared.dropped.unreachable.inc();
                 }
                 Err(_) => {
@@ -72,14 +72,14 @@ impl EventSink {
         Ok(())
     }
 
-    /// Returns whether there was an event. After an error or a cancellation it is still in hand,
-    /// and writing it again does no harm.
+    /// Returns whether there was an event. After an error or a cancellation the event stays in
+    /// flight, and writing it again does no harm.
     async fn write_next(&mut self) -> Result<bool, ApiError> {
-        self.in_hand = self
-            .in_hand
+        self.in_flight = self
+            .in_flight
             .take()
             .or_else(|| self.shared.state.lock().backlog.pop());
-        let Some(series) = self.in_hand.clone() else {
+        let Some(series) = self.in_flight.clone() else {
             return Ok(false);
         };
         match within(WRITE_TIMEOUT, self.write(&series)).await {
@@ -87,16 +87,24 @@ impl EventSink {
             Err(error) if is_transient(&error) => return Err(error),
             Err(error) => {
                 self.shared.dropped.rejected.inc();
-                // A namespace that is gone or going takes no events, and that is nobody's fault.
+                // A deleted or terminating namespace accepts no events, which needs no warning.
                 let routine = error.is_not_found() || error.message.contains("being terminated");
                 if routine || self.last_rejection.replace(error.code) == Some(error.code) {
-                    tracing::debug!(reason = series.event.reason, %error, "the API server refuses an event");
+                    tracing::debug!(
+                        reason = series.event.reason,
+                        %error,
+                        "the API server refuses an event"
+                    );
                 } else {
-                    tracing::warn!(reason = series.event.reason, %error, "the API server refuses an event");
+                    tracing::warn!(
+                        reason = series.event.reason,
+                        %error,
+                        "the API server refuses an event"
+                    );
                 }
             }
         }
-        self.in_hand = None;
+        self.in_flight = None;
         Ok(true)
     }
 
@@ -119,13 +127,20 @@ impl EventSink {
             format!("/api/v1/namespaces/{namespace}/events"),
             fit::name(&subject.name, series.id),
         );
-        let news = json!({
+        let update = json!({
             "count": series.count,
             "lastTimestamp": format!("{:.0}", series.last_seen),
             "message": series.event.message,
         });
         let path = format!("{collection}/{name}");
-        let patch = || self.send(Method::PATCH, &path, "application/merge-patch+json", &news);
+        let patch = || {
+            self.send(
+                Method::PATCH,
+                &path,
+                "application/merge-patch+json",
+                &update,
+            )
+        };
         if series.count > 1 {
             match patch().await {
                 Err(error) if error.is_not_found() => {}
@@ -143,12 +158,16 @@ impl EventSink {
                 "name": subject.name,
                 "uid": subject.uid,
             },
-            "type": if series.event.event_type == EventType::Warning { "Warning" } else { "Normal" },
+            "type": if series.event.event_type == EventType::Warning {
+                "Warning"
+            } else {
+                "Normal"
+            },
             "reason": series.event.reason,
-            "message": news["message"],
-            "count": news["count"],
+            "message": update["message"],
+            "count": update["count"],
             "firstTimestamp": format!("{:.0}", series.first_seen),
-            "lastTimestamp": news["lastTimestamp"],
+            "lastTimestamp": update["lastTimestamp"],
             "source": { "component": series.source },
             "reportingComponent": series.source,
             "reportingInstance": self.identity,
@@ -157,7 +176,7 @@ impl EventSink {
             .send(Method::POST, &collection, "application/json", &event)
             .await
         {
-            // An attempt whose answer was lost has stored it.
+            // An earlier attempt stored the event, but its answer was lost.
             Err(error) if error.code == 409 => patch().await,
             settled => settled,
         }
@@ -186,7 +205,7 @@ impl Drop for EventSink {
         let mut state = self.shared.state.lock();
         state.stopped = true;
         let unwritten =
-            std::mem::take(&mut state.backlog).len() + usize::from(self.in_hand.is_some());
+            std::mem::take(&mut state.backlog).len() + usize::from(self.in_flight.is_some());
         self.shared.dropped.stopped.inc_by(unwritten as u64);
     }
 }

@@ -34,7 +34,10 @@ fn repeats_that_wait_cost_one_write() {
     let events = events(EventOptions::default());
     (0..1000).for_each(|_| events.recorder("a").record(about("ns", "x")));
     assert_eq!(
-        drain(&events).iter().map(|it| it.count).collect::<Vec<_>>(),
+        drain(&events)
+            .iter()
+            .map(|series| series.count)
+            .collect::<Vec<_>>(),
         [1000]
     );
     assert_eq!(events.0.dropped.spam.get(), 0);
@@ -80,7 +83,7 @@ async fn similar_events_combine_from_the_tenth_until_a_long_silence() {
     let events = events(EventOptions::default());
     let note = |n: u32| {
         write(&events, Event::normal("Reason", n.to_string()))
-            .map(|it| (it.event.message, it.count))
+            .map(|series| (series.event.message, series.count))
     };
     (1..10).for_each(|n| assert_eq!(note(n), Some((n.to_string(), 1))));
     assert_eq!(

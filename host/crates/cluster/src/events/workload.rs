@@ -33,7 +33,7 @@ struct Owner {
 }
 
 /// The controller of our pod or, if that is a ReplicaSet, its controller; failing that, the
-/// namespace. The only errors are those that may pass, so that an outage does not settle the answer.
+/// namespace. Only transient errors are returned, so that the caller tries again after an outage.
 pub(super) async fn resolve(
     client: &Client,
     namespace: &str,
@@ -67,7 +67,10 @@ pub(super) async fn resolve(
     };
     match climb.await {
         Err(error) if !is_transient(&error) => {
-            tracing::debug!(%error, "no workload found for this process; its events are about its namespace");
+            tracing::debug!(
+                %error,
+                "no workload found for this process; its events are about its namespace"
+            );
             Ok(own("Namespace", namespace.into()))
         }
         found => found,
@@ -96,7 +99,7 @@ async fn controller(
         match metadata
             .owner_references
             .into_iter()
-            .find(|it| it.controller == Some(true))
+            .find(|owner| owner.controller == Some(true))
         {
             Some(Owner {
                 api_version,

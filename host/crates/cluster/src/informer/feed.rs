@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use davit_core::{
+    Key,
     cache::{Problem, Store, Target},
     guest::imports::ApiError,
     metrics::Metrics,
@@ -16,7 +17,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{
     metrics::FeedMetrics,
-    plan::{Outcome, Plan, SHORTEST_WATCH, Step},
+    plan::{Plan, SHORTEST_WATCH, Step, StepResult},
 };
 use crate::{
     Client,
@@ -30,6 +31,8 @@ pub(super) struct Feed {
     client: Client,
     target: Target,
     store: Arc<Store>,
+    /// An object that is left out of the store.
+    hidden: Option<Key>,
     metrics: FeedMetrics,
     /// The verb that is failing, and the message that was logged for it.
     failure: Option<(&'static str, String)>,
@@ -47,8 +50,13 @@ impl Feed {
             client,
             target,
             store,
+            hidden: None,
             failure: None,
         }
+    }
+
+    pub(super) fn hiding(self, hidden: Option<Key>) -> Self {
+        Self { hidden, ..self }
     }
 
     pub(super) async fn run(mut self) {
@@ -61,9 +69,14 @@ impl Feed {
             let outcome = match outcome {
                 Ok(outcome) => outcome,
                 Err(error) if error.is_not_found() => self.not_found(error).await,
-                Err(error) => Outcome::Refused(error),
+                Err(error) => StepResult::Refused(error),
             };
-            tracing::debug!(informer = %self.target, verb, ?outcome, "a call of the informer ended");
+            tracing::debug!(
+                informer = %self.target,
+                verb,
+                ?outcome,
+                "a call of the informer ended"
+            );
             let decision = plan.advance(outcome, Instant::now());
             if let Some(error) = decision.failure {
                 self.fail(verb, &error);
@@ -74,32 +87,35 @@ impl Feed {
         }
     }
 
-    async fn list(&mut self, version: &str, in_pages: bool) -> Result<Outcome, ApiError> {
+    async fn list(&mut self, version: &str, in_pages: bool) -> Result<StepResult, ApiError> {
         if !self.client.serves(&self.target.resource).await? {
             return Err(ApiError::from_response(
                 404,
                 Bytes::from_static(b"discovery does not list the kind"),
             ));
         }
-        let listing = self
+        let mut listing = self
             .client
             .list(&self.target, version, in_pages, &self.store)
             .await?;
         self.metrics.lists.inc();
         self.metrics.note_contact();
+        if let Some(hidden) = &self.hidden {
+            listing.objects.retain(|object| object.key() != hidden);
+        }
         self.store.replace(listing.objects, &listing.version);
         match &self.failure {
-            // A list that works says nothing about a watch that does not.
+            // A successful list does not clear the failure of a watch.
             Some(("watch", message)) => _ = self.store.set_failure(Some(message.clone())),
             _ => self.recover(),
         }
-        Ok(Outcome::Listed {
+        Ok(StepResult::Listed {
             version: listing.version,
             paged: listing.paged,
         })
     }
 
-    async fn watch(&mut self, mut version: String) -> Result<Outcome, ApiError> {
+    async fn watch(&mut self, mut version: String) -> Result<StepResult, ApiError> {
         // Spread out, so that watches opened together do not end together.
         let lifetime = Duration::from_secs(fastrand::u64(300..600));
         let mut body = self.client.watch(&self.target, &version, lifetime).await?;
@@ -112,7 +128,8 @@ impl Feed {
         let error = loop {
             self.metrics.note_contact();
             let until = after(options.watch_idle_timeout).min(deadline);
-            // A watch that opens may still fail at once, so only an event or some time ends a failure.
+            // A watch that opens may still fail at once, so only an event or some time ends a
+            // failure.
             let mut next = None;
             if self.failure.is_some() && version == from {
                 next = timeout_at(proven.min(until), self.client.next_chunk(&mut body))
@@ -132,7 +149,7 @@ impl Feed {
                 break Some(error);
             }
         };
-        Ok(Outcome::Watched {
+        Ok(StepResult::Watched {
             version,
             lasted: opened.elapsed(),
             error,
@@ -182,7 +199,9 @@ impl Feed {
             "ADDED" | "MODIFIED" | "DELETED" => {
                 let object = parse(&self.target, json).map_err(garbled)?;
                 let version = object.resource_version().to_owned();
-                if event.r#type == "DELETED" {
+                if self.hidden.as_ref() == Some(object.key()) {
+                    self.store.bookmark(&version)
+                } else if event.r#type == "DELETED" {
                     self.store.remove(object)
                 } else {
                     self.store.apply(object)
@@ -208,9 +227,9 @@ impl Feed {
         }
     }
 
-    /// To a controller, an emptied store means that every object was deleted. But a 404 also comes from
-    /// a load balancer without a backend, and from an API server that is still starting.
-    async fn not_found(&mut self, error: ApiError) -> Outcome {
+    /// To a controller, an emptied store means that every object was deleted. But a 404 also comes
+    /// from a load balancer without a backend, and from an API server that is still starting.
+    async fn not_found(&mut self, error: ApiError) -> StepResult {
         self.client.forget_served(&self.target.resource);
         if !self.store.state().synced {
             return self.not_served();
@@ -218,7 +237,7 @@ impl Feed {
         let readiness = http::Request::get("/readyz")
             .body(Bytes::new())
             .unwrap_or_default();
-        // A refusal comes from a real API server too.
+        // A refusal also proves that a real API server answered.
         let is_ready = self
             .client
             .send(readiness, None)
@@ -227,18 +246,18 @@ impl Feed {
         if is_ready && self.client.serves(&self.target.resource).await == Ok(false) {
             self.not_served()
         } else {
-            Outcome::Refused(error)
+            StepResult::Refused(error)
         }
     }
 
-    fn not_served(&mut self) -> Outcome {
+    fn not_served(&mut self) -> StepResult {
         self.metrics.note_contact();
         self.failure = None;
         if self.store.state().problem != Some(Problem::NotServed) {
             tracing::info!(informer = %self.target, "waiting for the cluster to serve this kind");
             self.store.mark_not_served();
         }
-        Outcome::NotServed
+        StepResult::NotServed
     }
 
     fn fail(&mut self, verb: &'static str, error: &ApiError) {
@@ -254,7 +273,11 @@ impl Feed {
         };
         let message = format!("cannot {verb} {}: {}{remedy}", self.target, error.message);
         if self.store.set_failure(Some(message.clone())) {
-            tracing::warn!(informer = %self.target, error = message, "an informer is failing, and will keep trying");
+            tracing::warn!(
+                informer = %self.target,
+                error = message,
+                "an informer is failing, and will keep trying"
+            );
         }
         self.failure = Some((verb, message));
     }

@@ -9,7 +9,7 @@ use davit_core::{
 use prometheus::{Gauge, GaugeVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec};
 use tokio::time::Instant;
 
-/// Its series go when it is dropped.
+/// Dropping this removes the informer's series.
 pub(super) struct FeedMetrics {
     pub(super) lists: IntCounter,
     scraped: Arc<Scraped>,

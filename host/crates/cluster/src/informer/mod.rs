@@ -6,10 +6,11 @@ mod plan;
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Weak},
+    sync::{Arc, OnceLock, Weak},
 };
 
 use davit_core::{
+    Key,
     cache::{Informer, Target},
     metrics::Metrics,
 };
@@ -26,6 +27,7 @@ struct Shared {
     client: Client,
     metrics: Metrics,
     known: Mutex<HashMap<Target, Weak<Informer>>>,
+    hidden_config_map: OnceLock<Key>,
 }
 
 impl Informers {
@@ -35,10 +37,16 @@ impl Informers {
             client,
             metrics: metrics.clone(),
             known: Mutex::default(),
+            hidden_config_map: OnceLock::new(),
         }))
     }
 
-    /// Those that are started.
+    /// Keeps the host's own ConfigMap out of every cache that starts from now on.
+    pub fn hide_config_map(&self, key: Key) {
+        self.0.hidden_config_map.get_or_init(|| key);
+    }
+
+    /// The informers that are running.
     pub fn running(&self) -> Vec<Arc<Informer>> {
         let known: Vec<_> = self
             .0
@@ -69,13 +77,18 @@ impl Informers {
                 let itself = shared.known.lock().get(&target).and_then(Weak::upgrade);
                 async move {
                     let _stays_shared = itself;
+                    let resource = &target.resource;
+                    let is_config_maps =
+                        resource.group.is_empty() && resource.plural == "configmaps";
+                    let hidden = shared.hidden_config_map.get().filter(|_| is_config_maps);
                     Feed::new(shared.client.clone(), target, store, &shared.metrics)
+                        .hiding(hidden.cloned())
                         .run()
                         .await;
                 }
             },
         );
-        known.retain(|_, it| it.strong_count() > 0);
+        known.retain(|_, informer| informer.strong_count() > 0);
         known.insert(target, Arc::downgrade(&informer));
         informer
     }

@@ -1,4 +1,4 @@
-//! What an informer does next, and when. It decides; the feed acts.
+//! What an informer does next, and when. The plan only decides, and the feed does the I/O.
 
 use std::time::Duration;
 
@@ -10,12 +10,13 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 const BACKOFF_RESETS_AFTER: Duration = Duration::from_secs(120);
 const FIRST_RECHECK: Duration = Duration::from_millis(250);
 const LONGEST_RECHECK: Duration = Duration::from_secs(5);
-/// A watch that ends sooner than this, having brought nothing, did not work.
+/// A watch that ends sooner than this without an event counts as failed.
 pub(super) const SHORTEST_WATCH: Duration = Duration::from_secs(1);
 /// A watch that cannot be opened for longer than this is preceded by a list. Lists may work where
-/// watches do not, and only a list finds out that etcd was restored to an earlier version meanwhile.
+/// watches do not, and only a list finds out that etcd was restored to an earlier version
+/// meanwhile.
 const LONGEST_GAP: Duration = Duration::from_secs(10);
-/// Whatever the API server has cached, which is the cheapest list for it.
+/// Asks for whatever the API server has cached, which is the cheapest kind of list.
 const ANY_VERSION: &str = "0";
 
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -32,7 +33,7 @@ pub(super) enum Step {
 
 /// How a step ended.
 #[derive(Debug)]
-pub(super) enum Outcome {
+pub(super) enum StepResult {
     Listed {
         version: String,
         paged: bool,
@@ -59,7 +60,8 @@ pub(super) struct Plan {
     step: Step,
     /// Whether the first list came in pages, which shows that the server has no cache of the kind.
     server_pages: bool,
-    /// The version of the last list that asked for the newest. The server's cache may never reach it.
+    /// The version of the last list of the newest state. The server's cache may never reach
+    /// that version.
     newest_listed: String,
     backoffs: u32,
     last_backoff: Option<Instant>,
@@ -92,7 +94,7 @@ impl Plan {
     }
 
     /// Moves on to the next step.
-    pub(super) fn advance(&mut self, outcome: Outcome, now: Instant) -> Decision {
+    pub(super) fn advance(&mut self, outcome: StepResult, now: Instant) -> Decision {
         const AT_ONCE: Decision = Decision {
             pause: Duration::ZERO,
             failure: None,
@@ -101,9 +103,9 @@ impl Plan {
         let (Step::List { version: from, .. } | Step::Watch { version: from }) = self.step.clone();
         let unreachable_since = self.unreachable_since.take().unwrap_or(now);
         let was_short =
-            matches!(outcome, Outcome::Watched { .. }) && std::mem::take(&mut self.was_short);
+            matches!(outcome, StepResult::Watched { .. }) && std::mem::take(&mut self.was_short);
         let failure = match outcome {
-            Outcome::Listed { version, paged } => {
+            StepResult::Listed { version, paged } => {
                 self.server_pages |= paged && from == ANY_VERSION;
                 if from.is_empty() {
                     self.newest_listed.clone_from(&version);
@@ -112,21 +114,21 @@ impl Plan {
                 self.step = Step::Watch { version };
                 return AT_ONCE;
             }
-            Outcome::NotServed => {
+            StepResult::NotServed => {
                 self.relist(String::new());
                 return Decision {
                     pause: doubled(FIRST_RECHECK, &mut self.rechecks, LONGEST_RECHECK),
                     failure: None,
                 };
             }
-            Outcome::Refused(error)
+            StepResult::Refused(error)
                 if listing && !from.is_empty() && version_is_unavailable(&error) =>
             {
                 self.relist(String::new());
                 return AT_ONCE;
             }
-            Outcome::Refused(error) if listing || error.code == 429 => Some(error),
-            Outcome::Refused(error) if error.reason == ApiError::UNREACHABLE => {
+            StepResult::Refused(error) if listing || error.code == 429 => Some(error),
+            StepResult::Refused(error) if error.reason == ApiError::UNREACHABLE => {
                 let pause = self.back_off(now);
                 if now + pause - unreachable_since > LONGEST_GAP {
                     self.relist(from);
@@ -138,7 +140,7 @@ impl Plan {
                     failure: Some(error),
                 };
             }
-            Outcome::Watched {
+            StepResult::Watched {
                 version,
                 lasted,
                 error: None,
@@ -146,7 +148,7 @@ impl Plan {
                 self.step = Step::Watch { version };
                 return AT_ONCE;
             }
-            Outcome::Watched {
+            StepResult::Watched {
                 version,
                 error: Some(error),
                 ..
@@ -154,8 +156,8 @@ impl Plan {
                 self.step = Step::Watch { version };
                 Some(error)
             }
-            // One such end is what a restart of the server looks like.
-            Outcome::Watched {
+            // A server restart also ends a watch at once, so only the second time is reported.
+            StepResult::Watched {
                 version,
                 error: None,
                 ..
@@ -166,13 +168,13 @@ impl Plan {
                     "the watch keeps ending at once; check any proxy in front of the API server";
                 was_short.then(|| ApiError::host(ApiError::UNREACHABLE, message))
             }
-            Outcome::Watched { version, error, .. } => {
+            StepResult::Watched { version, error, .. } => {
                 self.relist(version);
-                error.filter(|it| !version_is_unavailable(it))
+                error.filter(|error| !version_is_unavailable(error))
             }
-            Outcome::Refused(error) => {
+            StepResult::Refused(error) => {
                 self.relist(from);
-                Some(error).filter(|it| !version_is_unavailable(it))
+                Some(error).filter(|error| !version_is_unavailable(error))
             }
         };
         Decision {
@@ -214,7 +216,7 @@ fn doubled(first: Duration, times: &mut u32, longest: Duration) -> Duration {
     delay
 }
 
-/// The version has expired, or the server has not come that far.
+/// The version has expired, or the server has not reached it yet.
 fn version_is_unavailable(error: &ApiError) -> bool {
     error.code == 410 || (error.code == 504 && error.message.contains("Too large resource version"))
 }
@@ -247,27 +249,28 @@ mod tests {
         }
     }
 
-    fn listed(version: &str, paged: bool) -> Outcome {
-        Outcome::Listed {
+    fn listed(version: &str, paged: bool) -> StepResult {
+        StepResult::Listed {
             version: version.into(),
             paged,
         }
     }
 
-    fn watched(version: &str, lasted: Duration, error: Option<ApiError>) -> Outcome {
-        Outcome::Watched {
+    fn watched(version: &str, lasted: Duration, error: Option<ApiError>) -> StepResult {
+        StepResult::Watched {
             version: version.into(),
             lasted,
             error,
         }
     }
 
-    /// The step after `outcomes`, whether a pause comes before it, and whether a failure is reported.
-    fn after(outcomes: impl IntoIterator<Item = Outcome>) -> (Step, bool, bool) {
+    /// The step after `outcomes`, whether a pause comes before it, and whether a failure is
+    /// reported.
+    fn after(outcomes: impl IntoIterator<Item = StepResult>) -> (Step, bool, bool) {
         let mut plan = Plan::new();
         let mut decisions: Vec<_> = outcomes
             .into_iter()
-            .map(|it| plan.advance(it, Instant::now()))
+            .map(|outcome| plan.advance(outcome, Instant::now()))
             .collect();
         let last = decisions.pop().unwrap();
         (plan.step, !last.pause.is_zero(), last.failure.is_some())
@@ -302,17 +305,17 @@ mod tests {
                 watched("6", SECOND, Some(unreachable())),
                 (list("6", false), true, true),
             ),
-            (Outcome::Refused(unreachable()), (watch("5"), true, true)),
-            (Outcome::Refused(status(429)), (watch("5"), true, true)),
+            (StepResult::Refused(unreachable()), (watch("5"), true, true)),
+            (StepResult::Refused(status(429)), (watch("5"), true, true)),
             (
-                Outcome::Refused(status(410)),
+                StepResult::Refused(status(410)),
                 (list("5", false), true, false),
             ),
             (
-                Outcome::Refused(status(403)),
+                StepResult::Refused(status(403)),
                 (list("5", false), true, true),
             ),
-            (Outcome::NotServed, (list("", true), true, false)),
+            (StepResult::NotServed, (list("", true), true, false)),
         ] {
             let shown = format!("{outcome:?}");
             assert_eq!(after([listed("5", false), outcome]), expected, "{shown}");
@@ -322,12 +325,12 @@ mod tests {
     #[test]
     fn a_list_at_an_unavailable_version_asks_for_the_newest_at_once_but_only_once() {
         for code in [410, 504] {
-            let refused = || Outcome::Refused(status(code));
+            let refused = || StepResult::Refused(status(code));
             assert_eq!(after([refused()]), (list("", true), false, false));
             assert_eq!(after([refused(), refused()]), (list("", true), true, true));
         }
         assert_eq!(
-            after([Outcome::Refused(status(500))]),
+            after([StepResult::Refused(status(500))]),
             (list("0", true), true, true)
         );
     }
@@ -346,7 +349,7 @@ mod tests {
             plan.advance(listed("5", false), start);
             for now in [start, start + gap] {
                 plan.advance(
-                    Outcome::Refused(ApiError::host(ApiError::UNREACHABLE, "no")),
+                    StepResult::Refused(ApiError::host(ApiError::UNREACHABLE, "no")),
                     now,
                 );
             }
@@ -357,7 +360,7 @@ mod tests {
     #[test]
     fn a_relist_is_paged_if_the_first_list_was() {
         assert_eq!(
-            after([listed("5", true), Outcome::Refused(status(410))]).0,
+            after([listed("5", true), StepResult::Refused(status(410))]).0,
             list("5", true)
         );
     }
@@ -366,11 +369,11 @@ mod tests {
     fn a_relist_never_asks_the_cache_for_the_version_of_a_consistent_list() {
         let expired = |version| watched(version, SECOND, Some(status(410)));
         assert_eq!(
-            after([Outcome::NotServed, listed("9", true), expired("9")]).0,
+            after([StepResult::NotServed, listed("9", true), expired("9")]).0,
             list("", true)
         );
         assert_eq!(
-            after([Outcome::NotServed, listed("9", true), expired("10")]).0,
+            after([StepResult::NotServed, listed("9", true), expired("10")]).0,
             list("10", false)
         );
     }
@@ -381,7 +384,7 @@ mod tests {
         let mut expect = |calm: Duration, millis: u64| {
             now += calm;
             plan.advance(listed("5", false), now);
-            let pause = plan.advance(Outcome::Refused(status(403)), now).pause;
+            let pause = plan.advance(StepResult::Refused(status(403)), now).pause;
             assert!(
                 (millis..=2 * millis).contains(&(pause.as_millis() as u64)),
                 "{pause:?} for {millis} ms"
@@ -401,7 +404,7 @@ mod tests {
     fn a_missing_kind_is_looked_for_at_least_every_five_seconds() {
         let mut plan = Plan::new();
         let pauses: Vec<_> = (0..100)
-            .map(|_| plan.advance(Outcome::NotServed, Instant::now()).pause)
+            .map(|_| plan.advance(StepResult::NotServed, Instant::now()).pause)
             .collect();
         assert!(pauses.is_sorted() && pauses[0] < SECOND);
         assert_eq!(pauses[99], 5 * SECOND);

@@ -36,12 +36,15 @@ const EXIT_POLL: Duration = Duration::from_millis(250);
 pub enum LocalClusterError {
     /// A program is not installed.
     #[error(
-        "cannot find {0}, which a local cluster needs; run `host setup`, or set KUBEBUILDER_ASSETS to a folder that \
-         holds it"
+        "cannot find {0}, which a local cluster needs; run `host setup`, or set \
+         KUBEBUILDER_ASSETS to a folder that holds it"
     )]
     Missing(&'static str),
     /// A program is there, but does not run.
-    #[error("cannot run {}: {source}; set KUBEBUILDER_ASSETS to a folder with a build for this machine", .path.display())]
+    #[error(
+        "cannot run {}: {source}; set KUBEBUILDER_ASSETS to a folder with a build for this machine",
+        .path.display()
+    )]
     #[non_exhaustive]
     Spawn {
         /// The program.
@@ -56,8 +59,8 @@ pub enum LocalClusterError {
     Prepare(#[source] BoxError),
     /// A program has exited.
     #[error(
-        "the local cluster's {program} ended ({status}); if its log shows no other cause, set KUBEBUILDER_ASSETS to a \
-         folder with a working build. The log ends:\n{log}"
+        "the local cluster's {program} ended ({status}); if its log shows no other cause, set \
+         KUBEBUILDER_ASSETS to a folder with a working build. The log ends:\n{log}"
     )]
     #[non_exhaustive]
     Exited {
@@ -70,8 +73,8 @@ pub enum LocalClusterError {
     },
     /// A program runs, but did not become ready in time.
     #[error(
-        "the local cluster's {program} was not ready within {START_TIMEOUT:?}; check that the machine has CPU, memory \
-         and disk to spare. The log ends:\n{log}"
+        "the local cluster's {program} was not ready within {START_TIMEOUT:?}; check that the \
+         machine has CPU, memory and disk to spare. The log ends:\n{log}"
     )]
     #[non_exhaustive]
     NotReady {
@@ -84,8 +87,8 @@ pub enum LocalClusterError {
 
 /// etcd and kube-apiserver, with RBAC and service-account tokens but no nodes or controllers.
 ///
-/// The programs and their data go when this is dropped, and also if the process dies without that.
-/// It is tied to no runtime.
+/// The programs and their data are removed when this is dropped, or when the process dies. The
+/// cluster does not depend on an async runtime.
 pub struct LocalCluster {
     processes: Mutex<Processes>,
     kubeconfig: PathBuf,
@@ -206,7 +209,8 @@ impl LocalCluster {
             () = ready => Ok(()),
             exit = self.exited() => Err(exit),
             () = sleep(START_TIMEOUT) => {
-                Err(LocalClusterError::NotReady { program, log: self.processes.lock().log_tail(program) })
+                let log = self.processes.lock().log_tail(program);
+                Err(LocalClusterError::NotReady { program, log })
             }
         }
     }
@@ -272,19 +276,20 @@ fn require(name: &'static str) -> Result<PathBuf, LocalClusterError> {
 fn find_in(name: &str, environment: impl Fn(&str) -> Option<OsString>) -> Option<PathBuf> {
     let variable = |name| {
         environment(name)
-            .filter(|it| !it.is_empty())
+            .filter(|value| !value.is_empty())
             .map(PathBuf::from)
     };
     let path = environment("PATH").unwrap_or_default();
     let cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
     variable("KUBEBUILDER_ASSETS")
         .into_iter()
-        .chain(env::split_paths(&path).filter(|it| !it.as_os_str().is_empty()))
-        .chain(cache.map(|it| it.join("davit/control-plane/bin")))
+        .chain(env::split_paths(&path).filter(|folder| !folder.as_os_str().is_empty()))
+        .chain(cache.map(|cache| cache.join("davit/control-plane/bin")))
         .map(|folder| folder.join(name))
         .find(|file| {
-            file.metadata()
-                .is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
+            file.metadata().is_ok_and(|metadata| {
+                metadata.is_file() && metadata.permissions().mode() & 0o111 != 0
+            })
         })
 }
 
@@ -312,8 +317,14 @@ fn write_credentials(dir: &Path, url: &str) -> Result<(), BoxError> {
         "apiVersion": "v1",
         "kind": "Config",
         "current-context": "davit-local",
-        "contexts": [{"name": "davit-local", "context": {"cluster": "davit-local", "user": "admin"}}],
-        "clusters": [{"name": "davit-local", "cluster": {"server": url, "certificate-authority": dir.join("tls.crt").to_str()}}],
+        "contexts": [{
+            "name": "davit-local",
+            "context": {"cluster": "davit-local", "user": "admin"},
+        }],
+        "clusters": [{
+            "name": "davit-local",
+            "cluster": {"server": url, "certificate-authority": dir.join("tls.crt").to_str()},
+        }],
         "users": [{"name": "admin", "user": {"token": token}}],
     });
     for (name, contents) in [
@@ -420,7 +431,8 @@ mod tests {
 
     fn install(path: PathBuf, script: &str) -> PathBuf {
         fs::create_dir_all(path.parent().unwrap()).unwrap();
-        // Written by a child: a file that this process holds open while another test forks cannot be run.
+        // Written by a child: a file that this process holds open while another test forks cannot
+        // be run.
         let write = r#"printf '#!/bin/sh\n%s\n' "$1" > "$0" && chmod +x "$0""#;
         assert!(
             Command::new("/bin/sh")
@@ -456,7 +468,8 @@ mod tests {
     #[tokio::test]
     async fn only_a_lost_port_is_tried_again() {
         let dir = tempfile::tempdir().unwrap();
-        let script = r#"echo >> "$0.runs"; [ $(wc -l < "$0.runs") -lt 3 ] && echo address already in use || echo disk full"#;
+        let script = r#"echo >> "$0.runs"
+            [ $(wc -l < "$0.runs") -lt 3 ] && echo address already in use || echo disk full"#;
         let etcd = install(dir.path().join("etcd"), script);
         let error = LocalCluster::start_with(&etcd, &etcd)
             .await

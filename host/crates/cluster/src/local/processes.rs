@@ -12,8 +12,9 @@ use tempfile::TempDir;
 
 use super::LocalClusterError;
 
-/// Reads the living children's ids, a line for each change. Its input ends only if the owner dies.
-const JANITOR: &str = r#"
+/// The cleanup process reads a line of the running children's ids after each change. Its input ends
+/// only if the owner dies.
+const CLEANUP_SCRIPT: &str = r#"
 trap '' HUP INT TERM
 children=
 while read -r line; do children=$line; done
@@ -22,10 +23,10 @@ rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }
 "#;
 const LOG_TAIL_BYTES: u64 = 2048;
 
-/// Needs no async runtime, so it may outlive the one that made it.
+/// Needs no async runtime, so it may outlive the runtime that created it.
 pub(super) struct Processes {
     dir: TempDir,
-    janitor: Child,
+    cleanup: Child,
     children: Vec<(&'static str, Child)>,
 }
 
@@ -35,8 +36,8 @@ impl Processes {
             .prefix("davit-cluster-")
             .permissions(Permissions::from_mode(0o700))
             .tempdir()?;
-        let janitor = Command::new("/bin/sh")
-            .args(["-c", JANITOR, "davit-janitor"])
+        let cleanup = Command::new("/bin/sh")
+            .args(["-c", CLEANUP_SCRIPT, "davit-cleanup"])
             .arg(dir.path())
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
@@ -45,7 +46,7 @@ impl Processes {
             .spawn()?;
         Ok(Self {
             dir,
-            janitor,
+            cleanup,
             children: Vec::new(),
         })
     }
@@ -68,7 +69,7 @@ impl Processes {
             .process_group(0)
             .spawn()?;
         self.children.push((name, child));
-        self.tell_janitor()
+        self.report_children()
     }
 
     /// Ends a child, if there is one of that name, and forgets it.
@@ -78,8 +79,9 @@ impl Processes {
         };
         let (_, mut child) = self.children.remove(index);
         let _ = child.kill();
-        // Before it is reaped, or the janitor would hold an id that is free again.
-        let _ = self.tell_janitor();
+        // Report before reaping the child, or the cleanup process could kill another process with
+        // the same id.
+        let _ = self.report_children();
         let _ = child.wait();
     }
 
@@ -88,9 +90,9 @@ impl Processes {
         let (program, status) = self
             .children
             .iter_mut()
-            .find_map(|(name, it)| Some((*name, it.try_wait().ok()??)))?;
-        // Its id may go to another process now.
-        let _ = self.tell_janitor();
+            .find_map(|(name, child)| Some((*name, child.try_wait().ok()??)))?;
+        // The child's id may now be reused by another process.
+        let _ = self.report_children();
         Some(LocalClusterError::Exited {
             program,
             status,
@@ -98,17 +100,17 @@ impl Processes {
         })
     }
 
-    fn tell_janitor(&mut self) -> io::Result<()> {
+    fn report_children(&mut self) -> io::Result<()> {
         let living = self
             .children
             .iter_mut()
-            .filter_map(|(_, it)| matches!(it.try_wait(), Ok(None)).then(|| it.id()));
+            .filter_map(|(_, child)| matches!(child.try_wait(), Ok(None)).then(|| child.id()));
         let line = living
             .map(|id| id.to_string())
             .collect::<Vec<_>>()
             .join(" ")
             + "\n";
-        self.janitor
+        self.cleanup
             .stdin
             .as_mut()
             .map_or(Ok(()), |pipe| pipe.write_all(line.as_bytes()))
@@ -136,14 +138,19 @@ impl Drop for Processes {
         for (_, child) in &mut self.children {
             let _ = child.kill();
         }
-        // Before the children are reaped, or the janitor would hold ids that are free again.
-        let _ = self.janitor.kill();
-        let _ = self.janitor.wait();
+        // End the cleanup process before reaping the children, or it could kill other processes
+        // with the same ids.
+        let _ = self.cleanup.kill();
+        let _ = self.cleanup.wait();
         for (_, child) in &mut self.children {
             let _ = child.wait();
         }
         if let Err(error) = fs::remove_dir_all(self.dir.path()) {
-            tracing::warn!(path = %self.dir.path().display(), %error, "cannot remove the local cluster's folder");
+            tracing::warn!(
+                path = %self.dir.path().display(),
+                %error,
+                "cannot remove the local cluster's folder"
+            );
         }
     }
 }
@@ -183,7 +190,7 @@ mod tests {
         let processes = running("exec sleep 600");
         let (dir, ids) = (
             processes.dir().to_owned(),
-            [&processes.janitor, &processes.children[0].1].map(Pid::from_child),
+            [&processes.cleanup, &processes.children[0].1].map(Pid::from_child),
         );
         assert_eq!(dir.metadata().unwrap().permissions().mode() & 0o777, 0o700);
         assert!(
@@ -196,15 +203,15 @@ mod tests {
     }
 
     #[test]
-    fn the_janitor_cleans_up_when_its_owners_pipe_closes() {
+    fn the_cleanup_process_runs_when_its_owners_pipe_closes() {
         let mut processes = running("exec sleep 600");
-        drop(processes.janitor.stdin.take());
+        drop(processes.cleanup.stdin.take());
         let exit = exit_of(&mut processes);
         assert!(
             matches!(exit, LocalClusterError::Exited { status, .. } if status.signal() == Some(9)),
             "{exit}"
         );
-        processes.janitor.wait().unwrap();
+        processes.cleanup.wait().unwrap();
         assert!(!processes.dir().exists());
     }
 

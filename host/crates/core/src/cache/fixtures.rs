@@ -20,7 +20,12 @@ pub(crate) fn object(name: &str, version: u64) -> Object {
 }
 
 pub(crate) fn object_with(name: &str, version: u64, extra_metadata: Value) -> Object {
-    let mut metadata = json!({"namespace": "ns", "name": name, "uid": format!("uid-{name}"), "resourceVersion": version.to_string()});
+    let mut metadata = json!({
+        "namespace": "ns",
+        "name": name,
+        "uid": format!("uid-{name}"),
+        "resourceVersion": version.to_string(),
+    });
     metadata
         .as_object_mut()
         .unwrap()

@@ -31,7 +31,7 @@ impl<F: Fn(&Object) -> Result<Vec<String>, BoxError> + Send + Sync> Indexer for 
     }
 }
 
-/// Hears of each value whose set of objects changed, with the changes behind that if they are known.
+/// Called with each index value whose objects changed, and with the IDs of those changes if known.
 pub(crate) type IndexListener = dyn Fn(&str, &[ChangeId]) + Send + Sync;
 
 pub(crate) struct Index {
@@ -64,9 +64,12 @@ impl Index {
         let mailbox = Arc::new(Mailbox::default());
         let subscriptions = informers
             .iter()
-            .map(|it| it.store().subscribe(mailbox.clone()))
+            .map(|informer| informer.store().subscribe(mailbox.clone()))
             .collect();
-        if informers.iter().any(|it| !it.store().is_empty()) {
+        if informers
+            .iter()
+            .any(|informer| !informer.store().is_empty())
+        {
             mailbox.request_replay(false);
         }
         let shared = Arc::new(Shared {
@@ -90,7 +93,7 @@ impl Index {
     /// Tells `listener` of changes for as long as the caller keeps it alive.
     pub(crate) fn listen(&self, listener: &Arc<IndexListener>) {
         let listeners = &mut self.shared.table.lock().listeners;
-        listeners.retain(|it| it.strong_count() > 0);
+        listeners.retain(|listener| listener.strong_count() > 0);
         listeners.push(Arc::downgrade(listener));
     }
 
@@ -109,7 +112,7 @@ impl Index {
             .lock()
             .objects
             .get(value)
-            .map(|it| it.values().cloned().collect())
+            .map(|objects| objects.values().cloned().collect())
             .unwrap_or_default()
     }
 
@@ -147,7 +150,7 @@ impl Shared {
         for object in self
             .informers
             .iter()
-            .flat_map(|it| it.store().list(None))
+            .flat_map(|informer| informer.store().list(None))
             .collect::<Vec<_>>()
         {
             vanished.remove(object.key());
@@ -166,7 +169,12 @@ impl Shared {
             .await
             .unwrap_or_else(|panic| Err(panic.into()));
         values.unwrap_or_else(|error| {
-            tracing::error!(index = self.name, object = %object.key(), error = text::chain(&*error), "the indexer failed; the object is left out");
+            tracing::error!(
+                index = self.name,
+                object = %object.key(),
+                error = text::chain(&*error),
+                "the indexer failed; the object is left out"
+            );
             Vec::new()
         })
     }

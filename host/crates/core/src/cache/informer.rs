@@ -100,9 +100,10 @@ pub struct Informer {
     runtime: Handle,
     feed: Box<Feed>,
     running: Mutex<Weak<task::Task>>,
-    /// Keeps a restarted feed from writing before the stopped one has been cleared away.
+    /// Keeps a restarted feed from writing before the stopped feed has been dropped.
     writer: Arc<tokio::sync::Mutex<()>>,
-    /// Counts the starts, so that a feed which is slow to stop does not empty its successor's store.
+    /// Counts the starts, so that a feed which is slow to stop does not empty its successor's
+    /// store.
     starts: Arc<Mutex<u64>>,
 }
 
@@ -167,7 +168,8 @@ impl Informer {
 
         let mut running = self.running.lock();
         let task = running.upgrade().unwrap_or_else(|| {
-            // The stopped feed may not have been dropped yet, and its state must not pass for ours.
+            // The stopped feed may not have been dropped yet, and its state must not be mistaken
+            // for the new feed's.
             let start = {
                 let mut starts = self.starts.lock();
                 *starts += 1;
@@ -184,7 +186,8 @@ impl Informer {
                     starts,
                     start,
                 };
-                // The objects stay: to a running controller, an empty store means that all are gone.
+                // Keep the objects, since a running controller would take an empty store to mean
+                // that all were deleted.
                 if let Err(panic) = task::catch_panic(feed).await {
                     tracing::error!(
                         informer = target,

@@ -1,7 +1,8 @@
 //! Changes on their way to code that may be slow: filters and indexers.
 //!
-//! The informer never waits for it. Changes to one object merge (oldest old, newest new), and past
-//! a bound they are dropped in favour of one look at the whole cache.
+//! The informer never waits for that code. Changes to one object merge into one, from the oldest
+//! state to the newest. A full mailbox drops its changes, and its reader goes through the whole
+//! cache instead.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -12,14 +13,14 @@ use super::{Change, Handler};
 use crate::{Key, queue::ChangeId};
 
 pub(crate) const CAPACITY: usize = 100_000;
-/// Past this many merged changes, a mail no longer says which they were.
+/// A mail that merges more changes than this drops their IDs.
 const MAX_CHANGE_IDS: usize = 16;
 
 pub(crate) enum Mail {
     Change {
         change: Change,
         routine: bool,
-        /// The changes that it stands for, or none if it cannot be anybody's echo.
+        /// The IDs of the merged changes. Empty if the mail must not count as a sync's own write.
         change_ids: Vec<ChangeId>,
     },
     /// Look at every cached object, as an addition or as a repeated update.
@@ -36,7 +37,7 @@ pub(crate) struct Mailbox {
     handled: watch::Sender<u64>,
 }
 
-/// The key is part of it because some aggregated APIs give no UID.
+/// The identity includes the key because some aggregated APIs give no UID.
 type Identity = (Key, Box<str>);
 
 fn identity(change: &Change) -> Identity {
@@ -48,7 +49,7 @@ struct Pending {
     mail: BTreeMap<u64, Mail>,
     /// The mail that later updates of an object merge into.
     open: HashMap<Identity, u64>,
-    /// As additions, and as updates: a filter may pass one and not the other.
+    /// Whether a replay as additions, and one as updates, is waiting. A filter may tell them apart.
     replay_pending: [bool; 2],
     posted: u64,
 }
@@ -72,7 +73,8 @@ impl Handler for Mailbox {
     fn changed(&self, change: &Change, routine: bool) {
         let pending = &mut *self.pending.lock();
         let identity = identity(change);
-        // A deletion stays apart from what came before it, whose old state may map to other keys.
+        // A deletion is never merged, since the state before an earlier change may map to other
+        // keys.
         if let Change::Updated { new: newest, .. } = change
             && let Some(number) = pending.open.get(&identity)
             && let Some(Mail::Change {
@@ -117,7 +119,7 @@ impl Mailbox {
         }
     }
 
-    /// Waits for the next mail. Calling this says that the one before it has been dealt with.
+    /// Waits for the next mail. The call also marks the previous mail as handled.
     pub(crate) async fn next(&self) -> Mail {
         loop {
             if let Some(mail) = self.take() {

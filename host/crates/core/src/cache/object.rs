@@ -112,28 +112,30 @@ impl Object {
             .owner_references
             .into_iter()
             .flatten()
-            .find(|it| it.controller == Some(true));
+            .find(|reference| reference.controller == Some(true));
         Ok(Self {
             key: Key::new(&metadata.namespace, &metadata.name),
             uid: metadata.uid,
             resource_version: metadata.resource_version,
             generation: metadata.generation,
             labels: metadata.labels.into_iter().flatten().collect(),
-            owner: owner.map(|it| {
-                let group = it
+            owner: owner.map(|reference| {
+                let group = reference
                     .api_version
                     .split_once('/')
                     .map_or("", |(group, _)| group)
                     .to_owned();
                 Box::new(Owner {
                     group,
-                    kind: it.kind,
-                    name: it.name,
+                    kind: reference.kind,
+                    name: reference.name,
                 })
             }),
             finalized: metadata.deletion_timestamp.is_some()
                 && metadata.deletion_grace_period_seconds == Some(0)
-                && metadata.finalizers.is_none_or(|it| it.is_empty()),
+                && metadata
+                    .finalizers
+                    .is_none_or(|finalizers| finalizers.is_empty()),
             json: json.into(),
         })
     }
@@ -175,7 +177,7 @@ impl Object {
         self.owner.as_deref()
     }
 
-    /// Whether it is being deleted and nothing holds it back, so that this is its last state.
+    /// Whether the object is being deleted and nothing delays that, so this state is its last.
     pub fn is_finalized(&self) -> bool {
         self.finalized
     }

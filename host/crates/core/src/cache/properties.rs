@@ -62,7 +62,7 @@ pub(crate) fn contents(objects: &[Arc<Object>]) -> Contents {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Edit {
-    /// With another `life`, the object has another UID.
+    /// A different `life` gives the object a different UID.
     Put {
         key: Key,
         life: u8,
@@ -85,8 +85,10 @@ pub(crate) fn any_event() -> impl Strategy<Value = Event> {
     let edit = || {
         let life = prop_oneof![4 => Just(0), 1 => Just(1)];
         prop_oneof![
-            3 => (any_key(), life, select(&APPS[..])).prop_map(|(key, life, app)| Edit::Put { key, life, app }),
-            1 => (any_key(), proptest::option::of(select(&APPS[..]))).prop_map(|(key, app)| Edit::Delete { key, app }),
+            3 => (any_key(), life, select(&APPS[..]))
+                .prop_map(|(key, life, app)| Edit::Put { key, life, app }),
+            1 => (any_key(), proptest::option::of(select(&APPS[..])))
+                .prop_map(|(key, app)| Edit::Delete { key, app }),
         ]
     };
     prop_oneof![
@@ -164,7 +166,8 @@ impl World {
     }
 }
 
-/// The objects as a subscriber knows them from changes alone, each of which must follow from the last.
+/// The objects as a subscriber knows them from changes alone, each of which must follow from the
+/// last.
 #[derive(Default)]
 struct Mirror {
     objects: Contents,
@@ -182,7 +185,9 @@ impl Mirror {
             }
             Change::Deleted(_) => {
                 assert_eq!(
-                    self.objects.remove(&key).map(|it| (it.uid, it.app)),
+                    self.objects
+                        .remove(&key)
+                        .map(|state| (state.uid, state.app)),
                     Some((state.uid, state.app))
                 );
                 *self.deletions.entry(key).or_default() += 1;
@@ -281,7 +286,7 @@ fn a_slow_subscriber_gets_the_oldest_old_and_the_newest_new_state_and_every_dele
                 );
                 assert!(
                     !routine || change.is_repeat() || matches!(change, Change::Added(_)),
-                    "news passed for routine"
+                    "a real change was marked as routine"
                 );
                 slow.hear(&change);
                 let key = change.object().key();

@@ -53,16 +53,17 @@ impl LabelSelector {
     pub fn matches(&self, object: &Object) -> bool {
         self.requirements.iter().all(|(label, test)| {
             let value = object.label(label);
-            let among =
-                |values: &[String]| value.is_some_and(|value| values.iter().any(|it| it == value));
+            let among = |values: &[String]| {
+                value.is_some_and(|value| values.iter().any(|listed| listed == value))
+            };
             let number = || value?.parse::<i64>().ok();
             match test {
                 Test::Exists => value.is_some(),
                 Test::Absent => value.is_none(),
                 Test::In(values) => among(values),
                 Test::NotIn(values) => !among(values),
-                Test::Above(bound) => number().is_some_and(|it| it > *bound),
-                Test::Below(bound) => number().is_some_and(|it| it < *bound),
+                Test::Above(bound) => number().is_some_and(|number| number > *bound),
+                Test::Below(bound) => number().is_some_and(|number| number < *bound),
             }
         })
     }
@@ -86,7 +87,8 @@ impl FromStr for LabelSelector {
         let parse = |term: &str| {
             requirement(term.trim_matches(BLANK)).ok_or_else(|| {
                 format!(
-                    "label selector: {} is not like `a`, `!a`, `a=b`, `a!=b`, `a in (b,c)` or `a notin (b,c)`",
+                    "label selector: {} is not like `a`, `!a`, `a=b`, `a!=b`, `a in (b,c)` or `a \
+                     notin (b,c)`",
                     quoted(term.trim_matches(BLANK))
                 )
             })

@@ -1,7 +1,7 @@
 //! The objects of one informer.
 //!
-//! Handlers run under the store's lock. So whoever sees a state of the store knows that every
-//! handler has heard of it, and a handler hears of every state that anyone could have read.
+//! Handlers run under the store's lock. So every handler has been told of a state before anyone can
+//! read it, and no handler misses a state.
 
 use std::{
     collections::BTreeMap,
@@ -56,9 +56,9 @@ impl Change {
     }
 }
 
-/// Hears of changes. It must be quick, and must not use the store.
+/// Is told of each change. A handler must be quick, and must not use the store.
 pub trait Handler: Send + Sync {
-    /// `routine` marks what is no news: the first list, and repeats.
+    /// `routine` is true for the first list, and for an object that is delivered again unchanged.
     fn changed(&self, change: &Change, routine: bool);
 
     /// The informer has stopped, and its objects are forgotten without a change for each.
@@ -77,7 +77,7 @@ pub enum Problem {
     Failing(String),
 }
 
-/// How far an informer has come.
+/// Whether an informer has listed, and what is wrong with it.
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
 #[non_exhaustive]
 pub struct SyncState {
@@ -135,7 +135,7 @@ impl Drop for Subscription {
             let handlers = &mut store.contents.write().handlers;
             if let Some(position) = handlers
                 .iter()
-                .position(|it| Arc::ptr_eq(it, &self.handler))
+                .position(|handler| Arc::ptr_eq(handler, &self.handler))
             {
                 handlers.remove(position);
             }
@@ -165,8 +165,8 @@ impl Store {
         let from_start = contents
             .objects
             .range(Key::new(namespace.unwrap_or(""), "")..);
-        let within =
-            from_start.take_while(|(key, _)| namespace.is_none_or(|it| key.namespace() == it));
+        let within = from_start
+            .take_while(|(key, _)| namespace.is_none_or(|namespace| key.namespace() == namespace));
         within.map(|(_, object)| object.clone()).collect()
     }
 
@@ -179,7 +179,7 @@ impl Store {
         }
     }
 
-    /// How far the informer has come.
+    /// Whether the informer has listed, and what is wrong with it.
     pub fn state(&self) -> SyncState {
         self.state.borrow().clone()
     }
@@ -271,8 +271,8 @@ impl Store {
         let last_state = Arc::new(last_state);
         self.edit(last_state.resource_version(), |contents| {
             if let Some(known) = contents.objects.remove(last_state.key()) {
-                // One write can change an object and take it away. Whoever knew it by its old
-                // owner or labels must hear of that too.
+                // One write can both change and delete an object. Report the change too, for
+                // handlers that knew the object by its old owner or labels.
                 if known.owner() != last_state.owner() || !known.same_labels(&last_state) {
                     contents.tell(Some(known), Some(last_state.clone()), false);
                 }
@@ -295,7 +295,7 @@ impl Store {
         self.state.send_modify(|_| {});
     }
 
-    /// Sets or clears the failure of a list or watch. Returns whether that is news.
+    /// Sets or clears the failure of a list or watch. Returns whether the failure changed.
     #[doc(hidden)]
     pub fn set_failure(&self, failure: Option<String>) -> bool {
         let problem = failure.map(Problem::Failing);

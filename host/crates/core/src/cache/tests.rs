@@ -189,7 +189,7 @@ fn field_selectors_compare_fields_and_keep_their_escapes() {
 }
 
 fn show(change: &Change) -> String {
-    let state = |it: &Object| format!("{}{}", it.key().name(), it.resource_version());
+    let state = |object: &Object| format!("{}{}", object.key().name(), object.resource_version());
     match change {
         Change::Added(object) => format!("+{}", state(object)),
         Change::Updated { old, new } => format!("{}>{}", state(old), state(new)),
@@ -378,7 +378,7 @@ async fn names(cache: &Cache, query: Query) -> String {
         .await
         .unwrap()
         .iter()
-        .map(|it| it.key().name())
+        .map(|object| object.key().name())
         .collect()
 }
 
@@ -389,7 +389,7 @@ async fn a_cache_lists_its_informers_in_key_order_by_namespace_and_label() {
         informer(vec![labelled("b", 1, "web"), object("a", 1)]),
         informer(vec![elsewhere]),
     ];
-    let _started: Vec<_> = informers.iter().map(|it| it.start()).collect();
+    let _started: Vec<_> = informers.iter().map(|informer| informer.start()).collect();
     let cache = Cache::new("c", informers);
     cache.synced().await;
     assert_eq!(names(&cache, Query::default()).await, "zab");
@@ -464,7 +464,10 @@ async fn an_index_catches_up_before_it_answers() {
         )
         .await
         .unwrap();
-    assert_eq!(Vec::from_iter(live.iter().map(|it| it.key().name())), ["x"]);
+    assert_eq!(
+        Vec::from_iter(live.iter().map(|object| object.key().name())),
+        ["x"]
+    );
 }
 
 #[tokio::test(start_paused = true)]

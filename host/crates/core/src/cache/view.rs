@@ -13,7 +13,7 @@ pub struct Query {
     pub namespace: Option<String>,
     /// Only those with these labels.
     pub labels: LabelSelector,
-    /// Only those with a value (second) in an index (first).
+    /// Only those with a given value in an index, as `(index, value)`.
     pub index: Option<(String, String)>,
 }
 
@@ -21,7 +21,7 @@ impl Query {
     fn matches(&self, object: &Object) -> bool {
         self.namespace
             .as_deref()
-            .is_none_or(|it| it == object.key().namespace())
+            .is_none_or(|namespace| namespace == object.key().namespace())
             && self.labels.matches(object)
     }
 }
@@ -81,7 +81,7 @@ impl Cache {
         &self.name
     }
 
-    /// The informers behind it.
+    /// The informers behind this cache.
     pub fn informers(&self) -> &[Arc<Informer>] {
         &self.informers
     }
@@ -100,7 +100,7 @@ impl Cache {
     pub fn is_synced(&self) -> bool {
         self.informers
             .iter()
-            .all(|it| self.accepts(&it.store().state()))
+            .all(|informer| self.accepts(&informer.store().state()))
     }
 
     /// Waits until its informers can answer and its indexes are built.
@@ -118,7 +118,9 @@ impl Cache {
 
     /// One object. Within a sync, prefer [`SyncContext::get`](crate::controller::SyncContext::get).
     pub fn get(&self, key: &Key) -> Option<Arc<Object>> {
-        self.informers.iter().find_map(|it| it.store().get(key))
+        self.informers
+            .iter()
+            .find_map(|informer| informer.store().get(key))
     }
 
     /// A snapshot in key order. Fails only if the query names an unknown index.
@@ -128,7 +130,7 @@ impl Cache {
             None => self
                 .informers
                 .iter()
-                .flat_map(|it| it.store().list(query.namespace.as_deref()))
+                .flat_map(|informer| informer.store().list(query.namespace.as_deref()))
                 .collect(),
         };
         objects.retain(|object| query.matches(object));
@@ -159,7 +161,7 @@ impl Cache {
 
     fn index(&self, name: &str) -> Result<&Index, ApiError> {
         let index = self.indexes.iter().find(|index| index.name() == name);
-        index.map(|it| &**it).ok_or_else(|| {
+        index.map(|index| &**index).ok_or_else(|| {
             ApiError::invalid(format!(
                 "watch {} declares no index {}",
                 quoted(&self.name),

@@ -24,7 +24,7 @@ pub struct Activity {
 }
 
 impl Controller {
-    /// A way to see what it is doing.
+    /// A handle for reading what the controller is doing.
     #[doc(hidden)]
     pub fn activity_reader(&self) -> ActivityReader {
         ActivityReader(Arc::downgrade(&self.0))
@@ -37,7 +37,7 @@ impl ActivityReader {
         self.0.strong_count() == 0
     }
 
-    /// What it is doing now, unless it has finished running.
+    /// What the controller is doing now, or `None` if it has finished running.
     pub fn read(&self) -> Option<Activity> {
         let controller = self.0.upgrade()?;
         if controller.has_run.load(Ordering::SeqCst) && controller.watch_set.lock().is_none() {

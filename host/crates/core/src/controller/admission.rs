@@ -1,4 +1,4 @@
-//! Whether a guest may add one more key to its controller. The cluster's own changes always may.
+//! Whether a guest may add one more key to its controller. The built-in triggers have no limit.
 //!
 //! A filter waits for room in the queue. A sync or a filter that was refused a key runs again.
 
@@ -41,7 +41,8 @@ impl KeyAdmission<'_> {
         }
     }
 
-    /// Returns false if read sets take the room. Waiting would hold up the very deletions that free them.
+    /// Waits until the queue has room for `key`. Returns false at once if read sets use up the
+    /// limit, since a waiting filter would block the deletions that free those read sets.
     pub(super) async fn wait_for(&self, key: &Key) -> bool {
         while self.is_too_full_for(key) {
             if self

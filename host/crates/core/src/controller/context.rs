@@ -1,4 +1,4 @@
-//! What one sync knows, and what it leaves behind for the controller.
+//! What one sync can see, and the record of what it read and wrote.
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -106,8 +106,9 @@ impl SyncContext {
         &self.0.controller.queue
     }
 
-    /// Whether the controller's [quota](ControllerSpec::quota) lets this sync queue `key`, at once or
-    /// `delayed`. After a refusal the sync counts as failed, so that the key is asked for again.
+    /// Whether the controller's [quota](ControllerSpec::quota) lets this sync queue `key`, at once
+    /// or `delayed`. After a refusal the sync counts as failed, so that its retry can queue `key`
+    /// again.
     #[doc(hidden)]
     pub fn admit(&self, key: &Key, delayed: bool) -> Result<(), Exceeded> {
         let Some(quota) = &self.0.spec.quota else {
@@ -123,7 +124,7 @@ impl SyncContext {
             .inspect_err(|exceeded| self.effects().refused_key = Some(*exceeded))
     }
 
-    /// [`Action::Requeue`], with what the sync awaits for the log and the host's status.
+    /// [`Action::Requeue`], with a `reason` for the log and for `/status`.
     pub fn requeue(&self, reason: &str) -> Action {
         self.effects().requeue_reason = reason.into();
         Action::Requeue
@@ -175,8 +176,12 @@ impl SyncContext {
 
     /// Whether `cache` may still lack one of this key's earlier writes, although it was waited for.
     pub fn must_read_live(&self, cache: &Cache) -> bool {
-        let lags =
-            |resource: &ResourceType| self.0.lagging.iter().any(|it| it.same_objects(resource));
+        let lags = |resource: &ResourceType| {
+            self.0
+                .lagging
+                .iter()
+                .any(|kind| kind.same_objects(resource))
+        };
         cache
             .informers()
             .iter()
@@ -211,7 +216,7 @@ impl SyncContext {
         result
     }
 
-    /// Whether the cluster let this sync down: a call got a 5xx, a 401, a 429 or no answer, or
+    /// Whether the cluster failed during this sync: a call got a 5xx, a 401, a 429 or no answer, or
     /// took half of the sync's time.
     #[doc(hidden)]
     pub fn cluster_failed(&self) -> bool {
@@ -224,7 +229,8 @@ impl SyncContext {
     }
 
     /// Guards the rest of this sync, as [`Watchdogs::guard`] does. A refused key is synced again
-    /// after the watchdog's interval, however this sync ends, so its work resumes when the check passes.
+    /// after the watchdog's interval, however this sync ends, so its work resumes when the check
+    /// passes.
     pub async fn guard(
         &self,
         watchdogs: &Watchdogs,
@@ -259,7 +265,7 @@ impl SyncContext {
             .filter(|watch| watch.cache.name() == cache.name())
     }
 
-    /// Subscribing comes before reading, so no change can fall between the two.
+    /// Call this before reading, so that no change is missed between the read and the subscription.
     fn note_read(&self, cache: &Cache, subject: impl FnOnce() -> Subject) {
         if self.watches_of(cache).any(Watch::has_readers) {
             let read = Read {

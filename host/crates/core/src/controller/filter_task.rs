@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// How soon a filter that was refused a key goes through its cache again.
-const REFUSAL_RETRY: Duration = Duration::from_secs(10);
+const REPLAY_AFTER_REFUSAL: Duration = Duration::from_secs(10);
 
 pub(super) struct FilterTask {
     pub(super) watch: Watch,
@@ -45,7 +45,7 @@ impl FilterTask {
         for cache in self.spec.awaited_caches() {
             cache.synced().await;
         }
-        // Made good at the next replay, so that a run of failures costs one pass over the keys.
+        // The next replay queues every known key, so a run of failures costs only one pass.
         let mut keys_were_lost = false;
         loop {
             match self.mailbox.next().await {
@@ -54,9 +54,12 @@ impl FilterTask {
                     routine,
                     change_ids,
                 } => {
-                    keys_were_lost |= !self.offer(&change, priority(routine), &change_ids).await;
+                    keys_were_lost |= !self
+                        .run_filter(&change, priority(routine), &change_ids)
+                        .await;
                 }
-                // A failure here asks for no further replay, which would only meet it again.
+                // A failure during a replay asks for no further replay, which would fail in the
+                // same way.
                 Mail::Replay { as_updates } => {
                     self.retry.lock().take();
                     if !as_updates
@@ -74,7 +77,7 @@ impl FilterTask {
                         } else {
                             Change::Added(new)
                         };
-                        self.offer(&change, Priority::Low, &[]).await;
+                        self.run_filter(&change, Priority::Low, &[]).await;
                     }
                 }
                 Mail::Overflow => {
@@ -91,7 +94,8 @@ impl FilterTask {
         }
     }
 
-    /// Lets the read set of an object's own key end with the object, even if the filter ignores deletions.
+    /// Drops the read set of an object's own key when the object is deleted, even if the filter
+    /// ignores deletions.
     fn tie_read_set(&self, change: &Change, keys: &[Key]) {
         if !self.spec.watches.iter().any(Watch::has_readers) {
             return;
@@ -114,14 +118,19 @@ impl FilterTask {
         self.retry.lock().get_or_insert_with(|| {
             let mailbox = self.mailbox.clone();
             task::spawn(async move {
-                tokio::time::sleep(REFUSAL_RETRY).await;
+                tokio::time::sleep(REPLAY_AFTER_REFUSAL).await;
                 mailbox.request_replay(false);
             })
         });
     }
 
     /// Returns whether the filter gave an answer.
-    async fn offer(&self, change: &Change, priority: Priority, change_ids: &[ChangeId]) -> bool {
+    async fn run_filter(
+        &self,
+        change: &Change,
+        priority: Priority,
+        change_ids: &[ChangeId],
+    ) -> bool {
         tokio::task::consume_budget().await;
         match task::catch_panic(self.filter.keys(change))
             .await

@@ -63,7 +63,7 @@ use crate::{
 #[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum ControllerError {
-    /// Its spec makes no sense.
+    /// The controller's spec is not valid.
     #[error("controller {name}: {problem}")]
     #[non_exhaustive]
     Invalid {
@@ -72,10 +72,10 @@ pub enum ControllerError {
         /// What is wrong.
         problem: &'static str,
     },
-    /// It has been run before.
+    /// The controller has been run before.
     #[error("controller {0} has already been run")]
     AlreadyRun(String),
-    /// Its caches did not sync in time.
+    /// The controller's caches did not sync in time.
     #[error("controller {name}: {cause}")]
     #[non_exhaustive]
     Caches {
@@ -127,12 +127,12 @@ impl Controller {
         })))
     }
 
-    /// Its name.
+    /// The controller's name.
     pub fn name(&self) -> &str {
         &self.0.name
     }
 
-    /// Its queue.
+    /// The controller's queue.
     pub fn queue(&self) -> &Queue {
         &self.0.queue
     }
@@ -150,20 +150,20 @@ impl Controller {
         let Some(watch_set) = &mut *current else {
             return Ok(());
         };
-        // The new watches are connected before the old ones go, so no change falls between.
+        // The new watches are connected before the old ones go, so no change is missed.
         let old = std::mem::replace(watch_set, self.0.connect(spec));
         watch_set.take_over_from(old);
         let watch_set = watch_set.clone();
-        // No sync starts while this is held, and queueing takes as long as the cache is large.
+        // Release the lock first: it keeps syncs from starting, and queueing a large cache is slow.
         drop(current);
         watch_set.queue_all_known("swap");
         Ok(())
     }
 
-    /// While paused it takes no keys. Syncs in flight end, and its triggers go on queueing.
+    /// A paused controller takes no keys. Syncs in flight finish, and triggers go on queueing.
     pub fn set_paused(&self, paused: bool) {
         self.0.paused.store(paused, Ordering::SeqCst);
-        // Workers look at the flag whenever the spec is announced.
+        // Workers read the flag whenever the spec's channel signals a change.
         self.0.spec.send_modify(|_| {});
     }
 
@@ -177,7 +177,7 @@ impl Controller {
         self.run_prepared(cx, Vec::new()).await
     }
 
-    /// Takes over from `prepared`, which would otherwise keep informers running past a swap.
+    /// Drops `prepared` once the controller holds its own informers, so that a swap can stop them.
     pub(crate) async fn run_prepared(
         &self,
         cx: RunContext,
@@ -191,7 +191,8 @@ impl Controller {
         let pending_releases = TaskTracker::new();
         let mut workers = Vec::new();
         let mut term = cx.gate().term();
-        // Workers learn of a term once its keys are queued, or they would sync the first ones twice.
+        // Workers get a gate of their own, which opens once a term's keys are queued. Otherwise
+        // they would sync the first keys twice.
         let gate = Gate::closed();
         term.iter().for_each(|term| gate.admit(term.clone()));
         loop {

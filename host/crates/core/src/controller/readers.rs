@@ -14,7 +14,8 @@ use crate::{
 
 /// The reads of one key of a controller that has no quota.
 pub(super) const MAX_READS: usize = Limit::ReadsPerKey.default_value().unwrap() as usize;
-/// A list by longer names than this depends on the whole watch, so that they need not be kept.
+/// A list whose namespace, index or value is longer than this subscribes to the whole watch, so
+/// that the long text need not be stored.
 const MAX_NAME_BYTES: usize = 1024;
 /// A selector with more labels and values than this is left out of a read, for the same reason.
 const MAX_SELECTOR_WORDS: usize = 16;
@@ -29,7 +30,8 @@ pub(super) struct Read {
 pub(super) enum Subject {
     Object(Key),
     Set(Option<String>, LabelSelector),
-    /// An index and a value. A namespace or selector beside them is ignored, which errs towards syncing.
+    /// An index and a value. A namespace or selector beside them is ignored, which can cause extra
+    /// syncs but never misses one.
     Indexed(String, String),
 }
 
@@ -83,12 +85,13 @@ impl Readers {
         self.quota = quota;
     }
 
-    /// Whether `key` would be one reader more than `most`.
+    /// Whether adding `key` would make more than `most` readers.
     pub(super) fn is_too_full_for(&self, key: &Key, most: usize) -> bool {
         self.reads.len() >= most && !self.reads.contains_key(key)
     }
 
-    /// Subscribes `reader`, and returns the read that stands for this one.
+    /// Subscribes `reader`, and returns the read as it was stored. Past a limit, that is the whole
+    /// watch.
     pub(super) fn add(&mut self, reader: &Key, mut read: Read) -> Read {
         let reads = self.reads.entry(reader.clone()).or_default();
         if !reads.contains(&read) && !has_room(self.quota.as_deref(), reads.len(), self.total) {
@@ -197,7 +200,7 @@ impl Readers {
     }
 }
 
-/// Without room, a key depends on the whole of each further watch that it reads.
+/// Whether one more read is within the limits. If not, the key subscribes to the whole watch.
 fn has_room(quota: Option<&Quota>, of_key: usize, total: usize) -> bool {
     let Some(quota) = quota else {
         return of_key < MAX_READS;

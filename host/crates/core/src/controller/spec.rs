@@ -84,11 +84,13 @@ impl Watch {
     pub(super) fn has_readers(&self) -> bool {
         self.triggers
             .iter()
-            .any(|it| matches!(it, Trigger::Readers))
+            .any(|trigger| matches!(trigger, Trigger::Readers))
     }
 
     pub(super) fn queues_own_key(&self) -> bool {
-        self.triggers.iter().any(|it| matches!(it, Trigger::OwnKey))
+        self.triggers
+            .iter()
+            .any(|trigger| matches!(trigger, Trigger::OwnKey))
     }
 }
 
@@ -169,7 +171,8 @@ impl ControllerSpec {
         Self { recorder, ..self }
     }
 
-    /// Replays the cache through the triggers, as updates, this often. At least 1 s; off by default.
+    /// Replays the cache through the triggers, as updates, this often. At least 1 s; off by
+    /// default.
     pub fn resync(self, period: Duration) -> Self {
         Self {
             resync: Some(period),
@@ -185,7 +188,7 @@ impl ControllerSpec {
         }
     }
 
-    /// Holds it to a component's deadline of a sync, and to its limits on keys, timers and reads.
+    /// Applies a component's sync deadline, and its limits on keys, timers and reads.
     #[doc(hidden)]
     pub fn quota(self, quota: Arc<Quota>) -> Self {
         Self {
@@ -203,7 +206,8 @@ impl ControllerSpec {
         }
     }
 
-    /// How long a key waits for the caches to show its writes, before it reads live; 10 s by default.
+    /// How long a key waits for the caches to show its writes, before it reads live; 10 s by
+    /// default.
     pub fn own_writes_timeout(self, own_writes_timeout: Duration) -> Self {
         Self {
             own_writes_timeout,
@@ -253,7 +257,7 @@ impl ControllerSpec {
             watch
                 .triggers
                 .iter()
-                .any(|it| matches!(it, Trigger::OwnKey | Trigger::Filter(_)))
+                .any(|trigger| matches!(trigger, Trigger::OwnKey | Trigger::Filter(_)))
         };
         self.watches
             .iter()

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use super::SyncContext;
 use crate::{BoxError, gate::Interruption, text};
 
-/// Brings what one key stands for to its wanted state.
+/// Brings the object or objects behind one key to their desired state.
 ///
 /// The future is dropped when the sync is interrupted: at its deadline, on losing leadership, by a
 /// watchdog, or at the end of the grace period. A panic costs this one sync.
@@ -44,18 +44,19 @@ pub enum Action {
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum SyncError {
-    /// It is retried with backoff.
+    /// The key is retried with backoff.
     Failed(BoxError),
-    /// It is not retried.
+    /// The key is not retried.
     Terminal(BoxError),
-    /// It panicked or trapped; it is retried with backoff, and reported in an event.
+    /// The sync panicked or trapped. The key is retried with backoff, and an event reports the
+    /// panic.
     Panicked(String),
-    /// It was cut short.
+    /// The sync was interrupted.
     Interrupted(Interruption),
 }
 
 impl SyncError {
-    /// A failure that a retry cannot mend.
+    /// A failure that a retry cannot fix.
     pub fn terminal(error: impl Into<BoxError>) -> Self {
         Self::Terminal(error.into())
     }

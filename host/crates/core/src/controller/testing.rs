@@ -12,7 +12,7 @@ use crate::{
     task,
 };
 
-/// Calls the syncer for `key` once, past the queue and the retry policy.
+/// Calls the syncer for `key` once, bypassing the queue and the retry policy.
 pub async fn sync_once(controller: &Controller, key: Key) -> Result<Action, SyncError> {
     let term = Gate::always_open().opened().await;
     let permit = |spec: &ControllerSpec| Permit::new(term, task::after(spec.sync_timeout));
@@ -34,7 +34,8 @@ pub struct WithoutWorkers {
     _connected: Option<Connected>,
 }
 
-/// Starts `controller` without workers, and returns once its caches have synced and their keys are queued.
+/// Starts `controller` without workers, and returns once its caches have synced and their keys are
+/// queued.
 pub async fn run_without_workers(
     controller: &Controller,
 ) -> Result<WithoutWorkers, ControllerError> {

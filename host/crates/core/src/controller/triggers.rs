@@ -74,7 +74,7 @@ impl Router {
         self.watch
             .triggers
             .iter()
-            .any(|it| !matches!(it, Trigger::Readers | Trigger::Filter(_)))
+            .any(|trigger| !matches!(trigger, Trigger::Readers | Trigger::Filter(_)))
     }
 
     pub(super) fn queue_direct(

@@ -30,8 +30,8 @@ pub(super) struct WatchSet {
     subscriptions: Mutex<Vec<Subscription>>,
     informers: Arc<[Started]>,
     tasks: Mutex<Vec<task::Task>>,
-    /// Each keeps an earlier watch_set until its filters have finished.
-    predecessors: Mutex<Vec<task::Task>>,
+    /// Each task keeps a replaced `WatchSet` alive until its filters have finished.
+    old_filters: Mutex<Vec<task::Task>>,
 }
 
 impl WatchSet {
@@ -91,7 +91,7 @@ impl WatchSet {
             _index_listeners: index_listeners,
             subscriptions: Mutex::new(subscriptions),
             tasks: Mutex::default(),
-            predecessors: Mutex::default(),
+            old_filters: Mutex::default(),
         });
 
         let mut tasks = Vec::new();
@@ -129,12 +129,13 @@ impl WatchSet {
         self.informers.clone()
     }
 
-    /// Disconnects `old`, but lets its filters finish: no replay would bring back a deletion that they hold.
+    /// Disconnects `old`, but lets its filters finish. Their mailboxes may hold deletions, which a
+    /// replay cannot recover.
     pub(super) fn take_over_from(&self, old: Arc<Self>) {
         old.subscriptions.lock().clear();
-        let mut tasks = self.predecessors.lock();
+        let mut tasks = self.old_filters.lock();
         tasks.extend(
-            old.predecessors
+            old.old_filters
                 .lock()
                 .drain(..)
                 .filter(|task| !task.is_finished()),
@@ -149,12 +150,13 @@ impl WatchSet {
         }
     }
 
-    /// The initial keys, and the cache through the triggers.
+    /// Queues the initial keys, and passes every cached object through the triggers.
     pub(super) fn queue_initial(&self) {
         self.replay("initial", false, None);
     }
 
-    /// The queued, delayed, failing, initial and reader keys, and the cache through the triggers.
+    /// As [`Self::queue_initial`], and also queues delayed and claimed keys and those with a read
+    /// set.
     pub(super) fn queue_all_known(&self, cause: Cause) {
         self.queue_all_known_except(cause, None);
     }
@@ -183,14 +185,15 @@ impl WatchSet {
                 router.queue_direct(&Change::Added(object), Some(cause), Priority::Low, None);
             }
         }
-        // What an empty cache gains later reaches its filters as changes, and need not do so twice.
+        // Skip empty caches. Their objects will reach the filters as changes, and a replay would
+        // repeat those.
         let has_objects = |router: &&Arc<Router>| {
             router
                 .watch
                 .cache
                 .informers()
                 .iter()
-                .any(|it| !it.store().is_empty())
+                .any(|informer| !informer.store().is_empty())
         };
         for mailbox in self
             .routers
@@ -198,7 +201,7 @@ impl WatchSet {
             .filter(has_objects)
             .flat_map(|router| &router.mailboxes)
         {
-            if replaying.is_none_or(|it| !Arc::ptr_eq(it, mailbox)) {
+            if replaying.is_none_or(|replaying| !Arc::ptr_eq(replaying, mailbox)) {
                 mailbox.request_replay(as_updates);
             }
         }

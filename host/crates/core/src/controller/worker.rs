@@ -1,4 +1,4 @@
-//! One worker: claim a key, sync it, and decide what becomes of it.
+//! One worker: claim a key, sync it, and pass the result to the retry policy.
 
 use std::{sync::Arc, time::Duration};
 
@@ -49,7 +49,8 @@ pub(super) async fn run(
             Some((claim, term)) if term.is_current() => {
                 let span =
                     tracing::error_span!("sync", controller = controller.name, key = %claim.key);
-                // The embedder's rate limiter and recorder run here too, and must not cost a worker.
+                // The embedder's rate limiter and recorder run here too, and their panics must not
+                // end the worker.
                 if let Err(panic) =
                     task::catch_panic(work_on(&controller, claim, term, &cx, &pending_releases))
                         .instrument(span)
@@ -99,7 +100,7 @@ async fn work_on(
     pending_releases: &TaskTracker,
 ) {
     let permit = |spec: &ControllerSpec| Permit::new(term, task::after(spec.sync_timeout));
-    // A swap must not empty the caches under a sync, so the sync keeps its spec's informers running.
+    // The sync keeps its spec's informers running, so that a swap cannot empty their caches.
     let (cx, informers) = {
         let watch_set = controller.watch_set.lock();
         let cx = SyncContext::new(
@@ -181,11 +182,13 @@ pub(super) async fn attempt(cx: &SyncContext) -> Result<Action, SyncError> {
     let sync = task::catch_panic(cx.scope(async { cx.spec().syncer.sync(cx.clone()).await }));
     let result = tokio::select! {
         biased;
-        result = sync => result.unwrap_or_else(|panic| Err(SyncError::Panicked(format!("panicked: {panic}")))),
+        result = sync => result.unwrap_or_else(|panic| {
+            Err(SyncError::Panicked(format!("panicked: {panic}")))
+        }),
         cause = cx.permit().ended() => Err(SyncError::Interrupted(cause)),
     };
     match (result, cx.permit().check()) {
-        // The failure is most likely a refused write, and the cause behind that is the better one.
+        // The sync probably failed because its permit had ended, so report why the permit ended.
         (Err(SyncError::Failed(_) | SyncError::Terminal(_)), Err(cause)) => {
             Err(SyncError::Interrupted(cause))
         }

@@ -83,7 +83,7 @@ impl QueueMetrics {
 }
 
 impl Drop for QueueMetrics {
-    /// A successor of the same name keeps the series, and must not look stuck.
+    /// A newer queue of the same name keeps these series, and must not appear to have a stuck sync.
     fn drop(&mut self) {
         self.unfinished_work.set(0.0);
         self.longest_running.set(0.0);

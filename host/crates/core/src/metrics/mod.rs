@@ -53,7 +53,7 @@ impl Metrics {
     #[doc(hidden)]
     pub fn refresh_on_scrape(&self, refresher: Weak<dyn Refresh>) {
         let mut refreshers = self.0.refreshers.lock();
-        refreshers.retain(|it| it.strong_count() > 0);
+        refreshers.retain(|refresher| refresher.strong_count() > 0);
         refreshers.push(refresher);
     }
 
@@ -66,14 +66,14 @@ impl Metrics {
             .iter()
             .filter_map(Weak::upgrade)
             .collect();
-        refreshers.iter().for_each(|it| it.refresh());
+        refreshers.iter().for_each(|refresher| refresher.refresh());
         let mut by_name = BTreeMap::<String, MetricFamily>::new();
         for mut family in self
             .0
             .registry
             .gather()
             .into_iter()
-            .chain(refreshers.iter().flat_map(|it| it.families()))
+            .chain(refreshers.iter().flat_map(|refresher| refresher.families()))
         {
             match by_name.get_mut(family.name()) {
                 Some(first) if first.get_field_type() == family.get_field_type() => {
@@ -152,7 +152,7 @@ impl Metrics {
         let mut families = self.0.families.lock();
         if let Some(known) = families
             .get(name)
-            .and_then(|it| (&**it as &dyn Any).downcast_ref::<T>())
+            .and_then(|family| (&**family as &dyn Any).downcast_ref::<T>())
         {
             return known.clone();
         }

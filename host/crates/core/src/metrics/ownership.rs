@@ -1,4 +1,4 @@
-//! Series that go when what they describe has gone.
+//! Removes metric series when the thing that they describe is dropped.
 
 use std::{any::Any, collections::HashMap};
 
@@ -7,7 +7,7 @@ use prometheus::core::{Collector, MetricVec, MetricVecBuilder};
 use super::Metrics;
 
 type Label = (&'static str, String);
-/// They are counted, since something can be made anew while its predecessor is still ending.
+/// Owners are counted, since a new owner can start before the old one has been dropped.
 pub(super) type Owners = HashMap<Label, usize>;
 
 /// Keeps the series that have one label value. They are removed when its last owner is dropped.
@@ -18,7 +18,8 @@ pub struct SeriesOwner {
 }
 
 impl Metrics {
-    /// Owns the series whose `label` is `value`, in all families that were made here. Call it before making them.
+    /// Owns the series whose `label` is `value`, in all families that were made here. Call this
+    /// before creating the series.
     #[doc(hidden)]
     pub fn own_series(&self, label: &'static str, value: &str) -> SeriesOwner {
         let label = (label, value.to_owned());
@@ -32,7 +33,8 @@ impl Metrics {
 
 impl Drop for SeriesOwner {
     fn drop(&mut self) {
-        // Held throughout, so that no successor makes a series that is about to be removed.
+        // Hold the lock throughout, so that a new owner cannot create a series that is about to be
+        // removed.
         let mut owners = self.metrics.0.owners.lock();
         match owners.get_mut(&self.label) {
             Some(count) if *count > 1 => *count -= 1,
@@ -55,21 +57,22 @@ pub(super) trait Family: Any + Send {
 
 impl<T: MetricVecBuilder + 'static> Family for MetricVec<T> {
     fn remove_series(&self, (name, value): &Label) {
-        if !self
-            .desc()
-            .iter()
-            .any(|it| it.variable_labels.iter().any(|label| label == name))
-        {
+        if !self.desc().iter().any(|description| {
+            description
+                .variable_labels
+                .iter()
+                .any(|label| label == name)
+        }) {
             return;
         }
         for series in self.collect().iter().flat_map(|family| family.get_metric()) {
             let labels: HashMap<_, _> = series
                 .get_label()
                 .iter()
-                .map(|it| (it.name(), it.value()))
+                .map(|label| (label.name(), label.value()))
                 .collect();
             if labels.get(name) == Some(&value.as_str()) {
-                // Fails only if it has gone already.
+                // Fails only if the series has been removed already.
                 let _ = self.remove(&labels);
             }
         }

@@ -123,15 +123,15 @@ impl Model {
     fn claim(&mut self) -> Option<Id> {
         let fronts = self.lanes.each_ref().map(|lane| lane.first().copied());
         let (id, changes_in_a_row, low_is_next) = match fronts {
-            [None, None, None] => return None,
-            [Some(change), None, None] => (change, 0, false),
+            [change, None, None] => (change, 0, false),
             [Some(change), ..] if self.changes_in_a_row < 3 => {
-                (change, self.changes_in_a_row + 1, self.low_is_next)
+                (Some(change), self.changes_in_a_row + 1, self.low_is_next)
             }
-            [_, Some(repeat), Some(_)] if !self.low_is_next => (repeat, 0, true),
-            [_, _, Some(id)] | [_, Some(id), None] => (id, 0, false),
+            [_, Some(repeat), Some(_)] if !self.low_is_next => (Some(repeat), 0, true),
+            [_, _, Some(id)] | [_, Some(id), None] => (Some(id), 0, false),
         };
         (self.changes_in_a_row, self.low_is_next) = (changes_in_a_row, low_is_next);
+        let id = id?;
         for lane in &mut self.lanes {
             lane.retain(|other| *other != id);
         }

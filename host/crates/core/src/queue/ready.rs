@@ -116,7 +116,8 @@ impl ReadyKeys {
         lane.values().next().map(|waiting| &waiting.key)
     }
 
-    /// Takes a key out of all its lanes. The result has the most urgent cause and the earliest time.
+    /// Takes a key out of all its lanes. The result has the most urgent cause and the earliest
+    /// time.
     pub(super) fn remove(&mut self, places: Places) -> Option<Waiting> {
         let removed = (self.lanes.iter_mut().zip(places.0))
             .filter_map(|(lane, number)| lane.remove(&number?))

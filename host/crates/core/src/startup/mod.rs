@@ -89,7 +89,7 @@ pub async fn prepare(
     let mut awaited: Vec<Cache> = extra.iter().cloned().map(Cache::from).collect();
     let mut runner = Runner {
         controllers: Vec::new(),
-        _extra: extra.iter().map(|it| it.start()).collect(),
+        _extra: extra.iter().map(|informer| informer.start()).collect(),
     };
     for controller in controllers {
         let spec = controller.spec();
@@ -111,7 +111,7 @@ pub struct Runner {
 
 impl Runner {
     /// Runs the controllers until `cx` stops or one of them fails, and returns when all have ended.
-    /// So a wrapper that awaits this, and then releases a lease, never releases it under a sync.
+    /// A caller can therefore release a lease afterwards, knowing that no sync is running.
     pub async fn run(self, cx: RunContext) -> Result<(), ControllerError> {
         let (cx, stop) = cx.child();
         let runs = self.controllers.into_iter().map(|(controller, informers)| {

@@ -69,7 +69,7 @@ async fn a_failure_names_the_unsynced_in_order_and_stops_only_what_it_started() 
     let _someone_else = shared.start();
     shared.store().set_failure(Some("forbidden".into()));
     let controllers = [&zebras, &synced, &ants, &zebras]
-        .map(|it| controller(it.clone()))
+        .map(|informer| controller(informer.clone()))
         .into();
     let error = prepare(
         controllers,
@@ -85,7 +85,7 @@ async fn a_failure_names_the_unsynced_in_order_and_stops_only_what_it_started() 
         "informers did not sync within 60s: ants/v1; moles/v1: forbidden; zebras/v1"
     );
     assert_eq!(
-        [zebras, ants, synced, shared].map(|it| it.is_running()),
+        [zebras, ants, synced, shared].map(|informer| informer.is_running()),
         [false, false, false, true]
     );
 }

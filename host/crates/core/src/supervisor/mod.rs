@@ -13,13 +13,14 @@ use tracing::Dispatch;
 
 use crate::{BoxError, gate::Gate, task, text};
 
-/// What interrupted work, and each later stage, gets even when no grace is left. Four of these
-/// keep a missed grace period within half a second of the exit.
+/// The time that interrupted work, and each later stage, gets even after the grace period. There
+/// are four such waits, so the process exits within half a second of a missed grace period.
 const LAST_CHANCE: Duration = Duration::from_millis(90);
 /// A stage that follows the work cannot use up more of the grace period than this.
 const LONGEST_STAGE: Duration = Duration::from_secs(10);
 
-/// Something that runs until it is told to stop. Returning `Ok` early is fine; an error stops everything.
+/// Something that runs until it is told to stop. Returning `Ok` early is fine; an error stops
+/// everything.
 #[async_trait]
 pub trait Runnable: Send + 'static {
     /// Does the work, and returns soon after [`RunContext::stopping`].
@@ -37,7 +38,7 @@ where
     }
 }
 
-/// When a runnable is told to stop: each stage once the one before it has ended.
+/// The order in which runnables stop. A stage is told to stop once the stage before has ended.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 #[non_exhaustive]
 #[doc(hidden)]
@@ -144,7 +145,7 @@ impl RunContext {
 #[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Refused {
-    /// It has been started before.
+    /// The supervisor has been started before.
     #[error("the manager has already been started")]
     AlreadyStarted,
     /// A stop has begun.
@@ -159,7 +160,7 @@ pub enum Refused {
 pub struct RunFailure {
     /// The runnable's name.
     pub name: String,
-    /// What it returned.
+    /// The runnable's error.
     pub error: BoxError,
 }
 
@@ -170,7 +171,7 @@ pub struct RunFailure {
 pub struct GraceMissed {
     /// The grace period.
     pub grace: Duration,
-    /// The syncs that were still going, and the runnables that were for another reason.
+    /// The syncs that were still running, and any other runnables that had not ended.
     pub stopped: Vec<String>,
 }
 
@@ -178,9 +179,9 @@ pub struct GraceMissed {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum RunError {
-    /// It did not start.
+    /// The supervisor did not start.
     Refused(#[from] Refused),
-    /// It failed, stopped badly, or both.
+    /// A runnable failed, the stop went wrong, or both.
     #[non_exhaustive]
     Ended {
         /// The error that began the stop.
@@ -341,7 +342,7 @@ impl Supervisor {
             self.drain(Stage::Work, task::after(LAST_CHANCE)).await;
             let mut syncs = std::mem::take(&mut *work.interrupted_work.lock());
             syncs.sort();
-            // A sync says more than the name of the runnable that was waiting for it.
+            // Name the interrupted sync, which says more than the name of its runnable.
             stopped.retain(|name| !syncs.iter().any(|(_, runnable)| **runnable == **name));
             stopped.extend(syncs.into_iter().map(|(sync, _)| sync));
         }
@@ -353,7 +354,7 @@ impl Supervisor {
             self.0.contexts[*stage as usize].stop.cancel();
             let deadline = end_of_grace.clamp(task::after(LAST_CHANCE), task::after(LONGEST_STAGE));
             for name in self.drain(*stage, deadline).await {
-                tracing::warn!(runnable = name, "no time was left for it to finish");
+                tracing::warn!(runnable = name, "the runnable had no time left to finish");
             }
             self.abort(*stage);
         }

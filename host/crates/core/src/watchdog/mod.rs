@@ -1,8 +1,8 @@
 //! Watchdogs: checks that must keep passing for work in a namespace to go on.
 //!
 //! Each watchdog is one task, which calls the factory and then runs every check, so checks are
-//! serial and no caller's cancellation cuts one short. Joining, leaving, a verdict and expiry each
-//! happen in one step under one lock, which is never held across a call.
+//! serial and no caller's cancellation cuts one short. Adding a user, removing a user, publishing a
+//! result and expiring are each one step under one lock, which is never held across a call.
 
 mod state;
 #[cfg(test)]
@@ -17,7 +17,7 @@ use tokio::{
     sync::{Notify, oneshot},
 };
 
-use self::state::{Duty, Id, State};
+use self::state::{Id, NextStep, State};
 use crate::{
     BoxError,
     gate::{Interruption, Permit},
@@ -40,7 +40,7 @@ pub trait Checker: Send + Sync {
 /// Makes the checker of a namespace.
 #[async_trait]
 pub trait CheckerFactory: Send + Sync {
-    /// `None` means that the namespace needs none. Neither that nor an error is remembered.
+    /// `None` means that the namespace needs none. Neither `None` nor an error is cached.
     async fn checker(
         &self,
         namespace: &str,
@@ -102,9 +102,10 @@ pub enum WatchdogError {
         /// What went wrong.
         cause: String,
     },
-    /// The namespace's watchdog is guarding work for another owner, so its verdict does not apply.
+    /// The namespace's watchdog is guarding work for another owner, so its check does not apply.
     #[error(
-        "the watchdog of namespace {namespace:?} is in use for the owner {owner:?}; name one owner a namespace"
+        "the watchdog of namespace {namespace:?} is in use for the owner {owner:?}; name one \
+         owner a namespace"
     )]
     #[non_exhaustive]
     OtherOwner {
@@ -119,7 +120,7 @@ pub enum WatchdogError {
     /// There is no room for another watchdog.
     #[error("{MAX_WATCHDOGS} watchdogs are in use; guard fewer namespaces at once")]
     TooMany,
-    /// The permit ended before there was a verdict.
+    /// The permit ended before a check had finished.
     #[error(transparent)]
     Interrupted(Interruption),
     /// [`Watchdogs::shut_down`] was called.
@@ -127,9 +128,10 @@ pub enum WatchdogError {
     ShutDown,
 }
 
-type Verdict = Result<(), WatchdogError>;
+type CheckResult = Result<(), WatchdogError>;
 
-/// One watchdog a namespace, made on demand. Clones share them, and dropping the last shuts down.
+/// One watchdog for each namespace, made on demand. Clones share them, and dropping the last shuts
+/// down.
 #[derive(Clone)]
 pub struct Watchdogs(Arc<ShutDownOnDrop>);
 
@@ -191,7 +193,7 @@ impl Watchdogs {
                 shared.clone().keep_watch(id, owner.to_owned(), wake),
             )
         };
-        let (reply, verdict) = oneshot::channel();
+        let (reply, result) = oneshot::channel();
         let user = state::User::new(truncate(key, MAX_CAUSE_BYTES), permit.clone(), reply);
         let (watchdog, user) = shared.state.lock().join(namespace, owner, user, start)?;
         let guard = Guard {
@@ -201,7 +203,7 @@ impl Watchdogs {
         };
         tokio::select! {
             biased;
-            verdict = verdict => verdict.unwrap_or(Err(WatchdogError::ShutDown)).map(|()| guard),
+            result = result => result.unwrap_or(Err(WatchdogError::ShutDown)).map(|()| guard),
             cause = permit.ended() => Err(WatchdogError::Interrupted(cause)),
         }
     }
@@ -210,7 +212,8 @@ impl Watchdogs {
         self.0.0.interval
     }
 
-    /// Refuses all new and waiting work. A watchdog keeps checking until its last [`Guard`] is dropped.
+    /// Refuses all new and waiting work. A watchdog keeps checking until its last [`Guard`] is
+    /// dropped.
     pub fn shut_down(&self) {
         self.0.0.state.lock().shut_down();
     }
@@ -224,20 +227,20 @@ impl Shared {
             .await
         {
             Ok(Some(checker)) => checker,
-            Ok(None) => return self.state.lock().dissolve(&id, &Ok(())),
+            Ok(None) => return self.state.lock().remove_without_checker(&id, &Ok(())),
             Err(cause) => {
                 let failure = WatchdogError::FactoryFailed {
                     namespace: namespace(),
                     cause,
                 };
-                return self.state.lock().dissolve(&id, &Err(failure));
+                return self.state.lock().remove_without_checker(&id, &Err(failure));
             }
         };
         loop {
-            let duty = self.state.lock().next_duty(&id);
-            match duty {
-                Duty::Check => {
-                    let verdict = match self.call(async { checker.check().await }).await {
+            let step = self.state.lock().next_step(&id);
+            match step {
+                NextStep::Check => {
+                    let result = match self.call(async { checker.check().await }).await {
                         Ok(true) => Ok(()),
                         Ok(false) => Err(WatchdogError::CheckFalse {
                             namespace: namespace(),
@@ -247,10 +250,12 @@ impl Shared {
                             cause,
                         }),
                     };
-                    self.state.lock().announce(&id, verdict);
+                    self.state.lock().publish_result(&id, result);
                 }
-                Duty::Rest(until) => drop(tokio::time::timeout_at(until, wake.notified()).await),
-                Duty::End => return,
+                NextStep::Sleep(until) => {
+                    drop(tokio::time::timeout_at(until, wake.notified()).await)
+                }
+                NextStep::End => return,
             }
         }
     }

@@ -7,7 +7,7 @@ use tokio::{
     time::Instant,
 };
 
-use super::{MAX_WATCHDOGS, Verdict, WatchdogError};
+use super::{CheckResult, MAX_WATCHDOGS, WatchdogError};
 use crate::{
     gate::{Interruption, Permit},
     task::{Task, after},
@@ -20,9 +20,9 @@ pub(super) struct Id {
     serial: u64,
 }
 
-pub(super) enum Duty {
+pub(super) enum NextStep {
     Check,
-    Rest(Instant),
+    Sleep(Instant),
     End,
 }
 
@@ -30,21 +30,21 @@ pub(super) enum Duty {
 pub(super) struct User {
     key: String,
     permit: Permit,
-    awaits_verdict: Option<oneshot::Sender<Verdict>>,
+    reply: Option<oneshot::Sender<CheckResult>>,
 }
 
 impl User {
-    pub(super) fn new(key: &str, permit: Permit, reply: oneshot::Sender<Verdict>) -> Self {
+    pub(super) fn new(key: &str, permit: Permit, reply: oneshot::Sender<CheckResult>) -> Self {
         Self {
             key: key.into(),
             permit,
-            awaits_verdict: Some(reply),
+            reply: Some(reply),
         }
     }
 
-    fn hear(&mut self, verdict: &Verdict) {
-        match (self.awaits_verdict.take(), verdict) {
-            (Some(reply), _) => drop(reply.send(verdict.clone())),
+    fn notify(&mut self, result: &CheckResult) {
+        match (self.reply.take(), result) {
+            (Some(reply), _) => drop(reply.send(result.clone())),
             (None, Ok(())) => {}
             (None, Err(failure)) => {
                 tracing::warn!(key = self.key, error = %failure, "a watchdog interrupts work");
@@ -59,8 +59,8 @@ struct Watchdog {
     serial: u64,
     owner: String,
     users: HashMap<u64, User>,
-    /// The latest verdict, and when it goes stale.
-    latest: Option<(Verdict, Instant)>,
+    /// The latest check's result, and when it goes stale.
+    latest: Option<(CheckResult, Instant)>,
     /// Applies only while there are no users.
     expires: Instant,
     wake: Arc<Notify>,
@@ -68,7 +68,7 @@ struct Watchdog {
 }
 
 impl Watchdog {
-    fn fresh_verdict(&self) -> Option<&(Verdict, Instant)> {
+    fn fresh_result(&self) -> Option<&(CheckResult, Instant)> {
         self.latest
             .as_ref()
             .filter(|(_, stale_at)| Instant::now() < *stale_at)
@@ -94,7 +94,7 @@ impl State {
         }
     }
 
-    /// Adds a user, who hears a fresh verdict at once, or else the next one.
+    /// Adds a user. The user gets the latest result if that is fresh, and otherwise the next one.
     pub(super) fn join(
         &mut self,
         namespace: &str,
@@ -127,10 +127,10 @@ impl State {
             }
         });
         watchdog.wake.notify_one();
-        if let Some((verdict, _)) = watchdog.fresh_verdict().cloned() {
+        if let Some((result, _)) = watchdog.fresh_result().cloned() {
             watchdog.expires = after(self.idle_timeout);
-            verdict?;
-            user.hear(&Ok(()));
+            result?;
+            user.notify(&Ok(()));
         }
         watchdog.users.insert(serial, user);
         Ok((
@@ -142,7 +142,8 @@ impl State {
         ))
     }
 
-    /// Removes an idle watchdog that is in the way: another owner's, or the oldest of too many.
+    /// Removes an idle watchdog if it belongs to another owner, or the oldest idle one if there are
+    /// too many.
     fn make_room(&mut self, namespace: &str, owner: &str) -> Result<(), WatchdogError> {
         let in_the_way = match self.watchdogs.get(namespace) {
             Some(known) if known.owner == owner => return Ok(()),
@@ -155,8 +156,11 @@ impl State {
             }
             None if self.watchdogs.len() < MAX_WATCHDOGS => return Ok(()),
             None => {
-                let idle = self.watchdogs.iter().filter(|(_, it)| it.users.is_empty());
-                idle.min_by_key(|(_, it)| it.expires)
+                let idle = self
+                    .watchdogs
+                    .iter()
+                    .filter(|(_, watchdog)| watchdog.users.is_empty());
+                idle.min_by_key(|(_, watchdog)| watchdog.expires)
                     .ok_or(WatchdogError::TooMany)?
                     .0
                     .clone()
@@ -179,24 +183,24 @@ impl State {
         }
     }
 
-    pub(super) fn next_duty(&mut self, id: &Id) -> Duty {
+    pub(super) fn next_step(&mut self, id: &Id) -> NextStep {
         let Some(watchdog) = self.find(id) else {
-            return Duty::End;
+            return NextStep::End;
         };
         if !watchdog.users.is_empty() {
             watchdog
-                .fresh_verdict()
-                .map_or(Duty::Check, |(_, stale_at)| Duty::Rest(*stale_at))
+                .fresh_result()
+                .map_or(NextStep::Check, |(_, stale_at)| NextStep::Sleep(*stale_at))
         } else if Instant::now() < watchdog.expires {
-            Duty::Rest(watchdog.expires)
+            NextStep::Sleep(watchdog.expires)
         } else {
             self.watchdogs.remove(&id.namespace);
-            Duty::End
+            NextStep::End
         }
     }
 
-    /// Tells every user the result of a check. After a bad one, none is left to guard.
-    pub(super) fn announce(&mut self, id: &Id, verdict: Verdict) {
+    /// Tells every user the result of a check. A failed check removes all users.
+    pub(super) fn publish_result(&mut self, id: &Id, result: CheckResult) {
         let (stale_at, expires) = (after(self.interval), after(self.idle_timeout));
         let Some(watchdog) = self.find(id) else {
             return;
@@ -204,21 +208,21 @@ impl State {
         watchdog
             .users
             .values_mut()
-            .for_each(|user| user.hear(&verdict));
-        if verdict.is_err() && !watchdog.users.is_empty() {
+            .for_each(|user| user.notify(&result));
+        if result.is_err() && !watchdog.users.is_empty() {
             watchdog.users.clear();
             watchdog.expires = expires;
         }
-        watchdog.latest = Some((verdict, stale_at));
+        watchdog.latest = Some((result, stale_at));
     }
 
     /// Removes a watchdog that got no checker, and answers those who wait for it.
-    pub(super) fn dissolve(&mut self, id: &Id, verdict: &Verdict) {
+    pub(super) fn remove_without_checker(&mut self, id: &Id, result: &CheckResult) {
         if let Some(watchdog) = self.find(id) {
             watchdog
                 .users
                 .values_mut()
-                .for_each(|user| user.hear(verdict));
+                .for_each(|user| user.notify(result));
             self.watchdogs.remove(&id.namespace);
         }
     }
@@ -226,9 +230,7 @@ impl State {
     pub(super) fn shut_down(&mut self) {
         self.shut_down = true;
         self.watchdogs.retain(|_, watchdog| {
-            watchdog
-                .users
-                .retain(|_, user| user.awaits_verdict.is_none());
+            watchdog.users.retain(|_, user| user.reply.is_none());
             !watchdog.users.is_empty()
         });
     }
@@ -236,7 +238,7 @@ impl State {
     fn find(&mut self, id: &Id) -> Option<&mut Watchdog> {
         self.watchdogs
             .get_mut(&id.namespace)
-            .filter(|it| it.serial == id.serial)
+            .filter(|watchdog| watchdog.serial == id.serial)
     }
 
     #[cfg(test)]

@@ -312,7 +312,7 @@ async fn a_guard_outlives_the_last_clone() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn one_owners_verdict_never_answers_for_another() {
+async fn one_owners_check_never_answers_for_another() {
     let (rig, permit) = (Rig::new(), permit(Duration::MAX));
     let work = rig.work("a").await.unwrap();
     let other = || rig.watchdogs.guard("a", "other", "key", &permit);

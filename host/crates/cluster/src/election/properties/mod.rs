@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use proptest::{collection::vec, prelude::*, sample::select};
 use tokio::sync::Notify;
 
-use self::server::{Fate, Link, Mishap, Server};
+use self::server::{CallPlan, Link, NetworkFault, Server};
 use super::*;
 
 const LONGEST_LEASE: Duration = Duration::from_secs(3);
@@ -21,25 +21,25 @@ fn any_delay() -> impl Strategy<Value = Duration> {
         .prop_map(Duration::from_millis)
 }
 
-fn any_fate() -> impl Strategy<Value = Fate> {
-    let mishap = select(
+fn any_call_plan() -> impl Strategy<Value = CallPlan> {
+    let fault = select(
         &[
-            Mishap::RequestLost,
-            Mishap::ReplyLost,
-            Mishap::Busy,
-            Mishap::TimedOut,
-            Mishap::Reset,
+            NetworkFault::RequestLost,
+            NetworkFault::ReplyLost,
+            NetworkFault::Busy,
+            NetworkFault::TimedOut,
+            NetworkFault::Reset,
         ][..],
     );
     (
         any_delay(),
         any_delay(),
-        proptest::option::weighted(0.3, mishap),
+        proptest::option::weighted(0.3, fault),
     )
-        .prop_map(|(way_there, way_back, mishap)| Fate {
-            way_there,
-            way_back,
-            mishap,
+        .prop_map(|(request_delay, reply_delay, fault)| CallPlan {
+            request_delay,
+            reply_delay,
+            fault,
         })
 }
 
@@ -64,9 +64,9 @@ fn any_timings() -> impl Strategy<Value = ElectionOptions> {
 }
 
 #[derive(Clone, Debug)]
-enum Trouble {
-    /// The fates of its next calls.
-    Network(Vec<Fate>),
+enum Disruption {
+    /// What the network does to the candidate's next calls.
+    Network(Vec<CallPlan>),
     /// As by SIGSTOP and SIGCONT.
     Freeze(Duration),
     Restart {
@@ -75,11 +75,12 @@ enum Trouble {
     },
 }
 
-fn any_trouble() -> impl Strategy<Value = Trouble> {
+fn any_disruption() -> impl Strategy<Value = Disruption> {
     prop_oneof![
-        4 => vec(any_fate(), 1..8).prop_map(Trouble::Network),
-        2 => any_delay().prop_map(Trouble::Freeze),
-        1 => any::<(bool, bool)>().prop_map(|(killed, same_identity)| Trouble::Restart { killed, same_identity }),
+        4 => vec(any_call_plan(), 1..8).prop_map(Disruption::Network),
+        2 => any_delay().prop_map(Disruption::Freeze),
+        1 => any::<(bool, bool)>()
+            .prop_map(|(killed, same_identity)| Disruption::Restart { killed, same_identity }),
     ]
 }
 
@@ -126,7 +127,7 @@ impl Process {
                     thaw.as_mut().reset(*frozen_until.lock());
                     std::task::ready!(thaw.as_mut().poll(cx));
                 }
-                // A gate opens only within a poll, so looking after each misses no moment.
+                // A gate opens only during a poll, so a check after each poll misses nothing.
                 let progress = run.as_mut().poll(cx);
                 server.leaders();
                 progress
@@ -157,11 +158,11 @@ impl Candidate {
         }
     }
 
-    async fn suffer(&mut self, trouble: Trouble, server: &Arc<Server>) {
-        match trouble {
-            Trouble::Network(fates) => self.link.lock().fates = fates.into(),
-            Trouble::Freeze(time) => *self.process.thaws.lock() = task::after(time),
-            Trouble::Restart {
+    async fn suffer(&mut self, disruption: Disruption, server: &Arc<Server>) {
+        match disruption {
+            Disruption::Network(call_plans) => self.link.lock().call_plans = call_plans.into(),
+            Disruption::Freeze(time) => *self.process.thaws.lock() = task::after(time),
+            Disruption::Restart {
                 killed,
                 same_identity,
             } => {
@@ -173,7 +174,7 @@ impl Candidate {
                 assert!(
                     !(&mut self.process.task)
                         .await
-                        .is_err_and(|it| it.is_panic())
+                        .is_err_and(|error| error.is_panic())
                 );
                 self.options
                     .identity
@@ -186,42 +187,48 @@ impl Candidate {
 
 #[test]
 fn only_the_holder_ever_has_an_open_gate_and_one_leads_once_the_trouble_is_over() {
-    let candidates = vec((any_timings(), any::<bool>(), vec(any_fate(), 0..4)), 2..4);
-    let troubles = vec(
-        (any_delay(), any::<prop::sample::Index>(), any_trouble()),
+    let candidates = vec(
+        (any_timings(), any::<bool>(), vec(any_call_plan(), 0..4)),
+        2..4,
+    );
+    let disruptions = vec(
+        (any_delay(), any::<prop::sample::Index>(), any_disruption()),
         0..16,
     );
     check_paused(
         200,
-        (candidates, troubles),
-        async |(candidates, troubles)| {
+        (candidates, disruptions),
+        async |(candidates, disruptions)| {
             let server = Arc::new(Server::default());
-            let setups = candidates.into_iter().map(|(options, may_watch, fates)| {
-                (
-                    options,
-                    Link {
-                        fates: fates.into(),
-                        may_watch,
-                    },
-                )
-            });
+            let setups = candidates
+                .into_iter()
+                .map(|(options, may_watch, call_plans)| {
+                    (
+                        options,
+                        Link {
+                            call_plans: call_plans.into(),
+                            may_watch,
+                        },
+                    )
+                });
             let mut candidates: Vec<_> = setups
                 .enumerate()
-                .map(|(number, it)| Candidate::start(&server, number, it))
+                .map(|(number, settings)| Candidate::start(&server, number, settings))
                 .collect();
-            for (pause, victim, trouble) in troubles {
+            for (pause, victim, disruption) in disruptions {
                 sleep(pause).await;
                 victim
                     .get_mut(&mut candidates)
-                    .suffer(trouble, &server)
+                    .suffer(disruption, &server)
                     .await;
             }
             sleep(LONGEST_LEASE).await;
 
-            // What is under way arrives, a last claim is seen and runs out, and a poll finds that it has.
+            // Long enough for calls in flight to arrive, for the last claim to be seen and to
+            // expire, and for one more poll.
             candidates
                 .iter()
-                .for_each(|it| it.link.lock().fates.clear());
+                .for_each(|candidate| candidate.link.lock().call_plans.clear());
             sleep(LONGEST_DELAY + 3 * LONGEST_LEASE).await;
             assert_eq!(*server.violations.lock(), [""; 0]);
             let leader = server.leaders().pop().expect("nobody leads");
@@ -236,7 +243,7 @@ fn only_the_holder_ever_has_an_open_gate_and_one_leads_once_the_trouble_is_over(
 
             let leader = candidates
                 .iter_mut()
-                .find(|it| it.options.identity == leader)
+                .find(|candidate| candidate.options.identity == leader)
                 .unwrap();
             leader.process.stop.notify_one();
             (&mut leader.process.task).await.unwrap();

@@ -16,17 +16,17 @@ use crate::{Client, ClientOptions};
 
 type Answer = Response<UnsyncBoxBody<Bytes, std::convert::Infallible>>;
 
-/// What becomes of one call.
+/// The delays and the fault that the network applies to one call.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Fate {
+pub(super) struct CallPlan {
     /// The request arrives after this, even if its sender has given up or died.
-    pub(super) way_there: Duration,
-    pub(super) way_back: Duration,
-    pub(super) mishap: Option<Mishap>,
+    pub(super) request_delay: Duration,
+    pub(super) reply_delay: Duration,
+    pub(super) fault: Option<NetworkFault>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Mishap {
+pub(super) enum NetworkFault {
     RequestLost,
     ReplyLost,
     /// Not applied, and answered with 429 and `Retry-After`.
@@ -37,10 +37,11 @@ pub(super) enum Mishap {
     Reset,
 }
 
-/// One candidate's way to the server. Once the fates are used up, calls are answered at once.
+/// One candidate's connection to the server. Once the plans are used up, calls are answered at
+/// once.
 #[derive(Default)]
 pub(super) struct Link {
-    pub(super) fates: VecDeque<Fate>,
+    pub(super) call_plans: VecDeque<CallPlan>,
     pub(super) may_watch: bool,
 }
 
@@ -62,13 +63,14 @@ impl Server {
             .into()
     }
 
-    /// The identities whose gates are open. Notes a violation unless that is the holder alone, or nobody.
+    /// The identities whose gates are open. Notes a violation unless that is the holder alone, or
+    /// nobody.
     pub(super) fn leaders(&self) -> Vec<String> {
         let gates = self.gates.lock();
         let open: Vec<_> = gates
             .iter()
             .filter(|(_, gate)| gate.term().is_some())
-            .map(|it| it.0.clone())
+            .map(|gate| gate.0.clone())
             .collect();
         if !open.is_empty() && open != [self.holder()] {
             self.violations.lock().push(format!(
@@ -99,21 +101,21 @@ impl Server {
             });
         }
         let sent = serde_json::from_slice(&body.collect_bytes().await.unwrap()).unwrap_or_default();
-        let fate = link.lock().fates.pop_front().unwrap_or_default();
+        let plan = link.lock().call_plans.pop_front().unwrap_or_default();
         let arrival = tokio::spawn(async move {
-            sleep(fate.way_there).await;
-            match fate.mishap {
-                Some(Mishap::RequestLost | Mishap::Busy) => answer(429, &Value::Null),
+            sleep(plan.request_delay).await;
+            match plan.fault {
+                Some(NetworkFault::RequestLost | NetworkFault::Busy) => answer(429, &Value::Null),
                 _ => self.apply(&head.method, sent),
             }
         });
         let reply = arrival.await?;
-        sleep(fate.way_back).await;
-        match fate.mishap {
-            Some(Mishap::RequestLost | Mishap::ReplyLost) => pending().await,
-            Some(Mishap::TimedOut) => Ok(answer(504, &Value::Null)),
-            Some(Mishap::Reset) => Err(io::ErrorKind::ConnectionReset.into()),
-            Some(Mishap::Busy) | None => Ok(reply),
+        sleep(plan.reply_delay).await;
+        match plan.fault {
+            Some(NetworkFault::RequestLost | NetworkFault::ReplyLost) => pending().await,
+            Some(NetworkFault::TimedOut) => Ok(answer(504, &Value::Null)),
+            Some(NetworkFault::Reset) => Err(io::ErrorKind::ConnectionReset.into()),
+            Some(NetworkFault::Busy) | None => Ok(reply),
         }
     }
 
@@ -131,7 +133,7 @@ impl Server {
             new["holderIdentity"] != old["holderIdentity"] && new["holderIdentity"] != "";
         let transitions = old["leaseTransitions"]
             .as_u64()
-            .map_or(0, |it| it + u64::from(taken_over));
+            .map_or(0, |transitions| transitions + u64::from(taken_over));
         let renewed = new["holderIdentity"] == old["holderIdentity"];
         if new["leaseTransitions"] != transitions
             || (renewed && new["acquireTime"] != old["acquireTime"])
@@ -142,7 +144,7 @@ impl Server {
         }
         let number = version(&stored)
             .as_str()
-            .map_or(0, |it| it.parse::<u64>().unwrap());
+            .map_or(0, |version| version.parse::<u64>().unwrap());
         sent["metadata"]["resourceVersion"] = (number + 1).to_string().into();
         self.lease.send_replace(sent.clone());
         self.leaders();

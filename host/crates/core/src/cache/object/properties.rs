@@ -10,13 +10,13 @@ use crate::cache::fixtures::config_maps;
 /// An object with the members that are not `None`.
 fn members(fields: Vec<(&'static str, BoxedStrategy<Value>)>) -> BoxedStrategy<Value> {
     let member = |(name, values): (&'static str, _)| {
-        option::weighted(0.7, values).prop_map(move |it| Some((name, it?)))
+        option::weighted(0.7, values).prop_map(move |value| Some((name, value?)))
     };
     fields
         .into_iter()
         .map(member)
         .collect::<Vec<_>>()
-        .prop_map(|it| it.into_iter().flatten().collect())
+        .prop_map(|members| members.into_iter().flatten().collect())
         .boxed()
 }
 
@@ -93,27 +93,27 @@ fn an_object_is_read_as_its_tree_would_be_however_it_is_written() {
             );
             assert_eq!(
                 [object.uid(), object.resource_version()],
-                ["uid", "resourceVersion"].map(|it| text(&metadata[it]))
+                ["uid", "resourceVersion"].map(|field| text(&metadata[field]))
             );
             assert_eq!(object.generation(), metadata["generation"].as_i64());
             assert_eq!(
-                ["a", "name"].map(|it| object.label(it)),
-                ["a", "name"].map(|it| metadata["labels"][it].as_str())
+                ["a", "name"].map(|label| object.label(label)),
+                ["a", "name"].map(|label| metadata["labels"][label].as_str())
             );
             let owner = metadata["ownerReferences"]
                 .as_array()
                 .unwrap_or(&none)
                 .iter()
-                .find(|it| it["controller"] == true);
-            let owner = owner.map(|it| Owner {
-                group: if it["apiVersion"] == "apps/v1" {
+                .find(|reference| reference["controller"] == true);
+            let owner = owner.map(|reference| Owner {
+                group: if reference["apiVersion"] == "apps/v1" {
                     "apps"
                 } else {
                     ""
                 }
                 .into(),
-                kind: text(&it["kind"]),
-                name: text(&it["name"]),
+                kind: text(&reference["kind"]),
+                name: text(&reference["name"]),
             });
             assert_eq!(object.owner(), owner.as_ref());
             let going = metadata["deletionTimestamp"].is_string()

@@ -63,7 +63,7 @@ fn requirement(tokens: &[&str]) -> Option<Requirement> {
     };
     let set = |tokens: &[&str]| {
         tokens
-            .split(|it| *it == ",")
+            .split(|token| *token == ",")
             .map(value)
             .collect::<Option<BTreeSet<_>>>()
     };
@@ -114,8 +114,8 @@ fn holds((label, operator, operands): &Requirement, labels: &BTreeMap<&str, &str
     match *operator {
         "in" => operands.contains(*value),
         "notin" => !operands.contains(*value),
-        ">" => order().is_some_and(|it| it.is_gt()),
-        "<" => order().is_some_and(|it| it.is_lt()),
+        ">" => order().is_some_and(|order| order.is_gt()),
+        "<" => order().is_some_and(|order| order.is_lt()),
         other => other == "exists",
     }
 }
@@ -136,7 +136,9 @@ fn label_selectors_are_read_and_matched_as_by_the_api_server() {
                 let object = object_with("a", 1, json!({"labels": labels}));
                 assert_eq!(
                     selector.matches(&object),
-                    expected.iter().all(|it| holds(it, &labels)),
+                    expected
+                        .iter()
+                        .all(|requirement| holds(requirement, &labels)),
                     "{labels:?}"
                 );
             }
@@ -156,8 +158,8 @@ fn label_selectors_are_read_and_matched_as_by_the_api_server() {
     );
 }
 
-/// Each term's field, whether it asks for equality, and its value. Unlike Go's, this drops the space
-/// around a field and refuses one that cannot be a path, as the API server then would.
+/// Each term's field, whether it asks for equality, and its value. Unlike Go's, this drops the
+/// space around a field and refuses one that cannot be a path, as the API server then would.
 fn field_terms(text: &str) -> Option<BTreeSet<(String, bool, String)>> {
     // Each character, and whether it was escaped.
     let (mut chars, mut symbols) = (text.chars(), Vec::new());
@@ -171,9 +173,10 @@ fn field_terms(text: &str) -> Option<BTreeSet<(String, bool, String)>> {
             (c, false)
         });
     }
-    let text_of = |symbols: &[(char, bool)]| symbols.iter().map(|it| it.0).collect::<String>();
+    let text_of =
+        |symbols: &[(char, bool)]| symbols.iter().map(|symbol| symbol.0).collect::<String>();
     let term = |symbols: &[(char, bool)]| {
-        let parts: Vec<_> = symbols.split(|it| *it == ('=', false)).collect();
+        let parts: Vec<_> = symbols.split(|symbol| *symbol == ('=', false)).collect();
         let (field, equal, value) = match *parts {
             [[field @ .., ('!', _)], value] => (field, false, value),
             [field, value] | [field, [], value] => (field, true, value),
@@ -187,8 +190,8 @@ fn field_terms(text: &str) -> Option<BTreeSet<(String, bool, String)>> {
         is_path.then(|| (field, equal, text_of(value)))
     };
     symbols
-        .split(|it| *it == (',', false))
-        .filter(|it| !text_of(it).trim().is_empty())
+        .split(|symbol| *symbol == (',', false))
+        .filter(|term| !text_of(term).trim().is_empty())
         .map(term)
         .collect()
 }
@@ -220,15 +223,15 @@ fn field_selectors_are_read_and_matched_as_by_the_api_server() {
                 ("flag", "true"),
                 ("unset", ""),
             ];
-            let verdicts = expected.iter().map(|(path, equal, value)| {
+            let matches = expected.iter().map(|(path, equal, value)| {
                 let (_, text) = fields
                     .iter()
                     .find(|(field, _)| path.strip_prefix("metadata.") == Some(field))?;
                 Some(*equal == (text == value))
             });
-            if let Some(verdicts) = verdicts.collect::<Option<Vec<_>>>() {
+            if let Some(matches) = matches.collect::<Option<Vec<_>>>() {
                 let object = object_with(name, 1, json!({"generation": 7, "flag": true}));
-                assert_eq!(selector.matches(&object), !verdicts.contains(&false));
+                assert_eq!(selector.matches(&object), !matches.contains(&false));
             }
             true
         },

@@ -1,4 +1,4 @@
-//! Whether the version that a patch returned is that patch's work.
+//! Whether the version that a patch returned was caused by that patch.
 //!
 //! A patch that changes nothing is answered with the object as it is. If somebody else has just
 //! edited it, and the cache does not show that yet, their version looks like ours. Only the
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::cache::Object;
 
-/// The patches of a sync past this many updates are all in doubt.
+/// A sync keeps this many updates. If a patch is dropped, its result counts as somebody else's.
 const MAX_UPDATES: usize = 32;
 
 /// One write to an object that was cached.
@@ -49,8 +49,8 @@ impl Updates {
                 // The cache may not have shown this sync's earlier write to the same object.
                 let earlier = self.kept[..position]
                     .iter()
-                    .rfind(|it| it.after.uid() == update.after.uid());
-                !update.follows_from(earlier.map_or(&update.before, |it| &it.after))
+                    .rfind(|earlier| earlier.after.uid() == update.after.uid());
+                !update.follows_from(earlier.map_or(&update.before, |earlier| &earlier.after))
             })
     }
 }
@@ -91,10 +91,9 @@ fn as_merge_patch(operations: &[Value]) -> Value {
     /// Deeper parts of a path are ignored, as a tree that deep could not be dropped safely.
     const MAX_DEPTH: usize = 64;
     let mut patch = json!({});
-    for operation in operations
-        .iter()
-        .filter(|it| it["op"] != "test" || it["path"] == "/metadata/resourceVersion")
-    {
+    for operation in operations.iter().filter(|operation| {
+        operation["op"] != "test" || operation["path"] == "/metadata/resourceVersion"
+    }) {
         let names = operation["path"]
             .as_str()
             .unwrap_or_default()
@@ -117,28 +116,29 @@ fn explains(patch: &Value, before: &Value, after: &Value) -> bool {
     if before == after {
         return true;
     }
-    let is_map = |it: &Value| it.is_object() || it.is_null();
+    let is_map = |value: &Value| value.is_object() || value.is_null();
     if !(patch.is_object() && is_map(before) && is_map(after)) {
         return !holds(before, patch);
     }
     let mut names = [before, after]
         .into_iter()
         .filter_map(Value::as_object)
-        .flat_map(|it| it.keys());
+        .flat_map(|fields| fields.keys());
     names.all(|name| {
         before[name] == after[name]
             || patch
                 .get(name)
-                .is_some_and(|it| explains(it, &before[name], &after[name]))
+                .is_some_and(|part| explains(part, &before[name], &after[name]))
     })
 }
 
-/// Whether `state` has all that `wanted` asks for, perhaps beside defaults and other people's items.
+/// Whether `state` has all that `wanted` asks for, perhaps beside defaults and other people's
+/// items.
 fn holds(state: &Value, wanted: &Value) -> bool {
     match (state, wanted) {
-        (Value::Object(_), Value::Object(fields)) => {
-            fields.iter().all(|(name, it)| holds(&state[name], it))
-        }
+        (Value::Object(_), Value::Object(fields)) => fields
+            .iter()
+            .all(|(name, field)| holds(&state[name], field)),
         (Value::Array(items), Value::Array(wanted)) => wanted
             .iter()
             .all(|wanted| items.iter().any(|item| holds(item, wanted))),

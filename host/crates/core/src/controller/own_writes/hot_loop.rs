@@ -11,7 +11,7 @@ use crate::{
     queue::{Exponential, RateLimiter},
 };
 
-/// Rounds that take longer than this to reach the threshold are slow enough to be left alone.
+/// A key that takes longer than this to reach the threshold is not throttled.
 const WINDOW: Duration = Duration::from_secs(10);
 const THROTTLE: Exponential = Exponential {
     base: Duration::from_secs(1),
@@ -27,7 +27,7 @@ pub(super) enum Pace {
 struct Streak {
     rounds: u32,
     since: Instant,
-    /// The last sync had news from outside, so its write proves nothing.
+    /// An outside change caused the last sync, so that sync's write is no sign of a loop.
     had_outside_change: bool,
 }
 
@@ -60,7 +60,8 @@ impl HotLoops {
         }
     }
 
-    /// Something else queued the key. That excuses its next write, but not the ones before.
+    /// Notes that something else queued the key. Its next write does not count, but earlier ones
+    /// still do.
     pub(super) fn note_outside_change(&mut self, key: &Key) {
         if let Some(streak) = self.0.get_mut(key) {
             streak.had_outside_change = true;

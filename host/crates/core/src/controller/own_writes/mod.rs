@@ -1,8 +1,8 @@
 //! Makes a key's next sync see that key's writes.
 //!
 //! Each write leaves an expectation on every informer that could show it. The key stays claimed,
-//! without a worker, until they are met. Those that are not met in time stay with the key, and its
-//! syncs read those kinds live.
+//! without a worker, until the expectations are met. If some are not met in time, the key is
+//! released, and its syncs read those kinds from the API server.
 
 mod authorship;
 mod hot_loop;
@@ -69,7 +69,11 @@ impl PendingWrite {
             let target = informer.target();
             let affected =
                 target.resource.same_objects(resource) && target.covers_namespace(key.namespace());
-            if affected && !informers.iter().any(|(it, _)| Arc::ptr_eq(it, informer)) {
+            if affected
+                && !informers
+                    .iter()
+                    .any(|(known, _)| Arc::ptr_eq(known, informer))
+            {
                 informers.push((informer.clone(), informer.store().get(key)));
             }
         }
@@ -88,8 +92,8 @@ impl PendingWrite {
         }
     }
 
-    /// Says that the write is this patch, of any type, in JSON. If it turns out to change nothing, the
-    /// version that it returns can then be told from its own echo.
+    /// Says that the write is this patch, of any type, in JSON. A patch that changes nothing may
+    /// return somebody else's version, and the patch's content shows whether that happened.
     pub fn patching(self, patch: Bytes) -> Self {
         Self {
             patch: Some(patch),
@@ -148,10 +152,9 @@ impl PendingWrite {
                     );
                 }
                 // A write that changed nothing returns somebody else's version.
-                let states_before = self
-                    .informers
-                    .iter()
-                    .filter_map(|(it, before)| Some((it.target().metadata_only, before.clone()?)));
+                let states_before = self.informers.iter().filter_map(|(informer, before)| {
+                    Some((informer.target().metadata_only, before.clone()?))
+                });
                 if !states_before
                     .clone()
                     .any(|(_, before)| before.same_version(&object))
@@ -181,7 +184,7 @@ impl PendingWrite {
 pub(super) struct Writes {
     expected: VecDeque<Expectation>,
     unsettled: HashMap<ResourceType, usize>,
-    /// How they look when they come back as changes.
+    /// The IDs that the watch events of these writes will have.
     change_ids: Vec<ChangeId>,
     updates: Updates,
 }
@@ -191,8 +194,8 @@ impl Writes {
         self.expected.is_empty() && self.unsettled.is_empty()
     }
 
-    /// Waits until every cache shows them. The order matters: a deletion may only count as seen
-    /// once the creation before it has been.
+    /// Waits until every cache shows the writes. The order matters: a deletion may only count as
+    /// seen once the creation before it has been.
     async fn wait_until_cached(&mut self) {
         while let Some(expectation) = self.expected.front() {
             expectation
@@ -224,12 +227,12 @@ impl Expectation {
     fn is_met(&self, store: &Store) -> bool {
         let cached = store.get(&self.key);
         match &self.state {
-            Expected::Gone(uid) => cached.is_none_or(|it| it.uid() != uid),
+            Expected::Gone(uid) => cached.is_none_or(|object| object.uid() != uid),
             Expected::Version { version, selected } => {
                 let reached = version
                     .parse()
                     .is_ok_and(|version| store.has_reached(version));
-                reached || cached.map_or(!selected, |it| it.resource_version() == version)
+                reached || cached.map_or(!selected, |object| object.resource_version() == version)
             }
         }
     }
@@ -267,7 +270,7 @@ impl UncachedWrites {
         };
         while writes
             .expected
-            .pop_front_if(|it| it.is_met(it.informer.store()))
+            .pop_front_if(|expectation| expectation.is_met(expectation.informer.store()))
             .is_some()
         {}
         if writes.is_empty() || Instant::now() >= *until {
@@ -277,7 +280,7 @@ impl UncachedWrites {
         let mut kinds: Vec<_> = writes
             .expected
             .iter()
-            .map(|it| &it.informer.target().resource)
+            .map(|expectation| &expectation.informer.target().resource)
             .chain(writes.unsettled.keys())
             .collect();
         kinds.dedup();

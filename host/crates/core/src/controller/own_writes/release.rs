@@ -29,7 +29,8 @@ pub(in crate::controller) async fn release_when_cached(
 ) {
     let cached = async {
         writes.wait_until_cached().await;
-        // Only once the filters have seen the echoes can the queue tell them from other changes.
+        // The filters must see the watch events while the key is still claimed. Only then can the
+        // queue tell those events from other changes.
         if let Some(watch_set) = controller.watch_set() {
             watch_set.caught_up().await;
         }
@@ -38,7 +39,10 @@ pub(in crate::controller) async fn release_when_cached(
         () = cached => {}
         () = run.stopping() => {}
         () = tokio::time::sleep_until(task::after(spec.own_writes_timeout)) => {
-            tracing::warn!(waited = ?spec.own_writes_timeout, "the cache does not show this key's writes; it reads live until it does");
+            tracing::warn!(
+                waited = ?spec.own_writes_timeout,
+                "the cache does not show this key's writes yet; the key reads from the API server"
+            );
         }
     }
     release(&controller, &spec, claim, writes, succeeded);
@@ -57,8 +61,9 @@ pub(in crate::controller) fn release(
         std::mem::take(&mut writes.change_ids),
         std::mem::take(&mut writes.updates),
     );
-    // After a failure an echo is dropped, or writing a status would cut the backoff short. One that
-    // may be somebody else's edit is not, and only the throttle of hot loops bounds those.
+    // A failed sync often writes a status. Ignore the watch event for that write, or it would
+    // requeue the key and skip the backoff. An event that may be somebody else's edit is never
+    // ignored, so only the hot-loop throttle slows such a key.
     let ignores_own_events = !succeeded && !updates.may_be_foreign();
     if !writes.is_empty() {
         if ignores_own_events {

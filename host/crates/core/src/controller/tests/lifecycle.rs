@@ -104,7 +104,7 @@ async fn the_wait_for_caches_is_bounded() {
         "controller c: informers did not sync within 5s: things/v1"
     );
     assert_eq!(
-        (rig.journal.start.elapsed(), things.is_running()),
+        (rig.sync_log.start.elapsed(), things.is_running()),
         (ms(5000), false)
     );
 }
@@ -115,7 +115,7 @@ async fn a_stop_cancels_the_wait_for_caches() {
     pass(10).await;
     rig.stop.cancel();
     assert_eq!(
-        (rig.run.await.unwrap(), rig.journal.start.elapsed()),
+        (rig.run.await.unwrap(), rig.sync_log.start.elapsed()),
         (Ok(()), ms(10))
     );
 }
@@ -249,7 +249,7 @@ async fn a_test_can_run_the_triggers_without_workers() {
 #[test]
 fn a_worker_that_never_waits_lets_other_tasks_of_its_thread_run() {
     const SYNCS_AT_MOST: u64 = 500_000;
-    // As the runtime of the guests, where the other task is a call that was preempted.
+    // This mimics the guests' runtime, where the other task is a guest call that was preempted.
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
         .event_interval(1)

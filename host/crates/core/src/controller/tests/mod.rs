@@ -28,17 +28,17 @@ use crate::{
     test_support::{Log, metric, ms, pass, settle},
 };
 
-type Outcome = Result<Action, SyncError>;
+type SyncResult = Result<Action, SyncError>;
 
-const DONE: Outcome = Ok(Action::Done);
+const DONE: SyncResult = Ok(Action::Done);
 const HOUR: u64 = 3_600_000;
 
-fn failure() -> Outcome {
+fn failure() -> SyncResult {
     Err("no".into())
 }
 
 /// A spec whose syncs get their number, counted from 0 over all keys.
-fn spec<R: Future<Output = Outcome> + Send>(
+fn spec<R: Future<Output = SyncResult> + Send>(
     sync: impl Fn(SyncContext, u64) -> R + Send + Sync + 'static,
 ) -> ControllerSpec {
     let count = AtomicU64::new(0);
@@ -78,26 +78,26 @@ impl Filter for SlowFilter {
 }
 
 /// What a controller did.
-struct Journal {
+struct SyncLog {
     start: Instant,
     syncs: Mutex<Vec<(Key, u128, Cause)>>,
     events: Mutex<Vec<Event>>,
 }
 
-impl Recorder for Journal {
+impl Recorder for SyncLog {
     fn record(&self, event: Event) {
         self.events.lock().push(event);
     }
 }
 
-impl Journal {
+impl SyncLog {
     fn observe(self: &Arc<Self>, spec: ControllerSpec) -> ControllerSpec {
-        let journal = self.clone();
+        let sync_log = self.clone();
         spec.recorder(self.clone()).wrap_syncer(|inner| {
             move |cx: SyncContext| {
-                journal.syncs.lock().push((
+                sync_log.syncs.lock().push((
                     cx.key().clone(),
-                    journal.start.elapsed().as_millis(),
+                    sync_log.start.elapsed().as_millis(),
                     cx.cause(),
                 ));
                 let inner = inner.clone();
@@ -110,7 +110,7 @@ impl Journal {
 /// A running controller.
 struct Rig {
     controller: Controller,
-    journal: Arc<Journal>,
+    sync_log: Arc<SyncLog>,
     metrics: Metrics,
     stop: CancellationToken,
     run: task::Task<Result<(), ControllerError>>,
@@ -122,20 +122,20 @@ impl Rig {
     }
 
     fn behind(gate: Gate, spec: ControllerSpec) -> Self {
-        let journal = Arc::new(Journal {
+        let sync_log = Arc::new(SyncLog {
             start: Instant::now(),
             syncs: Mutex::default(),
             events: Mutex::default(),
         });
         let (metrics, stop) = (Metrics::default(), CancellationToken::new());
-        let controller = Controller::new("c", journal.observe(spec), &metrics).unwrap();
+        let controller = Controller::new("c", sync_log.observe(spec), &metrics).unwrap();
         let (running, cx) = (
             controller.clone(),
             RunContext::standalone(stop.clone(), gate),
         );
         Self {
             controller,
-            journal,
+            sync_log,
             metrics,
             stop,
             run: task::spawn(async move { running.run(cx).await }),
@@ -143,7 +143,9 @@ impl Rig {
     }
 
     fn replace(&self, spec: ControllerSpec) {
-        self.controller.replace(self.journal.observe(spec)).unwrap();
+        self.controller
+            .replace(self.sync_log.observe(spec))
+            .unwrap();
     }
 
     fn add(&self, names: &str) {
@@ -160,12 +162,12 @@ impl Rig {
 
     /// Lets time pass up to `end`, and returns the syncs begun since the last look as `name@ms`.
     async fn until(&self, end: u64) -> String {
-        tokio::time::sleep_until(self.journal.start + ms(end)).await;
+        tokio::time::sleep_until(self.sync_log.start + ms(end)).await;
         self.take(|(key, time, _)| format!("{}@{time}", key.name()))
     }
 
     fn take(&self, show: impl Fn((Key, u128, Cause)) -> String) -> String {
-        self.journal
+        self.sync_log
             .syncs
             .lock()
             .drain(..)
@@ -185,11 +187,11 @@ impl Rig {
     }
 
     fn events(&self) -> Vec<String> {
-        self.journal
+        self.sync_log
             .events
             .lock()
             .iter()
-            .map(|it| format!("{:?} {}: {}", it.event_type, it.reason, it.message))
+            .map(|event| format!("{:?} {}: {}", event.event_type, event.reason, event.message))
             .collect()
     }
 }

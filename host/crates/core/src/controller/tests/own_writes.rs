@@ -20,14 +20,14 @@ impl Server {
     }
 
     /// A controller of its objects, whose backoff starts at 1 min.
-    fn spec<R: Future<Output = Outcome> + Send>(
+    fn spec<R: Future<Output = SyncResult> + Send>(
         &self,
         sync: impl Fn(Self, SyncContext, u64) -> R + Send + Sync + 'static,
     ) -> ControllerSpec {
         self.unwatched_spec(sync).watch(own_key(&self.informer))
     }
 
-    fn unwatched_spec<R: Future<Output = Outcome> + Send>(
+    fn unwatched_spec<R: Future<Output = SyncResult> + Send>(
         &self,
         sync: impl Fn(Self, SyncContext, u64) -> R + Send + Sync + 'static,
     ) -> ControllerSpec {
@@ -79,7 +79,7 @@ fn begin(cx: &SyncContext, name: &str) -> PendingWrite {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_key_waits_for_its_echo_without_holding_a_worker() {
+async fn a_key_waits_for_its_watch_event_without_holding_a_worker() {
     let rig = Rig::start(Server::new(3000).spec(|server, cx, number| async move {
         if number == 0 {
             server.write(&cx, "a");
@@ -124,7 +124,7 @@ async fn after_write(server: Server, write: fn(&Server) -> WriteOutcome) -> Stri
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_write_that_will_never_echo_is_not_waited_for() {
+async fn a_write_that_causes_no_watch_event_is_not_waited_for() {
     assert_eq!(
         after_write(Server::new(3000), |_| WriteOutcome::Refused).await,
         "a@0 a@0"
@@ -210,7 +210,7 @@ fn noting_live_reads(
 }
 
 #[tokio::test(start_paused = true)]
-async fn after_the_timeout_a_key_reads_live_until_its_echo_comes() {
+async fn after_the_timeout_a_key_reads_live_until_its_watch_event_comes() {
     for (lag, syncs, expected) in [
         (9999, "a@0 a@9999", &[false, false][..]),
         (10_001, "a@0 a@10000 a@10001", &[false, true, false]),
@@ -232,14 +232,14 @@ async fn after_an_unknown_outcome_that_key_alone_reads_live_for_two_minutes() {
     assert_eq!(*live.lock(), [false, true, true, false, false]);
 }
 
-async fn write_twice_and_fail(server: Server, cx: SyncContext, _: u64) -> Outcome {
+async fn write_twice_and_fail(server: Server, cx: SyncContext, _: u64) -> SyncResult {
     server.write(&cx, "a");
     server.write(&cx, "a");
     failure()
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_echo_never_cuts_backoff_short_whether_it_is_early_late_or_overdue() {
+async fn an_own_watch_event_never_cuts_backoff_short_whether_it_is_early_late_or_overdue() {
     for lag in [0, 3000, 20_000] {
         let rig = Rig::start(Server::new(lag).spec(write_twice_and_fail));
         assert_eq!(
@@ -251,7 +251,7 @@ async fn an_echo_never_cuts_backoff_short_whether_it_is_early_late_or_overdue() 
 }
 
 #[tokio::test(start_paused = true)]
-async fn echoes_that_merge_before_a_filter_or_an_index_do_not_cut_backoff_short() {
+async fn own_events_that_merge_before_a_filter_or_an_index_do_not_cut_backoff_short() {
     let server = Server::new(0);
     let spec = server
         .unwatched_spec(write_twice_and_fail)
@@ -282,7 +282,7 @@ async fn echoes_that_merge_before_a_filter_or_an_index_do_not_cut_backoff_short(
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_foreign_edit_cuts_backoff_short_even_among_echoes() {
+async fn a_foreign_edit_cuts_backoff_short_even_among_own_events() {
     let server = Server::new(0);
     let rig = Rig::start(server.spec(|server, cx, number| async move {
         if number == 0 {
@@ -296,7 +296,7 @@ async fn a_foreign_edit_cuts_backoff_short_even_among_echoes() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_write_that_changes_nothing_does_not_pass_a_foreign_edit_off_as_its_echo() {
+async fn a_write_that_changes_nothing_does_not_pass_a_foreign_edit_off_as_its_own() {
     let rig = Rig::start(Server::new(0).spec(|server, cx, number| async move {
         if number == 0 {
             let foreign = server.edit("a");
@@ -324,7 +324,7 @@ async fn a_patch_that_changes_nothing_does_not_hide_an_edit_that_the_cache_has_y
 }
 
 #[tokio::test(start_paused = true)]
-async fn failing_patches_whose_echoes_are_always_in_doubt_are_throttled_as_a_hot_loop() {
+async fn failing_patches_whose_results_may_always_be_foreign_are_throttled_as_a_hot_loop() {
     let spec = Server::new(0).spec(|server, cx, _| async move {
         begin(&cx, "a")
             .patching("{}".into())
@@ -338,12 +338,12 @@ async fn failing_patches_whose_echoes_are_always_in_doubt_are_throttled_as_a_hot
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stop_does_not_wait_for_echoes() {
+async fn a_stop_does_not_wait_for_watch_events() {
     let rig = Rig::start(Server::new(3000).spec(write_twice_and_fail));
     settle().await;
     rig.stop.cancel();
     assert_eq!(
-        (rig.run.await.unwrap(), rig.journal.start.elapsed()),
+        (rig.run.await.unwrap(), rig.sync_log.start.elapsed()),
         (Ok(()), ms(1))
     );
 }
@@ -368,7 +368,8 @@ async fn a_hot_loop_is_throttled_and_reported_once_with_its_fields() {
     assert_eq!(
         rig.events(),
         [
-            "Warning HotLoop: c is throttled on ns/a: it keeps changing metadata.annotations.at of ns/a"
+            "Warning HotLoop: c is throttled on ns/a: it keeps changing metadata.annotations.at \
+             of ns/a"
         ]
     );
     assert_eq!(metric(&rig.metrics, "davit_hot_loops_total"), 1.0);

@@ -1,4 +1,5 @@
-//! Readers against brute force: ask every question again after each change, and see whose answer differs.
+//! Readers against brute force: ask every question again after each change, and see whose answer
+//! differs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -47,7 +48,7 @@ impl Question {
         answer.retain(|key, state| match self {
             Self::Get(wanted) => key == wanted,
             Self::List(namespace, label) => {
-                namespace.is_none_or(|it| it == key.namespace())
+                namespace.is_none_or(|namespace| namespace == key.namespace())
                     && label.is_none_or(|(equal, app)| equal == (state.app == app))
             }
             Self::Indexed(app) => state.app == *app,
@@ -76,13 +77,15 @@ fn any_step() -> impl Strategy<Value = Step> {
     );
     let question = prop_oneof![
         3 => any_key().prop_map(Question::Get),
-        2 => (maybe, proptest::option::weighted(0.8, (any::<bool>(), app()))).prop_map(|(a, b)| Question::List(a, b)),
+        2 => (maybe, proptest::option::weighted(0.8, (any::<bool>(), app())))
+            .prop_map(|(namespace, label)| Question::List(namespace, label)),
         2 => app().prop_map(Question::Indexed),
     ];
     let program = (vec(question, 0..3), proptest::bool::weighted(0.25));
     prop_oneof![
         3 => any_event().prop_map(Step::Event),
-        1 => (select(&READERS[..]), program).prop_map(|(name, (questions, fails))| Step::Run(name, Program { questions, fails })),
+        1 => (select(&READERS[..]), program)
+            .prop_map(|(name, (questions, fails))| Step::Run(name, Program { questions, fails })),
     ]
 }
 
@@ -148,7 +151,8 @@ fn a_change_syncs_exactly_the_keys_that_would_now_read_something_else() {
         let mut readers = Readers::start(0).await;
         let mut asked = BTreeMap::<&str, Vec<Question>>::new();
         for mut step in steps {
-            // A label that an object bears only as it goes wakes a reader too, but is in no answer.
+            // A label that appears only in an object's deletion also wakes a reader, although no
+            // answer changes.
             if let Step::Event(StoreEvent::Watched(Edit::Delete { app, .. })) = &mut step {
                 *app = None;
             }
@@ -160,7 +164,7 @@ fn a_change_syncs_exactly_the_keys_that_would_now_read_something_else() {
             let expected: BTreeSet<&str> = match &step {
                 Step::Event(_) => asked
                     .iter()
-                    .filter(|(_, it)| it.iter().any(differs))
+                    .filter(|(_, answers)| answers.iter().any(differs))
                     .map(|(name, _)| *name)
                     .collect(),
                 Step::Run(name, program) => {
@@ -199,7 +203,7 @@ fn however_changes_fall_among_its_reads_a_key_ends_up_having_read_the_last_state
                 let expected: Vec<_> = program
                     .questions
                     .iter()
-                    .map(|it| it.answer(&readers.world.objects))
+                    .map(|question| question.answer(&readers.world.objects))
                     .collect();
                 assert_eq!(*answers, expected, "of {name}");
             }

@@ -10,7 +10,7 @@ struct Reader {
 }
 
 impl Reader {
-    async fn start<R: Future<Output = Outcome> + Send + 'static>(
+    async fn start<R: Future<Output = SyncResult> + Send + 'static>(
         objects: Vec<Object>,
         sync: impl Fn(SyncContext, Cache, u64) -> R + Send + Sync + 'static,
     ) -> Self {
@@ -295,7 +295,7 @@ async fn a_filters_key_that_read_sets_leave_no_room_for_holds_up_no_deletion_and
 fn a_long_selector_is_not_kept_in_a_read_set() {
     use crate::controller::readers::Subject;
     let subject = |values: usize| {
-        let values: Vec<_> = (0..values).map(|it| it.to_string()).collect();
+        let values: Vec<_> = (0..values).map(|value| value.to_string()).collect();
         Subject::of(&Query {
             labels: format!("a in ({})", values.join(",")).parse().unwrap(),
             ..Query::default()

@@ -29,7 +29,7 @@ async fn backoff_saturates_and_one_success_resets_it() {
     let rig = Rig::start(spec(outcome).initial_key(key("a")));
     pass(24 * HOUR).await;
     let times: Vec<_> = rig
-        .journal
+        .sync_log
         .syncs
         .lock()
         .iter()

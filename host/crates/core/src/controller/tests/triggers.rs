@@ -17,14 +17,14 @@ async fn life(watch: impl FnOnce(Watch) -> Watch) -> [String; 4] {
 #[tokio::test(start_paused = true)]
 async fn a_watch_queues_the_own_key_the_singleton_or_nothing() {
     assert_eq!(
-        life(|it| it.trigger(Trigger::OwnKey)).await,
+        life(|watch| watch.trigger(Trigger::OwnKey)).await,
         ["a:initial", "b:added", "b:updated", "a:deleted"]
     );
     assert_eq!(
-        life(|it| it.trigger(Trigger::Singleton)).await,
+        life(|watch| watch.trigger(Trigger::Singleton)).await,
         [":initial", ":added", ":updated", ":deleted"]
     );
-    assert_eq!(life(|it| it).await, [""; 4]);
+    assert_eq!(life(|watch| watch).await, [""; 4]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -45,11 +45,11 @@ async fn filters_pass_only_what_their_predicates_accept() {
         ),
         (FilterFuncs::simple(is("web")).singleton(), [":filter"; 4]),
         (
-            FilterFuncs::simple(is("db")).parent(|it| key(it.label("app").unwrap())),
+            FilterFuncs::simple(is("db")).parent(|object| key(object.label("app").unwrap())),
             ["", "", "db:filter", ""],
         ),
     ] {
-        assert_eq!(life(|it| it.filter(filter)).await, expected);
+        assert_eq!(life(|watch| watch.filter(filter)).await, expected);
     }
 }
 

@@ -26,7 +26,8 @@ use crate::Key;
 pub(super) struct ActivityLog {
     timeline: Mutex<Timeline>,
     failing: Mutex<FailingKeys>,
-    /// Written under the queue's lock, so it is right in whichever order threads reach the timeline.
+    /// Written under the queue's lock, so it is right in whichever order threads reach the
+    /// timeline.
     depth: AtomicUsize,
 }
 
