@@ -41,7 +41,7 @@ pub(in crate::controller) async fn release_when_cached(
         () = tokio::time::sleep_until(task::after(spec.own_writes_timeout)) => {
             tracing::warn!(
                 waited = ?spec.own_writes_timeout,
-                "the cache does not show this key's writes yet; the key reads from the API server"
+                "the cache does not show this key's writes yet, so it reads live"
             );
         }
     }
