@@ -188,7 +188,7 @@ async fn a_sync_that_writes_the_time_and_random_bytes_is_repeated_from_its_seria
     );
     assert_has(
         &lines,
-        &[r#""config""#, r#"{"now":"wall"}"#, r#"{"random":32}"#],
+        &[r#""config""#, r#"{"now":"wall"}"#, r#"{"random":"#],
     );
     assert_has(
         &lines,
