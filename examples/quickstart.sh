@@ -1,57 +1,65 @@
 #!/usr/bin/env bash
 # Builds the host and the replicator, runs them against a throwaway cluster, and shows a copy, a repair,
-# a swap and a rollback.
+# a swap, a rollback and a restart.
 set -euo pipefail
 
 usage() {
-    echo "usage: examples/quickstart.sh [--stay]"
-    echo "  --stay  keep the cluster and the host running until Ctrl-C, and print commands to try"
+    echo "usage: examples/quickstart.sh [--stay] [--prebuilt]"
+    echo "  --prebuilt  use the host and the guests that tests/run.sh has built"
+    echo "  --stay      keep the cluster and the host running until Ctrl-C, and print commands to try"
 }
 
 # Seconds that any one wait may take.
 patience=120
-work='' host_pid=''
+work='' log='' host_pid='' cluster_pid='' stays='' prebuilt=''
 
 say() { printf '\n==> %s\n' "$*"; }
 passed() { printf '    ok: %s\n' "$*"; }
 
 fail() {
     printf '\nquickstart: %s\n' "$*" >&2
-    if [ -s "$work/host.log" ]; then
-        echo "The host's log ends:" >&2
-        tail -n 20 "$work/host.log" >&2
+    if [ -s "$log" ]; then
+        echo "The log ends:" >&2
+        tail -n 20 "$log" >&2
     fi
     exit 1
 }
 
-host_runs() { [ -n "$host_pid" ] && kill -0 "$host_pid" 2>/dev/null; }
+is_running() { kill -0 "$1" 2>/dev/null; }
+all_run() { is_running "$cluster_pid" && { [ -z "$host_pid" ] || is_running "$host_pid"; }; }
 
 # Arguments: what should come true, then a command that succeeds once it has.
 await() {
     local what=$1 deadline=$((SECONDS + patience))
     shift
     until "$@" 2>"$work/attempt.log"; do
-        host_runs || fail "the host ended before this came true: $what"
+        all_run || fail "the host or the cluster ended before this came true: $what"
         [ "$SECONDS" -lt "$deadline" ] || fail "not true after $patience s: $what. $(cat "$work/attempt.log")"
         sleep 0.2
     done
     passed "$what"
 }
 
-# Returns the host's exit status.
-stop_host() {
-    local pid=$host_pid deadline=$((SECONDS + patience))
-    kill -TERM "$pid" 2>/dev/null || true
-    while host_runs; do
-        [ "$SECONDS" -lt "$deadline" ] || kill -KILL "$pid"
+# Stops the process with this id, and returns its exit status.
+stop() {
+    local deadline=$((SECONDS + patience))
+    kill -TERM "$1" 2>/dev/null || true
+    while is_running "$1"; do
+        [ "$SECONDS" -lt "$deadline" ] || kill -KILL "$1"
         sleep 0.1
     done
+    wait "$1"
+}
+
+stop_host() {
+    local pid=$host_pid
     host_pid=''
-    wait "$pid"
+    stop "$pid" || fail "the host exited with status $?"
 }
 
 clean_up() {
-    if host_runs; then stop_host || true; fi
+    local pid
+    for pid in $host_pid $cluster_pid; do stop "$pid" || true; done
     rm -rf "$work"
 }
 
@@ -69,7 +77,8 @@ revision_of() {
 
 # kubectl stands in for curl, which not every machine has.
 status() { kube --kubeconfig /dev/null --server "http://$metrics_address" get --raw /status; }
-serves() { [[ $(status) == *"\"revision\":\"$(revision_of "$1")\""* ]]; }
+serves() { [[ $(status) == *"\"revision\":\"$(revision_of "$1")\",\"servingSince\""* ]]; }
+is_last_good() { [[ $(status) == *"\"lastGood\":\"$(revision_of "$1")\""* ]]; }
 has_rolled_back() { [[ $(status) == *'"outcome":"rolledBack"'* ]]; }
 copy_says() { [ "$(kube get configmap shared --namespace "$1" --output 'jsonpath={.data.greeting}')" = "$2" ]; }
 
@@ -77,37 +86,58 @@ copy_says() { [ "$(kube get configmap shared --namespace "$1" --output 'jsonpath
 deploy() { cp "$1" "$work/next" && mv "$work/next" "$work/replicator.wasm"; }
 
 build() {
-    local guest=(--release --target wasm32-wasip2 -p replicator -p broken-replicator)
-    say "Building the host. The first time, this compiles Wasmtime: about 15 minutes on 2 cores"
-    cargo build --release -p davit-host
+    local target
     target=$(cargo metadata --no-deps --format-version 1 | sed 's/.*"target_directory":"\([^"]*\)".*/\1/')
-
-    # The usual build comes last, so that it is the one left in the target folder.
-    say "Building the replicator twice, with different optimisation, to have something to swap, and a broken one"
-    cargo build "${guest[@]}" --config profile.release.package.replicator.opt-level=1
-    cp "$target/wasm32-wasip2/release/replicator.wasm" "$work/second.wasm"
-    cargo build "${guest[@]}"
+    if [ -n "$prebuilt" ]; then
+        host=$target/debug/host
+        [ -x "$host" ] || fail "$host is not built; run tests/run.sh, or leave out --prebuilt"
+    else
+        say "Building the host. The first time, this compiles Wasmtime: about 15 minutes on 2 cores"
+        cargo build --release -p davit-host
+        host=$target/release/host
+        say "Building the replicator, and a broken one"
+        cargo build --release --target wasm32-wasip2 -p replicator -p broken-replicator
+    fi
     cp "$target/wasm32-wasip2/release/replicator.wasm" "$work/first.wasm"
     cp "$target/wasm32-wasip2/release/broken_replicator.wasm" "$work/broken.wasm"
-    ! cmp -s "$work/first.wasm" "$work/second.wasm" || fail "the two builds are the same file, so a swap would not show"
+    # To have something to swap: an empty custom section named "v2" gives the file another digest.
+    { cat "$work/first.wasm" && printf '\000\003\002v2'; } >"$work/second.wasm"
+}
+
+# The cluster has a process of its own, so that it outlives a restart of the host.
+start_cluster() {
+    say "Starting a throwaway etcd and kube-apiserver"
+    # In a process group of its own, so that Ctrl-C reaches only this script, which then stops it.
+    set -m
+    TMPDIR=$work "$host" --local-cluster --health-probe-bind-address 0 --metrics-bind-address 0 \
+        </dev/null >"$work/cluster.out" 2>"$work/cluster.log" &
+    cluster_pid=$!
+    set +m
+    log=$work/cluster.log
+    await "the cluster is up" test -s "$work/cluster.out"
+    KUBECONFIG=$(head -n 1 "$work/cluster.out")
+    # Without it, kubectl and the host would turn to the user's own cluster.
+    [ -f "$KUBECONFIG" ] || fail "the cluster printed no kubeconfig"
+    export KUBECONFIG
 }
 
 start_host() {
-    say "Starting the host, with a throwaway etcd and kube-apiserver"
-    deploy "$work/first.wasm"
-    # In a process group of its own, so that Ctrl-C reaches only this script, which then stops it.
+    log=$work/host.log
+    : >"$log"
     set -m
-    TMPDIR=$work "$target/release/host" --local-cluster --component "$work/replicator.wasm" \
-        --health-probe-bind-address 127.0.0.1:0 --metrics-bind-address 127.0.0.1:0 --cache-dir "$work/compiled" \
-        --log-format text --log-level info </dev/null >"$work/host.out" 2>"$work/host.log" &
+    "$host" --kubeconfig "$KUBECONFIG" --component "$work/replicator.wasm" --probation 3s \
+        --health-probe-bind-address 127.0.0.1:0 --metrics-bind-address 127.0.0.1:0 --cache-dir "$work/cache" \
+        --log-format text --log-level info </dev/null >/dev/null 2>"$log" &
     host_pid=$!
     set +m
-    await "the cluster is up" grep -q 'listening server="metrics"' "$work/host.log"
-    KUBECONFIG=$(head -n 1 "$work/host.out")
-    # Without it, kubectl would turn to the user's own cluster.
-    [ -f "$KUBECONFIG" ] || fail "the host printed no kubeconfig"
-    export KUBECONFIG
-    metrics_address=$(sed -n 's/.*listening server="metrics" address=\([^ ]*\).*/\1/p' "$work/host.log")
+    await "the host is up, as process $host_pid" grep -q 'listening server="metrics"' "$log"
+    metrics_address=$(sed -n 's/.*listening server="metrics" address=\([^ ]*\).*/\1/p' "$log")
+}
+
+show_start() {
+    say "Starting the host"
+    deploy "$work/first.wasm"
+    start_host
     await "the host runs the first build, $(revision_of "$work/first.wasm")" serves "$work/first.wasm"
 }
 
@@ -133,6 +163,7 @@ show_swap() {
     await "the same process, $host_pid, runs $(revision_of "$work/second.wasm")" serves "$work/second.wasm"
     show patch configmap shared --patch '{"data":{"greeting":"bonjour"}}'
     await "the new code has copied the edit" copy_says team-a bonjour
+    await "it has passed probation" is_last_good "$work/second.wasm"
 }
 
 show_rollback() {
@@ -143,6 +174,16 @@ show_rollback() {
     status | sed 's/.*"error":"\([^"]*\)".*/    \/status says: \1/'
     show patch configmap shared --patch '{"data":{"greeting":"hallo"}}'
     await "edits are still copied" copy_says team-a hallo
+}
+
+show_restart() {
+    say "The host is restarted with the broken file still in place, and the rollback lasts"
+    stop_host
+    start_host
+    await "the new process runs $(revision_of "$work/second.wasm")" serves "$work/second.wasm"
+    show patch configmap shared --patch '{"data":{"greeting":"ciao"}}'
+    await "edits are still copied" copy_says team-a ciao
+    ! grep -q panicked "$log" || fail "the broken build ran again"
 }
 
 stay() {
@@ -156,27 +197,34 @@ stay() {
     kubectl get configmaps --all-namespaces
     curl http://$metrics_address/status
 COMMANDS
+    printf '    %q rollback replicator --cache-dir %q\n' "$host" "$work/cache"
     printf '    cp %q %q\n    tail -f %q\n' "$work/first.wasm" "$work/replicator.wasm" "$work/host.log"
     local interrupted=''
     trap 'interrupted=yes' INT TERM
     while [ -z "$interrupted" ]; do
-        host_runs || fail "the host has ended"
+        all_run || fail "the host or the cluster has ended"
         sleep 1 || true
     done
 }
 
 finish() {
     say "Stopping"
-    stop_host || fail "the host exited with status $?"
-    [ ! -e "$KUBECONFIG" ] || fail "the host left its cluster's folder behind"
-    passed "the host has stopped cleanly, and its cluster is gone"
+    stop_host
+    local pid=$cluster_pid
+    cluster_pid=''
+    stop "$pid" || fail "the cluster exited with status $?"
+    [ ! -e "$KUBECONFIG" ] || fail "the cluster left its folder behind"
+    passed "the host has stopped cleanly, and the cluster is gone"
 }
 
-case "$*" in
-'' | --stay) ;;
--h | --help) usage && exit ;;
-*) usage >&2 && exit 2 ;;
-esac
+for argument in "$@"; do
+    case $argument in
+    --stay) stays=yes ;;
+    --prebuilt) prebuilt=yes ;;
+    -h | --help) usage && exit ;;
+    *) usage >&2 && exit 2 ;;
+    esac
+done
 
 # A relative path means what it meant where the script was called.
 case ${CARGO_TARGET_DIR:-/} in /*) ;; *) export CARGO_TARGET_DIR=$PWD/$CARGO_TARGET_DIR ;; esac
@@ -191,10 +239,12 @@ trap 'exit 130' INT
 trap 'exit 143' TERM
 
 build
-start_host
+start_cluster
+show_start
 show_copy
 show_repair
 show_swap
 show_rollback
-if [ "$*" = --stay ]; then stay; fi
+show_restart
+if [ -n "$stays" ]; then stay; fi
 finish

@@ -21,7 +21,7 @@ while (($#)); do
 done
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-source tests/single.sh
+optimised=yes source tests/single.sh
 # On its own: beside the host's packages, kube's runtime would change the features of Wasmtime's dependencies.
 cargo build --release --package kube-rs-peer
 run_test bench::run

@@ -4,7 +4,7 @@
 set -euo pipefail
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-source tests/single.sh
+optimised=yes source tests/single.sh
 
 # The host, the test and the control plane all share the first two cores that this shell may use.
 if command -v taskset >/dev/null; then

@@ -3,7 +3,7 @@
 set -euo pipefail
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-source tests/single.sh
+optimised=yes source tests/single.sh
 target=$(cd "${CARGO_TARGET_DIR:-target}" && pwd)
 copy=$target/grown-wit
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Sets the machine up, builds everything and runs all tests. Arguments go to `cargo test` for the
-# host's packages, as in: tests/run.sh --test e2e informers
+# Sets the machine up, builds everything and runs all tests. Arguments go to `cargo test`,
+# as in: tests/run.sh --test e2e informers
 set -euo pipefail
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -16,7 +16,7 @@ step() {
 step cargo build --release --target wasm32-wasip2 "${guests[@]}"
 # Without Python its test is skipped, except under CI.
 step examples/python/build.sh || [[ -z ${CI+set} ]]
-step cargo build --release --bins --tests --examples
-step cargo test --release "$@"
-# On their own: beside the host's packages, their features would rebuild Wasmtime.
-step cargo test --release --package=davit-guest "${guests[@]}"
+step cargo build --workspace --bins --tests --examples
+# End-to-end tests mostly wait, so more of them run at once than there are cores.
+export RUST_TEST_THREADS=${RUST_TEST_THREADS:-$((3 * $(getconf _NPROCESSORS_ONLN)))}
+step cargo test --workspace "$@"

@@ -9,7 +9,7 @@ root=$PWD target=${CARGO_TARGET_DIR:-$PWD/target} work=$(mktemp -d)
 cp "$target"/wasm32-wasip2/release/{replicator,webapp}.wasm "$work"
 cd "$work"
 
-TMPDIR=$work "$target/release/host" --local-cluster --component replicator.wasm --component webapp.wasm \
+TMPDIR=$work "$target/debug/host" --local-cluster --component replicator.wasm --component webapp.wasm \
     --identity davit-0 --health-probe-bind-address 0 --metrics-bind-address 127.0.0.1:0 --probation 20s \
     --log-format text >kubeconfig-path 2>log &
 host=$!
@@ -73,4 +73,4 @@ flags=(--headless --disable-gpu --disable-quic --no-first-run --disable-backgrou
 address=$(sed -n 's/.*listening server="metrics" address=\([^ ]*\).*/\1/p' log)
 timeout 120 chromium "${flags[@]}" --user-data-dir="$work/profile" --window-size=1200,1100 --virtual-time-budget=1000 \
     --screenshot="$root/docs/status.png" "http://$address/" 2>chromium.log
-"$target/release/host" status "$address"
+"$target/debug/host" status "$address"

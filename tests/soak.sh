@@ -3,13 +3,14 @@
 set -euo pipefail
 
 usage() {
-    echo "usage: tests/soak.sh [--seed NUMBER] [--length DURATION]    (by default a random seed, and 1m)"
+    echo "usage: tests/soak.sh [--seed NUMBER] [--length DURATION] [--optimised]    (by default a random seed, and 1m)"
 }
 
 while (($#)); do
     case $1:${2-} in
     --seed:[0-9]*) export SOAK_SEED=$2 ;;
     --length:[0-9]*) export SOAK_LENGTH=$2 ;;
+    --optimised:*) optimised=yes && shift && continue ;;
     --help:* | -h:*) usage && exit ;;
     *) usage >&2 && exit 2 ;;
     esac

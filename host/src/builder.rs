@@ -2,11 +2,9 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use davit_cluster::{
-    Client, ClientOptions, ElectionOptions, Elector, Events, Informers, LocalCluster, Reviewer,
-};
+use davit_cluster::{Client, ElectionOptions, Elector, Events, Informers, LocalCluster, Reviewer};
 use davit_core::{
-    BoxError,
+    BoxError, Key,
     event::{Event, LogRecorder, Recorder},
     gate::Gate,
     observer::FileObserver,
@@ -18,7 +16,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::{
     ComponentConfig, Election, Error, Manager, Options, StartContext,
-    components::Components,
+    components::{ComponentSet, store::config_map::config_map_name},
     config::{self, Desired},
     environment::{Cluster, Environment},
 };
@@ -62,6 +60,13 @@ impl Builder {
     /// Names the one configuration file, whose components run beside the added ones.
     pub fn config_file(mut self, path: impl Into<PathBuf>) -> Self {
         self.desired.file = Some(path.into());
+        self
+    }
+
+    /// For a host whose every start should run what its sources hold, as in development.
+    #[doc(hidden)]
+    pub fn without_rollout_record(mut self) -> Self {
+        self.options.keeps_rollout_record = false;
         self
     }
 
@@ -138,9 +143,16 @@ impl Builder {
                     sink.run(cx.stopping()).await;
                     Ok(())
                 })?;
+                let informers = Informers::new(client.clone(), metrics);
+                if let Some(election) = &options.election {
+                    // A controller of all ConfigMaps could never write this one, and would fail on
+                    // it for ever.
+                    informers.hide_config_map(Key::new(&namespace, &config_map_name(&election.id)));
+                }
                 Some(Cluster {
                     config,
-                    informers: Informers::new(client.clone(), metrics),
+                    informers,
+                    host_client: Default::default(),
                     client,
                     events,
                 })
@@ -160,14 +172,14 @@ impl Builder {
             recorder,
             metrics: metrics.clone(),
             health: manager.health().clone(),
-            roster: Default::default(),
+            controllers: Default::default(),
             warming_up: TaskTracker::new(),
             election_failure: Default::default(),
         });
         add_election(&manager, &environment)?;
         add_metrics_auth(&manager, &environment)?;
         add_restart_on_change(&manager, &environment, observer)?;
-        Components::install(&manager, environment.clone(), desired, components)?;
+        ComponentSet::install(&manager, environment.clone(), desired, components)?;
         tracing::info!(
             name,
             version,
@@ -252,30 +264,12 @@ fn election_options(election: &Election, own_namespace: &str, identity: &str) ->
     options
 }
 
-/// A client with connections of its own and no throttle, so that busy controllers cannot delay its
-/// calls.
-fn own_client(environment: &Environment, purpose: &str) -> Result<Client, Error> {
-    let mut options = ClientOptions::default();
-    options
-        .user_agent
-        .clone_from(&environment.options.client.user_agent);
-    Ok(Client::new(
-        environment
-            .cluster(purpose)
-            .map_err(Error::Options)?
-            .config
-            .clone(),
-        options,
-        &environment.metrics,
-    )?)
-}
-
 fn add_election(manager: &Manager, environment: &Environment) -> Result<(), Error> {
     let Some(election) = &environment.options.election else {
         return Ok(());
     };
     let options = election_options(election, &environment.namespace, &environment.identity);
-    let client = own_client(environment, "leader election")?;
+    let client = environment.host_client("leader election")?;
     let elector = Elector::new(
         client,
         options,
@@ -306,7 +300,7 @@ fn add_election(manager: &Manager, environment: &Environment) -> Result<(), Erro
 fn add_metrics_auth(manager: &Manager, environment: &Environment) -> Result<(), Error> {
     if environment.options.reviews_callers() {
         manager.protect_metrics(Reviewer::new(
-            own_client(environment, "checking the callers of secure metrics")?,
+            environment.new_client("checking the callers of secure metrics")?,
             environment.options.metrics_auth.clone(),
         ))?;
     }

@@ -1,8 +1,8 @@
 //! What the parts of a host share.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use davit_cluster::{Client, Events, Informers};
+use davit_cluster::{Client, ClientOptions, Events, Informers};
 use davit_core::{
     controller::{Controller, ControllerError, ControllerSpec, Syncer},
     event::Recorder,
@@ -13,7 +13,7 @@ use davit_core::{
 };
 use tokio_util::task::TaskTracker;
 
-use crate::{ComponentConfig, Options, status::Roster};
+use crate::{ComponentConfig, Error, Options, status::ControllerRegistry};
 
 pub(crate) struct Environment {
     pub(crate) options: Options,
@@ -25,9 +25,9 @@ pub(crate) struct Environment {
     pub(crate) recorder: Arc<dyn Recorder>,
     pub(crate) metrics: Metrics,
     pub(crate) health: Health,
-    pub(crate) roster: Roster,
+    pub(crate) controllers: ControllerRegistry,
     /// Set if there is an election.
-    pub(crate) election_failure: std::sync::OnceLock<tokio::sync::watch::Receiver<Option<String>>>,
+    pub(crate) election_failure: OnceLock<tokio::sync::watch::Receiver<Option<String>>>,
     /// The campaign for leadership begins once nobody holds a token of this.
     pub(crate) warming_up: TaskTracker,
 }
@@ -37,6 +37,8 @@ pub(crate) struct Cluster {
     pub(crate) client: Client,
     pub(crate) informers: Informers,
     pub(crate) events: Events,
+    /// See [`Environment::host_client`].
+    pub(crate) host_client: OnceLock<Client>,
 }
 
 impl Environment {
@@ -44,6 +46,31 @@ impl Environment {
         self.cluster.as_ref().ok_or_else(|| {
             format!("{needed_by} needs a cluster, and none is configured; pass --kubeconfig or --local-cluster, set KUBECONFIG, or run in a pod")
         })
+    }
+
+    /// A client with its own connections and no throttle, so that controllers cannot starve the
+    /// caller. `purpose` is named in the error if there is no cluster.
+    pub(crate) fn new_client(&self, purpose: &str) -> Result<Client, Error> {
+        let config = self
+            .cluster(purpose)
+            .map_err(Error::Options)?
+            .config
+            .clone();
+        let mut options = ClientOptions::default();
+        options
+            .user_agent
+            .clone_from(&self.options.client.user_agent);
+        Ok(Client::new(config, options, &self.metrics)?)
+    }
+
+    /// The one such client for the Lease, the rollout record and probation.
+    pub(crate) fn host_client(&self, purpose: &str) -> Result<Client, Error> {
+        let shared = &self.cluster(purpose).map_err(Error::Options)?.host_client;
+        if let Some(client) = shared.get() {
+            return Ok(client.clone());
+        }
+        let client = self.new_client(purpose)?;
+        Ok(shared.get_or_init(|| client).clone())
     }
 
     /// A component's limits: its own, else the host's.
@@ -64,7 +91,7 @@ impl Environment {
     ) -> Result<Controller, ControllerError> {
         let name = component.map_or(name.into(), |component| format!("{component}/{name}"));
         Controller::new(&name, spec, &self.metrics)
-            .inspect(|controller| self.roster.enter(component, controller))
+            .inspect(|controller| self.controllers.add(component, controller))
     }
 
     /// A spec with the host's deadlines and thresholds.

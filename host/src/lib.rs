@@ -30,6 +30,8 @@ mod external;
 mod manager;
 mod options;
 #[doc(hidden)]
+pub mod overrule;
+#[doc(hidden)]
 pub mod preflight;
 mod server;
 mod sources;

@@ -47,9 +47,11 @@ pub struct Options {
     pub own_writes_timeout: Duration,
     /// How often a key may queue itself by its own writes, in a row and within 10 s; 20 by default.
     pub hot_loop_threshold: u32,
-    /// How long a swapped-in revision can be rolled back, from its first sync; 1 min by default.
-    /// Zero means never.
+    /// How long a new revision must sync before it counts as good; 1 min by default. Zero turns
+    /// probation off.
     pub probation: Duration,
+    /// Whether rollouts are recorded in the cache folder and, with an election, in the cluster.
+    pub(crate) keeps_rollout_record: bool,
     /// How components are compiled and cached.
     pub compile: CompileOptions,
     /// How `oci://` sources are pulled. Pulls are cached in the folder of `compile`.
@@ -78,6 +80,7 @@ impl Default for Options {
             own_writes_timeout: Duration::from_secs(10),
             hot_loop_threshold: DEFAULT_HOT_LOOP_THRESHOLD,
             probation: Duration::from_secs(60),
+            keeps_rollout_record: true,
             compile: CompileOptions::default(),
             oci: OciOptions::default(),
             watchdog_name_server: None,

@@ -1,6 +1,6 @@
 //! The running controllers of one component. They belong to their names, and outlive revisions.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use davit_core::{
     controller::Controller,
@@ -10,9 +10,11 @@ use davit_core::{
 use futures::future::{OptionFuture, join_all};
 use tokio_util::sync::CancellationToken;
 
-use super::{Services, revision::Revision};
+use super::{
+    context::Services,
+    revision::{Revision, keys::ControllerKeys},
+};
 
-#[derive(Default)]
 pub(super) struct Controllers {
     running: HashMap<String, Running>,
     paused: bool,
@@ -26,11 +28,29 @@ struct Running {
 }
 
 impl Controllers {
+    pub(super) fn paused() -> Self {
+        Self {
+            running: HashMap::new(),
+            paused: true,
+        }
+    }
+
+    /// The running controllers that `revision` declares, by their declared names.
+    pub(super) fn of(&self, revision: &Revision) -> Vec<(String, Controller, Arc<ControllerKeys>)> {
+        let running = revision.controllers.iter().filter_map(|declared| {
+            let controller = self.running.get(&declared.name)?.controller.clone()?;
+            Some((declared.name.clone(), controller, declared.keys.clone()))
+        });
+        running.collect()
+    }
+
     /// Starts, switches and stops controllers so that they are those of `revision`.
     pub(super) fn switch_to(&mut self, revision: &Revision, services: &Services, cx: &RunContext) {
-        self.stop_all_but(|name| revision.specs.iter().any(|(declared, _)| declared == name));
+        let declared = &revision.controllers;
+        self.stop_all_but(|name| declared.iter().any(|declared| declared.name == name));
         let _guest_threads = services.engine.threads().enter();
-        for (name, spec) in revision.specs.iter().cloned() {
+        for declared in declared {
+            let (name, spec) = (declared.name.clone(), declared.spec.clone());
             let result = match self
                 .running
                 .get(&name)

@@ -1,27 +1,27 @@
-//! Decides whether the host as a whole has failed to start. After that, a component's trouble is its own.
+//! Decides whether the host as a whole has failed to start. Once one component serves, the others
+//! fail alone.
 
 use davit_core::task;
 use tokio::time::Instant;
 
-use super::{
-    Services,
-    status::{Board, Progress},
-};
+use super::context::Services;
+use crate::status::{StartProgress, StatusRegistry};
 
-/// Fails if no component loads, or if none of those that do has its caches in time.
-pub(super) async fn judge(board: &Board, services: &Services) -> Result<(), String> {
+/// Waits until a component serves. Fails if none loads, or if none gets its caches in time.
+pub(super) async fn wait(registry: &StatusRegistry, services: &Services) -> Result<(), String> {
     let timeout = services.environment.options.cache_sync_timeout;
     let mut deadline = None;
     loop {
         let (mut failures, mut unsynced, mut loading, mut awaits_kinds) =
             (Vec::new(), Vec::new(), false, false);
-        let all = board.progress();
+        let all = registry.start_progress();
         for (name, progress) in &all {
             match progress {
-                Progress::Serving => return Ok(()),
-                Progress::Loading => loading = true,
-                Progress::Failed(error) => failures.push(format!("{name}: {error}")),
-                Progress::Syncing {
+                StartProgress::Serving => return Ok(()),
+                // Exiting would not help, and an approval can come at any time.
+                StartProgress::Loading | StartProgress::RolledBack => loading = true,
+                StartProgress::Failed(error) => failures.push(format!("{name}: {error}")),
+                StartProgress::Syncing {
                     informers,
                     only_awaits_kinds,
                 } => {
@@ -40,7 +40,7 @@ pub(super) async fn judge(board: &Board, services: &Services) -> Result<(), Stri
         }
         let overdue = deadline.is_some_and(|deadline| Instant::now() >= deadline);
         if overdue && !loading {
-            // One that only awaits a kind is healthy, and keeps the host up for the others too.
+            // A component that only waits for a kind is healthy, so the host stays up.
             if awaits_kinds {
                 return Ok(());
             }
@@ -50,7 +50,7 @@ pub(super) async fn judge(board: &Board, services: &Services) -> Result<(), Stri
                 .environment
                 .cluster
                 .as_ref()
-                .map(|it| it.config.cluster_url.to_string())
+                .map(|cluster| cluster.config.cluster_url.to_string())
                 .unwrap_or_default();
             return Err(format!(
                 "informers did not sync within {timeout:?} (--cache-sync-timeout): {}; check that {server} answers and lets the host list them, or allow more time",

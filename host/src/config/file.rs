@@ -76,6 +76,9 @@ struct Entry {
     /// The most detailed level of the guest's own log lines. By default the host's.
     #[schemars(with = "Option<String>", extend("enum" = ["off", "error", "warn", "info", "debug", "trace", null]))]
     log_level: Option<Scalar>,
+    /// How long a new revision must sync before it is good, such as 10m; 0s for no probation. By default the host's.
+    #[schemars(with = "Option<String>")]
+    probation: Option<Scalar>,
 }
 
 /// Refuses a key with no value, since falling back on the default would allow everything.
@@ -214,6 +217,8 @@ impl Entry {
             .optional("paused", self.paused.as_ref(), parse_switch)?
             .unwrap_or(false);
         component.log_level = context.optional("logLevel", self.log_level.as_ref(), parse_level)?;
+        let probation = self.probation.as_ref();
+        component.probation = context.optional("probation", probation, units::parse_duration)?;
         for (LimitKey(limit), value) in self.limits.into_iter().flatten() {
             context.optional(
                 &format!("limits.{}", limit.name()),

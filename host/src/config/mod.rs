@@ -10,7 +10,7 @@ mod source;
 mod tests;
 mod yaml;
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use davit_core::{
     InvalidInput,
@@ -49,6 +49,8 @@ pub struct ComponentConfig {
     pub limits: Limits,
     /// Files that the guest can read as secrets, by name.
     pub secrets: BTreeMap<String, PathBuf>,
+    /// Replaces the host's [`probation`](crate::Options::probation).
+    pub probation: Option<Duration>,
     /// Whether the operator chose the name, which then prefixes the names of a directory's files.
     pub(crate) has_own_name: bool,
 }
@@ -92,6 +94,7 @@ impl ComponentConfig {
             workers: None,
             limits: Limits::default(),
             secrets: BTreeMap::new(),
+            probation: None,
             has_own_name: true,
         }
     }
@@ -133,7 +136,7 @@ impl ComponentConfig {
     }
 }
 
-fn check_workers(workers: u32) -> Result<(), String> {
+pub(crate) fn check_workers(workers: u32) -> Result<(), String> {
     (1..=256)
         .contains(&workers)
         .then_some(())

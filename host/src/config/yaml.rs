@@ -217,9 +217,7 @@ pub(super) fn to_json(node: Spanned<Node>, key: &str, text: &str) -> Result<Valu
                 .byte_offset()
                 .zip(span.byte_len())
                 .map(|(at, len)| at as usize..(at + len) as usize);
-            let written = range
-                .and_then(|range| text.get(range))
-                .unwrap_or_default();
+            let written = range.and_then(|range| text.get(range)).unwrap_or_default();
             let is_digits =
                 |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
             let loses_digits = match written.split_once('.') {

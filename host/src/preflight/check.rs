@@ -362,6 +362,11 @@ impl Report {
             let (severity, component, lack) = match purpose {
                 Purpose::Component(name) => (Severity::Error, Some(name.as_str()), lack),
                 Purpose::Host(task) => (Severity::Error, None, format!("{lack}, for {task}")),
+                Purpose::RolloutRecord => (
+                    Severity::Warning,
+                    None,
+                    format!("{lack}, so other replicas will not learn of its rollbacks"),
+                ),
                 Purpose::FindingWorkload => (
                     Severity::Warning,
                     None,

@@ -6,7 +6,7 @@ use davit_core::{event::LogRecorder, gate::Gate, guest::declaration::Declaration
 
 use crate::{
     Builder, ComponentConfig, Error, Options,
-    components::Trial,
+    components::SetupRunner,
     config::{self, Desired},
     environment::Environment,
     sources::SourceFollower,
@@ -72,9 +72,9 @@ impl Survey {
             health: Default::default(),
             election_failure: Default::default(),
             warming_up: Default::default(),
-            roster: Default::default(),
+            controllers: Default::default(),
         });
-        let trial = Trial::new(environment.clone())?;
+        let runner = SetupRunner::new(environment.clone())?;
         // A running host falls back on its last pull, but a check must see what the tag points to
         // now.
         let mut uncached = options.clone();
@@ -85,7 +85,7 @@ impl Survey {
                     .next()
                     .await;
             match async {
-                trial
+                runner
                     .set_up(&config, content.map_err(|error| error.message)?)
                     .await
             }

@@ -10,7 +10,7 @@ use davit_core::{
 };
 
 use super::{GroupResource, Loaded, scope::Scopes};
-use crate::Options;
+use crate::{Options, components::store::config_map::config_map_name};
 
 /// A guest chooses its names, namespaces and verbs, and each combination is one access.
 const MAX_ACCESSES: usize = 50_000;
@@ -71,6 +71,8 @@ pub(super) enum Purpose {
     Host(&'static str),
     /// The only purpose that is optional: a host works without this access.
     FindingWorkload,
+    /// Optional too, since 0.1 ran without it.
+    RolloutRecord,
 }
 
 #[derive(Default)]
@@ -143,6 +145,19 @@ impl Needs {
                 &purpose,
             );
             needs.add(Rule::events(&place), &purpose);
+            // The record is created by an apply, so even `create` can be limited to its name.
+            for verb in ["create", "get", "patch"] {
+                let access = Access {
+                    resource: GroupResource::new("", "configmaps"),
+                    subresource: String::new(),
+                    namespace: Some(namespace.into()),
+                    name: Some(config_map_name(&election.id)),
+                    verb,
+                };
+                needs
+                    .purposes
+                    .insert(access, [Purpose::RolloutRecord].into());
+            }
         }
         for (wanted, group, plural) in [
             (

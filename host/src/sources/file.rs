@@ -44,13 +44,13 @@ impl From<io::Result<Metadata>> for Fingerprint {
     fn from(metadata: io::Result<Metadata>) -> Self {
         let nanos =
             |seconds: i64, nanos: i64| i128::from(seconds) * 1_000_000_000 + i128::from(nanos);
-        let describe = |it: Metadata| {
+        let describe = |metadata: Metadata| {
             [
-                it.dev().into(),
-                it.ino().into(),
-                it.len().into(),
-                nanos(it.mtime(), it.mtime_nsec()),
-                nanos(it.ctime(), it.ctime_nsec()),
+                metadata.dev().into(),
+                metadata.ino().into(),
+                metadata.len().into(),
+                nanos(metadata.mtime(), metadata.mtime_nsec()),
+                nanos(metadata.ctime(), metadata.ctime_nsec()),
             ]
         };
         Self(metadata.map(describe).map_err(|error| error.kind()))

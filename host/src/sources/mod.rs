@@ -28,7 +28,7 @@ pub(crate) struct Content {
 
 impl Content {
     /// Blocks.
-    fn of(wasm: Vec<u8>) -> Self {
+    pub(crate) fn of(wasm: Vec<u8>) -> Self {
         Self {
             digest: davit_wasm::digest(&wasm),
             wasm: wasm.into(),
@@ -163,6 +163,38 @@ impl Follower {
     }
 }
 
+/// The code with this digest, for a revision that the source may no longer hold. `kept` reads the
+/// host's own copy. The current pins and size limit apply, as they do to new code.
+pub(crate) async fn find(
+    config: &ComponentConfig,
+    environment: &Environment,
+    digest: &str,
+    kept: impl Future<Output = Option<Content>>,
+) -> Result<Content, String> {
+    let size = SizeLimit(environment.quota(config));
+    Pin(config.digest.clone())
+        .check(digest)
+        .map_err(|error| error.message)?;
+    let reference = match &config.source {
+        Source::Oci(reference) => Some(&reference.0),
+        Source::Path(_) => None,
+    };
+    let is_pinned = reference.is_some_and(|reference| reference.digest().is_some());
+    if !is_pinned {
+        if let Some(content) = kept.await {
+            return size.check(content.wasm.len() as u64).map(|()| content);
+        }
+        if let Some(reference) = reference {
+            return oci::find_blob(reference, digest, &size, &environment.options).await;
+        }
+    }
+    match SourceFollower::new(config, environment).next().await {
+        Ok(content) if content.digest == digest => Ok(content),
+        _ if is_pinned => Err("the reference pins other code".into()),
+        _ => Err("neither the file nor the cache folder has it".into()),
+    }
+}
+
 /// The only digest that is admitted, if there is one.
 #[derive(Clone)]
 struct Pin(Option<String>);
@@ -219,7 +251,7 @@ fn backoff(failures: u32, first: Duration, longest: Duration) -> Duration {
         .min(longest)
 }
 
-async fn blocking<T: Send + 'static>(
+pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, String> {
     tokio::task::spawn_blocking(work)

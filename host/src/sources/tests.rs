@@ -84,7 +84,8 @@ async fn a_cancelled_call_does_not_restart_the_pull() {
 
 #[test]
 fn waits_double_up_to_their_limit() {
-    let waits = [1, 2, 3, 7, u32::MAX]
-        .map(|it| backoff(it, Duration::from_secs(1), Duration::from_secs(60)).as_secs());
+    let waits = [1, 2, 3, 7, u32::MAX].map(|failures| {
+        backoff(failures, Duration::from_secs(1), Duration::from_secs(60)).as_secs()
+    });
     assert_eq!(waits, [1, 2, 4, 60, 60]);
 }

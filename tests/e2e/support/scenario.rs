@@ -78,6 +78,20 @@ impl Scenario {
         Self::new(&[rule("", "configmaps", "list watch patch delete")]).await
     }
 
+    /// With what `misbehave` needs, and leader election and the rollout record too.
+    pub async fn for_replicas() -> Option<Self> {
+        let leases = rule(
+            "coordination.k8s.io",
+            "leases",
+            "get list watch create update",
+        );
+        Self::new(&[
+            rule("", "configmaps", "get list watch create patch"),
+            leases,
+        ])
+        .await
+    }
+
     /// An entry of the configuration file for a copy of a guest, at [`Self::path`]`("NAME.wasm")`.
     pub fn component(&self, name: &str) -> Value {
         let source = self.path(&format!("{name}.wasm"));

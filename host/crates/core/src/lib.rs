@@ -1,9 +1,10 @@
 //! The parts of Davit that know neither the Kubernetes client nor Wasmtime.
 //!
 //! An [`Informer`](cache::Informer) keeps objects as bytes. A [`Watch`](controller::Watch) turns
-//! their changes into [`Key`]s on a [`Queue`](queue::Queue). A [`Controller`](controller::Controller)
-//! hands each key to a [`Syncer`](controller::Syncer), whose writes pass the [`Gate`](gate::Gate).
-//! A [`Supervisor`](supervisor::Supervisor) runs all of that and stops it in order.
+//! their changes into [`Key`]s on a [`Queue`](queue::Queue). A
+//! [`Controller`](controller::Controller) hands each key to a [`Syncer`](controller::Syncer), whose
+//! writes pass the [`Gate`](gate::Gate). A [`Supervisor`](supervisor::Supervisor) runs all of that
+//! and stops it in order.
 
 pub mod cache;
 pub mod controller;

@@ -35,11 +35,17 @@ impl CacheDir {
         &self.path
     }
 
-    /// Opens a file for reading, and marks it as used.
-    pub fn use_file(&self, name: &str) -> io::Result<File> {
+    /// Opens a file for reading. It is refused if other users can write to it.
+    pub fn open_file(&self, name: &str) -> io::Result<File> {
         let path = self.path.join(name);
         let file = File::open(&path)?;
         check_private(&path, &file.metadata()?)?;
+        Ok(file)
+    }
+
+    /// As [`Self::open_file`], and marks the file as used.
+    pub fn use_file(&self, name: &str) -> io::Result<File> {
+        let file = self.open_file(name)?;
         // Ignore a failure, so that a read-only cache can still be used.
         let _ = file.set_modified(SystemTime::now());
         Ok(file)

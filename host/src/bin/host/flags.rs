@@ -221,8 +221,7 @@ pub(crate) struct GuestFlags {
         value_parser = parse_name_server
     )]
     watchdog_name_server: Option<SocketAddr>,
-    /// Where compiled code and pulled components are kept [default: davit in the user's cache
-    /// folder]
+    /// Where compiled code, pulled components and rollout records are kept [default: davit in the user's cache folder]
     #[arg(long, env = "DAVIT_CACHE_DIR", value_name = "DIR")]
     cache_dir: Option<PathBuf>,
     /// Compiled code and pulled files may each take this much; the least recently used are removed

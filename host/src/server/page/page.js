@@ -124,6 +124,7 @@ function componentCard(status, component) {
       h("dl", {},
         fact("Revision", digest(component.revision)),
         component.servingSince && fact("Since", ago(secondsSince(status, component.servingSince))),
+        component.probationWaitsFor && fact("Probation waits for", component.probationWaitsFor.summary),
         fact("Memory", bytes(component.memoryBytes)),
         fact("Instances", number(component.instances)),
         fact("CPU", duration(component.cpuSeconds))),

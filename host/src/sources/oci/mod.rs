@@ -173,26 +173,13 @@ impl OciFollower {
 
     /// `None` if the tag has not moved.
     async fn attempt(&mut self, patience: Duration) -> Result<Option<Pulled>, SourceError> {
-        // The registry client panics on some malformed answers.
-        let pull = task::catch_panic(self.pull(patience));
-        let result = match tokio::time::timeout_at(task::after(self.options.timeout), pull).await {
-            Ok(Ok(result)) => result,
-            Ok(Err(panic)) => Err(format!("the registry's answer cannot be used: {panic}").into()),
-            Err(_) => Err(self.overdue().into()),
-        };
+        let result = within_timeout(&self.options, self.pull(patience)).await;
         self.failures = if result.is_ok() {
             0
         } else {
             self.failures.saturating_add(1)
         };
         result
-    }
-
-    fn overdue(&self) -> String {
-        format!(
-            "the pull did not end within {:?}; check the network, or raise --oci-timeout",
-            self.options.timeout
-        )
     }
 
     /// `patience` bounds the part before the download.
@@ -208,7 +195,7 @@ impl OciFollower {
         };
         let silent = |_| match patience < self.options.timeout {
             true => format!("the registry did not answer within {patience:?}"),
-            false => self.overdue(),
+            false => overdue(self.options.timeout),
         };
         let looked_up = tokio::time::timeout_at(task::after(patience), look_up)
             .await
@@ -250,6 +237,37 @@ impl OciFollower {
     }
 }
 
+/// A layer by its digest, from the repository of `reference`.
+pub(super) async fn find_blob(
+    reference: &Reference,
+    digest: &str,
+    size: &SizeLimit,
+    options: &Options,
+) -> Result<Content, String> {
+    let pull = async {
+        let registry = Registry::connect(reference, &options.oci).await?;
+        registry.download_blob(digest, size.bytes()).await
+    };
+    within_timeout(&options.oci, pull).await
+}
+
+async fn within_timeout<T, E: From<String>>(
+    options: &OciOptions,
+    pull: impl Future<Output = Result<T, E>>,
+) -> Result<T, E> {
+    // The registry client panics on some malformed answers.
+    let pull = task::catch_panic(pull);
+    match tokio::time::timeout_at(task::after(options.timeout), pull).await {
+        Ok(Ok(result)) => result,
+        Ok(Err(panic)) => Err(format!("the registry's answer cannot be used: {panic}").into()),
+        Err(_) => Err(overdue(options.timeout).into()),
+    }
+}
+
+fn overdue(timeout: Duration) -> String {
+    format!("the pull did not end within {timeout:?}; check the network, or raise --oci-timeout")
+}
+
 /// Within a fifth of the nominal time, so that hosts that started together drift apart.
 fn wait(failures: u32, poll_interval: Duration) -> Duration {
     let nominal = match failures {
@@ -279,7 +297,7 @@ mod tests {
                 waits.len() > 10
                     && waits
                         .iter()
-                        .all(|it| (seconds * 800..=seconds * 1200).contains(it)),
+                        .all(|wait| (seconds * 800..=seconds * 1200).contains(wait)),
                 "{waits:?}"
             );
         }

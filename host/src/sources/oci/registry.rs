@@ -109,40 +109,61 @@ impl<'a> Registry<'a> {
     }
 
     pub(super) async fn download(&self, artifact: &Artifact) -> Result<Content, String> {
-        tracing::info!(reference = %self.reference, revision = artifact.digest, bytes = artifact.size, "pulling");
+        let too_large = format!(
+            "its layer has more than the {} bytes in its manifest; push it again",
+            artifact.size
+        );
+        self.stream_blob(
+            &artifact.digest,
+            Some(artifact.size),
+            artifact.size,
+            too_large,
+        )
+        .await
+    }
+
+    /// A layer whose manifest is not known.
+    pub(super) async fn download_blob(
+        &self,
+        digest: &str,
+        max_bytes: u64,
+    ) -> Result<Content, String> {
+        let too_large =
+            format!("it has more than the {max_bytes} bytes of the componentSize limit");
+        self.stream_blob(digest, None, max_bytes, too_large).await
+    }
+
+    async fn stream_blob(
+        &self,
+        digest: &str,
+        size: Option<u64>,
+        max_bytes: u64,
+        too_large: String,
+    ) -> Result<Content, String> {
+        tracing::info!(reference = %self.reference, revision = digest, bytes = size, "pulling");
         // By digest alone: a descriptor could name other servers to fetch from.
-        let blob = self
-            .client
-            .pull_blob_stream(self.reference, artifact.digest.as_str())
-            .await;
+        let blob = self.client.pull_blob_stream(self.reference, digest).await;
         let mut stream = blob.map_err(|error| self.explain(&error))?.stream;
-        let mut progress = self.options.show_progress.then(|| {
-            Progress::new(
-                std::io::stderr(),
-                self.reference.repository(),
-                artifact.size,
-            )
-        });
-        let mut wasm = Vec::with_capacity(artifact.size as usize);
+        let mut progress = size
+            .filter(|_| self.options.show_progress)
+            .map(|size| Progress::new(std::io::stderr(), self.reference.repository(), size));
+        let mut wasm = Vec::with_capacity(size.unwrap_or_default() as usize);
         while let Some(chunk) = stream.next().await {
             let chunk =
                 chunk.map_err(|error| format!("the download failed: {}", one_line(&error)))?;
-            if (wasm.len() + chunk.len()) as u64 > artifact.size {
-                return Err(format!(
-                    "its layer has more than the {} bytes in its manifest; push it again",
-                    artifact.size
-                ));
+            if (wasm.len() + chunk.len()) as u64 > max_bytes {
+                return Err(too_large);
             }
             wasm.extend_from_slice(&chunk);
-            progress
-                .iter_mut()
-                .for_each(|progress| progress.show(wasm.len() as u64));
+            if let Some(progress) = &mut progress {
+                progress.show(wasm.len() as u64);
+            }
         }
         let content = blocking(move || Content::of(wasm)).await?;
-        if content.digest != artifact.digest {
+        if content.digest != digest {
+            let sent = &content.digest;
             return Err(format!(
-                "the registry sent {} for {}; push it again",
-                content.digest, artifact.digest
+                "the registry sent {sent} for {digest}; push it again"
             ));
         }
         Ok(content)
@@ -265,7 +286,7 @@ mod tests {
             layer("text/plain", "other"),
         );
         let find = |manifest: serde_json::Value| {
-            wasm_layer(manifest.to_string().as_bytes()).map(|it| it.digest)
+            wasm_layer(manifest.to_string().as_bytes()).map(|layer| layer.digest)
         };
         assert_eq!(find(json!({"layers": [notes, wasm]})), Ok(digest));
         for (manifest, problem) in [

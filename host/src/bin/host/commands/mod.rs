@@ -6,6 +6,7 @@ mod dev;
 mod inspect;
 mod new;
 pub(crate) mod output;
+mod overrule;
 mod rbac;
 mod setup;
 mod shell;
@@ -22,6 +23,8 @@ pub(crate) enum Command {
     Rbac(Box<rbac::Rbac>),
     Check(Box<check::Check>),
     Status(status::Status),
+    Rollback(overrule::Rollback),
+    Approve(overrule::Approve),
     Completions(completions::Completions),
 }
 
@@ -36,6 +39,8 @@ impl Command {
             Self::Rbac(command) => command.run().await,
             Self::Check(command) => command.run().await,
             Self::Status(command) => command.run().await,
+            Self::Rollback(command) => command.run().await,
+            Self::Approve(command) => command.run().await,
             Self::Completions(command) => command.run(),
         }
     }

@@ -94,7 +94,7 @@ impl Dev {
             ));
         }
         let cluster = Cluster::open(&mut flags.cluster, &folder).await?;
-        let builder = flags.into_builder()?;
+        let builder = flags.into_builder()?.without_rollout_record();
         let host = builder.clone().build().await?;
         cluster.announce();
         Ok((project, cluster, builder, host))

@@ -27,12 +27,20 @@ struct Component {
     state: String,
     paused: bool,
     probation: bool,
+    /// A host of 0.1 does not send this.
+    #[serde(default)]
+    probation_waits_for: Option<Probation>,
     revision: Option<String>,
     serving_since: Option<String>,
     memory_bytes: u64,
     cpu_seconds: f64,
     history: Vec<Change>,
     error: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Probation {
+    summary: String,
 }
 
 #[derive(Deserialize)]
@@ -176,7 +184,12 @@ impl Report {
             "CPU",
             "ERROR",
         ];
-        table(f, headings, self.components.iter().map(row))
+        table(f, headings, self.components.iter().map(row))?;
+        let probations = self.components.iter().filter_map(|component| {
+            let waits_for = &component.probation_waits_for.as_ref()?.summary;
+            Some([component.name.clone(), waits_for.clone()])
+        });
+        table(f, ["ON PROBATION", "WAITS FOR"], probations)
     }
 
     fn controllers(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,68 +1,9 @@
-//! Probation: a bad revision removes itself, and a good one is not blamed for others' faults.
+//! A bad revision is rolled back, and a good one is not blamed for other faults.
 
 use serde_json::{Value, json};
 
-use crate::support::{
-    Fault, Host, Proxy, Scenario, another_build, args, eventually, guest, revision, rule,
-};
-
-const CONTROLLER: (&str, &str) = ("controller", "misbehave/main");
-
-/// A host whose first revision, `good`, has synced `object`, which makes the revision `bad` do `what`.
-struct Trial {
-    scenario: Scenario,
-    host: Host,
-    good: String,
-    bad: String,
-}
-
-impl Trial {
-    async fn start(scenario: Scenario, what: &str, flags: &[&str]) -> Self {
-        let good = revision(&std::fs::read(guest("misbehave")).unwrap());
-        let bad = revision(&another_build("misbehave", "b"));
-        scenario
-            .tell("object", json!({"do": what, "only": bad}))
-            .await;
-        let host = scenario.host(&[scenario.component("misbehave")], flags);
-        scenario.wait_synced_by("object", &good).await;
-        // The write's own echo is the last sync.
-        eventually("the syncs to end", async || {
-            host.metric("controller_runtime_reconcile_total", &[CONTROLLER])
-                .await
-                >= Some(2.0)
-        })
-        .await;
-        Self {
-            scenario,
-            host,
-            good,
-            bad,
-        }
-    }
-
-    fn put(&self, tag: &str) -> String {
-        let wasm = another_build("misbehave", tag);
-        self.scenario.put("misbehave.wasm", &wasm);
-        revision(&wasm)
-    }
-
-    async fn changes(&self, outcome: &str) -> Option<f64> {
-        self.host
-            .metric(
-                "davit_revision_changes_total",
-                &[("component", "misbehave"), ("outcome", outcome)],
-            )
-            .await
-    }
-
-    async fn rolled_back(&self) -> Value {
-        eventually("a rollback", async || {
-            self.changes("rolledBack").await == Some(1.0)
-        })
-        .await;
-        self.host.component("misbehave").await
-    }
-}
+use super::{CONTROLLER, Rollout};
+use crate::support::{Host, Scenario, another_build, args, eventually, guest, revision, rule};
 
 #[tokio::test]
 async fn a_trapping_revision_is_rolled_back_and_everyone_is_told() {
@@ -70,16 +11,16 @@ async fn a_trapping_revision_is_rolled_back_and_everyone_is_told() {
         return;
     };
     scenario.tell("bystander", json!({"do": "ok"})).await;
-    let trial = Trial::start(scenario, "panic", &[]).await;
-    let Trial {
+    let rollout = Rollout::start(scenario, "panic", &[]).await;
+    let Rollout {
         scenario,
         host,
         good,
         bad,
-    } = &trial;
-    trial.put("b");
+    } = &rollout;
+    rollout.put("b");
 
-    let status = trial.rolled_back().await;
+    let status = rollout.rolled_back().await;
     assert_eq!(
         (&status["state"], &status["revision"], &status["probation"]),
         (&json!("running"), &json!(good), &json!(false))
@@ -93,7 +34,7 @@ async fn a_trapping_revision_is_rolled_back_and_everyone_is_told() {
         .as_array()
         .unwrap()
         .iter()
-        .map(|it| json!([it["outcome"], it["from"], it["to"]]))
+        .map(|change| json!([change["outcome"], change["from"], change["to"]]))
         .collect();
     assert_eq!(
         history,
@@ -144,15 +85,15 @@ async fn a_trapping_revision_is_rolled_back_and_everyone_is_told() {
             .unwrap()
             .contains("empty")
     );
-    trial.put("b");
+    rollout.put("b");
     eventually("the rollback to be the error again", async || {
         host.component("misbehave").await["error"] == error
     })
     .await;
-    assert_eq!(trial.changes("swapped").await, Some(1.0));
+    assert_eq!(rollout.changes("swapped").await, Some(1.0));
 
-    let mended = trial.put("c");
-    scenario.wait_synced_by("object", &mended).await;
+    let fixed = rollout.put("c");
+    scenario.wait_synced_by("object", &fixed).await;
     assert_eq!(host.component("misbehave").await["error"], Value::Null);
 }
 
@@ -161,10 +102,10 @@ async fn deadlines_roll_back() {
     let Some(scenario) = Scenario::for_misbehave().await else {
         return;
     };
-    let trial = Trial::start(scenario, "sleep", &["--sync-timeout", "2s"]).await;
-    trial.put("b");
-    let status = trial.rolled_back().await;
-    assert_eq!(status["revision"], trial.good);
+    let rollout = Rollout::start(scenario, "sleep", &["--sync-timeout", "2s"]).await;
+    rollout.put("b");
+    let status = rollout.rolled_back().await;
+    assert_eq!(status["revision"], rollout.good);
     assert!(
         status["error"]
             .as_str()
@@ -179,10 +120,10 @@ async fn lasting_errors_roll_back_when_probation_ends() {
     let Some(scenario) = Scenario::for_misbehave().await else {
         return;
     };
-    let trial = Trial::start(scenario, "fail", &["--probation", "2s"]).await;
-    trial.put("b");
-    let status = trial.rolled_back().await;
-    assert_eq!(status["revision"], trial.good);
+    let rollout = Rollout::start(scenario, "fail", &["--probation", "2s"]).await;
+    rollout.put("b");
+    let status = rollout.rolled_back().await;
+    assert_eq!(status["revision"], rollout.good);
     assert!(
         status["error"]
             .as_str()
@@ -198,71 +139,13 @@ async fn an_object_that_breaks_every_revision_causes_no_rollback() {
         return;
     };
     scenario.tell("poison", json!({"do": "panic"})).await;
-    let trial = Trial::start(scenario, "ok", &["--probation", "2s"]).await;
-    trial.put("b");
-    trial
+    let rollout = Rollout::start(scenario, "ok", &["--probation", "2s"]).await;
+    rollout.put("b");
+    rollout
         .host
-        .wait_for_log(&["passed probation", &trial.bad])
+        .wait_for_log(&["passed probation", &rollout.bad])
         .await;
-    assert_eq!(trial.changes("rolledBack").await, Some(0.0));
-}
-
-#[tokio::test]
-async fn the_clusters_failures_cause_no_rollback() {
-    for fault in [Fault::status(503, "ServiceUnavailable"), Fault::Stall] {
-        let Some(scenario) = Scenario::for_misbehave().await else {
-            return;
-        };
-        let proxy = Proxy::start(scenario.user.kubeconfig()).await;
-        let flags = [
-            "--probation",
-            "7s",
-            "--sync-timeout",
-            "2s",
-            "--kubeconfig",
-            proxy.kubeconfig().to_str().unwrap(),
-        ];
-        let trial = Trial::start(scenario, "ok", &flags).await;
-        let failing = proxy.on(|seen| seen.is("patch", "configmaps"), fault);
-        trial.put("b");
-        trial
-            .host
-            .wait_for_log(&["passed probation", &trial.bad])
-            .await;
-        assert!(failing.hits() >= 2);
-        assert_eq!(trial.changes("rolledBack").await, Some(0.0));
-    }
-}
-
-#[tokio::test]
-async fn errors_on_a_stale_cache_cause_no_rollback() {
-    let Some(scenario) = Scenario::for_misbehave().await else {
-        return;
-    };
-    let proxy = Proxy::start(scenario.user.kubeconfig()).await;
-    let flags = [
-        "--probation",
-        "3s",
-        "--kubeconfig",
-        proxy.kubeconfig().to_str().unwrap(),
-    ];
-    let trial = Trial::start(scenario, "fail", &flags).await;
-    let reads = ["list", "watch"].map(|verb| {
-        proxy.on(
-            move |it| it.is(verb, "configmaps"),
-            Fault::status(403, "Forbidden"),
-        )
-    });
-    proxy.cut(|it| it.is("watch", "configmaps")).await;
-    trial.host.wait_for_log(&["an informer is failing"]).await;
-    trial.put("b");
-    trial
-        .host
-        .wait_for_log(&["passed probation", &trial.bad])
-        .await;
-    trial.host.wait_for_log(&["told to fail"]).await;
-    assert_eq!(trial.changes("rolledBack").await, Some(0.0));
-    drop(reads);
+    assert_eq!(rollout.changes("rolledBack").await, Some(0.0));
 }
 
 #[tokio::test]
@@ -270,17 +153,26 @@ async fn a_revision_comes_back_when_the_restored_one_fails_on_the_same_keys() {
     let Some(scenario) = Scenario::for_misbehave().await else {
         return;
     };
-    let trial = Trial::start(scenario, "ok", &[]).await;
-    trial.put("b");
-    trial.scenario.wait_synced_by("object", &trial.bad).await;
-    trial.scenario.tell("object", json!({"do": "panic"})).await;
+    let rollout = Rollout::start(scenario, "ok", &[]).await;
+    rollout.put("b");
+    rollout
+        .scenario
+        .wait_synced_by("object", &rollout.bad)
+        .await;
+    rollout
+        .scenario
+        .tell("object", json!({"do": "panic"}))
+        .await;
     eventually("the second swap", async || {
-        trial.changes("swapped").await == Some(2.0)
+        rollout.changes("swapped").await == Some(2.0)
     })
     .await;
-    trial.scenario.tell("object", json!({"do": "ok"})).await;
-    trial.scenario.wait_synced_by("object", &trial.bad).await;
-    assert_eq!(trial.changes("rolledBack").await, Some(1.0));
+    rollout.scenario.tell("object", json!({"do": "ok"})).await;
+    rollout
+        .scenario
+        .wait_synced_by("object", &rollout.bad)
+        .await;
+    assert_eq!(rollout.changes("rolledBack").await, Some(1.0));
 }
 
 #[tokio::test]
@@ -292,47 +184,50 @@ async fn a_failing_revision_is_never_the_one_to_fall_back_on() {
     scenario
         .tell("second", json!({"do": "panic", "only": worse}))
         .await;
-    let trial = Trial::start(scenario, "fail", &[]).await;
-    trial.scenario.wait_synced_by("second", &trial.good).await;
-    trial.put("b");
-    trial.host.wait_for_log(&["told to fail"]).await;
-    trial.put("c");
-    assert_eq!(trial.rolled_back().await["revision"], trial.good);
+    let rollout = Rollout::start(scenario, "fail", &[]).await;
+    rollout
+        .scenario
+        .wait_synced_by("second", &rollout.good)
+        .await;
+    rollout.put("b");
+    rollout.host.wait_for_log(&["told to fail"]).await;
+    rollout.put("c");
+    assert_eq!(rollout.rolled_back().await["revision"], rollout.good);
 }
 
 #[tokio::test]
 async fn new_settings_reach_the_serving_code_whatever_the_source_holds() {
-    for source_is_condemned in [true, false] {
+    for source_is_rolled_back in [true, false] {
         let Some(scenario) = Scenario::for_misbehave().await else {
             return;
         };
         let Some(elsewhere) = Scenario::for_misbehave().await else {
             return;
         };
-        let trial = Trial::start(scenario, "panic", &[]).await;
-        let error = if source_is_condemned {
-            trial.put("b");
-            trial.rolled_back().await;
+        let rollout = Rollout::start(scenario, "panic", &[]).await;
+        let error = if source_is_rolled_back {
+            rollout.put("b");
+            rollout.rolled_back().await;
             "was rolled back"
         } else {
-            trial.scenario.put("misbehave.wasm", "junk");
-            trial.host.wait_for_log(&["not loaded"]).await;
+            rollout.scenario.put("misbehave.wasm", "junk");
+            rollout.host.wait_for_log(&["not loaded"]).await;
             "not WebAssembly"
         };
-        let mut component = trial.scenario.component("misbehave");
+        let mut component = rollout.scenario.component("misbehave");
         component["namespaces"] = json!([elsewhere.namespace]);
-        trial.scenario.configure(&[component]);
+        rollout.scenario.configure(&[component]);
         elsewhere.tell("object", json!({"do": "ok"})).await;
-        elsewhere.wait_synced_by("object", &trial.good).await;
-        eventually("the source's trouble to show", async || {
-            trial.host.component("misbehave").await["error"]
+        elsewhere.wait_synced_by("object", &rollout.good).await;
+        eventually("the source's error to show", async || {
+            rollout.host.component("misbehave").await["error"]
                 .to_string()
                 .contains(error)
         })
         .await;
         assert_eq!(
-            trial.host.component("misbehave").await["revision"],
-            trial.good
+            rollout.host.component("misbehave").await["revision"],
+            rollout.good
         );
     }
 }
@@ -342,15 +237,15 @@ async fn a_pause_does_not_use_probation_up() {
     let Some(scenario) = Scenario::for_misbehave().await else {
         return;
     };
-    let trial = Trial::start(scenario, "ok", &["--probation", "8s"]).await;
-    let Trial {
+    let rollout = Rollout::start(scenario, "ok", &["--probation", "8s"]).await;
+    let Rollout {
         scenario,
         host,
         good,
         bad,
-    } = &trial;
+    } = &rollout;
     let mut component = scenario.component("misbehave");
-    trial.put("b");
+    rollout.put("b");
     scenario.wait_synced_by("object", bad).await;
     let unpaused_end = tokio::time::Instant::now() + std::time::Duration::from_secs(9);
     component["paused"] = true.into();
@@ -363,7 +258,7 @@ async fn a_pause_does_not_use_probation_up() {
     tokio::time::sleep_until(unpaused_end).await;
     component["paused"] = false.into();
     scenario.configure(&[component]);
-    assert_eq!(trial.rolled_back().await["revision"], *good);
+    assert_eq!(rollout.rolled_back().await["revision"], *good);
 }
 
 #[tokio::test]

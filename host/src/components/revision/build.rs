@@ -1,187 +1,140 @@
-//! Turns a guest's declaration into controller specs, with their caches, grants and effects.
+//! Builds controllers from a guest's declaration and a stack of imports.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use davit_cluster::{ClusterImports, OwnerCheck};
 use davit_core::{
     Key,
     cache::{Cache, Target},
-    controller::{ControllerSpec, Trigger, Watch},
+    controller::{Trigger, Watch},
     event::GuestLogRecorder,
     guest::declaration::{
         CheckerKind, ControllerDeclaration, TriggerDeclaration, WatchDeclaration,
         WatchdogDeclaration,
     },
-    guest::grants::{Grants, Namespaces},
-    guest::imports::Granted,
+    guest::grants::{Grants, Namespaces, ProtectedObject},
+    guest::imports::{Granted, Imports},
     queue::{DefaultLimiter, Exponential},
     watchdog::{CheckerFactory, WatchdogOptions, Watchdogs},
 };
 use davit_wasm::{Guest, GuestController};
 
-use super::{
-    Services,
-    probation::{Record, Recorded},
-    within_grants::WithinGrants,
+use super::{Revision, RevisionController, keys::ControllerKeys, within_grants::WithinGrants};
+use crate::{
+    ComponentConfig,
+    components::{
+        context::{ComponentContext, Services},
+        observer::{HistorySyncer, SyncHistory, SyncObserver},
+        store::config_map::config_map_name,
+    },
+    environment::{Cluster, Environment},
+    external::ExternalImports,
 };
-use crate::{ComponentConfig, Source, environment::Cluster, external::ExternalImports};
 
-/// A guest that is ready to be switched to. Its informers and indexes run for as long as it lives.
-pub(super) struct Revision {
-    pub(super) guest: Guest,
-    /// By the controllers' declared names.
-    pub(super) specs: Vec<(String, ControllerSpec)>,
-    pub(super) awaited: Vec<Cache>,
-    pub(super) config: Arc<ComponentConfig>,
-    pub(super) record: Arc<Record>,
-}
+/// Makes what answers one controller's imports, given the caches of its watches.
+pub(super) type ImportStack =
+    fn(&RevisionBuilder<'_>, &ControllerDeclaration, &[Cache]) -> Arc<dyn Imports>;
 
-/// What makes two revisions the same: the content, and the settings that bear on how it runs.
-#[derive(Clone, PartialEq)]
-pub(super) struct Identity {
-    pub(super) digest: String,
-    settings: ComponentConfig,
-}
-
-impl Identity {
-    pub(super) fn new(digest: &str, config: &ComponentConfig) -> Self {
-        let settings = ComponentConfig {
-            source: Source::Path(PathBuf::new()),
-            digest: None,
-            paused: false,
-            ..config.clone()
-        };
-        Self {
-            digest: digest.into(),
-            settings,
-        }
-    }
-
-    pub(super) fn same_settings(&self, other: &Self) -> bool {
-        self.settings == other.settings
-    }
-
-    /// Whether the settings differ in nothing that could mend failing code.
-    pub(super) fn same_inputs(&self, other: &Self) -> bool {
-        let (ours, theirs) = (&self.settings, &other.settings);
-        ours.config == theirs.config
-            && ours.limits == theirs.limits
-            && ours.secrets == theirs.secrets
-    }
+/// The stack that really acts: grants, then the cluster, the outside world, and the host itself.
+pub(super) fn live_imports(
+    builder: &RevisionBuilder<'_>,
+    declared: &ControllerDeclaration,
+    caches: &[Cache],
+) -> Arc<dyn Imports> {
+    let (quota, services) = (builder.guest.quota(), builder.services);
+    let imports = ExternalImports::new(
+        builder.guest.host_imports(),
+        services.http_client.clone(),
+        builder.config.secrets.clone(),
+        quota.clone(),
+    );
+    let client = builder.cluster.map(|cluster| cluster.client.clone());
+    Arc::new(Granted::new(
+        ClusterImports::new(imports, client, caches.to_vec(), quota.clone()),
+        builder.grants.clone(),
+        &declared.watches,
+        &builder.config.name,
+        &services.environment.metrics,
+    ))
 }
 
 impl Revision {
-    pub(super) fn assemble(
+    /// Fails if the guest declares more than it is granted, or needs a cluster that there is not.
+    pub(super) fn build(
         guest: Guest,
         config: Arc<ComponentConfig>,
-        services: &Services,
+        history: Arc<SyncHistory>,
+        context: &ComponentContext,
+        imports: ImportStack,
     ) -> Result<Self, String> {
-        let declaration = guest.declaration();
-        let grants = Arc::new(config.admit(declaration)?);
-        let cluster = declaration
-            .needs_cluster()
-            .then(|| services.environment.cluster("the component"))
-            .transpose()?;
-        let record = Arc::<Record>::default();
-        let assembly = Assembly {
+        let (declaration, environment) = (guest.declaration(), &context.services.environment);
+        let grants = config.admit(declaration)?;
+        let needs_cluster = declaration.needs_cluster();
+        let cluster = needs_cluster.then(|| environment.cluster("the component"));
+        let builder = RevisionBuilder {
             guest: &guest,
-            record: &record,
+            history: &history,
+            observer: &context.observer,
+            imports,
             config: &config,
-            services,
-            cluster,
-            grants,
+            services: &context.services,
+            cluster: cluster.transpose()?,
+            grants: Arc::new(grants.protecting(host_objects(environment))),
         };
-        let specs: Vec<_> = declaration
-            .controllers
-            .iter()
-            .map(|it| Ok((it.name.clone(), assembly.spec(it)?)))
-            .collect::<Result<_, String>>()?;
+        let controllers = declaration.controllers.iter();
+        let controllers = controllers.map(|declared| builder.controller(declared));
+        let controllers: Vec<_> = controllers.collect::<Result<_, _>>()?;
+        let awaited = (controllers.iter()).flat_map(|controller| controller.spec.awaited_caches());
         Ok(Self {
-            awaited: specs
-                .iter()
-                .flat_map(|(_, spec)| spec.awaited_caches())
-                .collect(),
-            specs,
+            awaited: awaited.collect(),
+            controllers,
             guest,
             config,
-            record,
+            history,
         })
-    }
-
-    /// A rollback must never hand back what the operator has taken away.
-    pub(super) fn reaches_no_further_than(&self, theirs: &ComponentConfig) -> bool {
-        let ours = &self.config;
-        let within = |namespace| theirs.namespaces.contains(namespace);
-        let namespaces = theirs.namespaces.is_empty()
-            || (!ours.namespaces.is_empty() && ours.namespaces.iter().all(within));
-        let secrets = ours
-            .secrets
-            .values()
-            .all(|path| theirs.secrets.values().any(|kept| kept == path));
-        namespaces && secrets && self.keeps_its_grants_under(theirs)
-    }
-
-    fn keeps_its_grants_under(&self, theirs: &ComponentConfig) -> bool {
-        let Some(their_lines) = &theirs.grants else {
-            return true;
-        };
-        let (ours, declaration) = (&self.config, self.guest.declaration());
-        let are_all_kept = ours
-            .grants
-            .as_ref()
-            .is_some_and(|lines| lines.iter().all(|line| their_lines.contains(line)));
-        are_all_kept
-            || match (
-                ours.admit(declaration),
-                Grants::admit(declaration, &ours.namespaces, Some(their_lines)),
-            ) {
-                (Ok(before), Ok(after)) => before.reach_as_far_as(&after),
-                _ => false,
-            }
-    }
-
-    pub(super) fn identity(&self) -> Identity {
-        Identity::new(self.digest(), &self.config)
-    }
-
-    pub(super) fn digest(&self) -> &str {
-        self.guest.code().digest()
     }
 }
 
-struct Assembly<'a> {
+/// The objects that decide which host leads and which code runs.
+fn host_objects(environment: &Environment) -> Vec<ProtectedObject> {
+    let Some(election) = &environment.options.election else {
+        return Vec::new();
+    };
+    let (own, record) = (&environment.namespace, config_map_name(&election.id));
+    let lease_namespace = election.namespace.as_ref().unwrap_or(own);
+    vec![
+        ProtectedObject::new("", "configmaps", own, &record),
+        ProtectedObject::new(
+            "coordination.k8s.io",
+            "leases",
+            lease_namespace,
+            &election.id,
+        ),
+    ]
+}
+
+pub(super) struct RevisionBuilder<'a> {
     guest: &'a Guest,
-    record: &'a Arc<Record>,
+    history: &'a Arc<SyncHistory>,
+    observer: &'a Arc<SyncObserver>,
+    imports: ImportStack,
     config: &'a ComponentConfig,
     services: &'a Services,
     cluster: Option<&'a Cluster>,
     grants: Arc<Grants>,
 }
 
-impl Assembly<'_> {
-    fn spec(&self, declared: &ControllerDeclaration) -> Result<ControllerSpec, String> {
+impl RevisionBuilder<'_> {
+    fn controller(&self, declared: &ControllerDeclaration) -> Result<RevisionController, String> {
         let environment = &self.services.environment;
         let caches = declared
             .watches
             .iter()
             .map(|watch| self.cache(&declared.name, watch))
             .collect::<Result<Vec<_>, _>>()?;
-        let client = self.cluster.map(|cluster| cluster.client.clone());
-        let quota = self.guest.quota();
-        let imports = ExternalImports::new(
-            self.guest.host_imports(),
-            self.services.http_client.clone(),
-            self.config.secrets.clone(),
-            quota.clone(),
-        );
-        let imports = Granted::new(
-            ClusterImports::new(imports, client, caches.clone(), quota.clone()),
-            self.grants.clone(),
-            &declared.watches,
-            &self.config.name,
-            &environment.metrics,
-        );
-        let controller = GuestController::new(self.guest, &declared.name, Arc::new(imports));
+        let imports = (self.imports)(self, declared, &caches);
+        let keys = Arc::new(ControllerKeys::new(declared, &caches));
+        let controller = GuestController::new(self.guest, &declared.name, imports);
 
         let watchdogs = declared
             .watchdog
@@ -191,14 +144,12 @@ impl Assembly<'_> {
             grants: self.grants.clone(),
             inner: controller.syncer(watchdogs),
         };
+        let name = declared.name.clone();
+        let syncer = HistorySyncer::new(syncer, &name, keys.clone(), self.history, self.observer);
         let mut spec = environment
-            .spec(Recorded {
-                syncer,
-                record: self.record.clone(),
-                caches: caches.clone(),
-            })
+            .spec(syncer)
             .quota(self.guest.quota().clone())
-            // The component has awaited the caches, and knows better what to do if they go again.
+            // The caches synced during the load. If they fail later, `/status` says so.
             .cache_sync_timeout(Duration::MAX)
             .workers(self.config.workers.unwrap_or(declared.workers) as usize)
             .recorder(self.cluster.map_or(
@@ -224,7 +175,7 @@ impl Assembly<'_> {
             };
             spec = spec.rate_limiter(DefaultLimiter::with_backoff(curve));
         }
-        Ok(spec)
+        Ok(RevisionController { name, spec, keys })
     }
 
     fn cache(&self, controller: &str, watch: &WatchDeclaration) -> Result<Cache, String> {

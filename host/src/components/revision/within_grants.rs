@@ -1,4 +1,4 @@
-//! Holds to a component's grants what does not pass the effects seam.
+//! Applies a component's grants to the work that the host does for it outside its imports.
 
 use std::sync::Arc;
 
@@ -29,7 +29,7 @@ impl<T: CheckerFactory> CheckerFactory for WithinGrants<T> {
     }
 }
 
-/// The queue outlives a change of `namespaces`, and would retry the keys that it left out for ever.
+/// The queue outlives a change of `namespaces`, and would retry keys of a removed namespace for ever.
 #[async_trait]
 impl<T: Syncer> Syncer for WithinGrants<T> {
     async fn sync(&self, cx: SyncContext) -> Result<Action, SyncError> {

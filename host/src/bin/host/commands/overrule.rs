@@ -1,0 +1,93 @@
+//! `host rollback` and `host approve`.
+
+use std::{path::PathBuf, process::ExitCode};
+
+use anyhow::anyhow;
+use davit_core::text::printable;
+use davit_host::{
+    cluster::ConnectOptions,
+    overrule::{Decision, RecordPlace, decide},
+};
+
+use super::output;
+
+/// Bring a component's previous revision back, on all replicas
+///
+/// The revision that serves now stays out until the source holds new code, or until `host approve`.
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  host rollback replicator --namespace davit")]
+pub(crate) struct Rollback {
+    /// The component
+    name: String,
+    #[command(flatten)]
+    record: RecordFlags,
+}
+
+/// Let a revision that was rolled back, or is on probation, serve without probation
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  host approve replicator sha256:9f86d081884c --namespace davit")]
+pub(crate) struct Approve {
+    /// The component
+    name: String,
+    /// The revision's digest, or at least its first 8 digits
+    digest: String,
+    #[command(flatten)]
+    record: RecordFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Rollout record")]
+struct RecordFlags {
+    /// The kubeconfig [default: as kubectl finds it, else the pod's service account]
+    #[arg(long, env = "DAVIT_KUBECONFIG", value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context [default: its current one]
+    #[arg(long, env = "DAVIT_CONTEXT", value_name = "NAME")]
+    context: Option<String>,
+    /// The hosts' namespace [default: the service account's, else the kubeconfig's, else default]
+    #[arg(long, env = "DAVIT_NAMESPACE", value_name = "NAME")]
+    namespace: Option<String>,
+    /// The hosts' --leader-election-id
+    #[arg(
+        long,
+        env = "DAVIT_LEADER_ELECTION_ID",
+        value_name = "NAME",
+        default_value = "davit"
+    )]
+    leader_election_id: String,
+    // No variable: a pod with leader election may set DAVIT_CACHE_DIR, and its record is elsewhere.
+    /// For a host without --leader-elect: its cache folder, which holds its record
+    #[arg(long, value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+}
+
+impl Rollback {
+    pub(super) async fn run(self) -> anyhow::Result<ExitCode> {
+        self.record.edit(&self.name, Decision::RollBack).await
+    }
+}
+
+impl Approve {
+    pub(super) async fn run(self) -> anyhow::Result<ExitCode> {
+        self.record
+            .edit(&self.name, Decision::Approve(self.digest))
+            .await
+    }
+}
+
+impl RecordFlags {
+    async fn edit(self, component: &str, decision: Decision) -> anyhow::Result<ExitCode> {
+        let mut connect = ConnectOptions::default();
+        (connect.kubeconfig, connect.context) = (self.kubeconfig, self.context);
+        let place = RecordPlace {
+            connect,
+            namespace: self.namespace,
+            election_id: self.leader_election_id,
+            cache_dir: self.cache_dir,
+        };
+        let summary = decide(&place, component, &decision).await;
+        let summary = summary.map_err(|error| anyhow!(error))?;
+        output::print(&format!("{}\n", printable(&summary)))?;
+        Ok(ExitCode::SUCCESS)
+    }
+}

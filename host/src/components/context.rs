@@ -1,0 +1,81 @@
+//! What all components share, and what all revisions of one component share.
+
+use std::sync::Arc;
+
+use davit_core::guest::{health_checks::GuestHealthChecks, metrics::GuestMetrics};
+use davit_wasm::{Engine, Settings};
+use tokio::sync::Notify;
+
+use super::{cluster_probe::ClusterProbe, observer::SyncObserver, store::RecordStores};
+use crate::{
+    ComponentConfig, Error, environment::Environment, external::HttpClient, status::ComponentState,
+};
+
+pub(super) struct Services {
+    pub(super) environment: Arc<Environment>,
+    pub(super) engine: Engine,
+    pub(super) http_client: HttpClient,
+    pub(super) records: RecordStores,
+    pub(super) cluster_probe: ClusterProbe,
+    /// Signalled when a component loads, fails to, starts to serve, or is removed.
+    pub(super) progress: Notify,
+}
+
+impl Services {
+    pub(super) fn new(
+        environment: Arc<Environment>,
+        records: RecordStores,
+    ) -> Result<Arc<Self>, Error> {
+        let options = &environment.options;
+        let engine = Engine::new(
+            options.compile.clone(),
+            &options.limits,
+            &environment.metrics,
+        );
+        Ok(Arc::new(Self {
+            engine: engine.map_err(|error| Error::Engine(error.to_string()))?,
+            http_client: HttpClient::new(options.client.timeout),
+            records,
+            cluster_probe: ClusterProbe::default(),
+            progress: Notify::new(),
+            environment,
+        }))
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct ComponentContext {
+    pub(super) state: Arc<ComponentState>,
+    pub(super) services: Arc<Services>,
+    pub(super) health_checks: Arc<GuestHealthChecks>,
+    pub(super) metrics: Arc<GuestMetrics>,
+    pub(super) observer: Arc<SyncObserver>,
+}
+
+impl ComponentContext {
+    pub(super) fn new(name: &str, state: Arc<ComponentState>, services: Arc<Services>) -> Self {
+        let environment = &services.environment;
+        let (health, gate) = (environment.health.clone(), environment.gate.clone());
+        Self {
+            health_checks: GuestHealthChecks::new(name, health, gate),
+            metrics: GuestMetrics::new(name, &environment.metrics),
+            observer: Arc::default(),
+            state,
+            services,
+        }
+    }
+
+    pub(super) fn guest_settings(&self, config: &ComponentConfig) -> Settings {
+        let environment = &self.services.environment;
+        Settings {
+            component: config.name.clone(),
+            config: config.config.to_string().into(),
+            host_namespace: environment.namespace.clone(),
+            quota: environment.quota(config),
+            log_level: config.log_level,
+            health_checks: self.health_checks.clone(),
+            metrics: self.metrics.clone(),
+            usage: self.state.usage.clone(),
+        }
+    }
+}

@@ -1,0 +1,257 @@
+//! Carries out the rollout's actions.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::sync::watch;
+
+use super::{Driver, LoadSlot, Outbox};
+use crate::components::{
+    observer::Baseline,
+    probation_task::ProbationTask,
+    revision::{
+        Revision,
+        keys::Presence,
+        load::{CodeInput, Load},
+    },
+    rollout::{
+        messages::{Action, Event, LoadKey, Report},
+        probation::{Probation, RollbackCheck},
+        record::{Edit, Record, RevisionId},
+    },
+    store::{POLL_INTERVAL, RecordStore},
+};
+
+/// How long the news of a rollback waits for the record, so that a restart on that news finds it.
+const ROLLBACK_SAVE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// What one batch of actions does to the controllers. They run on other threads, so they change
+/// last, when everything that observes their syncs is in place.
+#[derive(Default)]
+struct Batch {
+    /// The revision that served before the batch.
+    previous: Option<Arc<Revision>>,
+    /// Whether that revision's clean keys are unknown on this host.
+    lacks_history: bool,
+    queues_all_keys: bool,
+    starts_probation: bool,
+    syncing: Option<bool>,
+    reports: Vec<Report>,
+}
+
+impl Driver {
+    pub(super) async fn perform(&mut self, actions: Vec<Action>) {
+        let was_presumed = {
+            let observation = self.context.observer.observation.lock();
+            (observation.probation.as_ref()).is_some_and(|(_, baseline)| baseline.is_presumed)
+        };
+        let mut batch = Batch {
+            previous: self.serving.clone(),
+            lacks_history: was_presumed || !*self.syncing.borrow(),
+            ..Batch::default()
+        };
+        for action in actions {
+            self.perform_one(action, &mut batch);
+        }
+        if self.rollout.has_started() {
+            self.fetched = None;
+        }
+        self.update_controllers(&batch);
+        if (batch.reports.iter()).any(|report| matches!(report, Report::RolledBack { .. })) {
+            let saved = self.saved.wait_for(|saved| *saved);
+            let _ = tokio::time::timeout(ROLLBACK_SAVE_TIMEOUT, saved).await;
+        }
+        for report in batch.reports {
+            self.context.state.report(report, batch.previous.as_deref());
+        }
+    }
+
+    fn perform_one(&mut self, action: Action, batch: &mut Batch) {
+        match action {
+            Action::Load(key) => self.load(key),
+            Action::Unload(key) => drop(self.loads.remove(&key)),
+            Action::Switch(key) => {
+                self.switch(&key);
+                batch.queues_all_keys = true;
+            }
+            Action::Stop => {
+                self.serving = None;
+                self.controllers.stop_all_but(|_| false);
+                self.context.health_checks.declare(&[]);
+            }
+            Action::SetSyncing(syncing) => batch.syncing = Some(syncing),
+            Action::Resync => batch.queues_all_keys = true,
+            Action::StartProbation { baseline } => {
+                self.start_probation(&baseline, batch.lacks_history);
+                batch.starts_probation = true;
+            }
+            Action::EndProbation => {
+                self.end_probation();
+                batch.starts_probation = false;
+            }
+            Action::CheckRollback => {
+                let check = self.evidence.take().map(RollbackCheck::new);
+                self.context.observer.observation.lock().check = check;
+            }
+            Action::ReadRecord => self.read_record(),
+            Action::SaveRecord { edits, record } => self.save_record(edits, *record),
+            Action::Report(report) => batch.reports.push(report),
+        }
+    }
+
+    fn load(&mut self, key: LoadKey) {
+        let digest = &key.revision.digest;
+        let mut built = self
+            .loads
+            .values()
+            .filter_map(|slot| slot.revision.as_ref());
+        let compiled = built.find(|(revision, _)| revision.digest() == digest);
+        let fetched = self
+            .fetched
+            .as_ref()
+            .filter(|content| content.digest == *digest);
+        let code = match (compiled, fetched) {
+            (Some((revision, _)), _) => CodeInput::Compiled(revision.guest.code().clone()),
+            (None, Some(content)) => CodeInput::Fetched(content.clone()),
+            (None, None) => CodeInput::Missing,
+        };
+        // A change of access does not undo what a revision has shown.
+        let mut slots = self.loads.iter();
+        let earlier = slots.find(|(loaded, _)| loaded.revision == key.revision);
+        let history = earlier
+            .map(|(_, slot)| slot.history.clone())
+            .unwrap_or_default();
+        let load = Load {
+            context: self.context.clone(),
+            id: key.revision.clone(),
+            config: self.config.clone(),
+            code,
+            history: history.clone(),
+            store: self.store.clone(),
+        };
+        let slot = LoadSlot {
+            task: self.inbox.spawn(|outbox| load.run(outbox)),
+            history,
+            revision: None,
+        };
+        self.loads.insert(key, slot);
+    }
+
+    fn switch(&mut self, key: &LoadKey) {
+        let slot = self.loads.get(key).and_then(|slot| slot.revision.as_ref());
+        let (revision, _) = slot.expect("the rollout switches only to a loaded revision");
+        let revision = revision.clone();
+        if let Some(replaced) = self.serving.replace(revision.clone()) {
+            self.presume_waiting_keys_clean(&replaced);
+        }
+        self.end_probation();
+        let mut observation = self.context.observer.observation.lock();
+        observation.turn_to(revision.history.clone());
+    }
+
+    /// A revision that is replaced before it has been through its keys would otherwise leave its
+    /// successor nothing to be judged on.
+    fn presume_waiting_keys_clean(&self, replaced: &Revision) {
+        for (name, controller, keys) in self.controllers.of(replaced) {
+            let history = replaced.history.of(&name);
+            for key in controller.queue().ready_keys() {
+                let presence = keys.presence(&key);
+                if matches!(presence, Presence::Exists | Presence::NoObject) {
+                    history.lock().presume_clean(presence.id_of(&key));
+                }
+            }
+        }
+    }
+
+    fn start_probation(&mut self, baseline: &[RevisionId], presume: bool) {
+        let Some(serving) = &self.serving else { return };
+        let slots = self.loads.iter();
+        let slots = slots.filter(|(key, _)| baseline.contains(&key.revision));
+        let histories: Vec<_> = slots.map(|(_, slot)| slot.history.clone()).collect();
+        let names = serving
+            .controllers
+            .iter()
+            .map(|controller| controller.name.clone());
+        let names: Vec<_> = names.collect();
+        let baseline = Baseline::new(&names, &histories, presume);
+        let probation = Probation::new(self.context.state.probation_length(), names);
+        let mut observation = self.context.observer.observation.lock();
+        observation.set_probation(Some((probation, baseline)));
+    }
+
+    pub(super) fn end_probation(&mut self) {
+        self.probation_task = None;
+        self.context.observer.observation.lock().set_probation(None);
+        self.context.state.set_probation(None);
+    }
+
+    fn update_controllers(&mut self, batch: &Batch) {
+        if batch.syncing == Some(false) {
+            self.set_syncing(false);
+        }
+        let Some(serving) = self.serving.clone() else {
+            return;
+        };
+        if batch.queues_all_keys {
+            let declaration = serving.guest.declaration();
+            self.context.health_checks.declare(&declaration.checks);
+            self.context.metrics.declare(&declaration.metrics);
+            self.controllers
+                .switch_to(&serving, &self.context.services, &self.cx);
+        }
+        if batch.syncing == Some(true) {
+            self.set_syncing(true);
+        }
+        if batch.starts_probation {
+            let task = ProbationTask {
+                context: self.context.clone(),
+                controllers: self.controllers.of(&serving),
+                revision: serving,
+                syncing: self.syncing.subscribe(),
+            };
+            task.publish(None);
+            self.probation_task = Some(self.inbox.spawn(|outbox| task.run(outbox)));
+        }
+    }
+
+    fn set_syncing(&mut self, syncing: bool) {
+        // Only syncs report health, so the checks pass whenever there are none, as on a standby.
+        self.context.health_checks.set_paused(!syncing);
+        self.controllers.set_paused(!syncing);
+        self.syncing.send_replace(syncing);
+    }
+
+    fn read_record(&mut self) {
+        let store = self.store.clone();
+        self.record_task = Some(self.inbox.spawn(async |outbox| {
+            outbox
+                .record(Event::RecordRead(store.read_now().await))
+                .await;
+            poll_record(store, outbox).await;
+        }));
+    }
+
+    fn save_record(&mut self, edits: Vec<Edit>, record: Record) {
+        let (store, (saved, receiver)) = (self.store.clone(), watch::channel(false));
+        self.saved = receiver;
+        self.record_task = Some(self.inbox.spawn(async move |outbox| {
+            let stored = store.save(edits, record).await;
+            saved.send_replace(true);
+            outbox.record(Event::RecordSaved(stored)).await;
+            poll_record(store, outbox).await;
+        }));
+    }
+}
+
+async fn poll_record(store: RecordStore, outbox: Outbox) {
+    while store.exists() {
+        tokio::time::sleep(POLL_INTERVAL).await;
+        outbox.record(Event::RecordRead(store.poll().await)).await;
+    }
+}
+
+pub(super) fn as_save(action: Action) -> Option<(Vec<Edit>, Record)> {
+    match action {
+        Action::SaveRecord { edits, record } => Some((edits, *record)),
+        _ => None,
+    }
+}

@@ -1,0 +1,277 @@
+//! Sees every sync of a component, and passes its result to the revision's history and probation.
+
+use std::{collections::HashMap, sync::Arc};
+
+use async_trait::async_trait;
+use davit_core::{
+    Key,
+    controller::{Action, SyncContext, SyncError, Syncer},
+    gate::Interruption,
+    text::truncate,
+};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::{
+    revision::keys::{ControllerKeys, Presence},
+    rollout::{
+        history::{FailureKind, KeyHistory, KeyId, SyncResult},
+        probation::{Probation, RollbackCheck},
+    },
+};
+
+const MAX_EXAMPLE_BYTES: usize = 300;
+
+type SharedHistory = Arc<Mutex<KeyHistory>>;
+
+/// The key histories of one revision's controllers.
+#[derive(Default)]
+pub(crate) struct SyncHistory(Mutex<HashMap<String, SharedHistory>>);
+
+impl SyncHistory {
+    pub(super) fn of(&self, controller: &str) -> SharedHistory {
+        self.0.lock().entry(controller.into()).or_default().clone()
+    }
+}
+
+/// Decides which keys count in a probation.
+pub(super) struct Baseline {
+    /// By the controllers of the revision on probation.
+    histories: HashMap<String, Vec<SharedHistory>>,
+    /// Set if the earlier revisions did not sync on this host. Every key then counts that was not
+    /// failing here.
+    pub(super) is_presumed: bool,
+}
+
+impl Baseline {
+    pub(super) fn new(controllers: &[String], earlier: &[Arc<SyncHistory>], presume: bool) -> Self {
+        let mut histories: HashMap<_, Vec<_>> = HashMap::new();
+        for revision in earlier {
+            let revision = revision.0.lock();
+            // A controller with a new name may be one of the old ones, renamed.
+            let dropped = revision
+                .iter()
+                .filter(|(name, _)| !controllers.contains(name));
+            let dropped: Vec<_> = dropped.map(|(_, history)| history.clone()).collect();
+            for name in controllers {
+                let own = revision.get(name).map(|history| vec![history.clone()]);
+                let inherited = own.unwrap_or_else(|| dropped.clone());
+                histories.entry(name.clone()).or_default().extend(inherited);
+            }
+        }
+        Self {
+            histories,
+            is_presumed: presume,
+        }
+    }
+
+    pub(super) fn counts(&self, controller: &str, key: KeyId, presence: Presence) -> bool {
+        let histories = self
+            .histories
+            .get(controller)
+            .map_or(&[][..], Vec::as_slice);
+        let was_clean = || histories.iter().any(|history| history.lock().is_clean(key));
+        let was_failing = || {
+            histories
+                .iter()
+                .any(|history| history.lock().is_failing(key))
+        };
+        match presence {
+            Presence::Deleted => false,
+            Presence::PerhapsDeleted => was_clean(),
+            Presence::Exists | Presence::NoObject => {
+                was_clean() || (self.is_presumed && !was_failing())
+            }
+        }
+    }
+}
+
+/// What is being found out about the serving revision of one component.
+#[derive(Default)]
+pub(crate) struct SyncObserver {
+    pub(super) observation: Mutex<Observation>,
+    /// Signalled when a probation has seen too many crashes.
+    pub(super) crashed: Notify,
+    /// Signalled when a restored revision fails as the rolled-back one did.
+    pub(super) fails_too: Notify,
+}
+
+#[derive(Default)]
+pub(super) struct Observation {
+    /// That of the serving revision. Syncs of a replaced one may still be in flight.
+    subject: Arc<SyncHistory>,
+    /// Tells the syncs of an earlier probation from those of this one.
+    number: u64,
+    pub(super) probation: Option<(Probation, Baseline)>,
+    pub(super) check: Option<RollbackCheck>,
+}
+
+impl Observation {
+    /// Turns to another revision, and ends what was observed of the last.
+    pub(super) fn turn_to(&mut self, subject: Arc<SyncHistory>) {
+        (self.subject, self.check) = (subject, None);
+        self.set_probation(None);
+    }
+
+    pub(super) fn set_probation(&mut self, probation: Option<(Probation, Baseline)>) {
+        self.number += 1;
+        self.probation = probation;
+    }
+}
+
+/// A syncer whose results go to a [`SyncHistory`] and a [`SyncObserver`].
+pub(super) struct HistorySyncer<S> {
+    syncer: S,
+    reporter: Reporter,
+}
+
+struct Reporter {
+    controller: String,
+    keys: Arc<ControllerKeys>,
+    own_history: SharedHistory,
+    history: Arc<SyncHistory>,
+    observer: Arc<SyncObserver>,
+}
+
+impl<S> HistorySyncer<S> {
+    pub(super) fn new(
+        syncer: S,
+        controller: &str,
+        keys: Arc<ControllerKeys>,
+        history: &Arc<SyncHistory>,
+        observer: &Arc<SyncObserver>,
+    ) -> Self {
+        let reporter = Reporter {
+            controller: controller.into(),
+            keys,
+            own_history: history.of(controller),
+            history: history.clone(),
+            observer: observer.clone(),
+        };
+        Self { syncer, reporter }
+    }
+}
+
+#[async_trait]
+impl<S: Syncer> Syncer for HistorySyncer<S> {
+    async fn sync(&self, cx: SyncContext) -> Result<Action, SyncError> {
+        let mut guard = self.reporter.begin(&cx);
+        let result = self.syncer.sync(cx.clone()).await;
+        guard.result = Some(classify(&cx, result.as_ref()));
+        result
+    }
+}
+
+/// Reports the end of a sync even when its future is dropped, as at a deadline.
+struct OutcomeGuard<'a> {
+    reporter: &'a Reporter,
+    cx: &'a SyncContext,
+    presence: Presence,
+    began_stale: bool,
+    /// The probation that waits for this sync.
+    awaited_by: Option<u64>,
+    result: Option<SyncResult>,
+}
+
+impl Reporter {
+    fn begin<'a>(&'a self, cx: &'a SyncContext) -> OutcomeGuard<'a> {
+        let awaited_by = {
+            let observation = &mut *self.observer.observation.lock();
+            let is_awaited = Arc::ptr_eq(&observation.subject, &self.history)
+                && (observation.probation.as_mut())
+                    .is_some_and(|(probation, _)| probation.sync_began());
+            is_awaited.then_some(observation.number)
+        };
+        OutcomeGuard {
+            reporter: self,
+            cx,
+            presence: self.keys.presence(cx.key()),
+            began_stale: self.keys.has_stale_cache(),
+            awaited_by,
+            result: None,
+        }
+    }
+
+    fn end(&self, key: &Key, presence: Presence, mut result: SyncResult, awaited_by: Option<u64>) {
+        let id = presence.id_of(key);
+        {
+            let mut history = self.own_history.lock();
+            let has_lost_object = presence != Presence::Exists && history.had_object(id);
+            if presence == Presence::Deleted || has_lost_object {
+                result = SyncResult::Deleted;
+            }
+            history.note(id, &result);
+        }
+
+        let observation = &mut *self.observer.observation.lock();
+        if !Arc::ptr_eq(&observation.subject, &self.history) {
+            return;
+        }
+        if let Some((probation, baseline)) = &mut observation.probation {
+            if awaited_by == Some(observation.number) {
+                probation.awaited_sync_ended();
+            }
+            if result != SyncResult::Deleted && baseline.counts(&self.controller, id, presence) {
+                probation.note(&self.controller, id, key, &result);
+            } else {
+                probation.forget(&self.controller, id);
+            }
+            if probation.has_crashed_too_often() {
+                self.observer.crashed.notify_one();
+            }
+        }
+        if let Some(check) = &mut observation.check {
+            let was_renamed = || !self.history.0.lock().contains_key(check.controller());
+            if check.controller() == self.controller || was_renamed() {
+                check.note(id, &result);
+            }
+            if check.fails_too() {
+                self.observer.fails_too.notify_one();
+            }
+        }
+    }
+}
+
+impl Drop for OutcomeGuard<'_> {
+    fn drop(&mut self) {
+        let (keys, key) = (&self.reporter.keys, self.cx.key());
+        let cut_short = || classify(self.cx, Err(&SyncError::Interrupted(Interruption::Ended)));
+        let result = match self.result.take().unwrap_or_else(cut_short) {
+            // Good code fails too on an object that is deleted under it.
+            SyncResult::Failed { .. }
+                if self.presence == Presence::Exists && keys.presence(key) != Presence::Exists =>
+            {
+                SyncResult::Deleted
+            }
+            // Or on one that has changed without the cache showing it.
+            SyncResult::Failed {
+                kind: FailureKind::Error | FailureKind::Terminal,
+                ..
+            } if self.began_stale || keys.has_stale_cache() => SyncResult::ClusterFailed,
+            result => result,
+        };
+        self.reporter
+            .end(key, self.presence, result, self.awaited_by);
+    }
+}
+
+fn classify(cx: &SyncContext, result: Result<&Action, &SyncError>) -> SyncResult {
+    let failed = |kind, cause: &dyn std::fmt::Display| {
+        let cause = cause.to_string();
+        let first_line = truncate(cause.lines().next().unwrap_or_default(), MAX_EXAMPLE_BYTES);
+        let example = format!("{} on {}: {first_line}", cx.controller(), cx.key());
+        SyncResult::Failed { kind, example }
+    };
+    match result {
+        Ok(Action::Done | Action::RequeueAfter(_)) => SyncResult::Clean,
+        _ if cx.cluster_failed() => SyncResult::ClusterFailed,
+        Ok(_) => SyncResult::Unfinished,
+        Err(error) => match (cx.permit().check(), error) {
+            (Err(cause @ Interruption::Deadline), _) => failed(FailureKind::Crash, &cause),
+            (Err(_), _) | (_, SyncError::Interrupted(_)) => SyncResult::Interrupted,
+            (_, SyncError::Panicked(_)) => failed(FailureKind::Crash, error),
+            (_, SyncError::Terminal(_)) => failed(FailureKind::Terminal, error),
+            _ => failed(FailureKind::Error, error),
+        },
+    }
+}

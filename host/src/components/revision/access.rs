@@ -1,0 +1,44 @@
+//! Compares what a revision can reach with what a new configuration allows.
+
+use davit_core::guest::grants::Grants;
+
+use super::Revision;
+use crate::{ComponentConfig, components::rollout::messages::AccessFit};
+
+impl Revision {
+    pub(in crate::components) fn access_fit(&self, new: &ComponentConfig) -> AccessFit {
+        match new.admit(self.guest.declaration()) {
+            Err(why) => AccessFit::NotGranted(why),
+            Ok(_) if self.exceeds_new_access(new) => AccessFit::Exceeds,
+            Ok(_) => AccessFit::Within,
+        }
+    }
+
+    /// Whether `new` takes away a namespace, a secret or a grant that this revision has.
+    pub(crate) fn exceeds_new_access(&self, new: &ComponentConfig) -> bool {
+        let old = &self.config;
+        let keeps_namespaces = new.namespaces.is_empty()
+            || (!old.namespaces.is_empty()
+                && (old.namespaces.iter()).all(|namespace| new.namespaces.contains(namespace)));
+        let mut secret_paths = old.secrets.values();
+        let keeps_secrets = secret_paths.all(|path| new.secrets.values().any(|kept| kept == path));
+        !(keeps_namespaces && keeps_secrets && self.keeps_its_grants_under(new))
+    }
+
+    fn keeps_its_grants_under(&self, new: &ComponentConfig) -> bool {
+        let Some(new_lines) = &new.grants else {
+            return true;
+        };
+        let (old, declaration) = (&self.config, self.guest.declaration());
+        let are_all_kept = (old.grants.as_ref())
+            .is_some_and(|lines| lines.iter().all(|line| new_lines.contains(line)));
+        are_all_kept
+            || match (
+                old.admit(declaration),
+                Grants::admit(declaration, &old.namespaces, Some(new_lines)),
+            ) {
+                (Ok(before), Ok(after)) => before.reach_as_far_as(&after),
+                _ => false,
+            }
+    }
+}

@@ -1,0 +1,86 @@
+//! Tells whether a controller's key stands for an object, and whether that object still exists.
+
+use std::collections::HashSet;
+
+use davit_core::{
+    Key,
+    cache::{Cache, Problem},
+    guest::declaration::{ControllerDeclaration, TriggerDeclaration, WatchDeclaration},
+};
+
+use crate::components::rollout::history::KeyId;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Presence {
+    Exists,
+    /// The key need not stand for an object: it is an initial key, the singleton, or a filter's.
+    NoObject,
+    /// No object has the key. It is that of a deleted object, or one that a filter made up.
+    PerhapsDeleted,
+    Deleted,
+}
+
+impl Presence {
+    pub(crate) fn id_of(self, key: &Key) -> KeyId {
+        KeyId::new(key, self == Self::Exists)
+    }
+}
+
+pub(crate) struct ControllerKeys {
+    caches: Vec<Cache>,
+    /// The caches whose objects can have the controller's keys.
+    object_caches: Vec<Cache>,
+    fixed_keys: HashSet<Key>,
+    /// What it means that no object has a key.
+    absence: Presence,
+}
+
+impl ControllerKeys {
+    /// `caches` are those of the declared watches, in order.
+    pub(super) fn new(declared: &ControllerDeclaration, caches: &[Cache]) -> Self {
+        let has_own_key = |watch: &WatchDeclaration| {
+            let mut triggers = watch.triggers.iter();
+            triggers.any(|trigger| matches!(trigger, TriggerDeclaration::OwnKey))
+        };
+        let mut triggers = declared.watches.iter().flat_map(|watch| &watch.triggers);
+        let has_filter = triggers.any(|trigger| matches!(trigger, TriggerDeclaration::Filter));
+        let absence = match (declared.watches.iter().any(has_own_key), has_filter) {
+            (true, false) => Presence::Deleted,
+            (true, true) => Presence::PerhapsDeleted,
+            (false, _) => Presence::NoObject,
+        };
+        // A child with its owner's name may outlive the owner.
+        let watches = declared.watches.iter().zip(caches);
+        let own = watches.filter(|(watch, _)| absence == Presence::NoObject || has_own_key(watch));
+        let initial_keys = declared.initial_keys.iter();
+        let initial_keys = initial_keys.map(|key| Key::new(&key.namespace, &key.name));
+        Self {
+            caches: caches.to_vec(),
+            object_caches: own.map(|(_, cache)| cache.clone()).collect(),
+            fixed_keys: initial_keys.chain([Key::singleton()]).collect(),
+            absence,
+        }
+    }
+
+    pub(crate) fn presence(&self, key: &Key) -> Presence {
+        if self
+            .object_caches
+            .iter()
+            .any(|cache| cache.get(key).is_some())
+        {
+            Presence::Exists
+        } else if self.fixed_keys.contains(key) {
+            Presence::NoObject
+        } else {
+            self.absence
+        }
+    }
+
+    pub(crate) fn has_stale_cache(&self) -> bool {
+        let mut informers = self.caches.iter().flat_map(Cache::informers);
+        informers.any(|informer| {
+            let problem = informer.store().state().problem;
+            problem.is_some_and(|problem| problem != Problem::NotServed)
+        })
+    }
+}

@@ -1,0 +1,166 @@
+//! Loads a revision beside the one that serves: gets its code, compiles it, runs `setup`, and waits
+//! for its caches.
+
+use std::{sync::Arc, time::Duration};
+
+use davit_wasm::{Code, Guest, LoadError};
+use futures::future::join_all;
+
+use super::{Revision, build::live_imports};
+use crate::{
+    ComponentConfig,
+    components::{
+        context::ComponentContext,
+        driver::Outbox,
+        observer::SyncHistory,
+        rollout::{messages::LoadRefusal, record::RevisionId},
+        store::RecordStore,
+    },
+    sources::{self, Content},
+};
+
+const FIRST_RETRY: Duration = Duration::from_secs(2);
+const LONGEST_RETRY: Duration = Duration::from_secs(300);
+/// How often a revision that waits for its caches looks for a reason why they cannot sync.
+const STALL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The code of a revision, as far as the driver has it.
+pub(crate) enum CodeInput {
+    Compiled(Code),
+    Fetched(Content),
+    /// To be found by its digest, in the cache folder or the source.
+    Missing,
+}
+
+pub(crate) enum LoadUpdate {
+    Refused(LoadRefusal),
+    /// The revision is set up, and waits for its caches.
+    Built(Arc<Revision>),
+    Stalled,
+    Ready,
+}
+
+pub(in crate::components) struct Load {
+    pub(in crate::components) context: ComponentContext,
+    pub(in crate::components) id: RevisionId,
+    /// The current configuration. The revision's own settings replace some of it.
+    pub(in crate::components) config: Arc<ComponentConfig>,
+    pub(in crate::components) code: CodeInput,
+    pub(in crate::components) history: Arc<SyncHistory>,
+    pub(in crate::components) store: RecordStore,
+}
+
+struct LoadFailure {
+    refusal: LoadRefusal,
+    /// The cause may be the machine or the network rather than the code.
+    is_worth_retrying: bool,
+}
+
+impl LoadFailure {
+    fn lasting(cause: &'static str, message: String) -> Self {
+        Self {
+            refusal: LoadRefusal { cause, message },
+            is_worth_retrying: false,
+        }
+    }
+}
+
+impl Load {
+    pub(in crate::components) async fn run(mut self, outbox: Outbox) {
+        let mut retry_after = FIRST_RETRY;
+        let revision = loop {
+            match self.build().await {
+                Ok(revision) => break Arc::new(revision),
+                Err(failure) => {
+                    outbox
+                        .load_changed(LoadUpdate::Refused(failure.refusal))
+                        .await;
+                    if !failure.is_worth_retrying {
+                        return;
+                    }
+                }
+            }
+            tokio::time::sleep(retry_after).await;
+            retry_after = (retry_after * 2).min(LONGEST_RETRY);
+        };
+        outbox
+            .load_changed(LoadUpdate::Built(revision.clone()))
+            .await;
+        // Before it serves, so that code which becomes the last good revision is always kept.
+        if let CodeInput::Fetched(content) = self.code {
+            self.store.keep_code(content).await;
+        }
+
+        let synced = join_all(revision.awaited.iter().map(|cache| cache.synced()));
+        let watch_for_stall = async {
+            loop {
+                tokio::time::sleep(STALL_CHECK_INTERVAL).await;
+                let mut informers = revision.awaited.iter().flat_map(|cache| cache.informers());
+                if informers.any(|informer| informer.store().state().problem.is_some()) {
+                    outbox.load_changed(LoadUpdate::Stalled).await;
+                    std::future::pending::<()>().await;
+                }
+            }
+        };
+        tokio::select! {
+            _ = synced => {}
+            () = watch_for_stall => {}
+        }
+        outbox.load_changed(LoadUpdate::Ready).await;
+    }
+
+    async fn build(&mut self) -> Result<Revision, LoadFailure> {
+        let config = self.id.settings.applied_to(&self.config);
+        let config = Arc::new(config.map_err(|error| LoadFailure::lasting("limits", error))?);
+        let code = self.compile().await?;
+        let settings = Arc::new(self.context.guest_settings(&config));
+        let guest = Guest::set_up(code, settings).await;
+        let guest = guest.map_err(|error| self.explain(&error))?;
+        guest
+            .check_instances(config.workers)
+            .map_err(|error| LoadFailure::lasting("limits", error))?;
+        let history = self.history.clone();
+        Revision::build(guest, config, history, &self.context, live_imports)
+            .map_err(|error| LoadFailure::lasting("grants", error))
+    }
+
+    async fn compile(&mut self) -> Result<Code, LoadFailure> {
+        let content = match &self.code {
+            CodeInput::Compiled(code) => return Ok(code.clone()),
+            CodeInput::Fetched(content) => content.clone(),
+            CodeInput::Missing => self.find_code().await?,
+        };
+        self.code = CodeInput::Fetched(content.clone());
+        let engine = &self.context.services.engine;
+        let code = engine.load(content.wasm, &content.digest).await;
+        code.map_err(|error| self.explain(&error))
+    }
+
+    async fn find_code(&self) -> Result<Content, LoadFailure> {
+        let (digest, source) = (&self.id.digest, &self.config.source);
+        let environment = &self.context.services.environment;
+        let kept = self.store.kept_code(digest);
+        let found = sources::find(&self.config, environment, digest, kept).await;
+        found.map_err(|problem| LoadFailure {
+            refusal: LoadRefusal {
+                cause: "source",
+                message: format!("{digest} cannot be loaded from {source}: {problem}"),
+            },
+            is_worth_retrying: true,
+        })
+    }
+
+    fn explain(&self, error: &LoadError) -> LoadFailure {
+        let (cause, is_worth_retrying) = match error {
+            LoadError::Compiler(_) | LoadError::CompileTimeout(_) => ("compiler", true),
+            LoadError::Setup(_) => ("setup", true),
+            LoadError::Declaration(_) | LoadError::MissingExport { .. } => ("declaration", false),
+            _ => ("file", false),
+        };
+        let message = format!("{} ({}): {error}", self.config.source, self.id.digest);
+        LoadFailure {
+            refusal: LoadRefusal { cause, message },
+            is_worth_retrying,
+        }
+    }
+}

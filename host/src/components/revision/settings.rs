@@ -1,0 +1,66 @@
+//! Splits a component's configuration into what rolls back with a revision and what never does.
+
+use davit_core::guest::limits::{Limit, Limits};
+
+use crate::{
+    ComponentConfig, Options,
+    components::rollout::{messages::RolloutConfig, record::RevisionSettings},
+    config::check_workers,
+};
+
+pub(crate) fn rollout_config(config: &ComponentConfig, options: &Options) -> RolloutConfig {
+    // Paths are compared as JSON text, which is the same in every version of the host.
+    let secrets = config.secrets.iter();
+    let secrets = secrets.map(|(name, path)| (name, path.to_string_lossy()));
+    let secrets = serde_json::json!(secrets.collect::<Vec<_>>()).to_string();
+    let access = (
+        &config.namespaces,
+        &config.grants,
+        &secrets,
+        config.log_level,
+    );
+    let limits = Limit::ALL
+        .iter()
+        .filter(|limit| config.limits.is_set(**limit));
+    let limits = limits.map(|limit| (limit.name().into(), config.limits.get(*limit)));
+    RolloutConfig {
+        source: config.source.to_string(),
+        pin: config.digest.clone(),
+        settings: RevisionSettings {
+            config: config.config.to_string(),
+            limits: limits.collect(),
+            workers: config.workers,
+        },
+        access: davit_wasm::digest(format!("{access:?}").as_bytes()),
+        secrets: davit_wasm::digest(secrets.as_bytes()),
+        has_probation: !config.probation.unwrap_or(options.probation).is_zero(),
+        paused: config.paused,
+    }
+}
+
+impl RevisionSettings {
+    /// The current configuration with these settings in place of its own.
+    pub(crate) fn applied_to(&self, current: &ComponentConfig) -> Result<ComponentConfig, String> {
+        let (config, limits) = self.parse()?;
+        Ok(ComponentConfig {
+            config,
+            limits,
+            workers: self.workers,
+            ..current.clone()
+        })
+    }
+
+    /// Checks the settings as the configuration file would, since a record can be edited by hand.
+    pub(crate) fn parse(&self) -> Result<(serde_json::Value, Limits), String> {
+        self.workers.map_or(Ok(()), check_workers)?;
+        let config = serde_json::from_str(&self.config);
+        let config = config.map_err(|error| format!("`config` is not JSON: {error}"))?;
+        let mut limits = Limits::default();
+        for (name, value) in &self.limits {
+            let limit = Limit::named(name).filter(|limit| !limit.is_host_wide());
+            let unknown = || format!("{} is not a limit", davit_core::text::quoted(name));
+            limits.set(limit.ok_or_else(unknown)?, *value)?;
+        }
+        Ok((config, limits))
+    }
+}

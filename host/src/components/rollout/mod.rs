@@ -1,0 +1,26 @@
+//! Decides which revision of a component serves. Nothing here does I/O.
+//!
+//! ```text
+//! source or configuration changes → load → switch → probation → last good
+//!                                     ↓                  ↓          ↓
+//!                                  refused          rolled back ← host rollback
+//! ```
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`state`] | The state machine: it takes events and returns actions for the driver |
+//! | [`record`] | What outlives the process, and the edits that change it |
+//! | [`record_copy`] | This host's copy of the record, with the edits that it has yet to store |
+//! | [`probation`] | Judges a revision by its syncs |
+//! | [`history`] | Which keys a revision has synced cleanly |
+
+mod choice;
+pub(crate) mod history;
+pub(crate) mod messages;
+pub(crate) mod overrule;
+pub(crate) mod probation;
+pub(crate) mod record;
+mod record_copy;
+pub(crate) mod state;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,93 @@
+//! What `host rollback` and `host approve` do to a record.
+
+use super::record::{Edit, Record, Rollback, RollbackCause, RollbackReason};
+
+/// As many digits as it takes to make a slip of the hand unlikely to match.
+const MIN_DIGEST_DIGITS: usize = 8;
+
+/// Returns the edit that brings back the revision before the one that serves, and what it does.
+pub(crate) fn roll_back(record: &Record, time: String) -> Result<(Edit, String), String> {
+    let serving = record.serving.as_ref().or(record.last_good.as_ref());
+    let serving = serving.ok_or("no revision has served yet")?;
+    let restored = [&record.last_good, &record.previous]
+        .into_iter()
+        .flatten()
+        .find(|earlier| *earlier != serving)
+        .ok_or_else(|| {
+            format!(
+                "{} serves, and no earlier revision is known; put the code that you want in the \
+                 source",
+                serving.digest
+            )
+        })?;
+    let reason = RollbackReason {
+        cause: RollbackCause::Requested,
+        message: "a request by `host rollback`".into(),
+        time,
+    };
+    let summary = if serving.digest == restored.digest {
+        format!("rolling {} back to its previous settings", serving.digest)
+    } else {
+        format!(
+            "rolling back from {} to {}",
+            serving.digest, restored.digest
+        )
+    };
+    let edit = Edit::RollBack {
+        bad: serving.clone(),
+        rollback: Rollback::new(serving, restored, None, reason),
+        restored: restored.clone(),
+    };
+    Ok((edit, summary))
+}
+
+/// Returns the edit that lets a revision serve without probation, and what it does. `digest` may
+/// be shortened, as `host status` prints it.
+pub(crate) fn approve(record: &Record, digest: &str) -> Result<(Option<Edit>, String), String> {
+    let mut known: Vec<(&str, &str)> = Vec::new();
+    let rolled_back = record.rolled_back.iter().rev();
+    let on_probation = record.serving.iter();
+    let on_probation = on_probation.filter(|serving| record.last_good.as_ref() != Some(serving));
+    for (digest, state) in rolled_back
+        .map(|rollback| (&rollback.digest, ROLLED_BACK))
+        .chain(on_probation.map(|revision| (&revision.digest, ON_PROBATION)))
+        .chain(record.approved.iter().map(|digest| (digest, "approved")))
+        .chain(record.last_good.iter().map(|good| (&good.digest, "good")))
+        .chain(record.previous.iter().map(|good| (&good.digest, "good")))
+    {
+        if !known.iter().any(|(listed, _)| listed == digest) {
+            known.push((digest, state));
+        }
+    }
+
+    let typed = digest.trim().to_ascii_lowercase();
+    let digits = typed.trim_start_matches("sha256:");
+    let prefix = format!("sha256:{digits}");
+    let matches = known.iter().filter(|(known, _)| known.starts_with(&prefix));
+    match matches.collect::<Vec<_>>()[..] {
+        [&(digest, state)] if digits.len() >= MIN_DIGEST_DIGITS => Ok(match state {
+            ROLLED_BACK | ON_PROBATION => (
+                Some(Edit::Approve(digest.into())),
+                format!("approved {digest}; it serves without probation if the source holds it"),
+            ),
+            _ => (
+                None,
+                format!("{digest} is {state} already; nothing changed"),
+            ),
+        }),
+        _ => {
+            let known = known
+                .iter()
+                .map(|(digest, state)| format!("{digest} ({state})"));
+            Err(format!(
+                "{} is not a known digest; give one of these, or at least its first \
+                 {MIN_DIGEST_DIGITS} digits: {}",
+                davit_core::text::quoted(digest),
+                known.collect::<Vec<_>>().join(", ")
+            ))
+        }
+    }
+}
+
+const ROLLED_BACK: &str = "rolled back";
+const ON_PROBATION: &str = "on probation";

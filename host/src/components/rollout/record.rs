@@ -1,0 +1,292 @@
+//! The rollout record of one component: what serves, what last passed probation, and what was
+//! rolled back.
+//!
+//! Hosts and `host rollback` change a record only through an [`Edit`]. An edit applies to whatever
+//! is stored by then, and applying it twice changes nothing, so writers need not coordinate.
+//! Users store these types as JSON: keep old records readable.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// Past this many rollbacks, the oldest is forgotten.
+pub(super) const MAX_ROLLBACKS: usize = 16;
+
+/// A component's code together with the settings that roll back with it.
+#[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
+pub(crate) struct RevisionId {
+    pub(crate) digest: String,
+    #[serde(flatten)]
+    pub(crate) settings: RevisionSettings,
+}
+
+/// The settings that give no rights. All others always come from the current configuration.
+#[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
+pub(crate) struct RevisionSettings {
+    /// JSON text, which compares exactly after it has been stored.
+    pub(crate) config: String,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) limits: BTreeMap<String, u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) workers: Option<u32>,
+}
+
+impl RevisionSettings {
+    /// A digest of `config` and `limits`, the settings that could fix failing code.
+    pub(super) fn inputs(&self) -> String {
+        let json = serde_json::json!([self.config, self.limits]);
+        davit_wasm::digest(json.to_string().as_bytes())
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Record {
+    /// What the leader runs.
+    pub(crate) serving: Option<RevisionId>,
+    /// The first revision, or the latest that passed probation.
+    pub(crate) last_good: Option<RevisionId>,
+    /// The good revision before `last_good`, for `host rollback`.
+    pub(crate) previous: Option<RevisionId>,
+    /// A digest that skips its next probation, after `host approve`.
+    pub(crate) approved: Option<String>,
+    /// Oldest first.
+    pub(crate) rolled_back: Vec<Rollback>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum RollbackCause {
+    Traps,
+    Errors,
+    /// By `host rollback`.
+    Requested,
+}
+
+impl RollbackCause {
+    pub(crate) fn label(self) -> &'static str {
+        match self {
+            Self::Traps => "traps",
+            Self::Errors => "errors",
+            Self::Requested => "requested",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct RollbackReason {
+    pub(crate) cause: RollbackCause,
+    /// Completes "it was rolled back after".
+    pub(crate) message: String,
+    pub(crate) time: String,
+}
+
+/// A revision that must not serve.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Rollback {
+    pub(crate) digest: String,
+    /// See [`RevisionSettings::inputs`].
+    pub(super) inputs: String,
+    pub(super) workers: Option<u32>,
+    /// A digest of the names and paths of its secrets. Without one, any secrets match.
+    pub(super) secrets: Option<String>,
+    /// The digest that took its place.
+    pub(super) restored: String,
+    /// Whether its settings were new too, and were rolled back with the code.
+    pub(super) with_settings: bool,
+    /// A digest that the source has held since, and that served. Once this is set, pushing the
+    /// rolled-back revision again counts as asking for another try.
+    pub(super) followed_by: Option<String>,
+    #[serde(flatten)]
+    pub(crate) reason: RollbackReason,
+}
+
+impl Rollback {
+    pub(super) fn new(
+        bad: &RevisionId,
+        restored: &RevisionId,
+        secrets: Option<String>,
+        reason: RollbackReason,
+    ) -> Self {
+        Self {
+            digest: bad.digest.clone(),
+            inputs: bad.settings.inputs(),
+            workers: bad.settings.workers,
+            secrets,
+            restored: restored.digest.clone(),
+            with_settings: bad.settings != restored.settings,
+            followed_by: None,
+            reason,
+        }
+    }
+
+    pub(super) fn is_requested(&self) -> bool {
+        self.reason.cause == RollbackCause::Requested
+    }
+
+    /// Whether the code was rolled back, rather than only its settings.
+    pub(super) fn is_of_code(&self) -> bool {
+        self.digest != self.restored
+    }
+
+    pub(super) fn has_settings(&self, settings: &RevisionSettings) -> bool {
+        self.workers == settings.workers && self.inputs == settings.inputs()
+    }
+
+    /// Whether this rollback keeps `revision` from serving. `secrets` is `None` where the
+    /// configuration is not known.
+    pub(super) fn forbids(&self, revision: &RevisionId, secrets: Option<&str>) -> bool {
+        if self.digest != revision.digest {
+            return false;
+        }
+        let has_same_secrets = self
+            .secrets
+            .as_deref()
+            .zip(secrets)
+            .is_none_or(|(then, now)| then == now);
+        match (self.is_of_code(), self.is_requested()) {
+            (true, true) => true,
+            (true, false) => has_same_secrets && self.inputs == revision.settings.inputs(),
+            (false, _) => has_same_secrets && self.has_settings(&revision.settings),
+        }
+    }
+
+    fn is_of_same_revision(&self, other: &Self) -> bool {
+        (&self.digest, &self.inputs, self.workers, &self.secrets)
+            == (&other.digest, &other.inputs, other.workers, &other.secrets)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Edit {
+    Serve(RevisionId),
+    /// The revision has passed probation, or needs none.
+    Pass {
+        revision: RevisionId,
+        secrets: String,
+    },
+    RollBack {
+        bad: RevisionId,
+        rollback: Rollback,
+        restored: RevisionId,
+    },
+    /// The source has moved on from the revision of `rollback` to one that serves.
+    Follow {
+        rollback: Rollback,
+        digest: String,
+    },
+    /// The revision of this rollback gets another probation.
+    Retry(Rollback),
+    Approve(String),
+    /// The component has a new source, and brings the record of its old one.
+    Adopt(Box<Record>),
+}
+
+impl Record {
+    /// The rollback that keeps `revision` from serving, if there is one.
+    pub(crate) fn rollback_of(
+        &self,
+        revision: &RevisionId,
+        secrets: Option<&str>,
+    ) -> Option<&Rollback> {
+        let mut newest_first = self.rolled_back.iter().rev();
+        newest_first.find(|rollback| rollback.forbids(revision, secrets))
+    }
+
+    /// The revisions that a host may have to load from the record alone.
+    pub(crate) fn revisions(&self) -> impl Iterator<Item = &RevisionId> {
+        [&self.serving, &self.last_good, &self.previous]
+            .into_iter()
+            .flatten()
+    }
+
+    pub(crate) fn apply(&mut self, edit: &Edit) {
+        match edit {
+            Edit::Serve(revision) => {
+                self.serving = Some(revision.clone());
+                self.last_good.get_or_insert_with(|| revision.clone());
+            }
+            Edit::Pass { revision, secrets } => self.pass(revision, secrets),
+            Edit::RollBack {
+                bad,
+                rollback,
+                restored,
+            } => self.roll_back(bad, rollback, restored),
+            Edit::Follow { rollback, digest } => {
+                for stored in &mut self.rolled_back {
+                    if stored.reason == rollback.reason && stored.is_of_same_revision(rollback) {
+                        stored.followed_by = Some(digest.clone());
+                    }
+                }
+            }
+            // Comparing the reason spares a later rollback of the same revision.
+            Edit::Retry(rollback) => self.rolled_back.retain(|stored| {
+                !(stored.reason == rollback.reason && stored.is_of_same_revision(rollback))
+            }),
+            Edit::Approve(digest) => {
+                self.rolled_back
+                    .retain(|rollback| rollback.digest != *digest);
+                self.approved = Some(digest.clone());
+            }
+            Edit::Adopt(old) => self.adopt(old),
+        }
+    }
+
+    fn pass(&mut self, revision: &RevisionId, secrets: &str) {
+        // An operator's rollback may have been stored first.
+        if self.rollback_of(revision, Some(secrets)).is_some() {
+            return;
+        }
+        self.approved.take_if(|digest| *digest == revision.digest);
+        if self.last_good.as_ref() != Some(revision) {
+            self.previous = self.last_good.replace(revision.clone());
+        }
+    }
+
+    fn roll_back(&mut self, bad: &RevisionId, rollback: &Rollback, restored: &RevisionId) {
+        if self.last_good.as_ref() == Some(bad) {
+            // A former leader's late verdict must not undo a pass.
+            if !rollback.is_requested() {
+                return;
+            }
+            (self.last_good, self.previous) = (Some(restored.clone()), None);
+        }
+        self.previous.take_if(|previous| previous == bad);
+        self.approved.take_if(|digest| *digest == bad.digest);
+        if self.serving.as_ref().is_none_or(|serving| serving == bad) {
+            self.serving = Some(restored.clone());
+        }
+        for earlier in &mut self.rolled_back {
+            earlier.followed_by.take_if(|digest| *digest == bad.digest);
+        }
+        self.remember(rollback);
+    }
+
+    fn remember(&mut self, rollback: &Rollback) {
+        // A host's verdict must not replace an operator's, which lasts longer.
+        let is_replaced = |earlier: &Rollback| {
+            earlier.is_of_same_revision(rollback)
+                && (rollback.is_requested() || !earlier.is_requested())
+        };
+        self.rolled_back.retain(|earlier| !is_replaced(earlier));
+        self.rolled_back.push(rollback.clone());
+        if self.rolled_back.len() > MAX_ROLLBACKS {
+            self.rolled_back.remove(0);
+        }
+    }
+
+    fn adopt(&mut self, old: &Self) {
+        let stored = std::mem::replace(self, old.clone());
+        let is_good = |rollback: &Rollback| {
+            let last_good = old.last_good.as_ref();
+            last_good.is_some_and(|revision| rollback.forbids(revision, None))
+        };
+        for rollback in &stored.rolled_back {
+            if !is_good(rollback) && !self.rolled_back.contains(rollback) {
+                self.remember(rollback);
+            }
+        }
+    }
+}

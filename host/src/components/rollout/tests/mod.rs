@@ -1,0 +1,4 @@
+mod probation;
+mod properties;
+mod rules;
+mod world;

@@ -1,0 +1,312 @@
+//! The state of one component, for `/status` and readiness.
+
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use davit_core::{cache::Problem, gate::Gate, startup::unsynced};
+use davit_wasm::Usage;
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::time::Instant;
+
+use super::{
+    history::{RevisionChange, RevisionHistory},
+    rollout::{ProbationStatus, RecordStatus},
+};
+use crate::{
+    ComponentConfig,
+    components::{
+        revision::Revision,
+        rollout::{messages::Report, record::Record},
+    },
+    environment::Environment,
+    sources::Outage,
+};
+
+/// Written by a component's driver and read by the servers. It keeps no revision alive.
+pub(crate) struct ComponentState {
+    pub(crate) usage: Arc<Usage>,
+    pub(super) history: RevisionHistory,
+    gate: Gate,
+    cache_sync_timeout: Duration,
+    default_probation: Duration,
+    current: Mutex<Current>,
+}
+
+struct Current {
+    config: ComponentConfig,
+    revisions: RevisionState,
+    serving_since: Option<String>,
+    probation: Option<ProbationStatus>,
+    outage: Outage,
+    /// Stays until the next swap, so that it is seen although the record is soon written anew.
+    unusable_record: Option<String>,
+    save_error: Option<String>,
+}
+
+/// What the driver publishes after each event.
+#[derive(Default)]
+pub(crate) struct RevisionState {
+    pub(crate) serving: Weak<Revision>,
+    pub(crate) is_on_probation: bool,
+    /// A revision that waits for its caches, and since when.
+    pub(crate) candidate: Option<(Weak<Revision>, Instant)>,
+    /// Whether any revision that could serve is still on its way.
+    pub(crate) is_loading: bool,
+    pub(crate) is_source_rolled_back: bool,
+    pub(crate) problems: Vec<String>,
+    pub(crate) record: Record,
+}
+
+impl RevisionState {
+    fn candidate(&self) -> Option<(Arc<Revision>, Instant)> {
+        let (revision, since) = self.candidate.as_ref()?;
+        Some((revision.upgrade()?, *since))
+    }
+
+    fn has_failed(&self) -> bool {
+        !self.is_loading && !self.problems.is_empty()
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct ComponentStatus {
+    name: String,
+    source: String,
+    pub(super) state: Phase,
+    revision: Option<String>,
+    serving_since: Option<String>,
+    pub(super) error: Option<String>,
+    pub(super) paused: bool,
+    probation: bool,
+    probation_waits_for: Option<ProbationStatus>,
+    rollout: RecordStatus,
+    cpu_seconds: f64,
+    memory_bytes: u64,
+    instances: u64,
+    history: Vec<RevisionChange>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Phase {
+    Waiting,
+    Standby,
+    Running,
+    Failed,
+}
+
+/// How far a component has come towards its first revision.
+pub(crate) enum StartProgress {
+    Loading,
+    Failed(String),
+    /// Its source holds rolled-back code, and it has no other. An operator can still approve it.
+    RolledBack,
+    Syncing {
+        informers: Vec<String>,
+        only_awaits_kinds: bool,
+    },
+    Serving,
+}
+
+impl ComponentState {
+    pub(super) fn new(config: &ComponentConfig, environment: &Environment) -> Arc<Self> {
+        Arc::new(Self {
+            // First, since it owns the series of the others.
+            usage: Usage::new(&config.name, &environment.metrics),
+            history: RevisionHistory::new(&config.name, environment),
+            gate: environment.gate.clone(),
+            cache_sync_timeout: environment.options.cache_sync_timeout,
+            default_probation: environment.options.probation,
+            current: Mutex::new(Current {
+                config: config.clone(),
+                revisions: RevisionState::default(),
+                serving_since: None,
+                probation: None,
+                outage: Outage::default(),
+                unusable_record: None,
+                save_error: None,
+            }),
+        })
+    }
+
+    pub(super) fn set_config(&self, config: &ComponentConfig) {
+        self.current.lock().config = config.clone();
+    }
+
+    pub(crate) fn probation_length(&self) -> Duration {
+        let own = self.current.lock().config.probation;
+        own.unwrap_or(self.default_probation)
+    }
+
+    pub(crate) fn set_revisions(&self, revisions: RevisionState) {
+        let mut current = self.current.lock();
+        if !current.revisions.serving.ptr_eq(&revisions.serving) {
+            let serving = revisions.serving.upgrade();
+            self.history
+                .set_serving(serving.as_deref().map(Revision::digest));
+            if serving.is_some() {
+                current.serving_since = Some(super::now());
+            }
+        }
+        current.revisions = revisions;
+    }
+
+    pub(crate) fn set_probation(&self, probation: Option<ProbationStatus>) {
+        self.current.lock().probation = probation;
+    }
+
+    pub(crate) fn set_outage(&self, outage: Outage) {
+        self.current.lock().outage = outage;
+    }
+
+    /// `serving` is the revision that served before.
+    pub(crate) fn report(&self, report: Report, serving: Option<&Revision>) {
+        if matches!(report, Report::Swapped { .. } | Report::RolledBack { .. }) {
+            self.current.lock().unusable_record = None;
+        }
+        self.history.report(report, serving);
+    }
+
+    pub(crate) fn report_unusable_record(&self, message: String) {
+        let earlier = self.current.lock().unusable_record.replace(message.clone());
+        if earlier.as_ref() != Some(&message) {
+            self.history.report_unusable_record(&message);
+        }
+    }
+
+    /// Returns whether the last save had succeeded.
+    pub(crate) fn set_save_error(&self, error: Option<String>) -> bool {
+        std::mem::replace(&mut self.current.lock().save_error, error).is_none()
+    }
+
+    pub(super) fn start_progress(&self) -> StartProgress {
+        let revisions = &self.current.lock().revisions;
+        if revisions.serving.strong_count() > 0 {
+            StartProgress::Serving
+        } else if let Some((candidate, _)) = revisions.candidate() {
+            StartProgress::Syncing {
+                informers: unsynced(&candidate.awaited),
+                only_awaits_kinds: only_awaits_kinds(&candidate),
+            }
+        } else if !revisions.has_failed() {
+            StartProgress::Loading
+        } else if revisions.is_source_rolled_back {
+            StartProgress::RolledBack
+        } else {
+            StartProgress::Failed(revisions.problems.join("; "))
+        }
+    }
+
+    pub(super) fn readiness(&self) -> Result<(), String> {
+        let current = self.current.lock();
+        match self.phase(&current) {
+            Phase::Running | Phase::Standby => Ok(()),
+            Phase::Waiting | Phase::Failed => {
+                Err(self.error(&current).unwrap_or("it is starting".into()))
+            }
+        }
+    }
+
+    fn phase(&self, current: &Current) -> Phase {
+        let (revisions, config) = (&current.revisions, &current.config);
+        let is_overdue = |since: Instant| since.elapsed() >= self.cache_sync_timeout;
+        match (revisions.serving.upgrade(), revisions.candidate()) {
+            (Some(serving), _) if serving.guest.failure().is_some() => Phase::Failed,
+            (Some(serving), _) if !serving.awaited.iter().all(|cache| cache.is_synced()) => {
+                Phase::Waiting
+            }
+            (Some(serving), _) if config.paused || serving.exceeds_new_access(config) => {
+                Phase::Standby
+            }
+            (Some(_), _) if self.gate.term().is_none() => Phase::Standby,
+            (Some(_), _) => Phase::Running,
+            (None, Some((candidate, since)))
+                if is_overdue(since) && !only_awaits_kinds(&candidate) =>
+            {
+                Phase::Failed
+            }
+            (None, None) if revisions.has_failed() => Phase::Failed,
+            (None, _) => Phase::Waiting,
+        }
+    }
+
+    fn error(&self, current: &Current) -> Option<String> {
+        let (serving, mut errors) = (current.revisions.serving.upgrade(), Vec::new());
+        if let Some(serving) = &serving {
+            if serving.exceeds_new_access(&current.config) {
+                let held = "it starts no syncs until the settings that narrow its access serve";
+                errors.push(held.into());
+            }
+            let failure = serving.guest.failure().map(Into::into);
+            errors.extend(failure.or_else(|| informer_problems(serving)));
+        }
+        if let Some((candidate, since)) = current.revisions.candidate() {
+            let overdue = || {
+                (since.elapsed() >= self.cache_sync_timeout)
+                    .then(|| format!("waiting for {}", unsynced(&candidate.awaited).join("; ")))
+            };
+            let problem = informer_problems(&candidate).or_else(overdue);
+            errors.extend(problem.map(|problem| match serving {
+                Some(_) => format!("candidate {}: {problem}", candidate.digest()),
+                None => problem,
+            }));
+        }
+        errors.extend(current.revisions.problems.iter().cloned());
+        if let Some(outage) = &*current.outage.lock() {
+            errors.push(format!(
+                "the cached revision is used, since the pull fails: {outage}"
+            ));
+        }
+        errors.extend(current.unusable_record.clone());
+        (!errors.is_empty()).then(|| errors.join("; "))
+    }
+
+    pub(super) fn status(&self) -> ComponentStatus {
+        let current = self.current.lock();
+        let (config, revisions) = (&current.config, &current.revisions);
+        ComponentStatus {
+            name: config.name.clone(),
+            source: config.source.to_string(),
+            state: self.phase(&current),
+            revision: (revisions.serving.upgrade()).map(|serving| serving.digest().into()),
+            serving_since: current.serving_since.clone(),
+            error: self.error(&current),
+            paused: config.paused,
+            probation: revisions.is_on_probation,
+            probation_waits_for: (current.probation.clone()).filter(|_| revisions.is_on_probation),
+            rollout: RecordStatus::new(&revisions.record, current.save_error.clone()),
+            cpu_seconds: self.usage.cpu_seconds(),
+            memory_bytes: self.usage.memory_bytes(),
+            instances: self.usage.instances(),
+            history: self.history.changes(),
+        }
+    }
+}
+
+/// Whether the revision waits only for kinds that the cluster does not serve.
+fn only_awaits_kinds(revision: &Revision) -> bool {
+    revision.awaited.iter().all(|cache| {
+        let mut states = (cache.informers().iter()).map(|informer| informer.store().state());
+        states.all(|state| cache.accepts(&state) || state.problem == Some(Problem::NotServed))
+    })
+}
+
+fn informer_problems(revision: &Revision) -> Option<String> {
+    let mut problems = Vec::new();
+    for cache in &revision.awaited {
+        for informer in cache.informers() {
+            let state = informer.store().state();
+            let is_expected = state.problem == Some(Problem::NotServed) && cache.accepts(&state);
+            if let Some(problem) = state.problem.filter(|_| !is_expected) {
+                problems.push(format!("{}: {problem}", informer.target()));
+            }
+        }
+    }
+    problems.sort();
+    problems.dedup();
+    (!problems.is_empty()).then(|| problems.join("; "))
+}
