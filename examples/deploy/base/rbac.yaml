@@ -77,6 +77,15 @@ metadata:
 rules:
 - apiGroups:
   - ""
+  resourceNames:
+  - davit-rollouts
+  resources:
+  - configmaps
+  verbs:
+  - get
+  - patch
+- apiGroups:
+  - ""
   resources:
   - pods
   verbs:

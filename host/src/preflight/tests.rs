@@ -122,6 +122,7 @@ fn the_hosts_own_needs_follow_its_flags() {
     ];
     let expected = [
         &["- authentication.k8s.io/tokenreviews [] create"][..],
+        &["home /configmaps [lock-rollouts] create,get,patch"],
         &plain,
         &election,
     ]

@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 
 use super::{Exercise, assert_refused};
-use crate::support::rule;
+use crate::support::{eventually, rule};
 
 /// All that `exercise` declares, with ConfigMaps narrowed to `config_maps`.
 fn grants(config_maps: &[Value]) -> Value {
@@ -190,4 +190,34 @@ async fn a_secrets_values_stay_out_of_the_log_events_metrics_and_status_when_the
             "{value}"
         );
     }
+}
+
+#[tokio::test]
+async fn no_grant_lets_a_guest_write_the_rollout_record() {
+    let leases = rule(
+        "coordination.k8s.io",
+        "leases",
+        "get list watch create update",
+    );
+    let verbs = "get create patch delete deletecollection";
+    let Some(scenario) = Exercise::scenario(verbs, &[leases]).await else {
+        return;
+    };
+    let exercise = Exercise::start_in(scenario, json!({}), &["--leader-elect"]).await;
+    let config_maps = exercise.scenario.config_maps();
+    let find = async |name| config_maps.get_opt(name).await.unwrap();
+    let record = eventually("the record", async || find("davit-rollouts").await).await;
+    exercise.put("other", json!({}), json!({})).await;
+
+    let steps = json!([
+        {"call": {"verb": "delete", "name": "davit-rollouts"}},
+        {"call": {"verb": "deleteCollection", "options": {"labels": "!order"}}},
+    ]);
+    let results = exercise.run("vandal", steps).await;
+    assert!(results[0].to_string().contains("NotGranted"), "{results}");
+    assert_eq!(find("other").await, None, "{results}");
+    assert_eq!(
+        find("davit-rollouts").await.unwrap().metadata.uid,
+        record.metadata.uid
+    );
 }

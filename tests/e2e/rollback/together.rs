@@ -44,7 +44,7 @@ async fn a_new_source_and_config_change_together_and_roll_back_together_for_good
     let restarted = start_with_cache(scenario, &component, "cache", &[]);
     scenario.tell("later", json!({"do": "ok"})).await;
     scenario.wait_synced_by("later", good).await;
-    assert!(restarted.logged(&["configured to panic"]).is_empty());
+    assert!(restarted.logged(&["the sync failed"]).is_empty());
 }
 
 #[tokio::test]
@@ -58,7 +58,10 @@ async fn checks_pass_while_access_is_being_taken_away() {
     let mut component = scenario.component("misbehave");
     component["config"] = json!({"pulseMs": 1000});
     let host = scenario.host(std::slice::from_ref(&component), [""; 0]);
-    host.wait_for_successes("misbehave/main", 2).await;
+    eventually("some heartbeats", async || {
+        host.metric("controller_runtime_reconcile_total", &[]).await > Some(2.0)
+    })
+    .await;
 
     // The edit is refused, so the component starts no syncs for as long as it stands.
     component["namespaces"] = json!([scenario.cluster.namespace().await]);

@@ -163,6 +163,13 @@ impl Grants {
         })
     }
 
+    /// Narrows a `deletecollection` so that it spares the protected objects.
+    pub(super) fn exclude_protected(&self, request: &mut Request) {
+        for object in &self.protected {
+            object.exclude_from(request);
+        }
+    }
+
     pub(super) fn check_request(&self, request: &Request) -> Result<(), GrantRefusal> {
         for object in &self.protected {
             object.check(request)?;

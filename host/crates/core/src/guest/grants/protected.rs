@@ -42,10 +42,7 @@ impl ProtectedObject {
 
     pub(super) fn check(&self, request: &Request) -> Result<(), GrantRefusal> {
         let remedy = if self.may_be_written_by(request) {
-            match request.operation() {
-                Operation::DeleteCollection => "delete the other objects one by one",
-                _ => "use another name or namespace",
-            }
+            "use another name or namespace"
         } else if self.may_lose_its_namespace_by(request) {
             "leave the host's namespace in place"
         } else {
@@ -61,18 +58,41 @@ impl ProtectedObject {
         })
     }
 
-    fn may_be_written_by(&self, request: &Request) -> bool {
+    /// Leaves this object out of a `deletecollection` of its namespace, so that the call still
+    /// deletes all others.
+    pub(super) fn exclude_from(&self, request: &mut Request) {
+        if matches!(request.operation(), Operation::DeleteCollection)
+            && request.namespace() == self.namespace
+            && self.is_in_reach_of(request)
+        {
+            request.prepend_field_selector(&self.exclusion());
+        }
+    }
+
+    fn exclusion(&self) -> String {
+        format!("metadata.name!={}", self.name)
+    }
+
+    fn is_in_reach_of(&self, request: &Request) -> bool {
         let resource = request.resource();
         // A request without a namespace could reach all of them.
         let reaches_namespace =
             request.namespace().is_empty() || request.namespace() == self.namespace;
-        if resource.group != self.group || resource.plural != self.plural || !reaches_namespace {
+        resource.group == self.group && resource.plural == self.plural && reaches_namespace
+    }
+
+    fn may_be_written_by(&self, request: &Request) -> bool {
+        if !self.is_in_reach_of(request) {
             return false;
         }
         match request.operation() {
             Operation::Get | Operation::List => false,
-            // Only the API server knows which objects a selector matches.
-            Operation::DeleteCollection => true,
+            Operation::DeleteCollection => {
+                let selector = request.options().get("fieldSelector").unwrap_or_default();
+                // After a backslash, a comma no longer separates terms.
+                let mut terms = selector.split(',').take_while(|term| !term.contains('\\'));
+                !terms.any(|term| term == self.exclusion())
+            }
             Operation::Create(body) if request.object_name().is_empty() => {
                 self.name_may_be_generated_for(body)
             }
@@ -157,7 +177,9 @@ mod tests {
         let mut part = || parts.next().unwrap_or_default().to_owned();
         let is_apply = matches!(operation, Operation::Patch(PatchType::Apply, _));
         let options = Vec::from_iter(is_apply.then(|| ("fieldManager".into(), "me".into())));
-        let request = Request::new(resource, part(), part(), part(), operation, options).unwrap();
+        let request = Request::new(resource, part(), part(), part(), operation, options);
+        let mut request = request.unwrap();
+        grants.exclude_protected(&mut request);
         grants
             .check_request(&request)
             .map_err(|refusal| refusal.to_string())
@@ -225,7 +247,7 @@ mod tests {
         };
         let namespaces = || ResourceType::cluster_scoped("v1", "Namespace", "namespaces");
         for (resource, path, operation, is_allowed) in [
-            (leases("v1"), "host", Operation::DeleteCollection, false),
+            (leases("v1"), "host", Operation::DeleteCollection, true),
             (leases("v1"), "other", Operation::DeleteCollection, true),
             (without_namespace, "", Operation::DeleteCollection, false),
             (namespaces(), "/host", Operation::Delete, false),

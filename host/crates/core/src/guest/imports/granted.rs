@@ -161,7 +161,14 @@ impl<I: Imports> Imports for Granted<I> {
         self.inner.call(invocation, call)
     }
 
-    fn call_async<'a>(&'a self, invocation: &'a Invocation, call: AsyncCall) -> PendingReply<'a> {
+    fn call_async<'a>(
+        &'a self,
+        invocation: &'a Invocation,
+        mut call: AsyncCall,
+    ) -> PendingReply<'a> {
+        if let AsyncCall::Api(request) = &mut call {
+            self.grants.exclude_protected(request);
+        }
         match self.check(&call) {
             Ok(()) => self.inner.call_async(invocation, call),
             Err(error) => future::err(error).boxed(),

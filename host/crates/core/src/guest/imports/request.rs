@@ -377,4 +377,13 @@ impl Request {
     pub fn options(&self) -> &Options {
         &self.options
     }
+
+    /// The term goes first, where nothing in the guest's own selector can change its meaning.
+    pub(crate) fn prepend_field_selector(&mut self, term: &str) {
+        let options = &mut self.options.0;
+        match options.iter_mut().find(|(name, _)| name == "fieldSelector") {
+            Some((_, selector)) => selector.insert_str(0, &format!("{term},")),
+            None => options.push(("fieldSelector".into(), term.into())),
+        }
+    }
 }
