@@ -7,7 +7,7 @@ use serde_json::{Value, value::RawValue};
 
 use crate::{
     Context, Key, Kind, Object, ObjectExt, Result, Typed,
-    bindings::davit::controller::client::PatchType, context::Options, json,
+    bindings::davit::controller::client::PatchType, context::Options, json, owners,
 };
 
 /// A change to an object.
@@ -114,7 +114,7 @@ impl Context<'_> {
 #[derive(Clone)]
 #[must_use]
 pub struct Api<'a, T> {
-    cx: &'a Context<'a>,
+    pub(crate) cx: &'a Context<'a>,
     pub(crate) kind: Kind,
     namespace: String,
     pub(crate) subresource: String,
@@ -233,7 +233,7 @@ impl<'a, T> Api<'a, T> {
         self.option("dryRun", "All")
     }
 
-    fn call(&self, operation: Operation, key: &Key) -> Result<Vec<u8>> {
+    pub(crate) fn call(&self, operation: Operation, key: &Key) -> Result<Vec<u8>> {
         let Self {
             kind,
             subresource,
@@ -249,8 +249,34 @@ impl<'a, T> Api<'a, T> {
         })
     }
 
-    fn fetch<R: DeserializeOwned>(&self, operation: Operation, key: &Key) -> Result<R> {
-        json::decode_object(&self.kind.kind, &self.call(operation, key)?)
+    /// Makes a call. If the cluster forbids `blockOwnerDeletion`, repeats the call without it.
+    fn send(&self, operation: Operation, key: &Key) -> Result<Vec<u8>> {
+        let refusal = match self.call(operation, key) {
+            Err(error) if owners::forbids_blocking(&error) => error,
+            other => return other,
+        };
+        let (Operation::Create(body) | Operation::Update(body) | Operation::Patch(_, body)) =
+            operation
+        else {
+            return Err(refusal);
+        };
+        let Some(body) = owners::without_blocking(body) else {
+            return Err(refusal);
+        };
+        let operation = match operation {
+            Operation::Patch(patch_type, _) => Operation::Patch(patch_type, &body),
+            Operation::Update(_) => Operation::Update(&body),
+            _ => Operation::Create(&body),
+        };
+        let response = self.call(operation, key)?;
+        if !self.cx.controller.warned_of_blocking.replace(true) {
+            log::warn!(
+                "writing owner references without blockOwnerDeletion, so a foreground delete will \
+                 not wait; to set it, allow `update` on the owner's `finalizers` and `delete` on \
+                 the child: {refusal}"
+            );
+        }
+        Ok(response)
     }
 
     /// Posts to a [subresource](Self::subresource) of one object, such as `eviction` or `token`,
@@ -259,7 +285,8 @@ impl<'a, T> Api<'a, T> {
     where
         T: Serialize,
     {
-        self.fetch(Operation::Create(&json::encode(body)?), key)
+        let response = self.send(Operation::Create(&json::encode(body)?), key)?;
+        json::decode_object(&self.kind.kind, &response)
     }
 
     /// Deletes an object. Finalizers may keep it for a while.
@@ -275,6 +302,19 @@ impl<'a, T> Api<'a, T> {
 }
 
 impl<'a, T: Object> Api<'a, T> {
+    fn decode(&self, response: Vec<u8>) -> Result<T> {
+        let object = json::decode_object(&self.kind.kind, &response)?;
+        // A dry run returns new content under the old version.
+        if self.options.get("dryRun").is_none() {
+            self.cx.responses.borrow_mut().remember::<T>(response);
+        }
+        Ok(object)
+    }
+
+    fn fetch(&self, operation: Operation, key: &Key) -> Result<T> {
+        self.decode(self.send(operation, key)?)
+    }
+
     /// Reads one object. Use [`optional`](crate::ResultExt::optional) to turn "not found" into
     /// `None`.
     pub fn get(&self, key: &Key) -> Result<T> {
@@ -293,9 +333,7 @@ impl<'a, T: Object> Api<'a, T> {
             json::decode(&self.call(Operation::List, &Key::new(&self.namespace, ""))?)?;
         let items = list.items.into_iter().flatten();
         Ok(Page {
-            items: items
-                .map(|item| json::decode_object(&self.kind.kind, item.get().as_bytes()))
-                .collect(),
+            items: items.map(|item| self.decode(item.get().into())).collect(),
             resource_version: list.metadata.resource_version.unwrap_or_default(),
             continue_token: list.metadata.continue_.filter(|token| !token.is_empty()),
         })
@@ -333,9 +371,19 @@ impl<'a, T: Object> Api<'a, T> {
 
     /// Replaces an object. Its UID and `resourceVersion`, if it has them, are preconditions.
     ///
-    /// Fields that `T` does not know are lost; [`Self::modify`] keeps them.
+    /// Fields that `T` does not know are kept, if this version of the object is in one of the
+    /// controller's caches or in the last 4 MiB that the API server returned to this sync.
+    /// [`Self::modify`] always keeps them.
     pub fn update(&self, object: &T) -> Result<T> {
-        self.fetch(Operation::Update(&json::encode(object)?), &object.key())
+        let body = match self.find_original(object)? {
+            Some(original) => {
+                let mut body = json::tree(object)?;
+                original.restore(&mut body);
+                json::encode(&body)?
+            }
+            None => json::encode(object)?,
+        };
+        self.fetch(Operation::Update(&body), &object.key())
     }
 
     /// Patches an object, and returns it as stored.

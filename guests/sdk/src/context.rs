@@ -1,11 +1,13 @@
 //! The context that a guest receives with each call.
 
-use std::{ops::Deref, time::Duration};
+use std::{cell::RefCell, ops::Deref, time::Duration};
 
 use k8s_openapi::jiff::Timestamp;
 use serde::de::DeserializeOwned;
 
-use crate::{Controller, Error, Host, Key, Kind, Result, ResultExt, json};
+use crate::{
+    Controller, Error, Host, Key, Kind, Result, ResultExt, json, unknown_fields::Responses,
+};
 
 /// The context of `setup`. `setup` cannot reach the cluster, and must return the same declaration
 /// whenever the configuration is the same.
@@ -43,6 +45,7 @@ impl Setup<'_> {
 pub struct Context<'a> {
     pub(crate) setup: Setup<'a>,
     pub(crate) controller: &'a Controller,
+    pub(crate) responses: RefCell<Responses>,
 }
 
 impl<'a> Deref for Context<'a> {

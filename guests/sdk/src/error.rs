@@ -86,7 +86,7 @@ impl Error {
     }
 
     /// Marks a failure that retrying cannot fix. The host logs the error, and does not sync the key
-    /// until something queues the key again.
+    /// until something queues the key again. Use this only if the cause lies in watched objects.
     pub fn terminal(mut self) -> Self {
         self.0.handling = Handling::Terminal;
         self
@@ -146,7 +146,8 @@ impl Error {
         self.reason() == Some("AlreadyExists")
     }
 
-    /// The API server's validation refused the object.
+    /// The API server's validation, or an admission policy, refused the object. A policy can change
+    /// without an event for the object, so do not make such an error [terminal](Self::terminal).
     pub fn is_invalid(&self) -> bool {
         self.reason() == Some("Invalid")
     }

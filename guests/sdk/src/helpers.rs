@@ -1,9 +1,13 @@
 //! Common writes. Those that change an object fail if the object has changed since it was read.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::{
-    Action, Api, Context, Error, Object, ObjectExt, Patch, Result, ResultExt, Typed, json,
+    Action, Api, Context, Error, Object, ObjectExt, Patch, Propagation, Result, ResultExt, Typed,
+    api::Operation,
+    bindings::davit::controller::client::PatchType,
+    json,
+    unknown_fields::{Original, replaces_objects_in_list},
 };
 
 impl<T: Object> Api<'_, T> {
@@ -11,20 +15,45 @@ impl<T: Object> Api<'_, T> {
     /// Returns whether a patch was sent, and updates `object` to the stored state. Needs permission
     /// to patch.
     ///
+    /// Fields that `T` does not know are kept, also in the items of a list.
+    ///
     /// If the object was changed or recreated since it was read, nothing is written and the error
     /// is marked [requeue](Error::requeue).
     pub fn modify(&self, object: &mut T, edit: impl FnOnce(&mut T)) -> Result<bool> {
         let mut edited = object.clone();
         edit(&mut edited);
-        let [old, new] = [json::tree(object)?, json::tree(&edited)?].map(without_empty_metadata);
-        let Some(patch) = patch_with_preconditions(&old, &new, self.subresource == "status")?
-        else {
+        let mut states = [json::tree(object)?, json::tree(&edited)?];
+        let patch_between = |states: &[Value; 2]| {
+            let [old, new] = states.clone().map(without_empty_metadata);
+            patch_with_preconditions(&old, &new, self.subresource == "status")
+        };
+        let mut patch = patch_between(&states)?;
+        if patch
+            .as_ref()
+            .is_some_and(|patch| replaces_objects_in_list(&states[0], patch))
+        {
+            let original = self.original(object).requeue_if_stale()?;
+            states.iter_mut().for_each(|state| original.restore(state));
+            patch = patch_between(&states)?;
+        }
+        let Some(patch) = patch else {
             return Ok(false);
         };
         *object = self
             .patch(&object.key(), Patch::Merge(patch))
             .requeue_if_stale()?;
         Ok(true)
+    }
+
+    fn original(&self, object: &T) -> Result<Original> {
+        if let Some(original) = self.find_original(object)? {
+            return Ok(original);
+        }
+        // The guest may lack permission to get. The dry run of an empty patch returns the object.
+        let (uid, version) = (&object.meta().uid, &object.meta().resource_version);
+        let patch = json::encode(&json!({"metadata": {"uid": uid, "resourceVersion": version}}))?;
+        let operation = Operation::Patch(PatchType::Merge, &patch);
+        Original::new::<T>(&self.clone().dry_run().call(operation, &object.key())?)
     }
 
     /// Like [`Self::modify`], for `status`. Needs
@@ -80,6 +109,21 @@ impl<T: Object> Api<'_, T> {
         }
         Ok(Action::Done)
     }
+}
+
+fn delete_as_read<T: Object>(api: Api<T>, object: &T) -> Result<()> {
+    let (Some(uid), Some(version)) = (&object.meta().uid, &object.meta().resource_version) else {
+        return Err(Error::new(format!(
+            "{} was never read; `api().delete(key)` deletes by name",
+            object.key()
+        )));
+    };
+    api.uid(uid)
+        .resource_version(version)
+        .delete(&object.key())
+        .optional()
+        .requeue_if_stale()
+        .map(drop)
 }
 
 fn has_finalizer(object: &impl Object, name: &str) -> bool {
@@ -145,20 +189,13 @@ impl Context<'_> {
     /// Otherwise the error is marked [requeue](Error::requeue). Succeeds if the object no longer
     /// exists.
     pub fn delete<T: Typed>(&self, object: &T) -> Result<()> {
-        let (Some(uid), Some(version)) = (&object.meta().uid, &object.meta().resource_version)
-        else {
-            return Err(Error::new(format!(
-                "{} was never read; `api().delete(key)` deletes by name",
-                object.key()
-            )));
-        };
-        self.api::<T>()
-            .uid(uid)
-            .resource_version(version)
-            .delete(&object.key())
-            .optional()
-            .requeue_if_stale()
-            .map(drop)
+        delete_as_read(self.api(), object)
+    }
+
+    /// Like [`Self::delete`], with a policy for the object's dependents. Without one, a Job's pods
+    /// are left behind.
+    pub fn delete_with<T: Typed>(&self, object: &T, policy: Propagation) -> Result<()> {
+        delete_as_read(self.api().propagation(policy), object)
     }
 
     /// See [`Api::modify`].

@@ -36,9 +36,11 @@ mod helpers;
 pub mod http;
 mod json;
 mod object;
+mod owners;
 mod report;
 #[cfg(not(target_family = "wasm"))]
 pub mod testing;
+mod unknown_fields;
 #[cfg(target_family = "wasm")]
 mod wasm;
 
@@ -53,7 +55,8 @@ pub mod bindings {
     });
 }
 
-pub use k8s_openapi::jiff;
+/// Dates and times. Named time zones are built in.
+pub use jiff;
 /// A duration that is written in Go's format, such as `90s` or `1h30m`, for use in configuration.
 pub use kube::core::Duration as GoDuration;
 pub use log;

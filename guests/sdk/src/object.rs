@@ -6,13 +6,12 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{
     Resource, ResourceExt,
     core::{
-        ApiResource, ClusterResourceScope, NamespaceResourceScope, ObjectMeta, OwnerRefExt,
-        PartialObjectMeta,
+        ApiResource, ClusterResourceScope, NamespaceResourceScope, ObjectMeta, PartialObjectMeta,
     },
 };
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{Error, Result};
+use crate::{Result, owners};
 
 /// Identifies one piece of work, usually an object.
 #[derive(Clone, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
@@ -205,23 +204,17 @@ pub trait ObjectExt: Resource + Sized {
             .is_some_and(|reference| Some(&reference.uid) == owner.meta().uid.as_ref())
     }
 
-    /// Makes `owner` the controlling owner, so that this object is deleted along with `owner`.
+    /// Makes `owner` the controlling owner, so that this object is deleted along with `owner`, and
+    /// a foreground delete of `owner` waits for this object. Replaces a reference to an earlier
+    /// owner of the same kind and name.
     ///
     /// Fails if the object has another controlling owner, or if the garbage collector would not
     /// honour the reference.
+    ///
+    /// Some clusters allow `blockOwnerDeletion` only to those who may update the owner's
+    /// `finalizers`. If a write is refused for that reason, it is repeated without the field.
     fn controlled_by(mut self, owner: &impl Typed) -> Result<Self> {
-        let (key, owner_key) = (self.key(), owner.key());
-        if owner.meta().uid.is_none() {
-            return Err(Error::new(format!(
-                "{owner_key} has no UID; only a stored object can be an owner"
-            )));
-        }
-        if !owner_key.namespace.is_empty() && owner_key.namespace != key.namespace {
-            return Err(Error::new(format!(
-                "{owner_key} cannot own {key}, which is outside its namespace"
-            )));
-        }
-        self.set_controller_reference(owner, &())?;
+        owners::set_controller(&mut self, owner)?;
         Ok(self)
     }
 }

@@ -1,6 +1,6 @@
 //! Declaring a controller and its watchdog.
 
-use std::time::Duration;
+use std::{cell::Cell, time::Duration};
 
 use serde::Serialize;
 
@@ -35,6 +35,9 @@ pub struct Controller {
     pub(super) mistake: Option<&'static str>,
     #[serde(skip)]
     pub(crate) sync: SyncFn,
+    /// Whether this instance has warned that `blockOwnerDeletion` is forbidden.
+    #[serde(skip)]
+    pub(crate) warned_of_blocking: Cell<bool>,
 }
 
 #[derive(Serialize)]
@@ -60,6 +63,7 @@ impl Controller {
             permissions: vec![],
             mistake: None,
             sync: Box::new(sync),
+            warned_of_blocking: Cell::new(false),
         }
     }
 
@@ -117,6 +121,11 @@ impl Controller {
     /// A change to a `T` queues its controlling owner of the main kind. Allows creating, changing
     /// and deleting a `T`.
     pub fn owns<T: Typed>(self) -> Self {
+        self.owns_with::<T>([Verb::Create, Verb::Update, Verb::Patch, Verb::Delete])
+    }
+
+    /// Like [`Self::owns`], but allows only these calls on a `T`.
+    pub fn owns_with<T: Typed>(self, verbs: impl Into<Vec<Verb>>) -> Self {
         let Some(main) = self
             .watches
             .iter()
@@ -128,12 +137,11 @@ impl Controller {
             };
         };
         let owner = Trigger::Owner(main.resource.clone());
-        self.trigger(Watch::<T>::all().spec, owner).may::<T>([
-            Verb::Create,
-            Verb::Update,
-            Verb::Patch,
-            Verb::Delete,
-        ])
+        let controller = self.trigger(Watch::<T>::all().spec, owner);
+        match verbs.into() {
+            verbs if verbs.is_empty() => controller,
+            verbs => controller.may::<T>(verbs),
+        }
     }
 
     /// A change to a `T` queues every key whose last sync read or listed that object, or found it

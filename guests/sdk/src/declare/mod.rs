@@ -7,6 +7,8 @@ mod watch;
 
 use serde::Serialize;
 
+#[cfg(not(target_family = "wasm"))]
+pub(crate) use self::watch::Trigger;
 pub(crate) use self::watch::WatchSpec;
 pub use self::{
     controller::{Controller, Watchdog},
@@ -89,6 +91,7 @@ impl Component {
             Some(controller) => Ok(Context {
                 setup: Setup { host },
                 controller,
+                responses: Default::default(),
             }),
             None => Err(Error::new(format!(
                 "`setup` declares no controller named `{controller}`"

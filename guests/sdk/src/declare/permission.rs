@@ -23,6 +23,15 @@ pub enum Verb {
     Delete,
     /// A delete of all that match.
     DeleteCollection,
+    /// Binding a role that has permissions which the host lacks. Like the verbs below, it is not a
+    /// call: the API server checks it during a write.
+    Bind,
+    /// Writing a role that has permissions which the host lacks.
+    Escalate,
+    /// Approving certificate requests for a signer.
+    Approve,
+    /// Using a policy, such as one of OpenShift's security context constraints.
+    Use,
 }
 
 /// One rule, as in RBAC.

@@ -60,7 +60,7 @@ pub(crate) struct WatchSpec {
     managed_fields: bool,
     optional: bool,
     skip_sync: bool,
-    only_generation_changes: bool,
+    pub(crate) only_generation_changes: bool,
     pub(crate) triggers: Vec<Trigger>,
     #[serde(serialize_with = "names")]
     pub(crate) indexes: Vec<(String, Indexer)>,

@@ -8,7 +8,7 @@ use std::{
 use k8s_openapi::{api::core::v1::ObjectReference, jiff::Timestamp};
 use serde_json::{Value, json};
 
-use super::{Event, Report, State, Write, selector};
+use super::{Event, Report, State, Write, triggers::Read};
 use crate::{
     Component, Context, Error, EventType, Key, Kind, Result, Verb,
     api::{Operation, Request},
@@ -131,7 +131,14 @@ impl<'a> Host<'a> {
         Ok(objects)
     }
 
+    fn note_read(&self, watch: &str, read: Read) {
+        if self.syncing.get() {
+            self.state.borrow_mut().reads.push((watch.into(), read));
+        }
+    }
+
     pub(crate) fn cache_get(&self, watch: &str, key: &Key) -> Result<Option<Vec<u8>>> {
+        self.note_read(watch, Read::Get(key.clone()));
         self.watched(self.watch(watch)?)?
             .iter()
             .find(|object| json::key_of(object) == *key)
@@ -154,24 +161,13 @@ impl<'a> Host<'a> {
                 watch.name
             )));
         }
-        let mut pages = vec![];
+        let (read, mut pages) = (Read::List(options.clone()), vec![]);
         for object in self.watched(watch)? {
-            let bytes = json::encode(&object)?;
-            let is_indexed = |(index, value)| {
-                watch
-                    .index(index, &bytes)
-                    .is_ok_and(|all| all.iter().any(|found| found == value))
-            };
-            if options.get("namespace").is_none_or(|namespace| {
-                namespace.is_empty() || object["metadata"]["namespace"] == namespace
-            }) && selector::matches_labels(
-                options.get("labelSelector").unwrap_or_default(),
-                &object,
-            )? && index.is_none_or(is_indexed)
-            {
-                pages.push(vec![bytes]);
+            if read.covers(watch, &object)? {
+                pages.push(vec![json::encode(&object)?]);
             }
         }
+        self.note_read(&watch.name, read);
         Ok(pages.into_iter())
     }
 

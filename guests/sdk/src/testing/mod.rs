@@ -2,17 +2,23 @@
 //!
 //! As in the host, a call outside the declared watches, permissions, hosts, checks or metrics
 //! fails, only a sync may write, and a sync's cache does not show its own writes. The store keeps
-//! UIDs, versions, generations, preconditions, finalizers and the status subresource.
+//! UIDs, versions, generations, creation times, preconditions, finalizers and the status
+//! subresource.
 //!
 //! The harness is not a real API server. It does not validate objects, set defaults or collect
 //! garbage. It treats strategic patches and applies as merge patches, and only records writes to
-//! subresources other than `status`. Triggers do not fire: the test says which key to sync.
+//! subresources other than `status`. Triggers do not fire: the test says which key to sync, and
+//! [`Harness::filter`] says which keys a change would queue.
 
+#[cfg(test)]
+mod harness_tests;
 pub(crate) mod host;
+mod logs;
 mod selector;
 mod store;
 #[cfg(test)]
 mod tests;
+mod triggers;
 
 use std::{
     cell::RefCell,
@@ -24,7 +30,12 @@ use k8s_openapi::{api::core::v1::ObjectReference, jiff::Timestamp};
 use serde::Serialize;
 use serde_json::Value;
 
-use self::{host::Host, store::Store};
+pub use self::logs::LogLine;
+use self::{
+    host::Host,
+    store::Store,
+    triggers::{Read, Reads},
+};
 use crate::{
     Action, Change, Check, Component, EventType, Key, Kind, Metric, Result, Setup, Typed, Verb,
 };
@@ -102,6 +113,7 @@ struct State {
     writes: Vec<Write>,
     events: Vec<Event>,
     queued: Vec<(Key, Option<Duration>)>,
+    reads: Vec<(String, Read)>,
     requeues: HashMap<(String, Key), u32>,
     reports: HashMap<String, Report>,
     series: HashMap<(String, Vec<String>), f64>,
@@ -110,10 +122,13 @@ struct State {
 /// A component, and a cluster in memory. The methods panic on a mistake in the test itself.
 ///
 /// The host's namespace is `default`, and the clock stands still until it is
-/// [advanced](Self::advance).
+/// [advanced](Self::advance) or [set](Self::set_now).
 pub struct Harness {
     component: Component,
     state: RefCell<State>,
+    /// By controller.
+    reads: HashMap<String, Reads>,
+    logs: Vec<LogLine>,
 }
 
 impl Harness {
@@ -133,8 +148,16 @@ impl Harness {
             now,
             ..State::default()
         });
-        let component = Component::build(setup, Host::new(&state, &Component::new(), ""))?;
-        Ok(Self { component, state })
+        let mut logs = vec![];
+        let component = logs::capture(&mut logs, || {
+            Component::build(setup, Host::new(&state, &Component::new(), ""))
+        })?;
+        Ok(Self {
+            component,
+            state,
+            reads: HashMap::new(),
+            logs,
+        })
     }
 
     /// The declaration that the host would receive.
@@ -144,14 +167,14 @@ impl Harness {
 
     /// Stores an object, including its status. An existing object of the same name is replaced, and
     /// its UID is kept. Plain JSON with `apiVersion` and `kind` is accepted, even if it matches no
-    /// Rust type.
+    /// Rust type. A new object without a `creationTimestamp` gets the clock's time.
     #[track_caller]
     pub fn put(&mut self, object: &impl Serialize) {
         let object = json::tree(object).expect("the object must be JSON");
-        self.state
-            .get_mut()
+        let state = self.state.get_mut();
+        state
             .live
-            .put(object)
+            .put(object, state.now)
             .expect("the object cannot be stored");
     }
 
@@ -165,6 +188,15 @@ impl Harness {
             .get(&Kind::of::<T>(), key)?
             .to_string();
         Some(json::decode(object.as_bytes()).expect("the stored object must fit its type"))
+    }
+
+    /// All stored objects of one kind, sorted by namespace and name.
+    #[track_caller]
+    pub fn list<T: Typed>(&self) -> Vec<T> {
+        let objects = self.state.borrow().live.list(&Kind::of::<T>(), "", "", "");
+        objects
+            .and_then(|objects| json::decode(&json::encode(&objects)?))
+            .expect("the stored objects must fit their type")
     }
 
     /// Changes a stored object, as a user would.
@@ -221,6 +253,26 @@ impl Harness {
         self.state.get_mut().now += by;
     }
 
+    /// What [`Context::now`](crate::Context::now) returns.
+    pub fn now(&self) -> Timestamp {
+        self.state.borrow().now
+    }
+
+    /// Sets the clock, forward or back.
+    pub fn set_now(&mut self, now: Timestamp) {
+        self.state.get_mut().now = now;
+    }
+
+    /// All that `setup`, syncs and filters have logged, at every level.
+    #[track_caller]
+    pub fn logs(&self) -> &[LogLine] {
+        assert!(
+            *logs::IS_INSTALLED,
+            "another logger is installed, so the harness gets no lines"
+        );
+        &self.logs
+    }
+
     fn begin(&mut self) {
         let state = self.state.get_mut();
         if !state.cache_frozen {
@@ -237,9 +289,11 @@ impl Harness {
             .component
             .context(controller, host)
             .expect("the test names an unknown controller");
-        let outcome = (cx.controller.sync)(&cx, key);
+        let outcome = logs::capture(&mut self.logs, || (cx.controller.sync)(&cx, key));
 
         let state = self.state.get_mut();
+        let reads = self.reads.entry(controller.into()).or_default();
+        reads.insert(key.clone(), state.reads.split_off(0));
         let requeues = state
             .requeues
             .entry((controller.into(), key.clone()))
@@ -263,8 +317,9 @@ impl Harness {
         }
     }
 
-    /// Passes a change to the filter of the named watch, and returns the keys that the filter would
-    /// queue.
+    /// Returns the keys that a change in the named watch would queue: those of its filters, then
+    /// those of its other triggers. Readers are the keys whose last [sync](Self::sync) read the
+    /// object. The watch's selectors and `only_generation_changes` apply.
     pub fn filter(
         &mut self,
         controller: &str,
@@ -276,9 +331,12 @@ impl Harness {
             controller,
             Host::new(&self.state, &self.component, controller),
         )?;
-        cx.controller
-            .watch_named(watch)?
-            .filter(&cx, change.try_map(|object| json::encode(&object))?)
+        let watch = cx.controller.watch_named(watch)?;
+        let change = change.try_map(|object| json::tree(&object))?;
+        let reads = self.reads.entry(controller.into()).or_default();
+        logs::capture(&mut self.logs, || {
+            triggers::queued(&cx, watch, change, reads)
+        })
     }
 
     /// The last report on a check.

@@ -82,7 +82,7 @@ impl Store {
         Ok(found)
     }
 
-    pub(super) fn put(&mut self, mut object: Value) -> Result<Value> {
+    pub(super) fn put(&mut self, mut object: Value, now: Timestamp) -> Result<Value> {
         let key = json::key_of(&object);
         let (Some(api_version), Some(kind), false) = (
             object["apiVersion"].as_str(),
@@ -97,6 +97,12 @@ impl Store {
         };
         let id = (api_version.into(), kind.into(), key);
         self.version += 1;
+        if object["metadata"]["creationTimestamp"].is_null() {
+            object["metadata"]["creationTimestamp"] = match self.objects.get(&id) {
+                Some(old) => old["metadata"]["creationTimestamp"].clone(),
+                None => format!("{now:.0}").into(),
+            };
+        }
         if let Some(old) = self.objects.get(&id) {
             for field in ["uid", "resourceVersion", "generation", "deletionTimestamp"] {
                 set(&mut object["metadata"], field, &old["metadata"][field]);
@@ -139,7 +145,7 @@ impl Store {
         Ok(object)
     }
 
-    fn create(&mut self, kind: &Kind, mut object: Value) -> Result<Value> {
+    fn create(&mut self, kind: &Kind, mut object: Value, now: Timestamp) -> Result<Value> {
         if let (None, Some(prefix)) = (
             object["metadata"].get("name"),
             object["metadata"]["generateName"].as_str(),
@@ -155,10 +161,17 @@ impl Store {
             ));
         }
         set(&mut object, "status", &Value::Null);
-        self.put(object)
+        set(&mut object["metadata"], "creationTimestamp", &Value::Null);
+        self.put(object, now)
     }
 
-    fn replace(&mut self, request: &Request, mut old: Value, mut new: Value) -> Result<Value> {
+    fn replace(
+        &mut self,
+        request: &Request,
+        mut old: Value,
+        mut new: Value,
+        now: Timestamp,
+    ) -> Result<Value> {
         check_preconditions(
             &old,
             new["metadata"]["uid"].as_str(),
@@ -166,10 +179,11 @@ impl Store {
         )?;
         if request.subresource == "status" {
             set(&mut old, "status", &new["status"]);
-            return self.put(old);
+            return self.put(old, now);
         }
         set(&mut new, "status", &old["status"]);
-        self.put(new)
+        set(&mut new["metadata"], "creationTimestamp", &Value::Null);
+        self.put(new, now)
     }
 
     pub(super) fn serve(
@@ -222,12 +236,12 @@ impl Store {
                 }
                 Ok(json!({"metadata": metadata, "items": items}))
             }
-            Operation::Create(_) => self.create(kind, body),
-            Operation::Update(_) => self.replace(request, self.require(kind, key)?, body),
+            Operation::Create(_) => self.create(kind, body, now),
+            Operation::Update(_) => self.replace(request, self.require(kind, key)?, body, now),
             Operation::Patch(PatchType::Apply, _)
                 if self.get(kind, key).is_none() && request.subresource.is_empty() =>
             {
-                self.create(kind, body)
+                self.create(kind, body, now)
             }
             Operation::Patch(patch_type, _) => {
                 let old = self.require(kind, key)?;
@@ -240,7 +254,7 @@ impl Store {
                     .map_err(|error| Error::refusal(422, "Invalid", error.to_string()))?,
                     _ => json_patch::merge(&mut new, &body),
                 }
-                self.replace(request, old, new)
+                self.replace(request, old, new, now)
             }
             Operation::Delete => {
                 check_preconditions(

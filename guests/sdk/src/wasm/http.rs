@@ -1,6 +1,7 @@
 //! One exchange over `wasi:http`.
 
 use wasip2::{
+    clocks::monotonic_clock,
     http::{
         outgoing_handler,
         types::{
@@ -8,7 +9,7 @@ use wasip2::{
             RequestOptions, Scheme,
         },
     },
-    io::streams::StreamError,
+    io::{poll::poll, streams::StreamError},
 };
 
 use crate::{
@@ -24,7 +25,11 @@ pub(super) fn send(request: &Request, url: &Url) -> Result<Response> {
     let outgoing = head(request, url)?;
     let body = outgoing.body().map_err(refused("body"))?;
     let options = RequestOptions::new();
-    let timeout = Some(request.timeout.as_nanos().try_into().unwrap_or(u64::MAX));
+    let nanoseconds = request.timeout.as_nanos().try_into().unwrap_or(u64::MAX);
+    // Each option limits one phase. This timer limits the sum, since the host buffers the response.
+    let deadline = monotonic_clock::subscribe_duration(nanoseconds);
+    let timeout = Some(nanoseconds);
+    let failed = |code| failure(code, url);
     options
         .set_connect_timeout(timeout)
         .map_err(refused("timeout"))?;
@@ -39,11 +44,11 @@ pub(super) fn send(request: &Request, url: &Url) -> Result<Response> {
     // A write fails if the connection broke or the server responded early. In both cases, reading
     // the response gives the better error.
     let _ = write(body, &request.body);
-    pending.subscribe().block();
+    poll(&[&pending.subscribe(), &deadline]);
     let response = pending
         .get()
-        .and_then(Result::ok)
-        .ok_or("the host gave no answer")?
+        .ok_or_else(|| failed(ErrorCode::HttpResponseTimeout))?
+        .map_err(refused("answer"))?
         .map_err(failed)?;
     read(&response, request.max_response_bytes)
 }
@@ -131,7 +136,7 @@ fn refused(part: &str) -> impl Fn(()) -> Error {
     move |()| Error::new(format!("the host refuses the request's {part}"))
 }
 
-fn failed(code: ErrorCode) -> Error {
+fn failure(code: ErrorCode, url: &Url) -> Error {
     match code {
         ErrorCode::HttpRequestDenied => Error::refusal(
             0,
@@ -148,6 +153,25 @@ fn failed(code: ErrorCode) -> Error {
                 None => Error::new(text),
             }
         }
-        other => Error::new(format!("{other:?}").replace("ErrorCode::", "")),
+        other => {
+            let host = url.0.host().unwrap_or_default();
+            let message = format!("no answer from {host}: {}", explain(other));
+            Error::refusal(0, "Unreachable", message)
+        }
     }
+}
+
+fn explain(code: ErrorCode) -> String {
+    let words = match code {
+        ErrorCode::DnsError(_) => "the name cannot be resolved",
+        ErrorCode::DestinationUnavailable => "the proxy did not connect",
+        ErrorCode::ConnectionRefused => "connection refused",
+        ErrorCode::TlsCertificateError => "invalid peer certificate",
+        ErrorCode::ConnectionTimeout => "connecting timed out",
+        ErrorCode::ConnectionReadTimeout | ErrorCode::HttpResponseTimeout => {
+            "the response timed out"
+        }
+        other => return format!("{other:?}").replace("ErrorCode::", ""),
+    };
+    words.into()
 }

@@ -33,9 +33,11 @@ const WIT: Folder = folder!("linked/wit":
 /// edit of the SDK would rebuild the host library.
 const SDK: Folder = folder!("linked/sdk-src":
     "api.rs", "cache.rs", "conditions.rs", "context.rs", "error.rs", "helpers.rs", "http.rs",
-    "json.rs", "lib.rs", "object.rs", "report.rs", "declare/controller.rs", "declare/mod.rs",
-    "declare/permission.rs", "declare/watch.rs", "testing/host.rs", "testing/mod.rs",
-    "testing/selector.rs", "testing/store.rs", "testing/tests.rs", "wasm/host.rs", "wasm/http.rs",
+    "json.rs", "lib.rs", "object.rs", "owners.rs", "report.rs", "declare/controller.rs",
+    "declare/mod.rs", "declare/permission.rs", "declare/watch.rs", "testing/harness_tests.rs",
+    "testing/host.rs", "testing/logs.rs", "testing/mod.rs", "testing/selector.rs",
+    "testing/store.rs", "testing/tests.rs", "testing/triggers.rs", "unknown_fields/mod.rs",
+    "unknown_fields/pairing.rs", "unknown_fields/tests.rs", "wasm/host.rs", "wasm/http.rs",
     "wasm/logger.rs", "wasm/mod.rs",
 );
 
