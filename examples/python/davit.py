@@ -48,7 +48,10 @@ class ConflictError(ApiError):
 
 
 class TerminalError(Exception):
-    """Fails a sync without a retry. The key is synced again when it is next queued."""
+    """Fails a sync without a retry. The key is synced again when it is next queued.
+
+    Do not raise it for an `ApiError`: even `Invalid` may come from an admission policy that relents.
+    """
 
 
 def _checked[**P, T](function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -91,7 +94,10 @@ class Permission(TypedDict):
     """What a `Client` may do, as in RBAC."""
 
     resource: str
-    verbs: list[Literal["get", "list", "create", "update", "patch", "delete", "deletecollection"]]
+    verbs: list[
+        Literal["get", "list", "create", "update", "patch", "delete", "deletecollection"]
+        | Literal["bind", "escalate", "approve", "use"]
+    ]
     group: NotRequired[str]
     subresource: NotRequired[str]
     names: NotRequired[list[str]]

@@ -52,6 +52,10 @@ class Expirer(davit.Component):
         except (davit.NotFoundError, davit.ConflictError) as error:
             log.info("not deleted, since it has changed (%s)", error.reason)
             return None  # The change queues the key again.
+        except davit.ApiError as error:
+            # Whoever annotated the object may not be able to read the host's log.
+            davit.event(CONFIG_MAP, config_map, "DeleteFailed", str(error), warning=True)
+            raise
         davit.event(CONFIG_MAP, config_map, "Expired", f"Deleted, since it expired at {text}")
         log.info("deleted, since it expired at %s", text)
         return None

@@ -101,6 +101,15 @@ spec:
                 format: int32
                 nullable: true
                 type: integer
+              replicas:
+                description: How many pods exist.
+                format: int32
+                nullable: true
+                type: integer
+              selector:
+                description: The pods' label selector, for autoscalers.
+                nullable: true
+                type: string
             type: object
         required:
         - spec
@@ -109,4 +118,8 @@ spec:
     served: true
     storage: true
     subresources:
+      scale:
+        labelSelectorPath: .status.selector
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
       status: {}

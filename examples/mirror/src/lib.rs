@@ -38,8 +38,12 @@ impl Config {
             self.url.trim_end_matches('/').into(),
             |url: String, part| format!("{url}/{}", segment(part)),
         );
+        let token = cx.secret_text("token")?;
+        if token.is_empty() {
+            return Err(Error::new("the secret `token` is empty"));
+        }
         Ok(Request::new(method, url)
-            .bearer(&cx.secret_text("token")?)
+            .bearer(&token)
             .timeout(Duration::from_secs(10)))
     }
 }
@@ -54,6 +58,10 @@ fn setup(cx: &Setup) -> Result<Component> {
         || config.check_interval() < Duration::from_millis(100)
     {
         return Err(Error::new("`checkInterval` must be at least 100ms"));
+    }
+    // An API that answers with nothing would otherwise name this cluster as the owner.
+    if config.owner.trim().is_empty() {
+        return Err(Error::new("`owner` must not be empty"));
     }
     let (for_check, for_sync) = (config.clone(), config.clone());
     let watchdog =
@@ -96,11 +104,23 @@ fn sync(cx: &Context, config: &Config, mut object: ConfigMap) -> Result<Action> 
         other => other?,
     }
 
+    match mirror(cx, config, &mut object, wanted) {
+        // Whoever labelled the object may not be able to read the host's log.
+        Err(error) if !error.is_requeue() => {
+            cx.warning(&object, "MirrorFailed", &error);
+            Err(error)
+        }
+        other => other.map(|()| Action::Done),
+    }
+}
+
+fn mirror(cx: &Context, config: &Config, object: &mut ConfigMap, wanted: bool) -> Result<()> {
+    let Key { namespace, name } = object.key();
     let request = |method| config.request(cx, method, &["configmaps", &namespace, &name]);
     if wanted {
         // The finalizer comes first, so that no record can outlive its object.
-        cx.add_finalizer(&mut object, MIRROR)?;
-        let record = json!({"uid": object.uid(), "data": object.data.unwrap_or_default()});
+        cx.add_finalizer(object, MIRROR)?;
+        let record = json!({"uid": object.uid(), "data": object.data.take().unwrap_or_default()});
         request("PUT")?
             .json(&record)?
             .send(cx)?
@@ -110,7 +130,7 @@ fn sync(cx: &Context, config: &Config, mut object: ConfigMap) -> Result<Action> 
         if response.status != 404 {
             response.error_for_status()?;
         }
-        cx.remove_finalizer(&mut object, MIRROR)?;
+        cx.remove_finalizer(object, MIRROR)?;
     }
-    Ok(Action::Done)
+    Ok(())
 }

@@ -143,3 +143,26 @@ fn only_a_plain_http_url_is_accepted() {
         assert!(error.to_string().starts_with("`url`"), "{error}");
     }
 }
+
+#[test]
+fn a_failed_request_is_reported_on_the_config_map() {
+    let (mut cluster, remote) = cluster();
+    remote.borrow_mut().broken = true;
+    let event = sync(&mut cluster).events.remove(0);
+    assert!(event.reason == "MirrorFailed" && event.message.contains("HTTP 503"));
+}
+
+#[test]
+fn a_blank_owner_or_token_is_refused() {
+    let config = json!({"url": "http://api.test", "owner": ""});
+    let error = Harness::with_config(setup, config).err().unwrap();
+    assert!(error.to_string().contains("`owner`"), "{error}");
+
+    let (mut cluster, _) = cluster();
+    cluster.set_secret("token", "\n");
+    assert!(
+        sync(&mut cluster).events[0]
+            .message
+            .contains("`token` is empty")
+    );
+}

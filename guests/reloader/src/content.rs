@@ -15,6 +15,14 @@ use crate::uses::{Source, Use};
 
 /// The fingerprint recorded for an object that has never existed.
 pub(crate) const ABSENT: &str = "absent";
+/// The fingerprint recorded for a required object that was deleted after the pods had started.
+pub(crate) const GONE: &str = "gone";
+
+/// `SCHEME:HEX` of what a use holds, and of what the use would hold if its key were missing.
+pub(crate) struct Fingerprint {
+    pub(crate) value: String,
+    without_key: Option<String>,
+}
 
 pub(crate) trait Content: Typed {
     const SOURCE: Source;
@@ -53,14 +61,14 @@ impl Content for Secret {
     }
 }
 
-/// Returns `SCHEME:HEX`, or `None` if the object does not exist. Without `hash_key`, the HMAC key
-/// for a Secret is its UID.
+/// Returns `None` if the object does not exist. Without `hash_key`, the HMAC key for a Secret is
+/// its UID.
 pub(crate) fn fingerprint(
     cx: &Context,
     workload: &Key,
     used: &Use,
     hash_key: Option<&[u8]>,
-) -> Result<Option<String>> {
+) -> Result<Option<Fingerprint>> {
     let key = Key::new(&workload.namespace, used.name);
     // Hash the workload and the use too. Otherwise someone could put a guess into an object of
     // their own, and compare the two fingerprints.
@@ -76,32 +84,40 @@ pub(crate) fn fingerprint(
                 .chain([place.as_bytes()]),
         )
     };
+    let fingerprint = |scheme: &str, secret: &[u8], entries: BTreeMap<&str, &[u8]>| Fingerprint {
+        value: format!("{scheme}:{}", digest(secret, entries)),
+        without_key: used
+            .key
+            .map(|_| format!("{scheme}:{}", digest(secret, BTreeMap::new()))),
+    };
     Ok(match (used.source, hash_key) {
         (Source::ConfigMap, _) => cx
             .get::<ConfigMap>(&key)?
-            .map(|config_map| format!("plain:{}", digest(b"", config_map.entries()))),
+            .map(|config_map| fingerprint("plain", b"", config_map.entries())),
         (Source::Secret, None) => cx.get::<Secret>(&key)?.map(|object| {
-            format!(
-                "uid:{}",
-                digest(
-                    object.uid().unwrap_or_default().as_bytes(),
-                    object.entries()
-                )
-            )
+            let uid = object.uid().unwrap_or_default();
+            fingerprint("uid", uid.as_bytes(), object.entries())
         }),
         (Source::Secret, Some(secret)) => cx.get::<Secret>(&key)?.map(|object| {
-            format!(
-                "key-{:.8}:{}",
-                mac(secret, []),
-                digest(secret, object.entries())
-            )
+            let scheme = format!("key-{:.8}", mac(secret, []));
+            fingerprint(&scheme, secret, object.entries())
         }),
     })
 }
 
-/// Fingerprints made with different schemes or keys cannot be compared, so they count as unchanged.
-pub(crate) fn has_changed(old: &str, new: &str) -> bool {
-    old != new && (old == ABSENT || old.split(':').next() == new.split(':').next())
+impl Fingerprint {
+    /// Whether a container may be running with the content that `old` stands for.
+    pub(crate) fn outdates(&self, old: &str, used: &Use) -> bool {
+        if old == self.value {
+            false
+        } else if old == ABSENT || self.without_key.as_deref() == Some(old) {
+            // A container that requires the content has waited for it, and starts by itself.
+            used.optional
+        } else {
+            // Fingerprints of different schemes or keys cannot be compared.
+            old == GONE || old.split(':').next() == self.value.split(':').next()
+        }
+    }
 }
 
 fn mac<'a>(secret: &[u8], parts: impl IntoIterator<Item = &'a [u8]>) -> String {

@@ -8,19 +8,21 @@
 mod content;
 #[cfg(test)]
 mod tests;
+mod unrecorded;
 mod uses;
+mod workload;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use davit_guest::prelude::*;
 use k8s_openapi::api::{
     apps::v1::{Deployment, StatefulSet},
-    core::v1::{ConfigMap, PodTemplateSpec, Secret},
+    core::v1::{ConfigMap, Secret},
 };
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
-use self::{content::Content, uses::Use};
+use self::{content::Content, workload::Workload};
 
 const OPTED_IN: &str = "davit.example/reload=true";
 /// On a workload: a JSON map from each use to its fingerprint.
@@ -28,7 +30,8 @@ const SEEN: &str = "davit.example/reloader-seen";
 /// On a workload, as a label: a checksum of [`SEEN`]. `kubectl rollout undo` restores old
 /// annotations but no labels.
 const SEEN_CHECKSUM: &str = "davit.example/reloader-checksum";
-/// On a pod template: changing it rolls the pods.
+/// On a pod template: changing it rolls the pods. The workload has a copy, for when a deploy tool
+/// replaces only the template.
 const RELOADED_AT: &str = "davit.example/reloaded-at";
 const BY_USED_OBJECT: &str = "uses";
 
@@ -63,6 +66,8 @@ fn controller<W: Workload>(config: Config) -> Controller {
     .watch(Watch::all().filter(users::<W, ConfigMap>))
     .watch(Watch::all().filter(users::<W, Secret>))
     .may::<W>([Verb::Patch])
+    .may::<ConfigMap>([Verb::List])
+    .may::<Secret>([Verb::List])
     .workers(2)
 }
 
@@ -103,45 +108,70 @@ fn sync(cx: &Context, mut workload: impl Workload, config: &Config) -> Result<Ac
             .get(SEEN_CHECKSUM)
             .is_none_or(|label| *label == checksum(record))
     };
-    let record = workload
-        .annotation(SEEN)
+    let record = workload.annotation(SEEN);
+    let is_unrecorded = record.is_none();
+    let before: Option<BTreeMap<String, String>> = record
         .filter(is_current)
         .and_then(|record| serde_json::from_str(record).ok());
-    let before: BTreeMap<String, String> = record.unwrap_or_default();
 
-    let (mut seen, mut changed) = (BTreeMap::new(), vec![]);
+    let (mut seen, mut changed) = (BTreeMap::new(), BTreeSet::new());
     for used in workload.uses() {
-        let old = before.get(&used.to_string());
-        // A deleted object keeps its fingerprint, since new pods could not start without it.
+        let old = before.as_ref().and_then(|all| all.get(&used.to_string()));
         let new = content::fingerprint(cx, &workload.key(), &used, hash_key.as_deref())?;
-        let new = new.or(old.cloned()).unwrap_or(content::ABSENT.into());
-        if old.is_some_and(|old| content::has_changed(old, &new)) {
-            changed.push(used.to_string());
+        let is_outdated = match (old, &new) {
+            (Some(old), Some(new)) => new.outdates(old, &used),
+            (None, Some(_)) if is_unrecorded => unrecorded::may_be_outdated(cx, &workload, &used)?,
+            _ => false,
+        };
+        if is_outdated {
+            changed.insert(used.to_string());
         }
-        seen.insert(used.to_string(), new);
+        let missing = if !used.optional && workload.has_started() {
+            content::GONE
+        } else {
+            content::ABSENT
+        };
+        // A deleted object keeps its fingerprint, since new pods could not start without it.
+        let new = new.map(|new| new.value).or(old.cloned());
+        seen.insert(used.to_string(), new.unwrap_or(missing.into()));
     }
 
+    let reloaded_at = if !changed.is_empty() {
+        Some(cx.now().to_string())
+    } else if before.is_some() && workload.reloaded_at().is_none() {
+        // Putting the same time back resumes the roll, and starts no new one.
+        workload.annotation(RELOADED_AT).map(String::from)
+    } else {
+        None
+    };
     let record = serde_json::to_string(&seen)?;
-    cx.modify(&mut workload, |workload| {
+    let written = cx.modify(&mut workload, |workload| {
         workload
             .labels_mut()
             .insert(SEEN_CHECKSUM.into(), checksum(&record));
         workload.annotations_mut().insert(SEEN.into(), record);
-        if !changed.is_empty() {
-            let annotations = workload
-                .template_mut()
-                .metadata
-                .get_or_insert_default()
-                .annotations
-                .get_or_insert_default();
-            annotations.insert(RELOADED_AT.into(), cx.now().to_string());
+        if let Some(time) = reloaded_at {
+            let template = workload.template_mut().metadata.get_or_insert_default();
+            let annotations = template.annotations.get_or_insert_default();
+            annotations.insert(RELOADED_AT.into(), time.clone());
+            workload.annotations_mut().insert(RELOADED_AT.into(), time);
+        } else if workload.reloaded_at().is_none() {
+            // An undo restored the copy, which must not come back as a roll.
+            workload.annotations_mut().remove(RELOADED_AT);
         }
-    })?;
+    });
+    if let Err(error) = &written
+        && !error.is_requeue()
+    {
+        cx.warning(&workload, "ReloadFailed", error);
+    }
+    written?;
     if !changed.is_empty() {
+        let changed = Vec::from_iter(changed).join(", ");
         cx.normal(
             &workload,
             "Reloaded",
-            format_args!("Rolled for a change of {}", changed.join(", ")),
+            format_args!("Rolled for a change of {changed}"),
         );
     }
     Ok(Action::Done)
@@ -153,38 +183,4 @@ fn checksum(record: &str) -> String {
         .take(8)
         .map(|byte| format!("{byte:02x}"))
         .collect()
-}
-
-trait Workload: Typed {
-    fn template(&self) -> Option<&PodTemplateSpec>;
-
-    fn template_mut(&mut self) -> &mut PodTemplateSpec;
-
-    fn uses(&self) -> Vec<Use<'_>> {
-        self.template()
-            .and_then(|template| template.spec.as_ref())
-            .into_iter()
-            .flat_map(uses::of)
-            .collect()
-    }
-}
-
-impl Workload for Deployment {
-    fn template(&self) -> Option<&PodTemplateSpec> {
-        Some(&self.spec.as_ref()?.template)
-    }
-
-    fn template_mut(&mut self) -> &mut PodTemplateSpec {
-        &mut self.spec.get_or_insert_default().template
-    }
-}
-
-impl Workload for StatefulSet {
-    fn template(&self) -> Option<&PodTemplateSpec> {
-        Some(&self.spec.as_ref()?.template)
-    }
-
-    fn template_mut(&mut self) -> &mut PodTemplateSpec {
-        &mut self.spec.get_or_insert_default().template
-    }
 }

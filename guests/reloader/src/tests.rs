@@ -4,7 +4,7 @@ use davit_guest::testing::Harness;
 use k8s_openapi::ByteString;
 use serde_json::Value;
 
-use super::*;
+use super::{uses::Use, *};
 
 fn key(name: &str) -> Key {
     Key::new("ns", name)
@@ -216,16 +216,122 @@ fn init_containers_and_every_form_of_volume_count_as_uses() {
 #[test]
 fn an_undo_that_restores_an_old_record_rolls_nothing() {
     let mut cluster = cluster(json!({}));
-    let mut old_annotations = None;
-    cluster.edit(&key("web"), |deployment: &mut Deployment| {
-        old_annotations = deployment.metadata.annotations.clone()
-    });
+    let old = cluster.get::<Deployment>(&key("web")).unwrap();
     cluster.put(&settings("2"));
     assert!(rolls(&mut cluster));
     cluster.edit(&key("web"), |deployment: &mut Deployment| {
-        deployment.metadata.annotations = old_annotations
+        (deployment.metadata.annotations, deployment.spec) = (old.metadata.annotations, old.spec)
     });
     assert!(!rolls(&mut cluster));
     cluster.put(&settings("3"));
     assert!(rolls(&mut cluster));
+}
+
+#[test]
+fn the_arrival_of_required_content_rolls_only_pods_that_had_started() {
+    for (ready, expected) in [(0, false), (1, true)] {
+        let mut cluster = Harness::new(setup).unwrap();
+        let mut deployment = workload("Deployment");
+        deployment["status"] = json!({"observedGeneration": 1, "readyReplicas": ready});
+        cluster.put(&deployment);
+        cluster.put(&Secret {
+            data: None,
+            ..db("", "")
+        });
+        assert!(!rolls(&mut cluster));
+        cluster.put(&db("the required key", "x"));
+        assert!(!rolls(&mut cluster));
+        cluster.put(&settings("1"));
+        assert_eq!(rolls(&mut cluster), expected);
+        cluster.put(&settings("2"));
+        assert!(rolls(&mut cluster));
+    }
+}
+
+/// Changes the settings, and records the time as the API server does.
+fn edit_settings(cluster: &mut Harness) {
+    cluster.advance(Duration::from_secs(1));
+    let mut edited = json!(settings("2"));
+    edited["metadata"]["managedFields"] =
+        json!([{"time": cluster.now(), "fieldsV1": {"f:data": {"f:k": {}}}}]);
+    cluster.put(&edited);
+}
+
+#[test]
+fn a_workload_without_a_record_rolls_only_if_its_pods_may_be_outdated() {
+    let rolling = json!({"replicas": 2, "updatedReplicas": 1});
+    for (is_edited, hours_later, status, expected) in [
+        (true, 0, json!({}), true),
+        (false, 0, json!({}), false),
+        (true, 2, json!({}), false),
+        (true, 2, rolling, true),
+    ] {
+        let mut cluster = cluster(json!({}));
+        if is_edited {
+            edit_settings(&mut cluster);
+        }
+        cluster.advance(Duration::from_hours(hours_later));
+        let mut replaced = workload("Deployment");
+        (replaced["spec"]["replicas"], replaced["status"]) = (json!(2), status);
+        cluster.put(&replaced);
+        assert_eq!(rolls(&mut cluster), expected, "{is_edited} {hours_later}");
+    }
+}
+
+#[test]
+fn a_stateful_set_that_is_replaced_in_mid_roll_rolls_again() {
+    let mut cluster = cluster(json!({}));
+    cluster.put(&workload("StatefulSet"));
+    assert!(!rolls_as(&mut cluster, "statefulsets"));
+    edit_settings(&mut cluster);
+    assert!(rolls_as(&mut cluster, "statefulsets"));
+    cluster.put(&workload("StatefulSet"));
+    assert!(rolls_as(&mut cluster, "statefulsets"));
+}
+
+#[test]
+fn a_template_that_loses_its_mark_gets_the_same_mark_back() {
+    let mut cluster = cluster(json!({}));
+    cluster.put(&settings("2"));
+    assert!(rolls(&mut cluster));
+    let rolled = cluster.get::<Deployment>(&key("web")).unwrap();
+    cluster.edit(&key("web"), |deployment: &mut Deployment| {
+        deployment.template_mut().metadata = None
+    });
+    cluster.advance(Duration::from_secs(1));
+    cluster.sync("deployments", &key("web")).outcome.unwrap();
+    assert_eq!(cluster.list::<Deployment>()[0].spec, rolled.spec);
+}
+
+#[test]
+fn a_refused_roll_is_reported_on_the_workload() {
+    let mut cluster = cluster(json!({}));
+    cluster.put(&settings("2"));
+    cluster.intercept_writes(|_| Err(Error::refusal(422, "Invalid", "a policy says no")));
+    let synced = cluster.sync("deployments", &key("web"));
+    assert!(!synced.outcome.unwrap_err().is_terminal());
+    assert_eq!(synced.events[0].reason, "ReloadFailed");
+}
+
+#[test]
+fn a_record_of_the_first_release_is_left_as_it_is() {
+    let mut cluster = Harness::with_config(setup, json!({"hashKeySecret": "key"})).unwrap();
+    cluster.set_secret("key", "0123456789abcdef");
+    cluster.put(&settings("1"));
+    cluster.put(&db("one", "x"));
+    let record = concat!(
+        r#"{"ConfigMap/later":"absent","#,
+        r#""ConfigMap/settings":"plain:d058745c82e8eb44f5d4589405a84d03","#,
+        r#""Secret/db/password":"key-496dc93f:a91a98ec42c65256fe73a1b692afe89d"}"#,
+    );
+    let mut deployment = workload("Deployment");
+    deployment["metadata"]["annotations"][SEEN] = record.into();
+    deployment["metadata"]["labels"][SEEN_CHECKSUM] = checksum(record).into();
+    deployment["spec"]["template"]["metadata"]["annotations"][RELOADED_AT] = "earlier".into();
+    cluster.put(&deployment);
+    let synced = cluster.sync("deployments", &key("web"));
+    assert_eq!(
+        (synced.outcome.unwrap(), synced.writes),
+        (Action::Done, vec![])
+    );
 }

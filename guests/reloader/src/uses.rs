@@ -23,6 +23,8 @@ pub(crate) struct Use<'a> {
     pub(crate) source: Source,
     pub(crate) name: &'a str,
     pub(crate) key: Option<&'a str>,
+    /// Whether a container can start without it.
+    pub(crate) optional: bool,
 }
 
 impl fmt::Display for Use<'_> {
@@ -49,29 +51,40 @@ pub(crate) fn of(pod: &PodSpec) -> BTreeSet<Use<'_>> {
 struct Uses<'a>(BTreeSet<Use<'a>>);
 
 impl<'a> Uses<'a> {
-    fn add(&mut self, source: Source, name: &'a str, key: Option<&'a str>) {
+    fn add(&mut self, source: Source, name: &'a str, key: Option<&'a str>, optional: Option<bool>) {
         if !name.is_empty() {
-            self.0.insert(Use { source, name, key });
+            self.0.insert(Use {
+                source,
+                name,
+                key,
+                optional: optional == Some(true),
+            });
         }
     }
 
-    fn mount(&mut self, source: Source, name: &'a str, items: &'a Option<Vec<KeyToPath>>) {
+    fn mount(
+        &mut self,
+        source: Source,
+        name: &'a str,
+        items: &'a Option<Vec<KeyToPath>>,
+        optional: Option<bool>,
+    ) {
         match items.as_deref() {
-            None | Some([]) => self.add(source, name, None),
+            None | Some([]) => self.add(source, name, None, optional),
             Some(items) => items
                 .iter()
-                .for_each(|item| self.add(source, name, Some(&item.key))),
+                .for_each(|item| self.add(source, name, Some(&item.key), optional)),
         }
     }
 
     fn container(&mut self, container: &'a Container) {
         for from in container.env_from.iter().flatten() {
-            from.config_map_ref
-                .iter()
-                .for_each(|reference| self.add(Source::ConfigMap, &reference.name, None));
-            from.secret_ref
-                .iter()
-                .for_each(|reference| self.add(Source::Secret, &reference.name, None));
+            from.config_map_ref.iter().for_each(|reference| {
+                self.add(Source::ConfigMap, &reference.name, None, reference.optional)
+            });
+            from.secret_ref.iter().for_each(|reference| {
+                self.add(Source::Secret, &reference.name, None, reference.optional)
+            });
         }
         for from in container
             .env
@@ -80,23 +93,39 @@ impl<'a> Uses<'a> {
             .filter_map(|variable| variable.value_from.as_ref())
         {
             from.config_map_key_ref.iter().for_each(|selector| {
-                self.add(Source::ConfigMap, &selector.name, Some(&selector.key))
+                self.add(
+                    Source::ConfigMap,
+                    &selector.name,
+                    Some(&selector.key),
+                    selector.optional,
+                )
             });
-            from.secret_key_ref
-                .iter()
-                .for_each(|selector| self.add(Source::Secret, &selector.name, Some(&selector.key)));
+            from.secret_key_ref.iter().for_each(|selector| {
+                self.add(
+                    Source::Secret,
+                    &selector.name,
+                    Some(&selector.key),
+                    selector.optional,
+                )
+            });
         }
     }
 
     fn volume(&mut self, volume: &'a Volume) {
         volume.config_map.iter().for_each(|config_map| {
-            self.mount(Source::ConfigMap, &config_map.name, &config_map.items)
+            self.mount(
+                Source::ConfigMap,
+                &config_map.name,
+                &config_map.items,
+                config_map.optional,
+            )
         });
         if let Some(secret) = &volume.secret {
             self.mount(
                 Source::Secret,
                 secret.secret_name.as_deref().unwrap_or_default(),
                 &secret.items,
+                secret.optional,
             );
         }
         for projection in volume
@@ -105,12 +134,16 @@ impl<'a> Uses<'a> {
             .flat_map(|projected| projected.sources.iter().flatten())
         {
             projection.config_map.iter().for_each(|config_map| {
-                self.mount(Source::ConfigMap, &config_map.name, &config_map.items)
+                self.mount(
+                    Source::ConfigMap,
+                    &config_map.name,
+                    &config_map.items,
+                    config_map.optional,
+                )
             });
-            projection
-                .secret
-                .iter()
-                .for_each(|secret| self.mount(Source::Secret, &secret.name, &secret.items));
+            projection.secret.iter().for_each(|secret| {
+                self.mount(Source::Secret, &secret.name, &secret.items, secret.optional)
+            });
         }
     }
 }

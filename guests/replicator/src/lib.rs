@@ -3,6 +3,9 @@
 //! Syncing a source creates and repairs its copies. Syncing a copy deletes the copy if its source
 //! no longer lists that namespace, even if the source was deleted while the host was down. Both are
 //! queued again when an object that they read changes.
+//!
+//! A sync has a deadline, so targets that hang could use up all of a source's time. When targets
+//! are slow or failing, each gets a key of its own, with its own deadline and backoff.
 
 #[cfg(test)]
 mod tests;
@@ -16,6 +19,8 @@ use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
 const REPLICATE_TO: &str = "davit.example/replicate-to";
 /// On a copy: its source, as `namespace/name`.
 const REPLICATED_FROM: &str = "davit.example/replicated-from";
+/// In the key of one target: `SOURCE_NAMESPACE->TARGET_NAMESPACE/NAME`.
+const ARROW: &str = "->";
 
 davit_guest::export!(setup);
 
@@ -26,19 +31,33 @@ fn setup(_: &Setup) -> Result<Component> {
 }
 
 fn controller<T: Content>() -> Controller {
-    Controller::for_each(&T::plural(&()), Watch::<T>::all(), sync)
+    Controller::new(&T::plural(&()), sync::<T>)
+        .manages::<T>()
         .reads::<T>()
         .reads::<Metadata<Namespace>>()
         .may::<T>([Verb::Create, Verb::Update, Verb::Delete])
         .workers(4)
 }
 
-fn sync<T: Content>(cx: &Context, object: T) -> Result<Action> {
-    match source_of(&object) {
-        Some(source) => delete_if_unwanted(cx, &object, &source)?,
-        None => copy_to_targets(cx, &object)?,
+fn sync<T: Content>(cx: &Context, key: &Key) -> Result<Action> {
+    let (namespace, only_target) = match key.namespace.split_once(ARROW) {
+        Some((namespace, target)) => (namespace, Some(target)),
+        None => (key.namespace.as_str(), None),
+    };
+    let Some(object) = cx.get::<T>(&Key::new(namespace, &key.name))? else {
+        return Ok(Action::Done);
+    };
+    let (outcome, reason) = match source_of(&object) {
+        Some(source) => (delete_if_unwanted(cx, &object, &source), "DeleteFailed"),
+        None => (copy_to_targets(cx, &object, only_target), "CopyFailed"),
+    };
+    // Whoever annotated the object may not be able to read the host's log.
+    if let Err(error) = &outcome
+        && !error.is_requeue()
+    {
+        cx.warning(&object, reason, error);
     }
-    Ok(Action::Done)
+    outcome.map(|()| Action::Done)
 }
 
 /// Returns the key of the source, if `object` is a copy.
@@ -83,14 +102,35 @@ fn delete_if_unwanted<T: Content>(cx: &Context, copy: &T, source: &Key) -> Resul
     Ok(())
 }
 
-/// Tries every target, even after one has failed.
-fn copy_to_targets<T: Content>(cx: &Context, source: &T) -> Result<()> {
-    let (mut written, mut failures) = (vec![], vec![]);
+/// Tries every target, or just `only_target`, even after one has failed.
+fn copy_to_targets<T: Content>(cx: &Context, source: &T, only_target: Option<&str>) -> Result<()> {
+    let (mut outdated, mut written, mut failures) = (vec![], vec![], vec![]);
+    let mut fail = |namespace: &str, error: Error| {
+        failures.push(error.context(format_args!("copying to {namespace}")))
+    };
     for namespace in targets(source) {
-        match replicate(cx, source, namespace).requeue_if_stale() {
-            Ok(true) => written.push(namespace),
-            Ok(false) => {}
-            Err(error) => failures.push(error.context(format_args!("copying to {namespace}"))),
+        if only_target.is_none_or(|only| only == namespace) {
+            match needs_write(cx, source, namespace) {
+                Ok(true) => outdated.push(namespace),
+                Ok(false) => {}
+                Err(error) => fail(namespace, error),
+            }
+        }
+    }
+
+    let (from, time_at_start) = (source.key(), cx.time_left());
+    let is_retry_of_several = outdated.len() > 1 && cx.requeues(&from) > 0;
+    for namespace in outdated {
+        let own_key = Key::new(format!("{}{ARROW}{namespace}", from.namespace), &from.name);
+        let is_slow = cx.time_left() < time_at_start / 4 * 3;
+        let needs_own_key = is_slow || is_retry_of_several || cx.requeues(&own_key) > 0;
+        let outcome = if needs_own_key && only_target.is_none() {
+            cx.enqueue(&own_key)
+        } else {
+            write_copy(cx, source, namespace).map(|()| written.push(namespace))
+        };
+        if let Err(error) = outcome.requeue_if_stale() {
+            fail(namespace, error);
         }
     }
     if !written.is_empty() {
@@ -108,8 +148,8 @@ fn copy_to_targets<T: Content>(cx: &Context, source: &T) -> Result<()> {
     }
 }
 
-/// Creates or repairs the copy in `namespace`. Returns whether anything was written.
-fn replicate<T: Content>(cx: &Context, source: &T, namespace: &str) -> Result<bool> {
+/// Whether `namespace` can take a copy, and its copy is missing or differs.
+fn needs_write<T: Content>(cx: &Context, source: &T, namespace: &str) -> Result<bool> {
     if !is_namespace_name(namespace) {
         cx.warning(
             source,
@@ -125,19 +165,26 @@ fn replicate<T: Content>(cx: &Context, source: &T, namespace: &str) -> Result<bo
         return Ok(false);
     }
     let (from, to) = (source.key(), Key::new(namespace, source.name_any()));
-    if let Some(existing) = cx.get::<T>(&to)? {
-        if source_of(&existing).as_ref() != Some(&from) {
-            let message = format!("{to} is not a copy of {from}, so it is left alone");
-            cx.warning(source, "NotACopy", &message);
-            cx.warning(&existing, "NotACopy", &message);
-            return Ok(false);
-        }
-        let repaired = existing.clone().with_content_of(source);
-        if repaired == existing || existing.is_deleting() {
-            return Ok(false);
-        }
+    let Some(existing) = cx.get::<T>(&to)? else {
+        return Ok(true);
+    };
+    if source_of(&existing).as_ref() != Some(&from) {
+        let message = format!("{to} is not a copy of {from}, so it is left alone");
+        cx.warning(source, "NotACopy", &message);
+        cx.warning(&existing, "NotACopy", &message);
+        return Ok(false);
+    }
+    Ok(!existing.is_deleting() && existing.clone().with_content_of(source) != existing)
+}
+
+/// Creates or repairs the copy in `namespace`.
+fn write_copy<T: Content>(cx: &Context, source: &T, namespace: &str) -> Result<()> {
+    let (from, to) = (source.key(), Key::new(namespace, source.name_any()));
+    // The copies are read again, since all of them together might not fit in memory.
+    let existing = cx.get::<T>(&to)?;
+    if let Some(existing) = existing.filter(|copy| source_of(copy).as_ref() == Some(&from)) {
         if existing.can_become(source) {
-            return cx.update(&repaired).map(|_| true);
+            return cx.update(&existing.with_content_of(source)).map(drop);
         }
         cx.delete(&existing)?;
     }
@@ -145,7 +192,7 @@ fn replicate<T: Content>(cx: &Context, source: &T, namespace: &str) -> Result<bo
     *copy.meta_mut() = to.metadata();
     copy.annotations_mut()
         .insert(REPLICATED_FROM.into(), from.to_string());
-    cx.create(&copy).map(|_| true)
+    cx.create(&copy).map(drop)
 }
 
 /// What differs between ConfigMaps and Secrets.

@@ -207,3 +207,47 @@ fn one_failing_target_does_not_stop_the_others() {
     );
     assert_eq!(value(&cluster, "b").unwrap(), "1");
 }
+
+#[test]
+fn the_source_is_told_of_a_refusal_but_not_of_a_conflict() {
+    for (code, reason, warnings) in [(403, "Forbidden", 1), (409, "AlreadyExists", 0)] {
+        let mut cluster = cluster("a");
+        cluster.intercept_writes(move |_| Err(Error::refusal(code, reason, "exceeded quota")));
+        let events = cluster.sync("configmaps", &key("home")).events;
+        assert_eq!(events.len(), warnings);
+        for event in events {
+            assert_eq!(event.subject.unwrap().namespace.unwrap(), "home");
+            assert_eq!(event.reason, "CopyFailed");
+            assert!(event.message.contains("copying to a: exceeded quota"));
+        }
+    }
+}
+
+#[test]
+fn failing_targets_get_their_own_keys_and_no_longer_delay_the_others() {
+    let mut cluster = cluster("a,b");
+    cluster.intercept_writes(|_| Err(Error::refusal(504, "Timeout", "no answer")));
+    cluster
+        .sync("configmaps", &key("home"))
+        .outcome
+        .unwrap_err();
+    let retry = sync(&mut cluster, "home");
+    assert_eq!(retry.writes, []);
+    assert_eq!(
+        retry.queued,
+        [(key("home->a"), None), (key("home->b"), None)]
+    );
+    cluster
+        .sync("configmaps", &key("home->a"))
+        .outcome
+        .unwrap_err();
+
+    cluster.intercept_writes(|_| Ok(()));
+    assert_eq!(verbs(&sync(&mut cluster, "home->b")), [Verb::Create]);
+    cluster.put(&with_targets(config_map("home", "2"), "a,b"));
+    assert_eq!(sync(&mut cluster, "home").queued, [(key("home->a"), None)]);
+    assert_eq!(value(&cluster, "b").unwrap(), "2");
+
+    cluster.put(&with_targets(config_map("home", "2"), "b"));
+    assert_eq!(sync(&mut cluster, "home->a").writes, []);
+}

@@ -13,6 +13,8 @@ use k8s_openapi::{ByteString, api::core::v1::Secret};
 use serde::Deserialize;
 
 const ROTATED_AT: &str = "davit.example/rotated-at";
+/// Says that `current` was generated. Without it, the value may be one that the user handed over.
+const FORMAT: &str = "davit.example/rotated-format";
 const CURRENT: &str = "current";
 const PREVIOUS: &str = "previous";
 
@@ -119,29 +121,39 @@ fn sync(cx: &Context, plan: &Plan) -> Result<Action> {
     let value = fresh_since.is_none().then(generate).transpose()?;
     let edit = |secret: &mut Secret| {
         if let Some(value) = value {
-            secret
-                .annotations_mut()
-                .insert(ROTATED_AT.into(), now.to_string());
+            let previous = current(secret).cloned();
+            let annotations = secret.annotations_mut();
+            annotations.insert(ROTATED_AT.into(), now.to_string());
+            annotations.insert(FORMAT.into(), "hex64".into());
             let data = secret.data.get_or_insert_default();
-            if let Some(previous) = data.insert(CURRENT.into(), value) {
-                data.insert(PREVIOUS.into(), previous);
-            }
+            data.insert(CURRENT.into(), value);
+            data.extend(previous.map(|previous| (PREVIOUS.into(), previous)));
         }
-        if age >= plan.overlap {
+        // A blank `previous` would be a valid password for whoever accepts both values.
+        if age >= plan.overlap || filled(secret, PREVIOUS).is_none() {
             secret.data.get_or_insert_default().remove(PREVIOUS);
         }
     };
-    let secret = match stored {
-        Some(mut secret) => cx.modify(&mut secret, edit).map(|_| secret)?,
-        None => {
-            let mut secret = Secret {
-                metadata: plan.secret.metadata(),
-                ..Default::default()
-            };
-            edit(&mut secret);
-            cx.create(&secret).requeue_if_stale()?
-        }
+    let exists = stored.is_some();
+    let mut secret = stored.unwrap_or_else(|| Secret {
+        metadata: plan.secret.metadata(),
+        ..Default::default()
+    });
+    let written = if exists {
+        cx.modify(&mut secret, edit).map(drop)
+    } else {
+        edit(&mut secret);
+        cx.create(&secret).map(|created| secret = created)
     };
+    if let Err(error) = written.requeue_if_stale() {
+        if !error.is_requeue() {
+            cx.warning(&secret, "RotationFailed", &error);
+            if current(&secret).is_none() {
+                cx.health(FRESH).fail("the Secret has no valid value")?;
+            }
+        }
+        return Err(error);
+    }
     if fresh_since.is_none() {
         cx.normal(&secret, "Rotated", "Generated a new value");
         cx.metric(ROTATIONS, &[]).add(1.0)?;
@@ -149,8 +161,8 @@ fn sync(cx: &Context, plan: &Plan) -> Result<Action> {
     cx.metric(LAST_ROTATION, &[])
         .set(rotated_at.as_duration().as_secs_f64())?;
 
-    // A failed sync reports nothing, so the check fails by itself once the next step is overdue.
-    let wait = if has_key(&secret, PREVIOUS) {
+    // A failed sync does not renew the report, so the check fails once the next step is overdue.
+    let wait = if filled(&secret, PREVIOUS).is_some() {
         plan.overlap
     } else {
         plan.period
@@ -162,18 +174,25 @@ fn sync(cx: &Context, plan: &Plan) -> Result<Action> {
     Ok(Action::RequeueAfter(wait))
 }
 
-fn has_key(secret: &Secret, key: &str) -> bool {
-    secret
-        .data
-        .as_ref()
-        .is_some_and(|data| data.contains_key(key))
+/// The value of `key`, unless it is missing or blank.
+fn filled<'a>(secret: &'a Secret, key: &str) -> Option<&'a ByteString> {
+    let value = secret.data.as_ref()?.get(key)?;
+    (!value.0.trim_ascii().is_empty()).then_some(value)
+}
+
+/// The current value, unless it was lost or overwritten with a placeholder.
+fn current(secret: &Secret) -> Option<&ByteString> {
+    filled(secret, CURRENT).filter(|ByteString(value)| {
+        secret.annotation(FORMAT).is_none()
+            || (value.len() == 64 && value.iter().all(u8::is_ascii_hexdigit))
+    })
 }
 
 /// Returns when the current value was generated, or `None` if a new value is needed: the value is
-/// due or missing, or its time is invalid or a period or more ahead.
+/// due or not valid, or its time is invalid or a period or more ahead.
 fn fresh_since(secret: &Secret, now: Timestamp, period: Duration) -> Option<Timestamp> {
     let rotated_at = secret.annotation(ROTATED_AT)?.parse().ok()?;
-    (has_key(secret, CURRENT) && now.duration_since(rotated_at).unsigned_abs() < period)
+    (current(secret).is_some() && now.duration_since(rotated_at).unsigned_abs() < period)
         .then_some(rotated_at)
 }
 

@@ -131,3 +131,49 @@ fn unusable_configuration_names_its_field() {
         assert!(error.to_string().contains(named), "{error}");
     }
 }
+
+fn overwrite(cluster: &mut Harness, name: &str, text: &str) {
+    cluster.edit(&key(), |secret: &mut Secret| {
+        let data = secret.data.get_or_insert_default();
+        data.insert(name.into(), ByteString(text.into()));
+    });
+}
+
+#[test]
+fn a_placeholder_is_replaced_and_never_serves_as_the_previous_value() {
+    let mut cluster = cluster();
+    after(&mut cluster, 0);
+    for placeholder in ["", " \n", "changeme"] {
+        overwrite(&mut cluster, CURRENT, placeholder);
+        overwrite(&mut cluster, PREVIOUS, "");
+        assert_eq!(after(&mut cluster, 1), (1, 100));
+        assert_eq!(value(&cluster, CURRENT).unwrap().0.len(), 64);
+        assert_eq!(value(&cluster, PREVIOUS), None);
+    }
+}
+
+#[test]
+fn a_value_that_was_handed_over_lasts_for_its_period_unless_it_is_blank() {
+    for (text, expected) in [("the user's", (0, 99)), ("", (1, 100))] {
+        let mut cluster = cluster();
+        let mut secret = Secret {
+            metadata: key().metadata(),
+            ..Default::default()
+        };
+        let now = cluster.now().to_string();
+        secret.annotations_mut().insert(ROTATED_AT.into(), now);
+        cluster.put(&secret);
+        overwrite(&mut cluster, CURRENT, text);
+        assert_eq!(after(&mut cluster, 1), expected);
+    }
+}
+
+#[test]
+fn a_blank_value_that_cannot_be_replaced_fails_the_check_with_a_warning() {
+    let mut cluster = cluster();
+    after(&mut cluster, 0);
+    overwrite(&mut cluster, CURRENT, "");
+    cluster.intercept_writes(|_| Err(Error::refusal(403, "Forbidden", "no")));
+    assert_eq!(sync(&mut cluster).events[0].reason, "RotationFailed");
+    assert!(cluster.health(FRESH).unwrap().failure.is_some());
+}

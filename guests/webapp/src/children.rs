@@ -16,8 +16,10 @@ use k8s_openapi::{
 
 use crate::resource::WebApp;
 
+pub(crate) const LABEL: &str = "davit.example/webapp";
+
 fn labels(app: &WebApp) -> Option<BTreeMap<String, String>> {
-    Some([("davit.example/webapp".into(), app.name_any())].into())
+    Some([(LABEL.into(), app.name_any())].into())
 }
 
 fn metadata(app: &WebApp) -> ObjectMeta {

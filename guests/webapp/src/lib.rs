@@ -5,6 +5,8 @@ mod resource;
 #[cfg(test)]
 mod tests;
 
+use std::time::Duration;
+
 use davit_guest::prelude::*;
 use k8s_openapi::api::{
     apps::v1::Deployment,
@@ -27,6 +29,7 @@ fn setup(_: &Setup) -> Result<Component> {
             .reads::<Deployment>()
             .owns::<Service>()
             .reads::<Service>()
+            .backoff(Duration::from_millis(5), Duration::from_secs(60))
             .workers(4)
             .into(),
     )
@@ -36,48 +39,83 @@ fn sync(cx: &Context, mut app: WebApp) -> Result<Action> {
     if app.is_deleting() {
         return Ok(Action::Done);
     }
-    if let Some(message) =
-        name_conflict::<Deployment>(cx, &app)?.or(name_conflict::<Service>(cx, &app)?)
-    {
+    let deployment = cx.get::<Deployment>(&app.key())?;
+    let service = cx.get::<Service>(&app.key())?;
+    if let Some(message) = name_conflict(&app, &deployment).or(name_conflict(&app, &service)) {
         cx.warning(&app, "NameTaken", &message);
         report(cx, &mut app, Err(("NameTaken", message)))?;
         return Ok(Action::Done);
     }
-    match apply(cx, &app) {
+    match apply(cx, &app, deployment, service) {
         Ok(deployment) => report(cx, &mut app, Ok(&deployment)).map(|()| Action::Done),
         Err(error) if error.is_requeue() => Err(error),
         Err(error) => {
             cx.warning(&app, "ApplyFailed", &error);
             report(cx, &mut app, Err(("ApplyFailed", error.to_string())))?;
-            Err(if error.is_invalid() {
-                error.terminal()
-            } else {
-                error
-            })
+            // Even `Invalid` is retried, since an admission policy can relent without an event.
+            Err(error)
         }
     }
 }
 
-/// Returns a message if an object has the child's name but is not controlled by `app`. A forced
-/// apply would take that object over.
-fn name_conflict<T: Typed>(cx: &Context, app: &WebApp) -> Result<Option<String>> {
-    let foreign = cx
-        .get::<T>(&app.key())?
-        .filter(|object| !object.is_controlled_by(app));
-    Ok(foreign.map(|object| {
+/// Returns a message if an object has the child's name but belongs to someone else. A forced apply
+/// would take that object over.
+fn name_conflict<T: Typed>(app: &WebApp, child: &Option<T>) -> Option<String> {
+    let child = child.as_ref()?;
+    (!child.is_controlled_by(app) && !is_adoptable(app, child)).then(|| {
         format!(
             "The {} {} exists, and is not this WebApp's",
             T::kind(&()),
-            object.name_any()
+            child.name_any()
         )
-    }))
+    })
 }
 
-fn apply(cx: &Context, app: &WebApp) -> Result<Deployment> {
+/// A restore from a backup keeps a child's labels, but drops its owner reference or leaves the old
+/// UID in it.
+fn is_adoptable(app: &WebApp, child: &impl Typed) -> bool {
+    child.label(children::LABEL) == Some(&app.name_any())
+        && !child.is_deleting()
+        && child.clone().controlled_by(app).is_ok()
+}
+
+fn adopt<T: Typed>(cx: &Context, app: &WebApp, child: &mut Option<T>) -> Result<()> {
+    let Some(child) = child.as_mut().filter(|child| !child.is_controlled_by(app)) else {
+        return Ok(());
+    };
+    // `kubectl delete --cascade=orphan` makes orphans too, and the cache may not show that delete
+    // yet. This dry run fails unless the cached WebApp is current.
+    let precondition = json!({"metadata": {"resourceVersion": app.resource_version()}});
+    let status = cx.api::<WebApp>().subresource::<WebApp>("status");
+    let current = status
+        .dry_run()
+        .patch(&app.key(), Patch::Merge(precondition));
+    if current.optional().requeue_if_stale()?.is_none() {
+        return Err(Error::new("the WebApp has been deleted").requeue());
+    }
+    let adopted = child.clone().controlled_by(app)?;
+    let api = cx.api().field_manager(MANAGER);
+    api.modify(child, |child| *child = adopted)?;
+    cx.normal(
+        app,
+        "Adopted",
+        format_args!("Adopted the {} {}", T::kind(&()), child.name_any()),
+    );
+    Ok(())
+}
+
+fn apply(
+    cx: &Context,
+    app: &WebApp,
+    mut deployment: Option<Deployment>,
+    mut service: Option<Service>,
+) -> Result<Deployment> {
+    adopt(cx, app, &mut deployment)?;
+    adopt(cx, app, &mut service)?;
     let deployment = cx.apply(MANAGER, &children::deployment(app)?)?;
     // An apply merges ports by number and protocol. If someone changed either, the apply would add
     // a second port named `http` and be refused. So repair the port first.
-    if let Some(mut service) = cx.get::<Service>(&app.key())? {
+    if let Some(mut service) = service {
         cx.api()
             .field_manager(MANAGER)
             .modify(&mut service, |service| {
@@ -115,6 +153,10 @@ fn report(
             .and_then(|status| status.ready_replicas)
             .unwrap_or(0)
     });
+    let replicas = applied.as_ref().ok().map(|deployment| {
+        let status = deployment.status.as_ref();
+        status.and_then(|status| status.replicas).unwrap_or(0)
+    });
     let conditions = match applied {
         Ok(deployment) => {
             let ready = is_rolled_out(deployment, app.spec.replicas);
@@ -145,7 +187,11 @@ fn report(
         }
     };
     cx.modify_status(app, |app| {
+        let selector = format!("{}={}", children::LABEL, app.name_any());
         let status = app.status.get_or_insert_default();
+        status.selector = Some(selector);
+        // A failed apply leaves the pods running, so an autoscaler must not be told that they left.
+        status.replicas = replicas.or(status.replicas);
         status.observed_generation = app.metadata.generation;
         status.ready_replicas = ready_replicas;
         conditions

@@ -16,6 +16,11 @@ use serde::{Deserialize, Serialize};
     namespaced,
     status = "WebAppStatus"
 )]
+#[kube(scale(
+    spec_replicas_path = ".spec.replicas",
+    status_replicas_path = ".status.replicas",
+    label_selector_path = ".status.selector"
+))]
 #[kube(doc = "A web application: a Deployment and a Service of the same name.")]
 #[kube(
     printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#
@@ -53,6 +58,10 @@ fn http_port() -> i32 {
 pub(crate) struct WebAppStatus {
     /// The generation that this status describes.
     pub(crate) observed_generation: Option<i64>,
+    /// How many pods exist.
+    pub(crate) replicas: Option<i32>,
+    /// The pods' label selector, for autoscalers.
+    pub(crate) selector: Option<String>,
     /// How many pods are ready.
     pub(crate) ready_replicas: Option<i32>,
     /// `Reconciled` and `Ready`.

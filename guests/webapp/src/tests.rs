@@ -164,8 +164,8 @@ fn a_foreign_object_is_never_taken_over() {
 }
 
 #[test]
-fn a_refused_child_is_reported_and_retried_unless_it_is_invalid() {
-    for (code, reason, terminal) in [(422, "Invalid", true), (403, "Forbidden", false)] {
+fn a_refused_child_is_reported_and_retried_even_if_it_is_invalid() {
+    for (code, reason) in [(422, "Invalid"), (403, "Forbidden")] {
         let mut cluster = cluster();
         cluster.intercept_writes(move |write| {
             if write.kind == "Service" {
@@ -174,10 +174,50 @@ fn a_refused_child_is_reported_and_retried_unless_it_is_invalid() {
                 Ok(())
             }
         });
-        assert_eq!(
-            sync(&mut cluster).outcome.unwrap_err().is_terminal(),
-            terminal
-        );
+        assert!(!sync(&mut cluster).outcome.unwrap_err().is_terminal());
         assert_eq!(condition(&cluster, "Ready"), "False ApplyFailed 1");
     }
+}
+
+/// A WebApp with a new UID, a Service that names the old UID, and a Deployment without an owner.
+fn restored() -> Harness {
+    let mut cluster = cluster();
+    sync(&mut cluster).outcome.unwrap();
+    let app = cluster.get::<WebApp>(&key()).unwrap();
+    cluster.delete::<WebApp>(&key());
+    cluster.put(&app);
+    cluster.edit(&key(), |deployment: &mut Deployment| {
+        deployment.metadata.owner_references = None
+    });
+    cluster
+}
+
+#[test]
+fn children_that_were_restored_from_a_backup_are_adopted() {
+    let mut cluster = restored();
+    sync(&mut cluster).outcome.unwrap();
+    let app = cluster.get::<WebApp>(&key()).unwrap();
+    assert!(cluster.list::<Deployment>()[0].is_controlled_by(&app));
+    assert!(cluster.list::<Service>()[0].is_controlled_by(&app));
+    assert_eq!(condition(&cluster, "Reconciled"), "True Applied 1");
+}
+
+#[test]
+fn a_labelled_child_of_another_controller_is_not_adopted() {
+    let mut cluster = restored();
+    cluster.edit(&key(), |service: &mut Service| {
+        service.owner_references_mut()[0].kind = "Other".into()
+    });
+    let writes = sync(&mut cluster).writes;
+    assert!(writes.iter().all(|write| write.kind == "WebApp"));
+    assert_eq!(condition(&cluster, "Reconciled"), "False NameTaken 1");
+}
+
+#[test]
+fn a_deleted_webapp_that_is_still_cached_adopts_nothing() {
+    let mut cluster = restored();
+    cluster.freeze_cache(true);
+    cluster.delete::<WebApp>(&key());
+    assert!(sync(&mut cluster).outcome.unwrap_err().is_requeue());
+    assert_eq!(cluster.list::<Deployment>()[0].owner_references(), []);
 }
