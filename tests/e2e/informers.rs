@@ -386,7 +386,7 @@ async fn a_watch_that_cannot_reach_the_server_resumes_without_a_list_and_misses_
     holds(store, &["a"]).await;
     let lists = fixture.metric("davit_informer_lists_total", &[]);
 
-    let outage = fixture.proxy.on(|_| true, Fault::Stall);
+    let outage = fixture.proxy.on(is_watch, Fault::Stall);
     fixture.proxy.cut(is_watch).await;
     fixture.create("b").await;
     fails_with(store, &["cannot watch configmaps", "check that it runs"]).await;

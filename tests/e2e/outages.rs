@@ -303,6 +303,46 @@ async fn after_a_restart_of_the_api_server_no_change_is_missed_and_no_kind_is_th
 }
 
 #[tokio::test]
+async fn a_restore_of_etcd_behind_a_balancer_that_holds_calls_is_found_and_new_objects_are_synced()
+{
+    let Some(own) = OwnCluster::start().await else {
+        return;
+    };
+    let rules = [rule("", "configmaps", "list watch patch")];
+    let scenario = Scenario::on(own.cluster(), &rules).await;
+    let proxy = Proxy::start(scenario.user.kubeconfig()).await;
+    let host = scenario
+        .misbehave(args!["--kubeconfig", proxy.kubeconfig()])
+        .await;
+    syncs(&scenario, "kept").await;
+    own.snapshot_etcd();
+    // Enough writes that the restored server stays behind the host's version.
+    for number in 0..60 {
+        let data = json!({"do": "ok", "number": number.to_string()});
+        scenario.tell("lost", data).await;
+    }
+    syncs(&scenario, "lost").await;
+
+    let held = proxy.on(|_| true, Fault::Hold);
+    proxy.cut(is_watch).await;
+    own.restore_etcd().await;
+    assert_eq!(scenario.config_maps().get_opt("lost").await.unwrap(), None);
+    host.wait_for_trouble("misbehave", "running", &["cannot watch configmaps"])
+        .await;
+    drop(held);
+    syncs(&scenario, "new").await;
+    syncs(&scenario, "newer").await;
+    eventually(
+        "the cache to hold the three objects, with no error",
+        async || {
+            host.metric("davit_informer_objects", &[]).await == Some(3.0)
+                && host.component("misbehave").await["error"].is_null()
+        },
+    )
+    .await;
+}
+
+#[tokio::test]
 async fn syncs_do_not_wait_for_events_that_are_never_answered() {
     let Some(fixture) = Fixture::start(&["--request-timeout", "1h"]).await else {
         return;

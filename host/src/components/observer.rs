@@ -77,7 +77,7 @@ impl Baseline {
                 .any(|history| history.lock().is_failing(key))
         };
         match presence {
-            Presence::Deleted => false,
+            Presence::Deleted | Presence::Forbidden => false,
             Presence::PerhapsDeleted => was_clean(),
             Presence::Exists | Presence::NoObject => {
                 was_clean() || (self.is_presumed && !was_failing())
@@ -98,8 +98,8 @@ pub(crate) struct SyncObserver {
 
 #[derive(Default)]
 pub(super) struct Observation {
-    /// That of the serving revision. Syncs of a replaced one may still be in flight.
-    subject: Arc<SyncHistory>,
+    /// Identifies the serving revision, since syncs of a replaced one may still be in flight.
+    serving_history: Arc<SyncHistory>,
     /// Tells the syncs of an earlier probation from those of this one.
     number: u64,
     pub(super) probation: Option<(Probation, Baseline)>,
@@ -107,9 +107,9 @@ pub(super) struct Observation {
 }
 
 impl Observation {
-    /// Turns to another revision, and ends what was observed of the last.
-    pub(super) fn turn_to(&mut self, subject: Arc<SyncHistory>) {
-        (self.subject, self.check) = (subject, None);
+    /// Observes another revision from now on, and ends the probation and the check of the last.
+    pub(super) fn switch_to(&mut self, serving_history: Arc<SyncHistory>) {
+        (self.serving_history, self.check) = (serving_history, None);
         self.set_probation(None);
     }
 
@@ -177,7 +177,7 @@ impl Reporter {
     fn begin<'a>(&'a self, cx: &'a SyncContext) -> OutcomeGuard<'a> {
         let awaited_by = {
             let observation = &mut *self.observer.observation.lock();
-            let is_awaited = Arc::ptr_eq(&observation.subject, &self.history)
+            let is_awaited = Arc::ptr_eq(&observation.serving_history, &self.history)
                 && (observation.probation.as_mut())
                     .is_some_and(|(probation, _)| probation.sync_began());
             is_awaited.then_some(observation.number)
@@ -192,8 +192,30 @@ impl Reporter {
         }
     }
 
-    fn end(&self, key: &Key, presence: Presence, mut result: SyncResult, awaited_by: Option<u64>) {
-        let id = presence.id_of(key);
+    /// Ends a sync that a forbidden namespace kept from its work. Such a sync says nothing about
+    /// the revision or the key, and probation does not wait for the key.
+    fn end_without_evidence(&self, key: &Key, awaited_by: Option<u64>) {
+        let observation = &mut *self.observer.observation.lock();
+        if Arc::ptr_eq(&observation.serving_history, &self.history)
+            && let Some((probation, _)) = &mut observation.probation
+        {
+            if awaited_by == Some(observation.number) {
+                probation.awaited_sync_ended();
+            }
+            for has_object in [true, false] {
+                probation.forget(&self.controller, KeyId::new(key, has_object));
+            }
+        }
+    }
+
+    fn end(
+        &self,
+        cx: &SyncContext,
+        presence: Presence,
+        mut result: SyncResult,
+        awaited_by: Option<u64>,
+    ) {
+        let (key, id) = (cx.key(), presence.id_of(cx.key()));
         {
             let mut history = self.own_history.lock();
             let has_lost_object = presence != Presence::Exists && history.had_object(id);
@@ -204,7 +226,7 @@ impl Reporter {
         }
 
         let observation = &mut *self.observer.observation.lock();
-        if !Arc::ptr_eq(&observation.subject, &self.history) {
+        if !Arc::ptr_eq(&observation.serving_history, &self.history) {
             return;
         }
         if let Some((probation, baseline)) = &mut observation.probation {
@@ -223,7 +245,9 @@ impl Reporter {
         if let Some(check) = &mut observation.check {
             let was_renamed = || !self.history.0.lock().contains_key(check.controller());
             if check.controller() == self.controller || was_renamed() {
-                check.note(id, &result);
+                let retries = cx.queue().requeues(key);
+                let is_last_try = self.keys.max_retries.is_some_and(|max| retries >= max);
+                check.note(id, &result, is_last_try);
             }
             if check.fails_too() {
                 self.observer.fails_too.notify_one();
@@ -235,6 +259,11 @@ impl Reporter {
 impl Drop for OutcomeGuard<'_> {
     fn drop(&mut self) {
         let (keys, key) = (&self.reporter.keys, self.cx.key());
+        if self.cx.read_forbidden_namespace()
+            || [self.presence, keys.presence(key)].contains(&Presence::Forbidden)
+        {
+            return self.reporter.end_without_evidence(key, self.awaited_by);
+        }
         let cut_short = || classify(self.cx, Err(&SyncError::Interrupted(Interruption::Ended)));
         let result = match self.result.take().unwrap_or_else(cut_short) {
             // Good code fails too on an object that is deleted under it.
@@ -243,7 +272,7 @@ impl Drop for OutcomeGuard<'_> {
             {
                 SyncResult::Deleted
             }
-            // Or on one that has changed without the cache showing it.
+            // Good code also fails on an object whose cached copy is out of date.
             SyncResult::Failed {
                 kind: FailureKind::Error | FailureKind::Terminal,
                 ..
@@ -251,7 +280,7 @@ impl Drop for OutcomeGuard<'_> {
             result => result,
         };
         self.reporter
-            .end(key, self.presence, result, self.awaited_by);
+            .end(self.cx, self.presence, result, self.awaited_by);
     }
 }
 

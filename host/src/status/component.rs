@@ -14,6 +14,7 @@ use tokio::time::Instant;
 use super::{
     history::{RevisionChange, RevisionHistory},
     rollout::{ProbationStatus, RecordStatus},
+    verdict::Assessment,
 };
 use crate::{
     ComponentConfig,
@@ -74,8 +75,10 @@ impl RevisionState {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct ComponentStatus {
-    name: String,
+    pub(super) name: String,
     source: String,
+    /// Set once the whole host has been judged.
+    pub(super) verdict: Assessment,
     pub(super) state: Phase,
     revision: Option<String>,
     serving_since: Option<String>,
@@ -83,9 +86,10 @@ pub(super) struct ComponentStatus {
     pub(super) paused: bool,
     probation: bool,
     probation_waits_for: Option<ProbationStatus>,
-    rollout: RecordStatus,
+    pub(super) rollout: RecordStatus,
     cpu_seconds: f64,
     memory_bytes: u64,
+    mailbox_bytes: u64,
     instances: u64,
     history: Vec<RevisionChange>,
 }
@@ -116,7 +120,7 @@ impl ComponentState {
     pub(super) fn new(config: &ComponentConfig, environment: &Environment) -> Arc<Self> {
         Arc::new(Self {
             // First, since it owns the series of the others.
-            usage: Usage::new(&config.name, &environment.metrics),
+            usage: Usage::within(&environment.memory, &config.name, &environment.metrics),
             history: RevisionHistory::new(&config.name, environment),
             gate: environment.gate.clone(),
             cache_sync_timeout: environment.options.cache_sync_timeout,
@@ -135,6 +139,10 @@ impl ComponentState {
 
     pub(super) fn set_config(&self, config: &ComponentConfig) {
         self.current.lock().config = config.clone();
+    }
+
+    pub(crate) fn serving(&self) -> Option<Arc<Revision>> {
+        self.current.lock().revisions.serving.upgrade()
     }
 
     pub(crate) fn probation_length(&self) -> Duration {
@@ -271,6 +279,7 @@ impl ComponentState {
         ComponentStatus {
             name: config.name.clone(),
             source: config.source.to_string(),
+            verdict: Assessment::default(),
             state: self.phase(&current),
             revision: (revisions.serving.upgrade()).map(|serving| serving.digest().into()),
             serving_since: current.serving_since.clone(),
@@ -281,6 +290,7 @@ impl ComponentState {
             rollout: RecordStatus::new(&revisions.record, current.save_error.clone()),
             cpu_seconds: self.usage.cpu_seconds(),
             memory_bytes: self.usage.memory_bytes(),
+            mailbox_bytes: self.usage.mailbox_bytes(),
             instances: self.usage.instances(),
             history: self.history.changes(),
         }

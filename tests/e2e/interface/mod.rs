@@ -4,6 +4,7 @@ mod cache;
 mod client;
 mod grants;
 mod limits;
+mod namespaces;
 mod outside;
 mod own_writes;
 mod watchdog;

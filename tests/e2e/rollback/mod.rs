@@ -1,6 +1,7 @@
 //! Probation, rollbacks, and the record that makes them last.
 
 mod evidence;
+mod namespaces;
 mod overrule;
 mod record;
 mod together;

@@ -17,11 +17,15 @@ use super::{
     workload::{APPS, BAD_ORDERS, ORDERS, ROTATED, ROTATION_PERIOD, Workload},
 };
 use crate::support::{
-    Fault, OwnCluster, Scenario, another_build, eventually, guest, revision, rule, wat_guests,
+    Fault, OwnCluster, Scenario, another_build, eventually, guest, metric_in, revision, rule,
+    wat_guests,
 };
 
 const ROGUE: &str = "rogue";
 const BAD_FILE_STAYS: Duration = Duration::from_secs(3);
+const LOST_BY_RESTORE: Duration = Duration::from_secs(3);
+/// A local cluster can be back sooner than any real one, and sooner than the host promises to notice.
+const SHORTEST_RESTORE: Duration = Duration::from_secs(5);
 /// A little more than the renew deadline.
 const SLEEPER_SLEEPS: Duration = Duration::from_secs(5);
 
@@ -144,8 +148,50 @@ impl Fleet {
                 self.replace_victim().await;
             }
             Outage::KillVictim => self.replace_victim().await,
+            Outage::UnreadLog => self.leave_log_unread(&leader, &rival).await,
             Outage::RestartApiServer => self.cluster.restart_api_server().await,
+            Outage::RestoreEtcd => self.restore_etcd().await,
         }
+    }
+
+    async fn restore_etcd(&self) {
+        self.cluster.snapshot_etcd();
+        sleep(LOST_BY_RESTORE).await;
+        let members = self.members();
+        let _no_backend = members
+            .each_ref()
+            .map(|member| member.proxy.on(|_| true, Fault::Cut));
+        tokio::join!(self.cluster.restore_etcd(), sleep(SHORTEST_RESTORE));
+        self.workload.delete_earlier_bad_orders().await;
+    }
+
+    async fn leave_log_unread(&self, leader: &Member, rival: &Member) {
+        let metric = async |name, labels: &[(&str, &str)]| {
+            metric_in(&leader.read("/metrics").await, name, labels).unwrap_or_default()
+        };
+        // Another fault may end the leader's term, and a standby neither logs much nor syncs.
+        let rises = async |name, labels: &[(&str, &str)]| {
+            let before = metric(name, labels).await;
+            let has_risen = async || rival.leads() || metric(name, labels).await > before;
+            eventually(&format!("{name} to rise on {}", leader.name), has_risen).await;
+        };
+        let _unread = leader.host.stop_reading_output().await;
+        let noisy: Vec<_> = (0..4).map(|number| format!("noisy-{number}")).collect();
+        for name in &noisy {
+            let order = async || {
+                self.workload
+                    .tell(BAD_ORDERS, name, json!({"do": "noisy"}))
+                    .await
+            };
+            eventually("a noisy order to be stored", order).await;
+        }
+        rises("davit_log_lines_dropped_total", &[]).await;
+        for name in &noisy {
+            let deletion = async || self.workload.delete("ConfigMap", BAD_ORDERS, name).await;
+            eventually("a noisy order to be deleted", deletion).await;
+        }
+        let successes = [("result", "success")];
+        rises("controller_runtime_reconcile_total", &successes).await;
     }
 
     async fn block_lease(&self, leader: &Member, rival: &Member) {

@@ -24,7 +24,11 @@ pub enum Outage {
     KillLeader,
     /// SIGKILL for the victim, whatever it does.
     KillVictim,
+    /// Nobody reads the leader's log, until it has dropped lines and then synced an edit.
+    UnreadLog,
     RestartApiServer,
+    /// The last seconds of writes are lost, and versions go back.
+    RestoreEtcd,
 }
 
 /// These come one at a time too, but during the outages.
@@ -62,7 +66,9 @@ impl Round {
             Outage::BlockLease,
             Outage::KillLeader,
             Outage::KillVictim,
+            Outage::UnreadLog,
             Outage::RestartApiServer,
+            Outage::RestoreEtcd,
         ];
         let mut disturbances = vec![
             Disturbance::PanickingRevision,

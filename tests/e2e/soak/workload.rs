@@ -215,6 +215,15 @@ impl Workload {
         }
     }
 
+    /// A restore of etcd can bring back orders that have been cancelled since.
+    pub async fn delete_earlier_bad_orders(&self) {
+        let current = self.bad_orders.load(Relaxed);
+        for number in current.saturating_sub(4 * BAD_ORDERS_KEPT)..current {
+            self.delete("ConfigMap", BAD_ORDERS, &format!("bad-order-{number}"))
+                .await;
+        }
+    }
+
     async fn cancel_bad_order(&self) -> bool {
         self.tell(
             BAD_ORDERS,

@@ -63,6 +63,18 @@ impl OwnCluster {
         self.cluster
     }
 
+    /// Keeps the present state for [`Self::restore_etcd`].
+    pub fn snapshot_etcd(&self) {
+        let taken = self.local.snapshot_etcd();
+        taken.unwrap_or_else(|error| panic!("{error}"));
+    }
+
+    /// Takes the cluster back to the last snapshot, and waits until it is ready again.
+    pub async fn restore_etcd(&self) {
+        let restored = self.local.restore_etcd().await;
+        restored.unwrap_or_else(|error| panic!("{error}"));
+    }
+
     /// Kills the API server, and waits until a new one is ready at the same address.
     pub async fn restart_api_server(&self) {
         self.local

@@ -94,6 +94,8 @@ pub enum Fault {
     Stall,
     /// The request is passed on after this time.
     Delay(Duration),
+    /// The request is passed on when the rule is dropped.
+    Hold,
     /// The request is not passed on, and its connection is closed.
     Cut,
     /// The request is passed on, and the answer's head is returned but none of its body.
@@ -386,6 +388,7 @@ impl Shared {
             match &rule.fault {
                 Fault::Stall => pending().await,
                 Fault::Delay(delay) => sleep(*delay).await,
+                Fault::Hold => rule.dropped.cancelled().await,
                 Fault::Cut => bail!("cut"),
                 Fault::Freeze => exchange.frozen.cancel(),
                 Fault::DelayEvents(delay) => lag = *delay,

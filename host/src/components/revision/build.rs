@@ -193,7 +193,8 @@ impl RevisionBuilder<'_> {
             target.managed_fields = watch.managed_fields;
             cluster.informers.informer(target)
         };
-        let mut cache = Cache::new(&watch.name, namespaces.into_iter().map(informer).collect());
+        let mut cache = Cache::new(&watch.name, namespaces.into_iter().map(informer).collect())
+            .surviving_forbidden_namespaces();
         let _guest_threads = self.services.engine.threads().enter();
         for index in &watch.indexes {
             cache = cache.with_index(index, self.guest.indexer(controller, &watch.name, index));

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use davit_core::{
     Key,
-    cache::{Cache, Problem},
+    cache::Cache,
     guest::declaration::{ControllerDeclaration, TriggerDeclaration, WatchDeclaration},
 };
 
@@ -18,6 +18,8 @@ pub(crate) enum Presence {
     /// No object has the key. It is that of a deleted object, or one that a filter made up.
     PerhapsDeleted,
     Deleted,
+    /// The key's namespace may not be listed, so nothing is known of its object.
+    Forbidden,
 }
 
 impl Presence {
@@ -27,6 +29,8 @@ impl Presence {
 }
 
 pub(crate) struct ControllerKeys {
+    /// How often the controller retries a key, if it has a limit.
+    pub(crate) max_retries: Option<u32>,
     caches: Vec<Cache>,
     /// The caches whose objects can have the controller's keys.
     object_caches: Vec<Cache>,
@@ -55,6 +59,7 @@ impl ControllerKeys {
         let initial_keys = declared.initial_keys.iter();
         let initial_keys = initial_keys.map(|key| Key::new(&key.namespace, &key.name));
         Self {
+            max_retries: declared.max_retries,
             caches: caches.to_vec(),
             object_caches: own.map(|(_, cache)| cache.clone()).collect(),
             fixed_keys: initial_keys.chain([Key::singleton()]).collect(),
@@ -63,7 +68,10 @@ impl ControllerKeys {
     }
 
     pub(crate) fn presence(&self, key: &Key) -> Presence {
-        if self
+        let is_forbidden = |cache: &Cache| cache.check_readable(Some(key.namespace())).is_err();
+        if self.object_caches.iter().any(is_forbidden) {
+            Presence::Forbidden
+        } else if self
             .object_caches
             .iter()
             .any(|cache| cache.get(key).is_some())
@@ -77,10 +85,6 @@ impl ControllerKeys {
     }
 
     pub(crate) fn has_stale_cache(&self) -> bool {
-        let mut informers = self.caches.iter().flat_map(Cache::informers);
-        informers.any(|informer| {
-            let problem = informer.store().state().problem;
-            problem.is_some_and(|problem| problem != Problem::NotServed)
-        })
+        self.caches.iter().any(Cache::is_stale)
     }
 }

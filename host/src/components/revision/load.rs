@@ -1,8 +1,9 @@
 //! Loads a revision beside the one that serves: gets its code, compiles it, runs `setup`, and waits
 //! for its caches.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
+use davit_core::cache::{Cache, Problem};
 use davit_wasm::{Code, Guest, LoadError};
 use futures::future::join_all;
 
@@ -91,12 +92,20 @@ impl Load {
             self.store.keep_code(content).await;
         }
 
-        let synced = join_all(revision.awaited.iter().map(|cache| cache.synced()));
+        let loses_namespace = || {
+            let serving = self.context.state.serving();
+            serving.is_some_and(|serving| loses_namespace(&serving, &revision))
+        };
+        let synced = async {
+            join_all(revision.awaited.iter().map(|cache| cache.synced())).await;
+            while loses_namespace() {
+                tokio::time::sleep(STALL_CHECK_INTERVAL).await;
+            }
+        };
         let watch_for_stall = async {
             loop {
                 tokio::time::sleep(STALL_CHECK_INTERVAL).await;
-                let mut informers = revision.awaited.iter().flat_map(|cache| cache.informers());
-                if informers.any(|informer| informer.store().state().problem.is_some()) {
+                if revision.awaited.iter().any(is_stalled) || loses_namespace() {
                     outbox.load_changed(LoadUpdate::Stalled).await;
                     std::future::pending::<()>().await;
                 }
@@ -153,6 +162,7 @@ impl Load {
     fn explain(&self, error: &LoadError) -> LoadFailure {
         let (cause, is_worth_retrying) = match error {
             LoadError::Compiler(_) | LoadError::CompileTimeout(_) => ("compiler", true),
+            LoadError::CompileMemory(_) => ("compiler", true),
             LoadError::Setup(_) => ("setup", true),
             LoadError::Declaration(_) | LoadError::MissingExport { .. } => ("declaration", false),
             _ => ("file", false),
@@ -163,4 +173,29 @@ impl Load {
             is_worth_retrying,
         }
     }
+}
+
+fn is_stalled(cache: &Cache) -> bool {
+    let mut states = (cache.informers().iter()).map(|informer| informer.store().state());
+    cache.is_stale() || states.any(|state| state.problem == Some(Problem::NotServed))
+}
+
+/// Whether `candidate` is forbidden to list in a namespace that `serving` works in, as when new code
+/// watches a kind that one namespace's RBAC lacks. A swap would then stop the work there.
+fn loses_namespace(serving: &Revision, candidate: &Revision) -> bool {
+    fn forbidden(revision: &Revision) -> HashSet<&str> {
+        let caches = revision.awaited.iter();
+        caches
+            .flat_map(|cache| cache.forbidden_namespaces())
+            .collect()
+    }
+    let is_watched = |namespace: &&str| {
+        let mut informers = serving.awaited.iter().flat_map(|cache| cache.informers());
+        informers.any(|informer| {
+            let target = informer.target();
+            target.resource.namespaced && target.covers_namespace(namespace)
+        })
+    };
+    let (before, after) = (forbidden(serving), forbidden(candidate));
+    after.difference(&before).any(is_watched)
 }

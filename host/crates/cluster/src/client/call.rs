@@ -1,6 +1,6 @@
 //! One call: its attempts, their deadlines, and their error messages.
 
-use std::{error::Error, fmt::Display, io, time::Duration};
+use std::{error::Error, fmt::Display, io, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use davit_core::{
@@ -14,8 +14,9 @@ use kube::client::Body;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{
-    Client,
-    transport::{Pool, ReloadCause},
+    Client, apply,
+    credentials::{Credential, ReloadCause},
+    pool::SendError,
 };
 
 pub(super) const MAX_BODY_BYTES: usize = 64 << 20;
@@ -69,6 +70,10 @@ impl Client {
         request
             .headers_mut()
             .insert(header::USER_AGENT, self.0.user_agent.clone());
+        let media_type = request.headers().get(header::CONTENT_TYPE);
+        if media_type.is_some_and(|media_type| media_type == apply::MEDIA_TYPE) {
+            request = request.map(|body| apply::json_as_yaml(&body));
+        }
         let client = self.clone();
         self.on_client_runtime(async move {
             let attempts = client.attempts(request, permit.as_ref(), reading);
@@ -90,10 +95,6 @@ impl Client {
         permit: Option<&Permit>,
         reading: Reading,
     ) -> Result<Response<Body>, ApiError> {
-        let transport = &self.0.transport;
-        if transport.take_due() {
-            self.renew(&transport.pool(), ReloadCause::Stale).await;
-        }
         let (mut retries, mut renewed) = (0, false);
         loop {
             if let Some(throttle) = self
@@ -104,9 +105,10 @@ impl Client {
             {
                 throttle.lock().await.take(|| {}).await;
             }
+            let credential = self.credential().await?;
+            let credential = credential.as_ref();
             permit.map_or(Ok(()), Permit::check)?;
-            let pool = transport.pool();
-            let outcome = self.counted_attempt(&pool, &request, reading).await;
+            let outcome = self.counted_attempt(credential, &request, reading).await;
             let status = outcome
                 .as_ref()
                 .map(Response::status)
@@ -114,13 +116,13 @@ impl Client {
             match status {
                 // The server has done nothing, so a write is safe to repeat too.
                 Ok(StatusCode::UNAUTHORIZED) if !renewed => {
-                    renewed = self.renew(&pool, ReloadCause::Rejected).await;
+                    renewed = self.renew(credential, ReloadCause::Rejected).await;
                     if renewed {
                         continue;
                     }
                 }
                 // A certificate may have been replaced. Reloading it helps the next call.
-                Err(false) => _ = self.renew(&pool, ReloadCause::Stale).await,
+                Err(false) => _ = self.renew(credential, ReloadCause::Stale).await,
                 _ => {}
             }
             let pause = match &outcome {
@@ -143,7 +145,19 @@ impl Client {
         }
     }
 
-    async fn renew(&self, used: &Pool, cause: ReloadCause) -> bool {
+    async fn credential(&self) -> Result<Option<Arc<Credential>>, ApiError> {
+        let timeout = self.0.options.timeout;
+        timeout_at(after(timeout), self.0.transport.credential())
+            .await
+            .unwrap_or_else(|_| {
+                Err(format!(
+                    "the credential plugin is still running after {timeout:?}"
+                ))
+            })
+            .map_err(|cause| self.no_answer(cause))
+    }
+
+    async fn renew(&self, used: Option<&Arc<Credential>>, cause: ReloadCause) -> bool {
         timeout_at(
             after(self.0.options.timeout),
             self.0.transport.renew(used, cause),
@@ -154,12 +168,12 @@ impl Client {
 
     async fn counted_attempt(
         &self,
-        pool: &Pool,
+        credential: Option<&Arc<Credential>>,
         request: &Request<Bytes>,
         reading: Reading,
     ) -> Result<Response<Body>, AttemptError> {
         let (started, timeout) = (Instant::now(), self.0.options.timeout);
-        let outcome = timeout_at(after(timeout), self.attempt(pool, request, reading))
+        let outcome = timeout_at(after(timeout), self.attempt(credential, request, reading))
             .await
             .unwrap_or_else(|_| {
                 Err(AttemptError {
@@ -188,11 +202,15 @@ impl Client {
 
     async fn attempt(
         &self,
-        pool: &Pool,
+        credential: Option<&Arc<Credential>>,
         request: &Request<Bytes>,
         reading: Reading,
     ) -> Result<Response<Body>, AttemptError> {
-        let response = pool.send(request.clone().map(Body::from)).await;
+        let response = self
+            .0
+            .transport
+            .send(request.clone().map(Body::from), credential)
+            .await;
         let response = response.map_err(|error| AttemptError {
             error: self.unreachable(&error),
             connection_broke: broke(&error),
@@ -226,7 +244,7 @@ impl Client {
         self.no_answer(causes(error).last().unwrap_or(error))
     }
 
-    pub(super) fn timed_out(&self, limit: Duration) -> ApiError {
+    pub(crate) fn timed_out(&self, limit: Duration) -> ApiError {
         self.no_answer(format_args!("no answer within {limit:?}"))
     }
 
@@ -286,9 +304,12 @@ fn broke(error: &kube::Error) -> bool {
             io.kind(),
             BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof
         ),
-        // A clean close before the answer is no I/O error.
-        None => causes(error)
-            .find_map(|cause| cause.downcast_ref::<hyper_util::client::legacy::Error>())
-            .is_some_and(|error| !error.is_connect()),
+        // A clean close before the answer is no I/O error, and neither is a reset stream.
+        None => causes(error).any(|cause| {
+            matches!(
+                cause.downcast_ref::<SendError>(),
+                Some(SendError::Broken(_))
+            )
+        }),
     }
 }

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use davit_core::{
     cache::{Object, Store, Target},
     guest::imports::ApiError,
+    memory::CacheAccount,
     task::after,
 };
 use http::{Request, header};
@@ -18,6 +19,7 @@ use tokio::time::timeout_at;
 use super::{
     Client,
     call::{Reading, successful},
+    collector::Collector,
     resource_path,
     split::{self, ListMeta},
 };
@@ -32,6 +34,8 @@ pub(crate) struct Listing {
     pub(crate) version: String,
     /// Whether it came in more than one page.
     pub(crate) paged: bool,
+    /// Whether some objects are outdated or missing, for lack of memory.
+    pub(crate) is_partial: bool,
 }
 
 impl Client {
@@ -40,38 +44,57 @@ impl Client {
         let (client, target) = (self.clone(), target.clone());
         self.on_client_runtime(async move {
             Ok(client
-                .list(&target, "", true, &Store::default())
+                .list(&target, "", true, &Store::default(), None)
                 .await?
                 .objects)
         })
         .await
     }
 
-    /// Lists at `version`; empty means the newest. Unchanged objects are shared with `known`.
+    /// The version that the server has reached. It costs a list of one object's metadata.
+    pub(crate) async fn newest_version(&self, target: &Target) -> Result<String, ApiError> {
+        // With a label selector, the server might read every object to find one that matches.
+        let mut target = target.clone().with_labels(Default::default());
+        target.metadata_only = true;
+        let meta = self.page(&target, &[("limit", "1")], |_| Ok(())).await?;
+        Ok(meta.resource_version)
+    }
+
+    /// Lists at `version` or later; empty means the newest.
+    /// Unchanged objects are shared with `known`.
     pub(crate) async fn list(
         &self,
         target: &Target,
         version: &str,
         in_pages: bool,
         known: &Store,
+        memory: Option<&CacheAccount>,
     ) -> Result<Listing, ApiError> {
         let mut limit = if in_pages { PAGE_SIZE } else { "" };
-        let (mut objects, mut token, mut paged) = (Vec::new(), String::new(), false);
+        let (mut token, mut paged) = (String::new(), false);
+        let mut list = Collector::new(known, memory);
         loop {
             let position = if token.is_empty() {
                 ("resourceVersion", version)
             } else {
                 ("continue", &*token)
             };
+            // Without this, a version beside a limit asks for exactly that old state.
+            let is_relist = token.is_empty() && !matches!(version, "" | "0");
+            let matching = (
+                "resourceVersionMatch",
+                if is_relist { "NotOlderThan" } else { "" },
+            );
             match self
-                .page(target, &[position, ("limit", limit)], |object| {
-                    objects.push(known.share(object))
+                .page(target, &[position, matching, ("limit", limit)], |object| {
+                    list.push(object)
                 })
                 .await
             {
                 Ok(meta) if meta.next_page.is_empty() => {
                     return Ok(Listing {
-                        objects,
+                        objects: list.objects,
+                        is_partial: list.is_partial,
                         version: meta.resource_version,
                         paged,
                     });
@@ -82,7 +105,7 @@ impl Client {
                 Ok(meta) => (token, paged) = (meta.next_page, true),
                 // The snapshot expired between two pages, and would again.
                 Err(error) if error.code == 410 && !token.is_empty() && !limit.is_empty() => {
-                    (objects, token, limit) = (Vec::new(), String::new(), "");
+                    (list, token, limit) = (Collector::new(known, memory), String::new(), "");
                 }
                 Err(error) => return Err(error),
             }
@@ -93,7 +116,7 @@ impl Client {
         &self,
         target: &Target,
         query: &[(&str, &str)],
-        mut keep: impl FnMut(Object),
+        mut keep: impl FnMut(Object) -> Result<(), ApiError>,
     ) -> Result<ListMeta, ApiError> {
         let mut body = self.open(target, query, Reading::List).await?;
         let timeout = self.0.options.timeout;
@@ -107,8 +130,17 @@ impl Client {
             let Some(chunk) = chunk else {
                 return list.finish().map_err(|error| self.garbled(&error));
             };
-            list.push(&chunk, |item| parse(target, item).map(&mut keep))
-                .map_err(|error| self.garbled(&error))?;
+            let mut kept = Ok(());
+            let mut keep_until_refused = |object| {
+                if kept.is_ok() {
+                    kept = keep(object);
+                }
+            };
+            list.push(&chunk, |item| {
+                parse(target, item).map(&mut keep_until_refused)
+            })
+            .map_err(|error| self.garbled(&error))?;
+            kept?;
         }
     }
 

@@ -71,6 +71,20 @@ impl<I: Imports> ClusterImports<I> {
         }
     }
 
+    /// The cache of a watch, if it can answer for `namespace`, or for all namespaces.
+    fn readable_cache(
+        &self,
+        sync: Option<&SyncContext>,
+        watch: &str,
+        namespace: Option<&str>,
+    ) -> Result<&Cache, ApiError> {
+        let cache = self.cache(watch)?;
+        cache.check_readable(namespace).inspect_err(|_| {
+            sync.inspect(|sync| sync.note_forbidden_namespace());
+        })?;
+        Ok(cache)
+    }
+
     /// Reads from the API server what `cache` would hold if it were up to date. This lists even for
     /// one object, so that it needs no more RBAC than the watch does.
     async fn read_live(
@@ -107,7 +121,7 @@ impl<I: Imports> ClusterImports<I> {
         key: &Key,
         subscribe: bool,
     ) -> Result<Option<Arc<Object>>, ApiError> {
-        let cache = self.cache(watch)?;
+        let cache = self.readable_cache(sync, watch, Some(key.namespace()))?;
         let cached = match sync {
             Some(sync) if subscribe => sync.get(cache, key),
             _ => cache.get(key),
@@ -142,7 +156,7 @@ impl<I: Imports> ClusterImports<I> {
         query: &Query,
         subscribe: bool,
     ) -> Result<Vec<Arc<Object>>, ApiError> {
-        let cache = self.cache(watch)?;
+        let cache = self.readable_cache(sync, watch, query.namespace.as_deref())?;
         let cached = match sync {
             Some(sync) if subscribe => sync.list(cache, query).await?,
             _ => cache.list(query).await?,

@@ -2,7 +2,10 @@
 
 mod feed;
 mod metrics;
+mod outage;
 mod plan;
+#[cfg(test)]
+mod properties;
 
 use std::{
     collections::HashMap,
@@ -12,11 +15,12 @@ use std::{
 use davit_core::{
     Key,
     cache::{Informer, Target},
+    memory::Budget,
     metrics::Metrics,
 };
 use parking_lot::Mutex;
 
-use self::feed::Feed;
+use self::{feed::Feed, outage::Outages};
 use crate::Client;
 
 /// Hands out shared informers. Clones share them.
@@ -26,6 +30,8 @@ pub struct Informers(Arc<Shared>);
 struct Shared {
     client: Client,
     metrics: Metrics,
+    budget: Budget,
+    outages: Arc<Outages>,
     known: Mutex<HashMap<Target, Weak<Informer>>>,
     hidden_config_map: OnceLock<Key>,
 }
@@ -33,9 +39,16 @@ struct Shared {
 impl Informers {
     /// Informers that call through `client`, and run on its runtime.
     pub fn new(client: Client, metrics: &Metrics) -> Self {
+        Self::within(&Budget::default(), client, metrics)
+    }
+
+    /// As [`Self::new`], with the caches counted against `budget`.
+    pub fn within(budget: &Budget, client: Client, metrics: &Metrics) -> Self {
         Self(Arc::new(Shared {
+            outages: Arc::new(Outages::new(&client)),
             client,
             metrics: metrics.clone(),
+            budget: budget.clone(),
             known: Mutex::default(),
             hidden_config_map: OnceLock::new(),
         }))
@@ -81,10 +94,18 @@ impl Informers {
                     let is_config_maps =
                         resource.group.is_empty() && resource.plural == "configmaps";
                     let hidden = shared.hidden_config_map.get().filter(|_| is_config_maps);
-                    Feed::new(shared.client.clone(), target, store, &shared.metrics)
-                        .hiding(hidden.cloned())
-                        .run()
-                        .await;
+                    let outages = shared.outages.clone();
+                    Feed::new(
+                        shared.client.clone(),
+                        outages,
+                        target,
+                        store,
+                        &shared.metrics,
+                        &shared.budget,
+                    )
+                    .hiding(hidden.cloned())
+                    .run()
+                    .await;
                 }
             },
         );

@@ -12,10 +12,11 @@ const FIRST_RECHECK: Duration = Duration::from_millis(250);
 const LONGEST_RECHECK: Duration = Duration::from_secs(5);
 /// A watch that ends sooner than this without an event counts as failed.
 pub(super) const SHORTEST_WATCH: Duration = Duration::from_secs(1);
-/// A watch that cannot be opened for longer than this is preceded by a list. Lists may work where
-/// watches do not, and only a list finds out that etcd was restored to an earlier version
-/// meanwhile.
-const LONGEST_GAP: Duration = Duration::from_secs(10);
+/// A watch must open within this time of the end of the last list or watch, or a list comes first.
+/// Lists may work where watches do not, and etcd may have been restored meanwhile.
+pub(super) const LONGEST_GAP: Duration = Duration::from_secs(10);
+/// How often a kind that cannot be watched is listed, at the least.
+const LONGEST_POLL: Duration = Duration::from_secs(15);
 /// Asks for whatever the API server has cached, which is the cheapest kind of list.
 const ANY_VERSION: &str = "0";
 
@@ -41,6 +42,16 @@ pub(super) enum StepResult {
     NotServed,
     /// The list failed, or the watch did not open.
     Refused(ApiError),
+    /// As `Refused`, but the server seems to be down.
+    Down(ApiError),
+    /// The kind has no `watch` verb.
+    Unwatchable,
+    /// The server has not reached our version, as after a restore of etcd.
+    ServerIsBehind,
+    /// The watch reached `version`, and was then silent for too long to be resumed.
+    FellSilent {
+        version: String,
+    },
     /// The watch was open, and reached `version`. With no error it closed, broke or fell silent.
     Watched {
         version: String,
@@ -60,14 +71,19 @@ pub(super) struct Plan {
     step: Step,
     /// Whether the first list came in pages, which shows that the server has no cache of the kind.
     server_pages: bool,
-    /// The version of the last list of the newest state. The server's cache may never reach
-    /// that version.
-    newest_listed: String,
+    /// A version from which a relist must ask for the newest state. The server's cache may never
+    /// reach that version, or has failed to get past it.
+    cache_is_stuck_at: String,
+    /// The version that the server has last called expired.
+    expired: Option<String>,
     backoffs: u32,
     last_backoff: Option<Instant>,
     rechecks: u32,
-    /// Since when the present watch could not reach the server.
-    unreachable_since: Option<Instant>,
+    polls: u32,
+    /// When the last list, or the last watch that opened, ended.
+    followed_until: Instant,
+    /// Whether a watch has opened since the last list.
+    is_resuming: bool,
     /// Whether the last watch that opened ended at once.
     was_short: bool,
 }
@@ -80,17 +96,48 @@ impl Plan {
                 in_pages: true,
             },
             server_pages: false,
-            newest_listed: String::new(),
+            cache_is_stuck_at: String::new(),
+            expired: None,
             backoffs: 0,
             last_backoff: None,
             rechecks: 0,
-            unreachable_since: None,
+            polls: 0,
+            followed_until: Instant::now(),
+            is_resuming: false,
             was_short: false,
         }
     }
 
-    pub(super) fn step(&self) -> &Step {
-        &self.step
+    /// The step to take at `now`.
+    pub(super) fn next_step(&mut self, now: Instant) -> Step {
+        if let Step::Watch { version } = &self.step
+            && now >= self.watch_deadline()
+        {
+            self.relist(version.clone());
+        }
+        self.step.clone()
+    }
+
+    /// When a watch that has not opened yet must be given up.
+    pub(super) fn watch_deadline(&self) -> Instant {
+        self.followed_until + LONGEST_GAP
+    }
+
+    /// Whether the next watch follows a watch rather than a list.
+    pub(super) fn is_resuming(&self) -> bool {
+        self.is_resuming
+    }
+
+    /// Whether a list that returns `version` has got past the version that expired.
+    pub(super) fn is_progress(&self, version: &str) -> bool {
+        let asks_for_newest =
+            matches!(&self.step, Step::List { version, .. } if version.is_empty());
+        asks_for_newest || self.expired.as_deref() != Some(version)
+    }
+
+    /// The failures so far say nothing about a server that has been down since.
+    pub(super) fn reset_backoff(&mut self) {
+        self.backoffs = 0;
     }
 
     /// Moves on to the next step.
@@ -101,14 +148,14 @@ impl Plan {
         };
         let listing = matches!(self.step, Step::List { .. });
         let (Step::List { version: from, .. } | Step::Watch { version: from }) = self.step.clone();
-        let unreachable_since = self.unreachable_since.take().unwrap_or(now);
+        self.note_times_and_expiry(&outcome, &from, now);
         let was_short =
             matches!(outcome, StepResult::Watched { .. }) && std::mem::take(&mut self.was_short);
         let failure = match outcome {
             StepResult::Listed { version, paged } => {
                 self.server_pages |= paged && from == ANY_VERSION;
-                if from.is_empty() {
-                    self.newest_listed.clone_from(&version);
+                if from.is_empty() || !self.is_progress(&version) {
+                    self.cache_is_stuck_at.clone_from(&version);
                 }
                 self.rechecks = 0;
                 self.step = Step::Watch { version };
@@ -121,6 +168,39 @@ impl Plan {
                     failure: None,
                 };
             }
+            StepResult::Unwatchable => {
+                self.relist(String::new());
+                return Decision {
+                    pause: doubled(FIRST_BACKOFF, &mut self.polls, LONGEST_POLL),
+                    failure: None,
+                };
+            }
+            StepResult::ServerIsBehind => {
+                self.relist(String::new());
+                let message = "the API server's versions have gone back, as after a restore of \
+                               etcd; the cache is being rebuilt";
+                return Decision {
+                    pause: Duration::ZERO,
+                    failure: Some(ApiError::host(ApiError::UNAVAILABLE, message)),
+                };
+            }
+            StepResult::FellSilent { version } => {
+                self.relist(version);
+                return AT_ONCE;
+            }
+            // Such a list costs the server little, so the pause does not grow.
+            StepResult::Down(error) if listing => {
+                self.reset_backoff();
+                return Decision {
+                    pause: jittered(FIRST_BACKOFF),
+                    failure: Some(error),
+                };
+            }
+            // However short the outage, only a list shows that the server has kept its history.
+            StepResult::Down(error) => {
+                self.relist(from);
+                Some(error)
+            }
             StepResult::Refused(error)
                 if listing && !from.is_empty() && version_is_unavailable(&error) =>
             {
@@ -128,17 +208,15 @@ impl Plan {
                 return AT_ONCE;
             }
             StepResult::Refused(error) if listing || error.code == 429 => Some(error),
-            StepResult::Refused(error) if error.reason == ApiError::UNREACHABLE => {
-                let pause = self.back_off(now);
-                if now + pause - unreachable_since > LONGEST_GAP {
-                    self.relist(from);
-                } else {
-                    self.unreachable_since = Some(unreachable_since);
-                }
-                return Decision {
-                    pause,
-                    failure: Some(error),
-                };
+            StepResult::Refused(error) if error.reason == ApiError::UNREACHABLE => Some(error),
+            // Without a version, a new watch would not report what was deleted in between.
+            StepResult::Watched {
+                version,
+                lasted,
+                error: None,
+            } if version.is_empty() && lasted >= SHORTEST_WATCH => {
+                self.relist(version);
+                return AT_ONCE;
             }
             StepResult::Watched {
                 version,
@@ -183,8 +261,29 @@ impl Plan {
         }
     }
 
+    fn note_times_and_expiry(&mut self, outcome: &StepResult, from: &str, now: Instant) {
+        match outcome {
+            StepResult::Listed { .. } => (self.followed_until, self.is_resuming) = (now, false),
+            StepResult::Watched {
+                version,
+                lasted,
+                error,
+            } => {
+                (self.followed_until, self.is_resuming) = (now, true);
+                if *lasted >= LONGEST_BACKOFF {
+                    self.reset_backoff();
+                }
+                if error.as_ref().is_some_and(|error| error.code == 410) {
+                    self.expired = Some(version.clone());
+                }
+            }
+            StepResult::Refused(error) if error.code == 410 => self.expired = Some(from.into()),
+            _ => {}
+        }
+    }
+
     fn relist(&mut self, version: String) {
-        let version = if version == self.newest_listed {
+        let version = if version == self.cache_is_stuck_at {
             String::new()
         } else {
             version
@@ -204,8 +303,12 @@ impl Plan {
         {
             self.backoffs = 0;
         }
-        doubled(FIRST_BACKOFF, &mut self.backoffs, LONGEST_BACKOFF).mul_f64(1.0 + fastrand::f64())
+        jittered(doubled(FIRST_BACKOFF, &mut self.backoffs, LONGEST_BACKOFF))
     }
+}
+
+fn jittered(pause: Duration) -> Duration {
+    pause.mul_f64(1.0 + fastrand::f64())
 }
 
 fn doubled(first: Duration, times: &mut u32, longest: Duration) -> Duration {
@@ -217,196 +320,9 @@ fn doubled(first: Duration, times: &mut u32, longest: Duration) -> Duration {
 }
 
 /// The version has expired, or the server has not reached it yet.
-fn version_is_unavailable(error: &ApiError) -> bool {
+pub(super) fn version_is_unavailable(error: &ApiError) -> bool {
     error.code == 410 || (error.code == 504 && error.message.contains("Too large resource version"))
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    const SECOND: Duration = Duration::from_secs(1);
-
-    fn status(code: u16) -> ApiError {
-        let message = if code == 504 {
-            "Timeout: Too large resource version: 9, current: 7"
-        } else {
-            "no"
-        };
-        ApiError::from_response(code, format!(r#"{{"message":"{message}"}}"#).into())
-    }
-
-    fn list(version: &str, in_pages: bool) -> Step {
-        Step::List {
-            version: version.into(),
-            in_pages,
-        }
-    }
-
-    fn watch(version: &str) -> Step {
-        Step::Watch {
-            version: version.into(),
-        }
-    }
-
-    fn listed(version: &str, paged: bool) -> StepResult {
-        StepResult::Listed {
-            version: version.into(),
-            paged,
-        }
-    }
-
-    fn watched(version: &str, lasted: Duration, error: Option<ApiError>) -> StepResult {
-        StepResult::Watched {
-            version: version.into(),
-            lasted,
-            error,
-        }
-    }
-
-    /// The step after `outcomes`, whether a pause comes before it, and whether a failure is
-    /// reported.
-    fn after(outcomes: impl IntoIterator<Item = StepResult>) -> (Step, bool, bool) {
-        let mut plan = Plan::new();
-        let mut decisions: Vec<_> = outcomes
-            .into_iter()
-            .map(|outcome| plan.advance(outcome, Instant::now()))
-            .collect();
-        let last = decisions.pop().unwrap();
-        (plan.step, !last.pause.is_zero(), last.failure.is_some())
-    }
-
-    #[test]
-    fn each_end_of_a_watch_has_its_remedy() {
-        let unreachable = || ApiError::host(ApiError::UNREACHABLE, "no");
-        for (outcome, expected) in [
-            (
-                watched("6", Duration::ZERO, None),
-                (watch("6"), false, false),
-            ),
-            (watched("5", SECOND, None), (watch("5"), false, false)),
-            (
-                watched("5", SECOND - Duration::from_millis(1), None),
-                (list("5", false), true, false),
-            ),
-            (
-                watched("6", SECOND, Some(status(410))),
-                (list("6", false), true, false),
-            ),
-            (
-                watched("6", SECOND, Some(status(429))),
-                (watch("6"), true, true),
-            ),
-            (
-                watched("6", SECOND, Some(status(500))),
-                (list("6", false), true, true),
-            ),
-            (
-                watched("6", SECOND, Some(unreachable())),
-                (list("6", false), true, true),
-            ),
-            (StepResult::Refused(unreachable()), (watch("5"), true, true)),
-            (StepResult::Refused(status(429)), (watch("5"), true, true)),
-            (
-                StepResult::Refused(status(410)),
-                (list("5", false), true, false),
-            ),
-            (
-                StepResult::Refused(status(403)),
-                (list("5", false), true, true),
-            ),
-            (StepResult::NotServed, (list("", true), true, false)),
-        ] {
-            let shown = format!("{outcome:?}");
-            assert_eq!(after([listed("5", false), outcome]), expected, "{shown}");
-        }
-    }
-
-    #[test]
-    fn a_list_at_an_unavailable_version_asks_for_the_newest_at_once_but_only_once() {
-        for code in [410, 504] {
-            let refused = || StepResult::Refused(status(code));
-            assert_eq!(after([refused()]), (list("", true), false, false));
-            assert_eq!(after([refused(), refused()]), (list("", true), true, true));
-        }
-        assert_eq!(
-            after([StepResult::Refused(status(500))]),
-            (list("0", true), true, true)
-        );
-    }
-
-    #[test]
-    fn only_a_second_short_watch_in_a_row_is_a_failure() {
-        let (list, short) = (|| listed("5", false), || watched("5", Duration::ZERO, None));
-        assert!(after([list(), short(), list(), short()]).2);
-        assert!(!after([list(), short(), list(), watched("5", SECOND, None), short()]).2);
-    }
-
-    #[test]
-    fn a_watch_that_is_out_of_reach_for_ten_seconds_gives_way_to_a_list() {
-        for (gap, expected) in [(SECOND, watch("5")), (LONGEST_GAP, list("5", false))] {
-            let (mut plan, start) = (Plan::new(), Instant::now());
-            plan.advance(listed("5", false), start);
-            for now in [start, start + gap] {
-                plan.advance(
-                    StepResult::Refused(ApiError::host(ApiError::UNREACHABLE, "no")),
-                    now,
-                );
-            }
-            assert_eq!(plan.step, expected);
-        }
-    }
-
-    #[test]
-    fn a_relist_is_paged_if_the_first_list_was() {
-        assert_eq!(
-            after([listed("5", true), StepResult::Refused(status(410))]).0,
-            list("5", true)
-        );
-    }
-
-    #[test]
-    fn a_relist_never_asks_the_cache_for_the_version_of_a_consistent_list() {
-        let expired = |version| watched(version, SECOND, Some(status(410)));
-        assert_eq!(
-            after([StepResult::NotServed, listed("9", true), expired("9")]).0,
-            list("", true)
-        );
-        assert_eq!(
-            after([StepResult::NotServed, listed("9", true), expired("10")]).0,
-            list("10", false)
-        );
-    }
-
-    #[test]
-    fn backoff_doubles_to_its_cap_across_lists_and_resets_after_two_calm_minutes() {
-        let (mut plan, mut now) = (Plan::new(), Instant::now());
-        let mut expect = |calm: Duration, millis: u64| {
-            now += calm;
-            plan.advance(listed("5", false), now);
-            let pause = plan.advance(StepResult::Refused(status(403)), now).pause;
-            assert!(
-                (millis..=2 * millis).contains(&(pause.as_millis() as u64)),
-                "{pause:?} for {millis} ms"
-            );
-        };
-        for millis in [800, 1600, 3200, 6400, 12_800, 25_600]
-            .into_iter()
-            .chain([30_000; 100])
-        {
-            expect(SECOND, millis);
-        }
-        expect(120 * SECOND, 30_000);
-        expect(121 * SECOND, 800);
-    }
-
-    #[test]
-    fn a_missing_kind_is_looked_for_at_least_every_five_seconds() {
-        let mut plan = Plan::new();
-        let pauses: Vec<_> = (0..100)
-            .map(|_| plan.advance(StepResult::NotServed, Instant::now()).pause)
-            .collect();
-        assert!(pauses.is_sorted() && pauses[0] < SECOND);
-        assert_eq!(pauses[99], 5 * SECOND);
-    }
-}
+mod tests;

@@ -1,6 +1,7 @@
 //! A throwaway control plane on loopback, for trying things out and for tests.
 
 mod processes;
+mod snapshot;
 
 use std::{
     env,
@@ -25,6 +26,7 @@ use crate::{Client, ClientOptions, ConnectOptions, load_config};
 const ETCD: &str = "etcd";
 const API_SERVER: &str = "kube-apiserver";
 const CONTROLLER_MANAGER: &str = "kube-controller-manager";
+const ETCD_DATA: &str = "etcd";
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const START_ATTEMPTS: u32 = 5;
 const READY_POLL: Duration = Duration::from_millis(50);
@@ -94,6 +96,8 @@ pub struct LocalCluster {
     kubeconfig: PathBuf,
     url: String,
     api_server: ApiServer,
+    etcd_program: PathBuf,
+    etcd_peer_port: u16,
 }
 
 /// What stays the same when the API server is started again.
@@ -130,19 +134,26 @@ impl LocalCluster {
                 etcd_port,
                 port: api_port,
             },
+            etcd_program: etcd.into(),
+            etcd_peer_port: peer_port,
         };
         write_credentials(&dir, &cluster.url).map_err(LocalClusterError::Prepare)?;
 
-        cluster.spawn(ETCD, etcd_command(etcd, &dir, etcd_port, peer_port))?;
-        cluster
-            .wait_for(ETCD, || async {
-                TcpStream::connect((Ipv4Addr::LOCALHOST, etcd_port))
-                    .await
-                    .is_ok()
-            })
-            .await?;
+        cluster.start_etcd().await?;
         cluster.start_api_server().await?;
         Ok(cluster)
+    }
+
+    async fn start_etcd(&self) -> Result<(), LocalClusterError> {
+        let (dir, port) = (&self.api_server.dir, self.api_server.etcd_port);
+        let command = etcd_command(&self.etcd_program, dir, port, self.etcd_peer_port);
+        self.spawn(ETCD, command)?;
+        let listens = || async {
+            TcpStream::connect((Ipv4Addr::LOCALHOST, port))
+                .await
+                .is_ok()
+        };
+        self.wait_for(ETCD, listens).await
     }
 
     /// Kills the API server, as a crash would, starts it again, and waits until it is ready. Its
@@ -369,7 +380,7 @@ fn etcd_command(program: &Path, dir: &Path, port: u16, peer_port: u16) -> Comman
         &format!("default={peer_url}"),
         "--unsafe-no-fsync",
     ]);
-    command.arg("--data-dir").arg(dir.join("etcd"));
+    command.arg("--data-dir").arg(dir.join(ETCD_DATA));
     for side in ["--", "--peer-"] {
         command.arg(format!("{side}client-cert-auth"));
         for (flag, file) in [

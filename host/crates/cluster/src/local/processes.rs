@@ -8,6 +8,7 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use tempfile::TempDir;
 
 use super::LocalClusterError;
@@ -83,6 +84,25 @@ impl Processes {
         // the same id.
         let _ = self.report_children();
         let _ = child.wait();
+    }
+
+    /// Runs `work` while a child is stopped, so that the child's files do not change.
+    pub(super) fn while_stopped(
+        &mut self,
+        name: &str,
+        work: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<()> {
+        let child = self.children.iter_mut().find(|(known, _)| *known == name);
+        let running = child.and_then(|(_, child)| {
+            matches!(child.try_wait(), Ok(None)).then(|| Pid::from_child(child))
+        });
+        let id = running.ok_or_else(|| io::Error::other(format!("{name} is not running")))?;
+        kill_process(id, Signal::STOP)?;
+        let stopped = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        let waited = waitid(WaitId::Pid(id), stopped).map_err(io::Error::from);
+        let outcome = waited.and_then(|_| work());
+        kill_process(id, Signal::CONT)?;
+        outcome
     }
 
     /// The first child that has exited, as an error.

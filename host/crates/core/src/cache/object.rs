@@ -140,6 +140,17 @@ impl Object {
         })
     }
 
+    /// About how much memory it takes in a cache.
+    #[doc(hidden)]
+    pub fn memory_bytes(&self) -> u64 {
+        /// The allocations of the fields, the key and the entry in the store.
+        const PER_OBJECT: usize = 400;
+        const PER_LABEL: usize = 64;
+        let labels = self.labels.iter();
+        let labels = labels.map(|(name, value)| PER_LABEL + name.len() + value.len());
+        (PER_OBJECT + self.json.len() + labels.sum::<usize>()) as u64
+    }
+
     /// Its namespace and name.
     pub fn key(&self) -> &Key {
         &self.key
@@ -158,6 +169,10 @@ impl Object {
     /// `metadata.generation`, which not every kind has.
     pub fn generation(&self) -> Option<i64> {
         self.generation
+    }
+
+    pub(crate) fn labels(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.labels.iter().map(|(name, value)| (&**name, &**value))
     }
 
     /// The value of one label.
@@ -194,10 +209,31 @@ impl Object {
         )?)
     }
 
-    /// Whether both are the same object in the same state.
+    /// Whether both have the same version and the same content. The version alone does not tell:
+    /// some APIs give none, and a restored etcd gives out the same versions again.
+    pub(crate) fn same_state(&self, other: &Self) -> bool {
+        let same_content = || {
+            let tree = |object: &Self| object.decode::<serde_json::Value>().ok();
+            without_type(&self.json) == without_type(&other.json) || tree(self) == tree(other)
+        };
+        std::ptr::eq(self, other) || (self.same_version(other) && same_content())
+    }
+
+    /// Whether both have the same UID and resource version.
     pub(crate) fn same_version(&self, other: &Self) -> bool {
         self.uid == other.uid && self.resource_version == other.resource_version
     }
+}
+
+/// Skips a leading `apiVersion` and `kind`, which a list and a watch give in different orders.
+fn without_type(json: &[u8]) -> &[u8] {
+    let mut members = json.strip_prefix(b"{").unwrap_or(json);
+    while (members.starts_with(br#""apiVersion":""#) || members.starts_with(br#""kind":""#))
+        && let Some(comma) = members.iter().position(|byte| *byte == b',')
+    {
+        members = &members[comma + 1..];
+    }
+    members
 }
 
 /// Where the member that holds `value` lies in `json`, with the comma that joins it to the rest.

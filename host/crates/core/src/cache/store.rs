@@ -52,7 +52,7 @@ impl Change {
 
     /// Whether this is an update in which nothing changed.
     pub(crate) fn is_repeat(&self) -> bool {
-        matches!(self, Self::Updated { old, new } if old.same_version(new))
+        matches!(self, Self::Updated { old, new } if old.same_state(new))
     }
 }
 
@@ -85,6 +85,9 @@ pub struct SyncState {
     pub synced: bool,
     /// What is wrong now.
     pub problem: Option<Problem>,
+    /// Whether a list has been forbidden, and none has succeeded since.
+    #[doc(hidden)]
+    pub forbidden: bool,
 }
 
 /// Objects by key, with one writer.
@@ -213,7 +216,7 @@ impl Store {
     #[doc(hidden)]
     pub fn share(&self, object: Object) -> Arc<Object> {
         self.get(object.key())
-            .filter(|known| known.same_version(&object))
+            .filter(|known| known.same_state(&object))
             .unwrap_or_else(|| Arc::new(object))
     }
 
@@ -223,6 +226,7 @@ impl Store {
         self.state.send_replace(SyncState {
             synced: true,
             problem: None,
+            forbidden: false,
         });
     }
 
@@ -235,6 +239,7 @@ impl Store {
         self.state.send_replace(SyncState {
             synced: false,
             problem: Some(Problem::NotServed),
+            forbidden: false,
         });
     }
 
@@ -302,6 +307,14 @@ impl Store {
         self.state.send_if_modified(|state| {
             std::mem::replace(&mut state.problem, problem.clone()) != problem
         })
+    }
+
+    /// Notes that the API server has forbidden a list. The objects stay, since none is known to be
+    /// deleted.
+    #[doc(hidden)]
+    pub fn mark_forbidden(&self) {
+        self.state
+            .send_if_modified(|state| !std::mem::replace(&mut state.forbidden, true));
     }
 
     /// Forgets everything without reporting deletions, because the informer has stopped.

@@ -252,6 +252,7 @@ fn a_kind_that_is_no_longer_served_loses_its_objects() {
     assert_eq!(
         store.state(),
         SyncState {
+            forbidden: false,
             synced: false,
             problem: Some(Problem::NotServed)
         }
@@ -510,4 +511,49 @@ async fn an_index_forgets_what_vanished_while_its_informer_was_stopped() {
     let _started = informer.start();
     cache.synced().await;
     assert_eq!(names(&cache, with_app("web")).await, "a");
+}
+
+#[test]
+fn objects_with_the_same_version_or_none_are_compared_by_content() {
+    let parse = |json: &str| Object::parse(json.as_bytes(), &config_maps(), false).unwrap();
+    for metadata in [
+        r#"{"name":"a"}"#,
+        r#"{"name":"a","uid":"u","resourceVersion":"7"}"#,
+    ] {
+        let listed = |cpu: u32| parse(&format!(r#"{{"metadata":{metadata},"cpu":{cpu}}}"#));
+        let watched =
+            format!(r#"{{"kind":"ConfigMap","apiVersion":"v1","metadata":{metadata},"cpu":1}}"#);
+        let store = Store::default();
+        store.apply(parse(&watched));
+        let old = store.list(None).remove(0);
+        assert!(Arc::ptr_eq(&old, &store.share(listed(1))));
+        let new = store.share(listed(2));
+        assert_eq!(new.decode::<Value>().unwrap()["cpu"], 2);
+        assert!(!Change::Updated { old, new }.is_repeat());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_indexer_call_is_retried_with_backoff_while_its_object_stays() {
+    let calls = Arc::new(Mutex::new(Vec::new()));
+    let (informer, seen) = (never_syncing("things"), calls.clone());
+    let cache = Cache::from(informer.clone()).with_index("app", move |object: &Object| {
+        let (name, mut seen) = (object.key().name().to_owned(), seen.lock());
+        let is_retry = seen.contains(&name);
+        seen.push(name.clone());
+        match name == "once" && is_retry {
+            true => by_app(object),
+            false => Err("too slow".into()),
+        }
+    });
+    let count = |name: &str| calls.lock().iter().filter(|call| *call == name).count();
+    let objects = ["always", "deleted", "once"].map(|name| labelled(name, 1, "web"));
+    informer.store().replace(list(objects), "1");
+    assert_eq!(names(&cache, with_app("web")).await, "");
+    informer.store().remove(labelled("deleted", 2, "web"));
+
+    pass(2000).await;
+    assert_eq!(names(&cache, with_app("web")).await, "once");
+    pass(600_000).await;
+    assert_eq!(["always", "deleted", "once"].map(count), [10, 1, 2]);
 }

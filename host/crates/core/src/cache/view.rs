@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use futures::{StreamExt, stream::FuturesUnordered};
+
 use super::{Indexer, Informer, LabelSelector, Object, Problem, SyncState, index::Index};
 use crate::{Key, guest::imports::ApiError, text::quoted};
 
@@ -33,6 +35,7 @@ pub struct Cache {
     informers: Arc<[Arc<Informer>]>,
     indexes: Vec<Arc<Index>>,
     optional: bool,
+    survives_forbidden_namespaces: bool,
 }
 
 impl From<Arc<Informer>> for Cache {
@@ -49,6 +52,7 @@ impl Cache {
             informers: informers.into(),
             indexes: Vec::new(),
             optional: false,
+            survives_forbidden_namespaces: false,
         }
     }
 
@@ -57,6 +61,17 @@ impl Cache {
     pub fn optional(self) -> Self {
         Self {
             optional: true,
+            ..self
+        }
+    }
+
+    /// Counts as synced while some of its namespaces are forbidden, as long as one is not. Callers
+    /// must then [check](Self::check_readable) each read, or they would take those for empty.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn surviving_forbidden_namespaces(self) -> Self {
+        Self {
+            survives_forbidden_namespaces: self.informers.len() > 1,
             ..self
         }
     }
@@ -90,10 +105,75 @@ impl Cache {
         &self.indexes
     }
 
-    /// Whether an informer in this state can answer for this cache.
+    /// Whether the cache need not wait for an informer in this state.
     #[doc(hidden)]
     pub fn accepts(&self, state: &SyncState) -> bool {
+        self.has_list(state)
+            || (self.is_lost(state) && self.states().any(|other| self.has_list(&other)))
+    }
+
+    fn has_list(&self, state: &SyncState) -> bool {
         state.synced || (self.optional && state.problem == Some(Problem::NotServed))
+    }
+
+    fn is_lost(&self, state: &SyncState) -> bool {
+        self.survives_forbidden_namespaces && state.forbidden
+    }
+
+    fn states(&self) -> impl Iterator<Item = SyncState> {
+        (self.informers.iter()).map(|informer| informer.store().state())
+    }
+
+    /// The informers that can be lost without the whole cache: all of them, or none.
+    pub(crate) fn dispensable_informers(&self) -> &[Arc<Informer>] {
+        if self.survives_forbidden_namespaces {
+            &self.informers
+        } else {
+            &[]
+        }
+    }
+
+    /// The namespaces that the cache goes on without, because they are forbidden.
+    #[doc(hidden)]
+    pub fn forbidden_namespaces(&self) -> impl Iterator<Item = &str> {
+        let informers = self.dispensable_informers().iter();
+        informers
+            .filter(|informer| informer.store().state().forbidden)
+            .filter_map(|informer| informer.target().namespace.as_deref())
+    }
+
+    /// Fails if a read of `namespace`, or of all namespaces, would touch a forbidden one.
+    #[doc(hidden)]
+    pub fn check_readable(&self, namespace: Option<&str>) -> Result<(), ApiError> {
+        for informer in self.dispensable_informers() {
+            let target = informer.target();
+            if namespace.is_none_or(|namespace| target.covers_namespace(namespace))
+                && informer.store().state().forbidden
+            {
+                let message = format!(
+                    "the watch {} cannot answer, because the host is forbidden to list {target}; \
+                     grant that with RBAC, or remove the namespace from the component",
+                    self.name
+                );
+                return Err(ApiError::host(ApiError::UNAVAILABLE, message));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether reads may be answered from old data, or no namespace is left to read.
+    #[doc(hidden)]
+    pub fn is_stale(&self) -> bool {
+        let mut readable = self
+            .states()
+            .filter(|state| !self.is_lost(state))
+            .peekable();
+        (self.survives_forbidden_namespaces && readable.peek().is_none())
+            || readable.any(|state| {
+                state
+                    .problem
+                    .is_some_and(|cause| cause != Problem::NotServed)
+            })
     }
 
     /// Whether all its informers can answer.
@@ -105,11 +185,17 @@ impl Cache {
 
     /// Waits until its informers can answer and its indexes are built.
     pub async fn synced(&self) {
-        for informer in self.informers.iter() {
-            informer
-                .store()
-                .wait_until(|store| self.accepts(&store.state()))
-                .await;
+        let stores = || self.informers.iter().map(|informer| informer.store());
+        for store in stores() {
+            let is_settled = |state: SyncState| self.has_list(&state) || self.is_lost(&state);
+            store.wait_until(|store| is_settled(store.state())).await;
+        }
+        if self.survives_forbidden_namespaces {
+            let mut lists = FuturesUnordered::new();
+            for store in stores() {
+                lists.push(store.wait_until(|store| self.has_list(&store.state())));
+            }
+            lists.next().await;
         }
         for index in &self.indexes {
             index.caught_up().await;

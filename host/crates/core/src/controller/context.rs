@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Action, ControllerSpec, PendingWrite, Shared, Watch,
     admission::KeyAdmission,
+    fights::Edits,
     own_writes::Writes,
     readers::{Read, Subject},
 };
@@ -48,9 +49,12 @@ pub(super) struct SyncEffects {
     pub(super) reads: HashSet<Read>,
     pub(super) own_object_gone: bool,
     pub(super) writes: Writes,
+    /// Empty unless the key writes often.
+    pub(super) edits: Edits,
     pub(super) refused_key: Option<Exceeded>,
     pub(super) requeue_reason: String,
     cluster_failed: bool,
+    read_forbidden_namespace: bool,
     /// The latest call got no answer, a 502 or a 503.
     pub(super) server_is_down: bool,
 }
@@ -65,6 +69,7 @@ impl SyncContext {
     ) -> Self {
         let spec = controller.spec.borrow().clone();
         let lagging = controller.lagging.lock().kinds_behind(&key);
+        controller.readers.lock().begin_sync(&key);
         Self(Arc::new(Inner {
             permit: permit(&spec),
             controller,
@@ -223,6 +228,18 @@ impl SyncContext {
         self.effects().cluster_failed
     }
 
+    /// Notes that a cached read has failed because it touches a forbidden namespace.
+    #[doc(hidden)]
+    pub fn note_forbidden_namespace(&self) {
+        self.effects().read_forbidden_namespace = true;
+    }
+
+    /// Whether a cached read of this sync has touched a forbidden namespace.
+    #[doc(hidden)]
+    pub fn read_forbidden_namespace(&self) -> bool {
+        self.effects().read_forbidden_namespace
+    }
+
     /// Announces a write, so that this key's next sync waits until the caches show it.
     pub fn begin_write(&self, resource: &ResourceType, key: &Key) -> PendingWrite {
         PendingWrite::begin(self.clone(), resource, key)
@@ -256,6 +273,27 @@ impl SyncContext {
         self.0.lagging.is_empty() && self.0.spec.lacks_object(self.key())
     }
 
+    /// Whether there are watches with the own-key trigger, and none holds this key's object.
+    pub(super) fn is_missing_from_own_watches(&self) -> bool {
+        let own_watches = || {
+            self.0
+                .spec
+                .watches
+                .iter()
+                .filter(|watch| watch.queues_own_key())
+        };
+        let lacks = |cache: &Cache| !self.must_read_live(cache) && cache.get(self.key()).is_none();
+        own_watches().next().is_some() && own_watches().all(|watch| lacks(&watch.cache))
+    }
+
+    pub(super) fn has_lagging_cache(&self) -> bool {
+        !self.0.lagging.is_empty()
+    }
+
+    pub(super) fn writes_often(&self) -> bool {
+        self.0.controller.fights.lock().writes_often(self.key())
+    }
+
     /// One cache may be watched more than once, with different triggers.
     fn watches_of(&self, cache: &Cache) -> impl Iterator<Item = &Watch> {
         self.0
@@ -275,6 +313,10 @@ impl SyncContext {
             let read = self.0.controller.readers.lock().add(self.key(), read);
             self.effects().reads.insert(read);
         }
+    }
+
+    pub(super) fn shared(&self) -> &Shared {
+        &self.0.controller
     }
 
     pub(super) fn spec(&self) -> &Arc<ControllerSpec> {

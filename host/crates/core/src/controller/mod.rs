@@ -13,13 +13,16 @@
 mod activity;
 mod admission;
 mod context;
+mod fights;
 mod filter;
 mod filter_task;
 mod own_writes;
 mod readers;
+mod regained;
 mod replays;
 mod retry;
 mod spec;
+mod subscriptions;
 mod syncer;
 pub mod testing;
 #[cfg(test)]
@@ -33,8 +36,9 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
-pub use activity::{Activity, ActivityReader};
+pub use activity::{Activity, ActivityReader, KeyQuery};
 pub use context::SyncContext;
+pub use fights::Writers;
 pub use filter::{Filter, FilterFuncs};
 pub use own_writes::{PendingWrite, WriteOutcome};
 use parking_lot::Mutex;
@@ -44,6 +48,7 @@ use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 
 use self::{
+    fights::Fights,
     own_writes::{HotLoops, UncachedWrites},
     readers::Readers,
     replays::Replays,
@@ -97,6 +102,7 @@ struct Shared {
     readers: Arc<Mutex<Readers>>,
     lagging: Mutex<UncachedWrites>,
     hot_loops: Mutex<HotLoops>,
+    fights: Mutex<Fights>,
     watch_set: Mutex<Option<Arc<WatchSet>>>,
     replays: Replays,
     metrics: ControllerMetrics,
@@ -119,6 +125,7 @@ impl Controller {
             spec: watch::Sender::new(Arc::new(spec)),
             lagging: Mutex::default(),
             hot_loops: Mutex::default(),
+            fights: Mutex::default(),
             watch_set: Mutex::default(),
             replays: Replays::default(),
             metrics: ControllerMetrics::new(metrics, name),
@@ -146,7 +153,8 @@ impl Controller {
         self.0.readers.lock().set_quota(spec.quota.clone());
         let spec = Arc::new(spec);
         let mut current = self.0.watch_set.lock();
-        self.0.spec.send_replace(spec.clone());
+        let replaced = self.0.spec.send_replace(spec.clone());
+        self.0.lagging.lock().follow_swap(&replaced, &spec);
         let Some(watch_set) = &mut *current else {
             return Ok(());
         };

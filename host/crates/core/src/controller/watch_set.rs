@@ -9,6 +9,7 @@ use super::{
     ControllerSpec, Trigger,
     filter_task::FilterTask,
     readers::Readers,
+    regained,
     triggers::{Router, cached_objects},
 };
 use crate::{
@@ -50,7 +51,7 @@ impl WatchSet {
             let mut mailboxes = Vec::new();
             for trigger in &watch.triggers {
                 if let Trigger::Filter(filter) = trigger {
-                    let mailbox = Arc::new(Mailbox::default());
+                    let mailbox = Arc::new(Mailbox::new(filter.mailbox_account()));
                     mailboxes.push(mailbox.clone());
                     filters.push((watch.clone(), filter.clone(), mailbox));
                 }
@@ -60,6 +61,7 @@ impl WatchSet {
                 queue: queue.clone(),
                 readers: readers.clone(),
                 mailboxes,
+                tied_kinds: spec.tied_kinds(),
             });
             subscriptions.extend(
                 watch
@@ -112,7 +114,7 @@ impl WatchSet {
             let watch_set = Arc::downgrade(&watch_set);
             tasks.push(task::spawn(async move {
                 loop {
-                    tokio::time::sleep_until(task::after(period)).await;
+                    crate::clock::Expiry::after(period).passed().await;
                     let Some(watch_set) = watch_set.upgrade() else {
                         return;
                     };
@@ -120,6 +122,10 @@ impl WatchSet {
                 }
             }));
         }
+        tasks.push(task::spawn(regained::resync_on_regained_namespaces(
+            watch_set.spec.clone(),
+            Arc::downgrade(&watch_set),
+        )));
         *watch_set.tasks.lock() = tasks;
         watch_set
     }

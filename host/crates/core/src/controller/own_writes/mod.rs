@@ -6,6 +6,7 @@
 
 mod authorship;
 mod hot_loop;
+mod recent;
 mod release;
 
 use std::{
@@ -17,7 +18,10 @@ use std::{
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use self::authorship::{Update, Updates};
+use self::{
+    authorship::{Update, Updates},
+    recent::RecentWrites,
+};
 pub(super) use self::{
     hot_loop::HotLoops,
     release::{release, release_when_cached},
@@ -51,6 +55,7 @@ pub enum WriteOutcome {
 #[must_use]
 pub struct PendingWrite {
     cx: SyncContext,
+    resource: ResourceType,
     key: Key,
     /// Each informer that could show the write, and the state that it held before.
     informers: Vec<(Arc<Informer>, Option<Arc<Object>>)>,
@@ -86,6 +91,7 @@ impl PendingWrite {
         }
         Self {
             cx,
+            resource: resource.clone(),
             key: key.clone(),
             informers,
             patch: None,
@@ -103,9 +109,21 @@ impl PendingWrite {
 
     /// Says what the write did.
     pub fn settle(self, outcome: WriteOutcome) {
+        // Removing the last finalizer is answered with an object that no cache will ever hold.
+        let outcome = match outcome {
+            WriteOutcome::Stored(object) if object.is_finalized() => {
+                WriteOutcome::Removed(object.uid().into())
+            }
+            other => other,
+        };
+        self.remember_for_swaps(&outcome);
         let Some((first, _)) = self.informers.first() else {
             return;
         };
+        if self.cx.writes_often() {
+            let edits = &mut self.cx.effects().edits;
+            edits.note(&self.key, &self.informers, &outcome);
+        }
         let writes = &mut self.cx.effects().writes;
         if writes.expected.len() >= MAX_TRACKED_WRITES {
             return;
@@ -120,13 +138,6 @@ impl PendingWrite {
                 key: key.clone(),
                 state,
             });
-        };
-        // Removing the last finalizer is answered with an object that no cache will ever hold.
-        let outcome = match outcome {
-            WriteOutcome::Stored(object) if object.is_finalized() => {
-                WriteOutcome::Removed(object.uid().into())
-            }
-            other => other,
         };
         match outcome {
             WriteOutcome::Refused => {}
@@ -194,6 +205,15 @@ impl Writes {
         self.expected.is_empty() && self.unsettled.is_empty()
     }
 
+    pub(super) fn change_ids(&self) -> &[ChangeId] {
+        &self.change_ids
+    }
+
+    /// Whether one of the versions that the writes returned may be somebody else's.
+    pub(super) fn may_be_foreign(&self) -> bool {
+        self.updates.may_be_foreign()
+    }
+
     /// Waits until every cache shows the writes. The order matters: a deletion may only count as
     /// seen once the creation before it has been.
     async fn wait_until_cached(&mut self) {
@@ -214,6 +234,7 @@ struct Expectation {
     state: Expected,
 }
 
+#[derive(Clone)]
 enum Expected {
     /// `selected` says whether this informer keeps the object in that state.
     Version {
@@ -240,15 +261,18 @@ impl Expectation {
 
 /// Writes that the caches had not shown when their key was released.
 #[derive(Default)]
-pub(super) struct UncachedWrites(HashMap<Key, (Writes, Instant)>);
+pub(super) struct UncachedWrites {
+    by_key: HashMap<Key, (Writes, Instant)>,
+    recent: RecentWrites,
+}
 
 impl UncachedWrites {
     pub(super) fn keep(&mut self, key: &Key, writes: Writes) {
-        if self.0.len().is_power_of_two() {
-            self.0.retain(|_, (_, until)| Instant::now() < *until);
+        if self.by_key.len().is_power_of_two() {
+            self.by_key.retain(|_, (_, until)| Instant::now() < *until);
         }
         let (kept, until) = self
-            .0
+            .by_key
             .entry(key.clone())
             .or_insert_with(|| (Writes::default(), Instant::now()));
         *until = task::after(LIVE_READS_LAST);
@@ -265,7 +289,7 @@ impl UncachedWrites {
 
     /// The kinds that `key` must read live.
     pub(super) fn kinds_behind(&mut self, key: &Key) -> Vec<ResourceType> {
-        let Some((writes, until)) = self.0.get_mut(key) else {
+        let Some((writes, until)) = self.by_key.get_mut(key) else {
             return Vec::new();
         };
         while writes
@@ -274,7 +298,7 @@ impl UncachedWrites {
             .is_some()
         {}
         if writes.is_empty() || Instant::now() >= *until {
-            self.0.remove(key);
+            self.by_key.remove(key);
             return Vec::new();
         }
         let mut kinds: Vec<_> = writes

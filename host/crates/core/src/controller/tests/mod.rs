@@ -1,5 +1,8 @@
 mod activity;
+mod fights;
 mod lifecycle;
+mod log_rate;
+mod namespaces;
 mod own_writes;
 mod properties;
 mod readers;
@@ -7,6 +10,7 @@ mod replays;
 mod retries;
 mod swaps;
 mod triggers;
+mod waking;
 mod watchdogs;
 
 use std::{

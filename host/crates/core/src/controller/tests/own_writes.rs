@@ -401,3 +401,43 @@ async fn answering_many_foreign_edits_is_no_hot_loop() {
     }
     assert_eq!(rig.events(), [""; 0]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn after_a_swap_a_key_reads_live_until_the_new_informer_shows_its_writes() {
+    // The swap comes during the sync that writes, during the wait for its watch event, or later.
+    for swap_at in [50, 500, 5000] {
+        for old_spec_watches in [true, false] {
+            let server = Server::new(1000);
+            let old = server.unwatched_spec(|server, cx, _| async move {
+                pass(100).await;
+                server.write(&cx, "a");
+                DONE
+            });
+            let old = match old_spec_watches {
+                true => old.watch(Watch::new(server.cache())),
+                false => old,
+            };
+            let rig = Rig::start(old.initial_key(key("k")));
+            pass(swap_at).await;
+
+            let (lagging, reads) = (informer(vec![object("a", 1)]), Arc::new(Mutex::new(vec![])));
+            let (cache, seen) = (Cache::from(lagging.clone()), reads.clone());
+            let new = spec(move |cx, _| {
+                seen.lock().push(cx.must_read_live(&cache));
+                async { DONE }
+            });
+            rig.replace(new.watch(Watch::new(lagging.clone())).initial_key(key("k")));
+            pass(10_000).await;
+            rig.add("other");
+            settle().await;
+            lagging.store().apply(object("a", 2));
+            rig.add("k");
+            settle().await;
+            assert_eq!(
+                *reads.lock(),
+                [true, false, false],
+                "{swap_at} {old_spec_watches}"
+            );
+        }
+    }
+}
