@@ -7,6 +7,7 @@ use davit_core::{
     BoxError, Key,
     event::{Event, LogRecorder, Recorder},
     gate::Gate,
+    memory::{Budget, Marks, cgroup_limit},
     observer::FileObserver,
     supervisor::{RunContext, Stage},
     task, text,
@@ -115,6 +116,8 @@ impl Builder {
             .with_label_values(&[&name, &version, env!("CARGO_PKG_VERSION")])
             .set(1);
 
+        let memory = Budget::new(options.memory_marks(), metrics);
+
         let mut connect = options.connect.clone();
         if options.local_cluster {
             connect.kubeconfig = Some(start_local_cluster(&manager).await?);
@@ -131,7 +134,8 @@ impl Builder {
         };
         let cluster = match config {
             Some(config) => {
-                let client = Client::new(config.clone(), options.client.clone(), metrics)?;
+                let client =
+                    Client::authenticated(config.clone(), options.client.clone(), metrics).await?;
                 let (events, sink) = Events::new(
                     client.clone(),
                     options.events.clone(),
@@ -143,7 +147,7 @@ impl Builder {
                     sink.run(cx.stopping()).await;
                     Ok(())
                 })?;
-                let informers = Informers::new(client.clone(), metrics);
+                let informers = Informers::within(&memory, client.clone(), metrics);
                 if let Some(election) = &options.election {
                     // A controller of all ConfigMaps could never write this one, and would fail on
                     // it for ever.
@@ -164,6 +168,7 @@ impl Builder {
                 cluster.events.recorder(&name)
             });
         let environment = Arc::new(Environment {
+            writers: (cluster.as_ref()).map_or_else(Default::default, Cluster::writers),
             options,
             namespace,
             identity,
@@ -171,6 +176,7 @@ impl Builder {
             cluster,
             recorder,
             metrics: metrics.clone(),
+            memory,
             health: manager.health().clone(),
             controllers: Default::default(),
             warming_up: TaskTracker::new(),
@@ -194,10 +200,19 @@ impl Builder {
     }
 }
 
+/// The host needs about this much before it runs anything.
+const SMALLEST_MEMORY_BUDGET: u64 = 16 << 20;
+
 impl Options {
     pub(crate) fn validate(&self) -> Result<(), Error> {
         if let Some(namespace) = &self.namespace {
             text::check_namespace(namespace).map_err(Error::Options)?;
+        }
+        if (self.memory_budget).is_some_and(|bytes| bytes < SMALLEST_MEMORY_BUDGET) {
+            return Err(Error::Options(
+                "the memory budget must be at least 16Mi; write a unit, as in --memory-budget 512Mi"
+                    .into(),
+            ));
         }
         if self.without_cluster && (self.local_cluster || self.connect.kubeconfig.is_some()) {
             return Err(Error::Options(
@@ -213,6 +228,12 @@ impl Options {
             .validate()?;
         }
         Ok(())
+    }
+
+    fn memory_marks(&self) -> Marks {
+        let chosen = self.memory_budget.map(Marks::of_size);
+        let default = || cgroup_limit().map(Marks::within_cgroup);
+        chosen.or_else(default).unwrap_or(Marks::UNLIMITED)
     }
 
     /// Whether the cluster authenticates or authorizes callers of the metrics listener.
@@ -269,32 +290,35 @@ fn add_election(manager: &Manager, environment: &Environment) -> Result<(), Erro
         return Ok(());
     };
     let options = election_options(election, &environment.namespace, &environment.identity);
-    let client = environment.host_client("leader election")?;
+    let client = {
+        // A client does its I/O on the runtime in which it is made.
+        let _control_thread = manager.control_runtime().enter();
+        environment.new_client("leader election")?
+    };
     let elector = Elector::new(
         client,
         options,
         environment.gate.clone(),
         environment.recorder.clone(),
         &environment.metrics,
-    )?;
+    )?
+    .stepping_down_during(manager.stalls());
     environment
         .election_failure
         .get_or_init(|| elector.failure());
     let warming_up = environment.warming_up.clone();
     warming_up.close();
-    Ok(manager.add_at(
-        "leader election",
-        Stage::Lease,
-        |cx: RunContext| async move {
-            // A host that cannot sync yet must not keep the Lease from one that can.
-            tokio::select! {
-                biased;
-                () = cx.stopping() => {}
-                () = warming_up.wait() => elector.run(cx.stopping()).await,
-            }
-            Ok(())
-        },
-    )?)
+    let campaign = |cx: RunContext| async move {
+        // A host that cannot sync yet must not keep the Lease from one that can.
+        tokio::select! {
+            biased;
+            () = cx.stopping() => {}
+            () = warming_up.wait() => elector.run(cx.stopping()).await,
+        }
+        Ok(())
+    };
+    let added = manager.add_on_control_thread("leader election", Stage::Lease, campaign);
+    Ok(added.map_err(crate::ManagerError::from)?)
 }
 
 fn add_metrics_auth(manager: &Manager, environment: &Environment) -> Result<(), Error> {
@@ -344,6 +368,12 @@ impl Host {
     /// The host's manager, for adding checks, handlers and runnables, and for stopping it.
     pub fn manager(&self) -> &Manager {
         &self.manager
+    }
+
+    /// The memory budget. Only the owner of the process can measure the process for it.
+    #[doc(hidden)]
+    pub fn memory_budget(&self) -> Budget {
+        self.environment.memory.clone()
     }
 
     /// Runs the components until the manager is stopped.

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use davit_cluster::{Client, ClientOptions, Events, Informers};
 use davit_core::{
-    controller::{Controller, ControllerError, ControllerSpec, Syncer},
+    controller::{Controller, ControllerError, ControllerSpec, Syncer, Writers},
     event::Recorder,
     gate::Gate,
     guest::limits::{Limit, Quota},
@@ -24,8 +24,10 @@ pub(crate) struct Environment {
     /// For the host's own events.
     pub(crate) recorder: Arc<dyn Recorder>,
     pub(crate) metrics: Metrics,
+    pub(crate) memory: davit_core::memory::Budget,
     pub(crate) health: Health,
     pub(crate) controllers: ControllerRegistry,
+    pub(crate) writers: Writers,
     /// Set if there is an election.
     pub(crate) election_failure: OnceLock<tokio::sync::watch::Receiver<Option<String>>>,
     /// The campaign for leadership begins once nobody holds a token of this.
@@ -39,6 +41,31 @@ pub(crate) struct Cluster {
     pub(crate) events: Events,
     /// See [`Environment::host_client`].
     pub(crate) host_client: OnceLock<Client>,
+}
+
+impl Cluster {
+    /// Reads field managers with a list, since a controller that watches a kind may list it, but
+    /// may lack the right to get.
+    pub(crate) fn writers(&self) -> Writers {
+        const METADATA_ONLY: &str =
+            "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
+        let client = self.client.clone();
+        Writers::new(move |resource, key| {
+            let path = davit_cluster::resource_path(&resource, key.namespace(), "", "");
+            let query = form_urlencoded::Serializer::new(String::new())
+                .append_pair("fieldSelector", &format!("metadata.name={}", key.name()))
+                .finish();
+            let request = http::Request::get(format!("{path}?{query}"))
+                .header(http::header::ACCEPT, METADATA_ONLY)
+                .body(bytes::Bytes::new());
+            let client = client.clone();
+            async move {
+                let body = client.send(request.ok()?, None).await.ok()?;
+                let mut list: serde_json::Value = serde_json::from_slice(&body).ok()?;
+                Some(list.pointer_mut("/items/0/metadata")?.take())
+            }
+        })
+    }
 }
 
 impl Environment {
@@ -63,7 +90,7 @@ impl Environment {
         Ok(Client::new(config, options, &self.metrics)?)
     }
 
-    /// The one such client for the Lease, the rollout record and probation.
+    /// The one such client for the rollout record and probation.
     pub(crate) fn host_client(&self, purpose: &str) -> Result<Client, Error> {
         let shared = &self.cluster(purpose).map_err(Error::Options)?.host_client;
         if let Some(client) = shared.get() {
@@ -101,5 +128,6 @@ impl Environment {
             .cache_sync_timeout(self.options.cache_sync_timeout)
             .own_writes_timeout(self.options.own_writes_timeout)
             .hot_loop_threshold(self.options.hot_loop_threshold)
+            .writers(self.writers.clone())
     }
 }

@@ -23,10 +23,12 @@
 mod builder;
 mod components;
 mod config;
+mod control_thread;
 pub mod core;
 mod environment;
 mod error;
 mod external;
+mod liveness;
 mod manager;
 mod options;
 #[doc(hidden)]
@@ -34,6 +36,7 @@ pub mod overrule;
 #[doc(hidden)]
 pub mod preflight;
 mod server;
+mod signals;
 mod sources;
 mod start;
 mod status;

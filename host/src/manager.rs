@@ -11,9 +11,14 @@ use davit_core::{
     supervisor::{BaseContext, Refused, RunContext, RunError, Runnable, Stage, Supervisor},
 };
 use parking_lot::Mutex;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{runtime::Handle, sync::watch};
 
-use crate::server::{self, BindAddress, Certificate, Listener, Tls};
+use crate::{
+    control_thread::ControlThread,
+    liveness,
+    server::{self, BindAddress, Certificate, Listener, Tls},
+    signals::Signals,
+};
 
 const LIVENESS_ENDPOINT: &str = "/livez";
 
@@ -36,7 +41,8 @@ pub struct ManagerOptions {
     pub graceful_shutdown_timeout: Duration,
     /// Values that are passed to every runnable.
     pub base_context: BaseContext,
-    /// Where runnables log; by default, wherever the caller of [`Manager::new`] does.
+    /// Where runnables log; by default, wherever the caller of [`Manager::new`] does. The logger
+    /// should not block, since the thread of the Lease, the probes and signals logs too.
     pub logger: Option<tracing::Dispatch>,
 }
 
@@ -108,15 +114,23 @@ pub enum ManagerError {
     /// Signal handlers could not be installed.
     #[error("cannot handle signals: {0}")]
     Signals(io::Error),
+    /// The thread of the Lease, the probes and signals could not be started.
+    #[error("cannot start a thread for the Lease, the probes and signals: {0}")]
+    Thread(io::Error),
 }
 
 /// Runs tasks beside a probe server and a metrics server, and stops them in order. Clones share one
 /// manager.
+///
+/// Probes and signals are handled on a thread of the manager's own. Everything else runs on the
+/// runtime that calls [`Self::start`]. Liveness fails while that runtime is blocked for over 10 s.
 #[derive(Clone)]
 pub struct Manager(Arc<Shared>);
 
 struct Shared {
     supervisor: Supervisor,
+    control_thread: ControlThread,
+    grace: Duration,
     health: Health,
     metrics: Metrics,
     probe_address: Option<SocketAddr>,
@@ -126,7 +140,7 @@ struct Shared {
 }
 
 struct Servers {
-    probes: Option<(Listener, axum::Router)>,
+    probes: Option<(Listener, Vec<(String, Checks)>)>,
     metrics: Option<Listener>,
     handlers: BTreeMap<String, MethodRouter>,
     reviewer: Option<Reviewer>,
@@ -181,6 +195,8 @@ impl Manager {
         )
         .await?;
 
+        let control_thread = ControlThread::start().await.map_err(ManagerError::Thread)?;
+
         let metrics = Metrics::default();
         #[cfg(target_os = "linux")]
         // Cannot fail in a new registry.
@@ -197,12 +213,14 @@ impl Manager {
                 options.base_context,
                 logger,
             ),
+            control_thread,
+            grace: options.graceful_shutdown_timeout,
             health,
             metrics,
             probe_address: probe_listener.as_ref().map(Listener::address),
             metrics_address: metrics_listener.as_ref().map(Listener::address),
             servers: Mutex::new(Some(Servers {
-                probes: probe_listener.map(|listener| (listener, server::probe_routes(endpoints))),
+                probes: probe_listener.map(|listener| (listener, endpoints)),
                 metrics: metrics_listener,
                 handlers: BTreeMap::new(),
                 reviewer: None,
@@ -223,6 +241,26 @@ impl Manager {
         runnable: impl Runnable,
     ) -> Result<(), ManagerError> {
         Ok(self.0.supervisor.add(name, stage, runnable)?)
+    }
+
+    /// As [`Self::add_at`], on the [`ControlThread`].
+    pub(crate) fn add_on_control_thread(
+        &self,
+        name: &str,
+        stage: Stage,
+        runnable: impl Runnable,
+    ) -> Result<(), Refused> {
+        let runtime = Some(self.control_runtime());
+        self.0.supervisor.add_on(runtime, name, stage, runnable)
+    }
+
+    pub(crate) fn control_runtime(&self) -> &Handle {
+        self.0.control_thread.runtime()
+    }
+
+    /// Says why work cannot run, while it cannot.
+    pub(crate) fn stalls(&self) -> watch::Receiver<Option<String>> {
+        self.0.supervisor.stall_monitor().subscribe()
     }
 
     /// Adds a liveness check, before the start. The check must not block.
@@ -338,32 +376,31 @@ impl Manager {
         }
     }
 
-    /// Makes SIGTERM and SIGINT begin a clean stop. A second signal exits the process with status
-    /// 1.
+    /// Makes SIGTERM and SIGINT begin a clean stop. The process exits with status 1 at a second
+    /// signal, or 5 s after the grace period if a blocked thread keeps the stop from ending.
     pub fn stop_on_signals(&self) -> Result<(), ManagerError> {
-        let mut terminate = signal(SignalKind::terminate()).map_err(ManagerError::Signals)?;
-        let mut interrupt = signal(SignalKind::interrupt()).map_err(ManagerError::Signals)?;
-        let stop_handle = self.stop_handle();
-        self.add_at(
-            "signals",
-            Stage::Servers,
-            move |cx: RunContext| async move {
-                for is_second in [false, true] {
-                    let name = tokio::select! {
-                        _ = terminate.recv() => "SIGTERM",
-                        _ = interrupt.recv() => "SIGINT",
-                        () = cx.stopping() => break,
-                    };
-                    if is_second {
-                        tracing::error!(signal = name, "a second signal; exiting at once");
-                        std::process::exit(1);
-                    }
-                    tracing::info!(signal = name, "received a signal");
-                    stop_handle();
-                }
-                Ok(())
-            },
-        )
+        self.stop_on_signals_with(|| {})
+    }
+
+    /// As [`Self::stop_on_signals`], and calls `before_exit` if it has to exit the process.
+    #[doc(hidden)]
+    pub fn stop_on_signals_with(
+        &self,
+        before_exit: impl FnOnce() + Send + 'static,
+    ) -> Result<(), ManagerError> {
+        let signals = {
+            let _control_thread = self.control_runtime().enter();
+            Signals::install().map_err(ManagerError::Signals)?
+        };
+        let (stop, grace) = (self.stop_handle(), self.0.grace);
+        let handle = move |cx: RunContext| async move {
+            if signals.handle(&cx, grace, stop).await {
+                before_exit();
+                std::process::exit(1);
+            }
+            Ok(())
+        };
+        Ok(self.add_on_control_thread("signals", Stage::Servers, handle)?)
     }
 
     /// Runs until [`Self::stop`] or a runnable's error, then stops everything. The servers answer
@@ -380,20 +417,36 @@ impl Manager {
             .lock()
             .take()
             .ok_or(Refused::AlreadyStarted)?;
-        let metrics = metrics.map(|listener| {
-            (
-                listener,
-                server::metrics_routes(self.0.metrics.clone(), handlers, reviewer),
-            )
-        });
-        for (listener, routes) in probes.into_iter().chain(metrics) {
-            self.0
-                .supervisor
-                .add(listener.name(), Stage::Servers, move |cx| {
-                    listener.serve(routes, cx)
-                })?;
+        if let Some((listener, endpoints)) = probes {
+            let routes = server::probe_routes(endpoints, Handle::current());
+            self.add_on_control_thread(listener.name(), Stage::Servers, move |cx| {
+                listener.serve(routes, cx)
+            })?;
         }
+        if let Some(listener) = metrics {
+            let routes = server::metrics_routes(self.0.metrics.clone(), handlers, reviewer);
+            let supervisor = &self.0.supervisor;
+            supervisor.add(listener.name(), Stage::Servers, move |cx| {
+                listener.serve(routes, cx)
+            })?;
+        }
+        self.watch_for_stalls()?;
         self.0.supervisor.run().await
+    }
+
+    fn watch_for_stalls(&self) -> Result<(), Refused> {
+        let monitor = self.0.supervisor.stall_monitor().clone();
+        let (main, checks) = (Handle::current(), self.0.health.liveness.clone());
+        let watch = move |cx: RunContext| async move {
+            tokio::select! {
+                biased;
+                () = cx.stopping() => {}
+                () = liveness::fail_during_stalls(&monitor, &checks) => {}
+                () = monitor.run(main) => {}
+            }
+            Ok(())
+        };
+        self.add_on_control_thread("stall monitor", Stage::Servers, watch)
     }
 }
 

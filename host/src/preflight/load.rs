@@ -62,6 +62,8 @@ impl Survey {
             ..Self::default()
         };
         let environment = Arc::new(Environment {
+            writers: Default::default(),
+            memory: Default::default(),
             options: options.clone(),
             namespace: namespace.into(),
             identity: String::new(),

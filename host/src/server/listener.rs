@@ -27,7 +27,8 @@ const DRAIN_TIMEOUT: Duration = Duration::from_millis(50);
 
 pub(crate) struct Listener {
     name: &'static str,
-    socket: TcpListener,
+    /// Not tied to a runtime, since the server may run on another than the one that binds.
+    socket: std::net::TcpListener,
     address: SocketAddr,
     tls: Option<Arc<Tls>>,
 }
@@ -42,7 +43,7 @@ impl Listener {
         Ok(Self {
             name,
             address: socket.local_addr()?,
-            socket,
+            socket: socket.into_std()?,
             tls: tls.map(Arc::new),
         })
     }
@@ -56,6 +57,7 @@ impl Listener {
     }
 
     pub(crate) async fn serve(self, routes: Router, cx: RunContext) -> Result<(), BoxError> {
+        let socket = TcpListener::from_std(self.socket)?;
         tracing::info!(
             server = self.name,
             address = %self.address,
@@ -66,7 +68,7 @@ impl Listener {
         let mut by_age: Vec<AbortHandle> = Vec::new();
         loop {
             let accepted = tokio::select! {
-                accepted = self.socket.accept() => accepted,
+                accepted = socket.accept() => accepted,
                 Some(_) = connections.join_next() => continue,
                 () = cx.stopping() => break,
             };
@@ -87,7 +89,7 @@ impl Listener {
                 }
             }
         }
-        drop(self.socket);
+        drop(socket);
         let _ = tokio::time::timeout(DRAIN_TIMEOUT, connections.join_all()).await;
         Ok(())
     }

@@ -28,6 +28,8 @@ pub struct Host {
     child: Mutex<Child>,
     lines: Arc<Mutex<Vec<String>>>,
     readers: [JoinHandle<()>; 2],
+    /// The readers wait while a test holds this.
+    reading: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Host {
@@ -80,20 +82,26 @@ impl Host {
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        let lines = Arc::default();
+        let (lines, reading) = (Arc::default(), Arc::default());
         let readers = [
-            capture(child.stdout.take().unwrap(), &lines),
-            capture(child.stderr.take().unwrap(), &lines),
+            capture(child.stdout.take().unwrap(), &lines, &reading),
+            capture(child.stderr.take().unwrap(), &lines, &reading),
         ];
         Self {
             child: child.into(),
             lines,
             readers,
+            reading,
         }
     }
 
     pub fn pid(&self) -> u32 {
         self.child.lock().id()
+    }
+
+    /// Leaves the host's stdout and stderr unread until the result is dropped.
+    pub async fn stop_reading_output(&self) -> tokio::sync::OwnedMutexGuard<()> {
+        self.reading.clone().lock_owned().await
     }
 
     /// Everything that the host has printed, on either stream.
@@ -294,10 +302,15 @@ impl Drop for Host {
     }
 }
 
-fn capture(stream: impl Read + Send + 'static, lines: &Arc<Mutex<Vec<String>>>) -> JoinHandle<()> {
-    let lines = lines.clone();
+fn capture(
+    stream: impl Read + Send + 'static,
+    lines: &Arc<Mutex<Vec<String>>>,
+    reading: &Arc<tokio::sync::Mutex<()>>,
+) -> JoinHandle<()> {
+    let (lines, reading) = (lines.clone(), reading.clone());
     std::thread::spawn(move || {
         for line in BufReader::new(stream).split(b'\n').map_while(Result::ok) {
+            drop(reading.blocking_lock());
             lines
                 .lock()
                 .push(String::from_utf8_lossy(&line).into_owned());

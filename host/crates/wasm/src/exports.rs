@@ -11,6 +11,7 @@ use davit_core::{
     gate::Interruption,
     guest::imports::{Export, Imports},
     guest::limits::Limit,
+    memory::MailboxAccount,
     text::truncate,
     watchdog::{Checker, CheckerFactory, Watchdogs},
 };
@@ -102,17 +103,22 @@ struct GuestSyncer {
 #[async_trait]
 impl Syncer for GuestSyncer {
     async fn sync(&self, cx: SyncContext) -> Result<Action, SyncError> {
-        let (key, deadline) = (cx.key().into(), cx.permit().deadline());
+        let (key, permit) = (cx.key().into(), cx.permit());
         let export = Export::Sync(cx.clone(), self.watchdogs.clone());
-        let outcome = self.pool.call(export, deadline, move |instance| {
-            Box::pin(async move {
-                instance
-                    .exports
-                    .reconciler
-                    .call_sync(&mut instance.store, call_handle(), &key)
-                    .await
-            })
-        });
+        let outcome = async {
+            let instance = permit.not_counting(self.pool.instance()).await?;
+            let deadline = permit.deadline();
+            let call = self.pool.call(instance, export, deadline, move |instance| {
+                Box::pin(async move {
+                    instance
+                        .exports
+                        .reconciler
+                        .call_sync(&mut instance.store, call_handle(), &key)
+                        .await
+                })
+            });
+            call.await
+        };
         match outcome.await {
             Ok(Outcome::Done) => Ok(Action::Done),
             Ok(Outcome::AgainAfter(ms)) => Ok(Action::RequeueAfter(Duration::from_millis(ms))),
@@ -133,6 +139,10 @@ struct GuestFilter {
 
 #[async_trait]
 impl Filter for GuestFilter {
+    fn mailbox_account(&self) -> MailboxAccount {
+        self.pool.new_mailbox_account()
+    }
+
     async fn keys(&self, change: &Change) -> Result<Vec<Key>, BoxError> {
         let watch = self.watch.clone();
         let change = match change {
@@ -142,13 +152,17 @@ impl Filter for GuestFilter {
             }
             Change::Deleted(object) => filter::Change::Deleted(object.json().into()),
         };
-        let keys = self.pool.call(Export::Filter, move |instance| {
-            Box::pin(async move {
-                exported(&instance.exports.filter)?
-                    .call_filter(&mut instance.store, call_handle(), &watch, &change)
-                    .await
-            })
-        });
+        let change = Arc::new(change);
+        let keys = self.pool.call(
+            || Export::Filter,
+            move |instance| {
+                Box::pin(async move {
+                    exported(&instance.exports.filter)?
+                        .call_filter(&mut instance.store, call_handle(), &watch, &change)
+                        .await
+                })
+            },
+        );
         let keys = keys.await?.map_err(guest_error)?;
         Ok(keys
             .iter()
@@ -165,19 +179,27 @@ struct GuestIndexer {
 
 #[async_trait]
 impl Indexer for GuestIndexer {
+    fn mailbox_account(&self) -> MailboxAccount {
+        self.pool.new_mailbox_account()
+    }
+
+    fn allows_log_line(&self, message: &'static str, details: &str) -> bool {
+        self.pool.quota().allows_host_line(message, details)
+    }
+
     async fn values(&self, object: &Arc<Object>) -> Result<Vec<String>, BoxError> {
-        let (watch, index, json) = (
-            self.watch.clone(),
-            self.index.clone(),
-            object.json().to_vec(),
+        let (watch, index, object) = (self.watch.clone(), self.index.clone(), object.clone());
+        let values = self.pool.call(
+            || Export::Indexer,
+            move |instance| {
+                Box::pin(async move {
+                    let json = object.json().to_vec();
+                    exported(&instance.exports.indexer)?
+                        .call_index(&mut instance.store, call_handle(), &watch, &index, &json)
+                        .await
+                })
+            },
         );
-        let values = self.pool.call(Export::Indexer, move |instance| {
-            Box::pin(async move {
-                exported(&instance.exports.indexer)?
-                    .call_index(&mut instance.store, call_handle(), &watch, &index, &json)
-                    .await
-            })
-        });
         let values = values.await?.map_err(guest_error)?;
         if values.len() > self.pool.quota().limits().count(Limit::IndexValues) {
             return Err(self.pool.quota().hit(Limit::IndexValues).into());
@@ -215,23 +237,31 @@ enum CheckerFunction {
 impl GuestChecker {
     async fn call(&self, function: CheckerFunction) -> Result<bool, BoxError> {
         let (namespace, owner) = (self.namespace.clone(), self.owner.clone());
-        let answer = self.checkers.pool.call(Export::Checker, move |instance| {
-            Box::pin(async move {
-                let checker = exported(&instance.exports.checker)?;
-                match function {
-                    CheckerFunction::Applies => {
-                        checker
-                            .call_applies(&mut instance.store, call_handle(), &namespace, &owner)
-                            .await
+        let answer = self.checkers.pool.call(
+            || Export::Checker,
+            move |instance| {
+                Box::pin(async move {
+                    let checker = exported(&instance.exports.checker)?;
+                    match function {
+                        CheckerFunction::Applies => {
+                            checker
+                                .call_applies(
+                                    &mut instance.store,
+                                    call_handle(),
+                                    &namespace,
+                                    &owner,
+                                )
+                                .await
+                        }
+                        CheckerFunction::Check => {
+                            checker
+                                .call_check(&mut instance.store, call_handle(), &namespace, &owner)
+                                .await
+                        }
                     }
-                    CheckerFunction::Check => {
-                        checker
-                            .call_check(&mut instance.store, call_handle(), &namespace, &owner)
-                            .await
-                    }
-                }
-            })
-        });
+                })
+            },
+        );
         answer.await?.map_err(guest_error)
     }
 }

@@ -1,7 +1,9 @@
 //! The `host` binary: flags in, exit status out.
 
 mod commands;
+mod descriptors;
 mod flags;
+mod log_buffer;
 mod logging;
 #[cfg(target_os = "linux")]
 mod memory;
@@ -47,6 +49,7 @@ fn main() -> ExitCode {
     {
         return davit_host::wasm::compile_as_child();
     }
+    descriptors::raise_limit();
     let Cli { command, flags } = Cli::parse();
     if let Some(command) = command {
         return on_new_runtime(command.run()).unwrap_or_else(|error| {
@@ -54,8 +57,10 @@ fn main() -> ExitCode {
             exit_code(&error)
         });
     }
-    logging::init(flags.log_format, &flags.log_level);
-    match on_new_runtime(run(flags)) {
+    let _flush_log = FlushLog;
+    let logging = logging::init_buffered(flags.log_format, &flags.log_level)
+        .context("cannot start the log's thread");
+    match logging.and_then(|()| on_new_runtime(run(flags))) {
         Ok(()) => {
             tracing::info!("stopped");
             ExitCode::SUCCESS
@@ -67,12 +72,21 @@ fn main() -> ExitCode {
     }
 }
 
+/// Flushes the log when dropped, so also if the main thread panics.
+struct FlushLog;
+
+impl Drop for FlushLog {
+    fn drop(&mut self) {
+        logging::flush();
+    }
+}
+
 fn exit_code(error: &anyhow::Error) -> ExitCode {
     ExitCode::from(error.downcast_ref::<Error>().map_or(1, Error::exit_code))
 }
 
 fn on_new_runtime<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    // Guests have threads of their own, and a single thread is cheapest for everything else.
+    // Guests, the Lease and the probes have their own threads. One thread is cheapest for the rest.
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()
@@ -102,8 +116,13 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
         () = signalled => return Ok(()),
         host = flags.into_builder()?.build() => host?,
     };
-    host.manager().stop_on_signals().map_err(Error::from)?;
+    let manager = host.manager();
+    logging::register_metrics(manager.metrics().registry());
+    manager
+        .stop_on_signals_with(logging::flush)
+        .map_err(Error::from)?;
     #[cfg(target_os = "linux")]
-    let _trimming = davit_core::task::spawn(memory::trim_heap_regularly());
+    let _trimming =
+        davit_core::task::spawn(memory::measure_and_trim_regularly(host.memory_budget()));
     Ok(host.serve().await?)
 }

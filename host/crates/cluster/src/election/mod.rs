@@ -48,6 +48,8 @@ pub struct Elector {
     term: Option<(Term, ObjectReference)>,
     failure: tokio::sync::watch::Sender<Option<String>>,
     failure_was_a_write: bool,
+    /// Why this process cannot work, while it cannot.
+    stall: tokio::sync::watch::Receiver<Option<String>>,
     is_leader: IntGauge,
     slow_renewals: IntCounter,
 }
@@ -86,9 +88,21 @@ impl Elector {
             term: None,
             failure: Default::default(),
             failure_was_a_write: false,
+            stall: tokio::sync::watch::channel(None).1,
             is_leader,
             slow_renewals,
         })
+    }
+
+    /// Releases the Lease, and stays out of the election, while `stall` holds a cause.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn stepping_down_during(
+        mut self,
+        stall: tokio::sync::watch::Receiver<Option<String>>,
+    ) -> Self {
+        self.stall = stall;
+        self
     }
 
     /// Why its calls for the Lease are failing, while they are.
@@ -101,12 +115,26 @@ impl Elector {
     ///
     /// Dropping the future closes the gate too, but leaves the Lease to run out.
     pub async fn run(mut self, until: impl Future<Output = ()> + Send) {
-        let mut campaign = Campaign::new(self.options.clone(), Instant::now());
-        tokio::select! {
-            biased;
-            () = until => {}
-            () = self.follow(&mut campaign) => {}
+        let (mut until, mut stall) = (std::pin::pin!(until), self.stall.clone());
+        loop {
+            let mut campaign = Campaign::new(self.options.clone(), Instant::now());
+            tokio::select! {
+                biased;
+                () = &mut until => return self.step_down(&campaign).await,
+                true = async { stall.wait_for(Option::is_some).await.is_ok() } => {}
+                () = self.follow(&mut campaign) => {}
+            }
+            self.step_down(&campaign).await;
+            tracing::warn!(lease = %self.key(), "left the election until work can run again");
+            tokio::select! {
+                biased;
+                () = &mut until => return,
+                true = async { stall.wait_for(Option::is_none).await.is_ok() } => {}
+            }
         }
+    }
+
+    async fn step_down(&mut self, campaign: &Campaign) {
         self.end_term();
         if campaign.may_hold() {
             let patience = self.options.renew_deadline.min(LONGEST_RELEASE);
@@ -123,8 +151,12 @@ impl Elector {
     async fn follow(&mut self, campaign: &mut Campaign) {
         let (mut outcome, mut watch, mut logged_holder) =
             (ActionResult::Waited, None, String::new());
+        let mut asleep = davit_core::clock::time_asleep();
         loop {
             let action = campaign.step(outcome, Instant::now(), Timestamp::now());
+            if std::mem::replace(&mut asleep, davit_core::clock::time_asleep()) != asleep {
+                campaign.forget_term();
+            }
             self.set_gate(campaign);
             match campaign.other_holder() {
                 Some(other_holder) if other_holder != logged_holder => {

@@ -49,6 +49,17 @@ impl LabelSelector {
             .sum()
     }
 
+    /// The labels that a selected object must have, each with its allowed values if it names any.
+    pub(crate) fn required_labels(&self) -> impl Iterator<Item = (&str, &[String])> {
+        self.requirements
+            .iter()
+            .filter_map(|(label, test)| match test {
+                Test::In(values) => Some((label.as_str(), values.as_slice())),
+                Test::Exists | Test::Above(_) | Test::Below(_) => Some((label.as_str(), &[][..])),
+                Test::Absent | Test::NotIn(_) => None,
+            })
+    }
+
     /// Whether it selects `object`.
     pub fn matches(&self, object: &Object) -> bool {
         self.requirements.iter().all(|(label, test)| {

@@ -10,12 +10,11 @@ use parking_lot::Mutex;
 use super::{
     ControllerSpec, Filter, Watch,
     admission::KeyAdmission,
-    readers::Readers,
+    readers::{Readers, Tie},
     triggers::{cached_objects, priority},
     watch_set::WatchSet,
 };
 use crate::{
-    Key,
     cache::{
         Change,
         mailbox::{Mail, Mailbox},
@@ -96,20 +95,15 @@ impl FilterTask {
 
     /// Drops the read set of an object's own key when the object is deleted, even if the filter
     /// ignores deletions.
-    fn tie_read_set(&self, change: &Change, keys: &[Key]) {
-        if !self.spec.watches.iter().any(Watch::has_readers) {
-            return;
-        }
-        let (readers, key) = (&self.readers, change.object().key());
-        if keys.contains(key) {
-            readers.lock().tie_to_object(key);
-        } else if matches!(change, Change::Deleted(_))
+    fn drop_read_set_if_deleted(&self, change: &Change) {
+        let key = change.object().key();
+        if matches!(change, Change::Deleted(_))
             && !self.spec.initial_keys.contains(key)
             && self.spec.lacks_object(key)
         {
-            let mut readers = readers.lock();
-            if readers.is_tied_to_object(key) {
-                readers.forget(key);
+            let mut readers = self.readers.lock();
+            if readers.tie_of(key) == Some(Tie::Filter) {
+                readers.forget(key, self.queue.knows(key));
             }
         }
     }
@@ -137,7 +131,10 @@ impl FilterTask {
             .unwrap_or_else(|panic| Err(panic.into()))
         {
             Ok(keys) => {
-                self.tie_read_set(change, &keys);
+                let own_key = change.object().key();
+                if !keys.contains(own_key) {
+                    self.drop_read_set_if_deleted(change);
+                }
                 for key in keys {
                     if let Some(quota) = &self.spec.quota
                         && !(KeyAdmission {
@@ -151,18 +148,23 @@ impl FilterTask {
                         self.replay_later();
                         continue;
                     }
+                    let is_tied = key == *own_key && self.spec.has_readers();
+                    let mut readers = is_tied.then(|| self.readers.lock());
+                    if let Some(readers) = &mut readers {
+                        readers.tie_to_object(&key, Tie::Filter);
+                    }
                     self.queue
                         .add_for_changes(key, "filter", priority, change_ids);
                 }
                 true
             }
             Err(error) => {
-                tracing::error!(
-                    watch = self.watch.cache.name(),
-                    object = %change.object().key(),
-                    error = text::chain(&*error),
-                    "the filter failed"
-                );
+                const MESSAGE: &str = "the filter failed";
+                let error = text::chain(&*error);
+                if self.spec.allows_log_line(MESSAGE, &error) {
+                    let (watch, object) = (self.watch.cache.name(), change.object().key());
+                    tracing::error!(watch, %object, error, "{MESSAGE}");
+                }
                 false
             }
         }

@@ -1,15 +1,19 @@
 //! Which keys depend on which cached objects.
+//!
+//! A key that is queued anyway is unsubscribed until its sync begins. So a burst of changes costs
+//! the number of changes plus the number of keys woken, and not their product.
 
 use std::{
     collections::{HashMap, HashSet},
-    hash::Hash,
     sync::Arc,
 };
 
+use super::subscriptions::Subscriptions;
 use crate::{
     Key,
     cache::{Change, LabelSelector, Query},
     guest::limits::{Limit, Quota},
+    queue::{ChangeId, Priority, Queue},
 };
 
 /// The reads of one key of a controller that has no quota.
@@ -54,21 +58,26 @@ impl Subject {
     }
 }
 
-type KeysBy<T> = HashMap<T, HashSet<Key>>;
-
-#[derive(Default)]
-struct WatchReaders {
-    objects: KeysBy<Key>,
-    sets: HashMap<Option<String>, KeysBy<LabelSelector>>,
-    indexed: KeysBy<(String, String)>,
+/// Which trigger has shown that a key stands for an object.
+#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
+pub(super) enum Tie {
+    /// The object belongs to a watch with the own-key trigger.
+    OwnKey,
+    /// A filter has queued the key for the object of that very key.
+    Filter,
 }
 
 #[derive(Default)]
 pub(super) struct Readers {
     reads: HashMap<Key, HashSet<Read>>,
-    watches: HashMap<Arc<str>, WatchReaders>,
-    /// Keys that a filter has queued for the object of that very key, as the own-key trigger would.
-    tied_to_object: HashSet<Key>,
+    /// Keys that any change must reach.
+    idle: Subscriptions,
+    /// Keys that wait in a slow lane, from which only an urgent change moves them.
+    in_slow_lane: Subscriptions,
+    /// Keys with a read that is not in `idle`.
+    woken: HashSet<Key>,
+    /// Keys whose read sets last only as long as their objects.
+    ties: HashMap<Key, Tie>,
     total: usize,
     quota: Option<Arc<Quota>>,
 }
@@ -99,18 +108,7 @@ impl Readers {
         }
         if reads.insert(read.clone()) {
             self.total += 1;
-            let watch = self.watches.entry(read.watch.clone()).or_default();
-            let keys = match read.subject.clone() {
-                Subject::Object(key) => watch.objects.entry(key).or_default(),
-                Subject::Set(namespace, labels) => watch
-                    .sets
-                    .entry(namespace)
-                    .or_default()
-                    .entry(labels)
-                    .or_default(),
-                Subject::Indexed(index, value) => watch.indexed.entry((index, value)).or_default(),
-            };
-            keys.insert(reader.clone());
+            self.idle.insert(&read, reader.clone());
         }
         read
     }
@@ -122,82 +120,89 @@ impl Readers {
         };
         for read in reads.extract_if(|read| !keep.contains(read)) {
             self.total -= 1;
-            let Some(watch) = self.watches.get_mut(&read.watch) else {
-                continue;
-            };
-            match read.subject {
-                Subject::Object(key) => unsubscribe(&mut watch.objects, &key, reader),
-                Subject::Indexed(index, value) => {
-                    unsubscribe(&mut watch.indexed, &(index, value), reader)
-                }
-                Subject::Set(namespace, labels) => {
-                    let sets = watch.sets.entry(namespace.clone()).or_default();
-                    unsubscribe(sets, &labels, reader);
-                    if sets.is_empty() {
-                        watch.sets.remove(&namespace);
-                    }
-                }
-            }
+            self.idle.remove(&read, reader);
+            self.in_slow_lane.remove(&read, reader);
         }
         if reads.is_empty() {
             self.reads.remove(reader);
+            self.woken.remove(reader);
         }
     }
 
-    /// Notes that the read set of `key` lasts only as long as its object.
-    pub(super) fn tie_to_object(&mut self, key: &Key) {
-        self.tied_to_object.insert(key.clone());
+    /// Subscribes a woken key again. Call this before the key's sync reads anything.
+    pub(super) fn begin_sync(&mut self, reader: &Key) {
+        if self.woken.remove(reader) {
+            for read in self.reads.get(reader).into_iter().flatten() {
+                self.in_slow_lane.remove(read, reader);
+                self.idle.insert(read, reader.clone());
+            }
+        }
     }
 
-    pub(super) fn is_tied_to_object(&self, key: &Key) -> bool {
-        self.tied_to_object.contains(key)
+    /// Notes that the read set of `key` lasts only as long as its object. Queue the key before
+    /// releasing the lock, or a sync that is just ending could drop the tie.
+    pub(super) fn tie_to_object(&mut self, key: &Key, tie: Tie) {
+        let known = self.ties.entry(key.clone()).or_insert(tie);
+        *known = tie.max(*known);
     }
 
-    /// Drops all that is known of a key whose object is gone.
-    pub(super) fn forget(&mut self, key: &Key) {
-        self.tied_to_object.remove(key);
+    pub(super) fn tie_of(&self, key: &Key) -> Option<Tie> {
+        self.ties.get(key).copied()
+    }
+
+    /// Drops the read set of a key whose object is gone. A key that will be synced again keeps its
+    /// tie, so that the reads of that sync are dropped too.
+    pub(super) fn forget(&mut self, key: &Key, will_sync_again: bool) {
+        if !will_sync_again {
+            self.ties.remove(key);
+        }
         self.retain(key, &HashSet::new());
     }
 
     pub(super) fn keys(&self) -> Vec<Key> {
-        self.reads
-            .keys()
-            .chain(
-                self.tied_to_object
-                    .iter()
-                    .filter(|key| !self.reads.contains_key(*key)),
-            )
-            .cloned()
-            .collect()
+        let only_tied = (self.ties.keys()).filter(|key| !self.reads.contains_key(*key));
+        self.reads.keys().chain(only_tied).cloned().collect()
     }
 
-    /// The keys that read the changed object, or a set that holds its old or its new state.
-    pub(super) fn of_change(&self, watch: &str, change: &Change) -> Vec<Key> {
-        let Some(watch) = self.watches.get(watch) else {
-            return Vec::new();
+    /// Queues the keys that read the changed object, or a set that holds its old or its new state.
+    pub(super) fn wake_for_change(&mut self, watch: &Arc<str>, change: &Change, wake: &Wake) {
+        let mut touched = self.idle.touched_by(watch, change);
+        if wake.priority == Priority::Normal {
+            touched.extend(self.in_slow_lane.touched_by(watch, change));
+        }
+        for subject in touched {
+            let watch = watch.clone();
+            self.wake(&Read { watch, subject }, wake);
+        }
+    }
+
+    /// Queues the keys that are subscribed to `read`.
+    pub(super) fn wake(&mut self, read: &Read, wake: &Wake) {
+        let in_slow_lane = match wake.priority {
+            Priority::Normal => self.in_slow_lane.take(read),
+            Priority::Repeat | Priority::Low => HashSet::new(),
         };
-        let key = change.object().key();
-        let sets = [None, Some(key.namespace().to_owned())]
-            .into_iter()
-            .filter_map(|namespace| watch.sets.get(&namespace))
-            .flatten();
-        let touched = sets
-            .filter(|(labels, _)| change.states().any(|state| labels.matches(state)))
-            .map(|(_, keys)| keys);
-        touched
-            .chain(watch.objects.get(key))
-            .flatten()
-            .cloned()
-            .collect()
+        for key in self.idle.take(read).into_iter().chain(in_slow_lane) {
+            let (queue, priority) = (wake.queue, wake.priority);
+            let Some(lane) = queue.add_for_changes(key.clone(), "read", priority, wake.change_ids)
+            else {
+                // The key is claimed, and the queue must tell its own writes from other changes.
+                self.idle.insert(read, key);
+                continue;
+            };
+            if lane != Priority::Normal {
+                self.in_slow_lane.insert(read, key.clone());
+            }
+            self.woken.insert(key);
+        }
     }
+}
 
-    pub(super) fn of_index(&self, watch: &str, index: &str, value: &str) -> Vec<Key> {
-        let keys = self
-            .watches
-            .get(watch)
-            .and_then(|watch| watch.indexed.get(&(index.into(), value.into())));
-        keys.into_iter().flatten().cloned().collect()
-    }
+/// How the readers of a change are queued.
+pub(super) struct Wake<'a> {
+    pub(super) queue: &'a Queue,
+    pub(super) priority: Priority,
+    pub(super) change_ids: &'a [ChangeId],
 }
 
 /// Whether one more read is within the limits. If not, the key subscribes to the whole watch.
@@ -210,13 +215,4 @@ fn has_room(quota: Option<&Quota>, of_key: usize, total: usize) -> bool {
     reached
         .map(|(limit, _)| quota.report(limit, "the key now depends on a whole watch"))
         .is_none()
-}
-
-fn unsubscribe<T: Eq + Hash>(map: &mut KeysBy<T>, subject: &T, reader: &Key) {
-    if let Some(keys) = map.get_mut(subject) {
-        keys.remove(reader);
-        if keys.is_empty() {
-            map.remove(subject);
-        }
-    }
 }

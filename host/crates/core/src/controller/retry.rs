@@ -43,7 +43,10 @@ pub(super) fn handle_result(
         // The key is not at fault, so it spends no retry and waits for the next term.
         Err(SyncError::Interrupted(cause @ (Interruption::NotLeader | Interruption::Shutdown))) => {
             queue.add_because(key.clone(), cx.cause(), Priority::Normal, None);
-            tracing::warn!(%cause, "the sync was interrupted");
+            const MESSAGE: &str = "the sync was interrupted";
+            if cx.spec().allows_log_line(MESSAGE, key.name()) {
+                tracing::warn!(%cause, "{MESSAGE}");
+            }
         }
         Err(error) => handle_error(controller, cx, effects, &error),
     }
@@ -65,10 +68,8 @@ fn handle_error(controller: &Shared, cx: &SyncContext, effects: &SyncEffects, er
             metrics.terminal_errors.inc();
             queue.forget(key);
             note_failure(cx, FailureKind::Terminal, message, false);
-            return tracing::error!(
-                error = message,
-                "the sync failed for good; it is not retried"
-            );
+            const MESSAGE: &str = "the sync failed for good; it is not retried";
+            return log_failure(cx, MESSAGE, message, None);
         }
         SyncError::Panicked(_) => {
             metrics.panics.inc();
@@ -87,26 +88,29 @@ fn handle_error(controller: &Shared, cx: &SyncContext, effects: &SyncEffects, er
         SyncError::Failed(_) => FailureKind::Error,
     };
     let attempt = queue.requeues(key).saturating_add(1);
-    // A failed watchdog check is not the key's fault, so `max_retries` does not apply.
-    let retried = if matches!(error, SyncError::Interrupted(Interruption::Watchdog(_))) {
+    // A failed watchdog check or a lack of memory is not the key's fault, so `max_retries` does not
+    // apply.
+    let retried = if matches!(
+        error,
+        SyncError::Interrupted(Interruption::Watchdog(_) | Interruption::Memory(_))
+    ) {
         queue.add_rate_limited(key.clone());
         true
     } else {
         retry(cx, effects)
     };
     note_failure(cx, kind, message, retried);
-    if retried {
-        tracing::error!(
-            error = message,
-            attempt,
-            "the sync failed; it will be retried"
-        );
-    } else {
-        tracing::error!(
-            error = message,
-            attempt,
-            "the sync failed; its retries are used up"
-        );
+    let outcome = match retried {
+        true => "the sync failed; it will be retried",
+        false => "the sync failed; its retries are used up",
+    };
+    log_failure(cx, outcome, message, Some(attempt));
+}
+
+fn log_failure(cx: &SyncContext, message: &'static str, error: &str, attempt: Option<u32>) {
+    let details = format!("{}: {error}", cx.key());
+    if cx.spec().allows_log_line(message, &details) {
+        tracing::error!(error, attempt, "{message}");
     }
 }
 

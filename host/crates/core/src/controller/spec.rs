@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{ControllerError, Filter, Syncer};
+use super::{ControllerError, Filter, Syncer, Writers};
 use crate::{
     Key, ResourceType,
     cache::{Cache, Started},
@@ -111,6 +111,7 @@ pub struct ControllerSpec {
     pub(super) own_writes_timeout: Duration,
     pub(super) hot_loop_threshold: u32,
     pub(super) quota: Option<Arc<Quota>>,
+    pub(super) writers: Writers,
 }
 
 impl ControllerSpec {
@@ -130,6 +131,7 @@ impl ControllerSpec {
             own_writes_timeout: Duration::from_secs(10),
             hot_loop_threshold: DEFAULT_HOT_LOOP_THRESHOLD,
             quota: None,
+            writers: Writers::default(),
         }
     }
 
@@ -216,12 +218,18 @@ impl ControllerSpec {
     }
 
     /// A key is throttled once its own writes alone have queued it this many times in a row within
-    /// 10 s. Zero is refused.
+    /// 10 s, or once another writer has reverted its writes as often. Zero is refused.
     pub fn hot_loop_threshold(self, hot_loop_threshold: u32) -> Self {
         Self {
             hot_loop_threshold,
             ..self
         }
+    }
+
+    /// Where the name of the other writer in a fight is looked up.
+    #[doc(hidden)]
+    pub fn writers(self, writers: Writers) -> Self {
+        Self { writers, ..self }
     }
 
     /// Replaces the syncer by one made from it, to observe or alter it in a test.
@@ -248,6 +256,25 @@ impl ControllerSpec {
             .iter()
             .filter(|watch| !watch.skip_sync)
             .map(|watch| watch.cache.clone())
+            .collect()
+    }
+
+    /// Whether a line about one key or object is within the quota's log rate.
+    pub(super) fn allows_log_line(&self, message: &'static str, details: &str) -> bool {
+        (self.quota.as_ref()).is_none_or(|quota| quota.allows_host_line(message, details))
+    }
+
+    pub(super) fn has_readers(&self) -> bool {
+        self.watches.iter().any(Watch::has_readers)
+    }
+
+    /// The kinds that have the own-key trigger, or none if no key can have a read set.
+    pub(super) fn tied_kinds(&self) -> Vec<ResourceType> {
+        let own =
+            (self.watches.iter()).filter(|watch| watch.queues_own_key() && self.has_readers());
+        let informers = own.flat_map(|watch| watch.cache.informers().first());
+        informers
+            .map(|informer| informer.target().resource.clone())
             .collect()
     }
 

@@ -4,9 +4,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Trigger, Watch, readers::Readers};
+use super::{
+    Trigger, Watch,
+    readers::{Read, Readers, Subject, Tie, Wake},
+};
 use crate::{
-    Key,
+    Key, ResourceType,
     cache::{Change, Handler, Object, mailbox::Mailbox},
     queue::{Cause, ChangeId, Priority, Queue},
 };
@@ -34,20 +37,21 @@ pub(super) struct Router {
     pub(super) queue: Queue,
     pub(super) readers: Arc<Mutex<Readers>>,
     pub(super) mailboxes: Vec<Arc<Mailbox>>,
+    /// The kinds whose objects have keys with read sets. See [`Tie::OwnKey`].
+    pub(super) tied_kinds: Vec<ResourceType>,
 }
 
 impl Handler for Router {
     fn changed(&self, change: &Change, routine: bool) {
         let change_id = (!routine).then(|| ChangeId::of(change));
         if self.watch.has_readers() && !change.is_repeat() {
-            let readers = self
-                .readers
-                .lock()
-                .of_change(self.watch.cache.name(), change);
-            readers.into_iter().for_each(|key| {
-                self.queue
-                    .add_because(key, "read", priority(routine), change_id)
-            });
+            let wake = Wake {
+                queue: &self.queue,
+                priority: priority(routine),
+                change_ids: change_id.as_slice(),
+            };
+            let watch = self.watch.cache.shared_name();
+            self.readers.lock().wake_for_change(watch, change, &wake);
         }
         let same_generation = match change {
             Change::Updated { old, new } => {
@@ -84,7 +88,11 @@ impl Router {
         priority: Priority,
         change_id: Option<ChangeId>,
     ) {
-        let add = |key, own_cause| {
+        let add = |key: Key, own_cause, is_tied: bool| {
+            let mut readers = is_tied.then(|| self.readers.lock());
+            if let Some(readers) = &mut readers {
+                readers.tie_to_object(&key, Tie::OwnKey);
+            }
             self.queue
                 .add_because(key, cause.unwrap_or(own_cause), priority, change_id)
         };
@@ -95,25 +103,24 @@ impl Router {
         };
         for trigger in &self.watch.triggers {
             match trigger {
-                Trigger::OwnKey => add(change.object().key().clone(), what_happened),
-                Trigger::Singleton => add(Key::singleton(), what_happened),
+                Trigger::OwnKey => {
+                    let key = change.object().key().clone();
+                    add(key, what_happened, !self.tied_kinds.is_empty())
+                }
+                Trigger::Singleton => add(Key::singleton(), what_happened, false),
                 Trigger::Owner(kind) => {
+                    // The deletion of a child queues its owner after the owner's last sync.
+                    let is_tied = self.tied_kinds.iter().any(|tied| tied.same_objects(kind));
                     for state in change.states() {
                         if let Some(owner) = state
                             .owner()
                             .filter(|owner| owner.group == kind.group && owner.kind == kind.kind)
                         {
-                            add(
-                                Key::new(
-                                    if kind.namespaced {
-                                        state.key().namespace()
-                                    } else {
-                                        ""
-                                    },
-                                    &owner.name,
-                                ),
-                                "owned",
-                            );
+                            let namespace = match kind.namespaced {
+                                true => state.key().namespace(),
+                                false => "",
+                            };
+                            add(Key::new(namespace, &owner.name), "owned", is_tied);
                         }
                     }
                 }
@@ -123,13 +130,15 @@ impl Router {
     }
 
     pub(super) fn index_changed(&self, index: &str, value: &str, change_ids: &[ChangeId]) {
-        let readers = self
-            .readers
-            .lock()
-            .of_index(self.watch.cache.name(), index, value);
-        readers.into_iter().for_each(|key| {
-            self.queue
-                .add_for_changes(key, "read", Priority::Normal, change_ids)
-        });
+        let read = Read {
+            watch: self.watch.cache.shared_name().clone(),
+            subject: Subject::Indexed(index.into(), value.into()),
+        };
+        let wake = Wake {
+            queue: &self.queue,
+            priority: Priority::Normal,
+            change_ids,
+        };
+        self.readers.lock().wake(&read, &wake);
     }
 }

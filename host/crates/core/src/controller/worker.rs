@@ -7,11 +7,14 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 use tracing::{Instrument, instrument::WithSubscriber};
 
-use super::{Action, ControllerSpec, Shared, SyncContext, SyncError, own_writes, retry};
+use super::{
+    Action, ControllerSpec, Shared, SyncContext, SyncError, context::SyncEffects, fights,
+    own_writes, readers::Tie, retry,
+};
 use crate::{
     gate::{Gate, Interruption, Permit, Term},
     queue::Claim,
-    supervisor::RunContext,
+    supervisor::{RunContext, WatchedWorker},
     task,
 };
 
@@ -27,6 +30,7 @@ pub(super) async fn run(
     pending_releases: TaskTracker,
 ) {
     let mut specs = controller.spec.subscribe();
+    let watched = cx.stall_monitor().watch_worker(&controller.name);
     let mut slice_began = Instant::now();
     loop {
         let wanted = number < specs.borrow_and_update().workers
@@ -51,11 +55,8 @@ pub(super) async fn run(
                     tracing::error_span!("sync", controller = controller.name, key = %claim.key);
                 // The embedder's rate limiter and recorder run here too, and their panics must not
                 // end the worker.
-                if let Err(panic) =
-                    task::catch_panic(work_on(&controller, claim, term, &cx, &pending_releases))
-                        .instrument(span)
-                        .await
-                {
+                let work = work_on(&controller, claim, term, &cx, &pending_releases, &watched);
+                if let Err(panic) = task::catch_panic(work).instrument(span).await {
                     tracing::error!(
                         controller = controller.name,
                         panic,
@@ -98,6 +99,7 @@ async fn work_on(
     term: Term,
     run: &RunContext,
     pending_releases: &TaskTracker,
+    watched: &WatchedWorker,
 ) {
     let permit = |spec: &ControllerSpec| Permit::new(term, task::after(spec.sync_timeout));
     // The sync keeps its spec's informers running, so that a swap cannot empty their caches.
@@ -115,6 +117,7 @@ async fn work_on(
             watch_set.as_ref().map(|watch_set| watch_set.informers()),
         )
     };
+    let _watched = watched.begin_sync(cx.permit().deadline());
     let started = Instant::now();
     let active = ActiveWorker::count_in(&controller.metrics.active_workers);
     let result = tokio::select! {
@@ -142,38 +145,52 @@ async fn work_on(
         (result, _) => result,
     };
     let succeeded = matches!(result, Ok(Action::Done | Action::RequeueAfter(_)));
-    if succeeded {
-        let is_tied_to_object = controller.readers.lock().is_tied_to_object(&claim.key);
-        let gone = if is_tied_to_object {
-            cx.lacks_own_object()
-        } else {
-            effects.own_object_gone
-        };
-        if gone && !cx.spec().initial_keys.contains(&claim.key) {
-            controller.readers.lock().forget(&claim.key);
-        } else {
-            controller.readers.lock().retain(&claim.key, &effects.reads);
-        }
-    }
     retry::handle_result(controller, &cx, &effects, result);
+    update_read_set(controller, &cx, &claim, &effects, succeeded);
 
     let spec = cx.spec().clone();
     if effects.writes.is_empty() {
-        own_writes::release(controller, &spec, claim, effects.writes, succeeded);
-    } else {
-        let release = own_writes::release_when_cached(
-            controller.clone(),
-            spec,
-            claim,
-            effects.writes,
-            succeeded,
-            run.clone(),
-        );
-        let release = async move {
-            release.await;
-            drop(informers);
-        };
-        pending_releases.spawn(release.in_current_span().with_current_subscriber());
+        return own_writes::release(controller, &spec, claim, effects.writes, succeeded);
+    }
+    claim.set_own_writes(effects.writes.change_ids());
+    let throttle = fights::judge(controller, &cx, &effects);
+    let (controller, run, writes) = (controller.clone(), run.clone(), effects.writes);
+    let release = async move {
+        if let Some(throttle) = throttle {
+            // Boxed, or every release would have the size of this rare wait.
+            Box::pin(throttle.wait(&controller, &spec, &claim.key, &run)).await;
+        }
+        own_writes::release_when_cached(controller, spec, claim, writes, succeeded, run).await;
+        drop(informers);
+    };
+    pending_releases.spawn(release.in_current_span().with_current_subscriber());
+}
+
+/// A clean sync replaces the key's read set, and a failed one adds to it. Nothing is kept of a key
+/// whose object is gone, once that key has succeeded or will not be retried.
+fn update_read_set(
+    controller: &Shared,
+    cx: &SyncContext,
+    claim: &Claim,
+    effects: &SyncEffects,
+    succeeded: bool,
+) {
+    let key = &claim.key;
+    let tie = controller.readers.lock().tie_of(key);
+    let is_missing = match tie {
+        Some(Tie::Filter) => cx.lacks_own_object(),
+        Some(Tie::OwnKey) => cx.is_missing_from_own_watches(),
+        None => effects.own_object_gone,
+    };
+    if is_missing && !cx.spec().initial_keys.contains(key) {
+        controller.fights.lock().forget(key);
+        let mut readers = controller.readers.lock();
+        let will_sync_again = claim.is_wanted_again();
+        if succeeded || !will_sync_again {
+            readers.forget(key, will_sync_again);
+        }
+    } else if succeeded {
+        controller.readers.lock().retain(key, &effects.reads);
     }
 }
 

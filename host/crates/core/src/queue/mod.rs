@@ -2,7 +2,7 @@
 //!
 //! A key is queued at most once and claimed by at most one worker. A key that is added while it
 //! is claimed is queued when the claim ends. Each key has at most one timer, the earliest, which
-//! an add does not cancel.
+//! an add does not cancel. Timers count the time that the machine sleeps.
 //!
 //! Changes go ahead of timers, retries, first lists and swaps, but take at most three claims in a
 //! row while one of those waits. So a queued key is claimed within eight claims for each key that
@@ -20,6 +20,8 @@ mod tests;
 
 use std::{sync::Arc, time::Duration};
 
+#[doc(hidden)]
+pub use activity::KeyQuery;
 pub(crate) use activity::{FailureKind, QueueActivity, SyncFailure};
 pub(crate) use change_id::ChangeId;
 pub use limiter::{DefaultLimiter, Exponential, RateLimiter, TokenBucket};
@@ -29,7 +31,7 @@ use tokio::{sync::Notify, time::Instant};
 
 use self::{activity::ActivityLog, state::State};
 use crate::{
-    Key,
+    Key, clock,
     metrics::{Metrics, QueueMetrics, Refresh},
 };
 
@@ -141,19 +143,23 @@ impl Queue {
     }
 
     /// Queues `key` for changes that were merged. Without IDs, none counts as an own write.
+    /// Returns the priority of the key's next sync, if that sync is certain now.
     pub(crate) fn add_for_changes(
         &self,
         key: Key,
         cause: Cause,
         priority: Priority,
         change_ids: &[ChangeId],
-    ) {
-        self.edit(|state, now| match change_ids {
-            [] => state.add(key, cause, priority, None, now),
-            _ => change_ids.iter().for_each(|change_id| {
-                state.add(key.clone(), cause, priority, Some(*change_id), now)
-            }),
-        });
+    ) -> Option<Priority> {
+        self.edit(|state, now| {
+            match change_ids {
+                [] => state.add(key.clone(), cause, priority, None, now),
+                _ => change_ids.iter().for_each(|change_id| {
+                    state.add(key.clone(), cause, priority, Some(*change_id), now)
+                }),
+            }
+            state.next_priority(&key)
+        })
     }
 
     pub(crate) fn add_after_because(&self, key: Key, delay: Duration, cause: Cause) {
@@ -187,7 +193,9 @@ impl Queue {
         loop {
             let woken = self.0.wake.notified();
             let (taken, next_timer, more_ready) = self.with_state(|state, now| {
-                (state.take(now), state.next_timer(), state.ready_len() > 0)
+                let taken = state.take(now);
+                let next_timer = state.next_timer().map(|due| (due, state.time_asleep()));
+                (taken, next_timer, state.ready_len() > 0)
             });
             if let Some((key, cause)) = taken {
                 // Other workers may be asleep, unaware of the remaining keys and timers.
@@ -202,7 +210,11 @@ impl Queue {
                 };
             }
             match next_timer {
-                Some(due) => drop(tokio::time::timeout_at(due, woken).await),
+                Some((due, asleep)) => tokio::select! {
+                    biased;
+                    () = woken => {}
+                    () = clock::sleep_until_or_wake(due, asleep) => {}
+                },
                 None => woken.await,
             }
         }
@@ -229,6 +241,7 @@ impl Queue {
     fn with_state<T>(&self, change: impl FnOnce(&mut State, Instant) -> T) -> T {
         let mut state = self.0.state.lock();
         let now = Instant::now();
+        state.set_time_asleep(clock::time_asleep());
         // Timers that came due while every worker was busy go ahead of this change.
         state.fire_timers(now);
         let depth_before = state.ready_len();
@@ -269,6 +282,17 @@ impl Claim {
         if let Some(took) = took {
             queue.activity.note_sync(took, now);
         }
+    }
+
+    /// Notes that the sync wrote only `own_writes`, so any other change is somebody else's.
+    pub(crate) fn set_own_writes(&self, own_writes: &[ChangeId]) {
+        let mut state = self.queue.0.state.lock();
+        state.set_own_writes(&self.key, own_writes);
+    }
+
+    /// Whether the key has a timer, or has been asked for during the claim.
+    pub(crate) fn is_wanted_again(&self) -> bool {
+        self.queue.0.state.lock().is_wanted_again(&self.key)
     }
 
     /// Ignores the watch events of `own_writes` if they arrive after the release. They would

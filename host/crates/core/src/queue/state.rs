@@ -34,6 +34,15 @@ struct Claimed {
     again: Option<(Priority, Cause)>,
     /// Changes that may be the sync's own writes.
     changes: Vec<(ChangeId, Cause)>,
+    /// Known once the sync has ended.
+    own_writes: Option<Box<[ChangeId]>>,
+}
+
+impl Claimed {
+    fn may_be_own_write(&self, id: ChangeId) -> bool {
+        self.changes.len() < MAX_CHANGES_PER_CLAIM
+            && self.own_writes.as_ref().is_none_or(|own| own.contains(&id))
+    }
 }
 
 /// A sync that holds a worker.
@@ -56,6 +65,8 @@ pub(super) struct State {
     ready: ReadyKeys,
     timers: BTreeMap<TimerId, (Key, Cause)>,
     timers_set: u64,
+    /// How long the machine has slept. Timers are due on a clock that is ahead by this much.
+    asleep: Duration,
     /// These two spare a scrape and `/status` a walk over every key under the lock.
     running: Vec<RunningSync>,
     claims: usize,
@@ -82,6 +93,7 @@ impl State {
             ready: ReadyKeys::default(),
             timers: BTreeMap::new(),
             timers_set: 0,
+            asleep: Duration::ZERO,
             running: Vec::new(),
             claims: 0,
             retries: HashMap::new(),
@@ -107,9 +119,7 @@ impl State {
         let entry = self.entries.entry(key.clone()).or_default();
         if let Some(claim) = &mut entry.claim {
             match change_id {
-                Some(id) if claim.changes.len() < MAX_CHANGES_PER_CLAIM => {
-                    claim.changes.push((id, cause))
-                }
+                Some(id) if claim.may_be_own_write(id) => claim.changes.push((id, cause)),
                 _ if claim.again.is_some_and(|(earlier, _)| earlier <= priority) => {}
                 _ => claim.again = Some((priority, cause)),
             }
@@ -134,7 +144,7 @@ impl State {
         if delay.is_zero() {
             return self.add(key, cause, Priority::Repeat, None, now);
         }
-        let due = now + delay.min(LONGEST_DELAY);
+        let due = now + self.asleep + delay.min(LONGEST_DELAY);
         let entry = self.entries.entry(key.clone()).or_default();
         match entry.timer {
             Some((earlier, _)) if earlier <= due => return,
@@ -156,15 +166,24 @@ impl State {
         }
     }
 
+    pub(super) fn set_time_asleep(&mut self, asleep: Duration) {
+        self.asleep = asleep;
+    }
+
+    pub(super) fn time_asleep(&self) -> Duration {
+        self.asleep
+    }
+
     pub(super) fn fire_timers(&mut self, now: Instant) {
         while let Some(timer) = self
             .timers
             .first_entry()
-            .filter(|timer| timer.key().0 <= now)
+            .filter(|timer| timer.key().0 <= now + self.asleep)
         {
             let ((due, _), (key, cause)) = timer.remove_entry();
             self.entries.entry(key.clone()).or_default().timer = None;
-            self.add(key, cause, Priority::Repeat, None, due);
+            let since = due.checked_sub(self.asleep).unwrap_or(now);
+            self.add(key, cause, Priority::Repeat, None, since);
         }
     }
 
@@ -230,6 +249,29 @@ impl State {
         }
     }
 
+    pub(super) fn set_own_writes(&mut self, key: &Key, own_writes: &[ChangeId]) {
+        if let Some(claim) = (self.entries.get_mut(key)).and_then(|entry| entry.claim.as_mut()) {
+            claim.own_writes = Some(own_writes.into());
+        }
+    }
+
+    /// The priority at which `key` is queued, or is sure to be queued when its claim ends.
+    pub(super) fn next_priority(&self, key: &Key) -> Option<Priority> {
+        let entry = self.entries.get(key)?;
+        match &entry.claim {
+            Some(claim) => claim.again.map(|(priority, _)| priority),
+            None => entry.places.priority(),
+        }
+    }
+
+    pub(super) fn is_wanted_again(&self, key: &Key) -> bool {
+        self.entries.get(key).is_some_and(|entry| {
+            let claim = entry.claim.as_ref();
+            entry.timer.is_some()
+                || claim.is_some_and(|claim| claim.again.is_some() || !claim.changes.is_empty())
+        })
+    }
+
     /// Counts a retry of `key`, and returns how many came before.
     pub(super) fn count_retry(&mut self, key: &Key) -> u32 {
         let retries = self.retries.entry(key.clone()).or_default();
@@ -281,7 +323,8 @@ impl State {
     }
 
     pub(super) fn next_timer(&self) -> Option<Instant> {
-        self.timers.first_key_value().map(|((due, _), _)| *due)
+        let ((due, _), _) = self.timers.first_key_value()?;
+        due.checked_sub(self.asleep)
     }
 
     pub(super) fn running(&self) -> &[RunningSync] {
@@ -302,7 +345,7 @@ impl State {
         let is_running = || self.running.iter().any(|sync| sync.key == *key);
         match entry.timer {
             _ if entry.places.priority().is_some() || is_running() => Some(Duration::ZERO),
-            Some((due, _)) => Some(due - now),
+            Some((due, _)) => Some(due - (now + self.asleep)),
             // The retry came due while the key was waiting for its own writes.
             None => retried.then_some(Duration::ZERO),
         }

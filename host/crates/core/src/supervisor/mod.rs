@@ -3,14 +3,18 @@
 //! A stop goes stage by stage. Work is asked to stop and given the grace period, then interrupted.
 //! Only then is the lease released, are events flushed, and are the servers closed.
 
+mod stall;
+
 use std::{fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use tokio::{sync::Notify, time::Instant};
+use tokio::{runtime::Handle, sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
 use tracing::Dispatch;
 
+pub use self::stall::StallMonitor;
+pub(crate) use self::stall::WatchedWorker;
 use crate::{BoxError, gate::Gate, task, text};
 
 /// The time that interrupted work, and each later stage, gets even after the grace period. There
@@ -75,6 +79,7 @@ pub struct RunContext {
     /// The name of the runnable that was given this context.
     runnable: Arc<str>,
     interrupted_work: Arc<Mutex<Vec<Interrupted>>>,
+    stall_monitor: StallMonitor,
 }
 
 /// A piece of work that was cut short, and its runnable.
@@ -90,6 +95,7 @@ impl RunContext {
             values: Arc::default(),
             runnable: Arc::default(),
             interrupted_work: Arc::default(),
+            stall_monitor: StallMonitor::default(),
         }
     }
 
@@ -128,6 +134,10 @@ impl RunContext {
     /// A value of the [`BaseContext`].
     pub fn value<T: Send + Sync + 'static>(&self) -> Option<&T> {
         self.values.get()
+    }
+
+    pub(crate) fn stall_monitor(&self) -> &StallMonitor {
+        &self.stall_monitor
     }
 
     pub(crate) fn stop_token(&self) -> &CancellationToken {
@@ -223,11 +233,19 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    runtime: Option<tokio::runtime::Handle>,
-    waiting: Vec<(String, Stage, Box<dyn Runnable>)>,
+    runtime: Option<Handle>,
+    waiting: Vec<Waiting>,
     running: std::collections::BTreeMap<u64, (String, Stage, task::Task)>,
     launched: u64,
     failure: Option<RunFailure>,
+}
+
+struct Waiting {
+    name: String,
+    stage: Stage,
+    /// `None` for the supervisor's runtime.
+    runtime: Option<Handle>,
+    runnable: Box<dyn Runnable>,
 }
 
 impl Supervisor {
@@ -252,13 +270,34 @@ impl Supervisor {
 
     /// Adds a runnable, which starts at once if the supervisor runs.
     pub fn add(&self, name: &str, stage: Stage, runnable: impl Runnable) -> Result<(), Refused> {
+        self.add_on(None, name, stage, runnable)
+    }
+
+    /// As [`Self::add`], on `runtime` if one is given.
+    pub fn add_on(
+        &self,
+        runtime: Option<&Handle>,
+        name: &str,
+        stage: Stage,
+        runnable: impl Runnable,
+    ) -> Result<(), Refused> {
         let mut state = self.0.state.lock();
         if state.runtime.is_some() && self.0.stop_requested.is_cancelled() {
             return Err(Refused::Stopping);
         }
-        state.waiting.push((name.into(), stage, Box::new(runnable)));
+        state.waiting.push(Waiting {
+            name: name.into(),
+            stage,
+            runtime: runtime.cloned(),
+            runnable: Box::new(runnable),
+        });
         self.launch_waiting(&mut state);
         Ok(())
+    }
+
+    /// Watches the workers of every controller that runs in one of this supervisor's contexts.
+    pub fn stall_monitor(&self) -> &StallMonitor {
+        self.0.contexts[Stage::Work as usize].stall_monitor()
     }
 
     /// Whether a stop has been asked for, which runnables learn a moment later.
@@ -279,9 +318,9 @@ impl Supervisor {
                 self.0.stop_requested.cancel();
                 // If the run is dropped midway, tasks that the runnables spawned must end too.
                 for cx in &self.0.contexts {
-                    cx.gate.close();
                     cx.stop.cancel();
                 }
+                self.0.contexts[Stage::Work as usize].gate.close();
                 let _tasks = std::mem::take(&mut self.0.state.lock().running);
             }
         }
@@ -291,7 +330,7 @@ impl Supervisor {
             if state.runtime.is_some() {
                 return Err(Refused::AlreadyStarted.into());
             }
-            state.runtime = Some(tokio::runtime::Handle::current());
+            state.runtime = Some(Handle::current());
             self.launch_waiting(&mut state);
         }
         let _abort_all = AbortAll(&self.0);
@@ -308,18 +347,24 @@ impl Supervisor {
     }
 
     fn launch_waiting(&self, state: &mut State) {
-        let Some(runtime) = state.runtime.clone() else {
+        let Some(own_runtime) = state.runtime.clone() else {
             return;
         };
         let _logger = tracing::dispatcher::set_default(&self.0.logger);
-        for (name, stage, runnable) in std::mem::take(&mut state.waiting) {
+        for waiting in std::mem::take(&mut state.waiting) {
+            let Waiting {
+                name,
+                stage,
+                runtime,
+                runnable,
+            } = waiting;
             state.launched += 1;
             let (id, shared) = (state.launched, self.0.clone());
             let cx = RunContext {
                 runnable: name.as_str().into(),
                 ..self.0.contexts[stage as usize].clone()
             };
-            let task = task::spawn_on(&runtime, async move {
+            let task = task::spawn_on(runtime.as_ref().unwrap_or(&own_runtime), async move {
                 let result = task::catch_panic(runnable.run(cx)).await;
                 shared.ended(
                     id,
@@ -346,6 +391,8 @@ impl Supervisor {
             stopped.retain(|name| !syncs.iter().any(|(_, runnable)| **runnable == **name));
             stopped.extend(syncs.into_iter().map(|(sync, _)| sync));
         }
+        // First, or the elector would answer the closed gate with a new term.
+        self.0.contexts[Stage::Lease as usize].stop.cancel();
         // Work that ignored the interruption must not write once the lease is given up.
         work.gate.close();
         self.abort(Stage::Work);

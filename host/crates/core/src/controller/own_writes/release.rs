@@ -39,10 +39,10 @@ pub(in crate::controller) async fn release_when_cached(
         () = cached => {}
         () = run.stopping() => {}
         () = tokio::time::sleep_until(task::after(spec.own_writes_timeout)) => {
-            tracing::warn!(
-                waited = ?spec.own_writes_timeout,
-                "the cache does not show this key's writes yet, so it reads live"
-            );
+            const MESSAGE: &str = "the cache does not show this key's writes yet, so it reads live";
+            if spec.allows_log_line(MESSAGE, claim.key.name()) {
+                tracing::warn!(waited = ?spec.own_writes_timeout, "{MESSAGE}");
+            }
         }
     }
     release(&controller, &spec, claim, writes, succeeded);
@@ -110,7 +110,10 @@ fn report_hot_loop(
         },
     );
     controller.metrics.hot_loops.inc();
-    tracing::warn!(cause = what, "the key is in a hot loop and is throttled");
+    const MESSAGE: &str = "the key is in a hot loop and is throttled";
+    if spec.allows_log_line(MESSAGE, &what) {
+        tracing::warn!(cause = what, "{MESSAGE}");
+    }
     spec.recorder.record(Event::warning(
         "HotLoop",
         format!("{} is throttled on {key}: {what}", controller.name),

@@ -3,6 +3,7 @@
 //! A [`Limit`] is a row of one table, [`Limits`] holds the values that an operator chose, and a
 //! [`Quota`] applies them to a component: it counts each hit and writes the error message.
 
+mod host_log;
 mod quota;
 mod table;
 

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use prometheus::IntCounter;
 use tokio::time::Instant;
 
-use super::{Limit, Limits};
+use super::{Limit, Limits, host_log::HostLog};
 use crate::{guest::imports::ApiError, metrics::Metrics, queue::TokenBucket};
 
 /// Roughly the bytes that the log adds to each line, so that short lines count too.
@@ -57,6 +57,7 @@ pub struct Quota {
     hits: Vec<IntCounter>,
     reported: Mutex<BTreeMap<Limit, Instant>>,
     log_bytes: TokenBucket,
+    host_log: HostLog,
     /// Callers wait for the lock first, so a caller that is cancelled there takes no token.
     api_calls: tokio::sync::Mutex<TokenBucket>,
 }
@@ -73,6 +74,11 @@ impl Quota {
             let rate = u32::try_from(limits.get(limit)).unwrap_or(u32::MAX);
             TokenBucket::new(SECOND / rate, rate.saturating_mul(burst_seconds))
         };
+        let log_rate = Exceeded {
+            limit: Limit::LogRate,
+            value: limits.get(Limit::LogRate),
+        };
+        let log_burst = log_rate.value.saturating_mul(LOG_BURST_SECONDS.into());
         Arc::new(Self {
             hits: Limit::NAMES
                 .iter()
@@ -80,6 +86,12 @@ impl Quota {
                 .collect(),
             reported: Mutex::default(),
             log_bytes: bucket(Limit::LogRate, LOG_BURST_SECONDS),
+            host_log: HostLog::new(
+                component,
+                log_rate,
+                bucket(Limit::LogRate, LOG_BURST_SECONDS),
+                log_burst.try_into().unwrap_or(u32::MAX),
+            ),
             api_calls: bucket(Limit::ApiRate, 1).into(),
             limits,
         })
@@ -130,6 +142,16 @@ impl Quota {
             .try_take_many((bytes + LOG_LINE_OVERHEAD).try_into().unwrap_or(u32::MAX));
         if !allowed {
             self.report(Limit::LogRate, "some of the guest's output is dropped");
+        }
+        allowed
+    }
+
+    /// Whether a line of the host's about one of the component's keys or objects is within
+    /// [`Limit::LogRate`]. If not, the line is counted in a summary, which follows within 10 s.
+    pub fn allows_host_line(&self, message: &'static str, details: &str) -> bool {
+        let allowed = self.host_log.allows(message, details);
+        if !allowed {
+            self.hit(Limit::LogRate);
         }
         allowed
     }
