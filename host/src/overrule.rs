@@ -71,6 +71,13 @@ pub async fn decide(
     match &place.cache_dir {
         Some(cache_dir) => {
             let (folder, stored) = find_in_folder(place, cache_dir, component).await?;
+            if let Some(original) = &stored.owner.copy_of {
+                return Err(format!(
+                    "{component} runs with --leader-elect, so its record is {original}; leave out \
+                     --cache-dir"
+                )
+                .into());
+            }
             folder.update(&stored.owner, change)?;
         }
         None => {
@@ -96,7 +103,10 @@ async fn find_in_cluster(
     let client = Client::new(config, ClientOptions::default(), &Metrics::default())?;
     let map = RecordMap::new(client, &namespace, &place.election_id);
     let content = map.read().await?.ok_or_else(|| {
-        format!("{map} does not exist; check --namespace and --leader-election-id or, {LONE_HOST}")
+        format!(
+            "{map} does not exist; check --namespace, --leader-election-id and that the hosts have \
+             the RBAC that `host rbac` prints or, {LONE_HOST}"
+        )
     })?;
     let records = content.all().map(|(key, stored)| (key.clone(), (), stored));
     let mut found = records_of(component, &map.to_string(), records)?;

@@ -144,6 +144,7 @@ async fn missing_rbac_is_named_until_the_output_of_host_rbac_is_applied_and_noth
         ("error rbac -", "create leases"),
         ("warning rbac -", "get pods"),
         ("warning rbac -", "get replicasets"),
+        ("warning rbac -", r#"configmaps "davit-rollouts""#),
     ];
     assert_finds(&as_itself, 1, &lacking);
     let admin = args![
@@ -173,7 +174,10 @@ async fn missing_rbac_is_named_until_the_output_of_host_rbac_is_applied_and_noth
     assert_finds(
         &as_itself,
         1,
-        &[("error rbac labeler", "may not patch configmaps")],
+        &[
+            ("error rbac labeler", "may not patch configmaps"),
+            ("warning rbac -", r#"patch configmaps "davit-rollouts""#),
+        ],
     );
     assert!(
         proxy

@@ -81,7 +81,10 @@ impl Driver {
             Action::SetSyncing(syncing) => batch.syncing = Some(syncing),
             Action::Resync => batch.queues_all_keys = true,
             Action::StartProbation { baseline } => {
-                self.start_probation(&baseline, batch.lacks_history);
+                // Without a switch, this host has never run the revision that came before.
+                let has_switched = (batch.previous.iter().zip(&self.serving))
+                    .any(|(previous, serving)| !Arc::ptr_eq(previous, serving));
+                self.start_probation(&baseline, batch.lacks_history || !has_switched);
                 batch.starts_probation = true;
             }
             Action::EndProbation => {
@@ -89,7 +92,7 @@ impl Driver {
                 batch.starts_probation = false;
             }
             Action::CheckRollback => {
-                let check = self.evidence.take().map(RollbackCheck::new);
+                let check = self.failure.take().map(RollbackCheck::new);
                 self.context.observer.observation.lock().check = check;
             }
             Action::ReadRecord => self.read_record(),
@@ -145,7 +148,7 @@ impl Driver {
         }
         self.end_probation();
         let mut observation = self.context.observer.observation.lock();
-        observation.turn_to(revision.history.clone());
+        observation.switch_to(revision.history.clone());
     }
 
     /// A revision that is replaced before it has been through its keys would otherwise leave its

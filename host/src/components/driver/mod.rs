@@ -18,7 +18,7 @@ use super::{
     revision::{Revision, load::LoadUpdate, settings::rollout_config},
     rollout::{
         messages::{AccessFit, Event, LoadKey, LoadState, RolloutConfig},
-        probation::{Evidence, Verdict},
+        probation::{ProbationFailure, Verdict},
         record::RollbackReason,
         state::Rollout,
     },
@@ -57,7 +57,7 @@ pub(super) struct Driver {
     cache_updater: CacheUpdater,
     probation_task: Option<Subtask>,
     /// Why the latest probation failed, for the check of its rollback.
-    evidence: Option<Evidence>,
+    failure: Option<ProbationFailure>,
 }
 
 struct LoadSlot {
@@ -90,7 +90,7 @@ impl Driver {
                 biased;
                 () = cx.stopping() => break,
                 () = term_changed => {
-                    // A term that has ended is always told as such, even if the next has begun.
+                    // The rollout must hear of the end of a term, even if the next has begun.
                     this.term = if this.term.is_some() { None } else { gate.term() };
                     this.handle(this.leadership()).await;
                 }
@@ -124,7 +124,7 @@ impl Driver {
             record_task: None,
             saved: watch::channel(true).1,
             probation_task: None,
-            evidence: None,
+            failure: None,
             store,
             rollout_config,
             config,
@@ -147,10 +147,12 @@ impl Driver {
             .lock()
             .probation
             .as_ref()
-            .map(|(probation, _)| probation.is_clean());
+            .map(|(probation, _)| probation.has_synced_all_keys());
         let mut actions = Vec::new();
-        if let Some(is_clean) = probation {
-            actions = self.rollout.handle(Event::ProbationClean(is_clean));
+        if let Some(has_synced_all_keys) = probation {
+            actions = self
+                .rollout
+                .handle(Event::ProbationProgress(has_synced_all_keys));
         }
         actions.extend(self.rollout.handle(event));
         self.perform(actions).await;
@@ -232,16 +234,16 @@ impl Driver {
     }
 
     fn probation_ended(&mut self, verdict: Verdict) -> Event {
-        let Verdict::Failed(evidence) = verdict else {
+        let Verdict::Failed(failure) = verdict else {
             return Event::ProbationPassed;
         };
         self.end_probation();
         let reason = RollbackReason {
-            cause: evidence.cause,
-            message: evidence.message.clone(),
+            cause: failure.cause,
+            message: failure.message.clone(),
             time: status::now(),
         };
-        self.evidence = Some(evidence);
+        self.failure = Some(failure);
         Event::ProbationFailed(reason)
     }
 

@@ -3,7 +3,7 @@
 use super::{
     messages::{AccessFit, LoadKey, LoadRefusal, LoadState},
     record::{RevisionId, Rollback},
-    state::{Active, Rollout, Serving, SourceContent, SourceRead, Stage},
+    state::{Active, RevisionStage, Rollout, Serving, SourceContent, SourceRead},
 };
 
 impl Rollout {
@@ -49,7 +49,7 @@ impl Rollout {
 
     /// The rollback that keeps the wanted revision from serving. Rolled-back code is retried with
     /// changed settings, but only if it could be rolled back again.
-    fn obstacle_to(&self, wanted: &RevisionId) -> Option<&Rollback> {
+    fn blocking_rollback(&self, wanted: &RevisionId) -> Option<&Rollback> {
         let record = self.record.get();
         let is_in_service = record.serving.as_ref() == Some(wanted)
             || self
@@ -76,7 +76,7 @@ impl Rollout {
         let wanted = self.wanted();
         let is_blocked = wanted
             .as_ref()
-            .is_some_and(|wanted| self.obstacle_to(wanted).is_some());
+            .is_some_and(|wanted| self.blocking_rollback(wanted).is_some());
         let serving = self.active().map(|active| &active.key.revision);
         let is_allowed = |revision: &&RevisionId| self.rollback_of(revision).is_none();
         let must_be_replaced =
@@ -95,7 +95,7 @@ impl Rollout {
         {
             preferences.extend(self.reconfigured(serving, wanted.as_ref()));
         }
-        // An edit of the settings is refused as a whole, so its access does not serve without it.
+        // If an edit gives the serving code new settings and new access, both take effect or neither.
         let is_edited = |revision: &RevisionId| {
             Some(revision) == serving
                 && !self.is_ready(revision)
@@ -127,7 +127,7 @@ impl Rollout {
         let were_rolled_back = rollbacks
             .any(|rollback| rollback.with_settings && rollback.has_settings(&self.config.settings));
         let is_allowed = self.source.read == SourceRead::Done
-            && !self.source.owns_settings
+            && !self.source.came_with_settings
             && !were_rolled_back
             && wanted != Some(&reconfigured)
             && self.rollback_of(&reconfigured).is_none();
@@ -161,10 +161,13 @@ impl Rollout {
         let Some(active) = self.active() else {
             return Vec::new();
         };
-        if matches!(active.stage, Stage::Good | Stage::AssumedGood) {
+        if matches!(
+            active.stage,
+            RevisionStage::Good | RevisionStage::AssumedGood
+        ) {
             return Vec::new();
         }
-        let fallbacks = [&active.runner_up, &self.record.get().last_good];
+        let fallbacks = [&active.preferred_fallback, &self.record.get().last_good];
         let is_usable = |revision: &&RevisionId| {
             **revision != active.key.revision && self.rollback_of(revision).is_none()
         };
@@ -204,7 +207,7 @@ impl Rollout {
     /// Whether the source holds a revision that was rolled back.
     pub(crate) fn is_source_rolled_back(&self) -> bool {
         self.wanted()
-            .is_some_and(|wanted| self.obstacle_to(&wanted).is_some())
+            .is_some_and(|wanted| self.blocking_rollback(&wanted).is_some())
     }
 
     /// What keeps the wanted revision from serving, or a failed one from being rolled back.
@@ -212,13 +215,16 @@ impl Rollout {
         let mut problems = Vec::from_iter(self.source.error.clone());
         let refusal = self.refused_choice().map(|(_, refusal)| refusal.message);
         let wanted = self.wanted();
-        match wanted.as_ref().and_then(|wanted| self.obstacle_to(wanted)) {
+        match wanted
+            .as_ref()
+            .and_then(|wanted| self.blocking_rollback(wanted))
+        {
             Some(rollback) => problems.push(self.explain_rollback(rollback, refusal)),
             None if problems.is_empty() => problems.extend(refusal),
             None => {}
         }
         if let Some(active) = self.active()
-            && let Stage::Failed(reason) = &active.stage
+            && let RevisionStage::Failed(reason) = &active.stage
             && self.rollback_of(&active.key.revision).is_none()
         {
             let why = self

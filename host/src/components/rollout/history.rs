@@ -71,20 +71,25 @@ pub(crate) struct KeyHistory {
 
 impl KeyHistory {
     pub(crate) fn note(&mut self, key: KeyId, result: &SyncResult) {
-        let set = match result {
-            SyncResult::Unfinished | SyncResult::ClusterFailed | SyncResult::Interrupted => return,
-            SyncResult::Deleted => None,
-            SyncResult::Clean => Some(true),
-            SyncResult::Failed { .. } => Some(false),
-        };
+        match result {
+            SyncResult::ClusterFailed | SyncResult::Interrupted => self.presume_clean(key),
+            SyncResult::Deleted => self.forget(key),
+            SyncResult::Clean => {
+                self.forget(key);
+                self.clean.insert(key);
+            }
+            // The next revision cannot be expected to finish what this one is waiting for.
+            SyncResult::Unfinished | SyncResult::Failed { .. } => {
+                self.forget(key);
+                self.failing.insert(key);
+            }
+        }
+    }
+
+    fn forget(&mut self, key: KeyId) {
         for variant in key.variants() {
             self.clean.remove(variant);
             self.failing.remove(variant);
-        }
-        match set {
-            Some(true) => self.clean.insert(key),
-            Some(false) => self.failing.insert(key),
-            None => {}
         }
     }
 

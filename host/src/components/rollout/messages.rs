@@ -79,7 +79,7 @@ pub(crate) enum Event {
     /// The answer to [`Action::SaveRecord`]: the stored record, or `None` if the save failed.
     RecordSaved(Option<Record>),
     /// Whether the revision on probation has synced all its keys cleanly, and lacks only time.
-    ProbationClean(bool),
+    ProbationProgress(bool),
     ProbationPassed,
     ProbationFailed(RollbackReason),
     /// The restored revision fails on the same keys, so the rolled-back one was not the cause.

@@ -9,8 +9,11 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`state`] | The state machine: it takes events and returns actions for the driver |
+//! | [`choice`] | Which revision should serve, given what the state machine knows |
+//! | [`messages`] | The events and the actions |
 //! | [`record`] | What outlives the process, and the edits that change it |
 //! | [`record_copy`] | This host's copy of the record, with the edits that it has yet to store |
+//! | [`overrule`] | The edits of `host rollback` and `host approve` |
 //! | [`probation`] | Judges a revision by its syncs |
 //! | [`history`] | Which keys a revision has synced cleanly |
 

@@ -2,7 +2,7 @@
 
 use super::record::{Edit, Record, Rollback, RollbackCause, RollbackReason};
 
-/// As many digits as it takes to make a slip of the hand unlikely to match.
+/// Enough digits that a typo is unlikely to match another digest.
 const MIN_DIGEST_DIGITS: usize = 8;
 
 /// Returns the edit that brings back the revision before the one that serves, and what it does.
@@ -12,11 +12,11 @@ pub(crate) fn roll_back(record: &Record, time: String) -> Result<(Edit, String),
     let restored = [&record.last_good, &record.previous]
         .into_iter()
         .flatten()
-        .find(|earlier| *earlier != serving)
+        .find(|earlier| *earlier != serving && record.rollback_of(earlier, None).is_none())
         .ok_or_else(|| {
             format!(
-                "{} serves, and no earlier revision is known; put the code that you want in the \
-                 source",
+                "the record is at {} and has no earlier revision; put the code that you want in \
+                 the source",
                 serving.digest
             )
         })?;
@@ -29,7 +29,8 @@ pub(crate) fn roll_back(record: &Record, time: String) -> Result<(Edit, String),
         format!("rolling {} back to its previous settings", serving.digest)
     } else {
         format!(
-            "rolling back from {} to {}",
+            "rolling back from {} to {}; a host that cannot load that code stops the component \
+             until `host approve`",
             serving.digest, restored.digest
         )
     };

@@ -24,12 +24,12 @@ const EXAMPLE_KEYS: usize = 3;
 #[derive(Debug, PartialEq)]
 pub(crate) enum Verdict {
     Passed,
-    Failed(Evidence),
+    Failed(ProbationFailure),
 }
 
 /// Why a revision has failed probation.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Evidence {
+pub(crate) struct ProbationFailure {
     pub(crate) cause: RollbackCause,
     pub(crate) message: String,
     controller: String,
@@ -91,7 +91,7 @@ impl KeyProgress {
         }
     }
 
-    /// No retry will follow to make the failure last.
+    /// Counts the key as failing for good, since it will not be retried.
     fn give_up(&mut self) {
         self.failures_in_a_row = LASTING_FAILURES;
     }
@@ -235,8 +235,8 @@ impl Probation {
         to_retry
     }
 
-    /// Whether there is evidence for the revision and none against it, so that it lacks only time.
-    pub(crate) fn is_clean(&self) -> bool {
+    /// Whether the revision has synced at least one key, and every key without a failure.
+    pub(crate) fn has_synced_all_keys(&self) -> bool {
         let is_clean = |controller: &ControllerProbation| {
             let mut keys = controller.keys.values();
             controller.has_keys
@@ -254,15 +254,15 @@ impl Probation {
 
     pub(crate) fn verdict(&self) -> Option<Verdict> {
         let is_time_up = self.time_left().is_zero();
-        let evidence = self.controllers.iter().find_map(|(name, controller)| {
+        let failure = self.controllers.iter().find_map(|(name, controller)| {
             let (cause, what, keys) = controller
                 .too_many_crashes()
                 .or_else(|| is_time_up.then(|| controller.lasting_errors()).flatten())?;
             let message = format!(
-                "{what} that the previous revision had synced cleanly, such as {}",
+                "{what} that were not failing before, such as {}",
                 controller.latest_example
             );
-            Some(Evidence {
+            Some(ProbationFailure {
                 cause,
                 message,
                 controller: name.clone(),
@@ -272,7 +272,7 @@ impl Probation {
         let has_passed = is_time_up
             && self.awaited_syncs == 0
             && (self.controllers.values()).all(|controller| controller.keys_left() == Some(0));
-        evidence
+        failure
             .map(Verdict::Failed)
             .or(has_passed.then_some(Verdict::Passed))
     }
@@ -336,10 +336,10 @@ pub(crate) struct RollbackCheck {
 }
 
 impl RollbackCheck {
-    pub(crate) fn new(evidence: Evidence) -> Self {
-        let keys = evidence.keys.into_iter();
+    pub(crate) fn new(failure: ProbationFailure) -> Self {
+        let keys = failure.keys.into_iter();
         Self {
-            controller: evidence.controller,
+            controller: failure.controller,
             keys: keys.map(|key| (key, KeyProgress::default())).collect(),
             failing: 0,
         }
@@ -350,11 +350,15 @@ impl RollbackCheck {
         &self.controller
     }
 
-    pub(crate) fn note(&mut self, key: KeyId, result: &SyncResult) {
+    /// `is_last_try` is set if the controller's retry limit allows no further attempt.
+    pub(crate) fn note(&mut self, key: KeyId, result: &SyncResult, is_last_try: bool) {
         // Once the restored revision has synced a key, a later failure has another cause.
         if let Some(progress) = self.keys.get_mut(&key).filter(|key| !key.is_proven) {
             self.failing -= usize::from(progress.is_failing());
             progress.note(result);
+            if is_last_try && matches!(result, SyncResult::Failed { .. }) {
+                progress.give_up();
+            }
             self.failing += usize::from(progress.is_failing());
         }
     }

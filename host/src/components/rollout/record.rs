@@ -33,7 +33,7 @@ pub(crate) struct RevisionSettings {
 
 impl RevisionSettings {
     /// A digest of `config` and `limits`, the settings that could fix failing code.
-    pub(super) fn inputs(&self) -> String {
+    pub(super) fn config_digest(&self) -> String {
         let json = serde_json::json!([self.config, self.limits]);
         davit_wasm::digest(json.to_string().as_bytes())
     }
@@ -87,18 +87,18 @@ pub(crate) struct RollbackReason {
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Rollback {
     pub(crate) digest: String,
-    /// See [`RevisionSettings::inputs`].
-    pub(super) inputs: String,
+    /// See [`RevisionSettings::config_digest`].
+    pub(super) config_digest: String,
     pub(super) workers: Option<u32>,
     /// A digest of the names and paths of its secrets. Without one, any secrets match.
     pub(super) secrets: Option<String>,
     /// The digest that took its place.
     pub(super) restored: String,
-    /// Whether its settings were new too, and were rolled back with the code.
+    /// Whether its settings arrived with the code, and so were rolled back with the code.
     pub(super) with_settings: bool,
-    /// A digest that the source has held since, and that served. Once this is set, pushing the
-    /// rolled-back revision again counts as asking for another try.
-    pub(super) followed_by: Option<String>,
+    /// Other code that has served from the source since. Once this is set, pushing the rolled-back
+    /// revision again gives it a new probation.
+    pub(super) superseded_by: Option<String>,
     #[serde(flatten)]
     pub(crate) reason: RollbackReason,
 }
@@ -112,12 +112,12 @@ impl Rollback {
     ) -> Self {
         Self {
             digest: bad.digest.clone(),
-            inputs: bad.settings.inputs(),
+            config_digest: bad.settings.config_digest(),
             workers: bad.settings.workers,
             secrets,
             restored: restored.digest.clone(),
             with_settings: bad.settings != restored.settings,
-            followed_by: None,
+            superseded_by: None,
             reason,
         }
     }
@@ -132,7 +132,7 @@ impl Rollback {
     }
 
     pub(super) fn has_settings(&self, settings: &RevisionSettings) -> bool {
-        self.workers == settings.workers && self.inputs == settings.inputs()
+        self.workers == settings.workers && self.config_digest == settings.config_digest()
     }
 
     /// Whether this rollback keeps `revision` from serving. `secrets` is `None` where the
@@ -148,14 +148,25 @@ impl Rollback {
             .is_none_or(|(then, now)| then == now);
         match (self.is_of_code(), self.is_requested()) {
             (true, true) => true,
-            (true, false) => has_same_secrets && self.inputs == revision.settings.inputs(),
+            (true, false) => {
+                has_same_secrets && self.config_digest == revision.settings.config_digest()
+            }
             (false, _) => has_same_secrets && self.has_settings(&revision.settings),
         }
     }
 
     fn is_of_same_revision(&self, other: &Self) -> bool {
-        (&self.digest, &self.inputs, self.workers, &self.secrets)
-            == (&other.digest, &other.inputs, other.workers, &other.secrets)
+        (
+            &self.digest,
+            &self.config_digest,
+            self.workers,
+            &self.secrets,
+        ) == (
+            &other.digest,
+            &other.config_digest,
+            other.workers,
+            &other.secrets,
+        )
     }
 }
 
@@ -173,7 +184,7 @@ pub(crate) enum Edit {
         restored: RevisionId,
     },
     /// The source has moved on from the revision of `rollback` to one that serves.
-    Follow {
+    Supersede {
         rollback: Rollback,
         digest: String,
     },
@@ -214,14 +225,14 @@ impl Record {
                 rollback,
                 restored,
             } => self.roll_back(bad, rollback, restored),
-            Edit::Follow { rollback, digest } => {
+            Edit::Supersede { rollback, digest } => {
                 for stored in &mut self.rolled_back {
                     if stored.reason == rollback.reason && stored.is_of_same_revision(rollback) {
-                        stored.followed_by = Some(digest.clone());
+                        stored.superseded_by = Some(digest.clone());
                     }
                 }
             }
-            // Comparing the reason spares a later rollback of the same revision.
+            // The reason has the time in it, so a newer rollback of this revision stays.
             Edit::Retry(rollback) => self.rolled_back.retain(|stored| {
                 !(stored.reason == rollback.reason && stored.is_of_same_revision(rollback))
             }),
@@ -239,6 +250,9 @@ impl Record {
         if self.rollback_of(revision, Some(secrets)).is_some() {
             return;
         }
+        // A rollback from when the secrets were different must not block the last good revision.
+        self.rolled_back
+            .retain(|rollback| !rollback.forbids(revision, None));
         self.approved.take_if(|digest| *digest == revision.digest);
         if self.last_good.as_ref() != Some(revision) {
             self.previous = self.last_good.replace(revision.clone());
@@ -253,13 +267,16 @@ impl Record {
             }
             (self.last_good, self.previous) = (Some(restored.clone()), None);
         }
-        self.previous.take_if(|previous| previous == bad);
+        self.previous
+            .take_if(|previous| rollback.forbids(previous, None));
         self.approved.take_if(|digest| *digest == bad.digest);
         if self.serving.as_ref().is_none_or(|serving| serving == bad) {
             self.serving = Some(restored.clone());
         }
         for earlier in &mut self.rolled_back {
-            earlier.followed_by.take_if(|digest| *digest == bad.digest);
+            earlier
+                .superseded_by
+                .take_if(|digest| *digest == bad.digest);
         }
         self.remember(rollback);
     }

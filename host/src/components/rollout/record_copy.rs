@@ -12,6 +12,7 @@ pub(super) struct RecordCopy {
     current: Record,
     unsaved: Vec<Edit>,
     saving: Saving,
+    has_seen_stored: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -27,6 +28,10 @@ enum Saving {
 impl RecordCopy {
     pub(super) fn get(&self) -> &Record {
         &self.current
+    }
+
+    pub(super) fn has_seen_stored(&self) -> bool {
+        self.has_seen_stored
     }
 
     pub(super) fn has_unsaved_edits(&self) -> bool {
@@ -53,13 +58,13 @@ impl RecordCopy {
     }
 
     /// Takes what a read has found. If that is nothing, the copy stays as it is.
-    pub(super) fn read(&mut self, stored: Option<Record>) {
+    pub(super) fn receive(&mut self, stored: Option<Record>) {
         if matches!(self.saving, Saving::Failed) {
             self.saving = Saving::Idle;
         }
         if let Some(mut stored) = stored {
             self.unsaved.iter().for_each(|edit| stored.apply(edit));
-            self.current = stored;
+            (self.current, self.has_seen_stored) = (stored, true);
         }
     }
 
@@ -78,7 +83,7 @@ impl RecordCopy {
         };
         if stored.is_some() {
             self.unsaved.drain(..count);
-            self.read(stored);
+            self.receive(stored);
         } else {
             self.saving = Saving::Failed;
         }

@@ -23,7 +23,7 @@ pub(crate) struct Rollout {
     /// Why the controllers take no keys, if they take none.
     hold: Option<Hold>,
     /// What this term last recorded as serving.
-    announced: Option<RevisionId>,
+    recorded_serving: Option<RevisionId>,
     /// The latest refusal that was reported, so that a retry does not repeat it.
     reported: Option<String>,
     actions: Vec<Action>,
@@ -34,8 +34,9 @@ pub(super) struct Source {
     pub(super) content: SourceContent,
     pub(super) read: SourceRead,
     pub(super) error: Option<String>,
-    /// The current settings arrived together with the content, so they are not for older code.
-    pub(super) owns_settings: bool,
+    /// Whether one edit changed both the content and the settings. If so, the code that serves now
+    /// must not get those settings.
+    pub(super) came_with_settings: bool,
     /// The revision that the source and the settings last asked for.
     last_wanted: Option<RevisionId>,
     /// A rollback that kept an earlier content of the source from serving.
@@ -73,9 +74,9 @@ enum Role {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Hold {
-    /// The controllers queue every known key by themselves when a term begins.
+    /// This host is a standby, or nothing serves. When that ends, every key is queued anyway.
     NotLeader,
-    /// Paused, rolled back, about to be, or with access that was taken away.
+    /// The component is paused, its access was narrowed, or its revision is being rolled back.
     Suspended,
 }
 
@@ -89,26 +90,27 @@ pub(super) enum Serving {
 pub(super) struct Active {
     pub(super) key: LoadKey,
     pub(super) fit: AccessFit,
-    pub(super) stage: Stage,
-    /// A revision that was replaced during a clean probation. A rollback prefers it to the last
-    /// good one, and its probation then starts again.
-    pub(super) runner_up: Option<RevisionId>,
+    pub(super) stage: RevisionStage,
+    /// A revision that had synced all its keys when it was replaced, before its probation time was
+    /// up. A rollback prefers it to the last good revision.
+    pub(super) preferred_fallback: Option<RevisionId>,
     /// The rollback that restored this revision, until the check of that rollback has ended.
     restored_by: Option<Rollback>,
 }
 
 #[derive(Clone, PartialEq)]
-pub(super) enum Stage {
+pub(super) enum RevisionStage {
     /// Just switched to, from this revision.
     New {
         replaced: Option<RevisionId>,
     },
     Probation {
-        is_clean: bool,
+        has_synced_all_keys: bool,
     },
     /// It has failed probation, and is rolled back as soon as a fallback is loaded.
     Failed(RollbackReason),
-    /// Good as far as this standby knows. A later record can put it on probation.
+    /// Good as far as a standby knows, or a leader that has not read the record yet. A later read
+    /// can put the revision on probation.
     AssumedGood,
     Good,
 }
@@ -117,7 +119,7 @@ impl Rollout {
     /// `cached` is the record in the cache folder, which counts until a stored one is read.
     pub(crate) fn new(name: &str, config: RolloutConfig, cached: Option<Record>) -> Self {
         let mut record = RecordCopy::default();
-        record.read(cached);
+        record.assume(|record| *record = cached.unwrap_or_default());
         Self {
             name: name.into(),
             config,
@@ -127,7 +129,7 @@ impl Rollout {
             serving: Serving::NotYet,
             role: Role::Starting { leads: false },
             hold: Some(Hold::NotLeader),
-            announced: None,
+            recorded_serving: None,
             reported: None,
             actions: Vec::new(),
         }
@@ -144,9 +146,9 @@ impl Rollout {
 
     pub(crate) fn is_on_probation(&self) -> bool {
         self.active().is_some_and(|active| match active.stage {
-            Stage::Probation { .. } => true,
-            Stage::Failed(_) => self.hold == Some(Hold::Suspended),
-            Stage::New { .. } | Stage::AssumedGood | Stage::Good => false,
+            RevisionStage::Probation { .. } => true,
+            RevisionStage::Failed(_) => self.hold == Some(Hold::Suspended),
+            RevisionStage::New { .. } | RevisionStage::AssumedGood | RevisionStage::Good => false,
         })
     }
 
@@ -165,11 +167,13 @@ impl Rollout {
             Event::Deposed => self.set_leading(false),
             Event::RecordRead(stored) => self.record_read(stored),
             Event::RecordSaved(stored) => self.record.end_save(stored),
-            Event::ProbationClean(is_clean) => {
-                self.advance_probation(Stage::Probation { is_clean })
+            Event::ProbationProgress(has_synced_all_keys) => {
+                self.advance_probation(RevisionStage::Probation {
+                    has_synced_all_keys,
+                })
             }
             Event::ProbationPassed => self.pass_probation(),
-            Event::ProbationFailed(reason) => self.advance_probation(Stage::Failed(reason)),
+            Event::ProbationFailed(reason) => self.advance_probation(RevisionStage::Failed(reason)),
             Event::RestoredFailsToo => self.retry_rolled_back(),
         }
         if self.has_started() {
@@ -197,7 +201,7 @@ impl Rollout {
         if old.needs_source_read(&self.config) {
             if old.settings != self.config.settings {
                 self.source.read = SourceRead::PendingAfterEdit;
-                self.source.owns_settings = false;
+                self.source.came_with_settings = false;
             } else if self.source.read == SourceRead::Done {
                 self.source.read = SourceRead::Pending;
             }
@@ -243,14 +247,14 @@ impl Rollout {
 
     fn set_source(&mut self, content: SourceContent) {
         if self.source.read == SourceRead::PendingAfterEdit && self.source.content != content {
-            self.source.owns_settings = true;
+            self.source.came_with_settings = true;
         }
         (self.source.content, self.source.read) = (content, SourceRead::Done);
     }
 
     fn retry_if_pushed_again(&mut self, wanted: &RevisionId) {
         while let Some(rollback) = self.rollback_of(wanted).cloned() {
-            if rollback.followed_by.is_none() {
+            if rollback.superseded_by.is_none() {
                 return;
             }
             self.retry(
@@ -290,11 +294,11 @@ impl Rollout {
 
     fn set_leading(&mut self, leads: bool) {
         self.record.end_term();
-        self.announced = None;
+        self.recorded_serving = None;
         if let Some(active) = self.active_mut()
-            && active.stage == Stage::Good
+            && active.stage == RevisionStage::Good
         {
-            active.stage = Stage::AssumedGood;
+            active.stage = RevisionStage::AssumedGood;
         }
         self.role = match (self.role, leads) {
             (Role::Starting { .. }, _) => Role::Starting { leads },
@@ -306,19 +310,19 @@ impl Rollout {
 
     fn record_read(&mut self, stored: Option<Record>) {
         if stored.is_none() && !self.record.has_unsaved_edits() {
-            // Announcing again writes a deleted or damaged record anew from this host's copy.
-            self.announced = None;
+            // Recording it again writes a deleted or damaged record anew from this host's copy.
+            self.recorded_serving = None;
         }
-        self.record.read(stored);
+        self.record.receive(stored);
         self.role = match self.role {
             Role::Starting { leads: false } | Role::Standby => Role::Standby,
             Role::Starting { leads: true } | Role::CatchingUp | Role::Leader => Role::Leader,
         };
     }
 
-    fn advance_probation(&mut self, stage: Stage) {
+    fn advance_probation(&mut self, stage: RevisionStage) {
         if let Some(active) = self.active_mut()
-            && matches!(active.stage, Stage::Probation { .. })
+            && matches!(active.stage, RevisionStage::Probation { .. })
         {
             active.stage = stage;
         }
@@ -327,7 +331,7 @@ impl Rollout {
     fn pass_probation(&mut self) {
         let passed = self
             .active()
-            .filter(|active| matches!(active.stage, Stage::Probation { .. }))
+            .filter(|active| matches!(active.stage, RevisionStage::Probation { .. }))
             .map(|active| active.key.revision.clone());
         if let Some(revision) = passed.filter(|_| self.role == Role::Leader) {
             self.report(Report::Passed(revision.digest.clone()));
@@ -379,7 +383,7 @@ impl Rollout {
     fn roll_back_if_failed(&mut self) {
         let Some(Active {
             key,
-            stage: Stage::Failed(reason),
+            stage: RevisionStage::Failed(reason),
             ..
         }) = self.active()
         else {
@@ -391,7 +395,11 @@ impl Rollout {
         };
         if self.rollback_of(&key.revision).is_none() {
             let (bad, secrets) = (key.revision.clone(), Some(self.config.secrets.clone()));
-            let rollback = Rollback::new(&bad, &restored, secrets, reason.clone());
+            let mut rollback = Rollback::new(&bad, &restored, secrets, reason.clone());
+            // Settings that were edited after the code's first rollback did not arrive with it.
+            let mut earlier = self.record.get().rolled_back.iter();
+            let is_retry = earlier.any(|earlier| earlier.digest == bad.digest);
+            rollback.with_settings &= !(is_retry && rollback.is_of_code());
             self.record.edit(Edit::Serve(bad.clone()));
             self.record.edit(Edit::RollBack {
                 bad,
@@ -407,7 +415,7 @@ impl Rollout {
             return;
         };
         let before = self.source.skipped.replace(rollback.clone());
-        // If it serves, its rollback is about to be reported.
+        // For the serving revision, the switch away from it reports the rollback.
         let serves = (self.active()).is_some_and(|active| active.key.revision == wanted);
         if !serves && before.is_none_or(|before| before.reason != rollback.reason) {
             self.report(Report::Skipped(wanted.digest, rollback.reason.message));
@@ -426,8 +434,8 @@ impl Rollout {
         let mut next = Active {
             key: key.clone(),
             fit: AccessFit::Within,
-            stage: Stage::New { replaced: None },
-            runner_up: None,
+            stage: RevisionStage::New { replaced: None },
+            preferred_fallback: None,
             restored_by: None,
         };
         self.actions.push(Action::Switch(key));
@@ -455,26 +463,28 @@ impl Rollout {
             .last_good
             .as_ref()
             .is_some_and(|good| !matches!(self.load_state(good), Some(LoadState::Refused(_))));
-        let is_fit_to_restore = match replaced.stage {
-            Stage::Probation { is_clean } => is_clean || !has_last_good,
-            Stage::Failed(_) => !has_last_good,
-            Stage::New { .. } | Stage::AssumedGood | Stage::Good => false,
+        let can_be_restored = match replaced.stage {
+            RevisionStage::Probation {
+                has_synced_all_keys,
+            } => has_synced_all_keys || !has_last_good,
+            RevisionStage::Failed(_) => !has_last_good,
+            RevisionStage::New { .. } | RevisionStage::AssumedGood | RevisionStage::Good => false,
         };
-        next.runner_up = Some(old.clone())
-            .filter(|old| is_fit_to_restore && rollback.is_none() && old != new)
-            .or(replaced.runner_up)
-            .filter(|runner_up| runner_up != new);
+        next.preferred_fallback = Some(old.clone())
+            .filter(|old| can_be_restored && rollback.is_none() && old != new)
+            .or(replaced.preferred_fallback)
+            .filter(|preferred_fallback| preferred_fallback != new);
         next.stage = match replaced.stage {
             // Only the access has changed.
-            Stage::Good if old == *new => Stage::Good,
-            _ => Stage::New {
+            RevisionStage::Good if old == *new => RevisionStage::Good,
+            _ => RevisionStage::New {
                 replaced: Some(old),
             },
         };
         match rollback.filter(|_| self.wanted().as_ref() != Some(new)) {
             Some(rollback) => {
                 let reason = rollback.reason.clone();
-                if matches!(replaced.stage, Stage::Failed(_)) && !rollback.is_requested() {
+                if matches!(replaced.stage, RevisionStage::Failed(_)) && !rollback.is_requested() {
                     next.restored_by = Some(rollback);
                     self.actions.push(Action::CheckRollback);
                 }
@@ -499,36 +509,47 @@ impl Rollout {
         });
         let record = self.record.get();
         let is_last_good = record.last_good.as_ref() == Some(&revision);
-        let is_approved = record.approved.as_ref() == Some(&revision.digest);
+        let is_approved = record.approved.as_ref() == Some(&revision.digest)
+            && revision.settings == self.config.settings;
         let is_good = is_last_good || is_approved || !self.config.has_probation;
-        let is_on_probation = matches!(stage, Stage::Probation { .. } | Stage::Failed(_));
-        let next = if stage == Stage::Good {
-            Stage::Good
+        let is_on_probation = matches!(
+            stage,
+            RevisionStage::Probation { .. } | RevisionStage::Failed(_)
+        );
+        // Passing uses an approval up, so that it does not cover a later edit too.
+        if leads && (is_approved || (is_good && !is_last_good && stage != RevisionStage::Good)) {
+            self.record_pass(revision.clone());
+        }
+        let next = if stage == RevisionStage::Good {
+            RevisionStage::Good
         } else if is_good {
-            if leads && (is_approved || !is_last_good) {
-                self.record_pass(revision);
-            }
-            if !matches!(stage, Stage::AssumedGood) {
+            if !matches!(stage, RevisionStage::AssumedGood) {
                 self.actions.push(Action::EndProbation);
             }
-            if leads {
-                Stage::Good
+            if leads && self.record.has_seen_stored() {
+                RevisionStage::Good
             } else {
-                Stage::AssumedGood
+                RevisionStage::AssumedGood
             }
         } else if is_on_probation {
             stage
         } else {
             let mut baseline = self.fallbacks();
-            if let Stage::New { replaced } = stage {
-                baseline.extend(replaced.filter(|replaced| *replaced != revision));
+            match stage {
+                RevisionStage::New { replaced } => {
+                    baseline.extend(replaced.filter(|replaced| *replaced != revision));
+                }
+                // No switch has queued the keys that probation needs to see.
+                _ => self.actions.push(Action::Resync),
             }
             self.actions.push(Action::StartProbation { baseline });
-            Stage::Probation { is_clean: false }
+            RevisionStage::Probation {
+                has_synced_all_keys: false,
+            }
         };
         if let Some(active) = self.active_mut() {
-            if matches!(next, Stage::Good | Stage::AssumedGood) {
-                active.runner_up = None;
+            if matches!(next, RevisionStage::Good | RevisionStage::AssumedGood) {
+                active.preferred_fallback = None;
             }
             active.stage = next;
         }
@@ -577,7 +598,7 @@ impl Rollout {
 
     fn update_hold(&mut self) {
         let is_suspended = self.active().is_some_and(|active| {
-            let awaits_fallback = matches!(active.stage, Stage::Failed(_))
+            let awaits_fallback = matches!(active.stage, RevisionStage::Failed(_))
                 && self
                     .fallbacks()
                     .iter()
@@ -608,24 +629,25 @@ impl Rollout {
         if self.candidates().last() != Some(&revision) {
             return;
         }
-        if self.announced.as_ref() != Some(&revision) {
-            self.announced = Some(revision.clone());
+        if self.recorded_serving.as_ref() != Some(&revision) {
+            self.recorded_serving = Some(revision.clone());
             self.record.edit(Edit::Serve(revision.clone()));
         }
         if self.wanted().as_ref() != Some(&revision) {
             return;
         }
         let was_skipped = self.source.skipped.take();
-        let has_moved_on = |rollback: &&Rollback| {
+        let is_superseded = |rollback: &&Rollback| {
             let is_new_code = ![&rollback.digest, &rollback.restored].contains(&&revision.digest);
-            // A replica whose source lags has never held the rolled-back revision.
-            let was_put_back = was_skipped.as_ref() == Some(rollback) && !rollback.is_requested();
-            rollback.followed_by.is_none() && (is_new_code || was_put_back)
+            // Old code in the source counts only if this host saw the bad code there before.
+            // Otherwise the source may just not have been updated on this host yet.
+            let was_reverted = was_skipped.as_ref() == Some(rollback) && !rollback.is_requested();
+            rollback.superseded_by.is_none() && (is_new_code || was_reverted)
         };
-        let rollbacks = self.record.get().rolled_back.iter().filter(has_moved_on);
+        let rollbacks = self.record.get().rolled_back.iter().filter(is_superseded);
         for rollback in rollbacks.cloned().collect::<Vec<_>>() {
             let digest = revision.digest.clone();
-            self.record.edit(Edit::Follow { rollback, digest });
+            self.record.edit(Edit::Supersede { rollback, digest });
         }
     }
 

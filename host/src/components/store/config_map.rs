@@ -137,7 +137,7 @@ impl RecordMap {
         }
     }
 
-    /// By an apply, which RBAC can limit to this one name. It cannot do that for a POST.
+    /// Uses server-side apply, because RBAC can limit an apply to one name, but not a POST.
     async fn create(&self, permit: Option<&Permit>) -> Result<RecordMapContent, ApiError> {
         let labels = json!({"app.kubernetes.io/managed-by": "davit"});
         let metadata = json!({"name": self.name, "labels": labels});

@@ -23,6 +23,9 @@ pub(crate) struct RecordOwner {
     /// Set only in the cache folder, which hosts of several clusters may share.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) cluster: Option<String>,
+    /// Set if this is only a copy, to say where the record itself is.
+    #[serde(default, rename = "copyOf", skip_serializing_if = "Option::is_none")]
+    pub(crate) copy_of: Option<String>,
 }
 
 impl RecordOwner {
@@ -36,6 +39,7 @@ impl RecordOwner {
             component: config.name.clone(),
             source: source.to_string(),
             cluster,
+            copy_of: None,
         }
     }
 

@@ -90,9 +90,10 @@ impl RecordStores {
         config: &ComponentConfig,
         state: &Arc<ComponentState>,
     ) -> RecordStore {
-        let local_owner = RecordOwner::new(config, Some(self.cluster.clone()));
+        let mut local_owner = RecordOwner::new(config, Some(self.cluster.clone()));
+        local_owner.copy_of = self.shared.as_ref().map(|shared| shared.map.to_string());
         let folder = self.cache_dir.as_deref();
-        RecordStore(Arc::new(Places {
+        RecordStore(Arc::new(Locations {
             folder: folder.map(|cache_dir| RecordFolder::of(cache_dir, &local_owner)),
             local_owner,
             shared: self.shared.clone(),
@@ -111,9 +112,9 @@ pub(crate) fn cluster_name(config: &kube::Config) -> String {
 
 /// The stored record of one component with one source.
 #[derive(Clone)]
-pub(super) struct RecordStore(Arc<Places>);
+pub(super) struct RecordStore(Arc<Locations>);
 
-struct Places {
+struct Locations {
     folder: Option<RecordFolder>,
     local_owner: RecordOwner,
     shared: Option<Arc<SharedRecords>>,
@@ -275,13 +276,13 @@ impl CacheUpdater {
             });
             let (store, record) = (store.clone(), record.clone());
             // An empty copy only means that nothing has been read yet.
-            let is_news = !is_same && record.last_good.is_some();
+            let has_changed = !is_same && record.last_good.is_some();
             *wanted = Some(CacheContent {
                 store,
                 record,
                 loaded,
             });
-            is_news
+            has_changed
         });
     }
 

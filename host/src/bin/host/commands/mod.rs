@@ -23,8 +23,8 @@ pub(crate) enum Command {
     Rbac(Box<rbac::Rbac>),
     Check(Box<check::Check>),
     Status(status::Status),
-    Rollback(overrule::Rollback),
-    Approve(overrule::Approve),
+    Rollback(overrule::RollbackCommand),
+    Approve(overrule::ApproveCommand),
     Completions(completions::Completions),
 }
 

@@ -16,7 +16,7 @@ use super::output;
 /// The revision that serves now stays out until the source holds new code, or until `host approve`.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  host rollback replicator --namespace davit")]
-pub(crate) struct Rollback {
+pub(crate) struct RollbackCommand {
     /// The component
     name: String,
     #[command(flatten)]
@@ -26,7 +26,7 @@ pub(crate) struct Rollback {
 /// Let a revision that was rolled back, or is on probation, serve without probation
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  host approve replicator sha256:9f86d081884c --namespace davit")]
-pub(crate) struct Approve {
+pub(crate) struct ApproveCommand {
     /// The component
     name: String,
     /// The revision's digest, or at least its first 8 digits
@@ -61,13 +61,13 @@ struct RecordFlags {
     cache_dir: Option<PathBuf>,
 }
 
-impl Rollback {
+impl RollbackCommand {
     pub(super) async fn run(self) -> anyhow::Result<ExitCode> {
         self.record.edit(&self.name, Decision::RollBack).await
     }
 }
 
-impl Approve {
+impl ApproveCommand {
     pub(super) async fn run(self) -> anyhow::Result<ExitCode> {
         self.record
             .edit(&self.name, Decision::Approve(self.digest))

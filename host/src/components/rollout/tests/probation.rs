@@ -3,8 +3,8 @@ use std::time::Duration;
 use davit_core::Key;
 
 use crate::components::rollout::{
-    history::{FailureKind, KeyId, SyncResult},
-    probation::{Evidence, Probation, RollbackCheck, Verdict},
+    history::{FailureKind, KeyHistory, KeyId, SyncResult},
+    probation::{Probation, ProbationFailure, RollbackCheck, Verdict},
     record::RollbackCause,
 };
 
@@ -36,9 +36,9 @@ fn sync(probation: &mut Probation, number: u32, result: &SyncResult) {
 }
 
 #[track_caller]
-fn evidence(probation: &Probation) -> Evidence {
+fn failure(probation: &Probation) -> ProbationFailure {
     match probation.verdict() {
-        Some(Verdict::Failed(evidence)) => evidence,
+        Some(Verdict::Failed(failure)) => failure,
         other => panic!("not failed: {other:?}"),
     }
 }
@@ -94,9 +94,9 @@ fn the_third_crash_rolls_back_at_once() {
         assert_eq!(probation.verdict(), None);
         sync(&mut probation, number, &failed(FailureKind::Crash));
     }
-    let evidence = evidence(&probation);
-    assert_eq!(evidence.cause, RollbackCause::Traps);
-    assert!(evidence.message.ends_with("it broke"));
+    let failure = failure(&probation);
+    assert_eq!(failure.cause, RollbackCause::Traps);
+    assert!(failure.message.ends_with("it broke"));
 }
 
 #[test]
@@ -144,7 +144,7 @@ fn each_controller_is_judged_alone() {
     (1..9)
         .for_each(|number| probation.note("second", id(number), &key(number), &SyncResult::Clean));
     probation.advance(MINUTE);
-    assert!(evidence(&probation).message.contains("on 1 of 1 keys"));
+    assert!(failure(&probation).message.contains("on 1 of 1 keys"));
 }
 
 #[test]
@@ -155,7 +155,7 @@ fn keys_without_an_object_do_not_outvote_those_with_one() {
         probation.note("main", KeyId::new(&key, false), &key, &SyncResult::Clean);
     }
     probation.advance(MINUTE);
-    assert_eq!(evidence(&probation).cause, RollbackCause::Errors);
+    assert_eq!(failure(&probation).cause, RollbackCause::Errors);
 }
 
 #[test]
@@ -172,15 +172,15 @@ fn a_key_without_retries_is_queued_again_unless_its_own_error_used_them_up() {
 }
 
 #[test]
-fn a_probation_is_clean_only_with_evidence_and_no_failure() {
-    assert!(!awaiting(0).is_clean());
+fn all_keys_are_synced_only_if_there_are_some_and_none_has_failed() {
+    assert!(!awaiting(0).has_synced_all_keys());
     let mut probation = awaiting(2);
     sync(&mut probation, 1, &SyncResult::Clean);
-    assert!(!probation.is_clean());
+    assert!(!probation.has_synced_all_keys());
     sync(&mut probation, 2, &SyncResult::Clean);
-    assert!(probation.is_clean());
+    assert!(probation.has_synced_all_keys());
     sync(&mut probation, 2, &failed(FailureKind::Error));
-    assert!(!probation.is_clean());
+    assert!(!probation.has_synced_all_keys());
 }
 
 #[test]
@@ -189,16 +189,44 @@ fn a_rollback_is_undone_only_if_the_restored_revision_never_succeeds_on_the_same
     let crash = failed(FailureKind::Crash);
     (0..3).for_each(|_| sync(&mut probation, 1, &crash));
 
-    let mut check = RollbackCheck::new(evidence(&probation));
+    let mut check = RollbackCheck::new(failure(&probation));
     for number in [2, 2, 2, 1, 1] {
-        check.note(id(number), &crash);
+        check.note(id(number), &crash, false);
     }
     assert!(!check.fails_too());
-    check.note(id(1), &crash);
+    check.note(id(1), &crash, false);
     assert!(check.fails_too());
 
-    let mut check = RollbackCheck::new(evidence(&probation));
-    check.note(id(1), &SyncResult::Clean);
-    (0..3).for_each(|_| check.note(id(1), &crash));
+    let mut check = RollbackCheck::new(failure(&probation));
+    check.note(id(1), &SyncResult::Clean, false);
+    (0..3).for_each(|_| check.note(id(1), &crash, false));
     assert!(!check.fails_too());
+
+    let mut check = RollbackCheck::new(failure(&probation));
+    check.note(id(1), &crash, true);
+    assert!(
+        check.fails_too(),
+        "one failure is enough if no retry follows"
+    );
+}
+
+#[test]
+fn a_key_counts_for_the_next_revision_unless_this_one_failed_on_it_or_is_waiting() {
+    for (results, is_clean) in [
+        (vec![SyncResult::ClusterFailed], true),
+        (vec![SyncResult::Interrupted], true),
+        (vec![failed(FailureKind::Error), SyncResult::Clean], true),
+        (
+            vec![failed(FailureKind::Error), SyncResult::ClusterFailed],
+            false,
+        ),
+        (vec![SyncResult::Clean, SyncResult::Unfinished], false),
+        (vec![SyncResult::Clean, SyncResult::Deleted], false),
+    ] {
+        let mut history = KeyHistory::default();
+        results
+            .iter()
+            .for_each(|result| history.note(id(1), result));
+        assert_eq!(history.is_clean(id(1)), is_clean, "{results:?}");
+    }
 }

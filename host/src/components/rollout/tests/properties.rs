@@ -37,7 +37,7 @@ enum Step {
     UseStore(usize),
     /// Every pending step of one host, in the usual order.
     CatchUp(usize),
-    SyncCleanly,
+    SyncAllKeys,
     Judge {
         blames_good_code: bool,
     },
@@ -64,7 +64,7 @@ fn step() -> impl Strategy<Value = Step> {
         4 => (host.clone(), 0..4_usize).prop_map(|(host, load)| Step::FinishLoad(host, load)),
         4 => host.clone().prop_map(Step::UseStore),
         18 => host.prop_map(Step::CatchUp),
-        2 => Just(Step::SyncCleanly),
+        2 => Just(Step::SyncAllKeys),
         10 => proptest::bool::weighted(0.1)
             .prop_map(|blames_good_code| Step::Judge { blames_good_code }),
         1 => Just(Step::RestoredFailsToo),
@@ -81,7 +81,7 @@ struct Ban {
     /// The hosts that made it, have read it, or would have read it but for no outage.
     binds: [bool; 2],
     /// Another revision has been in the source and has served since.
-    is_followed: bool,
+    is_superseded: bool,
 }
 
 impl Ban {
@@ -148,9 +148,9 @@ impl Auditor {
             Step::FinishLoad(host, load) => world.hosts[host].finish_load(load),
             Step::UseStore(host) => self.use_store(host),
             Step::CatchUp(host) => self.catch_up(host),
-            Step::SyncCleanly => {
+            Step::SyncAllKeys => {
                 if let Some(leader) = world.leader {
-                    world.hosts[leader].handle(Event::ProbationClean(true));
+                    world.hosts[leader].handle(Event::ProbationProgress(true));
                 }
             }
             Step::Judge { blames_good_code } => {
@@ -249,7 +249,7 @@ impl Auditor {
                 revision: bad,
                 is_stored: true,
                 binds: [false; 2],
-                is_followed: false,
+                is_superseded: false,
             });
             self.last_good = restored;
         }
@@ -270,13 +270,13 @@ impl Auditor {
                             is_for_any_settings: false,
                             is_stored: false,
                             binds: [index == 0, index == 1],
-                            is_followed: false,
+                            is_superseded: false,
                         });
                     }
                     // Allowed only for a push that follows another revision; the check comes below.
                     Action::Report(Report::Retried(digest, _)) => {
                         self.bans
-                            .retain(|ban| !(ban.is_followed && ban.revision.digest == *digest));
+                            .retain(|ban| !(ban.is_superseded && ban.revision.digest == *digest));
                     }
                     _ => {}
                 }
@@ -289,7 +289,7 @@ impl Auditor {
             assert!(is_leader || !host.is_syncing, "a standby syncs");
             for ban in &mut self.bans {
                 let is_wanted = host.rollout.wanted().as_ref() == Some(serving);
-                ban.is_followed |= is_leader && is_wanted && !ban.covers(serving);
+                ban.is_superseded |= is_leader && is_wanted && !ban.covers(serving);
                 let is_bound = ban.binds[index] && !(self.is_uninformed[index] && ban.is_stored);
                 assert!(
                     !(host.is_syncing && is_bound && ban.covers(serving)),

@@ -132,7 +132,7 @@ fn a_replica_whose_source_lags_does_not_undo_a_rollback() {
 fn a_revision_replaced_in_a_clean_probation_is_restored_and_judged_again() {
     let mut world = World::new();
     world.push("b");
-    world.hosts[0].handle(Event::ProbationClean(true));
+    world.hosts[0].handle(Event::ProbationProgress(true));
     world.roll_out("bad1");
     world.assert_all_serve("b", "one");
     world.judge(true);
@@ -221,4 +221,80 @@ fn a_refusal_is_reported_once() {
     let reports = world.hosts[0].reports().into_iter();
     let refusals = reports.filter(|report| matches!(report, Report::Refused { .. }));
     assert_eq!(refusals.count(), 1);
+}
+
+#[test]
+fn an_edit_after_a_rollback_reaches_the_restored_code_once_the_retry_has_failed() {
+    let mut world = after_a_rollback();
+    world.set_config("two");
+    world.roll_out("bad1");
+    world.assert_all_serve("a", "two");
+}
+
+#[test]
+fn a_requested_rollback_never_restores_code_that_is_rolled_back() {
+    let mut world = World::new();
+    world.roll_out("b");
+    world.roll_out("a");
+    world.set_config("two");
+    world.push("b");
+    world.roll_back().unwrap();
+    world.run();
+    assert!(
+        world
+            .roll_back()
+            .unwrap_err()
+            .contains("no earlier revision")
+    );
+    world.assert_all_serve("a", "one");
+}
+
+#[test]
+fn an_approval_does_not_cover_a_later_edit() {
+    let mut world = World::new();
+    world.set_config("bad");
+    world.roll_out("a");
+    world.set_config("one");
+    world.run();
+    world.approve(&digest("a")).unwrap();
+    world.run();
+    world.set_config("bad too");
+    world.roll_out("a");
+    world.assert_all_serve("a", "one");
+}
+
+#[test]
+fn approving_rolled_back_settings_lets_them_serve() {
+    let mut world = World::new();
+    world.set_config("bad");
+    world.roll_out("a");
+    world.approve(&digest("a")).unwrap();
+    world.roll_out("a");
+    world.assert_all_serve("a", "bad");
+}
+
+#[test]
+fn code_that_started_while_the_record_was_unreadable_is_judged_afterwards() {
+    let mut world = World::new();
+    (world.is_reachable, world.source) = (false, digest("b"));
+    world.restart(0, false);
+    world.elect(Some(0));
+    world.run();
+    assert!(world.hosts[0].is_syncing && !world.hosts[0].is_on_probation);
+    world.is_reachable = true;
+    world.roll_out("b");
+    assert_eq!(world.stored.unwrap().last_good, Some(revision("b", "one")));
+}
+
+#[test]
+fn a_rollback_under_other_secrets_does_not_block_code_that_has_passed_since() {
+    let mut world = World::new();
+    world.push("b");
+    world.judge(true);
+    world.run();
+    for secrets in ["other", "none"] {
+        (world.config.secrets, world.config.access) = (secrets.into(), secrets.into());
+        world.roll_out("b");
+        world.assert_all_serve("b", "one");
+    }
 }
