@@ -2,13 +2,21 @@
 //!
 //! A [`Term`] is one unbroken period of leadership. It ends on the monotonic clock even if nobody
 //! closes it, so a process that was frozen wakes up without the right to write. A term that has
-//! ended never resumes.
+//! ended never resumes. That clock stops while the machine sleeps, so a sleep ends an elected term.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
 use tokio_util::sync::CancellationToken;
+
+use crate::clock::time_asleep;
 
 /// Open while this process may write. Clones share one state.
 #[derive(Clone)]
@@ -75,6 +83,7 @@ pub struct Term(Arc<TermState>);
 struct TermState {
     until: Mutex<Option<Instant>>,
     closed: CancellationToken,
+    asleep_at_start: Duration,
 }
 
 impl Term {
@@ -82,25 +91,25 @@ impl Term {
         Self(Arc::new(TermState {
             until: Mutex::new(until),
             closed: CancellationToken::new(),
+            asleep_at_start: time_asleep(),
         }))
     }
 
     /// Whether the term still lasts.
     pub fn is_current(&self) -> bool {
-        !self.0.closed.is_cancelled()
-            && self
-                .0
-                .until
-                .lock()
-                .is_none_or(|until| Instant::now() < until)
+        self.lasts(*self.0.until.lock())
+    }
+
+    fn lasts(&self, until: Option<Instant>) -> bool {
+        let is_in_time = |until| Instant::now() < until && time_asleep() == self.0.asleep_at_start;
+        !self.0.closed.is_cancelled() && until.is_none_or(is_in_time)
     }
 
     /// Moves the end of the term. Returns false, and changes nothing, if it has ended already.
     #[doc(hidden)]
     pub fn extend(&self, new_end: Instant) -> bool {
         let mut until = self.0.until.lock();
-        let lasts =
-            !self.0.closed.is_cancelled() && until.is_none_or(|until| Instant::now() < until);
+        let lasts = self.lasts(*until);
         if lasts {
             *until = Some(new_end);
         }
@@ -134,6 +143,9 @@ pub enum Interruption {
     /// A watchdog that guarded the sync failed.
     #[error("{0}")]
     Watchdog(String),
+    /// The sync had to give way in the host's memory budget.
+    #[error("{0}")]
+    Memory(String),
     /// The sync has returned, so any task that it left running has no permit.
     #[error("the sync has ended")]
     Ended,
@@ -145,9 +157,16 @@ pub struct Permit(Arc<PermitState>);
 
 struct PermitState {
     term: Term,
-    deadline: Instant,
+    clock: Mutex<Clock>,
+    clock_resumed: Notify,
     revocation: OnceLock<Interruption>,
     revoked: CancellationToken,
+}
+
+#[derive(Clone, Copy)]
+struct Clock {
+    deadline: Instant,
+    paused_at: Option<Instant>,
 }
 
 impl Permit {
@@ -156,15 +175,63 @@ impl Permit {
     pub fn new(term: Term, deadline: Instant) -> Self {
         Self(Arc::new(PermitState {
             term,
-            deadline,
+            clock: Mutex::new(Clock {
+                deadline,
+                paused_at: None,
+            }),
+            clock_resumed: Notify::new(),
             revocation: OnceLock::new(),
             revoked: CancellationToken::new(),
         }))
     }
 
+    pub(crate) fn term(&self) -> &Term {
+        &self.0.term
+    }
+
     /// The latest time at which the permit ends.
     pub fn deadline(&self) -> Instant {
-        self.0.deadline
+        self.0.clock.lock().deadline
+    }
+
+    /// Awaits `preparation`, and moves the deadline by the time that it took. `preparation` must
+    /// have a deadline of its own, and must not write.
+    #[doc(hidden)]
+    pub async fn not_counting<T>(&self, preparation: impl Future<Output = T>) -> T {
+        struct Resume<'a>(&'a PermitState);
+        impl Drop for Resume<'_> {
+            fn drop(&mut self) {
+                let mut clock = self.0.clock.lock();
+                if let Some(paused_at) = clock.paused_at.take() {
+                    clock.deadline += paused_at.elapsed();
+                }
+                drop(clock);
+                self.0.clock_resumed.notify_waiters();
+            }
+        }
+
+        self.0.clock.lock().paused_at = Some(Instant::now());
+        let _resume = Resume(&self.0);
+        preparation.await
+    }
+
+    fn is_past_deadline(&self) -> bool {
+        let clock = *self.0.clock.lock();
+        clock.paused_at.unwrap_or_else(Instant::now) >= clock.deadline
+    }
+
+    async fn deadline_passed(&self) {
+        loop {
+            tokio::time::sleep_until(self.deadline()).await;
+            let resumed = self.0.clock_resumed.notified();
+            if self.is_past_deadline() {
+                return;
+            }
+            let is_paused = self.0.clock.lock().paused_at.is_some();
+            if is_paused {
+                resumed.await;
+            }
+        }
     }
 
     /// Ends the permit. If it has ended already, the first cause is kept.
@@ -179,7 +246,7 @@ impl Permit {
             Err(cause.clone())
         } else if !self.0.term.is_current() {
             Err(Interruption::NotLeader)
-        } else if Instant::now() >= self.0.deadline {
+        } else if self.is_past_deadline() {
             Err(Interruption::Deadline)
         } else {
             Ok(())
@@ -191,7 +258,7 @@ impl Permit {
         tokio::select! {
             () = self.0.revoked.cancelled() => {}
             () = self.0.term.ended() => {}
-            () = tokio::time::sleep_until(self.0.deadline) => {}
+            () = self.deadline_passed() => {}
         }
         self.check().err().unwrap_or(Interruption::Deadline)
     }
@@ -199,8 +266,6 @@ impl Permit {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
     use crate::task::after;
 
@@ -220,6 +285,16 @@ mod tests {
         assert_eq!(extended_at.elapsed(), 10 * SECOND);
         assert!(!term.extend(after(10 * SECOND)));
         assert!(gate.term().is_none());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn preparation_does_not_count_towards_a_permits_deadline() {
+        let began = Instant::now();
+        let permit = Permit::new(Gate::always_open().term().unwrap(), after(5 * SECOND));
+        let preparation = permit.not_counting(tokio::time::sleep(8 * SECOND));
+        let (cause, ()) = tokio::join!(permit.ended(), preparation);
+        assert_eq!(cause, Interruption::Deadline);
+        assert_eq!(began.elapsed(), 13 * SECOND);
     }
 
     #[tokio::test(start_paused = true)]

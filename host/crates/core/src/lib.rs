@@ -7,12 +7,14 @@
 //! and stops it in order.
 
 pub mod cache;
+pub mod clock;
 pub mod controller;
 pub mod event;
 pub mod gate;
 pub mod guest;
 pub mod health;
 mod key;
+pub mod memory;
 pub mod metrics;
 pub mod observer;
 pub mod queue;

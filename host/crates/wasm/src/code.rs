@@ -38,6 +38,9 @@ pub enum LoadError {
     /// The compiler could not be run, or died.
     #[error("the compiler failed: {0}")]
     Compiler(String),
+    /// The compiler did not get the memory that it needs.
+    #[error("the compiler ran out of memory: {0}, or build a smaller component")]
+    CompileMemory(davit_core::memory::Shortage),
     /// The compiler took too long.
     #[error(
         "compiling took more than {0:?}; give the host more CPU, or a longer --compile-timeout"

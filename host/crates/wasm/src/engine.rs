@@ -8,6 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use davit_core::{
     guest::limits::{Limit, Limits},
+    memory::Budget,
     metrics::Metrics,
     task,
 };
@@ -67,6 +68,16 @@ impl Engine {
         limits: &Limits,
         metrics: &Metrics,
     ) -> Result<Self, LoadError> {
+        Self::within(&Budget::default(), options, limits, metrics)
+    }
+
+    /// As [`Self::new`], with the compilers counted against `budget`.
+    pub fn within(
+        budget: &Budget,
+        options: CompileOptions,
+        limits: &Limits,
+        metrics: &Metrics,
+    ) -> Result<Self, LoadError> {
         let start = || -> wasmtime::Result<Shared> {
             let engine = with_stack(limits.count(Limit::Stack))?;
             let mut linker = Linker::new(&engine);
@@ -80,7 +91,7 @@ impl Engine {
                 .global_queue_interval(1)
                 .enable_time()
                 .build()?;
-            let compiler = Compiler::new(engine, options, metrics);
+            let compiler = Compiler::new(engine, options, budget.clone(), metrics);
             let scheduler = FairScheduler::new(runtime.metrics().num_workers());
             Ok(Shared {
                 linker,

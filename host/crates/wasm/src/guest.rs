@@ -7,6 +7,7 @@ use std::sync::{
 
 use bytes::Bytes;
 use davit_core::{
+    gate::Interruption,
     guest::declaration::{
         CheckerKind, ControllerDeclaration, Declaration, TriggerDeclaration, WatchDeclaration,
     },
@@ -14,6 +15,7 @@ use davit_core::{
     guest::imports::{HostImports, Imports},
     guest::limits::{Limit, Quota},
     guest::metrics::GuestMetrics,
+    memory::Lease,
     task,
     text::truncate,
 };
@@ -61,30 +63,55 @@ struct Shared {
 }
 
 impl Code {
-    /// Runs `call` on the guest threads until `deadline`.
+    /// Runs `call` on the guest threads until `deadline`, or until the memory budget stops the
+    /// instance that holds `lease`.
     pub(crate) async fn run<T: Send + 'static>(
         &self,
         settings: &Settings,
+        lease: &Lease,
         deadline: Instant,
         call: impl Future<Output = Result<T, InvocationError>> + Send + 'static,
     ) -> Result<T, InvocationError> {
         let call = settings.usage.clone().charge(call);
-        let result =
-            tokio::time::timeout_at(deadline, self.0.engine.run(&settings.component, call))
-                .await
-                .map_err(|_| InvocationError::Deadline)?;
-        result.unwrap_or_else(|| {
-            Err(InvocationError::Trapped(
-                "the host panicked while it served the guest".into(),
-            ))
-        })
+        let call = tokio::time::timeout_at(deadline, self.0.engine.run(&settings.component, call));
+        let result = tokio::select! {
+            biased;
+            ended = call => match ended {
+                Ok(Some(result)) => result,
+                Ok(None) => Err(InvocationError::Trapped(
+                    "the host panicked while it served the guest".into(),
+                )),
+                Err(_) => Err(InvocationError::Deadline),
+            },
+            shortage = lease.stopped() => Err((&shortage).into()),
+        };
+        if let Err(InvocationError::Interrupted(Interruption::Memory(_))) = result {
+            settings.usage.memory_stops.inc();
+        }
+        result
+    }
+
+    /// Starts an instance within `setupTimeout`. Returns the instance and the result of `setup`.
+    async fn start_instance(
+        &self,
+        settings: &Arc<Settings>,
+        imports: Arc<dyn Imports>,
+        lease: Lease,
+    ) -> Result<(Instance, Result<Vec<u8>, String>), InvocationError> {
+        let deadline = task::after(settings.quota.limits().duration(Limit::SetupTimeout));
+        let lease = Arc::new(lease);
+        let start = {
+            let (code, settings, lease) = (self.clone(), settings.clone(), lease.clone());
+            async move { Instance::start(&code, &settings, imports, lease, deadline).await }
+        };
+        let started = self.run(settings, &lease, deadline, start).await;
+        started.map_err(|error| error.attribute_to(Limit::SetupTimeout, &settings.quota))
     }
 }
 
 impl Guest {
     /// Runs `setup` in a temporary instance, and checks the declaration.
     pub async fn set_up(code: Code, settings: Arc<Settings>) -> Result<Self, LoadError> {
-        let deadline = task::after(settings.quota.limits().duration(Limit::SetupTimeout));
         let host_imports = Arc::new(HostImports {
             component: settings.component.clone(),
             revision: code.digest().into(),
@@ -96,22 +123,9 @@ impl Guest {
             metrics: settings.metrics.clone(),
             clock_origin: Instant::now(),
         });
-        let first_setup = {
-            let (code, settings, imports) = (code.clone(), settings.clone(), host_imports.clone());
-            async move {
-                Instance::start(&code, &settings, imports, deadline)
-                    .await
-                    .map(|(_, declaration)| declaration)
-            }
-        };
-        let answer = code.run(&settings, deadline, first_setup).await;
-        let answer = answer.map_err(|error| {
-            LoadError::Setup(
-                error
-                    .attribute_to(Limit::SetupTimeout, &settings.quota)
-                    .to_string(),
-            )
-        })?;
+        let lease = settings.usage.new_group().lease().await;
+        let started = code.start_instance(&settings, host_imports.clone(), lease);
+        let (_, answer) = (started.await).map_err(|error| LoadError::Setup(error.to_string()))?;
         let declaration = Declaration::parse(
             &answer.map_err(|message| LoadError::Setup(truncate(&message, 4096).into()))?,
         )?;
@@ -228,26 +242,10 @@ impl Guest {
     pub(crate) async fn instantiate(
         &self,
         imports: Arc<dyn Imports>,
-        deadline: Instant,
+        lease: Lease,
     ) -> Result<Instance, InvocationError> {
-        let quota = &self.settings().quota;
-        let own_deadline = task::after(quota.limits().duration(Limit::SetupTimeout));
-        let start = Instance::start(
-            &self.0.code,
-            self.settings(),
-            imports,
-            deadline.min(own_deadline),
-        );
-        let started = tokio::time::timeout_at(own_deadline, start)
-            .await
-            .unwrap_or(Err(InvocationError::Deadline));
-        let (instance, answer) = started.map_err(|error| {
-            if own_deadline < deadline {
-                error.attribute_to(Limit::SetupTimeout, quota)
-            } else {
-                error
-            }
-        })?;
+        let started = self.0.code.start_instance(&self.0.settings, imports, lease);
+        let (instance, answer) = started.await?;
         if answer.is_ok_and(|json| {
             Declaration::parse(&json).is_ok_and(|again| again == self.0.declaration)
         }) {

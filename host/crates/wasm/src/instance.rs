@@ -8,6 +8,7 @@ use davit_core::{
         imports::{Export, Imports, Invocation, StdStream},
         limits::{Limit, Quota},
     },
+    memory::{Lease, Shortage},
 };
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -86,6 +87,17 @@ impl InvocationError {
     }
 }
 
+impl From<&Shortage> for InvocationError {
+    /// A call that gave way to others is interrupted, which is no evidence against its revision.
+    fn from(shortage: &Shortage) -> Self {
+        if shortage.is_own_fault {
+            Self::Trapped(shortage.to_string())
+        } else {
+            Self::Interrupted(Interruption::Memory(shortage.to_string()))
+        }
+    }
+}
+
 pub(crate) struct Exports {
     pub(crate) reconciler: exported::reconciler::Guest,
     pub(crate) filter: Option<exported::filter::Guest>,
@@ -96,6 +108,8 @@ pub(crate) struct Exports {
 pub(crate) struct Instance {
     pub(crate) store: Store<State>,
     pub(crate) exports: Exports,
+    /// After `store`, so that the memory counts until it has been freed.
+    pub(crate) lease: Arc<Lease>,
 }
 
 /// The `call` resource that exports borrow. Its methods use the current invocation, so the handle's
@@ -110,6 +124,7 @@ impl Instance {
         code: &Code,
         settings: &Settings,
         imports: Arc<dyn Imports>,
+        lease: Arc<Lease>,
         deadline: Instant,
     ) -> Result<(Self, Result<Vec<u8>, String>), InvocationError> {
         let code = &*code.0;
@@ -133,7 +148,7 @@ impl Instance {
         let mut http = WasiHttpCtx::new();
         http.set_field_size_limit(MAX_HEADER_BYTES);
         let state = State {
-            limiter: Limiter::new(quota.clone(), settings.usage.clone()),
+            limiter: Limiter::new(quota.clone(), settings.usage.clone(), lease.clone()),
             http_hooks: HttpHooks::new(invocation.clone(), quota.clone()),
             invocation,
             setup,
@@ -147,7 +162,7 @@ impl Instance {
             table,
         };
         let mut store = Store::new(code.pre.engine(), state);
-        store.limiter(|state| &mut state.limiter);
+        store.limiter_async(|state| &mut state.limiter);
         store.set_hostcall_fuel(quota.limits().count(Limit::ValueSize));
         store.set_max_component_handles(quota.limits().count(Limit::Handles));
         store.epoch_deadline_callback(|store| match store.data().invocation.get().interruption() {
@@ -188,7 +203,12 @@ impl Instance {
         };
         let result = started.await;
         let (exports, declaration) = end_invocation(store.data_mut(), result)?;
-        Ok((Self { store, exports }, declaration))
+        let instance = Self {
+            store,
+            exports,
+            lease,
+        };
+        Ok((instance, declaration))
     }
 
     pub(crate) fn begin_invocation(&mut self, invocation: Invocation) {
@@ -210,6 +230,9 @@ pub(crate) fn end_invocation<T>(
         Some(Interruption::Deadline) => InvocationError::Deadline,
         Some(cause) => InvocationError::Interrupted(cause.clone()),
         None => {
+            if let Some(shortage) = error.downcast_ref::<Shortage>() {
+                return shortage.into();
+            }
             let cause = match (exceeded_limit(&error), panic_message) {
                 (Some(limit), _) => state.quota.hit(limit).to_string(),
                 (None, Some(message)) => message.replace('\n', " "),

@@ -1,10 +1,14 @@
-//! One budget for all the memories and tables of an instance. Wasmtime's own limit applies to each
-//! one separately.
+//! One limit for all the memories and tables of an instance, since Wasmtime's own limit applies to
+//! each one separately. Growth within that limit must also fit in the host's budget.
 
 use std::sync::Arc;
 
-use davit_core::guest::limits::{Limit, Quota};
-use wasmtime::ResourceLimiter;
+use async_trait::async_trait;
+use davit_core::{
+    guest::limits::{Limit, Quota},
+    memory::Lease,
+};
+use wasmtime::ResourceLimiterAsync;
 
 use crate::usage::{InstanceUsage, Usage};
 
@@ -17,19 +21,21 @@ const MAX_TABLES: usize = 64;
 pub(crate) struct Limiter {
     quota: Arc<Quota>,
     used: InstanceUsage,
+    lease: Arc<Lease>,
 }
 
 impl Limiter {
-    pub(crate) fn new(quota: Arc<Quota>, usage: Arc<Usage>) -> Self {
+    pub(crate) fn new(quota: Arc<Quota>, usage: Arc<Usage>, lease: Arc<Lease>) -> Self {
         Self {
             quota,
             used: InstanceUsage::new(usage),
+            lease,
         }
     }
 
     /// Past the limit, this traps. If it only refused the growth, the guest would abort with a less
     /// useful message.
-    fn grow(
+    async fn grow(
         &mut self,
         current: usize,
         desired: usize,
@@ -46,28 +52,31 @@ impl Limiter {
         if used > self.quota.limits().count(Limit::Memory) {
             return Err(self.quota.hit(Limit::Memory).into());
         }
+        self.lease.grow((used - self.used.bytes()) as u64).await?;
         self.used.resize(used);
         Ok(true)
     }
 }
 
-impl ResourceLimiter for Limiter {
-    fn memory_growing(
+#[async_trait]
+impl ResourceLimiterAsync for Limiter {
+    async fn memory_growing(
         &mut self,
         current: usize,
         desired: usize,
         maximum: Option<usize>,
     ) -> wasmtime::Result<bool> {
-        self.grow(current, desired, maximum, 1)
+        self.grow(current, desired, maximum, 1).await
     }
 
-    fn table_growing(
+    async fn table_growing(
         &mut self,
         current: usize,
         desired: usize,
         maximum: Option<usize>,
     ) -> wasmtime::Result<bool> {
         self.grow(current, desired, maximum, size_of::<usize>())
+            .await
     }
 
     fn instances(&self) -> usize {
@@ -87,22 +96,22 @@ impl ResourceLimiter for Limiter {
 mod tests {
     use super::*;
 
-    #[test]
-    fn memories_and_tables_share_one_budget() {
+    #[tokio::test]
+    async fn memories_and_tables_share_one_limit() {
         const MI: usize = 1 << 20;
         let metrics = Default::default();
         let usage = Usage::new("a", &metrics);
-        let mut limiter =
-            Limiter::new(Quota::new("a", Default::default(), &metrics), usage.clone());
-        assert!(limiter.memory_growing(0, 40 * MI, None).unwrap());
-        assert!(limiter.memory_growing(0, 80 * MI, None).unwrap());
-        assert!(
-            limiter
-                .table_growing(0, 8 * MI / size_of::<usize>(), None)
-                .unwrap()
-        );
-        assert!(limiter.memory_growing(40 * MI, 40 * MI + 1, None).is_err());
-        assert!(limiter.table_growing(0, usize::MAX, None).is_err());
+        let quota = Quota::new("a", Default::default(), &metrics);
+        let lease = Arc::new(usage.new_group().lease().await);
+        let mut limiter = Limiter::new(quota, usage.clone(), lease.clone());
+        assert!(limiter.memory_growing(0, 40 * MI, None).await.unwrap());
+        assert!(limiter.memory_growing(0, 80 * MI, None).await.unwrap());
+        let elements = 8 * MI / size_of::<usize>();
+        assert!(limiter.table_growing(0, elements, None).await.unwrap());
+        let one_more_byte = limiter.memory_growing(40 * MI, 40 * MI + 1, None);
+        assert!(one_more_byte.await.is_err());
+        assert!(limiter.table_growing(0, usize::MAX, None).await.is_err());
+        assert_eq!(lease.bytes(), 128 << 20);
         assert_eq!(usage.memory_bytes(), 128 << 20);
     }
 }

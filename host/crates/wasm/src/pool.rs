@@ -1,5 +1,5 @@
 //! Instances that are made on demand, reused, and dropped after a trap, a deadline or a minute
-//! unused.
+//! unused, or when the memory budget needs their room.
 
 use std::{
     sync::{Arc, Weak},
@@ -7,15 +7,20 @@ use std::{
 };
 
 use davit_core::{
+    gate::Interruption,
     guest::{
         imports::{Export, Invocation},
         limits::{Limit, Quota},
     },
+    memory::{Group, MailboxAccount},
     task,
 };
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::{sync::Semaphore, time::Instant};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep, timeout_at},
+};
 
 use crate::{
     GuestController,
@@ -23,11 +28,18 @@ use crate::{
 };
 
 const IDLE_LIFETIME: Duration = Duration::from_secs(60);
+/// How long a call waits for room in the memory budget.
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+/// The pause before a call that gave way to others is made again.
+const PAUSE_AFTER_STOP: Duration = Duration::from_millis(250);
 
-/// Grows to one instance for each concurrent call.
+/// Grows to one instance for each concurrent call, as far as the memory budget allows.
 pub(crate) struct InstancePool {
     controller: GuestController,
+    group: Group,
     idle: Mutex<Idle>,
+    /// Held by the call whose turn it is to get an instance, so that no waiting call is overtaken.
+    turn: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
@@ -41,8 +53,41 @@ impl InstancePool {
     pub(crate) fn new(controller: &GuestController) -> Arc<Self> {
         Arc::new(Self {
             controller: controller.clone(),
+            group: controller.guest.settings().usage.new_group(),
             idle: Mutex::default(),
+            turn: Default::default(),
         })
+    }
+
+    /// An instance for one call. Waiting for memory and starting the instance have deadlines of
+    /// their own, so the call's deadline should begin afterwards.
+    pub(crate) async fn instance(&self) -> Result<Instance, InvocationError> {
+        let give_up = task::after(LONGEST_WAIT);
+        let waited_too_long = |_| InvocationError::from(&self.group.waited_too_long());
+        let turn = timeout_at(give_up, self.turn.lock()).await;
+        let turn = turn.map_err(waited_too_long)?;
+        let lease = loop {
+            let relieved = self.group.budget().relieved();
+            if let Some(instance) = self.take_idle() {
+                return Ok(instance);
+            }
+            if let Some(lease) = self.group.try_lease() {
+                break lease;
+            }
+            (timeout_at(give_up, relieved).await).map_err(waited_too_long)?;
+        };
+        drop(turn);
+        let GuestController { guest, imports, .. } = &self.controller;
+        Box::pin(guest.instantiate(imports.clone(), lease)).await
+    }
+
+    fn take_idle(&self) -> Option<Instance> {
+        loop {
+            let (instance, _) = self.idle.lock().instances.pop()?;
+            if instance.lease.resume() {
+                return Some(instance);
+            }
+        }
     }
 
     /// Calls one export. At the deadline, the epoch stops a guest that is running, and dropping the
@@ -50,6 +95,7 @@ impl InstancePool {
     /// in the middle of a call.
     pub(crate) async fn call<T, F>(
         self: &Arc<Self>,
+        mut instance: Instance,
         export: Export,
         deadline: Instant,
         run: F,
@@ -58,36 +104,37 @@ impl InstancePool {
         T: Send + 'static,
         F: for<'a> FnOnce(&'a mut Instance) -> BoxFuture<'a, wasmtime::Result<T>> + Send + 'static,
     {
-        let pool = self.clone();
+        let GuestController {
+            guest,
+            name,
+            imports,
+        } = &self.controller;
+        let invocation = Invocation::new(imports.clone(), name.clone(), export, deadline);
+        let lease = instance.lease.clone();
         let call = async move {
-            let GuestController {
-                guest,
-                name,
-                imports,
-            } = &pool.controller;
-            let idle = pool.idle.lock().instances.pop();
-            let mut instance = match idle {
-                Some((instance, _)) => instance,
-                None => Box::pin(guest.instantiate(imports.clone(), deadline)).await?,
-            };
-            let invocation = Invocation::new(imports.clone(), name.clone(), export, deadline);
             instance.begin_invocation(invocation);
             let result = run(&mut instance).await;
             let value = end_invocation(instance.store.data_mut(), result)?;
-            if !instance.store.data().listings.leaks(guest.quota().limits()) {
-                pool.put_back(instance);
-            }
-            Ok(value)
+            Ok((value, instance))
         };
-        let guest = &self.controller.guest;
-        guest.code().run(guest.settings(), deadline, call).await
+        let call = guest.code().run(guest.settings(), &lease, deadline, call);
+        let (value, instance) = call.await?;
+        if !instance.store.data().listings.leaks(guest.quota().limits()) {
+            self.put_back(instance);
+        }
+        Ok(value)
     }
 
     fn put_back(self: &Arc<Self>, instance: Instance) {
+        // Locked first, so that a call which `rest` wakes finds the instance.
         let mut idle = self.idle.lock();
+        if !instance.lease.rest() {
+            return;
+        }
         idle.instances.push((instance, Instant::now()));
         if idle.expiry_task.is_none() {
-            idle.expiry_task = Some(task::spawn(drop_expired(Arc::downgrade(self))));
+            let expiry = drop_expired(Arc::downgrade(self), self.group.clone());
+            idle.expiry_task = Some(task::spawn(expiry));
         }
     }
 }
@@ -124,14 +171,45 @@ impl BoundedPool {
         self.pool.controller.guest.quota()
     }
 
-    /// As [`InstancePool::call`]. The timeout starts once an instance is free.
-    pub(crate) async fn call<T, F>(&self, export: Export, run: F) -> Result<T, InvocationError>
+    pub(crate) fn new_mailbox_account(&self) -> MailboxAccount {
+        let settings = self.pool.controller.guest.settings();
+        settings.usage.new_mailbox_account()
+    }
+
+    /// As [`InstancePool::call`]. The timeout starts once an instance is ready.
+    ///
+    /// A call that gives way in the memory budget is made again. Its failure would leave an object
+    /// out of an index, or fail a watchdog's check, because of someone else's use.
+    pub(crate) async fn call<T, F>(
+        &self,
+        export: fn() -> Export,
+        run: F,
+    ) -> Result<T, InvocationError>
     where
         T: Send + 'static,
-        F: for<'a> FnOnce(&'a mut Instance) -> BoxFuture<'a, wasmtime::Result<T>> + Send + 'static,
+        F: for<'a> FnOnce(&'a mut Instance) -> BoxFuture<'a, wasmtime::Result<T>>,
+        F: Clone + Send + 'static,
     {
         let _slot = self.slots.acquire().await;
-        let result = self.pool.call(export, task::after(self.timeout), run).await;
+        let give_up = task::after(LONGEST_WAIT);
+        let result = loop {
+            let result = match self.pool.instance().await {
+                Ok(instance) => {
+                    let deadline = task::after(self.timeout);
+                    let call = self.pool.call(instance, export(), deadline, run.clone());
+                    call.await
+                }
+                Err(error) => Err(error),
+            };
+            let gave_way = matches!(
+                result,
+                Err(InvocationError::Interrupted(Interruption::Memory(_)))
+            );
+            if !gave_way || Instant::now() >= give_up {
+                break result;
+            }
+            sleep(PAUSE_AFTER_STOP).await;
+        };
         let is_the_limit = self.timeout == self.quota().limits().duration(self.limit);
         result.map_err(|error| {
             if is_the_limit {
@@ -143,14 +221,16 @@ impl BoundedPool {
     }
 }
 
-/// Drops expired instances. Ends when the pool has no idle instance left.
-async fn drop_expired(pool: Weak<InstancePool>) {
+/// Drops the idle instances that have expired, or that the memory budget has stopped. Ends when the
+/// pool has no idle instance left.
+async fn drop_expired(pool: Weak<InstancePool>, group: Group) {
     loop {
-        tokio::time::sleep(IDLE_LIFETIME / 2).await;
+        let _ = tokio::time::timeout(IDLE_LIFETIME / 2, group.some_lease_stopped()).await;
         let Some(pool) = pool.upgrade() else { return };
         let mut idle = pool.idle.lock();
-        idle.instances
-            .retain(|(_, since)| since.elapsed() < IDLE_LIFETIME);
+        idle.instances.retain(|(instance, since)| {
+            since.elapsed() < IDLE_LIFETIME && !instance.lease.is_stopped()
+        });
         if idle.instances.is_empty() {
             idle.expiry_task = None;
             return;

@@ -2,12 +2,19 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use davit_core::metrics::{Metrics, SeriesOwner};
-use prometheus::{Counter, IntGauge};
+use davit_core::{
+    memory::{Budget, Group, MailboxAccount},
+    metrics::{Metrics, SeriesOwner},
+};
+use prometheus::{Counter, IntCounter, IntGauge};
 use rustix::time::{ClockId, clock_gettime};
 
 /// The running totals of one component. The metric series are removed when this is dropped.
 pub struct Usage {
+    component: String,
+    budget: Budget,
+    pub(crate) memory_stops: IntCounter,
+    mailbox_bytes: IntGauge,
     cpu_seconds: Counter,
     memory_bytes: IntGauge,
     instances: IntGauge,
@@ -15,8 +22,13 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// Totals that are exported with the label `component`.
+    /// Totals that are exported with the label `component`, and that no budget limits.
     pub fn new(component: &str, metrics: &Metrics) -> Arc<Self> {
+        Self::within(&Budget::default(), component, metrics)
+    }
+
+    /// As [`Self::new`], with the memory counted against `budget`.
+    pub fn within(budget: &Budget, component: &str, metrics: &Metrics) -> Arc<Self> {
         const LABELS: &[&str] = &["component"];
         let series = metrics.own_series("component", component);
         let cpu_seconds = metrics.float_counters(
@@ -34,7 +46,21 @@ impl Usage {
             "A component's live instances, busy or idle.",
             LABELS,
         );
+        let mailbox_bytes = metrics.int_gauges(
+            "davit_component_mailbox_bytes",
+            "The size of the old objects that wait for a component's filters and indexers.",
+            LABELS,
+        );
+        let memory_stops = metrics.counters(
+            "davit_component_memory_stops_total",
+            "A component's calls that were stopped to make room in the host's memory budget.",
+            LABELS,
+        );
         Arc::new(Self {
+            component: component.into(),
+            budget: budget.clone(),
+            memory_stops: memory_stops.with_label_values(&[component]),
+            mailbox_bytes: mailbox_bytes.with_label_values(&[component]),
             cpu_seconds: cpu_seconds.with_label_values(&[component]),
             memory_bytes: memory_bytes.with_label_values(&[component]),
             instances: instances.with_label_values(&[component]),
@@ -55,6 +81,19 @@ impl Usage {
     /// The component's live instances, busy or idle.
     pub fn instances(&self) -> u64 {
         self.instances.get().unsigned_abs()
+    }
+
+    /// The size of the old objects that wait for the component's filters and indexers.
+    pub fn mailbox_bytes(&self) -> u64 {
+        self.mailbox_bytes.get().unsigned_abs()
+    }
+
+    pub(crate) fn new_group(&self) -> Group {
+        self.budget.instances_of(&self.component)
+    }
+
+    pub(crate) fn new_mailbox_account(&self) -> MailboxAccount {
+        self.budget.mailbox(Some(self.mailbox_bytes.clone()))
     }
 
     /// Counts the CPU time of each poll of `future`. A guest yields at each epoch tick, so even an

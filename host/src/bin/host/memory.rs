@@ -1,16 +1,34 @@
-//! Returns freed memory to the system. This affects the whole process, so only the binary does it.
+//! Measures the process for the memory budget, and returns freed memory to the system. Both concern
+//! the whole process, so only the binary does them.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use davit_core::memory::{Budget, resident_bytes};
 use tokio::{task::spawn_blocking, time::sleep};
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(10);
+const MEASURE_INTERVAL: Duration = Duration::from_millis(500);
+const MEASURE_INTERVAL_WHEN_TIGHT: Duration = Duration::from_millis(50);
 
 /// Never returns.
-pub(crate) async fn trim_heap_regularly() {
+pub(crate) async fn measure_and_trim_regularly(budget: Budget) {
+    // Freed objects must not count against the budget, so this much new heap is trimmed at once.
+    let tolerance = budget.limit().map_or(u64::MAX, |limit| limit / 64);
+    let measure = || budget.measure(|| resident_bytes(None));
+    let (mut last_trim, mut lowest) = (Instant::now(), u64::MAX);
     loop {
-        sleep(TRIM_INTERVAL).await;
-        let _ = spawn_blocking(trim_heap).await;
+        let uncounted = measure();
+        lowest = lowest.min(uncounted);
+        if uncounted - lowest > tolerance || last_trim.elapsed() >= TRIM_INTERVAL {
+            let _ = spawn_blocking(trim_heap).await;
+            (last_trim, lowest) = (Instant::now(), measure());
+        }
+        let pause = if budget.is_tight() {
+            MEASURE_INTERVAL_WHEN_TIGHT
+        } else {
+            MEASURE_INTERVAL
+        };
+        sleep(pause).await;
     }
 }
 

@@ -10,7 +10,11 @@ use std::{ffi::OsString, path::PathBuf, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 pub use child::compile_as_child;
-use davit_core::{metrics::Metrics, task};
+use davit_core::{
+    memory::{Budget, Group},
+    metrics::Metrics,
+    task,
+};
 use prometheus::IntCounter;
 use tokio::sync::Semaphore;
 use wasmtime::component::Component;
@@ -20,6 +24,11 @@ use crate::LoadError;
 
 /// Two, so that one large component does not hold up every small one.
 const CONCURRENT_COMPILES: usize = 2;
+/// Each thread of a compiler holds the function that it works on, so threads cost memory.
+const MAX_THREADS: usize = 8;
+const ROOM_PER_THREAD: u64 = 128 << 20;
+/// The memory of a compile in this process cannot be measured, and is estimated from the input.
+const BYTES_PER_INPUT_BYTE: u64 = 16;
 
 /// How components are compiled.
 #[derive(Clone, Debug)]
@@ -51,6 +60,7 @@ pub(crate) struct Compiler {
     engine: wasmtime::Engine,
     cache: Option<Arc<CodeCache>>,
     options: CompileOptions,
+    budget: Budget,
     slots: Arc<Semaphore>,
     compiles: IntCounter,
 }
@@ -59,6 +69,7 @@ impl Compiler {
     pub(crate) fn new(
         engine: wasmtime::Engine,
         options: CompileOptions,
+        budget: Budget,
         metrics: &Metrics,
     ) -> Self {
         let cache = options.cache_dir.as_deref().and_then(|dir| {
@@ -78,6 +89,7 @@ impl Compiler {
             engine,
             cache: cache.map(Arc::new),
             options,
+            budget,
             slots: Arc::new(Semaphore::new(CONCURRENT_COMPILES)),
             compiles: compiles.with_label_values::<&str>(&[]),
         }
@@ -87,7 +99,27 @@ impl Compiler {
         if let Some(component) = self.cached(digest).await {
             return Ok(component);
         }
-        let slot = Arc::new(self.slots.clone().acquire_owned().await);
+        let threads = threads_for(self.budget.room());
+        match self
+            .compile_in_slots(wasm.clone(), digest, 1, threads)
+            .await
+        {
+            // The least memory is needed with one thread, and with no other compiler running.
+            Err(LoadError::CompileMemory(shortage)) if threads > 1 || !shortage.is_too_large => {
+                (self.compile_in_slots(wasm, digest, CONCURRENT_COMPILES, 1)).await
+            }
+            result => result,
+        }
+    }
+
+    async fn compile_in_slots(
+        &self,
+        wasm: Bytes,
+        digest: &str,
+        slots: usize,
+        threads: usize,
+    ) -> Result<Component, LoadError> {
+        let slots = Arc::new(self.slots.clone().acquire_many_owned(slots as u32).await);
         // The same file may have been compiled under another name meanwhile.
         if let Some(component) = self.cached(digest).await {
             return Ok(component);
@@ -95,7 +127,7 @@ impl Compiler {
         self.compiles.inc();
         let compiled = tokio::time::timeout_at(
             task::after(self.options.timeout),
-            self.precompile(wasm, slot.clone()),
+            self.precompile(wasm, &self.budget.compiler(), threads, slots.clone()),
         )
         .await;
         let machine_code =
@@ -124,23 +156,39 @@ impl Compiler {
         blocking(move || cache.load(&digest)).await.ok()?
     }
 
-    /// A compile in this process cannot be stopped, so it keeps `slot` past its deadline.
+    /// A compile in this process cannot be stopped, so it keeps `slots` and its memory past its
+    /// deadline.
     async fn precompile(
         &self,
         wasm: Bytes,
-        slot: impl Send + 'static,
+        group: &Group,
+        threads: usize,
+        slots: impl Send + 'static,
     ) -> Result<Vec<u8>, LoadError> {
+        let lease = group.lease().await;
         if let Some((program, arguments)) = &self.options.command {
-            return child::run(program, arguments, wasm).await;
+            let room = group.budget().room();
+            return child::run(program, arguments, wasm, threads, room, &lease).await;
         }
+        let estimate = wasm.len() as u64 * BYTES_PER_INPUT_BYTE;
+        (lease.grow(estimate).await).map_err(LoadError::CompileMemory)?;
         let engine = self.engine.clone();
         blocking(move || {
-            let _slot = slot;
-            engine.precompile_component(&wasm)
+            let _held = (slots, lease);
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
+            pool.map_err(|error| LoadError::Compiler(error.to_string()))?
+                .install(|| engine.precompile_component(&wasm))
+                .map_err(|error| LoadError::Invalid(describe(&error)))
         })
         .await?
-        .map_err(|error| LoadError::Invalid(describe(&error)))
     }
+}
+
+/// How many threads a compiler gets when the budget has `room` bytes for it.
+fn threads_for(room: u64) -> usize {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let affordable = (room / ROOM_PER_THREAD).clamp(1, MAX_THREADS as u64);
+    cores.min(affordable as usize)
 }
 
 fn describe(error: &wasmtime::Error) -> String {
