@@ -139,7 +139,7 @@ async fn connect(
     }
     let server = davit_cluster::server_of(&config).into();
     Ok(Some((
-        Client::new(config, options.client.clone(), &Metrics::default())?,
+        Client::authenticated(config, options.client.clone(), &Metrics::default()).await?,
         server,
         namespace,
     )))
@@ -334,6 +334,7 @@ impl Report {
         let called = declaration
             .permissions
             .iter()
+            .filter(|permission| permission.verbs.iter().any(|verb| verb.is_call()))
             .map(|permission| GroupResource::new(&permission.group, &permission.resource));
         for resource in called.collect::<BTreeSet<_>>() {
             let is_known = served.0.contains_key(&resource)

@@ -255,13 +255,9 @@ impl Needs {
         } = component;
         let resource = GroupResource::new(&permission.group, &permission.resource);
         let mut warn = |warning| self.warnings.insert((config.name.clone(), warning));
-        let namespaces = match (
-            scopes.is_namespaced(&resource, declaration),
-            &*permission.namespaces,
-        ) {
+        let scope = scopes.is_namespaced(&resource, declaration);
+        let namespaces = match (scope, &*permission.namespaces) {
             (Some(false), []) => Vec::new(),
-            // The host refuses a namespaced call on a cluster-scoped kind, so no rule is needed.
-            (Some(false), _) => return,
             (scope, []) => {
                 if scope.is_none() && !config.namespaces.is_empty() {
                     warn(if resource.is_wildcard() {
@@ -294,10 +290,14 @@ impl Needs {
         let has_collections = permission.names.is_empty() && subresource.is_empty();
         let usable =
             |verb: &&Verb| has_collections || !matches!(verb, Verb::List | Verb::DeleteCollection);
+        // The host refuses a namespaced call on a cluster-scoped kind, so that needs no rule. But
+        // a ClusterRole is bound, and a policy is used, in the namespace of the object written.
+        let is_misplaced = scope == Some(false) && !namespaces.is_empty();
         let verbs: Vec<_> = permission
             .verbs
             .iter()
             .filter(usable)
+            .filter(|verb| !is_misplaced || matches!(verb, Verb::Bind | Verb::Use))
             .map(|verb| verb.name())
             .collect();
         let rule = Rule::new(&resource.group, &resource.plural, &verbs, &namespaces);

@@ -10,7 +10,10 @@ use davit_core::{
 
 /// Kubernetes's own API groups, each with its resources that are not namespaced.
 const BUILT_IN: &[(&str, &str)] = &[
-    ("", "componentstatuses namespaces nodes persistentvolumes"),
+    (
+        "",
+        "componentstatuses groups namespaces nodes persistentvolumes users",
+    ),
     (
         "admissionregistration.k8s.io",
         "mutatingadmissionpolicies mutatingadmissionpolicybindings mutatingwebhookconfigurations \
@@ -20,7 +23,10 @@ const BUILT_IN: &[(&str, &str)] = &[
     ("apiextensions.k8s.io", "customresourcedefinitions"),
     ("apiregistration.k8s.io", "apiservices"),
     ("apps", ""),
-    ("authentication.k8s.io", "selfsubjectreviews tokenreviews"),
+    (
+        "authentication.k8s.io",
+        "selfsubjectreviews tokenreviews uids userextras",
+    ),
     (
         "authorization.k8s.io",
         "selfsubjectaccessreviews selfsubjectrulesreviews subjectaccessreviews",
@@ -29,7 +35,7 @@ const BUILT_IN: &[(&str, &str)] = &[
     ("batch", ""),
     (
         "certificates.k8s.io",
-        "certificatesigningrequests clustertrustbundles",
+        "certificatesigningrequests clustertrustbundles signers",
     ),
     ("coordination.k8s.io", ""),
     ("discovery.k8s.io", ""),

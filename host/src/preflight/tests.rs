@@ -198,6 +198,34 @@ fn names_are_kept_wherever_rbac_can_see_them() {
 }
 
 #[test]
+fn verbs_that_are_no_calls_get_rules_where_the_server_checks_them() {
+    let (rbac, certificates) = ("rbac.authorization.k8s.io", "certificates.k8s.io");
+    let permissions = json!([
+        {"group": rbac, "resource": "roles", "verbs": ["escalate"]},
+        {"group": rbac, "resource": "clusterroles", "verbs": ["bind", "get"], "names": ["a#b?c"], "namespaces": ["a"]},
+        {"group": certificates, "resource": "signers", "verbs": ["approve", "attest", "sign"], "names": ["a.example/*"]},
+        {"resource": "users", "verbs": ["impersonate"], "names": ["https://a.example#b"]},
+        {"group": "a.example", "resource": "policies", "verbs": ["use"], "namespaces": ["a"]},
+    ]);
+    let mut loaded = component(&["a"], json!([]), permissions);
+    let grants = Grant::needed_by(&loaded.declaration);
+    for grant in &grants {
+        assert!(matches!(grant, Grant::Rule(rule) if rule.validate().is_ok()));
+    }
+    loaded.config.grants = Some(grants);
+    let (mut lines, _) = lines_of(vec![loaded], &["policies.a.example"]);
+    lines.sort();
+    let expected = [
+        "- /users [https://a.example#b] impersonate",
+        "- certificates.k8s.io/signers [a.example/*] approve,attest,sign",
+        "a a.example/policies [] use",
+        "a rbac.authorization.k8s.io/clusterroles [a#b?c] bind",
+        "a rbac.authorization.k8s.io/roles [] escalate",
+    ];
+    assert_eq!(lines, expected);
+}
+
+#[test]
 fn what_a_wider_rule_includes_is_left_out_in_any_order() {
     let narrow = || {
         let permissions = json!([

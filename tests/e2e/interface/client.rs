@@ -253,6 +253,72 @@ async fn subresources_are_read_written_and_posted_to() {
 }
 
 #[tokio::test]
+async fn text_arrives_unchanged_by_every_verb() {
+    let Some(exercise) = Exercise::start(ALL_VERBS).await else {
+        return;
+    };
+    let odd = [
+        '\u{2028}', ' ', '\u{2029}', '\u{feff}', '\u{fffe}', '\u{ffff}', '😀',
+    ];
+    let text: String = ('\0'..='\u{ff}').chain(odd).collect();
+    let verbs = ["apply", "update", "merge", "strategic", "json", "create"];
+    let calls = verbs.map(|verb| {
+        let data = json!({"k": format!("{verb} {text}")});
+        let body = match verb {
+            "json" => json!([{"op": "replace", "path": "/data", "value": data}]),
+            _ => json!({"apiVersion": "v1", "kind": "ConfigMap", "data": data}),
+        };
+        let name = if verb == "create" { "b" } else { "a" };
+        let call = json!({"verb": verb, "name": name, "body": body, "show": "/data"});
+        (call, data)
+    });
+    assert_calls(&exercise, &calls).await;
+}
+
+#[tokio::test]
+async fn an_apply_may_be_any_json() {
+    let Some(scenario) = Exercise::scenario("", &[]).await else {
+        return;
+    };
+    let key = "k".repeat(2000);
+    let data = format!(r#"{{"{key}": 1.5e2, "<<": {{"a": "\ud83d\ude00\/"}}, "no": "null"}}"#);
+    let body = format!(
+        "\t{{\"apiVersion\"\n:\"apps/v1\",\"kind\":\"ControllerRevision\",\"data\":{data}}}"
+    );
+    let path = format!(
+        "/apis/apps/v1/namespaces/{}/controllerrevisions/a?fieldManager=m",
+        scenario.namespace
+    );
+    let request = http::Request::patch(path).header("content-type", "application/apply-patch+yaml");
+    let request = request.body(body.into()).unwrap();
+    let stored = scenario.cluster.admin().send(request, None).await.unwrap();
+    assert_eq!(
+        serde_json::from_slice::<Value>(&stored).unwrap()["data"],
+        json!({key: 150, "<<": {"a": "😀/"}, "no": "null"})
+    );
+}
+
+#[tokio::test]
+async fn a_name_with_the_punctuation_of_a_url_stays_a_name() {
+    let Some(exercise) = Exercise::start(ALL_VERBS).await else {
+        return;
+    };
+    exercise.put("a", json!({}), json!({})).await;
+    let not_found = |name| (json!({"verb": "get", "name": name}), json!("NotFound"));
+    assert_calls(&exercise, &["a?watch=true", "a#b"].map(not_found)).await;
+
+    let cluster = exercise.scenario.cluster;
+    let name = format!("{}#b?c d+é{}", exercise.scenario.namespace, "x".repeat(300));
+    let rbac = "rbac.authorization.k8s.io/v1";
+    let roles = davit_core::ResourceType::cluster_scoped(rbac, "ClusterRole", "clusterroles");
+    let path = |name: &str| davit_cluster::resource_path(&roles, "", name, "");
+    let role = cluster
+        .create(&path(""), json!({"metadata": {"name": name}}))
+        .await;
+    assert_eq!(cluster.admin().get::<Value>(&path(&name)).await, Ok(role));
+}
+
+#[tokio::test]
 async fn a_malformed_oversized_or_ungranted_call_is_refused_before_it_is_sent() {
     let Some(scenario) = Exercise::scenario(ALL_VERBS, &[rule("", "secrets", ALL_VERBS)]).await
     else {
@@ -269,7 +335,7 @@ async fn a_malformed_oversized_or_ungranted_call_is_refused_before_it_is_sent() 
         (get("../secrets/a"), invalid, "name"),
         (get("a/status"), invalid, "name"),
         (get(".."), invalid, "name"),
-        (get("a?watch=true"), invalid, "name"),
+        (get("a%2Fstatus"), invalid, "name"),
         (
             json!({"verb": "get", "namespace": "a/secrets/b?", "name": "a"}),
             invalid,

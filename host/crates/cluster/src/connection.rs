@@ -1,14 +1,17 @@
 //! Finding the cluster: which server, as whom, and in which namespace.
 
+mod kubeconfig;
+
 use std::{
     env,
     ffi::OsString,
-    net::IpAddr,
     path::{Path, PathBuf},
 };
 
 use davit_core::{BoxError, text::quoted};
-use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+
+use self::kubeconfig::Merged;
+use crate::ProxyVariables;
 
 const NAMESPACE_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/namespace";
 
@@ -85,9 +88,7 @@ pub enum ConnectError {
 pub async fn load_config(options: &ConnectOptions) -> Result<Option<kube::Config>, ConnectError> {
     let files = kubeconfig_files(options, env::var_os("KUBECONFIG"), env::home_dir());
     if !files.is_empty() {
-        return load_files(&files, options.context.as_deref())
-            .await
-            .map(Some);
+        return load_files(&files, options.context.as_deref()).map(Some);
     }
     if let Some(context) = &options.context {
         return Err(ConnectError::NoKubeconfig(context.clone()));
@@ -129,14 +130,13 @@ fn kubeconfig_files(
         .collect()
 }
 
-async fn load_files(
-    paths: &[PathBuf],
-    context: Option<&str>,
-) -> Result<kube::Config, ConnectError> {
-    let mut merged = Kubeconfig::default();
+fn load_files(paths: &[PathBuf], context: Option<&str>) -> Result<kube::Config, ConnectError> {
+    let mut merged = Merged::default();
     for path in paths {
-        let next = Kubeconfig::read_from(path).and_then(|next| merged.merge(next));
-        merged = next.map_err(|error| broken(path.display().to_string(), &error))?;
+        merged.add(path).map_err(|cause| ConnectError::Kubeconfig {
+            files: path.display().to_string(),
+            cause,
+        })?;
     }
     let files = paths
         .iter()
@@ -144,14 +144,10 @@ async fn load_files(
         .collect::<Vec<_>>()
         .join(", ");
     let wanted = context
-        .or(merged.current_context.as_deref())
-        .filter(|name| !name.is_empty());
-    let known: Vec<_> = merged
-        .contexts
-        .iter()
-        .map(|context| context.name.as_str())
-        .collect();
-    if !wanted.is_some_and(|name| known.contains(&name)) {
+        .filter(|name| !name.is_empty())
+        .or(merged.current_context.as_deref());
+    let Some(context) = wanted.and_then(|name| merged.contexts.get(name)) else {
+        let known: Vec<_> = merged.contexts.keys().map(String::as_str).collect();
         return Err(ConnectError::Context {
             files,
             missing: wanted.map_or("no current context".into(), |name| {
@@ -163,56 +159,10 @@ async fn load_files(
                 known.join(", ")
             },
         });
-    }
-    let options = KubeConfigOptions {
-        context: wanted.map(Into::into),
-        ..KubeConfigOptions::default()
     };
-    let context = merged
-        .contexts
-        .iter()
-        .find(|named| Some(&*named.name) == wanted)
-        .and_then(|named| named.context.as_ref());
-    let cluster = merged
-        .clusters
-        .iter()
-        .find(|named| context.is_some_and(|context| context.cluster == named.name));
-    let cluster = cluster.and_then(|cluster| cluster.cluster.as_ref());
-    let names_proxy = cluster.is_some_and(|cluster| cluster.proxy_url.is_some());
-    let ca_file = cluster
-        .filter(|cluster| cluster.certificate_authority_data.is_none())
-        .and_then(|cluster| cluster.certificate_authority.clone());
-    let config = kube::Config::from_custom_kubeconfig(merged, &options).await;
-    let mut config = config.map_err(|error| broken(files, &error))?;
-    // So that a new CA is noticed, as it is in a pod.
-    config.root_cert_file = ca_file.map(Into::into);
-    // As in kubectl, the environment's proxy is not for this machine's own servers.
-    if !names_proxy && config.cluster_url.host().is_some_and(is_loopback) {
-        config.proxy_url = None;
-    }
-    Ok(config)
-}
-
-fn is_loopback(host: &str) -> bool {
-    host == "localhost"
-        || host
-            .trim_matches(['[', ']'])
-            .parse()
-            .is_ok_and(|address: IpAddr| address.is_loopback())
-}
-
-fn broken(files: String, error: &KubeconfigError) -> ConnectError {
-    let cause = match error {
-        KubeconfigError::ReadConfig(cause, _) => cause.to_string(),
-        // The parser's further lines quote the file, which holds credentials.
-        other => other
-            .to_string()
-            .lines()
-            .next()
-            .unwrap_or_default()
-            .to_owned(),
-    };
-    ConnectError::Kubeconfig { files, cause }
+    merged
+        .config(context, &ProxyVariables::from_env())
+        .map_err(|cause| ConnectError::Kubeconfig { files, cause })
 }
 
 /// The API server's host and port, without any user and password that its address holds.

@@ -11,9 +11,11 @@ mod informer;
 mod local;
 mod names;
 mod owner_check;
+mod proxy;
 
 pub use auth::{AuthOptions, Refusal, Reviewer};
 pub use client::{Client, ClientOptions, resource_path};
+pub use client::tls::external_tls_config;
 pub use connection::{ConnectError, ConnectOptions, detect_namespace, load_config, server_of};
 pub use effects::ClusterImports;
 pub use election::{ElectionError, ElectionOptions, Elector, default_identity};
@@ -21,6 +23,7 @@ pub use events::{EventOptions, EventSink, Events};
 pub use informer::Informers;
 pub use local::{LocalCluster, LocalClusterError};
 pub use owner_check::OwnerCheck;
+pub use proxy::ProxyVariables;
 
 /// The process's rustls provider. If it has none yet, ring becomes it.
 pub fn crypto_provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {

@@ -2,6 +2,8 @@
 
 use std::{fmt, sync::Arc};
 
+use crate::resource::MAX_OBJECT_NAME_BYTES;
+
 /// A namespace and a name. The namespace is empty for a cluster-scoped object, and both are empty
 /// for the singleton.
 #[derive(Clone, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -19,15 +21,15 @@ impl Key {
         }
     }
 
-    /// As [`Self::new`], for text that is not trusted: each part has at most 253 bytes.
+    /// As [`Self::new`], for text that is not trusted: each part has a limit in bytes.
     #[doc(hidden)]
     pub fn checked(namespace: &str, name: &str) -> Result<Self, String> {
-        match [namespace, name]
+        match [(namespace, 253), (name, MAX_OBJECT_NAME_BYTES)]
             .into_iter()
-            .find(|part| part.len() > 253 || part.contains(char::is_control))
+            .find(|(part, most)| part.len() > *most || part.contains(char::is_control))
         {
-            Some(part) => Err(format!(
-                "{} in a key has more than 253 bytes, or a control character",
+            Some((part, most)) => Err(format!(
+                "{} in a key has more than {most} bytes, or a control character",
                 crate::text::quoted(part)
             )),
             None => Ok(Self::new(namespace, name)),

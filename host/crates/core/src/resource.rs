@@ -104,18 +104,30 @@ pub fn check_dns_name(what: &str, text: &str) -> Result<(), String> {
     }
 }
 
-/// Object names are freer than DNS names (`system:node`), but never more than one path segment.
+/// The server sets no limit on the names of some kinds, such as ClusterRoles. Ours bounds memory.
+pub(crate) const MAX_OBJECT_NAME_BYTES: usize = 1024;
+
+/// A name in a permission or a grant. Signers and users are no objects, and have
+/// names such as `example.com/*`.
+pub(crate) fn check_rule_name(name: &str, has_only_calls: bool) -> Result<(), String> {
+    let fits = (1..=MAX_OBJECT_NAME_BYTES).contains(&name.len());
+    if !has_only_calls && fits && !name.contains(char::is_control) {
+        return Ok(());
+    }
+    check_object_name(name)
+}
+
+/// Object names are freer than DNS names (`system:node`, `a#b?c`), but never more than one path
+/// segment.
 pub(crate) fn check_object_name(name: &str) -> Result<(), String> {
-    let unsafe_char = |c: char| c.is_control() || matches!(c, '/' | '%' | '?' | '#');
-    if name.is_empty()
-        || name.len() > 253
-        || name == "."
-        || name == ".."
+    let unsafe_char = |c: char| c.is_control() || matches!(c, '/' | '%');
+    if matches!(name, "" | "." | "..")
+        || name.len() > MAX_OBJECT_NAME_BYTES
         || name.contains(unsafe_char)
     {
         Err(format!(
-            "name {} must be 1 to 253 bytes, neither '.' nor '..', and free of '/', '%', '?' and \
-             '#'",
+            "name {} must be 1 to {MAX_OBJECT_NAME_BYTES} bytes, neither '.' nor '..', and free of \
+             '/', '%' and control characters",
             quoted(name)
         ))
     } else {

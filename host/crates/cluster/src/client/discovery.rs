@@ -1,8 +1,12 @@
 //! Whether the cluster serves a kind.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use davit_core::{ResourceType, guest::imports::ApiError};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, WeakShared},
+};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::time::Instant;
@@ -12,8 +16,15 @@ use super::{Client, path::group_path};
 /// How long a kind counts as served. Its CRD may be deleted at any time.
 const REMEMBER_FOR: Duration = Duration::from_secs(60);
 
-/// When each kind was last seen to be served.
-pub(super) type Served = Mutex<HashMap<ResourceType, Instant>>;
+type Answer = Result<Arc<Vec<Entry>>, ApiError>;
+
+#[derive(Default)]
+pub(super) struct Discovery {
+    /// When each kind was last seen to be served.
+    served: Mutex<HashMap<ResourceType, Instant>>,
+    /// By path. A call is abandoned when its last caller is.
+    in_flight: Mutex<HashMap<String, WeakShared<BoxFuture<'static, Answer>>>>,
+}
 
 #[derive(Deserialize)]
 struct GroupVersion {
@@ -35,6 +46,7 @@ impl Client {
     pub async fn serves(&self, resource: &ResourceType) -> Result<bool, ApiError> {
         if self
             .0
+            .discovery
             .served
             .lock()
             .get(resource)
@@ -42,11 +54,7 @@ impl Client {
         {
             return Ok(true);
         }
-        let entries = match self.get::<GroupVersion>(&group_path(resource)).await {
-            Ok(group) => group.resources.unwrap_or_default(),
-            Err(error) if error.is_not_found() => return Ok(false),
-            Err(error) => return Err(error),
-        };
+        let entries = self.discover(group_path(resource)).await?;
         let Some(entry) = entries.iter().find(|entry| entry.name == resource.plural) else {
             return Ok(false);
         };
@@ -68,14 +76,43 @@ impl Client {
             )));
         }
         self.0
+            .discovery
             .served
             .lock()
             .insert(resource.clone(), Instant::now());
         Ok(true)
     }
 
+    /// The resources of one group and version. Callers that ask at the same time share one call.
+    async fn discover(&self, path: String) -> Answer {
+        let call = {
+            let mut in_flight = self.0.discovery.in_flight.lock();
+            let running = in_flight.get(&path).and_then(WeakShared::upgrade);
+            let running = running.filter(|call| call.peek().is_none());
+            running.unwrap_or_else(|| {
+                let call = self
+                    .clone()
+                    .ask_for_resources(path.clone())
+                    .boxed()
+                    .shared();
+                in_flight.retain(|_, earlier| earlier.upgrade().is_some());
+                in_flight.extend(call.downgrade().map(|weak| (path, weak)));
+                call
+            })
+        };
+        call.await
+    }
+
+    async fn ask_for_resources(self, path: String) -> Answer {
+        match self.get::<GroupVersion>(&path).await {
+            Ok(group) => Ok(Arc::new(group.resources.unwrap_or_default())),
+            Err(error) if error.is_not_found() => Ok(Arc::default()),
+            Err(error) => Err(error),
+        }
+    }
+
     /// Makes the next [`serves`](Self::serves) ask again.
     pub(crate) fn forget_served(&self, resource: &ResourceType) {
-        self.0.served.lock().remove(resource);
+        self.0.discovery.served.lock().remove(resource);
     }
 }

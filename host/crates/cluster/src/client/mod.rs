@@ -2,13 +2,19 @@
 //!
 //! All I/O runs on the runtime that made the client, whichever thread calls.
 
+mod apply;
 mod call;
+pub(crate) mod collector;
+mod credentials;
+mod dial;
 mod discovery;
 pub(crate) mod list;
 mod path;
+mod pool;
 #[cfg(test)]
 mod properties;
 pub(crate) mod split;
+pub(crate) mod tls;
 mod transport;
 mod typed;
 mod warnings;
@@ -92,15 +98,16 @@ struct Shared {
     host: String,
     /// The lock serves callers in the order of their arrival.
     throttle: Option<tokio::sync::Mutex<TokenBucket>>,
-    served: discovery::Served,
+    discovery: discovery::Discovery,
     warnings: Warnings,
     requests: IntCounterVec,
     durations: HistogramVec,
 }
 
 impl Client {
-    /// A client with connections and a throttle of its own. It makes no request. If the process has
-    /// no rustls provider yet, it installs ring.
+    /// A client with connections and a throttle of its own. It makes no request. All clients of
+    /// one configuration share one credential, whatever their runtimes. If the process has no rustls
+    /// provider yet, it installs ring.
     ///
     /// # Panics
     /// Outside a tokio runtime.
@@ -119,7 +126,7 @@ impl Client {
                 cause,
             });
         }
-        match Transport::new(config) {
+        match Transport::new(&config) {
             Ok(transport) => Self::over(transport, server, host, options, metrics),
             Err(error) => Err(ConnectError::Client {
                 server,
@@ -128,11 +135,26 @@ impl Client {
         }
     }
 
+    /// As [`new`](Self::new), but waits for the credential plugin's first answer, if there is one.
+    pub async fn authenticated(
+        config: kube::Config,
+        options: ClientOptions,
+        metrics: &Metrics,
+    ) -> Result<Self, ConnectError> {
+        let client = Self::new(config, options, metrics)?;
+        let credential = client.0.transport.credential().await;
+        credential.map_err(|cause| ConnectError::Client {
+            server: client.0.server.clone(),
+            cause,
+        })?;
+        Ok(client)
+    }
+
     /// A client whose calls `server` answers.
     #[cfg(test)]
     pub(crate) fn scripted(server: kube::Client, options: ClientOptions) -> Self {
         Self::over(
-            Transport::fixed(server),
+            Transport::scripted(server),
             "https://api:1".into(),
             "api:1".into(),
             options,
@@ -164,7 +186,7 @@ impl Client {
             host,
             throttle: options.throttle()?.map(Into::into),
             options,
-            served: discovery::Served::default(),
+            discovery: discovery::Discovery::default(),
             warnings: Warnings::default(),
             requests: metrics.counters(
                 "rest_client_requests_total",

@@ -177,6 +177,27 @@ async fn writes_that_lose_their_permit_in_the_throttle_are_not_sent_and_hold_up_
     assert_eq!(*server.arrivals.lock(), [0, 0, 10, 20]);
 }
 
+#[tokio::test(start_paused = true)]
+async fn callers_that_ask_at_once_share_one_discovery_call_even_if_the_first_gives_up() {
+    let server = scripted(ClientOptions::default(), || async {
+        sleep(2 * SECOND).await;
+        let served = r#"{"resources": [{"name": "pods", "kind": "Pod", "namespaced": true}]}"#;
+        Response::new(Full::new(Bytes::from(served)).boxed_unsync())
+    });
+    let kinds = [("Pod", "pods"), ("Absent", "absents")]
+        .map(|(kind, plural)| ResourceType::namespaced("v1", kind, plural));
+    let impatient = tokio::time::timeout(SECOND, server.client.serves(&kinds[0]));
+    let others = (0..640).map(|n| server.client.serves(&kinds[n % 2]));
+    let (gave_up, answers) =
+        futures::future::join(impatient, futures::future::join_all(others)).await;
+    assert!(gave_up.is_err());
+    assert!(answers.chunks(2).all(|pair| pair == [Ok(true), Ok(false)]));
+    assert_eq!(*server.arrivals.lock(), [0]);
+
+    assert_eq!(server.client.serves(&kinds[1]).await, Ok(false));
+    assert_eq!(*server.arrivals.lock(), [0, 2]);
+}
+
 #[tokio::test]
 async fn unusable_options_and_addresses_are_refused() {
     let refusal = |url: &str, options| {

@@ -46,7 +46,7 @@ impl Client {
             }
         });
         let _home = self.0.runtime.enter();
-        kube::Client::new(service, self.0.transport.pool().default_namespace())
+        kube::Client::new(service, self.0.transport.default_namespace())
     }
 }
 

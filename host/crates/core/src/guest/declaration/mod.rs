@@ -194,7 +194,7 @@ pub struct Permission {
     pub namespaces: Vec<String>,
 }
 
-/// What a call does, by RBAC's name for it.
+/// What a call does, or what else the API server checks during one, by RBAC's name for it.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq)]
 #[serde(rename_all = "lowercase")]
 #[allow(missing_docs)]
@@ -206,6 +206,13 @@ pub enum Verb {
     Patch,
     Delete,
     DeleteCollection,
+    Bind,
+    Escalate,
+    Impersonate,
+    Approve,
+    Sign,
+    Attest,
+    Use,
 }
 
 impl Verb {
@@ -219,8 +226,30 @@ impl Verb {
             Self::Patch => "patch",
             Self::Delete => "delete",
             Self::DeleteCollection => "deletecollection",
+            Self::Bind => "bind",
+            Self::Escalate => "escalate",
+            Self::Impersonate => "impersonate",
+            Self::Approve => "approve",
+            Self::Sign => "sign",
+            Self::Attest => "attest",
+            Self::Use => "use",
         }
     }
+
+    /// Whether a call can have this verb. The others allow no call by themselves.
+    pub fn is_call(self) -> bool {
+        !Self::NOT_CALLS.contains(&self)
+    }
+
+    pub(crate) const NOT_CALLS: [Self; 7] = [
+        Self::Bind,
+        Self::Escalate,
+        Self::Impersonate,
+        Self::Approve,
+        Self::Sign,
+        Self::Attest,
+        Self::Use,
+    ];
 }
 
 /// A health check that the component reports through the `health` import.

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     Key,
     guest::grants::HostPattern,
-    resource::{check_dns_name, check_object_name},
+    resource::{check_dns_name, check_rule_name},
     text::{check_namespace, quoted},
 };
 
@@ -181,8 +181,9 @@ fn permission(permission: &Permission) -> Validation {
         !permission.verbs.is_empty(),
         "a permission needs at least one verb",
     )?;
+    let has_only_calls = permission.verbs.iter().all(|verb| verb.is_call());
     each("names", &permission.names, |name| {
-        at("", check_object_name(name))
+        at("", check_rule_name(name, has_only_calls))
     })?;
     each("namespaces", &permission.namespaces, |namespace| {
         at("", check_namespace(namespace))

@@ -7,12 +7,12 @@ use serde::{Serialize, Serializer};
 use super::HostPattern;
 use crate::{
     guest::declaration::{CheckerKind, Declaration, Permission, Probe, Verb, WatchDeclaration},
-    resource::{check_dns_name, check_object_name},
+    resource::{check_dns_name, check_object_name, check_rule_name},
     text::{self, quoted},
 };
 
 /// In the order in which they are written.
-const VERBS: [&str; 9] = [
+const VERBS: [&str; 16] = [
     "get",
     "list",
     "watch",
@@ -21,6 +21,13 @@ const VERBS: [&str; 9] = [
     "patch",
     "delete",
     "deletecollection",
+    "bind",
+    "escalate",
+    "impersonate",
+    "approve",
+    "sign",
+    "attest",
+    "use",
     "*",
 ];
 pub(super) const WATCH_VERBS: [&str; 2] = ["list", "watch"];
@@ -187,9 +194,12 @@ impl Rule {
                 VERBS.join(", ")
             ));
         }
+        let has_only_calls = !Verb::NOT_CALLS
+            .iter()
+            .any(|verb| self.verbs.iter().any(|listed| listed == verb.name()));
         self.names
             .iter()
-            .try_for_each(|name| check_object_name(name))?;
+            .try_for_each(|name| check_rule_name(name, has_only_calls))?;
         self.namespaces
             .iter()
             .try_for_each(|namespace| text::check_namespace(namespace))

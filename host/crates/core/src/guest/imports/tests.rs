@@ -42,17 +42,25 @@ fn assert_invalid(result: Result<Request, ApiError>, text: &str) {
 }
 
 #[test]
+fn a_name_is_freer_than_a_namespace_or_a_subresource() {
+    for odd in ["a?watch=1", "a#b", "é b", &"a".repeat(254)] {
+        let get = |path: &str| request(config_maps(), &path.replace('@', odd), Operation::Get);
+        assert!(get("ns|@").is_ok(), "{odd}");
+        assert_invalid(get("@|a"), "namespace");
+        assert_invalid(get("ns|a|@"), "subresource");
+    }
+}
+
+#[test]
 fn no_part_of_a_call_stands_for_more_than_one_segment() {
     for bad in [
         "a/b",
         "..",
         ".",
         "../secrets/a",
-        "a?watch=1",
         "a%2Fb",
-        "a#b",
         "a\n",
-        &"a".repeat(254),
+        &"a".repeat(1025),
     ] {
         for (part, path) in [
             ("name", "ns|@"),
@@ -388,7 +396,7 @@ async fn http_goes_only_to_declared_hosts_and_ports() {
             uri: uri.parse().unwrap(),
             headers: Default::default(),
             body: Bytes::new(),
-            timeout: None,
+            timeouts: Default::default(),
         };
         let result = invocation.call_async::<()>(AsyncCall::Http(request)).await;
         assert_eq!(result.is_ok(), allowed, "{uri}");

@@ -1,0 +1,209 @@
+//! Decides whether to trust a server's certificate, by the rules of Go and so of kubectl.
+//!
+//! webpki's rules differ both ways. It refuses a server certificate that is a CA's, or that is
+//! itself trusted but not self-signed. It accepts a trust anchor that has expired or is no CA.
+//! Host names and name constraints are still checked by webpki.
+
+use std::sync::Arc;
+
+use davit_core::BoxError;
+use jiff::Timestamp;
+use rustls::{
+    CertificateError, DigitallySignedStruct, Error, OtherError, RootCertStore, SignatureScheme,
+    client::{
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+        verify_server_cert_signed_by_trust_anchor, verify_server_name,
+    },
+    crypto::verify_tls13_signature_with_raw_key,
+    pki_types::{CertificateDer, ServerName, UnixTime},
+    server::ParsedCertificate,
+};
+
+use super::{certificate::Certificate, ecdsa::ALGORITHMS};
+
+/// Bounds the search, whatever certificates the server sends.
+const MAX_SIGNATURE_CHECKS: usize = 100;
+
+#[derive(Debug)]
+pub(super) struct Verifier {
+    /// `None` accepts any certificate whose key the server holds.
+    pub(super) anchors: Option<Vec<CertificateDer<'static>>>,
+}
+
+/// The search for a chain from the server's certificate to a trust anchor.
+struct Search<'a> {
+    anchors: &'a [Certificate<'a>],
+    intermediates: &'a [Certificate<'a>],
+    now: UnixTime,
+    checks_left: usize,
+    /// Why the last issuer that was found could not be used.
+    refusal: Error,
+}
+
+impl<'a> Search<'a> {
+    /// Whether `chain`, which begins with the server's certificate, can be continued to an anchor.
+    fn completes(&mut self, chain: &[&'a Certificate<'a>]) -> bool {
+        let child = chain[chain.len() - 1];
+        let (anchors, intermediates) = (self.anchors, self.intermediates);
+        let anchors = anchors.iter().map(|anchor| (anchor, true));
+        for (issuer, is_anchor) in anchors.chain(intermediates.iter().map(|ca| (ca, false))) {
+            let is_used = chain.iter().any(|link| link.der == issuer.der);
+            if issuer.subject != child.issuer || is_used || self.checks_left == 0 {
+                continue;
+            }
+            self.checks_left -= 1;
+            let longer = [chain, &[issuer]].concat();
+            let checked = check_signature(child, issuer)
+                .and_then(|()| check_use(issuer, "CA's", self.now))
+                .and_then(|()| check_issuer(issuer, is_anchor, chain.len() - 1));
+            match checked {
+                Ok(()) if is_anchor => match check_name_constraints(&longer, self.now) {
+                    Ok(()) => return true,
+                    Err(refusal) => self.refusal = refusal,
+                },
+                Ok(()) if self.completes(&longer) => return true,
+                Ok(()) => {}
+                Err(refusal) => self.refusal = refusal,
+            }
+        }
+        false
+    }
+}
+
+fn refusal(reason: String) -> Error {
+    CertificateError::Other(OtherError(Arc::from(BoxError::from(reason)))).into()
+}
+
+fn check_signature(child: &Certificate, issuer: &Certificate) -> Result<(), Error> {
+    let mut algorithms = ALGORITHMS
+        .all
+        .iter()
+        .filter(|algorithm| *algorithm.signature_alg_id() == *child.signature_algorithm);
+    if algorithms.any(|algorithm| {
+        issuer
+            .key
+            .verifies(*algorithm, child.signed, child.signature)
+    }) {
+        return Ok(());
+    }
+    Err(refusal(
+        "the signature is not that of the CA of that name, or uses SHA-1 or an RSA key of less \
+         than 2048 bits"
+            .into(),
+    ))
+}
+
+/// The checks that apply to every certificate of a chain.
+fn check_use(certificate: &Certificate, whose: &str, now: UnixTime) -> Result<(), Error> {
+    let now = Timestamp::from_second(now.as_secs().cast_signed()).unwrap_or(Timestamp::MAX);
+    let problem = if now < certificate.not_before {
+        format!("is not valid before {}", certificate.not_before)
+    } else if now > certificate.not_after {
+        format!("expired at {}", certificate.not_after)
+    } else if !certificate.allows_servers {
+        "has an extended key usage without serverAuth".into()
+    } else if certificate.has_unknown_critical_extension {
+        "has an unknown critical extension".into()
+    } else {
+        return Ok(());
+    };
+    Err(refusal(format!("the {whose} certificate {problem}")))
+}
+
+fn check_issuer(issuer: &Certificate, is_anchor: bool, cas_below: usize) -> Result<(), Error> {
+    let problem = if !(issuer.is_ca || (is_anchor && issuer.predates_extensions)) {
+        "is not a CA"
+    } else if !issuer.may_sign_certificates {
+        "has a key usage without keyCertSign"
+    } else if issuer.max_path_length.is_some_and(|most| cas_below > most) {
+        "allows fewer intermediate CAs"
+    } else {
+        return Ok(());
+    };
+    Err(refusal(format!("an issuer in the chain {problem}")))
+}
+
+/// `chain` runs from the server's certificate to the anchor, and has at least these two.
+fn check_name_constraints(chain: &[&Certificate], now: UnixTime) -> Result<(), Error> {
+    if !chain[1..].iter().any(|ca| ca.has_name_constraints) {
+        return Ok(());
+    }
+    let chain: Vec<CertificateDer> = chain.iter().map(|link| link.der.into()).collect();
+    let mut anchor = RootCertStore::empty();
+    anchor.add(chain[chain.len() - 1].clone())?;
+    verify_server_cert_signed_by_trust_anchor(
+        &ParsedCertificate::try_from(&chain[0])?,
+        &anchor,
+        &chain[1..chain.len() - 1],
+        now,
+        ALGORITHMS.all,
+    )
+}
+
+fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<Certificate<'a>, Error> {
+    Certificate::parse(der).ok_or(CertificateError::BadEncoding.into())
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        end_entity: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp_response: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let Some(anchors) = &self.anchors else {
+            return Ok(ServerCertVerified::assertion());
+        };
+        let anchors: Vec<_> = anchors.iter().flat_map(parse).collect();
+        let intermediates = intermediates.iter().map(parse);
+        let intermediates = intermediates.collect::<Result<Vec<_>, _>>()?;
+        let server = parse(end_entity)?;
+        check_use(&server, "server's", now)?;
+        let mut search = Search {
+            anchors: &anchors,
+            intermediates: &intermediates,
+            now,
+            checks_left: MAX_SIGNATURE_CHECKS,
+            refusal: CertificateError::UnknownIssuer.into(),
+        };
+        let is_anchor = anchors.iter().any(|anchor| anchor.der == server.der);
+        if !is_anchor && !search.completes(&[&server]) {
+            return Err(search.refusal);
+        }
+        verify_server_name(&ParsedCertificate::try_from(end_entity)?, name)?;
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        let key = parse(certificate)?.key;
+        ALGORITHMS
+            .mapping
+            .iter()
+            .filter(|(scheme, _)| *scheme == signed.scheme)
+            .flat_map(|(_, algorithms)| algorithms.iter())
+            .any(|algorithm| key.verifies(*algorithm, message, signed.signature()))
+            .then(HandshakeSignatureValid::assertion)
+            .ok_or(CertificateError::BadSignature.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        let key = parse(certificate)?.key;
+        verify_tls13_signature_with_raw_key(message, &key.der.into(), signed, &ALGORITHMS)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        ALGORITHMS.supported_schemes()
+    }
+}
