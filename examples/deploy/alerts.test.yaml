@@ -31,6 +31,36 @@ tests:
           - exp_labels: {severity: critical, name: davit}
             exp_annotations:
               summary: No host holds the Lease davit, so nothing is synced.
+  - name: a restart of the API server is no alert, and an outage is
+    interval: 1m
+    input_series:
+      - series: davit_api_server_usable{job="davit", instance="a"}
+        values: 1x4 0x1 1x4 0x10
+    alert_rule_test:
+      - {alertname: DavitAPIServerUnusable, eval_time: 6m, exp_alerts: []}
+      - alertname: DavitAPIServerUnusable
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations:
+              summary: The host cannot use the API server; clusterError in /status says why.
+  - name: a lasting failure is an alert, and a lasting warning is not
+    interval: 1m
+    input_series:
+      - series: davit_verdict{job="davit", instance="a", level="failing"}
+        values: 1x70
+      - series: davit_verdict{job="davit", instance="b", level="failing"}
+        values: 0x70
+      - series: davit_verdict{job="davit", instance="b", level="warning"}
+        values: 1x70
+    alert_rule_test:
+      - {alertname: DavitFailing, eval_time: 50m, exp_alerts: []}
+      - alertname: DavitFailing
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: Something has been failing for an hour; the status page says what.
   - name: a component has time to start
     interval: 1m
     input_series:

@@ -14,6 +14,19 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No host holds the Lease {{ $labels.name }}, so nothing is synced.
+      - alert: DavitAPIServerUnusable
+        expr: min by (instance) (davit_api_server_usable{job="davit"}) == 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: The host cannot use the API server; clusterError in /status says why.
+      # One failing key is enough, so this waits for long.
+      - alert: DavitFailing
+        expr: max by (instance) (davit_verdict{job="davit", level="failing"}) == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: Something has been failing for an hour; the status page says what.
       - alert: DavitComponentNotServing
         expr: |
           group by (instance, component) (davit_revision_changes_total{job="davit"})

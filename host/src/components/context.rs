@@ -6,9 +6,12 @@ use davit_core::guest::{health_checks::GuestHealthChecks, metrics::GuestMetrics}
 use davit_wasm::{Engine, Settings};
 use tokio::sync::Notify;
 
-use super::{cluster_probe::ClusterProbe, observer::SyncObserver, store::RecordStores};
+use super::{observer::SyncObserver, store::RecordStores};
 use crate::{
-    ComponentConfig, Error, environment::Environment, external::HttpClient, status::ComponentState,
+    ComponentConfig, Error,
+    environment::Environment,
+    external::HttpClient,
+    status::{ClusterCheck, ComponentState},
 };
 
 pub(super) struct Services {
@@ -16,7 +19,7 @@ pub(super) struct Services {
     pub(super) engine: Engine,
     pub(super) http_client: HttpClient,
     pub(super) records: RecordStores,
-    pub(super) cluster_probe: ClusterProbe,
+    pub(super) cluster_check: Option<Arc<ClusterCheck>>,
     /// Signalled when a component loads, fails to, starts to serve, or is removed.
     pub(super) progress: Notify,
 }
@@ -25,9 +28,11 @@ impl Services {
     pub(super) fn new(
         environment: Arc<Environment>,
         records: RecordStores,
+        cluster_check: Option<Arc<ClusterCheck>>,
     ) -> Result<Arc<Self>, Error> {
         let options = &environment.options;
-        let engine = Engine::new(
+        let engine = Engine::within(
+            &environment.memory,
             options.compile.clone(),
             &options.limits,
             &environment.metrics,
@@ -36,7 +41,7 @@ impl Services {
             engine: engine.map_err(|error| Error::Engine(error.to_string()))?,
             http_client: HttpClient::new(options.client.timeout),
             records,
-            cluster_probe: ClusterProbe::default(),
+            cluster_check,
             progress: Notify::new(),
             environment,
         }))

@@ -3,7 +3,6 @@
 //! [`set`] starts one [`driver`] for each component. The driver does the I/O for a [`rollout`]
 //! state machine, which makes every decision.
 
-mod cluster_probe;
 mod context;
 mod controllers;
 mod driver;

@@ -104,8 +104,8 @@ impl ProbationTask {
         if time_left.is_zero() && dropped.is_empty() {
             return self.publish(None);
         }
-        if let Some(obstacle) = self.cluster_obstacle().await {
-            return self.publish(Some(obstacle));
+        if let Some(problem) = self.cluster_problem().await {
+            return self.publish(Some(problem));
         }
         for (controller, keys) in dropped {
             keys.into_iter().for_each(|key| controller.queue().add(key));
@@ -120,13 +120,14 @@ impl ProbationTask {
         self.publish(None);
     }
 
-    async fn cluster_obstacle(&self) -> Option<&'static str> {
+    async fn cluster_problem(&self) -> Option<&'static str> {
         let services = &self.context.services;
         let mut controllers = self.controllers.iter();
         if controllers.any(|(_, _, keys)| keys.has_stale_cache()) {
             Some("a cache is stale")
         } else if self.revision.guest.declaration().needs_cluster()
-            && !services.cluster_probe.answers(&services.environment).await
+            && let Some(check) = &services.cluster_check
+            && !check.passes().await
         {
             Some("the API server does not answer")
         } else {

@@ -3,7 +3,6 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use axum::{Json, routing::get};
 use davit_core::{
     BoxError,
     event::Event,
@@ -53,8 +52,7 @@ impl ComponentSet {
         configs: Vec<ComponentConfig>,
     ) -> Result<(), Error> {
         let registry = StatusRegistry::new(environment.clone());
-        let shown = registry.clone();
-        manager.serve_status(get(move || async move { Json(shown.status()) }))?;
+        registry.serve(manager)?;
         if desired.fixed.is_empty() && desired.file.is_none() {
             return Ok(());
         }
@@ -72,7 +70,8 @@ impl ComponentSet {
         ["applied", "refused"]
             .into_iter()
             .for_each(|result| reloads.with_label_values(&[result]).reset());
-        let services = Services::new(environment.clone(), RecordStores::new(&environment)?)?;
+        let records = RecordStores::new(&environment)?;
+        let services = Services::new(environment.clone(), records, registry.cluster_check.clone())?;
         let this = Self {
             services,
             registry,

@@ -21,7 +21,7 @@ impl SetupRunner {
     pub(crate) fn new(environment: Arc<Environment>) -> Result<Self, Error> {
         Ok(Self {
             registry: StatusRegistry::new(environment.clone()),
-            services: Services::new(environment, RecordStores::default())?,
+            services: Services::new(environment, RecordStores::default(), None)?,
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    net::{IpAddr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::Arc,
 };
 
@@ -65,7 +65,9 @@ async fn admit(
     }
     .to_owned();
     let is_status = path == STATUS_PATH;
-    let is_local = peer.ip().to_canonical().is_loopback();
+    // Not all of 127.0.0.0/8: Istio's sidecar forwards callers from outside the pod from 127.0.0.6.
+    let address = peer.ip().to_canonical();
+    let is_local = address == Ipv4Addr::LOCALHOST || address == Ipv6Addr::LOCALHOST;
     let refusal = if is_status
         && is_local
         && request
@@ -98,7 +100,7 @@ async fn admit(
         is_status.then(|| {
             (
                 StatusCode::FORBIDDEN,
-                format!("/status is for loopback callers; {advice}"),
+                format!("/status is for loopback callers (127.0.0.1 or ::1); {advice}"),
             )
         })
     };
@@ -157,6 +159,9 @@ mod tests {
             ("127.0.0.1:1", 200),
             ("[::1]:1", 200),
             ("[::ffff:127.0.0.1]:1", 200),
+            ("127.0.0.6:1", 403),
+            ("[::ffff:127.0.0.6]:1", 403),
+            ("[::6]:1", 403),
             ("192.0.2.1:1", 403),
         ] {
             for (path, status) in [

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use davit_core::controller::{Activity, ActivityReader, Controller};
+use davit_core::controller::{Activity, ActivityReader, Controller, KeyQuery};
 use parking_lot::Mutex;
 use serde::Serialize;
 
@@ -12,9 +12,9 @@ pub(crate) struct ControllerRegistry(Mutex<BTreeMap<String, (Option<String>, Act
 
 #[derive(Serialize)]
 pub(super) struct ControllerStatus {
-    component: Option<String>,
+    pub(super) component: Option<String>,
     #[serde(flatten)]
-    activity: Activity,
+    pub(super) activity: Activity,
 }
 
 impl ControllerRegistry {
@@ -27,12 +27,12 @@ impl ControllerRegistry {
         );
     }
 
-    pub(super) fn statuses(&self) -> Vec<ControllerStatus> {
+    pub(super) fn statuses(&self, query: &KeyQuery) -> Vec<ControllerStatus> {
         let controllers: Vec<_> = self.0.lock().values().cloned().collect();
         let read = |(component, reader): (_, ActivityReader)| {
             Some(ControllerStatus {
                 component,
-                activity: reader.read()?,
+                activity: reader.search(query)?,
             })
         };
         controllers.into_iter().filter_map(read).collect()

@@ -1,13 +1,20 @@
 //! What `/status` shows, and the readiness of each component.
 
+mod checks;
+mod cluster_check;
 mod component;
 mod controllers;
+mod findings;
 mod history;
 mod informers;
+mod memory;
 mod registry;
 mod rollout;
+mod serve;
+mod verdict;
 
 pub(crate) use self::{
+    cluster_check::ClusterCheck,
     component::{ComponentState, RevisionState, StartProgress},
     controllers::ControllerRegistry,
     registry::StatusRegistry,

@@ -1,21 +1,34 @@
 //! The state of all components, and the whole of `/status`.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
-use davit_core::health::CheckError;
+use davit_core::{controller::KeyQuery, health::CheckError};
 use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::{
+    checks::{self, FailingCheck},
+    cluster_check::ClusterCheck,
     component::{ComponentState, ComponentStatus, Phase, StartProgress},
     controllers::ControllerStatus,
+    findings,
     informers::{self, InformerStatus},
+    memory::MemoryStatus,
+    verdict::Verdict,
 };
 use crate::{ComponentConfig, environment::Environment};
 
 /// Each component in it has a readiness check.
 pub(crate) struct StatusRegistry {
-    environment: Arc<Environment>,
+    pub(super) environment: Arc<Environment>,
+    pub(crate) cluster_check: Option<Arc<ClusterCheck>>,
+    is_stopping: AtomicBool,
     components: Mutex<BTreeMap<String, Arc<ComponentState>>>,
     config_error: Mutex<Option<String>>,
 }
@@ -26,16 +39,22 @@ pub(crate) struct HostStatus {
     identity: String,
     time: String,
     leader: bool,
-    election_error: Option<String>,
-    config_error: Option<String>,
-    components: Vec<ComponentStatus>,
-    controllers: Vec<ControllerStatus>,
-    informers: Vec<InformerStatus>,
+    pub(super) verdict: Verdict,
+    pub(super) cluster_error: Option<String>,
+    pub(super) failing_checks: Vec<FailingCheck>,
+    pub(super) election_error: Option<String>,
+    pub(super) config_error: Option<String>,
+    pub(super) components: Vec<ComponentStatus>,
+    pub(super) controllers: Vec<ControllerStatus>,
+    pub(super) informers: Vec<InformerStatus>,
+    pub(super) memory: MemoryStatus,
 }
 
 impl StatusRegistry {
     pub(crate) fn new(environment: Arc<Environment>) -> Arc<Self> {
         Arc::new(Self {
+            cluster_check: ClusterCheck::of(&environment),
+            is_stopping: AtomicBool::new(false),
             environment,
             components: Mutex::default(),
             config_error: Mutex::default(),
@@ -75,29 +94,41 @@ impl StatusRegistry {
         components.iter().map(progress).collect()
     }
 
-    pub(crate) fn status(&self) -> HostStatus {
+    pub(super) fn set_stopping(&self) {
+        self.is_stopping.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn status(&self, query: &KeyQuery) -> HostStatus {
         let environment = &self.environment;
         let election_failure = environment.election_failure.get();
         let election_error = election_failure.and_then(|failure| failure.borrow().clone());
-        let mut components: Vec<_> = (self.components.lock().values())
+        let components: Vec<_> = (self.components.lock().values())
             .map(|state| state.status())
             .collect();
-        for component in &mut components {
-            if matches!(component.state, Phase::Standby) && !component.paused {
-                component.error = component.error.take().or(election_error.clone());
-            }
-        }
-        HostStatus {
+        let mut status = HostStatus {
             identity: environment.identity.clone(),
             time: super::now(),
             leader: environment.gate.term().is_some(),
+            verdict: Verdict::default(),
+            cluster_error: self.cluster_check.as_ref().and_then(|check| check.error()),
+            failing_checks: checks::failing(&environment.health),
             election_error,
             config_error: self.config_error.lock().clone(),
             components,
-            controllers: environment.controllers.statuses(),
+            controllers: environment.controllers.statuses(query),
+            memory: MemoryStatus::of(&environment.memory),
             informers: (environment.cluster.iter())
-                .flat_map(|cluster| informers::statuses(&cluster.informers))
+                .flat_map(|cluster| informers::statuses(&cluster.informers, &environment.memory))
                 .collect(),
+        };
+        status.verdict = findings::judge(&status, self.is_stopping.load(Ordering::Relaxed));
+        for component in &mut status.components {
+            component.verdict = status.verdict.of_component(&component.name);
+            // After the verdict, which would otherwise count this error once for each component.
+            if matches!(component.state, Phase::Standby) && !component.paused {
+                component.error = component.error.take().or(status.election_error.clone());
+            }
         }
+        status
     }
 }

@@ -68,7 +68,7 @@ pub(super) struct RecordStatus {
     /// Newest first.
     rolled_back: Vec<RolledBackStatus>,
     /// Why the record is not stored.
-    error: Option<String>,
+    pub(super) error: Option<String>,
 }
 
 #[derive(Serialize)]

@@ -101,7 +101,7 @@ async fn time_does_not_count_while_a_cache_is_stale_or_the_server_is_silent() {
         &["--probation=1s", "--kubeconfig", kubeconfig],
     )
     .await;
-    let silence = proxy.on(|seen| seen.path == "/version", Fault::Stall);
+    let silence = proxy.on(|seen| seen.path == "/readyz", Fault::Stall);
     let forbidden = Fault::status(403, "Forbidden");
     let stale = proxy.on(
         |seen| seen.resource() == "configmaps" && seen.verb() != "patch",

@@ -31,7 +31,7 @@ async fn status(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> (i32, Stri
     (output.status.code().unwrap(), stdout, stderr)
 }
 
-async fn succeeds(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> String {
+pub(super) async fn succeeds(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> String {
     let (code, stdout, stderr) = status(args).await;
     assert_eq!((code, stderr.as_str()), (0, ""));
     stdout
@@ -78,6 +78,7 @@ async fn a_running_host_is_shown_as_tables_or_json_and_its_text_cannot_steer_the
     let (namespace, revision) = (&scenario.namespace, scenario.revision("misbehave"));
     for (start, rest) in [
         ("one: leader".into(), ""),
+        ("FAILING: 1 key failing".into(), ""),
         (format!("misbehave running {}", &revision[..19]), "Mi"),
         ("misbehave/main 0 0 1/4 1 ".into(), ""),
         (format!("{namespace}/asleep misbehave/main"), ""),
@@ -122,6 +123,33 @@ async fn a_running_host_is_shown_as_tables_or_json_and_its_text_cannot_steer_the
         assert_eq!(output.matches("[2Jb").count(), 4, "{output}");
     }
     assert_eq!(serde_json::from_str::<Value>(&json).unwrap(), answer);
+}
+
+#[tokio::test]
+async fn a_host_of_the_first_release_is_read_although_it_has_no_verdict() {
+    let failing = json!({
+        "key": "a/b", "kind": "error", "lastError": "no", "attempts": 1, "failingSeconds": 1,
+        "retryInSeconds": null, "cause": "created",
+    });
+    let controller = json!({
+        "name": "old/main", "workers": 1, "queueDepth": 0, "delayed": 0, "inFlight": [],
+        "failingTotal": 3, "failing": [failing], "syncsPerSecond": 0, "errorsPerSecond": 0,
+    });
+    let component = json!({
+        "name": "old", "state": "running", "paused": false, "probation": false,
+        "memoryBytes": 0, "cpuSeconds": 0, "history": [],
+    });
+    let old = json!({
+        "identity": "one", "time": "2026-01-01T00:00:00Z", "leader": true,
+        "components": [component], "controllers": [controller], "informers": [],
+    });
+    let mock = WebServer::start(move |_| Some(old.to_string().into_response())).await;
+    let text = succeeds([mock.url("")]).await;
+    assert!(
+        text.starts_with("one: leader\n\n") && text.ends_with("and 2 more of old/main\n"),
+        "{text}"
+    );
+    fails([&mock.url(""), "--filter=b"], 1, &["too old"]).await;
 }
 
 #[tokio::test]

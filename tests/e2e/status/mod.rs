@@ -1,7 +1,9 @@
 //! Why a key or a component is stuck: in `/status`, on the page and from `host status`.
 
 mod command;
+mod crowd;
 mod page;
+mod truth;
 
 use serde_json::{Value, json};
 

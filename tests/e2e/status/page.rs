@@ -25,21 +25,46 @@ async fn the_page_shows_what_is_stuck_as_text_and_keeps_up_without_disturbing_it
 
     markup_stays_text(&scenario, &browser).await;
     the_keyboard_opens_a_failure_and_a_refresh_leaves_it_so(&scenario, &browser).await;
+    selecting_a_key_leaves_its_row_open(&browser).await;
     a_swap_is_marked_on_each_plot(&scenario, &host, &browser).await;
     both_colour_schemes_can_be_read(&browser).await;
     it_fits_a_narrow_window(&browser).await;
-    let asked = "[...new Set(performance.getEntriesByType('resource').map((it) => \
-        it.name.replace(location, '')))]";
+    let asked = "[...new Set(performance.getEntriesByType('resource').map((entry) => \
+        entry.name.replace(location, '').split('?')[0]))]";
     assert_eq!(browser.eval(asked).await, json!(["status"]));
     assert_eq!(browser.console().await, json!([]));
 
+    the_top_line_stays_true_when_selected_and_paused(&scenario, &browser).await;
     host.signal(Signal::STOP);
     browser
         .wait_for_text("#verdict", "The host does not answer")
         .await;
     browser.wait_for_text("main", "misbehave/main").await;
+    browser.wait_for_text("#host .plain", "was leader").await;
     host.signal(Signal::CONT);
     browser.wait_for_text("#verdict", "2 keys failing").await;
+    browser.eval("$('#pause').click()").await;
+    browser.wait_for_text("article", "told to be unready").await;
+
+    let hide = "(Object.defineProperty(document, 'hidden', {value: true}), \
+        document.dispatchEvent(new Event('visibilitychange')), document.title)";
+    assert_eq!(browser.eval(hide).await, "Not updating – Davit");
+}
+
+async fn selecting_a_key_leaves_its_row_open(browser: &Browser) {
+    browser.drag_across(".trouble[open] b").await;
+    let state = "[getSelection().toString().includes('/od'), $('.trouble').open]";
+    assert_eq!(browser.eval(state).await, json!([true, true]));
+}
+
+async fn the_top_line_stays_true_when_selected_and_paused(scenario: &Scenario, browser: &Browser) {
+    let freeze = "($('#pause').click(), getSelection().selectAllChildren(document.body))";
+    browser.eval(freeze).await;
+    scenario.tell("mood", json!({"do": "unready"})).await;
+    browser.wait_for_text("#verdict", "1 check failing").await;
+    browser.wait_for_text("#notice", "Paused").await;
+    let state = "[document.title.includes('check'), $('main').innerText.includes('unready')]";
+    assert_eq!(browser.eval(state).await, json!([true, false]));
 }
 
 async fn markup_stays_text(scenario: &Scenario, browser: &Browser) {
@@ -63,9 +88,10 @@ async fn the_keyboard_opens_a_failure_and_a_refresh_leaves_it_so(
 ) {
     browser.press(&[Browser::TAB, Browser::ENTER]).await;
     browser.wait_for_text(":focus", "Resume").await;
-    browser
-        .press(&[Browser::ENTER, Browser::TAB, Browser::TAB, Browser::ENTER])
-        .await;
+    browser.press(&[Browser::ENTER]).await;
+    // Past the JSON link, the filter, the component's link and the fold of its keys.
+    browser.press(&[Browser::TAB; 5]).await;
+    browser.press(&[Browser::ENTER]).await;
     browser.wait_for_text(".trouble[open] pre", MARKUP).await;
     browser
         .eval("getSelection().selectAllChildren($('.trouble pre'))")
@@ -83,6 +109,7 @@ async fn the_keyboard_opens_a_failure_and_a_refresh_leaves_it_so(
     scenario.tell("failing", json!({"do": "fail"})).await;
     browser.wait_for_text("#verdict", "2 keys failing").await;
     browser.wait_for_text(".trouble", "2 attempts").await;
+    browser.wait_for_text("pre.outdated", MARKUP).await;
     assert_eq!(browser.eval(reader).await, before);
     browser.eval("getSelection().removeAllRanges()").await;
     browser
@@ -118,15 +145,23 @@ async fn both_colour_schemes_can_be_read(browser: &Browser) {
     }
 }
 
-async fn it_fits_a_narrow_window(browser: &Browser) {
+pub(super) async fn it_fits_a_narrow_window(browser: &Browser) {
     let phone = json!({"width": 360, "height": 700, "deviceScaleFactor": 1, "mobile": false});
     browser.emulate("setDeviceMetricsOverride", phone).await;
-    browser
-        .eval("document.querySelectorAll('details').forEach((it) => { it.open = true })")
-        .await;
-    let widths = browser
-        .eval("[innerWidth, document.documentElement.scrollWidth]")
-        .await;
+    let unfold = "$('article').querySelectorAll('details').forEach((fold) => { fold.open = true })";
+    browser.eval(unfold).await;
+    eventually("the folds to fill", async || {
+        browser
+            .eval("$('details[open][data-open=false]')")
+            .await
+            .is_null()
+    })
+    .await;
+    // An element that scrolls sideways would hide text without widening the page.
+    let widths = "[innerWidth, Math.max(document.documentElement.scrollWidth, \
+        ...[...document.querySelectorAll('td, pre')].map((text) => \
+        Math.ceil(text.getBoundingClientRect().right)))]";
+    let widths = browser.eval(widths).await;
     assert!(
         widths[0] == 360 && widths[1].as_u64() <= Some(360),
         "{widths}"

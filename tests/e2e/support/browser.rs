@@ -125,11 +125,30 @@ impl Browser {
 
     /// Calls `Emulation.METHOD` of the DevTools protocol.
     pub async fn emulate(&self, method: &str, parameters: Value) {
-        self.post(
-            "/goog/cdp/execute",
-            json!({"cmd": format!("Emulation.{method}"), "params": parameters}),
-        )
-        .await;
+        self.devtools(&format!("Emulation.{method}"), parameters)
+            .await;
+    }
+
+    /// Calls a method of the DevTools protocol.
+    pub async fn devtools(&self, method: &str, parameters: Value) -> Value {
+        let call = json!({"cmd": method, "params": parameters});
+        self.post("/goog/cdp/execute", call).await
+    }
+
+    /// Drags the mouse across the text of the first element of `selector`.
+    pub async fn drag_across(&self, selector: &str) {
+        let area = format!("$({selector:?}).getBoundingClientRect().toJSON()");
+        let area = self.eval(&area).await;
+        let edge = |name: &str| area[name].as_f64().unwrap() as i64;
+        let move_to = |x: i64| json!({"type": "pointerMove", "x": x, "y": edge("top") + 8});
+        let steps = json!([
+            move_to(edge("left") + 2),
+            {"type": "pointerDown", "button": 0},
+            move_to(edge("right") - 1),
+            {"type": "pointerUp", "button": 0},
+        ]);
+        let mouse = json!({"type": "pointer", "id": "mouse", "actions": steps});
+        self.post("/actions", json!({"actions": [mouse]})).await;
     }
 
     /// What the console has shown since the last call: errors of scripts, loads and the content

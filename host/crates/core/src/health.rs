@@ -107,6 +107,14 @@ impl Checks {
         }
     }
 
+    /// The names of the checks that fail, each with its reason.
+    #[doc(hidden)]
+    pub fn failing(&self) -> Vec<(String, String)> {
+        let checks = self.snapshot().into_iter();
+        let failure = |(name, check): (String, Check)| Some((name, run(&check).err()?));
+        checks.filter_map(failure).collect()
+    }
+
     /// The answer for one check.
     pub fn answer_one(&self, name: &str) -> Answer {
         match self.snapshot().get(name).map(run) {

@@ -27,12 +27,18 @@ function identify(nodes) {
   );
 }
 
+let hasSelection = false;
+document.addEventListener("selectionchange", () => (hasSelection = !getSelection().isCollapsed));
+
 function isSelected(node) {
   const selection = getSelection();
   return !selection.isCollapsed && selection.getRangeAt(0).intersectsNode(node);
 }
 
-/** Makes `parent` hold what `children` hold. Selected text stays as it is until it is let go. */
+/**
+ * Makes `parent` hold what `children` hold. An error that is selected stays until it is let go, so
+ * that it can be copied, and is marked as outdated. All other text always changes.
+ */
 function update(parent, children) {
   const present = identify(parent.childNodes);
   const wanted = identify(children);
@@ -47,9 +53,17 @@ function update(parent, children) {
 
     if (node === model) continue;
     if (node.nodeType === Node.TEXT_NODE) {
-      if (node.data !== model.data && !isSelected(node)) node.data = model.data;
+      if (node.data !== model.data) node.data = model.data;
       continue;
     }
+    if (node.isEqualNode(model)) continue;
+    // Asking for the selection lays the page out, so it comes last.
+    if (node.nodeName === "PRE" && node.textContent !== model.textContent && hasSelection && isSelected(node)) {
+      node.classList.add("outdated");
+      continue;
+    }
+    // Otherwise a fold that the reader has only just opened would be closed again.
+    if (node.dataset.open !== model.dataset.open) node.open = model.open;
     for (const name of new Set([...node.getAttributeNames(), ...model.getAttributeNames()])) {
       if (name === "open") continue;
       if (!model.hasAttribute(name)) node.removeAttribute(name);
@@ -57,23 +71,4 @@ function update(parent, children) {
     }
     update(node, model.childNodes);
   }
-}
-
-function number(value) {
-  return value.toLocaleString("en", value < 100 ? { maximumSignificantDigits: 2 } : { maximumFractionDigits: 0 });
-}
-
-function count(amount, noun) {
-  return `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
-}
-
-function duration(seconds) {
-  if (seconds === null) return "–";
-  const units = [[172800, 86400, "d"], [7200, 3600, "h"], [120, 60, "min"], [1, 1, "s"], [1e-3, 1e-3, "ms"]];
-  const [, size, unit] = units.find(([from]) => seconds >= from) ?? (seconds > 0 ? [0, 1e-6, "µs"] : [0, 1, "s"]);
-  return `${number(seconds / size)}\u00a0${unit}`;
-}
-
-function bytes(amount) {
-  return `${number(amount / 2 ** 20)}\u00a0MiB`;
 }

@@ -12,7 +12,11 @@ const HTML: &str = include_str!("page.html");
 const STYLE: &str = include_str!("page.css");
 const SCRIPT: &str = concat!(
     include_str!("dom.js"),
+    include_str!("format.js"),
+    include_str!("view.js"),
     include_str!("plot.js"),
+    include_str!("troubles.js"),
+    include_str!("cards.js"),
     include_str!("page.js")
 );
 

@@ -8,9 +8,10 @@ function plot({ name, label, now, unit, values, timeline, marks }) {
   const known = (values.length - 1) * step + timeline.lastStepSeconds;
   const span = Math.max(known, PLOT.leastSeconds);
   const peak = Math.max(...values);
-  const x = (secondsAgo) => (PLOT.width * (1 - Math.max(secondsAgo, 0) / span)).toFixed(1);
-  const y = (value) => (PLOT.height - (peak && (value / peak) * (PLOT.height - PLOT.headroom))).toFixed(1);
-  const steps = values.map((value, index) => `V${y(value)}H${x(known - (index + 1) * step)}`).join("");
+  const x = (secondsAgo) => Math.round(PLOT.width * (1 - Math.max(secondsAgo, 0) / span));
+  const y = (value) => Math.floor(PLOT.height - (peak && (value / peak) * (PLOT.height - PLOT.headroom)));
+  const segment = (value, index) => (value === values[index + 1] ? "" : `V${y(value)}H${x(known - (index + 1) * step)}`);
+  const steps = values.map(segment).join("");
   const shown = marks.filter((mark) => mark.secondsAgo <= span);
   const description = [`${label} over the last ${duration(span)}: at most ${number(peak)}${unit}`]
     .concat(shown.map((mark) => mark.label))

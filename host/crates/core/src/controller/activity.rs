@@ -1,10 +1,14 @@
 //! A look at a running controller, for `/status`.
 
-use std::sync::{Arc, Weak, atomic::Ordering};
+use std::{
+    sync::{Arc, Weak, atomic::Ordering},
+    time::Duration,
+};
 
 use serde::Serialize;
 
 use super::{Controller, Shared};
+pub use crate::queue::KeyQuery;
 use crate::queue::QueueActivity;
 
 /// Reads a controller's [`Activity`] without keeping the controller alive.
@@ -23,6 +27,30 @@ pub struct Activity {
     queue: QueueActivity,
 }
 
+impl Activity {
+    /// The controller's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// How many keys' last syncs ended in an error.
+    pub fn keys_with_errors(&self) -> usize {
+        self.queue.failing_total - self.queue.failing_requeued
+    }
+
+    /// How many keys' last syncs asked to be requeued.
+    pub fn requeued_keys(&self) -> usize {
+        self.queue.failing_requeued
+    }
+
+    /// The keys whose syncs have run for at least `time`, oldest first.
+    pub fn keys_in_flight_for(&self, time: Duration) -> Vec<&str> {
+        let syncs = self.queue.in_flight.iter();
+        let long = syncs.filter(|sync| sync.seconds >= time.as_secs_f64());
+        long.map(|sync| sync.key.as_str()).collect()
+    }
+}
+
 impl Controller {
     /// A handle for reading what the controller is doing.
     #[doc(hidden)]
@@ -39,6 +67,11 @@ impl ActivityReader {
 
     /// What the controller is doing now, or `None` if it has finished running.
     pub fn read(&self) -> Option<Activity> {
+        self.search(&KeyQuery::default())
+    }
+
+    /// As [`Self::read`], with the failing keys that `query` selects.
+    pub fn search(&self, query: &KeyQuery) -> Option<Activity> {
         let controller = self.0.upgrade()?;
         if controller.has_run.load(Ordering::SeqCst) && controller.watch_set.lock().is_none() {
             return None;
@@ -47,7 +80,7 @@ impl ActivityReader {
         Some(Activity {
             name: controller.name.clone(),
             workers,
-            queue: controller.queue.activity(),
+            queue: controller.queue.activity(&controller.name, query),
         })
     }
 }

@@ -31,6 +31,7 @@ async fn a_failing_key_shows_its_last_error_attempts_retry_and_first_cause_until
     let expected = json!([{
         "key": "ns/a", "kind": "error", "lastError": "no 2", "attempts": 3,
         "failingSeconds": 3.5, "retryInSeconds": 3.5, "cause": "initial",
+        "errorCut": false, "lastFailureSeconds": 0.5,
     }]);
     assert_eq!(
         pick(&activity(&rig), ["failing", "failingTotal", "delayed"]),
@@ -73,7 +74,7 @@ async fn a_key_that_will_not_be_retried_stays_listed_and_says_so() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn failing_keys_and_their_errors_are_bounded_and_the_rest_are_counted() {
+async fn failing_keys_and_their_errors_are_listed_in_part_and_the_rest_can_be_asked_for() {
     let outcome = |_, number| async move {
         if number < 70 {
             Err(SyncError::terminal("é".repeat(9000)))
@@ -99,9 +100,15 @@ async fn failing_keys_and_their_errors_are_bounded_and_the_rest_are_counted() {
     let shown = activity(&rig);
     assert_eq!(shown["failingTotal"], 69);
     assert_eq!(
-        pick(&shown["failing"][49], ["key", "lastError"]),
-        json!(["ns/50", null])
+        pick(&shown["failing"][49], ["key", "lastError", "errorCut"]),
+        json!(["ns/50", "é".repeat(1024) + "…", true])
     );
+
+    let query = crate::queue::KeyQuery::parse("filter=ns/69").unwrap();
+    let found = serde_json::to_value(rig.controller.activity_reader().search(&query)).unwrap();
+    assert_eq!(found["failingMatched"], 1);
+    let error = found["failing"][0]["lastError"].as_str().unwrap();
+    assert!(error.starts_with(&"é".repeat(8000)));
 }
 
 #[tokio::test(start_paused = true)]

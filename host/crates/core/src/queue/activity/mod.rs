@@ -3,6 +3,7 @@
 //! The plots and error texts have locks of their own, which are never taken under the queue's.
 
 mod failures;
+mod query;
 mod timeline;
 
 use std::{
@@ -12,6 +13,7 @@ use std::{
 
 pub(crate) use failures::{FailureKind, SyncFailure};
 use parking_lot::Mutex;
+pub use query::KeyQuery;
 use serde::Serialize;
 use tokio::time::Instant;
 
@@ -69,12 +71,10 @@ impl ActivityLog {
 }
 
 impl Queue {
-    pub(crate) fn activity(&self) -> QueueActivity {
+    pub(crate) fn activity(&self, controller: &str, query: &KeyQuery) -> QueueActivity {
         let log = &self.0.activity;
-        let (failures, failing_total) = {
-            let failing = log.failing.lock();
-            (failing.shown(), failing.len())
-        };
+        let listing = log.failing.lock().list(controller, query);
+        let failures = listing.keys;
         let (counts, running, next_attempts) = self.edit(|state, now| {
             let next_attempts: Vec<_> = failures
                 .iter()
@@ -101,14 +101,19 @@ impl Queue {
         let failing = failures
             .into_iter()
             .zip(next_attempts)
-            .map(|((key, failure), next_attempt)| FailingKey {
-                key: key.to_string(),
-                kind: failure.kind,
-                last_error: failure.error,
-                attempts: failure.attempts,
-                failing_seconds: seconds(now - failure.since),
-                retry_in_seconds: next_attempt.map(seconds),
-                cause: failure.cause,
+            .map(|((key, failure), next_attempt)| {
+                let (last_error, error_cut) = failure.listed_error(query.names(&key));
+                FailingKey {
+                    key: key.to_string(),
+                    kind: failure.kind,
+                    last_error,
+                    error_cut,
+                    last_failure_seconds: seconds(now - failure.latest),
+                    attempts: failure.attempts,
+                    failing_seconds: seconds(now - failure.since),
+                    retry_in_seconds: next_attempt.map(seconds),
+                    cause: failure.cause,
+                }
             })
             .collect();
         QueueActivity {
@@ -116,7 +121,9 @@ impl Queue {
             delayed: counts.delayed,
             awaiting_own_writes: counts.awaiting_own_writes,
             in_flight,
-            failing_total,
+            failing_total: listing.total,
+            failing_requeued: listing.requeued,
+            failing_matched: listing.matched,
             failing,
             recent,
             timeline,
@@ -135,8 +142,10 @@ pub(crate) struct QueueActivity {
     queue_depth: usize,
     delayed: usize,
     awaiting_own_writes: usize,
-    in_flight: Vec<InFlight>,
-    failing_total: usize,
+    pub(crate) in_flight: Vec<InFlight>,
+    pub(crate) failing_total: usize,
+    pub(crate) failing_requeued: usize,
+    failing_matched: usize,
     failing: Vec<FailingKey>,
     #[serde(flatten)]
     recent: Recent,
@@ -144,10 +153,10 @@ pub(crate) struct QueueActivity {
 }
 
 #[derive(Clone, Debug, Serialize)]
-struct InFlight {
-    key: String,
+pub(crate) struct InFlight {
+    pub(crate) key: String,
     cause: Cause,
-    seconds: f64,
+    pub(crate) seconds: f64,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -155,7 +164,9 @@ struct InFlight {
 struct FailingKey {
     key: String,
     kind: FailureKind,
-    last_error: Option<Box<str>>,
+    last_error: Option<String>,
+    error_cut: bool,
+    last_failure_seconds: f64,
     attempts: u32,
     failing_seconds: f64,
     retry_in_seconds: Option<f64>,

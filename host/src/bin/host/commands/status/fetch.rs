@@ -41,9 +41,10 @@ impl Endpoint {
         })
     }
 
-    pub(super) async fn get(&self, timeout: Duration) -> anyhow::Result<Bytes> {
+    /// `query` is the URL's query, or empty.
+    pub(super) async fn get(&self, query: &str, timeout: Duration) -> anyhow::Result<Bytes> {
         let url = &self.config.cluster_url;
-        let (code, body) = tokio::time::timeout(timeout, self.exchange())
+        let (code, body) = tokio::time::timeout(timeout, self.exchange(query))
             .await
             .map_err(|_| {
                 anyhow!(
@@ -64,20 +65,22 @@ impl Endpoint {
                     said()
                 )
             }
+            StatusCode::BAD_REQUEST if !query.is_empty() => bail!("{url} refused: {}", said()),
             StatusCode::FORBIDDEN => bail!("{url} refused: {}", said()),
             _ if code.is_server_error() => bail!("{url} failed: {}", said()),
             _ => bail!(self.not_davit(&code.to_string())),
         }
     }
 
-    async fn exchange(&self) -> anyhow::Result<(StatusCode, Bytes)> {
+    async fn exchange(&self, query: &str) -> anyhow::Result<(StatusCode, Bytes)> {
         let url = &self.config.cluster_url;
         davit_cluster::crypto_provider();
         let connector = self
             .config
             .rustls_https_connector()
             .context("cannot set up TLS")?;
-        let mut request = Request::get(url).body(Body::empty())?;
+        let separator = if query.is_empty() { "" } else { "?" };
+        let mut request = Request::get(format!("{url}{separator}{query}")).body(Body::empty())?;
         request.headers_mut().extend(
             self.authorization
                 .clone()

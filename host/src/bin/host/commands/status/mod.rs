@@ -5,7 +5,7 @@ mod tables;
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
-use anyhow::anyhow;
+use anyhow::{anyhow, ensure};
 use davit_host::units::parse_positive_duration;
 use serde::Deserialize;
 use serde_json::Value;
@@ -13,7 +13,7 @@ use serde_json::Value;
 use self::tables::Report;
 use super::output::Output;
 
-/// Show a running host: its components, controllers, failing keys and informers
+/// Show a running host: its verdict, components, controllers, failing keys and informers
 ///
 /// The exit status is 0 whenever a Davit host has answered, whatever it says of itself.
 #[derive(clap::Args)]
@@ -21,6 +21,7 @@ use super::output::Output;
   host status
   kubectl port-forward deployment/davit 9090:8080 &
   host status :9090
+  host status --filter team-a/registry-login
   host status --output json | jq '.controllers[].failing'
   host status https://davit.example:8080 --certificate-authority ca.crt --token-file token")]
 pub(crate) struct Status {
@@ -28,6 +29,13 @@ pub(crate) struct Status {
     /// implies https://
     #[arg(env = "DAVIT_STATUS_ADDRESS", default_value = "127.0.0.1:8080")]
     address: String,
+    /// List only the failing keys with all these words in their key, error or controller. Give a
+    /// key alone to see its whole error
+    #[arg(long, value_name = "WORDS")]
+    filter: Option<String>,
+    /// Leave out this many failing keys of each controller, to see the next 50
+    #[arg(long, value_name = "N")]
+    skip: Option<usize>,
     #[command(flatten)]
     output: Output,
     /// How long to wait for the whole answer
@@ -68,15 +76,26 @@ impl Status {
     pub(super) async fn run(self) -> anyhow::Result<ExitCode> {
         let endpoint = fetch::Endpoint::new(&self.address, &self.tls)
             .map_err(|error| davit_host::Error::Options(format!("{error:#}")))?;
-        let body = endpoint.get(self.timeout).await?;
+        let skip = self.skip.map(|skip| skip.to_string());
+        let parameters = [("filter", &self.filter), ("skip", &skip)].into_iter();
+        let query = form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(parameters.filter_map(|(name, value)| Some((name, value.as_ref()?))))
+            .finish();
+        let body = endpoint.get(&query, self.timeout).await?;
         let status: Value =
             serde_json::from_slice(&body).map_err(|_| anyhow!(endpoint.not_davit("not JSON")))?;
-        let report = Report::deserialize(&status).map_err(|error| {
+        let mut report = Report::deserialize(&status).map_err(|error| {
             anyhow!(endpoint.not_davit(&format!(
                 "other JSON ({})",
                 fetch::excerpt(&error.to_string())
             )))
         })?;
+        ensure!(
+            query.is_empty() || report.verdict.is_some(),
+            "this host is too old for --filter and --skip; it lists 50 failing keys at most"
+        );
+        report.skip = self.skip.unwrap_or_default();
+        report.filter = self.filter.unwrap_or_default();
         self.output.print(&status, |_| report.to_string())?;
         Ok(ExitCode::SUCCESS)
     }

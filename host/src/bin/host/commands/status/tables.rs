@@ -18,6 +18,27 @@ pub(super) struct Report {
     components: Vec<Component>,
     controllers: Vec<Controller>,
     informers: Vec<Informer>,
+    /// A host of 0.1 does not send this.
+    pub(super) verdict: Option<Verdict>,
+    /// What was asked for.
+    #[serde(skip)]
+    pub(super) filter: String,
+    #[serde(skip)]
+    pub(super) skip: usize,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Verdict {
+    level: String,
+    summary: String,
+    findings: Vec<Finding>,
+}
+
+#[derive(Deserialize)]
+struct Finding {
+    kind: String,
+    subject: String,
+    message: String,
 }
 
 #[derive(Deserialize)]
@@ -58,6 +79,8 @@ struct Controller {
     delayed: u64,
     in_flight: Vec<InFlight>,
     failing_total: usize,
+    /// A host of 0.1 does not send this.
+    failing_matched: Option<usize>,
     failing: Vec<Failing>,
     syncs_per_second: f64,
     errors_per_second: f64,
@@ -81,6 +104,8 @@ struct Failing {
     failing_seconds: f64,
     retry_in_seconds: Option<f64>,
     last_error: Option<String>,
+    #[serde(default)]
+    error_cut: bool,
 }
 
 #[derive(Deserialize)]
@@ -101,6 +126,7 @@ impl fmt::Display for Report {
             printable(&self.identity),
             if self.leader { "leader" } else { "standby" }
         )?;
+        self.verdict(f)?;
         for (what, error) in [
             ("Leader election", &self.election_error),
             ("Configuration", &self.config_error),
@@ -112,6 +138,7 @@ impl fmt::Display for Report {
         self.components(f)?;
         self.controllers(f)?;
         self.keys(f)?;
+        self.whole_errors(f)?;
         let row = |informer: &Informer| {
             let (name, synced) = (
                 informer.name.clone(),
@@ -134,6 +161,56 @@ impl fmt::Display for Report {
 }
 
 impl Report {
+    fn verdict(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        /// The findings of these kinds have a line or a table of their own.
+        const SHOWN_ELSEWHERE: [&str; 10] = [
+            "election",
+            "config",
+            "component",
+            "waiting",
+            "informer",
+            "unsynced",
+            "keys",
+            "requeued",
+            "slow",
+            "stopping",
+        ];
+        let Some(verdict) = &self.verdict else {
+            return Ok(());
+        };
+        let level = verdict.level.to_uppercase();
+        writeln!(f, "{}: {}", printable(&level), printable(&verdict.summary))?;
+        for finding in &verdict.findings {
+            if !SHOWN_ELSEWHERE.contains(&finding.kind.as_str()) {
+                let (subject, message) = (printable(&finding.subject), printable(&finding.message));
+                writeln!(f, "{subject}: {message}")?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The errors of the key that the filter names.
+    fn whole_errors(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for controller in &self.controllers {
+            let mut keys = controller.failing.iter();
+            let Some(key) = keys.find(|key| key.key == self.filter.trim()) else {
+                continue;
+            };
+            let (name, controller) = (printable(&key.key), printable(&controller.name));
+            writeln!(f, "\nThe last error of {name} in {controller}:")?;
+            for line in key.last_error.iter().flat_map(|error| error.lines()) {
+                writeln!(f, "  {}", printable(line))?;
+            }
+            if key.error_cut {
+                writeln!(
+                    f,
+                    "The host had no room for the rest. Search its log for the key."
+                )?;
+            }
+        }
+        Ok(())
+    }
+
     fn components(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let age = |time: &str| {
             let (now, then) = (self.time.parse::<Timestamp>().ok()?, time.parse().ok()?);
@@ -272,17 +349,19 @@ impl Report {
             ],
             failing,
         )?;
-        for controller in self
-            .controllers
-            .iter()
-            .filter(|controller| controller.failing_total > controller.failing.len())
-        {
-            writeln!(
-                f,
-                "and {} more of {}",
-                controller.failing_total - controller.failing.len(),
-                printable(&controller.name)
-            )?;
+        for controller in &self.controllers {
+            let listed = self.skip.saturating_add(controller.failing.len());
+            let matched = controller
+                .failing_matched
+                .unwrap_or(controller.failing_total);
+            if matched > listed {
+                let advice = match controller.failing_matched {
+                    Some(_) => format!("; see them with --skip {listed}, or use --filter"),
+                    None => String::new(),
+                };
+                let name = printable(&controller.name);
+                writeln!(f, "and {} more of {name}{advice}", matched - listed)?;
+            }
         }
         Ok(())
     }
