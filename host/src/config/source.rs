@@ -20,7 +20,7 @@ pub enum Source {
 
 /// A repository with a tag or a manifest's digest. Parse a [`Source`] to make one.
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub struct OciReference(pub(crate) oci_client::Reference);
+pub struct OciReference(pub(crate) oci_spec::distribution::Reference);
 
 impl Source {
     pub(super) fn path(&self) -> Option<&Path> {
@@ -77,7 +77,7 @@ impl FromStr for Source {
             return Err(format!(
                 "{} is not a source; give a .wasm file, a directory, \
                  or oci://REGISTRY/REPOSITORY:TAG",
-                text::quoted(text)
+                text::quoted(&text::without_queries(text))
             )
             .into());
         }
@@ -111,7 +111,7 @@ fn parse_reference(text: &str) -> Result<OciReference, String> {
             format!(
                 "{} is not a reference; write oci://REGISTRY/REPOSITORY in lower case, \
              then :TAG or @sha256:DIGEST",
-                text::quoted(&format!("oci://{text}"))
+                text::quoted(&format!("oci://{}", text::without_queries(text)))
             )
         })
 }

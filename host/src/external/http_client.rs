@@ -1,22 +1,28 @@
 //! The client for guests' outbound HTTP.
 
-use std::{sync::Arc, time::Duration};
+#[cfg(test)]
+mod tests;
+
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use davit_cluster::ProxyVariables;
 use davit_core::{
     gate::Permit,
-    guest::imports::{ApiError, HttpRequest, HttpResponse},
+    guest::imports::{ApiError, HttpFailure, HttpRequest, HttpResponse},
     guest::limits::{Limit, Quota},
-    task, text,
+    task,
 };
-use http::{Request, uri::Scheme};
-use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use http::{Request, header::PROXY_AUTHORIZATION};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
 use hyper_util::{
-    client::legacy::{Client, connect::HttpConnector},
+    client::legacy::{Client, connect::capture_connection},
     rt::{TokioExecutor, TokioTimer},
 };
-use tokio::{runtime::Handle, sync::OnceCell};
+use tokio::{runtime::Handle, time::Instant};
+
+use super::{connector::Connector, failure::Failure};
 
 /// A pool of connections. Clones share it.
 #[derive(Clone)]
@@ -25,33 +31,26 @@ pub(crate) struct HttpClient(Arc<Shared>);
 struct Shared {
     runtime: Handle,
     timeout: Duration,
-    plain: Client<HttpConnector, Full<Bytes>>,
-    /// Made on first use: the system's root certificates take memory, and may not exist.
-    secure: OnceCell<Client<HttpsConnector<HttpConnector>, Full<Bytes>>>,
-}
-
-fn client_builder() -> hyper_util::client::legacy::Builder {
-    let mut builder = Client::builder(TokioExecutor::new());
-    builder
-        .pool_timer(TokioTimer::new())
-        .pool_max_idle_per_host(8);
-    builder
-}
-
-fn tcp() -> HttpConnector {
-    let mut connector = HttpConnector::new();
-    connector.set_nodelay(true);
-    connector
+    connector: Connector,
+    client: Client<Connector, Full<Bytes>>,
 }
 
 impl HttpClient {
-    /// Sends from the current runtime, and gives each exchange `timeout`.
+    /// Sends from the current runtime, and gives each exchange at most `timeout`.
     pub(crate) fn new(timeout: Duration) -> Self {
+        Self::with_connector(timeout, Connector::new(ProxyVariables::from_env(), None))
+    }
+
+    fn with_connector(timeout: Duration, connector: Connector) -> Self {
+        let client = Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .pool_max_idle_per_host(8)
+            .build(connector.clone());
         Self(Arc::new(Shared {
             runtime: Handle::current(),
             timeout,
-            plain: client_builder().build(tcp()),
-            secure: OnceCell::new(),
+            connector,
+            client,
         }))
     }
 
@@ -63,12 +62,6 @@ impl HttpClient {
     ) -> Result<HttpResponse, ApiError> {
         // The path and query stay out of messages, since they may hold a secret.
         let host = request.uri.host().unwrap_or_default().to_owned();
-        let unreachable = move |why: String| {
-            ApiError::host(
-                ApiError::UNREACHABLE,
-                format!("no answer from {host}: {why}"),
-            )
-        };
         let shared = self.0.clone();
         let exchange = task::spawn_on(&self.0.runtime, async move {
             let ended = async {
@@ -79,18 +72,18 @@ impl HttpClient {
             };
             permit.as_ref().map_or(Ok(()), Permit::check)?;
             let max_bytes = quota.limits().count(Limit::HttpResponseSize);
-            let timed_out = tokio::time::sleep_until(task::after(shared.timeout));
             let result = tokio::select! {
                 biased;
                 cause = ended => return Err(cause.into()),
-                () = timed_out => return Err(unreachable(format!("{:?} passed", shared.timeout))),
                 result = shared.exchange(request, max_bytes) => result,
             };
-            result.map_err(|error| match error.is::<LengthLimitError>() {
-                true => quota
-                    .report(Limit::HttpResponseSize, "a response was refused")
-                    .into(),
-                false => unreachable(text::chain(&*error)),
+            let response = result.map_err(|failure| {
+                let message = format!("no answer from {host}: {failure}");
+                ApiError::host(failure.kind.reason(), message)
+            })?;
+            response.ok_or_else(|| {
+                let refusal = quota.report(Limit::HttpResponseSize, "a response was refused");
+                refusal.into()
             })
         });
         exchange
@@ -100,34 +93,101 @@ impl HttpClient {
 }
 
 impl Shared {
+    /// `None` if the response's body has more than `max_bytes`.
     async fn exchange(
         &self,
         request: HttpRequest,
         max_bytes: usize,
-    ) -> Result<HttpResponse, davit_core::BoxError> {
+    ) -> Result<Option<HttpResponse>, Failure> {
+        let (timeouts, deadline) = (request.timeouts, task::after(self.timeout));
         let mut outgoing = Request::new(Full::new(request.body));
         *outgoing.method_mut() = request.method;
         *outgoing.uri_mut() = request.uri;
         *outgoing.headers_mut() = request.headers;
-        let response = if outgoing.uri().scheme() == Some(&Scheme::HTTP) {
-            self.plain.request(outgoing).await?
-        } else {
-            let secure = self.secure.get_or_try_init(|| async {
-                let tls = HttpsConnectorBuilder::new()
-                    .with_provider_and_platform_verifier(davit_cluster::crypto_provider())?;
-                let mut tcp = tcp();
-                tcp.enforce_http(false);
-                Ok::<_, std::io::Error>(
-                    client_builder().build(tls.https_only().enable_http1().wrap_connector(tcp)),
-                )
-            });
-            secure.await?.request(outgoing).await?
+        if let Some(login) = self.connector.proxy_authorization(outgoing.uri()) {
+            outgoing.headers_mut().insert(PROXY_AUTHORIZATION, login);
+        }
+        let mut connection = capture_connection(&mut outgoing);
+        let mut pending = pin!(self.client.request(outgoing));
+
+        let connect = async {
+            tokio::select! {
+                biased;
+                response = &mut pending => Some(response),
+                () = async { drop(connection.wait_for_connection_metadata().await) } => None,
+            }
         };
-        let (head, body) = response.into_parts();
-        Ok(HttpResponse {
+        let connect = self.limit(Phase::Connect, timeouts.connect, deadline, connect);
+        let early_response = connect.await?;
+        let response = match early_response {
+            Some(response) => response,
+            None => {
+                let head = self.limit(Phase::Head, timeouts.first_byte, deadline, pending);
+                head.await?
+            }
+        };
+        let (head, body) = response.map_err(|error| Failure::of(&error))?.into_parts();
+        let body = self.read(body, max_bytes, timeouts.between_bytes, deadline);
+        Ok(body.await?.map(|body| HttpResponse {
             status: head.status,
             headers: head.headers,
-            body: Limited::new(body, max_bytes).collect().await?.to_bytes(),
+            body,
+        }))
+    }
+
+    async fn read(
+        &self,
+        mut body: Incoming,
+        max_bytes: usize,
+        between_bytes: Option<Duration>,
+        deadline: Instant,
+    ) -> Result<Option<Bytes>, Failure> {
+        let mut bytes = Vec::new();
+        while let Some(frame) =
+            (self.limit(Phase::Body, between_bytes, deadline, body.frame())).await?
+        {
+            let frame = frame.map_err(|error| match Failure::of(&error) {
+                failure if failure.kind == HttpFailure::ConnectionClosed => {
+                    Failure::new(HttpFailure::Incomplete, failure)
+                }
+                failure => failure,
+            })?;
+            let data = frame.into_data().unwrap_or_default();
+            if bytes.len() + data.len() > max_bytes {
+                return Ok(None);
+            }
+            bytes.extend_from_slice(&data);
+        }
+        bytes.shrink_to_fit();
+        Ok(Some(bytes.into()))
+    }
+
+    /// Ends `step` at the guest's `timeout`, or at the host's `deadline` if that comes first.
+    async fn limit<T>(
+        &self,
+        phase: Phase,
+        timeout: Option<Duration>,
+        deadline: Instant,
+        step: impl Future<Output = T>,
+    ) -> Result<T, Failure> {
+        let timeout = timeout.filter(|timeout| task::after(*timeout) < deadline);
+        let result = tokio::time::timeout_at(timeout.map_or(deadline, task::after), step).await;
+        result.map_err(|_| {
+            let (kind, awaited) = match (phase, timeout) {
+                (Phase::Connect, _) => (HttpFailure::ConnectTimeout, "a connection"),
+                (Phase::Body, Some(_)) => (HttpFailure::ReadTimeout, "more of the response"),
+                _ => (HttpFailure::ResponseTimeout, "a whole response"),
+            };
+            let waited = timeout.unwrap_or(self.timeout);
+            Failure::new(kind, format!("{waited:?} passed without {awaited}"))
         })
     }
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    /// Name resolution, TCP, the proxy's tunnel and the TLS handshake.
+    Connect,
+    Head,
+    Body,
 }

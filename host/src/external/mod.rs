@@ -1,5 +1,7 @@
 //! The layer of a guest's imports that reaches outside both the host and the cluster.
 
+mod connector;
+mod failure;
 mod http_client;
 mod secret_files;
 
@@ -9,11 +11,11 @@ use davit_core::{
     controller::SyncContext,
     guest::{
         imports::{
-            ApiError, AsyncCall, Call, HttpRequest, Imports, Invocation, PendingReply, Reply,
+            ApiError, AsyncCall, Call, HttpFailure, HttpRequest, Imports, Invocation, PendingReply,
+            Reply,
         },
         limits::Quota,
     },
-    task,
 };
 use futures::FutureExt;
 use http::Method;
@@ -49,19 +51,17 @@ impl<I> ExternalImports<I> {
         } else {
             Some(invocation.write_permit()?)
         };
-        let timeout = request.timeout;
         let sent = self
             .client
             .send(request, permit.cloned(), self.quota.clone());
-        let response = match timeout {
-            Some(timeout) => tokio::time::timeout_at(task::after(timeout), sent)
-                .await
-                .map_err(|_| {
-                    let message = format!("no response came within {timeout:?}");
-                    ApiError::host(HttpRequest::TIMED_OUT, message)
-                })?,
-            None => sent.await,
-        };
+        let response = sent.await;
+        // The error codes of `wasi:http` carry no text, so only this line has the details.
+        if let Err(error) = &response
+            && HttpFailure::from_reason(&error.reason).is_some()
+            && self.quota.allows_log_line(error.message.len())
+        {
+            tracing::info!(cause = error.message, "an outbound request failed");
+        }
         response.map(Reply::Http)
     }
 }

@@ -128,6 +128,58 @@ async fn https_reaches_a_server_only_if_the_host_trusts_its_certificate() {
 }
 
 #[tokio::test]
+async fn a_guests_http_takes_the_environments_proxy_and_its_failures_have_their_own_codes() {
+    let Some(scenario) = Exercise::scenario("", &[]).await else {
+        return;
+    };
+    let proxy = WebServer::start(|request| match request.method {
+        Method::CONNECT => Some(http::StatusCode::FORBIDDEN.into_response()),
+        _ => Some("forwarded".into_response()),
+    })
+    .await;
+    let silent = WebServer::start(|_| None).await;
+    let mut component = scenario.component("exercise");
+    component["config"] = json!({"hosts": ["api.test", silent.address]});
+    scenario.configure(&[component]);
+    let urls = [
+        "http://api.test/",
+        "https://api.test/",
+        &format!("https://{}/", silent.address),
+        &silent.url("/?secret"),
+    ];
+    let steps = json!(urls.map(|url| json!({"http": ["GET", url]}))).to_string();
+    let metadata = json!({"name": "a", "labels": {"order": "main"}});
+    let order = json!({"metadata": metadata, "data": {"steps": steps}});
+    scenario.objects("v1", "configmaps").create(order).await;
+
+    let mut command = Host::command(args![
+        "--config",
+        scenario.path("config.yaml"),
+        "--kubeconfig",
+        scenario.user.kubeconfig(),
+        "--request-timeout=5s"
+    ]);
+    command.envs(["HTTP_PROXY", "HTTPS_PROXY"].map(|name| (name, proxy.url(""))));
+    let host = Host::from_command(command.env("NO_PROXY", "other.test"));
+    let report = host.wait_for_log(&["report "]).await.to_string();
+    for result in [
+        r#"status\":200"#,
+        "the proxy did not connect",
+        "TlsProtocolError",
+        "the response timed out",
+    ] {
+        assert!(report.contains(result), "{result}: {report}");
+    }
+    assert_eq!(
+        (proxy.count(Method::GET), proxy.count(Method::CONNECT)),
+        (1, 1)
+    );
+    host.wait_for_log(&["an outbound request failed", "5s passed"])
+        .await;
+    assert!(!host.log().contains("?secret"));
+}
+
+#[tokio::test]
 async fn only_named_secrets_of_a_bounded_size_are_read() {
     let Some(scenario) = Exercise::scenario("", &[]).await else {
         return;

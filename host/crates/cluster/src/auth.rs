@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeMap, num::NonZeroUsize, sync::Arc, time::Duration};
 
-use davit_core::{guest::imports::ApiError, task::after};
+use davit_core::{clock::Expiry, guest::imports::ApiError};
 use http::Method;
 use lru::LruCache;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use tokio::{sync::Semaphore, time::Instant};
+use tokio::sync::Semaphore;
 
 use crate::{
     Client,
@@ -249,7 +249,7 @@ fn bearer_token(header: &str) -> Option<&str> {
 /// A bounded cache, keyed by SHA-256. A hit does not extend an entry's life.
 struct Expiring<T> {
     lifetime: Duration,
-    entries: Mutex<LruCache<[u8; 32], (T, Instant)>>,
+    entries: Mutex<LruCache<[u8; 32], (T, Expiry)>>,
 }
 
 impl<T: Clone> Expiring<T> {
@@ -262,16 +262,19 @@ impl<T: Clone> Expiring<T> {
 
     fn get(&self, key: &[u8; 32]) -> Option<T> {
         let (value, expires) = self.entries.lock().get(key)?.clone();
-        (Instant::now() < expires).then_some(value)
+        (!expires.has_passed()).then_some(value)
     }
 
     fn put(&self, key: [u8; 32], value: T) {
-        self.entries.lock().put(key, (value, after(self.lifetime)));
+        let expires = Expiry::after(self.lifetime);
+        self.entries.lock().put(key, (value, expires));
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use tokio::time::Instant;
+
     use super::*;
 
     #[tokio::test(start_paused = true)]

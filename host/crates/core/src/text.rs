@@ -38,6 +38,21 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     escaped.into()
 }
 
+/// `text` without the query of any URL in it, since a query may hold a signature or a token.
+pub fn without_queries(text: &str) -> String {
+    let ends_query = |c: char| c.is_whitespace() || matches!(c, '"' | '<' | '>');
+    let (mut kept, mut rest) = (String::new(), text);
+    while let Some((before, after)) = rest.split_once('?') {
+        kept.push_str(before);
+        rest = &after[after.find(ends_query).unwrap_or(after.len())..];
+        // A question mark at the end of a sentence.
+        if rest.len() == after.len() {
+            kept.push('?');
+        }
+    }
+    kept + rest
+}
+
 /// An error and its sources on one line. A source that its parent already quotes is left out.
 pub fn chain(error: &(dyn Error + 'static)) -> String {
     let mut line = error.to_string();

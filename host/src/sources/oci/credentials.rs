@@ -1,102 +1,155 @@
 //! Docker's credential file. Credential helpers are not run.
 
+mod pattern;
+#[cfg(test)]
+mod properties;
+
 use std::{collections::BTreeMap, io, path::Path};
 
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
-use oci_client::secrets::RegistryAuth;
+use oci_spec::distribution::Reference;
 use serde::Deserialize;
 
+use self::pattern::Pattern;
+
+#[derive(Clone, PartialEq)]
+#[cfg_attr(test, derive(Debug))]
+pub(super) enum Login {
+    Anonymous,
+    Password { user: String, password: String },
+    Token(String),
+}
+
+/// The logins for one repository.
 pub(super) struct Credentials {
-    pub(super) auth: RegistryAuth,
+    /// In the order in which to try them. Never empty.
+    pub(super) logins: Vec<Login>,
     /// What to tell the operator if the registry refuses them.
     pub(super) remedy: String,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+/// Go programs write `null` for what is empty, so every field is optional.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct File {
-    auths: BTreeMap<String, Entry>,
-    creds_store: String,
-    cred_helpers: BTreeMap<String, String>,
+    auths: Option<BTreeMap<String, Option<Entry>>>,
+    creds_store: Option<String>,
+    cred_helpers: Option<BTreeMap<String, Option<String>>>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[derive(Deserialize)]
 struct Entry {
-    auth: String,
-    username: String,
-    password: String,
-    identitytoken: String,
-    registrytoken: String,
+    #[serde(alias = "Auth")]
+    auth: Option<String>,
+    #[serde(alias = "Username")]
+    username: Option<String>,
+    #[serde(alias = "Password")]
+    password: Option<String>,
+    identitytoken: Option<String>,
+    registrytoken: Option<String>,
 }
 
 impl Credentials {
     /// Anonymous if the file has none or is broken, since a public repository needs none. Blocks.
-    pub(super) fn find(file: Option<&Path>, registry: &str) -> Self {
-        let Some(file) = file else {
-            return Self {
-                auth: RegistryAuth::Anonymous,
-                remedy: "set DOCKER_CONFIG to a folder with config.json".into(),
-            };
+    pub(super) fn find(file: Option<&Path>, reference: &Reference) -> Self {
+        let anonymous = |remedy| Self {
+            logins: vec![Login::Anonymous],
+            remedy,
         };
+        let Some(file) = file else {
+            return anonymous("set DOCKER_CONFIG to a folder with config.json".into());
+        };
+        let (registry, repository) = (reference.registry(), reference.repository());
         let found = match std::fs::read(file) {
-            Ok(json) => look_up(&json, registry),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => look_up(b"{}", registry),
+            Ok(json) => look_up(&json, registry, repository),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                look_up(b"{}", registry, repository)
+            }
             Err(error) => Err(format!("cannot be read: {error}")),
         };
         match found {
-            Ok(auth) => Self {
-                auth,
+            Ok(logins) => Self {
+                logins,
                 remedy: format!("check the credentials for {registry} in {}", file.display()),
             },
-            Err(problem) => Self {
-                auth: RegistryAuth::Anonymous,
-                remedy: format!("{} {problem}", file.display()),
-            },
+            Err(problem) => anonymous(format!("{} {problem}", file.display())),
         }
     }
 }
 
-/// No error quotes the file.
-fn look_up(json: &[u8], registry: &str) -> Result<RegistryAuth, String> {
+/// At least one login, the most specific first. No error quotes the file.
+fn look_up(json: &[u8], registry: &str, repository: &str) -> Result<Vec<Login>, String> {
     let file: File = serde_json::from_slice(json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json))
         .map_err(|error| format!("is not a Docker credential file, at line {}", error.line()))?;
-    let is_ours = |key: &str| host_of(key).eq_ignore_ascii_case(host_of(registry));
-    let similar = file
-        .auths
-        .iter()
-        .filter(|(key, _)| is_ours(key))
-        .map(|(_, entry)| entry);
-    for entry in file.auths.get(registry).into_iter().chain(similar) {
-        if !entry.registrytoken.is_empty() {
-            return Ok(RegistryAuth::Bearer(entry.registrytoken.clone()));
-        } else if !entry.identitytoken.is_empty() {
+    let mut entries: Vec<_> = (file.auths.iter().flatten())
+        .filter_map(|(key, entry)| Some((Pattern::parse(key), entry.as_ref()?)))
+        .filter(|(pattern, _)| pattern.covers_registry(registry))
+        .collect();
+    entries.sort_by(|(a, _), (b, _)| b.cmp(a));
+    let is_for_repository = |(pattern, _): &(Pattern, _)| pattern.covers_repository(repository);
+    if entries.iter().any(is_for_repository) {
+        entries.retain(is_for_repository);
+    } else {
+        // Docker ignores the path of a key that is written as a URL.
+        entries.retain(|(pattern, _)| pattern.is_url());
+    }
+
+    let (mut logins, mut first_problem) = (Vec::new(), None);
+    for (_, entry) in entries {
+        match entry.login(registry) {
+            Ok(Some(login)) if !logins.contains(&login) => logins.push(login),
+            Ok(_) => {}
+            Err(problem) => first_problem = first_problem.or(Some(problem)),
+        }
+    }
+    if !logins.is_empty() {
+        return Ok(logins);
+    }
+    let mut helpers = file.cred_helpers.iter().flatten();
+    let has_helper = filled(&file.creds_store).is_some()
+        || helpers.any(|(key, _)| Pattern::parse(key).covers_registry(registry));
+    Err(first_problem.unwrap_or_else(|| match has_helper {
+        true => format!(
+            "leaves {registry} to a credential helper, and helpers are not run; add it to `auths`"
+        ),
+        false => format!(
+            "has no credentials for {registry}/{repository}; run `docker login` or `oras login`, \
+             or set DOCKER_CONFIG"
+        ),
+    }))
+}
+
+impl Entry {
+    fn login(&self, registry: &str) -> Result<Option<Login>, String> {
+        if let Some(token) = filled(&self.registrytoken) {
+            return Ok(Some(Login::Token(token.into())));
+        }
+        let login = match filled(&self.auth) {
+            Some(auth) => Some(decode(auth).ok_or_else(|| {
+                format!("has an `auth` for {registry} that is not USER:PASSWORD in Base64")
+            })?),
+            None => filled(&self.username).map(|user| Login::Password {
+                user: user.into(),
+                password: self.password.clone().unwrap_or_default(),
+            }),
+        };
+        let has_password =
+            matches!(&login, Some(Login::Password { password, .. }) if !password.is_empty());
+        if !has_password && filled(&self.identitytoken).is_some() {
             return Err(format!(
                 "has an identity token for {registry}, which is not supported; log in with a password"
             ));
-        } else if !entry.auth.is_empty() {
-            return decode(&entry.auth).ok_or_else(|| {
-                format!("has an `auth` for {registry} that is not USER:PASSWORD in Base64")
-            });
-        } else if !entry.username.is_empty() {
-            return Ok(RegistryAuth::Basic(
-                entry.username.clone(),
-                entry.password.clone(),
-            ));
         }
+        Ok(login)
     }
-    if !file.creds_store.is_empty() || file.cred_helpers.keys().any(|key| is_ours(key)) {
-        return Err(format!(
-            "leaves {registry} to a credential helper, and helpers are not run; add it to `auths`"
-        ));
-    }
-    Err(format!(
-        "has no credentials for {registry}; run `docker login` or `oras login`, or set DOCKER_CONFIG"
-    ))
+}
+
+fn filled(field: &Option<String>) -> Option<&str> {
+    field.as_deref().filter(|text| !text.is_empty())
 }
 
 /// `echo USER:PASSWORD | base64` adds a line end within, and wraps long lines.
-fn decode(auth: &str) -> Option<RegistryAuth> {
+fn decode(auth: &str) -> Option<Login> {
     let pair = String::from_utf8(
         STANDARD_NO_PAD
             .decode(auth.replace(['=', '\n', '\r', ' '], ""))
@@ -104,23 +157,11 @@ fn decode(auth: &str) -> Option<RegistryAuth> {
     )
     .ok()?;
     let (user, password) = pair.trim_end_matches(['\r', '\n']).split_once(':')?;
-    Some(RegistryAuth::Basic(user.into(), password.into()))
+    Some(Login::Password {
+        user: user.into(),
+        password: password.into(),
+    })
 }
-
-/// Older tools write a URL, and Docker Hub has three names.
-fn host_of(key: &str) -> &str {
-    let Some((_, url)) = key.split_once("://") else {
-        return if matches!(key, "index.docker.io" | "registry-1.docker.io") {
-            "docker.io"
-        } else {
-            key
-        };
-    };
-    host_of(url.split('/').next().unwrap_or(url))
-}
-
-#[cfg(test)]
-mod properties;
 
 #[cfg(test)]
 mod tests {
@@ -128,8 +169,81 @@ mod tests {
 
     use super::*;
 
-    fn find(file: &Value, registry: &str) -> Result<RegistryAuth, String> {
-        look_up(file.to_string().as_bytes(), registry)
+    fn find(file: &Value, registry: &str) -> Result<Vec<Login>, String> {
+        look_up(file.to_string().as_bytes(), registry, "team/web")
+    }
+
+    /// The keys whose logins are tried for `REGISTRY/team/web`.
+    fn tried(keys: &[&str], registry: &str) -> Vec<String> {
+        let entry = |key: &&str| (key.to_string(), json!({"username": key, "password": "pw"}));
+        let file = json!({"auths": serde_json::Map::from_iter(keys.iter().map(entry))});
+        let user = |login| match login {
+            Login::Password { user, .. } => user,
+            other => panic!("{other:?}"),
+        };
+        find(&file, registry)
+            .into_iter()
+            .flatten()
+            .map(user)
+            .collect()
+    }
+
+    #[test]
+    fn keys_match_as_they_do_for_the_kubelet() {
+        for (key, registry, is_match) in [
+            ("a.example/", "a.example", true),
+            ("a.example/team", "a.example", true),
+            ("a.example/team/", "a.example", true),
+            ("a.example/team/web", "a.example", true),
+            ("a.example/v2/team", "a.example", true),
+            ("a.example/ops", "a.example", false),
+            ("a.example/team/web/more", "a.example", false),
+            ("*.example", "a.example", true),
+            ("*.example/team", "a.example", true),
+            ("*.example", "b.a.example", false),
+            ("*.example", "a.example.org", false),
+            ("*.example", "a.example:5000", false),
+            ("*.example:5000", "a.example:5000", true),
+            ("a.example:*", "a.example:5000", false),
+            ("eu-*-1.*.example", "eu-west-1.a.example", true),
+            ("eu-*-1.*.example", "eu-1.a.example", false),
+            ("registry-1.docker.io/team", "docker.io", true),
+            ("*.docker.io", "registry-1.docker.io", true),
+            ("", "a.example", false),
+        ] {
+            assert_eq!(
+                !tried(&[key], registry).is_empty(),
+                is_match,
+                "{key} for {registry}"
+            );
+        }
+    }
+
+    #[test]
+    fn every_matching_login_is_tried_from_the_most_specific_on() {
+        let keys = [
+            "*.example",
+            "a.example",
+            "https://a.example/ops",
+            "https://a.example/team",
+        ];
+        assert_eq!(tried(&keys, "a.example"), [keys[3], keys[1], keys[0]]);
+        assert_eq!(tried(&keys[2..3], "a.example"), [keys[2]]);
+    }
+
+    #[test]
+    fn nulls_and_unusable_entries_do_not_hide_a_login() {
+        let auths = json!({
+            "a.example": {"auth": null, "username": "me", "password": "pw", "identitytoken": "t"},
+            "a.example/team": {"auth": "?"},
+            "a.example/team/web": null,
+        });
+        let file = json!({"auths": auths, "credHelpers": null, "credsStore": null});
+        let (user, password) = ("me".into(), "pw".into());
+        assert_eq!(
+            find(&file, "a.example"),
+            Ok(vec![Login::Password { user, password }])
+        );
     }
 
     #[test]
@@ -141,7 +255,10 @@ mod tests {
         for registry in ["a.example:5000", "docker.io"] {
             assert_eq!(
                 find(&file, registry),
-                Ok(RegistryAuth::Basic("me".into(), "pass:word".into()))
+                Ok(vec![Login::Password {
+                    user: "me".into(),
+                    password: "pass:word".into()
+                }])
             );
         }
         for registry in ["a.example", "a.example:500", "b.a.example:5000"] {

@@ -1,16 +1,24 @@
 //! Follows an artifact in a registry: polls a tag, and falls back on the cache at the start.
 
+mod artifact;
 mod cache;
 mod credentials;
 mod progress;
 mod registry;
+#[cfg(test)]
+mod tests;
 
 use std::{path::PathBuf, time::Duration};
 
-use davit_core::task;
-use oci_client::Reference;
+use davit_core::{clock::Expiry, task};
+use oci_spec::distribution::Reference;
 
-use self::{cache::BlobCache, registry::Registry};
+use self::{
+    artifact::Layer,
+    cache::BlobCache,
+    progress::Progress,
+    registry::{Registry, RegistryError},
+};
 use super::{Content, Outage, Pin, SizeLimit, SourceError, backoff, blocking};
 use crate::{OciOptions, Options};
 
@@ -29,14 +37,15 @@ pub(super) struct OciFollower {
     cache_dir: Option<(PathBuf, u64)>,
     cache: Option<BlobCache>,
     state: State,
+    last_manifest: Option<KnownManifest>,
     failures: u32,
 }
 
 enum State {
     New,
-    /// The last answer was the content of this manifest.
+    /// The last answer was the layer with this digest.
     Current {
-        manifest: String,
+        digest: String,
     },
     /// The last answer came from the cache, and no pull has worked since.
     Cached {
@@ -48,9 +57,31 @@ enum State {
     Final,
 }
 
-struct Pulled {
-    manifest: String,
-    content: Content,
+/// Registries count each GET of a manifest as a pull. So a manifest is read once, even if its
+/// artifact is refused or its download fails.
+struct KnownManifest {
+    version: Option<String>,
+    /// The Wasm layer, or why there is none.
+    layer: Result<Layer, String>,
+}
+
+enum PullError {
+    /// Another attempt may succeed.
+    Failed(String),
+    /// The tag holds something that may not run, so retrying early is of no use.
+    Refused(SourceError),
+}
+
+impl From<String> for PullError {
+    fn from(message: String) -> Self {
+        Self::Failed(message)
+    }
+}
+
+impl From<RegistryError> for PullError {
+    fn from(error: RegistryError) -> Self {
+        Self::Failed(error.into())
+    }
 }
 
 impl OciFollower {
@@ -75,24 +106,26 @@ impl OciFollower {
             cache_dir,
             cache: None,
             state: State::New,
+            last_manifest: None,
             failures: 0,
         }
     }
 
     pub(super) async fn next(&mut self) -> Result<Content, SourceError> {
         match self.state {
-            State::New => return self.start().await,
+            State::New => {
+                let started = self.start().await;
+                return started.inspect_err(|_| self.state = State::Failed);
+            }
             State::Final => return std::future::pending().await,
             _ => {}
         }
         loop {
-            tokio::time::sleep_until(task::after(wait(self.failures, self.options.poll_interval)))
-                .await;
+            let delay = wait(self.failures, self.options.poll_interval);
+            Expiry::after(delay).passed().await;
             match (self.attempt(self.options.timeout).await, &self.state) {
                 (Ok(None), _) => {}
-                (Ok(Some(pulled)), State::Cached { digest })
-                    if *digest == pulled.content.digest =>
-                {
+                (Ok(Some(pulled)), State::Cached { digest }) if *digest == pulled.digest => {
                     tracing::info!("the registry confirms the cached revision");
                     self.accept(pulled);
                 }
@@ -113,7 +146,6 @@ impl OciFollower {
     }
 
     async fn start(&mut self) -> Result<Content, SourceError> {
-        self.state = State::Failed;
         if let Some((dir, max_bytes)) = self.cache_dir.take() {
             let opened = blocking(move || BlobCache::open(&dir, max_bytes)).await?;
             self.cache = opened
@@ -161,59 +193,60 @@ impl OciFollower {
         }
     }
 
-    fn accept(&mut self, Pulled { manifest, content }: Pulled) -> Content {
+    fn accept(&mut self, content: Content) -> Content {
         *self.outage.lock() = None;
         self.state = if self.reference.digest().is_some() {
             State::Final
         } else {
-            State::Current { manifest }
+            State::Current {
+                digest: content.digest.clone(),
+            }
         };
         content
     }
 
-    /// `None` if the tag has not moved.
-    async fn attempt(&mut self, patience: Duration) -> Result<Option<Pulled>, SourceError> {
-        let result = within_timeout(&self.options, self.pull(patience)).await;
-        self.failures = if result.is_ok() {
-            0
-        } else {
-            self.failures.saturating_add(1)
+    /// `None` if the tag still holds the layer that was last given.
+    async fn attempt(&mut self, patience: Duration) -> Result<Option<Content>, SourceError> {
+        let result = within_timeout(self.options.timeout, self.pull(patience)).await;
+        self.failures = match result {
+            Err(PullError::Failed(_)) => self.failures.saturating_add(1),
+            _ => 0,
         };
-        result
+        result.map_err(|error| match error {
+            PullError::Failed(message) => message.into(),
+            PullError::Refused(refusal) => refusal,
+        })
     }
 
     /// `patience` bounds the part before the download.
-    async fn pull(&self, patience: Duration) -> Result<Option<Pulled>, SourceError> {
+    async fn pull(&mut self, patience: Duration) -> Result<Option<Content>, PullError> {
+        let (reference, timeout) = (self.reference.clone(), self.options.timeout);
         let look_up = async {
-            let registry = Registry::connect(&self.reference, &self.options).await?;
-            if let State::Current { manifest } = &self.state
-                && *manifest == registry.manifest_digest().await?
-            {
-                return Ok::<_, String>(None);
-            }
-            Ok(Some((registry.artifact().await?, registry)))
+            let mut registry = Registry::connect(&reference, &self.options).await?;
+            let layer = self.look_up(&mut registry).await?;
+            Ok::<_, PullError>((layer, registry))
         };
-        let silent = |_| match patience < self.options.timeout {
+        let silent = |_| match patience < timeout {
             true => format!("the registry did not answer within {patience:?}"),
-            false => overdue(self.options.timeout),
+            false => overdue(timeout),
         };
-        let looked_up = tokio::time::timeout_at(task::after(patience), look_up)
+        let (layer, mut registry) = tokio::time::timeout_at(task::after(patience), look_up)
             .await
             .map_err(silent)??;
-        let Some((artifact, registry)) = looked_up else {
+        if matches!(&self.state, State::Current { digest } if *digest == layer.digest) {
             return Ok(None);
-        };
-        self.pin.check(&artifact.digest)?;
-        self.size.check(artifact.size)?;
+        }
+        self.pin.check(&layer.digest).map_err(PullError::Refused)?;
+        self.size.check(layer.size).map_err(refused)?;
 
-        let digest = artifact.digest.clone();
+        let digest = layer.digest.clone();
         let content = match self
             .with_cache(move |cache| cache.load(&digest))
             .await
             .flatten()
         {
             Some(content) => content,
-            None => registry.download(&artifact).await?,
+            None => self.download(&mut registry, &layer).await?,
         };
         let (reference, stored) = (self.reference.whole(), content.clone());
         if let Some(Err(error)) = self
@@ -222,10 +255,48 @@ impl OciFollower {
         {
             tracing::warn!(%error, "the pull was not cached; see --cache-dir");
         }
-        Ok(Some(Pulled {
-            manifest: artifact.manifest,
-            content,
-        }))
+        Ok(Some(content))
+    }
+
+    /// The layer that the reference names now.
+    async fn look_up(&mut self, registry: &mut Registry<'_>) -> Result<Layer, PullError> {
+        let name = self.reference.digest().or(self.reference.tag());
+        let name = name.unwrap_or("latest");
+        // The first attempt needs the manifest in any case.
+        let version = match self.state {
+            State::New => None,
+            _ => registry.manifest_version(name).await?,
+        };
+        if let Some(known) = &self.last_manifest
+            && version.is_some()
+            && version == known.version
+        {
+            return known.layer.clone().map_err(refused);
+        }
+        let manifest = registry.manifest(name).await?;
+        let layer = manifest.json.and_then(|json| artifact::wasm_layer(&json));
+        self.last_manifest = Some(KnownManifest {
+            version: manifest.version.or(version),
+            layer: layer.clone(),
+        });
+        layer.map_err(refused)
+    }
+
+    async fn download(
+        &self,
+        registry: &mut Registry<'_>,
+        layer: &Layer,
+    ) -> Result<Content, PullError> {
+        let (reference, size) = (&self.reference, layer.size);
+        tracing::info!(%reference, revision = layer.digest, bytes = size, "pulling");
+        let mut progress = (self.options.show_progress)
+            .then(|| Progress::new(std::io::stderr(), reference.repository(), size));
+        let show = |bytes| progress.iter_mut().for_each(|line| line.show(bytes));
+        let content = registry.blob(&layer.digest, size, show).await?;
+        content.ok_or_else(|| {
+            format!("its layer has more than the {size} bytes in its manifest; push it again")
+                .into()
+        })
     }
 
     async fn with_cache<T: Send + 'static>(
@@ -245,23 +316,27 @@ pub(super) async fn find_blob(
     options: &Options,
 ) -> Result<Content, String> {
     let pull = async {
-        let registry = Registry::connect(reference, &options.oci).await?;
-        registry.download_blob(digest, size.bytes()).await
+        let mut registry = Registry::connect(reference, &options.oci).await?;
+        tracing::info!(%reference, revision = digest, "pulling");
+        let max_bytes = size.bytes();
+        let content = registry.blob(digest, max_bytes, drop).await?;
+        content.ok_or_else(|| {
+            format!("it has more than the {max_bytes} bytes of the componentSize limit")
+        })
     };
-    within_timeout(&options.oci, pull).await
+    within_timeout(options.oci.timeout, pull).await
 }
 
 async fn within_timeout<T, E: From<String>>(
-    options: &OciOptions,
+    timeout: Duration,
     pull: impl Future<Output = Result<T, E>>,
 ) -> Result<T, E> {
-    // The registry client panics on some malformed answers.
-    let pull = task::catch_panic(pull);
-    match tokio::time::timeout_at(task::after(options.timeout), pull).await {
-        Ok(Ok(result)) => result,
-        Ok(Err(panic)) => Err(format!("the registry's answer cannot be used: {panic}").into()),
-        Err(_) => Err(overdue(options.timeout).into()),
-    }
+    let result = tokio::time::timeout_at(task::after(timeout), pull).await;
+    result.unwrap_or_else(|_| Err(overdue(timeout).into()))
+}
+
+fn refused(message: String) -> PullError {
+    PullError::Refused(message.into())
 }
 
 fn overdue(timeout: Duration) -> String {
@@ -279,27 +354,4 @@ fn wait(failures: u32, poll_interval: Duration) -> Duration {
         ),
     };
     (nominal / 1000).saturating_mul(fastrand::u32(800..=1200))
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::BTreeSet;
-
-    use super::*;
-
-    #[test]
-    fn polls_and_retries_are_spread_around_their_time() {
-        for (failures, seconds) in [(0, 30), (1, 1), (3, 4), (50, 60)] {
-            let waits: BTreeSet<_> = (0..100)
-                .map(|_| wait(failures, Duration::from_secs(30)).as_millis())
-                .collect();
-            assert!(
-                waits.len() > 10
-                    && waits
-                        .iter()
-                        .all(|wait| (seconds * 800..=seconds * 1200).contains(wait)),
-                "{waits:?}"
-            );
-        }
-    }
 }

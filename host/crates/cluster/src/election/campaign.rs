@@ -64,6 +64,11 @@ impl Campaign {
         self.leading.as_ref()
     }
 
+    /// After the machine has slept, another candidate may lead. Only a new write gives a term.
+    pub(super) fn forget_term(&mut self) {
+        self.leading = None;
+    }
+
     pub(super) fn other_holder(&self) -> Option<&str> {
         self.other_holder.as_ref().map(|(claim, _)| claim.holder())
     }

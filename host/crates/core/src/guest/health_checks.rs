@@ -10,14 +10,13 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::time::Instant;
 
 use crate::{
+    clock::Expiry,
     gate::{Gate, Term},
     guest::declaration::{CheckDeclaration, Probe},
     guest::imports::ApiError,
     health::{Checks, Health},
-    task,
     text::quoted,
 };
 
@@ -32,7 +31,7 @@ pub struct GuestHealthChecks {
 
 struct Report {
     failure: Option<String>,
-    expires: Option<Instant>,
+    expires: Option<Expiry>,
     term: Term,
 }
 
@@ -107,7 +106,7 @@ impl GuestHealthChecks {
             != failure.is_some();
         *report = self.gate.term().map(|term| Report {
             failure,
-            expires: lifetime.map(task::after),
+            expires: lifetime.map(Expiry::after),
             term,
         });
         Ok(has_changed)
@@ -128,7 +127,7 @@ impl GuestHealthChecks {
             Some(Report {
                 expires: Some(expires),
                 ..
-            }) if Instant::now() >= *expires => Err("the last report has expired".into()),
+            }) if expires.has_passed() => Err("the last report has expired".into()),
             _ => Ok(()),
         }
     }
@@ -148,6 +147,7 @@ impl GuestHealthChecks {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{clock::tests::pretend_to_sleep, task};
 
     const MINUTE: Duration = Duration::from_secs(60);
 
@@ -175,6 +175,18 @@ mod tests {
         assert_eq!(status(), 200);
         tokio::time::advance(Duration::from_millis(1)).await;
         assert_eq!(status(), 500);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_lifetime_counts_the_time_that_the_machine_sleeps() {
+        let (checks, status) = declared(&Gate::always_open(), false);
+        checks.report("fresh", None, Some(2 * MINUTE)).unwrap();
+        pretend_to_sleep(MINUTE);
+        assert_eq!(status(), 200);
+        pretend_to_sleep(MINUTE);
+        assert_eq!(status(), 500);
+        checks.report("fresh", None, Some(MINUTE)).unwrap();
+        assert_eq!(status(), 200);
     }
 
     #[tokio::test(start_paused = true)]

@@ -1,9 +1,9 @@
 //! Metrics that a component declares and reports. They outlive a swap that declares them unchanged.
+//!
+//! A gauge that a sync has set describes the cluster as this leader saw it, so the series ends with
+//! the sync's term. Counters, histograms and gauges from `setup` describe the process, and stay.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-};
+use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
 use prometheus::{
@@ -11,6 +11,7 @@ use prometheus::{
 };
 
 use crate::{
+    gate::Term,
     guest::declaration::{MetricDeclaration, MetricKind},
     guest::imports::ApiError,
     guest::limits::{Limit, Quota},
@@ -33,13 +34,34 @@ pub enum Sample {
 /// The declared metrics of one component.
 pub struct GuestMetrics {
     component: String,
-    metrics: Mutex<HashMap<String, Metric>>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    metrics: HashMap<String, Metric>,
+    /// The term in which syncs last set gauges.
+    term: Option<Term>,
+}
+
+impl State {
+    fn drop_gauges_of_ended_term(&mut self) {
+        if self.term.take_if(|term| !term.is_current()).is_none() {
+            return;
+        }
+        for Metric { family, series, .. } in self.metrics.values_mut() {
+            for (labels, _) in series.extract_if(|_, ends_with_term| *ends_with_term) {
+                family.remove(&labels);
+            }
+        }
+    }
 }
 
 struct Metric {
     declaration: MetricDeclaration,
     family: Family,
-    series: HashSet<Vec<String>>,
+    /// Each series by its labels, and whether the series ends with the term.
+    series: HashMap<Vec<String>, bool>,
 }
 
 enum Family {
@@ -48,12 +70,23 @@ enum Family {
     Histogram(HistogramVec),
 }
 
+impl Family {
+    fn remove(&self, labels: &[String]) {
+        // Fails only if there is no such series, which is no error here.
+        let _ = match self {
+            Self::Counter(family) => family.remove_label_values(labels),
+            Self::Gauge(family) => family.remove_label_values(labels),
+            Self::Histogram(family) => family.remove_label_values(labels),
+        };
+    }
+}
+
 impl GuestMetrics {
     /// No metrics yet. Declared metrics are exported until this value is dropped.
     pub fn new(component: &str, metrics: &Metrics) -> Arc<Self> {
         let this = Arc::new(Self {
             component: component.into(),
-            metrics: Mutex::default(),
+            state: Mutex::default(),
         });
         metrics.refresh_on_scrape(Arc::<Self>::downgrade(&this));
         this
@@ -61,7 +94,7 @@ impl GuestMetrics {
 
     /// Makes `declared` the component's metrics.
     pub fn declare(&self, declared: &[MetricDeclaration]) {
-        let mut metrics = self.metrics.lock();
+        let metrics = &mut self.state.lock().metrics;
         metrics.retain(|_, metric| declared.contains(&metric.declaration));
         for declaration in declared {
             match self.family(declaration) {
@@ -69,7 +102,7 @@ impl GuestMetrics {
                     let metric = Metric {
                         declaration: declaration.clone(),
                         family,
-                        series: HashSet::new(),
+                        series: HashMap::new(),
                     };
                     metrics.entry(declaration.name.clone()).or_insert(metric);
                 }
@@ -95,18 +128,23 @@ impl GuestMetrics {
         })
     }
 
-    /// Applies a guest's sample.
+    /// Applies a guest's sample. `term` is that of the sync which reports it, if a sync does.
     pub fn record(
         &self,
         name: &str,
         labels: Vec<String>,
         sample: Sample,
+        term: Option<&Term>,
         quota: &Quota,
     ) -> Result<(), ApiError> {
-        let mut metrics = self.metrics.lock();
+        let state = &mut *self.state.lock();
+        // Checked first, so that a current term cannot replace an ended one whose gauges remain.
+        let is_late = term.is_some_and(|term| !term.is_current());
+        state.drop_gauges_of_ended_term();
+        let metrics = &mut state.metrics;
         let is_new = metrics
             .get(name)
-            .is_some_and(|metric| !metric.series.contains(&labels));
+            .is_some_and(|metric| !metric.series.contains_key(&labels));
         let held_before_new =
             is_new.then(|| metrics.values().map(|metric| metric.series.len()).sum());
         let metric = metrics
@@ -123,13 +161,12 @@ impl GuestMetrics {
                 "a label value of {name} has more than {MAX_LABEL_BYTES} bytes"
             )));
         }
+        let ends_with_term = term.is_some() && matches!(metric.family, Family::Gauge(_));
+        if ends_with_term && is_late {
+            return Ok(());
+        }
         if matches!(sample, Sample::Remove) {
-            // Fails only if there is no such series, which is no error here.
-            let _ = match &metric.family {
-                Family::Counter(family) => family.remove_label_values(&labels),
-                Family::Gauge(family) => family.remove_label_values(&labels),
-                Family::Histogram(family) => family.remove_label_values(&labels),
-            };
+            metric.family.remove(&labels);
             metric.series.remove(&labels);
             return Ok(());
         }
@@ -157,7 +194,10 @@ impl GuestMetrics {
             }
         };
         applied.map_err(|error| ApiError::invalid(error.to_string()))?;
-        metric.series.insert(labels);
+        *metric.series.entry(labels).or_default() |= ends_with_term;
+        if ends_with_term {
+            state.term = term.cloned();
+        }
         Ok(())
     }
 }
@@ -171,7 +211,9 @@ impl Refresh for GuestMetrics {
             Family::Gauge(family) => family.collect(),
             Family::Histogram(family) => family.collect(),
         };
-        self.metrics.lock().values().flat_map(collect).collect()
+        let mut state = self.state.lock();
+        state.drop_gauges_of_ended_term();
+        state.metrics.values().flat_map(collect).collect()
     }
 }
 
@@ -197,7 +239,13 @@ mod tests {
         for guest in &guests {
             guest.declare(&[counter()]);
             guest
-                .record("jobs_total", vec!["x".into()], Sample::Add(2.0), &quota)
+                .record(
+                    "jobs_total",
+                    vec!["x".into()],
+                    Sample::Add(2.0),
+                    None,
+                    &quota,
+                )
                 .unwrap();
             guest.declare(&[counter()]);
         }
@@ -205,6 +253,46 @@ mod tests {
             jobs_total{component=\"a\",kind=\"x\"} 2\n\
             jobs_total{component=\"b\",kind=\"x\"} 2\n";
         assert_eq!(metrics.encode().unwrap(), expected);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn gauges_that_syncs_set_end_with_their_term() {
+        let (metrics, gate) = (Metrics::default(), crate::gate::Gate::closed());
+        let guest = GuestMetrics::new("a", &metrics);
+        let gauge = MetricDeclaration {
+            name: "level".into(),
+            kind: MetricKind::Gauge,
+            ..counter()
+        };
+        guest.declare(&[counter(), gauge]);
+        let quota = Quota::new("a", Default::default(), &Metrics::default());
+        let add = |name, label: &str, term: Option<&Term>| {
+            let sample = Sample::Add(1.0);
+            guest
+                .record(name, vec![label.into()], sample, term, &quota)
+                .unwrap()
+        };
+        let exported = || {
+            let text = metrics.encode().unwrap();
+            let series = text.lines().filter_map(|line| line.split_once("kind=\""));
+            Vec::from_iter(series.map(|(_, rest)| rest.replace("\"} ", "=")))
+        };
+        let length = std::time::Duration::from_secs(10);
+
+        add("level", "setup", None);
+        let first = gate.open(crate::task::after(length));
+        add("jobs_total", "count", Some(&first));
+        add("level", "sync", Some(&first));
+        assert_eq!(exported().len(), 3);
+
+        // No scrape comes between the two terms.
+        let second = gate.open(crate::task::after(length));
+        add("level", "sync", Some(&second));
+        add("level", "sync", Some(&first));
+        assert!(exported().contains(&"sync=1".to_owned()));
+
+        tokio::time::advance(length).await;
+        assert_eq!(exported(), ["count=1", "setup=1"]);
     }
 
     #[test]
@@ -221,6 +309,7 @@ mod tests {
                     "jobs_total",
                     vec![label.to_string()],
                     Sample::Add(amount),
+                    None,
                     &quota,
                 )
                 .map_err(|error| error.reason)
@@ -232,7 +321,7 @@ mod tests {
             .unwrap();
         assert_eq!(add(MAX_SERIES, 1.0), Err(ApiError::LIMIT_EXCEEDED.into()));
         guest
-            .record("jobs_total", vec!["0".into()], Sample::Remove, &quota)
+            .record("jobs_total", vec!["0".into()], Sample::Remove, None, &quota)
             .unwrap();
         assert_eq!(add(MAX_SERIES, 1.0), Ok(()));
     }

@@ -276,3 +276,22 @@ async fn a_bucket_gains_a_token_each_interval_up_to_its_burst() {
         assert_eq!(take_all(), tokens);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn timers_count_the_time_that_the_machine_sleeps() {
+    const HOUR: Duration = Duration::from_secs(3600);
+    let ((queue, _), start) = (queue(), Instant::now());
+    queue.add_after(key("overdue"), HOUR);
+    queue.add_after(key("shortened"), 3 * HOUR);
+    let (first, ()) = tokio::join!(queue.claim(), async {
+        tokio::task::yield_now().await;
+        clock::tests::pretend_to_sleep(2 * HOUR);
+    });
+    assert_eq!((first.key.name(), start.elapsed()), ("overdue", ms(0)));
+
+    queue.add_after(key("later"), 2 * HOUR);
+    let second = queue.claim().await;
+    assert_eq!((second.key.name(), start.elapsed()), ("shortened", HOUR));
+    let third = queue.claim().await;
+    assert_eq!((third.key.name(), start.elapsed()), ("later", 2 * HOUR));
+}

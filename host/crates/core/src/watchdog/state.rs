@@ -9,6 +9,7 @@ use tokio::{
 
 use super::{CheckResult, MAX_WATCHDOGS, WatchdogError};
 use crate::{
+    clock::time_asleep,
     gate::{Interruption, Permit},
     task::{Task, after},
 };
@@ -61,6 +62,8 @@ struct Watchdog {
     users: HashMap<u64, User>,
     /// The latest check's result, and when it goes stale.
     latest: Option<(CheckResult, Instant)>,
+    /// A result from before the machine slept is stale too.
+    asleep_at_latest: Duration,
     /// Applies only while there are no users.
     expires: Instant,
     wake: Arc<Notify>,
@@ -72,6 +75,7 @@ impl Watchdog {
         self.latest
             .as_ref()
             .filter(|(_, stale_at)| Instant::now() < *stale_at)
+            .filter(|_| time_asleep() == self.asleep_at_latest)
     }
 }
 
@@ -115,6 +119,7 @@ impl State {
                 owner: owner.into(),
                 users: HashMap::new(),
                 latest: None,
+                asleep_at_latest: Duration::ZERO,
                 expires: after(self.idle_timeout),
                 _task: start(
                     Id {
@@ -214,6 +219,7 @@ impl State {
             watchdog.expires = expires;
         }
         watchdog.latest = Some((result, stale_at));
+        watchdog.asleep_at_latest = time_asleep();
     }
 
     /// Removes a watchdog that got no checker, and answers those who wait for it.

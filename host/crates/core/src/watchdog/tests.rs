@@ -344,3 +344,13 @@ async fn the_number_of_watchdogs_is_bounded_and_idle_ones_give_way() {
         Err(WatchdogError::NameTooLong(_))
     ));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_pass_from_before_the_machine_slept_is_not_reused() {
+    let rig = Rig::new();
+    assert!(rig.work("a").await.is_ok());
+    rig.answer(Answer::No);
+    assert!(rig.work("a").await.is_ok());
+    crate::clock::tests::pretend_to_sleep(INTERVAL);
+    assert!(rig.work("a").await.is_err());
+}

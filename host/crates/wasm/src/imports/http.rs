@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use davit_core::{
-    guest::imports::{ApiError, AsyncCall, HttpRequest, HttpResponse, MAX_BODY_BYTES},
+    guest::imports::{
+        ApiError, AsyncCall, HttpFailure, HttpRequest, HttpResponse, HttpTimeouts, MAX_BODY_BYTES,
+    },
     guest::limits::{Limit, Quota},
 };
 use http::{Request, Response};
@@ -107,7 +109,11 @@ impl WasiHttpHooks for HttpHooks {
                 uri: head.uri,
                 headers: head.headers,
                 body: body.to_bytes(),
-                timeout: options.and_then(|options| options.first_byte_timeout),
+                timeouts: options.map_or_else(HttpTimeouts::default, |options| HttpTimeouts {
+                    connect: options.connect_timeout,
+                    first_byte: options.first_byte_timeout,
+                    between_bytes: options.between_bytes_timeout,
+                }),
             });
             let reply: HttpResponse = invocation.call_async(call).await.map_err(translate)?;
             let body = Full::new(Bytes::from_owner(CountedBody {
@@ -123,10 +129,30 @@ impl WasiHttpHooks for HttpHooks {
     }
 }
 
+/// The host's own limits and interruptions stay internal errors, whose text names the remedy.
 fn translate(error: ApiError) -> Error {
-    match error.reason.as_str() {
-        ApiError::NOT_GRANTED => Error::HttpRequestDenied,
-        HttpRequest::TIMED_OUT => Error::HttpResponseTimeout,
-        _ => Error::InternalError(Some(error.to_string())),
+    match HttpFailure::from_reason(&error.reason) {
+        Some(HttpFailure::Dns) => Error::DnsError {
+            rcode: None,
+            info_code: None,
+        },
+        Some(HttpFailure::Unroutable) => Error::DestinationIpUnroutable,
+        Some(HttpFailure::ConnectionRefused) => Error::ConnectionRefused,
+        Some(HttpFailure::ConnectionClosed) => Error::ConnectionTerminated,
+        Some(HttpFailure::ProxyRefused) => Error::DestinationUnavailable,
+        Some(HttpFailure::TlsCertificate) => Error::TlsCertificateError,
+        Some(HttpFailure::TlsAlert) => Error::TlsAlertReceived {
+            alert_id: None,
+            alert_message: Some(error.message),
+        },
+        Some(HttpFailure::TlsProtocol) => Error::TlsProtocolError,
+        Some(HttpFailure::ConnectTimeout) => Error::ConnectionTimeout,
+        Some(HttpFailure::ResponseTimeout) => Error::HttpResponseTimeout,
+        Some(HttpFailure::ReadTimeout) => Error::ConnectionReadTimeout,
+        Some(HttpFailure::Incomplete) => Error::HttpResponseIncomplete,
+        Some(HttpFailure::Protocol) => Error::HttpProtocolError,
+        Some(HttpFailure::Configuration) => Error::ConfigurationError,
+        None if error.reason == ApiError::NOT_GRANTED => Error::HttpRequestDenied,
+        Some(HttpFailure::Other) | None => Error::InternalError(Some(error.to_string())),
     }
 }

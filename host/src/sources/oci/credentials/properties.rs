@@ -37,10 +37,14 @@ fn a_password_comes_back_whole_and_only_for_its_own_registry() {
                     .to_string()
                     .as_bytes(),
                 &asked,
+                "team/web",
             )
             .ok();
             let is_own = stored.to_lowercase() == asked.to_lowercase();
-            assert_eq!(found, is_own.then_some(RegistryAuth::Basic(user, password)));
+            assert_eq!(
+                found,
+                is_own.then_some(vec![Login::Password { user, password }])
+            );
             is_own
         },
     );

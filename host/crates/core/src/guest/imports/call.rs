@@ -156,11 +156,17 @@ pub struct HttpRequest {
     pub headers: HeaderMap,
     #[serde(with = "encoding::bytes")]
     pub body: Bytes,
-    /// How long the guest is willing to wait for the response.
-    pub timeout: Option<Duration>,
+    pub timeouts: HttpTimeouts,
 }
 
-impl HttpRequest {
-    /// The reason of the error that a request gets after its [`timeout`](Self::timeout).
-    pub const TIMED_OUT: &str = "HttpTimedOut";
+/// How long the guest is willing to wait. The host's own deadline applies as well.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HttpTimeouts {
+    /// For a connection, including name resolution, a proxy's tunnel and the TLS handshake.
+    pub connect: Option<Duration>,
+    /// From then on, for the response's status and headers.
+    pub first_byte: Option<Duration>,
+    /// For each part of the response's body.
+    pub between_bytes: Option<Duration>,
 }

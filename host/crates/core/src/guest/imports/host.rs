@@ -17,6 +17,7 @@ use super::{
 };
 use crate::{
     Key,
+    clock::{Expiry, time_asleep},
     controller::SyncContext,
     guest::{
         health_checks::GuestHealthChecks,
@@ -51,7 +52,7 @@ pub struct HostImports {
     pub health_checks: Arc<GuestHealthChecks>,
     /// Where the guest's metrics go.
     pub metrics: Arc<GuestMetrics>,
-    /// The time at which [`Clock::Monotonic`] shows zero.
+    /// The time at which [`Clock::Monotonic`] shows zero, if the machine has never slept.
     pub clock_origin: Instant,
 }
 
@@ -100,7 +101,9 @@ impl Imports for HostImports {
                 labels,
                 sample,
             } => {
-                self.metrics.record(&name, labels, sample, &self.quota)?;
+                let term = sync.map(|sync| sync.permit().term());
+                self.metrics
+                    .record(&name, labels, sample, term, &self.quota)?;
                 Reply::Done
             }
             Call::ReleaseGuard { namespace, work } => {
@@ -122,8 +125,8 @@ impl Imports for HostImports {
                 return self.guard(invocation, key, owner).boxed();
             }
             AsyncCall::SleepUntil(nanoseconds) => {
-                let end = self.clock_origin + Duration::from_nanos(nanoseconds);
-                let sleep = tokio::time::sleep_until(end);
+                let end = Duration::from_nanos(nanoseconds);
+                let sleep = Expiry::after(end.saturating_sub(self.now(Clock::Monotonic))).passed();
                 return sleep.map(|()| Ok(Reply::Done)).boxed();
             }
             AsyncCall::CacheGet { .. } | AsyncCall::CacheList { .. } => "caches",
@@ -147,7 +150,7 @@ impl HostImports {
     fn now(&self, clock: Clock) -> Duration {
         match clock {
             Clock::Wall => SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
-            Clock::Monotonic => self.clock_origin.elapsed(),
+            Clock::Monotonic => self.clock_origin.elapsed() + time_asleep(),
         }
     }
 

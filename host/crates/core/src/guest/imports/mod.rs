@@ -15,6 +15,7 @@ mod encoding;
 mod error;
 mod granted;
 mod host;
+mod http_failure;
 mod invocation;
 mod log;
 #[cfg(test)]
@@ -26,11 +27,12 @@ mod tests;
 
 use std::sync::Arc;
 
-pub use call::{AsyncCall, Call, Clock, Delay, HttpRequest};
+pub use call::{AsyncCall, Call, Clock, Delay, HttpRequest, HttpTimeouts};
 pub use error::ApiError;
 use futures::future::BoxFuture;
 pub use granted::Granted;
 pub use host::{HostImports, MAX_RANDOM_BYTES};
+pub use http_failure::HttpFailure;
 pub use invocation::{Export, Invocation};
 pub use log::{LogLine, LogStatus, MAX_LINE_BYTES, OWN_LEVEL_TARGET, StdStream};
 pub use reply::{HttpResponse, Reply};

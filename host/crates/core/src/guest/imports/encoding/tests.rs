@@ -91,7 +91,10 @@ fn calls_come_back_from_json_unchanged() {
             uri: "https://a.example/b?c".parse().unwrap(),
             headers: repeated_and_binary_headers(),
             body: NOT_UTF8,
-            timeout: Some(Duration::from_secs(1)),
+            timeouts: crate::guest::imports::HttpTimeouts {
+                first_byte: Some(Duration::from_secs(1)),
+                ..Default::default()
+            },
         }),
     ] {
         assert_survives_json(call);
