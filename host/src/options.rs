@@ -42,6 +42,9 @@ pub struct Options {
     /// The limits of each component that does not set its own. Native controllers share the
     /// deadline of a sync.
     pub limits: Limits,
+    /// The bytes that instances, caches, mailboxes and compilers may use together. By default this
+    /// follows the memory limit of the process's cgroup, and without such a limit there is none.
+    pub memory_budget: Option<u64>,
     /// How long a key waits for the caches to show its writes before it reads live; 10 s by
     /// default.
     pub own_writes_timeout: Duration,
@@ -77,6 +80,7 @@ impl Default for Options {
             observer_interval: Duration::from_secs(5),
             cache_sync_timeout: Duration::from_secs(60),
             limits: Limits::default(),
+            memory_budget: None,
             own_writes_timeout: Duration::from_secs(10),
             hot_loop_threshold: DEFAULT_HOT_LOOP_THRESHOLD,
             probation: Duration::from_secs(60),

@@ -12,6 +12,8 @@ use super::terms::{History, Span, Write};
 use crate::support::{Host, Proxy, Scenario, Seen, args, eventually, http_get};
 
 pub const RENEW_DEADLINE: Duration = Duration::from_secs(4);
+/// Less than the host and the rogue's four instances want together.
+pub const MEMORY_BUDGET: u64 = 144 << 20;
 const LEASE_DURATION: &str = "6s";
 
 pub struct Member {
@@ -52,6 +54,7 @@ impl Member {
             "--leader-election-retry-period",
             "500ms",
         ]);
+        command.arg(format!("--memory-budget={MEMORY_BUDGET}"));
         command.args([
             "--leader-election-renew-deadline",
             &format!("{RENEW_DEADLINE:?}"),

@@ -180,6 +180,11 @@ fn announce(fleet: &Fleet, news: &str) {
 async fn observe(fleet: &Fleet, samples: &mut Vec<Sample>) {
     loop {
         samples.push(growth::sample(fleet.survivor.host.pid()).expect("the survivor has exited"));
+        let resident = davit_core::memory::resident_bytes(Some(fleet.survivor.host.pid()));
+        assert!(
+            resident <= Some(member::MEMORY_BUDGET),
+            "the survivor passed its memory budget, with {resident:?} bytes"
+        );
         fleet
             .members()
             .iter()

@@ -176,6 +176,15 @@ pub(crate) struct GuestFlags {
         value_parser = |text: &str| parse_limit(Limit::Memory, text)
     )]
     memory_limit: u64,
+    /// The memory of the whole host: instances, caches, mailboxes and compilers [default: from the
+    /// cgroup's limit]
+    #[arg(
+        long,
+        env = "DAVIT_MEMORY_BUDGET",
+        value_name = "SIZE",
+        value_parser = parse_bytes
+    )]
+    memory_budget: Option<u64>,
     /// A limit of each component that does not set its own, such as apiRate=50; see docs/limits.md.
     /// Repeatable
     #[arg(
@@ -553,6 +562,7 @@ impl GuestFlags {
                 .set(limit, value)
                 .map_err(|error| Error::Options(error.into()))?;
         }
+        options.memory_budget = self.memory_budget;
         options.own_writes_timeout = self.own_writes_timeout;
         options.hot_loop_threshold = self.hot_loop_threshold;
         options.probation = self.probation;

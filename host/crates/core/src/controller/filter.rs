@@ -13,6 +13,12 @@ use crate::{
 pub trait Filter: Send + Sync {
     /// The keys for `change`; none to ignore it.
     async fn keys(&self, change: &Change) -> Result<Vec<Key>, BoxError>;
+
+    /// Where the changes that wait for this filter are counted.
+    #[doc(hidden)]
+    fn mailbox_account(&self) -> crate::memory::MailboxAccount {
+        Default::default()
+    }
 }
 
 type Test = Box<dyn Fn(&Object) -> bool + Send + Sync>;
