@@ -123,7 +123,9 @@ async fn a_real_cluster_is_named_loudly_and_gets_no_crd() {
     terminal
         .shows("==> WARNING: …REAL CLUSTER, the context \"davit-local\" at 127.0.0.1:…")
         .await;
-    terminal.shows("…kubectl apply -f …crd.yaml'").await;
+    terminal
+        .shows("…kubectl apply --server-side -f …crd.yaml'")
+        .await;
     terminal.shows("==> Built steered …\"davit-local\"…").await;
     let path =
         "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/unwanteds.dev.davit.example";

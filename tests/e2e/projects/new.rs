@@ -3,6 +3,7 @@
 use std::fs;
 
 use davit_cluster::LocalCluster;
+use serde_json::json;
 
 use super::{Shell, repository};
 use crate::support::{Cluster, skip};
@@ -19,6 +20,13 @@ async fn a_project_with_a_custom_resource_passes_its_tests_and_runs_even_inside_
         .run("host new site-checks --kind Check --group ops.example.com")
         .await;
     assert!(said.contains("a workspace of its own"), "{said}");
+    shell.write(
+        "site-checks/tests/outside.rs",
+        "#[test] fn imports() {
+            let cluster = davit_guest::testing::Harness::new(site_checks::setup).unwrap();
+            assert!(cluster.list::<site_checks::resource::Check>().is_empty());
+        }",
+    );
     shell
         .prints("cd site-checks; cargo test", "test result: ok. 2 passed…")
         .await;
@@ -38,6 +46,28 @@ async fn a_project_with_a_custom_resource_passes_its_tests_and_runs_even_inside_
         terminal.host.logged(&["warning"]).is_empty(),
         "the project builds without warnings"
     );
+
+    if LocalCluster::find_program("kube-controller-manager").is_some() {
+        let uid = shell
+            .run(&kubectl(
+                "get -f samples/hello.yaml -o jsonpath='{.metadata.uid}'",
+            ))
+            .await;
+        let owner = json!({
+            "apiVersion": "ops.example.com/v1", "kind": "Check", "name": "hello", "uid": uid,
+        });
+        let metadata = json!({"name": "child", "ownerReferences": [owner]});
+        let child = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata});
+        shell.write("child.json", child.to_string());
+        for arguments in [
+            "create -f ../child.json",
+            "delete -f samples/hello.yaml",
+            "wait --for=delete configmap/child --timeout=90s",
+            "apply -f samples/hello.yaml",
+        ] {
+            shell.run(&kubectl(arguments)).await;
+        }
+    }
 
     shell.edit(
         "site-checks/crd.yaml",

@@ -1,6 +1,6 @@
 //! Writes a greeting into the status of each @Kind@.
 
-mod resource;
+pub mod resource;
 
 use davit_guest::prelude::*;
 
@@ -11,7 +11,7 @@ const NAME: &str = "@name@";
 type Object = resource::@Kind@;
 
 /// Declares what the controller watches and what it may do. The host refuses anything else.
-fn setup(_: &Setup) -> Result<Component> {
+pub fn setup(_: &Setup) -> Result<Component> {
     let controller = Controller::for_each(NAME, Watch::all(), sync);
     Ok(controller.writes_status::<Object>().into())
 }

@@ -8,7 +8,7 @@ davit_guest::export!(setup);
 const NAME: &str = "@name@";
 
 /// Declares what the controller watches and what it may do. The host refuses anything else.
-fn setup(_: &Setup) -> Result<Component> {
+pub fn setup(_: &Setup) -> Result<Component> {
     let config_maps = Watch::all().labels(format!("davit.example/controller={NAME}"));
     let controller = Controller::for_each(NAME, config_maps, sync).may::<ConfigMap>([Verb::Patch]);
     Ok(controller.into())

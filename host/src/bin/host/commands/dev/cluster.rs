@@ -98,6 +98,22 @@ impl Cluster {
         }
     }
 
+    /// Starts a local cluster's garbage collector. Call this after the CRDs are applied, since the
+    /// collector is slow to notice a later kind.
+    pub(super) fn collect_garbage(&self) {
+        if let Some(local) = &self.local
+            && let Err(error) = local.cluster.start_garbage_collector()
+        {
+            let problem = match LocalCluster::find_program("kube-controller-manager") {
+                Some(_) => text::chain(&error),
+                None => "put kube-controller-manager on PATH".into(),
+            };
+            say(&format!(
+                "Owned objects will not be garbage-collected: {problem}"
+            ));
+        }
+    }
+
     /// Waits until a local cluster exits unexpectedly.
     pub(super) async fn ended(&self) -> anyhow::Error {
         match &self.local {
@@ -123,7 +139,8 @@ impl Cluster {
                 say(&format!("Applied {CRD_FILE}"));
             } else {
                 say(&format!(
-                    "If this cluster lacks the CRD as it is now, run: kubectl apply -f {}",
+                    "If this cluster lacks the CRD as it is now, run: \
+                     kubectl apply --server-side -f {}",
                     shell::word(&path)
                 ));
             }

@@ -122,12 +122,15 @@ async fn keep_building(
     built: &watch::Sender<()>,
 ) -> anyhow::Result<()> {
     let mut changes = Changes::new(project.sources.clone());
-    let mut applied = None;
+    let (mut applied, mut is_first) = (None, true);
     loop {
         changes.next().await?;
         cluster
             .define_resources(&project.folder, &mut applied)
             .await;
+        if std::mem::take(&mut is_first) {
+            cluster.collect_garbage();
+        }
         say(&format!("Building {}", project.name));
         let started = Instant::now();
         if !project.build().await? {

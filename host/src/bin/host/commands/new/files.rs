@@ -168,10 +168,15 @@ fn standalone(manifest: &str) -> anyhow::Result<String> {
             let fields = value
                 .strip_prefix("{ ")
                 .and_then(|rest| rest.strip_suffix(" }"));
-            text += &format!(
-                "{key} = {{ {}{rest}",
-                fields.map_or_else(|| format!("version = {value}"), Into::into)
-            );
+            let fields = fields.map_or_else(|| format!("version = {value}"), Into::into);
+            // TOML allows `features` only once, so join the two lists.
+            text += &match (
+                fields.strip_suffix(']'),
+                rest.strip_prefix(", features = ["),
+            ) {
+                (Some(fields), Some(rest)) => format!("{key} = {{ {fields}, {rest}"),
+                _ => format!("{key} = {{ {fields}{rest}"),
+            };
         } else {
             text += line;
         }
@@ -200,6 +205,16 @@ fn without_outside_links(guide: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn inherited_features_and_a_manifests_own_form_one_list() {
+        let manifest = r#"jiff = { workspace = true, features = ["own"] }"#;
+        let line = super::standalone(manifest).unwrap();
+        assert!(
+            line.ends_with("features = [\"std\", \"own\"] }\n"),
+            "{line}"
+        );
+    }
+
     #[test]
     fn the_guide_keeps_only_the_links_that_work_in_a_project() {
         assert_eq!(
