@@ -66,6 +66,7 @@ async fn a_python_guest_deletes_config_maps_when_they_expire_and_no_others() {
         ])
         .await;
     }
+    assert_eq!(scenario.event("DeleteFailed").await["type"], "Warning");
 
     // With the watch frozen, the retries act on objects that have changed since.
     let watch = |request: &Seen| request.is("watch", "configmaps");

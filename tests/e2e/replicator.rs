@@ -13,7 +13,7 @@ use kube::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use crate::support::{Host, Scenario, eventually};
+use crate::support::{Fault, Host, Proxy, Scenario, args, eventually};
 
 const REPLICATE_TO: &str = "davit.example/replicate-to";
 // Both are base64, so that they suit a Secret too.
@@ -287,4 +287,44 @@ async fn an_object_that_is_not_a_copy_gets_a_warning_and_is_never_touched() {
         .await;
     assert!(host.stop().await.success());
     assert_eq!(version().await, before);
+}
+
+#[tokio::test]
+async fn targets_that_hang_do_not_starve_another_and_the_source_is_told() {
+    let Some(fixture) = Fixture::new().await else {
+        return;
+    };
+    let Fixture {
+        scenario,
+        home,
+        a,
+        b,
+    } = &fixture;
+    let last = scenario.cluster.namespace().await;
+    let mut targets = [a.as_str(), b.as_str(), last.as_str()];
+    targets.sort_unstable();
+    let proxy = Proxy::start(scenario.user.kubeconfig()).await;
+    let healthy = format!("/namespaces/{}/", targets[2]);
+    let _hanging = proxy.on(
+        move |request| request.is("create", "configmaps") && !request.path.contains(&healthy),
+        Fault::Stall,
+    );
+    let mut component = scenario.component("replicator");
+    component["namespaces"] = json!([home, a, b, last]);
+    let flags = args![
+        "--kubeconfig",
+        proxy.kubeconfig(),
+        "--sync-timeout",
+        "6s",
+        "--request-timeout",
+        "3s"
+    ];
+    let _host = scenario.host(&[component], flags);
+
+    fixture
+        .create::<ConfigMap>(home, "shared", &targets, FIRST)
+        .await;
+    let copies = fixture.api::<ConfigMap>(targets[2]);
+    eventually("the copy", async || copies.get_opt("shared").await.unwrap()).await;
+    assert_eq!(scenario.event("CopyFailed").await["type"], "Warning");
 }

@@ -142,3 +142,38 @@ async fn a_stateful_set_rolls_for_the_key_of_a_secret_that_it_uses_and_for_no_ot
         2
     );
 }
+
+#[tokio::test]
+async fn a_roll_that_a_replace_cancels_while_the_host_is_down_is_begun_again() {
+    let Some(scenario) = Scenario::with_generated_rbac().await else {
+        return;
+    };
+    let deployments = scenario.objects("apps/v1", "deployments");
+    apply_sample(&scenario, "guests/reloader/samples/deployment.yaml").await;
+    let start = || scenario.host(&[scenario.component("reloader")], [""; 0]);
+    let host = start();
+    deployments
+        .until("web", |deployment| record(deployment).is_string())
+        .await;
+    let config_maps = scenario.objects("v1", "configmaps");
+    config_maps
+        .merge("settings", json!({"data": {"GREETING": "hi"}}))
+        .await;
+    deployments
+        .until("web", |deployment| rolled_at(deployment).is_string())
+        .await;
+    assert!(host.stop().await.success());
+
+    let rolling = json!({"status": {"replicas": 2, "updatedReplicas": 1}});
+    deployments.merge("web/status", rolling).await;
+    let unmarked = json!({
+        "metadata": {"annotations": null, "labels": {"davit.example/reloader-checksum": null}},
+        "spec": {"template": {"metadata": {"annotations": null}}},
+    });
+    deployments.merge("web", unmarked).await;
+    let _host = start();
+    let recorded = deployments
+        .until("web", |deployment| record(deployment).is_string())
+        .await;
+    assert!(rolled_at(&recorded).is_string(), "{recorded}");
+}

@@ -4,7 +4,7 @@ use davit_testkit::apply_yaml;
 use serde_json::{Value, json};
 
 use super::{apply_sample, read, settle, writes};
-use crate::support::{Host, Proxy, Scenario, args};
+use crate::support::{Fault, Host, Proxy, Scenario, args};
 
 async fn scenario() -> Option<(Scenario, Proxy)> {
     let scenario = Scenario::with_generated_rbac().await?;
@@ -69,6 +69,10 @@ async fn children_are_made_repaired_reported_on_and_collected() {
         assert_eq!(
             child["metadata"]["ownerReferences"][0]["uid"],
             app["metadata"]["uid"]
+        );
+        assert_eq!(
+            child["metadata"]["ownerReferences"][0]["blockOwnerDeletion"],
+            true
         );
     }
 
@@ -211,7 +215,7 @@ async fn a_child_that_is_deleted_while_its_watch_is_down_is_made_again_after_the
     let is_watch = |request: &crate::support::Seen| request.is("watch", "deployments");
     proxy.freeze(is_watch).await;
     deployments.delete("hello").await;
-    let expired = proxy.once(is_watch, crate::support::Fault::status(410, "Expired"));
+    let expired = proxy.once(is_watch, Fault::status(410, "Expired"));
     proxy.cut(is_watch).await;
     deployments
         .until("hello", |deployment| {
@@ -225,4 +229,51 @@ async fn a_child_that_is_deleted_while_its_watch_is_down_is_made_again_after_the
             .len()
             >= 2
     );
+}
+
+#[tokio::test]
+async fn a_webapp_outlasts_a_refusal_is_scaled_and_adopts_its_orphans() {
+    let Some((scenario, proxy)) = scenario().await else {
+        return;
+    };
+    let (apps, deployments) = (
+        scenario.objects("davit.example/v1", "webapps"),
+        scenario.objects("apps/v1", "deployments"),
+    );
+    let refusal = proxy.on(
+        |request| request.is("patch", "deployments"),
+        Fault::status(422, "Invalid"),
+    );
+    apply_sample(&scenario, "guests/webapp/samples/webapp.yaml").await;
+    let _host = start(&scenario, &proxy);
+    apps.until("hello", |app| {
+        says(app, "Reconciled", "False", "ApplyFailed")
+    })
+    .await;
+    drop(refusal);
+    let app = apps
+        .until("hello", |app| says(app, "Reconciled", "True", "Applied"))
+        .await;
+
+    apps.merge("hello/scale", json!({"spec": {"replicas": 5}}))
+        .await;
+    deployments
+        .until("hello", |deployment| deployment["spec"]["replicas"] == 5)
+        .await;
+    deployments
+        .merge("hello/status", json!({"status": {"replicas": 4}}))
+        .await;
+    let status = json!({"replicas": 4, "selector": "davit.example/webapp=hello"});
+    apps.until("hello/scale", |scale| scale["status"] == status)
+        .await;
+
+    deployments
+        .merge("hello", json!({"metadata": {"ownerReferences": null}}))
+        .await;
+    deployments
+        .until("hello", |deployment| {
+            deployment["metadata"]["ownerReferences"][0]["uid"] == app["metadata"]["uid"]
+        })
+        .await;
+    assert_eq!(scenario.event("Adopted").await["type"], "Normal");
 }
