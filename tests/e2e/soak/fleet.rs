@@ -24,7 +24,7 @@ use crate::support::{
 const ROGUE: &str = "rogue";
 const BAD_FILE_STAYS: Duration = Duration::from_secs(3);
 const LOST_BY_RESTORE: Duration = Duration::from_secs(3);
-/// A local cluster can be back sooner than any real one, and sooner than the host promises to notice.
+/// A local cluster can be back too soon for the host to notice an outage.
 const SHORTEST_RESTORE: Duration = Duration::from_secs(5);
 /// A little more than the renew deadline.
 const SLEEPER_SLEEPS: Duration = Duration::from_secs(5);

@@ -180,8 +180,8 @@ fn is_stalled(cache: &Cache) -> bool {
     cache.is_stale() || states.any(|state| state.problem == Some(Problem::NotServed))
 }
 
-/// Whether `candidate` is forbidden to list in a namespace that `serving` works in, as when new code
-/// watches a kind that one namespace's RBAC lacks. A swap would then stop the work there.
+/// Whether `candidate` is forbidden to list in a namespace that `serving` works in, as when new
+/// code watches a kind that one namespace's RBAC lacks. A swap would then stop the work there.
 fn loses_namespace(serving: &Revision, candidate: &Revision) -> bool {
     fn forbidden(revision: &Revision) -> HashSet<&str> {
         let caches = revision.awaited.iter();

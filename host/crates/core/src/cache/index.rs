@@ -26,7 +26,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(300);
 /// Computes the index values of an object, from that object alone.
 #[async_trait]
 pub trait Indexer: Send + Sync {
-    /// An object for which this fails is reported, and left out of the index until a retry succeeds.
+    /// An object for which this fails is reported, and left out until a retry succeeds.
     async fn values(&self, object: &Arc<Object>) -> Result<Vec<String>, BoxError>;
 
     /// Where the changes that wait for this indexer are counted.

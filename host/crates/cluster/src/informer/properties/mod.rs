@@ -51,7 +51,7 @@ struct Downtime {
     outage: Outage,
     ms: u64,
     restores: bool,
-    /// These reach the server before the informer does, and may take it past the informer's version.
+    /// These come before the informer is back, and may take the server past the cache's version.
     writes: Vec<u8>,
 }
 
