@@ -50,8 +50,10 @@ fn requests() -> impl Strategy<Value = Request> {
     );
     prop_oneof![
         4 => (0..6_u64, 0..99_u64).prop_map(|(group, expected)| Request::Admit { group, expected }),
-        9 => (holder.clone(), 0..250_u64).prop_map(|(holder, extra)| Request::Grow { holder, extra }),
-        2 => (holder.clone(), phase).prop_map(|(holder, phase)| Request::SetPhase { holder, phase }),
+        9 => (holder.clone(), 0..250_u64)
+            .prop_map(|(holder, extra)| Request::Grow { holder, extra }),
+        2 => (holder.clone(), phase)
+            .prop_map(|(holder, phase)| Request::SetPhase { holder, phase }),
         2 => holder.prop_map(|holder| Request::Release { holder }),
         1 => (0..3_u64, 0..600_u64, any::<bool>())
             .prop_map(|(id, bytes, is_listing)| Request::ResizeCache { id, bytes, is_listing }),
