@@ -71,6 +71,6 @@ flags=(--headless --disable-gpu --disable-quic --no-first-run --disable-backgrou
     --disable-sync --no-proxy-server "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1" --hide-scrollbars)
 [ "$(id -u)" != 0 ] || flags+=(--no-sandbox)
 address=$(sed -n 's/.*listening server="metrics" address=\([^ ]*\).*/\1/p' log)
-timeout 120 chromium "${flags[@]}" --user-data-dir="$work/profile" --window-size=1200,1100 --virtual-time-budget=1000 \
+timeout 120 chromium "${flags[@]}" --user-data-dir="$work/profile" --window-size=1200,1180 --virtual-time-budget=1000 \
     --screenshot="$root/docs/status.png" "http://$address/" 2>chromium.log
 "$target/debug/host" status "$address"

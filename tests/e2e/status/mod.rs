@@ -85,6 +85,7 @@ async fn status_tells_which_keys_fail_hang_and_recover() {
     let expected = json!({
         "name": name,
         "objects": 6,
+        "memoryBytes": informers[0]["memoryBytes"].as_u64().unwrap(),
         "synced": true,
         "lastContactSeconds": contact,
         "problem": null,

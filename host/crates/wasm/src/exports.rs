@@ -92,7 +92,13 @@ fn exported<T>(export: &Option<T>) -> wasmtime::Result<&T> {
 }
 
 fn guest_error(message: String) -> BoxError {
-    truncate(&message, MAX_MESSAGE_BYTES).into()
+    if message.len() <= MAX_MESSAGE_BYTES {
+        return message.into();
+    }
+    // The rest is not in the log either, so nobody should go looking for it.
+    let note = format!("… (the host dropped the rest of {} bytes)", message.len());
+    let start = truncate(&message, MAX_MESSAGE_BYTES - note.len());
+    format!("{start}{note}").into()
 }
 
 struct GuestSyncer {
