@@ -56,7 +56,5 @@ mod soak;
 mod stalls;
 mod status;
 mod support;
-#[cfg(target_os = "linux")]
-mod suspend;
 mod swap;
 mod usage;
