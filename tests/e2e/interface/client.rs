@@ -261,18 +261,34 @@ async fn text_arrives_unchanged_by_every_verb() {
         '\u{2028}', ' ', '\u{2029}', '\u{feff}', '\u{fffe}', '\u{ffff}', '😀',
     ];
     let text: String = ('\0'..='\u{ff}').chain(odd).collect();
-    let verbs = ["apply", "update", "merge", "strategic", "json", "create"];
+    let data = json!({"k": text});
+    let verbs = ["create", "apply", "update", "merge", "strategic", "json"];
+    for existing in &verbs[2..] {
+        exercise.put(existing, json!({}), json!({"k": ""})).await;
+    }
     let calls = verbs.map(|verb| {
-        let data = json!({"k": format!("{verb} {text}")});
         let body = match verb {
             "json" => json!([{"op": "replace", "path": "/data", "value": data}]),
-            _ => json!({"apiVersion": "v1", "kind": "ConfigMap", "data": data}),
+            _ => json!({
+                "apiVersion": "v1",
+                "kind": "ConfigMap",
+                "metadata": {"name": verb},
+                "data": data,
+            }),
         };
-        let name = if verb == "create" { "b" } else { "a" };
-        let call = json!({"verb": verb, "name": name, "body": body, "show": "/data"});
-        (call, data)
+        let call = json!({
+            "verb": verb,
+            "name": verb,
+            "body": body,
+            "options": {"manager": "m"},
+            "show": "/kind",
+        });
+        (call, json!("ConfigMap"))
     });
     assert_calls(&exercise, &calls).await;
+    for verb in verbs {
+        assert_eq!(exercise.config_maps.get(verb).await["data"], data, "{verb}");
+    }
 }
 
 #[tokio::test]
@@ -282,9 +298,8 @@ async fn an_apply_may_be_any_json() {
     };
     let key = "k".repeat(2000);
     let data = format!(r#"{{"{key}": 1.5e2, "<<": {{"a": "\ud83d\ude00\/"}}, "no": "null"}}"#);
-    let body = format!(
-        "\t{{\"apiVersion\"\n:\"apps/v1\",\"kind\":\"ControllerRevision\",\"data\":{data}}}"
-    );
+    let head = r#""kind":"ControllerRevision","metadata":{"name":"a"}"#;
+    let body = format!("\t{{\"apiVersion\"\n:\"apps/v1\",{head},\"data\":{data}}}");
     let path = format!(
         "/apis/apps/v1/namespaces/{}/controllerrevisions/a?fieldManager=m",
         scenario.namespace
