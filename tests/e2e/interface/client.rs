@@ -272,7 +272,7 @@ async fn text_arrives_unchanged_by_every_verb() {
             _ => json!({
                 "apiVersion": "v1",
                 "kind": "ConfigMap",
-                "metadata": {"name": verb},
+                "metadata": {"name": verb, "namespace": exercise.scenario.namespace},
                 "data": data,
             }),
         };
