@@ -14,8 +14,8 @@ mod owner_check;
 mod proxy;
 
 pub use auth::{AuthOptions, Refusal, Reviewer};
-pub use client::{Client, ClientOptions, resource_path};
 pub use client::tls::external_tls_config;
+pub use client::{Client, ClientOptions, resource_path};
 pub use connection::{ConnectError, ConnectOptions, detect_namespace, load_config, server_of};
 pub use effects::ClusterImports;
 pub use election::{ElectionError, ElectionOptions, Elector, default_identity};

@@ -277,7 +277,7 @@ pub(crate) struct RegistryFlags {
     /// PEM certificates to trust beside the system's
     #[arg(long, env = "DAVIT_OCI_CA_FILE", value_name = "FILE")]
     oci_ca_file: Option<PathBuf>,
-    /// A registry that is reached without TLS. Repeatable
+    /// A registry, token server or redirect target that is reached without TLS. Repeatable
     #[arg(
         long,
         env = "DAVIT_OCI_PLAIN_HTTP",
