@@ -77,7 +77,7 @@ impl Baseline {
                 .any(|history| history.lock().is_failing(key))
         };
         match presence {
-            Presence::Deleted | Presence::Forbidden => false,
+            Presence::Deleted | Presence::Unknown => false,
             Presence::PerhapsDeleted => was_clean(),
             Presence::Exists | Presence::NoObject => {
                 was_clean() || (self.is_presumed && !was_failing())
@@ -259,8 +259,8 @@ impl Reporter {
 impl Drop for OutcomeGuard<'_> {
     fn drop(&mut self) {
         let (keys, key) = (&self.reporter.keys, self.cx.key());
-        if self.cx.read_forbidden_namespace()
-            || [self.presence, keys.presence(key)].contains(&Presence::Forbidden)
+        if self.cx.had_unavailable_read()
+            || [self.presence, keys.presence(key)].contains(&Presence::Unknown)
         {
             return self.reporter.end_without_evidence(key, self.awaited_by);
         }

@@ -194,6 +194,12 @@ impl Permit {
         self.0.clock.lock().deadline
     }
 
+    /// The deadline, or `None` while [`Self::not_counting`] has paused the clock.
+    pub(crate) fn deadline_unless_paused(&self) -> Option<Instant> {
+        let clock = self.0.clock.lock();
+        clock.paused_at.is_none().then_some(clock.deadline)
+    }
+
     /// Awaits `preparation`, and moves the deadline by the time that it took. `preparation` must
     /// have a deadline of its own, and must not write.
     #[doc(hidden)]

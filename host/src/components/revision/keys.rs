@@ -18,8 +18,8 @@ pub(crate) enum Presence {
     /// No object has the key. It is that of a deleted object, or one that a filter made up.
     PerhapsDeleted,
     Deleted,
-    /// The key's namespace may not be listed, so nothing is known of its object.
-    Forbidden,
+    /// The key's namespace may not be listed, or its object may be missing for lack of memory.
+    Unknown,
 }
 
 impl Presence {
@@ -69,16 +69,19 @@ impl ControllerKeys {
 
     pub(crate) fn presence(&self, key: &Key) -> Presence {
         let is_forbidden = |cache: &Cache| cache.check_readable(Some(key.namespace())).is_err();
+        let is_incomplete = |cache: &Cache| cache.check_complete(Some(key.namespace())).is_err();
         if self.object_caches.iter().any(is_forbidden) {
-            Presence::Forbidden
+            Presence::Unknown
         } else if self
             .object_caches
             .iter()
             .any(|cache| cache.get(key).is_some())
         {
             Presence::Exists
-        } else if self.fixed_keys.contains(key) {
+        } else if self.fixed_keys.contains(key) || self.absence == Presence::NoObject {
             Presence::NoObject
+        } else if self.object_caches.iter().any(is_incomplete) {
+            Presence::Unknown
         } else {
             self.absence
         }
@@ -86,5 +89,31 @@ impl ControllerKeys {
 
     pub(crate) fn has_stale_cache(&self) -> bool {
         self.caches.iter().any(Cache::is_stale)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use davit_core::cache::{Informer, Target};
+    use serde_json::json;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_key_that_an_incomplete_cache_lacks_is_not_taken_for_deleted() {
+        let nodes =
+            json!({"version": "v1", "kind": "Node", "plural": "nodes", "namespaced": false});
+        let watch = json!({"name": "nodes", "resource": nodes, "triggers": ["ownKey"]});
+        let declared: ControllerDeclaration =
+            serde_json::from_value(json!({"name": "main", "watches": [watch]})).unwrap();
+        let target = Target::new(declared.watches[0].resource.clone());
+        let informer = Informer::new(target, tokio::runtime::Handle::current(), |_| async {});
+        let keys = ControllerKeys::new(&declared, &[Cache::from(informer.clone())]);
+        let key = Key::new("", "a");
+
+        informer.store().replace_partly(Vec::new());
+        assert!(keys.presence(&key) == Presence::Unknown);
+        informer.store().replace(Vec::new(), "1");
+        assert!(keys.presence(&key) == Presence::Deleted);
     }
 }

@@ -79,9 +79,7 @@ impl<I: Imports> ClusterImports<I> {
         namespace: Option<&str>,
     ) -> Result<&Cache, ApiError> {
         let cache = self.cache(watch)?;
-        cache.check_readable(namespace).inspect_err(|_| {
-            sync.inspect(|sync| sync.note_forbidden_namespace());
-        })?;
+        note_unavailable(sync, cache.check_readable(namespace))?;
         Ok(cache)
     }
 
@@ -122,10 +120,19 @@ impl<I: Imports> ClusterImports<I> {
         subscribe: bool,
     ) -> Result<Option<Arc<Object>>, ApiError> {
         let cache = self.readable_cache(sync, watch, Some(key.namespace()))?;
+        let check_miss = || note_unavailable(sync, cache.check_complete(Some(key.namespace())));
+        // The sync must not record a miss in an incomplete cache as a deletion.
+        if cache.get(key).is_none() {
+            check_miss()?;
+        }
         let cached = match sync {
             Some(sync) if subscribe => sync.get(cache, key),
             _ => cache.get(key),
         };
+        // The cache may have become incomplete since the first check.
+        if cached.is_none() {
+            check_miss()?;
+        }
         let Some(sync) = sync.filter(|sync| sync.must_read_live(cache)) else {
             return Ok(cached);
         };
@@ -157,10 +164,14 @@ impl<I: Imports> ClusterImports<I> {
         subscribe: bool,
     ) -> Result<Vec<Arc<Object>>, ApiError> {
         let cache = self.readable_cache(sync, watch, query.namespace.as_deref())?;
+        let check = || note_unavailable(sync, cache.check_complete(query.namespace.as_deref()));
+        check()?;
         let cached = match sync {
             Some(sync) if subscribe => sync.list(cache, query).await?,
             _ => cache.list(query).await?,
         };
+        // The cache may have become incomplete during the read.
+        check()?;
         let Some(sync) = sync.filter(|sync| sync.must_read_live(cache)) else {
             return Ok(cached);
         };
@@ -191,6 +202,17 @@ impl<I: Imports> ClusterImports<I> {
         let served = note_failure(invocation, client.serves(&resource)).await;
         served.map(Reply::Bool)
     }
+}
+
+/// Passes on a cache's `check`. If the check failed, the running sync is told so.
+fn note_unavailable(
+    sync: Option<&SyncContext>,
+    check: Result<(), ApiError>,
+) -> Result<(), ApiError> {
+    if let (Some(sync), Err(_)) = (sync, &check) {
+        sync.note_unavailable_read();
+    }
+    check
 }
 
 /// Awaits `call`. If the cluster is at fault for a failure, the running sync is told so.
@@ -234,3 +256,6 @@ impl<I: Imports> Imports for ClusterImports<I> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -158,7 +158,7 @@ impl Feed {
         self.memory.replace(bytes.sum());
         if listing.is_partial {
             // This frees the objects that were deleted or replaced, so the next list gets further.
-            self.store.replace(listing.objects, "");
+            self.store.replace_partly(listing.objects);
             return Err(refusal(self.memory.too_large()));
         }
         self.store.replace(listing.objects, &listing.version);
@@ -372,6 +372,10 @@ impl Feed {
                 error = message,
                 "an informer is failing, and will keep trying"
             );
+        }
+        // A list or an event had no room. A list always follows, and clears the mark.
+        if error.reason == ApiError::LIMIT_EXCEEDED && self.store.state().synced {
+            self.store.mark_incomplete();
         }
         if verb == "list" && error.code == 403 {
             self.store.mark_forbidden();

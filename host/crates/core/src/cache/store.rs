@@ -81,13 +81,16 @@ pub enum Problem {
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
 #[non_exhaustive]
 pub struct SyncState {
-    /// Whether the store holds a complete list, however old.
+    /// Whether the store has had a complete list, however old.
     pub synced: bool,
     /// What is wrong now.
     pub problem: Option<Problem>,
     /// Whether a list has been forbidden, and none has succeeded since.
     #[doc(hidden)]
     pub forbidden: bool,
+    /// Whether objects were left out for lack of memory, and no list has been complete since.
+    #[doc(hidden)]
+    pub incomplete: bool,
 }
 
 /// Objects by key, with one writer.
@@ -227,7 +230,24 @@ impl Store {
             synced: true,
             problem: None,
             forbidden: false,
+            incomplete: false,
         });
+    }
+
+    /// Swaps in a list that lacks some new objects and changes, and reports what vanished.
+    #[doc(hidden)]
+    pub fn replace_partly(&self, objects: Vec<Arc<Object>>) {
+        // The mark comes first, because the swap starts syncs.
+        self.mark_incomplete();
+        self.swap(objects, "");
+        self.state.send_modify(|state| state.forbidden = false);
+    }
+
+    /// Notes that the store may lack objects which exist, until the next complete list.
+    #[doc(hidden)]
+    pub fn mark_incomplete(&self) {
+        self.state
+            .send_if_modified(|state| !std::mem::replace(&mut state.incomplete, true));
     }
 
     /// Empties the store because its kind is not served.
@@ -240,6 +260,7 @@ impl Store {
             synced: false,
             problem: Some(Problem::NotServed),
             forbidden: false,
+            incomplete: false,
         });
     }
 

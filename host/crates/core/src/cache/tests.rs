@@ -253,6 +253,7 @@ fn a_kind_that_is_no_longer_served_loses_its_objects() {
         store.state(),
         SyncState {
             forbidden: false,
+            incomplete: false,
             synced: false,
             problem: Some(Problem::NotServed)
         }

@@ -161,6 +161,25 @@ impl Cache {
         Ok(())
     }
 
+    /// Fails if objects of `namespace`, or of any namespace, may be missing for lack of memory.
+    #[doc(hidden)]
+    pub fn check_complete(&self, namespace: Option<&str>) -> Result<(), ApiError> {
+        for informer in self.informers.iter() {
+            let target = informer.target();
+            if namespace.is_none_or(|namespace| target.covers_namespace(namespace))
+                && informer.store().state().incomplete
+            {
+                let message = format!(
+                    "the watch {} cannot answer, because the memory budget has no room for all of \
+                     {target}; narrow the watch, or raise --memory-budget",
+                    self.name
+                );
+                return Err(ApiError::host(ApiError::UNAVAILABLE, message));
+            }
+        }
+        Ok(())
+    }
+
     /// Whether reads may be answered from old data, or no namespace is left to read.
     #[doc(hidden)]
     pub fn is_stale(&self) -> bool {

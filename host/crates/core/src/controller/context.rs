@@ -54,7 +54,7 @@ pub(super) struct SyncEffects {
     pub(super) refused_key: Option<Exceeded>,
     pub(super) requeue_reason: String,
     cluster_failed: bool,
-    read_forbidden_namespace: bool,
+    had_unavailable_read: bool,
     /// The latest call got no answer, a 502 or a 503.
     pub(super) server_is_down: bool,
 }
@@ -228,16 +228,16 @@ impl SyncContext {
         self.effects().cluster_failed
     }
 
-    /// Notes that a cached read has failed because it touches a forbidden namespace.
+    /// Notes that a cached read has failed on a forbidden namespace or an incomplete cache.
     #[doc(hidden)]
-    pub fn note_forbidden_namespace(&self) {
-        self.effects().read_forbidden_namespace = true;
+    pub fn note_unavailable_read(&self) {
+        self.effects().had_unavailable_read = true;
     }
 
-    /// Whether a cached read of this sync has touched a forbidden namespace.
+    /// Whether a cached read of this sync has failed on a forbidden namespace or incomplete cache.
     #[doc(hidden)]
-    pub fn read_forbidden_namespace(&self) -> bool {
-        self.effects().read_forbidden_namespace
+    pub fn had_unavailable_read(&self) -> bool {
+        self.effects().had_unavailable_read
     }
 
     /// Announces a write, so that this key's next sync waits until the caches show it.

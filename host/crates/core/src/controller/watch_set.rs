@@ -122,7 +122,7 @@ impl WatchSet {
                 }
             }));
         }
-        tasks.push(task::spawn(regained::resync_on_regained_namespaces(
+        tasks.push(task::spawn(regained::resync_on_regained_stores(
             watch_set.spec.clone(),
             Arc::downgrade(&watch_set),
         )));

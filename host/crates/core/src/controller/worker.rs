@@ -117,7 +117,7 @@ async fn work_on(
             watch_set.as_ref().map(|watch_set| watch_set.informers()),
         )
     };
-    let _watched = watched.begin_sync(cx.permit().deadline());
+    let _watched = watched.begin_sync(cx.permit().clone());
     let started = Instant::now();
     let active = ActiveWorker::count_in(&controller.metrics.active_workers);
     let result = tokio::select! {

@@ -92,6 +92,12 @@ impl Ledger {
         self.marks.limit.saturating_sub(self.fixed())
     }
 
+    /// The use above which idle holders are dropped and calls wait. Holders may always fill half of
+    /// their room, or large caches alone would leave each group one call and no idle instance.
+    fn yield_at(&self) -> u64 {
+        self.marks.yield_at.max(self.marks.limit - self.room() / 2)
+    }
+
     /// Adds a busy holder, unless its call should wait. A group without a busy holder never waits:
     /// its call may be the one that the others need, and a neighbour must not be able to block it.
     pub(super) fn admit(&mut self, id: Id, user: &User, group: Id, expected: u64) -> bool {
@@ -236,10 +242,10 @@ impl Ledger {
         }
     }
 
-    /// Stops idle holders, the largest first, until `extra` more bytes stay below the first mark.
-    /// Returns whether that was reached.
+    /// Stops idle holders, the largest first, until `extra` more bytes stay below
+    /// [`Self::yield_at`]. Returns whether that was reached.
     fn drop_idle_for(&mut self, extra: u64) -> bool {
-        let mut excess = (self.totals.used() + extra).saturating_sub(self.marks.yield_at);
+        let mut excess = (self.totals.used() + extra).saturating_sub(self.yield_at());
         if excess == 0 {
             return true;
         }

@@ -7,7 +7,7 @@ const UNLIMITED: u64 = 1 << 60;
 /// The size of a budget, and the levels below it.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Marks {
-    /// Above this, idle instances are dropped and calls wait for an instance.
+    /// Above this, memory is tight: instances and compilers yield if they fill half of their room.
     pub(super) yield_at: u64,
     /// Nothing may grow past this.
     pub(super) limit: u64,

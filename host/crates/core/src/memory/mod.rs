@@ -136,7 +136,7 @@ impl Budget {
         self.0.state.lock().ledger.room()
     }
 
-    /// Whether so much is in use that instances and compilers yield.
+    /// Whether so much is in use that instances and compilers may have to yield.
     pub fn is_tight(&self) -> bool {
         self.totals().used() > self.0.marks.yield_at
     }

@@ -107,6 +107,9 @@ fn nothing_grows_past_the_budget_and_the_right_holder_gives_way() {
                         let busy = ids_in(&ledger, Phase::Busy);
                         assert!(busy.iter().any(|id| before[id].group == group));
                         assert_eq!(ids_in(&ledger, Phase::Idle), [0; 0]);
+                        let size = |id: &Id| before[id].bytes.max(before[id].expected);
+                        let wanted = expected + busy.iter().map(size).sum::<u64>();
+                        assert!(wanted >= ledger.room() / 2, "waits without need");
                     }
                 }
                 Request::Grow { holder, extra } => {

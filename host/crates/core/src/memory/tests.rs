@@ -72,6 +72,27 @@ fn a_host_that_nearly_fills_its_cgroup_still_works() {
     assert!(refusal.contains("Pod") && refusal.contains("container's memory limit"));
 }
 
+#[test]
+fn small_instances_run_together_and_stay_idle_beside_large_caches() {
+    for marks in [Marks::of_size(310 * MI), Marks::within_cgroup(320 * MI)] {
+        let budget = budget(marks);
+        let (group, pods) = (budget.instances_of("a"), cache(&budget, "Pod"));
+        pods.replace(260 * MI);
+        assert_eq!(budget.room(), 50 * MI);
+        drop(lease(&group, 3));
+        let instances: Vec<_> = (0..8).map(|_| lease(&group, 3)).collect();
+        assert!(group.try_lease().is_none(), "half of the room stays free");
+
+        assert!(instances.iter().all(Lease::rest));
+        budget.measure(|| Some(budget.totals().used()));
+        assert!(!instances.iter().any(Lease::is_stopped));
+
+        pods.replace(270 * MI);
+        let kept = instances.iter().filter(|instance| !instance.is_stopped());
+        assert_eq!(kept.count(), 6);
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_cache_that_does_not_fit_is_refused_alone_and_pauses_before_it_lists_again() {
     let budget = budget(Marks::of_size(80 * MI));

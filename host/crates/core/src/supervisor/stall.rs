@@ -12,7 +12,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::watch, time::Instant};
 
-use crate::task;
+use crate::{gate::Permit, task};
 
 /// How late a task or the end of a sync may be.
 const LONGEST_DELAY: Duration = Duration::from_secs(10);
@@ -34,22 +34,27 @@ struct Shared {
 pub(crate) struct WatchedWorker {
     controller: String,
     runtime: Handle,
-    sync_deadline: Mutex<Option<Instant>>,
+    /// The permit of the running sync. Its deadline moves while the sync waits for an instance.
+    permit: Mutex<Option<Permit>>,
 }
 
 /// Counts a worker as being in a sync, until dropped.
 pub(crate) struct WatchedSync<'a>(&'a WatchedWorker);
 
 impl WatchedWorker {
-    pub(crate) fn begin_sync(&self, deadline: Instant) -> WatchedSync<'_> {
-        *self.sync_deadline.lock() = Some(deadline);
+    pub(crate) fn begin_sync(&self, permit: Permit) -> WatchedSync<'_> {
+        *self.permit.lock() = Some(permit);
         WatchedSync(self)
+    }
+
+    fn sync_deadline(&self) -> Option<Instant> {
+        self.permit.lock().as_ref()?.deadline_unless_paused()
     }
 }
 
 impl Drop for WatchedSync<'_> {
     fn drop(&mut self) {
-        *self.0.sync_deadline.lock() = None;
+        *self.0.permit.lock() = None;
     }
 }
 
@@ -72,7 +77,7 @@ impl StallMonitor {
         let worker = Arc::new(WatchedWorker {
             controller: controller.into(),
             runtime: Handle::current(),
-            sync_deadline: Mutex::default(),
+            permit: Mutex::default(),
         });
         let mut workers = self.0.workers.lock();
         workers.retain(|worker| worker.strong_count() > 0);
@@ -95,7 +100,7 @@ impl StallMonitor {
             let late_pings = pings.values().filter(|ping| is_late(ping.sent));
             let late_workers = workers
                 .iter()
-                .filter(|worker| worker.sync_deadline.lock().is_some_and(is_late));
+                .filter(|worker| worker.sync_deadline().is_some_and(is_late));
             let stall = late_pings
                 .map(|ping| format!("{} has run no new task for {LONGEST_DELAY:?}", ping.threads))
                 .chain(late_workers.map(|worker| {
@@ -133,7 +138,15 @@ impl StallMonitor {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::test_support::{ms, pass};
+    use crate::{
+        gate::Gate,
+        test_support::{ms, pass},
+    };
+
+    fn permit_for(milliseconds: u64) -> Permit {
+        let term = Gate::always_open().term().unwrap();
+        Permit::new(term, task::after(ms(milliseconds)))
+    }
 
     fn start(main: Handle) -> (StallMonitor, impl Fn() -> Option<String>) {
         let monitor = StallMonitor::default();
@@ -175,7 +188,7 @@ mod tests {
     async fn a_long_sync_is_a_stall_only_once_its_deadline_has_failed_to_end_it() {
         let (monitor, stall) = start(Handle::current());
         let worker = monitor.watch_worker("c");
-        let sync = worker.begin_sync(task::after(ms(60_000)));
+        let sync = worker.begin_sync(permit_for(60_000));
         pass(69_900).await;
         assert_eq!(stall(), None);
         pass(200).await;
@@ -187,10 +200,27 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn a_wait_for_an_instance_does_not_count_towards_a_stall() {
+        let (monitor, stall) = start(Handle::current());
+        let (worker, permit) = (monitor.watch_worker("c"), permit_for(10_000));
+        let _sync = worker.begin_sync(permit.clone());
+        let wait = async {
+            pass(59_000).await;
+            assert_eq!(stall(), None);
+        };
+        permit.not_counting(wait).await;
+        pass(19_000).await;
+        assert_eq!(stall(), None);
+        pass(6_000).await;
+        let expected = "a sync by c still runs 10s after its deadline";
+        assert_eq!(stall().as_deref(), Some(expected));
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn a_process_that_was_frozen_does_not_wake_up_as_stalled() {
         let (monitor, stall) = start(Handle::current());
         let worker = monitor.watch_worker("c");
-        let _sync = worker.begin_sync(task::after(ms(1_000)));
+        let _sync = worker.begin_sync(permit_for(1_000));
         pass(1).await;
         tokio::time::advance(ms(3_600_000)).await;
         pass(1).await;

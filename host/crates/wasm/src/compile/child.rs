@@ -78,10 +78,27 @@ fn cap_allocations(pid: u32, room: u64) {
     }
 }
 
+/// Whether the process has finished its `exec`. `spawn` can return a moment earlier, while the
+/// process still has the host's address space.
+fn runs_own_program(pid: u32) -> bool {
+    /// `PF_FORKNOEXEC`, which the kernel clears after it has replaced the address space.
+    const FORKED_WITHOUT_EXEC: u64 = 0x40;
+
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    // The flags are the seventh field after the program's name, which may hold any character.
+    stat.rsplit_once(')')
+        .and_then(|(_, fields)| fields.split_whitespace().nth(6)?.parse::<u64>().ok())
+        .is_some_and(|flags| flags & FORKED_WITHOUT_EXEC == 0)
+}
+
 /// Counts the memory of the compiler against `lease`, until the budget stops the compiler.
 async fn count_memory(pid: u32, lease: &Lease) -> Shortage {
+    let mut has_started = false;
     loop {
-        let resident = resident_bytes(Some(pid)).unwrap_or(0);
+        // A lease never shrinks, so one measurement of the host's memory would count to the end.
+        has_started = has_started || runs_own_program(pid);
+        let resident = has_started.then(|| resident_bytes(Some(pid)));
+        let resident = resident.flatten().unwrap_or(0);
         if let Err(shortage) = lease.grow(resident.saturating_sub(lease.bytes())).await {
             return shortage;
         }
@@ -144,5 +161,43 @@ pub(super) async fn run(
             .trim()
             .into(),
         )),
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use davit_core::memory::Budget;
+    use tokio::io::{AsyncBufReadExt, BufReader};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_compiler_is_not_charged_for_the_memory_that_it_has_before_its_exec() {
+        // The subshell is a fork, and runs another program only after a line of input.
+        let script = "exec 3<&0; (read line; exec cat) <&3 & echo $!; wait";
+        let mut shell = tokio::process::Command::new("sh")
+            .args(["-c", script])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut lines = BufReader::new(shell.stdout.take().unwrap()).lines();
+        let pid = lines.next_line().await.unwrap().unwrap().parse().unwrap();
+        let lease = Budget::default().compiler().lease().await;
+        let mut counting = std::pin::pin!(count_memory(pid, &lease));
+        assert!(resident_bytes(Some(pid)).unwrap() > 0);
+        assert!(futures::poll!(&mut counting).is_pending());
+        assert_eq!(lease.bytes(), 0);
+
+        let stdin = shell.stdin.as_mut().unwrap();
+        stdin.write_all(b"\n").await.unwrap();
+        let charged = async {
+            while lease.bytes() == 0 {
+                let _ = tokio::time::timeout(MEASURE_INTERVAL, &mut counting).await;
+            }
+        };
+        let charged = tokio::time::timeout(Duration::from_secs(60), charged).await;
+        charged.expect("the running program is measured");
+        shell.wait().await.unwrap();
     }
 }

@@ -99,7 +99,8 @@ impl Compiler {
         if let Some(component) = self.cached(digest).await {
             return Ok(component);
         }
-        let threads = threads_for(self.budget.room());
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = threads_for(self.budget.room(), cores);
         match self
             .compile_in_slots(wasm.clone(), digest, 1, threads)
             .await
@@ -185,8 +186,7 @@ impl Compiler {
 }
 
 /// How many threads a compiler gets when the budget has `room` bytes for it.
-fn threads_for(room: u64) -> usize {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+fn threads_for(room: u64, cores: usize) -> usize {
     let affordable = (room / ROOM_PER_THREAD).clamp(1, MAX_THREADS as u64);
     cores.min(affordable as usize)
 }
@@ -208,4 +208,23 @@ fn deserialize(engine: &wasmtime::Engine, machine_code: &[u8]) -> wasmtime::Resu
     // SAFETY: these bytes are Wasmtime's own output: straight from our compiler, or from a file
     // that only this user can write and whose checksum matches.
     unsafe { Component::deserialize(engine, machine_code) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_compiler_has_no_more_threads_than_cores_or_memory_allow() {
+        for (mebibytes, cores, threads) in [
+            (0, 64, 1),
+            (255, 64, 1),
+            (256, 64, 2),
+            (1 << 20, 64, 8),
+            (1 << 20, 3, 3),
+        ] {
+            let granted = threads_for(mebibytes << 20, cores);
+            assert_eq!(granted, threads, "{mebibytes} MiB and {cores} cores");
+        }
+    }
 }

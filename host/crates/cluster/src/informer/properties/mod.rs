@@ -1,5 +1,6 @@
 //! A real informer and client against a model of the API server, on a paused clock.
 
+mod memory;
 mod server;
 
 use std::{sync::Arc, time::Duration};

@@ -55,6 +55,8 @@ pub(super) struct State {
     /// Older versions cannot be watched.
     watchable: usize,
     pub(super) pages: bool,
+    /// How many bytes are added to each object that is written.
+    pub(super) padding: usize,
     /// As metrics-server: no watches, UIDs or versions.
     pub(super) only_lists: bool,
     pub(super) outage: Option<Outage>,
@@ -89,8 +91,9 @@ impl State {
                 "resourceVersion": self.history.len().to_string(),
             }),
         };
-        let object =
+        let mut object =
             json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "write": self.writes});
+        object["padding"] = "x".repeat(self.padding).into();
         objects.insert(name.into(), object);
         self.history.push(objects);
     }

@@ -63,3 +63,21 @@ async fn keys_are_synced_again_when_a_forbidden_namespace_becomes_readable() {
     lost.store().replace(Vec::new(), "1");
     assert_eq!(rig.synced().await, "a:resync");
 }
+
+#[tokio::test(start_paused = true)]
+async fn keys_are_synced_again_when_an_incomplete_namespace_becomes_whole() {
+    let cache = two_namespaces();
+    let rig = Rig::start(taking(0).watch(Watch::new(cache.clone()).trigger(Trigger::OwnKey)));
+    settle().await;
+    let [whole, partial] = cache.informers() else {
+        unreachable!()
+    };
+    whole.store().replace(vec![Arc::new(object("a", 1))], "1");
+    partial.store().replace(Vec::new(), "1");
+    partial.store().replace_partly(Vec::new());
+    let reads = [Some("ns"), Some("other"), None].map(|at| cache.check_complete(at).is_ok());
+    assert_eq!(reads, [true, false, false]);
+    assert_eq!(rig.synced().await, "a:initial");
+    partial.store().replace(Vec::new(), "2");
+    assert_eq!(rig.synced().await, "a:resync");
+}
