@@ -2,9 +2,9 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use davit_cluster::{Client, ElectionOptions, Elector, Events, Informers, LocalCluster, Reviewer};
+use davit_cluster::{ElectionOptions, Elector, LocalCluster, Reviewer};
 use davit_core::{
-    BoxError, Key,
+    BoxError,
     event::{Event, LogRecorder, Recorder},
     gate::Gate,
     memory::{Budget, Marks, cgroup_limit},
@@ -17,9 +17,10 @@ use tokio_util::task::TaskTracker;
 
 use crate::{
     ComponentConfig, Election, Error, Manager, Options, StartContext,
-    components::{ComponentSet, store::config_map::config_map_name},
+    components::ComponentSet,
     config::{self, Desired},
     environment::{Cluster, Environment},
+    recording,
 };
 
 /// Makes a [`Host`].
@@ -134,32 +135,14 @@ impl Builder {
         };
         let cluster = match config {
             Some(config) => {
-                let client =
-                    Client::authenticated(config.clone(), options.client.clone(), metrics).await?;
-                let (events, sink) = Events::new(
-                    client.clone(),
-                    options.events.clone(),
-                    &namespace,
-                    &identity,
-                    metrics,
-                );
+                let (cluster, sink) =
+                    Cluster::connect(config, &options, (&namespace, &identity), &memory, metrics)
+                        .await?;
                 manager.add_at("events", Stage::Events, |cx: RunContext| async move {
                     sink.run(cx.stopping()).await;
                     Ok(())
                 })?;
-                let informers = Informers::within(&memory, client.clone(), metrics);
-                if let Some(election) = &options.election {
-                    // A controller of all ConfigMaps could never write this one, and would fail on
-                    // it for ever.
-                    informers.hide_config_map(Key::new(&namespace, &config_map_name(&election.id)));
-                }
-                Some(Cluster {
-                    config,
-                    informers,
-                    host_client: Default::default(),
-                    client,
-                    events,
-                })
+                Some(cluster)
             }
             None => None,
         };
@@ -184,6 +167,7 @@ impl Builder {
         });
         add_election(&manager, &environment)?;
         add_metrics_auth(&manager, &environment)?;
+        recording::serve(&manager, &environment.options)?;
         add_restart_on_change(&manager, &environment, observer)?;
         ComponentSet::install(&manager, environment.clone(), desired, components)?;
         tracing::info!(
@@ -230,7 +214,7 @@ impl Options {
         Ok(())
     }
 
-    fn memory_marks(&self) -> Marks {
+    pub(crate) fn memory_marks(&self) -> Marks {
         let chosen = self.memory_budget.map(Marks::of_size);
         let default = || cgroup_limit().map(Marks::within_cgroup);
         chosen.or_else(default).unwrap_or(Marks::UNLIMITED)

@@ -2,18 +2,23 @@
 
 use std::sync::{Arc, OnceLock};
 
-use davit_cluster::{Client, ClientOptions, Events, Informers};
+use davit_cluster::{Client, ClientOptions, EventSink, Events, Informers};
 use davit_core::{
+    Key,
     controller::{Controller, ControllerError, ControllerSpec, Syncer, Writers},
-    event::Recorder,
+    event::{LogRecorder, Recorder},
     gate::Gate,
     guest::limits::{Limit, Quota},
     health::Health,
+    memory::Budget,
     metrics::Metrics,
 };
 use tokio_util::task::TaskTracker;
 
-use crate::{ComponentConfig, Error, Options, status::ControllerRegistry};
+use crate::{
+    ComponentConfig, Error, Options, components::store::config_map::config_map_name,
+    status::ControllerRegistry,
+};
 
 pub(crate) struct Environment {
     pub(crate) options: Options,
@@ -24,7 +29,7 @@ pub(crate) struct Environment {
     /// For the host's own events.
     pub(crate) recorder: Arc<dyn Recorder>,
     pub(crate) metrics: Metrics,
-    pub(crate) memory: davit_core::memory::Budget,
+    pub(crate) memory: Budget,
     pub(crate) health: Health,
     pub(crate) controllers: ControllerRegistry,
     pub(crate) writers: Writers,
@@ -44,6 +49,38 @@ pub(crate) struct Cluster {
 }
 
 impl Cluster {
+    /// No event is sent unless the sink is run.
+    pub(crate) async fn connect(
+        config: kube::Config,
+        options: &Options,
+        (namespace, identity): (&str, &str),
+        memory: &Budget,
+        metrics: &Metrics,
+    ) -> Result<(Self, EventSink), Error> {
+        let client = Client::authenticated(config.clone(), options.client.clone(), metrics).await?;
+        let (events, sink) = Events::new(
+            client.clone(),
+            options.events.clone(),
+            namespace,
+            identity,
+            metrics,
+        );
+        let informers = Informers::within(memory, client.clone(), metrics);
+        if let Some(election) = &options.election {
+            // A controller of all ConfigMaps could never write this one, and would fail on it for
+            // ever.
+            informers.hide_config_map(Key::new(namespace, &config_map_name(&election.id)));
+        }
+        let cluster = Self {
+            config,
+            informers,
+            host_client: OnceLock::new(),
+            client,
+            events,
+        };
+        Ok((cluster, sink))
+    }
+
     /// Reads field managers with a list, since a controller that watches a kind may list it, but
     /// may lack the right to get.
     pub(crate) fn writers(&self) -> Writers {
@@ -69,6 +106,25 @@ impl Cluster {
 }
 
 impl Environment {
+    /// For a command that loads components, and neither leads nor serves.
+    pub(crate) fn of_command(options: &Options, namespace: &str) -> Self {
+        Self {
+            writers: Default::default(),
+            memory: Default::default(),
+            options: options.clone(),
+            namespace: namespace.into(),
+            identity: String::new(),
+            gate: Gate::closed(),
+            cluster: None,
+            recorder: Arc::new(LogRecorder),
+            metrics: Default::default(),
+            health: Default::default(),
+            election_failure: Default::default(),
+            warming_up: Default::default(),
+            controllers: Default::default(),
+        }
+    }
+
     pub(crate) fn cluster(&self, needed_by: &str) -> Result<&Cluster, String> {
         self.cluster.as_ref().ok_or_else(|| {
             format!("{needed_by} needs a cluster, and none is configured; pass --kubeconfig or --local-cluster, set KUBECONFIG, or run in a pod")

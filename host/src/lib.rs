@@ -25,6 +25,8 @@ mod components;
 mod config;
 mod control_thread;
 pub mod core;
+#[doc(hidden)]
+pub mod diff;
 mod environment;
 mod error;
 mod external;
@@ -35,7 +37,11 @@ mod options;
 pub mod overrule;
 #[doc(hidden)]
 pub mod preflight;
+#[doc(hidden)]
+pub mod recording;
+mod redaction;
 mod server;
+mod shadow;
 mod signals;
 mod sources;
 mod start;
@@ -44,7 +50,9 @@ mod status;
 pub mod units;
 
 pub use builder::{Builder, Host};
-pub use config::{ComponentConfig, ConfigError, OciReference, Source};
+pub use config::{
+    Allowance, ComponentConfig, ConfigError, OciReference, Shadow, ShadowLimits, Source,
+};
 pub use davit_core::{
     InvalidInput,
     guest::grants::{Grant, HostPattern, Rule},
@@ -52,7 +60,7 @@ pub use davit_core::{
 };
 pub use error::Error;
 pub use manager::{Manager, ManagerError, ManagerOptions};
-pub use options::{Election, OciOptions, Options};
+pub use options::{Election, OciOptions, Options, RecordingOptions};
 pub use server::{BindAddress, Certificate};
 pub use start::{StartContext, target};
 /// The versions of the crates whose types appear in this one's interface.

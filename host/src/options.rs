@@ -53,6 +53,11 @@ pub struct Options {
     /// How long a new revision must sync before it counts as good; 1 min by default. Zero turns
     /// probation off.
     pub probation: Duration,
+    /// Whether each candidate must pass a shadow run, unless its component says otherwise; off by
+    /// default.
+    pub shadow: bool,
+    /// Records the retries of failed keys, for `host replay`; off by default.
+    pub recording: Option<RecordingOptions>,
     /// Whether rollouts are recorded in the cache folder and, with an election, in the cluster.
     pub(crate) keeps_rollout_record: bool,
     /// How components are compiled and cached.
@@ -84,10 +89,32 @@ impl Default for Options {
             own_writes_timeout: Duration::from_secs(10),
             hot_loop_threshold: DEFAULT_HOT_LOOP_THRESHOLD,
             probation: Duration::from_secs(60),
+            shadow: false,
+            recording: None,
             keeps_rollout_record: true,
             compile: CompileOptions::default(),
             oci: OciOptions::default(),
             watchdog_name_server: None,
+        }
+    }
+}
+
+/// Where failed syncs are recorded, and with what.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RecordingOptions {
+    /// The folder of the recordings. It is made if it is missing.
+    pub dir: PathBuf,
+    /// Keeps Secrets, secret files, HTTP headers and random bytes; off by default.
+    pub with_secrets: bool,
+}
+
+impl RecordingOptions {
+    /// Recordings without secrets, in `dir`.
+    pub fn new(dir: impl Into<PathBuf>) -> Self {
+        Self {
+            dir: dir.into(),
+            with_secrets: false,
         }
     }
 }

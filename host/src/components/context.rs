@@ -1,6 +1,8 @@
 //! What all components share, and what all revisions of one component share.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+
+use davit_cluster::Client;
 
 use davit_core::guest::{health_checks::GuestHealthChecks, metrics::GuestMetrics};
 use davit_wasm::{Engine, Settings};
@@ -11,6 +13,7 @@ use crate::{
     ComponentConfig, Error,
     environment::Environment,
     external::HttpClient,
+    recording::Recorder,
     status::{ClusterCheck, ComponentState},
 };
 
@@ -22,6 +25,7 @@ pub(super) struct Services {
     pub(super) cluster_check: Option<Arc<ClusterCheck>>,
     /// Signalled when a component loads, fails to, starts to serve, or is removed.
     pub(super) progress: Notify,
+    shadow_client: OnceLock<Client>,
 }
 
 impl Services {
@@ -43,8 +47,25 @@ impl Services {
             records,
             cluster_check,
             progress: Notify::new(),
+            shadow_client: OnceLock::new(),
             environment,
         }))
+    }
+
+    /// A client with a throttle of its own, so that shadow runs never make a live call wait.
+    pub(super) fn shadow_client(&self) -> Result<Client, String> {
+        if let Some(client) = self.shadow_client.get() {
+            return Ok(client.clone());
+        }
+        let environment = &self.environment;
+        let config = environment.cluster("a shadow run")?.config.clone();
+        let client = Client::new(
+            config,
+            environment.options.client.clone(),
+            &environment.metrics,
+        );
+        let client = client.map_err(|error| error.to_string())?;
+        Ok(self.shadow_client.get_or_init(|| client).clone())
     }
 }
 
@@ -55,6 +76,7 @@ pub(super) struct ComponentContext {
     pub(super) health_checks: Arc<GuestHealthChecks>,
     pub(super) metrics: Arc<GuestMetrics>,
     pub(super) observer: Arc<SyncObserver>,
+    pub(super) recorder: Option<Arc<Recorder>>,
 }
 
 impl ComponentContext {
@@ -65,6 +87,8 @@ impl ComponentContext {
             health_checks: GuestHealthChecks::new(name, health, gate),
             metrics: GuestMetrics::new(name, &environment.metrics),
             observer: Arc::default(),
+            recorder: (environment.options.recording.as_ref())
+                .map(|options| Recorder::of_retries(name, options)),
             state,
             services,
         }

@@ -19,7 +19,7 @@ pub(super) async fn wait(registry: &StatusRegistry, services: &Services) -> Resu
             match progress {
                 StartProgress::Serving => return Ok(()),
                 // Exiting would not help, and an approval can come at any time.
-                StartProgress::Loading | StartProgress::RolledBack => loading = true,
+                StartProgress::Loading | StartProgress::AwaitsApproval => loading = true,
                 StartProgress::Failed(error) => failures.push(format!("{name}: {error}")),
                 StartProgress::Syncing {
                     informers,

@@ -13,6 +13,7 @@ pub(crate) mod revision;
 pub(crate) mod rollout;
 mod set;
 mod setup_runner;
+mod shadow_task;
 pub(crate) mod store;
 
 pub(crate) use self::{set::ComponentSet, setup_runner::SetupRunner};

@@ -21,6 +21,8 @@ use super::{
 };
 
 const MAX_EXAMPLE_BYTES: usize = 300;
+/// Further keys are verified when they fail again.
+const MAX_UNVERIFIED_KEYS: usize = 1000;
 
 type SharedHistory = Arc<Mutex<KeyHistory>>;
 
@@ -38,9 +40,13 @@ impl SyncHistory {
 pub(super) struct Baseline {
     /// By the controllers of the revision on probation.
     histories: HashMap<String, Vec<SharedHistory>>,
-    /// Set if the earlier revisions did not sync on this host. Every key then counts that was not
-    /// failing here.
+    /// Set if the earlier revisions did not sync on this host. Every key then counts until the
+    /// previous revision is seen to fail on it.
     pub(super) is_presumed: bool,
+    /// Keys that have failed, and count only on that presumption.
+    pub(super) unverified: HashMap<(String, KeyId), Key>,
+    /// What the previous revision made of such keys, with its writes captured.
+    verified: HashMap<String, KeyHistory>,
 }
 
 impl Baseline {
@@ -62,20 +68,39 @@ impl Baseline {
         Self {
             histories,
             is_presumed: presume,
+            unverified: HashMap::new(),
+            verified: HashMap::new(),
         }
     }
 
-    pub(super) fn counts(&self, controller: &str, key: KeyId, presence: Presence) -> bool {
-        let histories = self
-            .histories
-            .get(controller)
-            .map_or(&[][..], Vec::as_slice);
-        let was_clean = || histories.iter().any(|history| history.lock().is_clean(key));
-        let was_failing = || {
-            histories
-                .iter()
-                .any(|history| history.lock().is_failing(key))
+    fn any_history(&self, controller: &str, test: impl Fn(&KeyHistory) -> bool) -> bool {
+        let mut histories = self.histories.get(controller).into_iter().flatten();
+        histories.any(|history| test(&history.lock()))
+            || self.verified.get(controller).is_some_and(&test)
+    }
+
+    fn note_failure(&mut self, controller: &str, id: KeyId, key: &Key) {
+        let is_known = self.any_history(controller, |history| history.is_clean(id));
+        if self.is_presumed && !is_known && self.unverified.len() < MAX_UNVERIFIED_KEYS {
+            self.unverified.insert((controller.into(), id), key.clone());
+        }
+    }
+
+    pub(super) fn note_verified(&mut self, controller: &str, id: KeyId, succeeds: bool) {
+        let result = if succeeds {
+            SyncResult::Clean
+        } else {
+            SyncResult::Unfinished
         };
+        self.verified
+            .entry(controller.into())
+            .or_default()
+            .note(id, &result);
+    }
+
+    pub(super) fn counts(&self, controller: &str, key: KeyId, presence: Presence) -> bool {
+        let was_clean = || self.any_history(controller, |history| history.is_clean(key));
+        let was_failing = || self.any_history(controller, |history| history.is_failing(key));
         match presence {
             Presence::Deleted | Presence::Unknown => false,
             Presence::PerhapsDeleted => was_clean(),
@@ -235,6 +260,9 @@ impl Reporter {
             }
             if result != SyncResult::Deleted && baseline.counts(&self.controller, id, presence) {
                 probation.note(&self.controller, id, key, &result);
+                if matches!(result, SyncResult::Failed { .. }) {
+                    baseline.note_failure(&self.controller, id, key);
+                }
             } else {
                 probation.forget(&self.controller, id);
             }

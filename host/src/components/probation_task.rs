@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use davit_core::controller::Controller;
-use futures::future::join_all;
+use futures::{StreamExt, future::join_all, stream};
 use tokio::{sync::watch, time::Instant};
 
 use super::{
@@ -12,8 +12,9 @@ use super::{
     revision::{Revision, keys::ControllerKeys},
     rollout::probation::Probation,
 };
-use crate::status::ProbationStatus;
+use crate::{shadow::imports::Forbidden, status::ProbationStatus};
 
+const CONCURRENT_CHECKS: usize = 4;
 const SHORTEST_TICK: Duration = Duration::from_millis(50);
 const LONGEST_TICK: Duration = Duration::from_secs(1);
 /// A tick that took longer than this was not spent syncing, as in a frozen process.
@@ -24,6 +25,8 @@ pub(super) struct ProbationTask {
     pub(super) revision: Arc<Revision>,
     /// The running controllers of `revision`, by their declared names.
     pub(super) controllers: Vec<(String, Controller, Arc<ControllerKeys>)>,
+    /// The revision that a failed probation would restore, once it has loaded.
+    pub(super) fallback: watch::Receiver<Option<Arc<Revision>>>,
     /// Whether the controllers may take keys.
     pub(super) syncing: watch::Receiver<bool>,
 }
@@ -41,9 +44,16 @@ impl ProbationTask {
                     () = self.context.observer.crashed.notified() => {}
                     () = self.tick() => {}
                 }
-                if let Some(verdict) = self
+                // A failure during the check may be of a key that has not been checked.
+                let had_verdict = self
                     .with_probation(|probation| probation.verdict())
                     .flatten()
+                    .is_some();
+                self.verify_failures().await;
+                if had_verdict
+                    && let Some(verdict) = self
+                        .with_probation(|probation| probation.verdict())
+                        .flatten()
                 {
                     outbox.verdict(verdict).await;
                 }
@@ -56,6 +66,44 @@ impl ProbationTask {
         let mut observation = self.context.observer.observation.lock();
         let (probation, _) = observation.probation.as_mut()?;
         Some(work(probation))
+    }
+
+    /// After a failover the clean keys are unknown. So the previous revision is run on the keys
+    /// that have failed, with its writes captured, and those that it fails too stop counting.
+    async fn verify_failures(&self) {
+        let observation = &self.context.observer.observation;
+        let Some(previous) = self.fallback.borrow().clone() else {
+            return;
+        };
+        let keys = match &mut observation.lock().probation {
+            Some((_, baseline)) if !baseline.unverified.is_empty() => {
+                std::mem::take(&mut baseline.unverified)
+            }
+            _ => return,
+        };
+        let services = &self.context.services;
+        let Ok(controllers) = previous.shadow_controllers(services, Forbidden::Fails, None) else {
+            return;
+        };
+        let checks = keys.into_iter().filter_map(|((name, id), key)| {
+            let controller = controllers.iter().find(|old| old.name == name)?;
+            Some(async move {
+                let succeeds = controller.succeeds_on(&key).await;
+                if let (Some(succeeds), Some((probation, baseline))) =
+                    (succeeds, &mut observation.lock().probation)
+                {
+                    baseline.note_verified(&name, id, succeeds);
+                    if !succeeds {
+                        probation.excuse(&name, id);
+                    }
+                }
+            })
+        });
+        let checks: Vec<_> = checks.collect();
+        stream::iter(checks)
+            .buffer_unordered(CONCURRENT_CHECKS)
+            .collect::<()>()
+            .await;
     }
 
     async fn list_keys(&self, name: &str, controller: &Controller, keys: &ControllerKeys) {

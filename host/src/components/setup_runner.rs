@@ -1,15 +1,30 @@
-//! Loads components as a run does, but only as far as their `setup`.
+//! Loads components as a run does, but starts no controller.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
+use davit_core::{
+    cache::{Cache, Problem},
+    startup::unsynced,
+};
 use davit_wasm::Guest;
+use futures::future::join_all;
+use tokio::{
+    runtime::Handle,
+    time::{sleep, timeout},
+};
 
 use super::{
     context::{ComponentContext, Services},
+    revision::Revision,
     store::RecordStores,
 };
 use crate::{
-    ComponentConfig, Error, environment::Environment, sources::Content, status::StatusRegistry,
+    ComponentConfig, Error,
+    environment::Environment,
+    recording::Recorder,
+    shadow::{imports::Forbidden, run::ShadowController},
+    sources::Content,
+    status::StatusRegistry,
 };
 
 pub(crate) struct SetupRunner {
@@ -30,14 +45,85 @@ impl SetupRunner {
         config: &ComponentConfig,
         content: Content,
     ) -> Result<Guest, String> {
+        self.set_up_in(&self.context(config)?, config, content)
+            .await
+    }
+
+    /// Loads a component, and waits for its caches. Its controllers capture their writes, and
+    /// estimate those that RBAC forbids.
+    pub(crate) async fn shadow_controllers(
+        &self,
+        config: &ComponentConfig,
+        content: Content,
+        recorder: Option<Arc<Recorder>>,
+    ) -> Result<Vec<ShadowController>, String> {
+        let context = self.context(config)?;
+        let guest = self.set_up_in(&context, config, content).await?;
+        let revision = Revision::build(guest, Arc::new(config.clone()), Arc::default(), &context)?;
+        let caches = &revision.awaited;
+        let deadline = self.services.environment.options.cache_sync_timeout;
+        let has_synced = async {
+            tokio::select! {
+                _ = join_all(caches.iter().map(Cache::synced)) => true,
+                () = wait_until_refused(caches) => false,
+            }
+        };
+        if timeout(deadline, has_synced).await != Ok(true) {
+            return Err(format!(
+                "its watches have not synced: {}",
+                unsynced(caches).join("; ")
+            ));
+        }
+        // The keys there are unknown, so a diff without them would look complete and not be.
+        if let Some(namespace) = caches.iter().flat_map(Cache::forbidden_namespaces).next() {
+            return Err(format!(
+                "RBAC forbids listing what it watches in the namespace {namespace}"
+            ));
+        }
+        revision.shadow_controllers(&self.services, Forbidden::IsEstimated, recorder)
+    }
+
+    pub(crate) fn guest_threads(&self) -> &Handle {
+        self.services.engine.threads()
+    }
+
+    fn context(&self, config: &ComponentConfig) -> Result<ComponentContext, String> {
         let state = self.registry.add(config);
         let state = state.map_err(|error| error.to_string())?;
-        let context = ComponentContext::new(&config.name, state, self.services.clone());
+        Ok(ComponentContext::new(
+            &config.name,
+            state,
+            self.services.clone(),
+        ))
+    }
+
+    async fn set_up_in(
+        &self,
+        context: &ComponentContext,
+        config: &ComponentConfig,
+        content: Content,
+    ) -> Result<Guest, String> {
         let settings = Arc::new(context.guest_settings(config));
         let code = self.services.engine.load(content.wasm, &content.digest);
         let guest = async { Guest::set_up(code.await?, settings).await }.await;
         let guest = guest.map_err(|error| format!("{}: {error}", config.source))?;
         guest.check_instances(config.workers)?;
         Ok(guest)
+    }
+}
+
+/// Waits until the server has said that a cache cannot sync: its kind is forbidden, or not served.
+async fn wait_until_refused(caches: &[Cache]) {
+    let is_refused = |cache: &Cache| {
+        let mut states = cache
+            .informers()
+            .iter()
+            .map(|informer| informer.store().state());
+        states.any(|state| {
+            state.forbidden || (state.problem == Some(Problem::NotServed) && !cache.accepts(&state))
+        })
+    };
+    while !caches.iter().any(is_refused) {
+        sleep(Duration::from_millis(100)).await;
     }
 }

@@ -18,9 +18,10 @@ use serde_saphyr::Spanned;
 use tracing::level_filters::LevelFilter;
 
 use super::{
-    ComponentConfig, Source, check_workers,
+    ComponentConfig, Shadow, Source, check_workers,
     grants::{GrantLine, narrowing},
     limits::{self, LimitKey},
+    shadow,
     yaml::{self, Node},
 };
 use crate::{sources::is_digest, units};
@@ -79,6 +80,17 @@ struct Entry {
     /// How long a new revision must sync before it is good, such as 10m; 0s for no probation. By default the host's.
     #[schemars(with = "Option<String>")]
     probation: Option<Scalar>,
+    /// Whether a new revision must first pass a shadow run: true, false, or its limits. By default as --shadow says.
+    #[serde(default, deserialize_with = "present")]
+    #[schemars(schema_with = "shadow::schema")]
+    shadow: Option<Spanned<Node>>,
+}
+
+/// Keeps a key with no value apart from a missing key.
+fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    T::deserialize(deserializer).map(Some)
 }
 
 /// Refuses a key with no value, since falling back on the default would allow everything.
@@ -234,6 +246,11 @@ impl Entry {
         if let Some(config) = self.config {
             component.config = yaml::to_json(config, &context.key("config"), context.text)?;
         }
+        if let Some(shadow) = self.shadow {
+            let (place, key) = (shadow.defined, context.key("shadow"));
+            component.shadow = Shadow::parse(&yaml::to_json(shadow, &key, context.text)?)
+                .map_err(|problem| yaml::error_at(place, &key, &problem))?;
+        }
         for namespace in self.namespaces.iter().flatten() {
             let parse = |name: &str| text::check_namespace(name).map(|()| name.into());
             component
@@ -281,7 +298,7 @@ fn parse_workers(text: &str) -> Result<u32, String> {
     check_workers(workers).map(|()| workers)
 }
 
-fn parse_switch(text: &str) -> Result<bool, String> {
+pub(super) fn parse_switch(text: &str) -> Result<bool, String> {
     match &*text.to_ascii_lowercase() {
         "true" | "yes" | "on" => Ok(true),
         "false" | "no" | "off" => Ok(false),

@@ -5,6 +5,7 @@ mod file;
 mod follower;
 mod grants;
 mod limits;
+mod shadow;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -20,7 +21,9 @@ use davit_core::{
     text,
 };
 pub(crate) use follower::DesiredFollower;
+pub use shadow::{Allowance, Shadow, ShadowLimits};
 pub use source::{OciReference, Source};
+pub(crate) use yaml::decode as decode_text;
 
 /// One component, as the operator wants it.
 #[derive(Clone, Debug, PartialEq)]
@@ -51,6 +54,8 @@ pub struct ComponentConfig {
     pub secrets: BTreeMap<String, PathBuf>,
     /// Replaces the host's [`probation`](crate::Options::probation).
     pub probation: Option<Duration>,
+    /// Whether a candidate must pass a shadow run before it takes over.
+    pub shadow: Shadow,
     /// Whether the operator chose the name, which then prefixes the names of a directory's files.
     pub(crate) has_own_name: bool,
 }
@@ -95,6 +100,7 @@ impl ComponentConfig {
             limits: Limits::default(),
             secrets: BTreeMap::new(),
             probation: None,
+            shadow: Shadow::AsHost,
             has_own_name: true,
         }
     }

@@ -40,7 +40,7 @@ pub(super) fn read(path: &Path) -> Result<String, String> {
 }
 
 /// Also decodes UTF-16, which Windows PowerShell writes.
-pub(super) fn decode(bytes: &[u8]) -> Result<String, String> {
+pub(crate) fn decode(bytes: &[u8]) -> Result<String, String> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = rest.as_chunks();
         let text =

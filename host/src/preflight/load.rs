@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use davit_core::{event::LogRecorder, gate::Gate, guest::declaration::Declaration};
+use davit_core::guest::declaration::Declaration;
 
 use crate::{
     Builder, ComponentConfig, Error, Options,
     components::SetupRunner,
     config::{self, Desired},
     environment::Environment,
-    sources::SourceFollower,
+    sources::fetch_once,
 };
 
 /// A component whose `setup` has passed.
@@ -61,38 +61,15 @@ impl Survey {
             skipped: skipped.collect(),
             ..Self::default()
         };
-        let environment = Arc::new(Environment {
-            writers: Default::default(),
-            memory: Default::default(),
-            options: options.clone(),
-            namespace: namespace.into(),
-            identity: String::new(),
-            gate: Gate::closed(),
-            cluster: None,
-            recorder: Arc::new(LogRecorder),
-            metrics: Default::default(),
-            health: Default::default(),
-            election_failure: Default::default(),
-            warming_up: Default::default(),
-            controllers: Default::default(),
-        });
+        let environment = Arc::new(Environment::of_command(options, namespace));
         let runner = SetupRunner::new(environment.clone())?;
-        // A running host falls back on its last pull, but a check must see what the tag points to
-        // now.
-        let mut uncached = options.clone();
-        uncached.compile.cache_dir = None;
         for config in expansion.components {
-            let content =
-                SourceFollower::with_options(&config, &uncached, environment.quota(&config))
-                    .next()
-                    .await;
-            match async {
+            let set_up = async {
                 runner
-                    .set_up(&config, content.map_err(|error| error.message)?)
+                    .set_up(&config, fetch_once(&config, &environment).await?)
                     .await
-            }
-            .await
-            {
+            };
+            match set_up.await {
                 Ok(guest) => survey.loaded.push(Loaded {
                     config,
                     digest: guest.code().digest().into(),

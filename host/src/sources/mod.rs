@@ -258,3 +258,15 @@ pub(crate) async fn blocking<T: Send + 'static>(
         .await
         .map_err(|error| error.to_string())
 }
+
+/// What the source holds now. A running host falls back on its last pull, but a command must see
+/// what a tag points to.
+pub(crate) async fn fetch_once(
+    config: &ComponentConfig,
+    environment: &Environment,
+) -> Result<Content, String> {
+    let mut uncached = environment.options.clone();
+    uncached.compile.cache_dir = None;
+    let mut source = SourceFollower::with_options(config, &uncached, environment.quota(config));
+    source.next().await.map_err(|error| error.message)
+}

@@ -13,16 +13,17 @@ use tokio::time::Instant;
 
 use super::{
     history::{RevisionChange, RevisionHistory},
-    rollout::{ProbationStatus, RecordStatus},
+    rollout::{HeldStatus, ProbationStatus, RecordStatus, ShadowRunStatus},
     verdict::Assessment,
 };
 use crate::{
     ComponentConfig,
     components::{
         revision::Revision,
-        rollout::{messages::Report, record::Record},
+        rollout::{messages::Report, record::Record, shadow::ShadowVerdict},
     },
     environment::Environment,
+    shadow::run::Progress,
     sources::Outage,
 };
 
@@ -56,7 +57,11 @@ pub(crate) struct RevisionState {
     pub(crate) candidate: Option<(Weak<Revision>, Instant)>,
     /// Whether any revision that could serve is still on its way.
     pub(crate) is_loading: bool,
-    pub(crate) is_source_rolled_back: bool,
+    /// Whether the source holds a revision that was rolled back, or is held.
+    pub(crate) awaits_approval: bool,
+    /// The digest of a candidate that needs a verdict, and the run if it is on this host.
+    pub(crate) shadowed: Option<(String, Option<Arc<Progress>>)>,
+    pub(crate) held: Option<ShadowVerdict>,
     pub(crate) problems: Vec<String>,
     pub(crate) record: Record,
 }
@@ -86,6 +91,8 @@ pub(super) struct ComponentStatus {
     pub(super) paused: bool,
     probation: bool,
     probation_waits_for: Option<ProbationStatus>,
+    shadow_run: Option<ShadowRunStatus>,
+    held: Option<HeldStatus>,
     pub(super) rollout: RecordStatus,
     cpu_seconds: f64,
     memory_bytes: u64,
@@ -107,8 +114,8 @@ pub(super) enum Phase {
 pub(crate) enum StartProgress {
     Loading,
     Failed(String),
-    /// Its source holds rolled-back code, and it has no other. An operator can still approve it.
-    RolledBack,
+    /// Its source holds rolled-back or held code, and it has no other.
+    AwaitsApproval,
     Syncing {
         informers: Vec<String>,
         only_awaits_kinds: bool,
@@ -160,6 +167,7 @@ impl ComponentState {
                 current.serving_since = Some(super::now());
             }
         }
+        self.history.set_held(revisions.held.is_some());
         current.revisions = revisions;
     }
 
@@ -202,8 +210,8 @@ impl ComponentState {
             }
         } else if !revisions.has_failed() {
             StartProgress::Loading
-        } else if revisions.is_source_rolled_back {
-            StartProgress::RolledBack
+        } else if revisions.awaits_approval {
+            StartProgress::AwaitsApproval
         } else {
             StartProgress::Failed(revisions.problems.join("; "))
         }
@@ -287,6 +295,8 @@ impl ComponentState {
             paused: config.paused,
             probation: revisions.is_on_probation,
             probation_waits_for: (current.probation.clone()).filter(|_| revisions.is_on_probation),
+            shadow_run: revisions.shadowed.as_ref().map(ShadowRunStatus::new),
+            held: revisions.held.clone().and_then(HeldStatus::new),
             rollout: RecordStatus::new(&revisions.record, current.save_error.clone()),
             cpu_seconds: self.usage.cpu_seconds(),
             memory_bytes: self.usage.memory_bytes(),

@@ -1,10 +1,10 @@
-//! Reports each swap, refusal and rollback: in the log, `/status`, an event and metrics.
+//! Reports each swap, refusal, hold and rollback: in the log, `/status`, an event and metrics.
 
 use std::{collections::VecDeque, sync::Arc};
 
 use davit_core::event::{Event, LogRecorder, Recorder};
 use parking_lot::Mutex;
-use prometheus::{IntCounterVec, IntGaugeVec};
+use prometheus::{IntCounterVec, IntGauge, IntGaugeVec};
 use serde::Serialize;
 
 use crate::{
@@ -20,16 +20,18 @@ enum ChangeOutcome {
     Swapped,
     Refused,
     RolledBack,
+    Held,
 }
 
 impl ChangeOutcome {
-    const ALL: [Self; 3] = [Self::Swapped, Self::Refused, Self::RolledBack];
+    const ALL: [Self; 4] = [Self::Swapped, Self::Refused, Self::RolledBack, Self::Held];
 
     fn label(self) -> &'static str {
         match self {
             Self::Swapped => "swapped",
             Self::Refused => "refused",
             Self::RolledBack => "rolledBack",
+            Self::Held => "held",
         }
     }
 }
@@ -54,6 +56,7 @@ pub(super) struct RevisionHistory {
     totals: IntCounterVec,
     latest: IntGaugeVec,
     serving: IntGaugeVec,
+    held: IntGauge,
     serving_digest: Mutex<Option<String>>,
 }
 
@@ -62,7 +65,7 @@ impl RevisionHistory {
         let metrics = &environment.metrics;
         let totals = metrics.counters(
             "davit_revision_changes_total",
-            "Swaps, refusals and rollbacks.",
+            "Swaps, refusals, holds and rollbacks.",
             &["component", "outcome"],
         );
         for outcome in ChangeOutcome::ALL {
@@ -70,7 +73,13 @@ impl RevisionHistory {
                 .with_label_values(&[component, outcome.label()])
                 .reset();
         }
+        let held = metrics.int_gauges(
+            "davit_component_held",
+            "1 while a shadow run's verdict holds the component's candidate, else 0.",
+            &["component"],
+        );
         Self {
+            held: held.with_label_values(&[component]),
             component: component.into(),
             changes: Mutex::default(),
             // An event source of its own, so that the spam filter does not drop a rollback's event
@@ -82,7 +91,7 @@ impl RevisionHistory {
             totals,
             latest: metrics.int_gauges(
                 "davit_revision_last_change_info",
-                "Always 1; the labels describe the component's latest swap, refusal or rollback.",
+                "Always 1; the labels describe the component's latest swap, refusal, hold or rollback.",
                 &["component", "outcome", "from", "to", "cause"],
             ),
             serving: metrics.int_gauges(
@@ -97,6 +106,10 @@ impl RevisionHistory {
     /// Newest first.
     pub(super) fn changes(&self) -> Vec<RevisionChange> {
         self.changes.lock().iter().cloned().collect()
+    }
+
+    pub(super) fn set_held(&self, is_held: bool) {
+        self.held.set(is_held.into());
     }
 
     pub(super) fn set_serving(&self, digest: Option<&str>) {
@@ -116,7 +129,7 @@ impl RevisionHistory {
 
     /// `serving` is the revision that served before.
     pub(super) fn report(&self, report: Report, serving: Option<&Revision>) {
-        let previous = serving.map(Revision::digest);
+        let (previous, mut examples) = (serving.map(Revision::digest), String::new());
         let (outcome, to, cause, message) = match report {
             Report::Started(revision) => return tracing::info!(revision, "serving"),
             Report::Passed(revision) => return tracing::info!(revision, "passed probation"),
@@ -141,6 +154,21 @@ impl RevisionHistory {
                 tracing::error!(candidate = digest, serving = previous, error, "not loaded");
                 (ChangeOutcome::Refused, digest, refusal.cause, error)
             }
+            Report::Held(candidate, hold) => {
+                let message = hold.message;
+                let sample = hold.sample.examples();
+                if !sample.is_empty() {
+                    examples = format!("; for example: {sample}");
+                }
+                tracing::error!(
+                    candidate,
+                    serving = previous,
+                    cause = message,
+                    sample,
+                    "held"
+                );
+                (ChangeOutcome::Held, Some(candidate), "shadow", message)
+            }
             Report::RolledBack { to, reason, .. } => {
                 tracing::error!(
                     revision = to,
@@ -156,15 +184,17 @@ impl RevisionHistory {
                 )
             }
         };
-        let text = format!(
+        let mut text = format!(
             "{}: from {} to {}: {message}",
             self.component,
             previous.unwrap_or("nothing"),
             to.as_deref().unwrap_or("nothing")
         );
+        text += &examples;
         let event = match outcome {
             ChangeOutcome::Swapped => Event::normal("Swapped", text),
             ChangeOutcome::Refused => Event::warning("SwapRefused", text),
+            ChangeOutcome::Held => Event::warning("Held", text),
             ChangeOutcome::RolledBack => Event::warning("RolledBack", text),
         };
         // Before its first revision, it is not known whether the component uses the cluster at all.
@@ -172,6 +202,8 @@ impl RevisionHistory {
             let recorder = self.cluster_recorder.as_deref();
             let recorder = recorder.filter(|_| serving.guest.declaration().needs_cluster());
             recorder.unwrap_or(&LogRecorder).record(event);
+        } else if let (ChangeOutcome::Held, Some(recorder)) = (outcome, &self.cluster_recorder) {
+            recorder.record(event);
         }
 
         let change = RevisionChange {

@@ -1,13 +1,56 @@
-//! A component's probation and rollout record in `/status`.
+//! A component's shadow run, probation and rollout record in `/status`.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use serde::Serialize;
 
-use crate::components::rollout::{
-    probation::ControllerProgress,
-    record::{Record, RevisionId, RollbackReason},
+use crate::{
+    components::rollout::{
+        probation::ControllerProgress,
+        record::{Record, RevisionId, RollbackReason},
+        shadow::{Hold, ShadowVerdict},
+    },
+    shadow::run::Progress,
 };
+
+/// A candidate that has no verdict yet.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct ShadowRunStatus {
+    revision: String,
+    /// `None` while this host waits for the leader's verdict.
+    keys_done: Option<usize>,
+    keys: Option<usize>,
+}
+
+impl ShadowRunStatus {
+    pub(super) fn new((revision, progress): &(String, Option<Arc<Progress>>)) -> Self {
+        let (keys_done, keys) = progress.as_deref().map(Progress::keys).unzip();
+        Self {
+            revision: revision.clone(),
+            keys_done,
+            keys,
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub(super) struct HeldStatus {
+    revision: String,
+    alone: bool,
+    #[serde(flatten)]
+    hold: Hold,
+}
+
+impl HeldStatus {
+    pub(super) fn new(verdict: ShadowVerdict) -> Option<Self> {
+        Some(Self {
+            revision: verdict.digest,
+            alone: verdict.alone,
+            hold: verdict.hold?,
+        })
+    }
+}
 
 /// What a probation still waits for.
 #[derive(Clone, Serialize)]

@@ -8,7 +8,11 @@ use std::{
 use k8s_openapi::{api::core::v1::ObjectReference, jiff::Timestamp};
 use serde_json::{Value, json};
 
-use super::{Event, Report, State, Write, triggers::Read};
+use super::{
+    Event, Report, State, Write,
+    recording::{Bytes, Recording, Reply, is_request},
+    triggers::Read,
+};
 use crate::{
     Component, Context, Error, EventType, Key, Kind, Result, Verb,
     api::{Operation, Request},
@@ -55,23 +59,61 @@ impl<'a> Host<'a> {
         }
     }
 
+    /// The recorded answer to the call that `is_it` selects, during a replay.
+    fn recorded(&self, is_it: impl Fn(&Value) -> bool) -> Option<Result<Reply>> {
+        let mut state = self.state.borrow_mut();
+        state
+            .recording
+            .as_mut()
+            .filter(|recording| recording.is_playing)?
+            .answer(is_it)
+    }
+
+    /// As [`Self::recorded`], for a call whose absence is a departure from the recording.
+    fn replayed(
+        &self,
+        call: impl FnOnce() -> String,
+        is_it: impl Fn(&Value) -> bool,
+    ) -> Result<Option<Reply>> {
+        let answer = self.recorded(is_it);
+        if let (None, Some(recording)) = (&answer, &mut self.state.borrow_mut().recording)
+            && recording.is_playing
+        {
+            recording.depart(call());
+        }
+        answer.transpose()
+    }
+
+    fn recorded_text(&self, field: impl Fn(&Recording) -> &String) -> Option<String> {
+        self.state.borrow().recording.as_ref().map(field).cloned()
+    }
+
     pub(crate) fn config(&self) -> Vec<u8> {
         self.state.borrow().config.clone()
     }
 
     pub(crate) fn component(&self) -> String {
-        "test".into()
+        self.recorded_text(|recording| &recording.component)
+            .unwrap_or("test".into())
     }
 
     pub(crate) fn revision(&self) -> String {
-        format!("sha256:{:064}", 0)
+        self.recorded_text(|recording| &recording.revision)
+            .unwrap_or(format!("sha256:{:064}", 0))
     }
 
     pub(crate) fn host_namespace(&self) -> String {
-        "default".into()
+        self.recorded_text(|recording| &recording.host_namespace)
+            .unwrap_or("default".into())
     }
 
     pub(crate) fn secret(&self, name: &str) -> Result<Vec<u8>> {
+        if let Some(Reply::Bytes(content)) = self.replayed(
+            || format!("the secret {name}"),
+            |call| call["secret"] == name,
+        )? {
+            return Ok(content.into_vec());
+        }
         let unknown = || {
             Error::refusal(
                 0,
@@ -88,19 +130,31 @@ impl<'a> Host<'a> {
     }
 
     pub(crate) fn cause(&self) -> String {
+        if let Some(Ok(Reply::Text(cause))) = self.recorded(|call| call == "cause") {
+            return cause;
+        }
         if self.syncing.get() { "queued" } else { "" }.into()
     }
 
     pub(crate) fn now(&self) -> Timestamp {
+        if let Some(Ok(Reply::Number(nanoseconds))) = self.recorded(|call| call["now"] == "wall") {
+            return Timestamp::from_nanosecond(nanoseconds.into()).unwrap_or_default();
+        }
         self.state.borrow().now
     }
 
     pub(crate) fn time_left(&self) -> Duration {
-        Duration::from_secs(60)
+        match self.recorded(|call| call == "timeLeft") {
+            Some(Ok(Reply::Number(left))) => Duration::from_millis(left),
+            _ => Duration::from_secs(60),
+        }
     }
 
     pub(crate) fn should_stop(&self) -> bool {
-        false
+        matches!(
+            self.recorded(|call| call == "shouldStop"),
+            Some(Ok(Reply::Bool(true)))
+        )
     }
 
     fn watch(&self, name: &str) -> Result<&WatchSpec> {
@@ -139,6 +193,15 @@ impl<'a> Host<'a> {
 
     pub(crate) fn cache_get(&self, watch: &str, key: &Key) -> Result<Option<Vec<u8>>> {
         self.note_read(watch, Read::Get(key.clone()));
+        let is_it = |call: &Value| {
+            call["cacheGet"]["watch"] == watch
+                && call["cacheGet"]["key"] == json!([key.namespace, key.name])
+        };
+        if let Some(Reply::Object(object)) =
+            self.replayed(|| format!("the read of {key} in {watch}"), is_it)?
+        {
+            return Ok(object.map(Bytes::into_vec));
+        }
         self.watched(self.watch(watch)?)?
             .iter()
             .find(|object| json::key_of(object) == *key)
@@ -160,6 +223,21 @@ impl<'a> Host<'a> {
                 "the watch `{}` has no index named `{index}`",
                 watch.name
             )));
+        }
+        // The host writes a label selector in its own way, so lists are told apart by their order.
+        let is_it = |call: &Value| {
+            let (list, namespace) = (
+                &call["cacheList"],
+                options.get("namespace").filter(|name| !name.is_empty()),
+            );
+            list["watch"] == watch.name.as_str()
+                && list["query"]["namespace"] == json!(namespace)
+                && list["query"]["index"] == json!(index)
+        };
+        if let Some(Reply::Objects(objects)) =
+            self.replayed(|| format!("the list of {}", watch.name), is_it)?
+        {
+            return Ok(vec![objects.into_iter().map(Bytes::into_vec).collect()].into_iter());
         }
         let (read, mut pages) = (Read::List(options.clone()), vec![]);
         for object in self.watched(watch)? {
@@ -261,6 +339,10 @@ impl<'a> Host<'a> {
         }
         self.permit(verb, &request, &key)?;
 
+        let recorded = self.replayed(
+            || format!("{verb:?} on {} {key}", request.kind),
+            |call| is_request(&call["api"], &request),
+        );
         let state = &mut *self.state.borrow_mut();
         if !matches!(verb, Verb::Get | Verb::List) {
             self.require_sync()?;
@@ -278,15 +360,32 @@ impl<'a> Host<'a> {
                 .as_mut()
                 .map_or(Ok(()), |intercept| intercept(&write))?;
         }
+        if let Some(Reply::Bytes(answer)) = recorded? {
+            let answer = answer.into_vec();
+            // A later call that the recording lacks should find this write.
+            if let (Verb::Create | Verb::Update | Verb::Patch, "" | "status", None) =
+                (verb, request.subresource, request.options.get("dryRun"))
+            {
+                state.live.restore(json::decode(&answer)?);
+            }
+            return Ok(answer);
+        }
         json::encode(&match request.options.get("dryRun") {
             Some(_) => state.live.clone().serve(&request, body, state.now)?,
             None => state.live.serve(&request, body, state.now)?,
         })
     }
 
-    /// Every kind is served.
-    pub(crate) fn serves(&self, _: &Kind) -> Result<bool> {
-        Ok(true)
+    /// Every kind is served, unless a recording says otherwise.
+    pub(crate) fn serves(&self, kind: &Kind) -> Result<bool> {
+        let is_it = |call: &Value| {
+            call["serves"]["group"] == kind.group.as_str()
+                && call["serves"]["plural"] == kind.plural.as_str()
+        };
+        Ok(!matches!(
+            self.recorded(is_it).transpose()?,
+            Some(Reply::Bool(false))
+        ))
     }
 
     fn note_queued(&self, key: &Key, delay: Option<Duration>) -> Result<()> {
@@ -315,6 +414,11 @@ impl<'a> Host<'a> {
     }
 
     pub(crate) fn requeues(&self, key: &Key) -> u32 {
+        if let Some(Ok(Reply::Number(count))) =
+            self.recorded(|call| call["requeues"] == json!([key.namespace, key.name]))
+        {
+            return count.try_into().unwrap_or(u32::MAX);
+        }
         self.state
             .borrow()
             .requeues
@@ -326,6 +430,9 @@ impl<'a> Host<'a> {
     /// Runs the guest's own check once.
     pub(crate) fn guard(&self, cx: &Context, namespace: &str, owner: &str, _: &str) -> Result<()> {
         self.require_sync()?;
+        if let Some(answer) = self.recorded(|call| call["guard"]["namespace"] == namespace) {
+            return answer.map(drop);
+        }
         self.syncing.set(false);
         let verdict = match cx.controller.watchdog_applies(cx, namespace, owner) {
             Ok(true) => cx.controller.watchdog_check(cx, namespace, owner),
@@ -439,6 +546,24 @@ impl<'a> Host<'a> {
         }
         if !matches!(request.method.as_str(), "GET" | "HEAD") {
             self.require_sync()?;
+        }
+        let line = format!("{} {}", request.method, url.0);
+        let is_it = |call: &Value| {
+            call["http"]["method"] == request.method.as_str()
+                && call["http"]["uri"] == url.0.to_string()
+        };
+        if let Some(Reply::Http {
+            status,
+            headers,
+            body,
+        }) = self.replayed(|| line, is_it)?
+        {
+            let mut response = http::Response::new(status, body.into_vec());
+            let header = |(name, value): (String, Bytes)| {
+                (name, String::from_utf8_lossy(&value.into_vec()).into())
+            };
+            response.headers = headers.into_iter().map(header).collect();
+            return Ok(response);
         }
         self.state
             .borrow_mut()

@@ -9,11 +9,14 @@
 //! garbage. It treats strategic patches and applies as merge patches, and only records writes to
 //! subresources other than `status`. Triggers do not fire: the test says which key to sync, and
 //! [`Harness::filter`] says which keys a change would queue.
+//!
+//! [`Harness::from_recording`] turns a sync that a host has recorded into a test.
 
 #[cfg(test)]
 mod harness_tests;
 pub(crate) mod host;
 mod logs;
+mod recording;
 mod selector;
 mod store;
 #[cfg(test)]
@@ -33,6 +36,7 @@ use serde_json::Value;
 pub use self::logs::LogLine;
 use self::{
     host::Host,
+    recording::Recording,
     store::Store,
     triggers::{Read, Reads},
 };
@@ -110,6 +114,7 @@ struct State {
     cache_frozen: bool,
     interceptor: Option<Interceptor>,
     server: Option<Server>,
+    recording: Option<Recording>,
     writes: Vec<Write>,
     events: Vec<Event>,
     queued: Vec<(Key, Option<Duration>)>,
@@ -143,11 +148,59 @@ impl Harness {
         config: impl Serialize,
     ) -> Result<Self> {
         let now = Timestamp::from_second(Timestamp::now().as_second())?;
-        let state = RefCell::new(State {
+        let state = State {
             config: json::encode(&config)?,
             now,
             ..State::default()
-        });
+        };
+        Self::start(setup, state)
+    }
+
+    /// Runs `setup` as it ran in a recording of the host's, for [`Self::replay`]. The store holds
+    /// the objects that the recorded sync read, and the clock shows the recording's time.
+    pub fn from_recording(
+        setup: impl FnOnce(&Setup) -> Result<Component>,
+        recording: impl AsRef<[u8]>,
+    ) -> Result<Self> {
+        let recording = Recording::parse(recording.as_ref())?;
+        let mut state = State {
+            config: recording.config.clone().into(),
+            now: recording.time,
+            ..State::default()
+        };
+        for object in recording.objects_read() {
+            state.live.restore(object);
+        }
+        state.recording = Some(recording);
+        Self::start(setup, state)
+    }
+
+    /// Runs the recorded sync again. Each call gets its recorded reply, and the store answers a
+    /// call that the recording lacks. Random bytes and [`std::time`] are this machine's own.
+    #[track_caller]
+    pub fn replay(&mut self) -> Synced {
+        let recording = self.recording();
+        recording.rewind();
+        recording.is_playing = true;
+        let (controller, key) = (recording.controller.clone(), recording.key());
+        let synced = self.sync(&controller, &key);
+        self.recording().finish();
+        synced
+    }
+
+    /// Where the last [replay](Self::replay) first departed from the recording, if it did.
+    pub fn departure(&self) -> Option<String> {
+        self.state.borrow().recording.as_ref()?.departure.clone()
+    }
+
+    #[track_caller]
+    fn recording(&mut self) -> &mut Recording {
+        let recording = self.state.get_mut().recording.as_mut();
+        recording.expect("make the harness with `Harness::from_recording`")
+    }
+
+    fn start(setup: impl FnOnce(&Setup) -> Result<Component>, state: State) -> Result<Self> {
+        let state = RefCell::new(state);
         let mut logs = vec![];
         let component = logs::capture(&mut logs, || {
             Component::build(setup, Host::new(&state, &Component::new(), ""))

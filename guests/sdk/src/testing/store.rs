@@ -82,6 +82,19 @@ impl Store {
         Ok(found)
     }
 
+    /// Stores an object exactly as a cluster had it.
+    pub(super) fn restore(&mut self, object: Value) {
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let version = text(&object["metadata"]["resourceVersion"]).parse();
+        self.version = self.version.max(version.unwrap_or_default());
+        let id = (
+            text(&object["apiVersion"]),
+            text(&object["kind"]),
+            json::key_of(&object),
+        );
+        self.objects.insert(id, object);
+    }
+
     pub(super) fn put(&mut self, mut object: Value, now: Timestamp) -> Result<Value> {
         let key = json::key_of(&object);
         let (Some(api_version), Some(kind), false) = (

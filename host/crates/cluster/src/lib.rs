@@ -17,7 +17,7 @@ pub use auth::{AuthOptions, Refusal, Reviewer};
 pub use client::tls::external_tls_config;
 pub use client::{Client, ClientOptions, resource_path};
 pub use connection::{ConnectError, ConnectOptions, detect_namespace, load_config, server_of};
-pub use effects::ClusterImports;
+pub use effects::{Author, ClusterImports, dry_run};
 pub use election::{ElectionError, ElectionOptions, Elector, default_identity};
 pub use events::{EventOptions, EventSink, Events};
 pub use informer::Informers;

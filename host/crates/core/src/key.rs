@@ -36,6 +36,19 @@ impl Key {
         }
     }
 
+    /// Reads a key as it is displayed.
+    #[doc(hidden)]
+    pub fn from_text(text: &str) -> Result<Self, String> {
+        match text.trim() {
+            "" => Err("write a key as NAMESPACE/NAME, NAME or (singleton)".into()),
+            "(singleton)" => Ok(Self::singleton()),
+            text => {
+                let (namespace, name) = text.split_once('/').unwrap_or(("", text));
+                Self::checked(namespace, name)
+            }
+        }
+    }
+
     /// The only key of a controller that syncs everything in one go.
     pub fn singleton() -> Self {
         Self::default()

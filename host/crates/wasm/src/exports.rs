@@ -46,6 +46,29 @@ impl GuestController {
         }
     }
 
+    /// The same controller with another layer on top of its imports, and so with other instances.
+    #[must_use]
+    pub fn with_layer<I: Imports + 'static>(
+        &self,
+        layer: impl FnOnce(Arc<dyn Imports>) -> I,
+    ) -> Self {
+        Self::new(
+            &self.guest,
+            &self.name,
+            Arc::new(layer(self.imports.clone())),
+        )
+    }
+
+    /// The guest that declared this controller.
+    pub fn guest(&self) -> &Guest {
+        &self.guest
+    }
+
+    /// The controller's declared name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     /// The `sync` export. `watchdogs` serve the `watchdog` import.
     pub fn syncer(&self, watchdogs: Option<Watchdogs>) -> impl Syncer + use<> {
         GuestSyncer {

@@ -31,6 +31,7 @@ const INCONSISTENT: &str = "`setup` declared something else than the first time;
     make it depend on the configuration alone";
 
 /// What the operator and the host give to one component.
+#[derive(Clone)]
 pub struct Settings {
     /// The component's name.
     pub component: String,
@@ -204,6 +205,24 @@ impl Guest {
             "the component's workers, filters, indexes and checks need {needed} instances: \
              {exceeded}, or lower `workers`"
         ))
+    }
+
+    /// The same revision with its own `quota` and its own share of the CPU, so that its calls never
+    /// make those of this guest wait.
+    #[must_use]
+    pub fn for_shadow_run(&self, quota: Arc<Quota>) -> Self {
+        let settings = Settings {
+            component: format!("{} (shadow)", self.0.settings.component),
+            quota,
+            ..Settings::clone(&self.0.settings)
+        };
+        Self(Arc::new(Shared {
+            code: self.0.code.clone(),
+            settings: Arc::new(settings),
+            host_imports: self.0.host_imports.clone(),
+            declaration: self.0.declaration.clone(),
+            inconsistent: AtomicBool::new(false),
+        }))
     }
 
     /// The compiled code.

@@ -10,6 +10,7 @@ use std::{
 use clap::{ArgAction, Args, builder::BoolishValueParser};
 use davit_host::{
     BindAddress, Builder, Certificate, ComponentConfig, Election, Error, Limit, Options,
+    RecordingOptions,
     units::{parse_bytes, parse_duration, parse_limit, parse_positive_duration},
 };
 
@@ -55,7 +56,7 @@ pub(crate) struct Flags {
     #[command(flatten)]
     pub(crate) cluster: ClusterFlags,
     #[command(flatten)]
-    guests: GuestFlags,
+    pub(crate) guests: GuestFlags,
     #[command(flatten)]
     registries: RegistryFlags,
     #[command(flatten)]
@@ -222,6 +223,16 @@ pub(crate) struct GuestFlags {
         value_parser = parse_duration
     )]
     probation: Duration,
+    /// Hold a new revision unless a run with its writes captured stays within the limits of
+    /// `shadow`; see docs/shadow.md
+    #[arg(long, env = "DAVIT_SHADOW")]
+    shadow: bool,
+    /// Record the retries of failed keys in this folder, for `host replay`
+    #[arg(long, env = "DAVIT_RECORD_DIR", value_name = "DIR")]
+    record_dir: Option<PathBuf>,
+    /// Keep Secrets, secret files, HTTP headers and random bytes in recordings
+    #[arg(long, env = "DAVIT_RECORD_SECRETS")]
+    pub(crate) record_secrets: bool,
     /// The name server of the DNS owner check [default: the system's]
     #[arg(
         long,
@@ -479,7 +490,7 @@ fn parse_name_server(text: &str) -> Result<SocketAddr, String> {
         .map_err(|_| "write an IP address, with or without a port".into())
 }
 
-fn default_cache_dir() -> Option<PathBuf> {
+pub(crate) fn default_cache_dir() -> Option<PathBuf> {
     let configured = std::env::var_os("XDG_CACHE_HOME")
         .map(PathBuf::from)
         .filter(|path| path.is_absolute());
@@ -491,7 +502,7 @@ fn default_cache_dir() -> Option<PathBuf> {
 }
 
 /// The path of this program. On Linux, the path still works after the file has been replaced.
-fn own_program() -> Option<PathBuf> {
+pub(crate) fn own_program() -> Option<PathBuf> {
     Some(PathBuf::from("/proc/self/exe"))
         .filter(|path| path.exists())
         .or_else(|| std::env::current_exe().ok())
@@ -566,6 +577,12 @@ impl GuestFlags {
         options.own_writes_timeout = self.own_writes_timeout;
         options.hot_loop_threshold = self.hot_loop_threshold;
         options.probation = self.probation;
+        options.shadow = self.shadow;
+        options.recording = self.record_dir.map(|dir| {
+            let mut recording = RecordingOptions::new(dir);
+            recording.with_secrets = self.record_secrets;
+            recording
+        });
         options.watchdog_name_server = self.watchdog_name_server;
         options.compile.command =
             own_program().map(|program| (program, vec![COMPILE_COMMAND.into()]));

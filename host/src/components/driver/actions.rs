@@ -14,14 +14,16 @@ use crate::components::{
         load::{CodeInput, Load},
     },
     rollout::{
-        messages::{Action, Event, LoadKey, Report},
+        messages::{Action, Event, LoadKey, Report, ShadowRun},
         probation::{Probation, RollbackCheck},
         record::{Edit, Record, RevisionId},
     },
+    shadow_task::ShadowTask,
     store::{POLL_INTERVAL, RecordStore},
 };
 
-/// How long the news of a rollback waits for the record, so that a restart on that news finds it.
+/// How long the news of a rollback or a hold waits for the record, so that a restart or an approval
+/// on that news finds it.
 const ROLLBACK_SAVE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What one batch of actions does to the controllers. They run on other threads, so they change
@@ -56,7 +58,9 @@ impl Driver {
             self.fetched = None;
         }
         self.update_controllers(&batch);
-        if (batch.reports.iter()).any(|report| matches!(report, Report::RolledBack { .. })) {
+        if (batch.reports.iter())
+            .any(|report| matches!(report, Report::RolledBack { .. } | Report::Held(..)))
+        {
             let saved = self.saved.wait_for(|saved| *saved);
             let _ = tokio::time::timeout(ROLLBACK_SAVE_TIMEOUT, saved).await;
         }
@@ -91,6 +95,7 @@ impl Driver {
                 self.end_probation();
                 batch.starts_probation = false;
             }
+            Action::SetShadowRun(run) => self.set_shadow_run(run),
             Action::CheckRollback => {
                 let check = self.failure.take().map(RollbackCheck::new);
                 self.context.observer.observation.lock().check = check;
@@ -139,10 +144,42 @@ impl Driver {
         self.loads.insert(key, slot);
     }
 
-    fn switch(&mut self, key: &LoadKey) {
+    pub(super) fn loaded(&self, key: &LoadKey) -> Arc<Revision> {
         let slot = self.loads.get(key).and_then(|slot| slot.revision.as_ref());
-        let (revision, _) = slot.expect("the rollout switches only to a loaded revision");
-        let revision = revision.clone();
+        let (revision, _) = slot.expect("the rollout uses only loaded revisions");
+        revision.clone()
+    }
+
+    fn set_shadow_run(&mut self, run: Option<ShadowRun>) {
+        (self.shadow_task, self.shadow_progress) = (None, None);
+        let services = self.context.services.clone();
+        let limits = self
+            .config
+            .shadow
+            .limits(services.environment.options.shadow);
+        let Some((run, limits)) = run.zip(limits) else {
+            return;
+        };
+        let serving = run.baseline.map(|key| self.loaded(&key));
+        let running = serving
+            .iter()
+            .flat_map(|serving| self.controllers.of(serving));
+        let known_keys =
+            running.map(|(name, controller, _)| (name, controller.queue().known_keys()));
+        let task = ShadowTask {
+            known_keys: known_keys.collect(),
+            candidate: self.loaded(&run.candidate),
+            progress: self.shadow_progress.insert(Arc::default()).clone(),
+            services,
+            serving,
+            limits,
+        };
+        let report = async move |outbox: Outbox| outbox.shadow_run_ended(task.run().await).await;
+        self.shadow_task = Some(self.inbox.spawn(report));
+    }
+
+    fn switch(&mut self, key: &LoadKey) {
+        let revision = self.loaded(key);
         if let Some(replaced) = self.serving.replace(revision.clone()) {
             self.presume_waiting_keys_clean(&replaced);
         }
@@ -209,6 +246,8 @@ impl Driver {
                 context: self.context.clone(),
                 controllers: self.controllers.of(&serving),
                 revision: serving,
+                fallback: self.fallback.subscribe(),
+
                 syncing: self.syncing.subscribe(),
             };
             task.publish(None);

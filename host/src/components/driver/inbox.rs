@@ -6,7 +6,7 @@ use tracing::Instrument;
 
 use crate::components::{
     revision::load::LoadUpdate,
-    rollout::{messages::Event, probation::Verdict},
+    rollout::{messages::Event, probation::Verdict, shadow::Hold},
 };
 
 const CAPACITY: usize = 8;
@@ -15,6 +15,7 @@ pub(super) enum Message {
     Load(LoadUpdate),
     Record(Box<Event>),
     Verdict(Verdict),
+    ShadowRunEnded(Option<Box<Hold>>),
 }
 
 /// A task of the driver. Dropping it ends the task.
@@ -70,6 +71,10 @@ impl Outbox {
 
     pub(crate) async fn verdict(&self, verdict: Verdict) {
         self.send(Message::Verdict(verdict)).await;
+    }
+
+    pub(super) async fn shadow_run_ended(&self, hold: Option<Hold>) {
+        self.send(Message::ShadowRunEnded(hold.map(Box::new))).await;
     }
 
     pub(super) async fn record(&self, event: Event) {

@@ -26,6 +26,7 @@ use super::{
 };
 use crate::{
     ComponentConfig,
+    shadow::run::Progress,
     sources::{Content, SourceError, SourceFollower},
     status::{self, RevisionState},
 };
@@ -48,6 +49,8 @@ pub(super) struct Driver {
     controllers: Controllers,
     /// Whether the controllers may take keys.
     syncing: watch::Sender<bool>,
+    /// The loaded revision that a failed probation would restore.
+    fallback: watch::Sender<Option<Arc<Revision>>>,
     term: Option<Term>,
     store: RecordStore,
     /// Reads or saves the record, and then polls it.
@@ -56,6 +59,8 @@ pub(super) struct Driver {
     saved: watch::Receiver<bool>,
     cache_updater: CacheUpdater,
     probation_task: Option<Subtask>,
+    shadow_task: Option<Subtask>,
+    shadow_progress: Option<Arc<Progress>>,
     /// Why the latest probation failed, for the check of its rollback.
     failure: Option<ProbationFailure>,
 }
@@ -120,10 +125,13 @@ impl Driver {
             serving: None,
             controllers: Controllers::paused(),
             syncing: watch::Sender::new(false),
+            fallback: watch::Sender::new(None),
             term: None,
             record_task: None,
             saved: watch::channel(true).1,
             probation_task: None,
+            shadow_task: None,
+            shadow_progress: None,
             failure: None,
             store,
             rollout_config,
@@ -178,12 +186,13 @@ impl Driver {
             probation.set_length(self.context.state.probation_length());
         }
         self.rollout_config = new.clone();
-        let fit = self
-            .serving
-            .as_ref()
-            .map(|serving| serving.access_fit(&config));
-        self.handle(Event::Configured(new, fit.unwrap_or(AccessFit::Within)))
-            .await;
+        let serving = self.serving.as_ref();
+        let event = Event::Configured {
+            fit: serving.map_or(AccessFit::Within, |serving| serving.access_fit(&config)),
+            gains_access: serving.is_some_and(|serving| serving.gains_access(&config)),
+            config: new,
+        };
+        self.handle(event).await;
     }
 
     async fn source_changed(&mut self, content: Result<Content, SourceError>) {
@@ -213,6 +222,9 @@ impl Driver {
                 Some(self.probation_ended(verdict))
             }
             Message::Verdict(_) => None,
+            Message::ShadowRunEnded(hold) => {
+                is_sender(&self.shadow_task).then_some(Event::ShadowRunEnded(hold))
+            }
         };
         if let Some(event) = event {
             self.handle(event).await;
@@ -249,10 +261,14 @@ impl Driver {
 
     /// Tells `/status`, the health checks and the cache folder how things stand.
     fn publish(&mut self) {
+        let fallback = self.rollout.ready_fallback();
+        self.fallback
+            .send_replace(fallback.map(|key| self.loaded(&key)));
         let next = self.rollout.next_candidate();
         let candidate = next
             .as_ref()
             .and_then(|key| self.loads.get(key)?.revision.as_ref());
+        let shadowed = self.rollout.shadowed();
         let state = RevisionState {
             serving: self
                 .serving
@@ -261,8 +277,10 @@ impl Driver {
                 .unwrap_or_default(),
             candidate: candidate.map(|(revision, since)| (Arc::downgrade(revision), *since)),
             is_on_probation: self.rollout.is_on_probation(),
-            is_loading: next.is_some(),
-            is_source_rolled_back: self.rollout.is_source_rolled_back(),
+            is_loading: next.is_some() || shadowed.is_some(),
+            shadowed: shadowed.map(|digest| (digest, self.shadow_progress.clone())),
+            held: self.rollout.held().cloned(),
+            awaits_approval: self.rollout.awaits_approval(),
             problems: self.rollout.problems(),
             record: self.rollout.record().clone(),
         };
@@ -274,7 +292,12 @@ impl Driver {
     }
 
     async fn shut_down(mut self) {
-        drop((self.source, self.loads, self.probation_task));
+        drop((
+            self.source,
+            self.loads,
+            self.probation_task,
+            self.shadow_task,
+        ));
         let last_save = async {
             while self.rollout.is_saving() {
                 if let (sender, Message::Record(event)) = self.inbox.next().await

@@ -16,20 +16,30 @@ impl Revision {
 
     /// Whether `new` takes away a namespace, a secret or a grant that this revision has.
     pub(crate) fn exceeds_new_access(&self, new: &ComponentConfig) -> bool {
-        let old = &self.config;
+        !self.keeps_access(&self.config, new)
+    }
+
+    /// Whether `new` gives this revision a namespace, a secret or a grant that it lacks.
+    pub(in crate::components) fn gains_access(&self, new: &ComponentConfig) -> bool {
+        let keeps_names =
+            (new.secrets.iter()).all(|(name, path)| self.config.secrets.get(name) == Some(path));
+        !(keeps_names && self.keeps_access(new, &self.config))
+    }
+
+    fn keeps_access(&self, old: &ComponentConfig, new: &ComponentConfig) -> bool {
         let keeps_namespaces = new.namespaces.is_empty()
             || (!old.namespaces.is_empty()
                 && (old.namespaces.iter()).all(|namespace| new.namespaces.contains(namespace)));
         let mut secret_paths = old.secrets.values();
         let keeps_secrets = secret_paths.all(|path| new.secrets.values().any(|kept| kept == path));
-        !(keeps_namespaces && keeps_secrets && self.keeps_its_grants_under(new))
+        keeps_namespaces && keeps_secrets && self.keeps_grants(old, new)
     }
 
-    fn keeps_its_grants_under(&self, new: &ComponentConfig) -> bool {
+    fn keeps_grants(&self, old: &ComponentConfig, new: &ComponentConfig) -> bool {
         let Some(new_lines) = &new.grants else {
             return true;
         };
-        let (old, declaration) = (&self.config, self.guest.declaration());
+        let declaration = self.guest.declaration();
         let are_all_kept = (old.grants.as_ref())
             .is_some_and(|lines| lines.iter().all(|line| new_lines.contains(line)));
         are_all_kept

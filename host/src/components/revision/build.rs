@@ -2,11 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use davit_cluster::{ClusterImports, OwnerCheck};
+use davit_cluster::{Author, Client, ClusterImports, OwnerCheck};
 use davit_core::{
     Key,
     cache::{Cache, Target},
-    controller::{Trigger, Watch},
+    controller::{ControllerSpec, Syncer, Trigger, Watch},
     event::GuestLogRecorder,
     guest::declaration::{
         CheckerKind, ControllerDeclaration, TriggerDeclaration, WatchDeclaration,
@@ -14,6 +14,7 @@ use davit_core::{
     },
     guest::grants::{Grants, Namespaces, ProtectedObject},
     guest::imports::{Granted, Imports},
+    metrics::Metrics,
     queue::{DefaultLimiter, Exponential},
     watchdog::{CheckerFactory, WatchdogOptions, Watchdogs},
 };
@@ -24,72 +25,67 @@ use crate::{
     ComponentConfig,
     components::{
         context::{ComponentContext, Services},
-        observer::{HistorySyncer, SyncHistory, SyncObserver},
+        observer::{HistorySyncer, SyncHistory},
         store::config_map::config_map_name,
     },
-    environment::{Cluster, Environment},
+    environment::Environment,
     external::ExternalImports,
+    recording::{Recorder, RecordingSyncer},
 };
-
-/// Makes what answers one controller's imports, given the caches of its watches.
-pub(super) type ImportStack =
-    fn(&RevisionBuilder<'_>, &ControllerDeclaration, &[Cache]) -> Arc<dyn Imports>;
-
-/// The stack that really acts: grants, then the cluster, the outside world, and the host itself.
-pub(super) fn live_imports(
-    builder: &RevisionBuilder<'_>,
-    declared: &ControllerDeclaration,
-    caches: &[Cache],
-) -> Arc<dyn Imports> {
-    let (quota, services) = (builder.guest.quota(), builder.services);
-    let imports = ExternalImports::new(
-        builder.guest.host_imports(),
-        services.http_client.clone(),
-        builder.config.secrets.clone(),
-        quota.clone(),
-    );
-    let client = builder.cluster.map(|cluster| cluster.client.clone());
-    Arc::new(Granted::new(
-        ClusterImports::new(imports, client, caches.to_vec(), quota.clone()),
-        builder.grants.clone(),
-        &declared.watches,
-        &builder.config.name,
-        &services.environment.metrics,
-    ))
-}
 
 impl Revision {
     /// Fails if the guest declares more than it is granted, or needs a cluster that there is not.
-    pub(super) fn build(
+    pub(in crate::components) fn build(
         guest: Guest,
         config: Arc<ComponentConfig>,
         history: Arc<SyncHistory>,
         context: &ComponentContext,
-        imports: ImportStack,
     ) -> Result<Self, String> {
         let (declaration, environment) = (guest.declaration(), &context.services.environment);
-        let grants = config.admit(declaration)?;
+        let grants = Arc::new(
+            config
+                .admit(declaration)?
+                .protecting(host_objects(environment)),
+        );
         let needs_cluster = declaration.needs_cluster();
         let cluster = needs_cluster.then(|| environment.cluster("the component"));
-        let builder = RevisionBuilder {
+        let cluster = cluster.transpose()?;
+        let builder = ControllerBuilder {
             guest: &guest,
-            history: &history,
-            observer: &context.observer,
-            imports,
             config: &config,
             services: &context.services,
-            cluster: cluster.transpose()?,
-            grants: Arc::new(grants.protecting(host_objects(environment))),
+            grants: &grants,
+            recorder: context.recorder.clone(),
         };
-        let controllers = declaration.controllers.iter();
-        let controllers = controllers.map(|declared| builder.controller(declared));
-        let controllers: Vec<_> = controllers.collect::<Result<_, _>>()?;
+        let live_controller = |declared: &ControllerDeclaration| {
+            let caches = builder.caches(declared)?;
+            let client = cluster.map(|cluster| cluster.client.clone());
+            let author = Author::new(&config.name, guest.code().digest(), &environment.metrics);
+            let imports = builder.cluster_imports(client, &caches).written_by(author);
+            let imports = builder.within_grants(imports, declared, &environment.metrics);
+            let (name, keys) = (
+                declared.name.clone(),
+                Arc::new(ControllerKeys::new(declared, &caches)),
+            );
+            let observed = |syncer| {
+                HistorySyncer::new(syncer, &name, keys.clone(), &history, &context.observer)
+            };
+            let spec = builder.spec(declared, &caches, imports, observed)?;
+            let spec = spec.recorder(cluster.map_or(
+                Arc::new(GuestLogRecorder(guest.quota().clone())),
+                |cluster| cluster.events.recorder(&config.name),
+            ));
+            Ok(RevisionController { name, spec, keys })
+        };
+        let controllers = declaration.controllers.iter().map(live_controller);
+        let controllers: Vec<_> = controllers.collect::<Result<_, String>>()?;
         let awaited = (controllers.iter()).flat_map(|controller| controller.spec.awaited_caches());
         Ok(Self {
             awaited: awaited.collect(),
             controllers,
             guest,
             config,
+            grants,
             history,
         })
     }
@@ -113,51 +109,84 @@ fn host_objects(environment: &Environment) -> Vec<ProtectedObject> {
     ]
 }
 
-pub(super) struct RevisionBuilder<'a> {
-    guest: &'a Guest,
-    history: &'a Arc<SyncHistory>,
-    observer: &'a Arc<SyncObserver>,
-    imports: ImportStack,
-    config: &'a ComponentConfig,
-    services: &'a Services,
-    cluster: Option<&'a Cluster>,
-    grants: Arc<Grants>,
+/// The steps that live controllers share with those of a shadow run.
+pub(super) struct ControllerBuilder<'a> {
+    pub(super) guest: &'a Guest,
+    pub(super) config: &'a ComponentConfig,
+    pub(super) services: &'a Services,
+    pub(super) grants: &'a Arc<Grants>,
+    pub(super) recorder: Option<Arc<Recorder>>,
 }
 
-impl RevisionBuilder<'_> {
-    fn controller(&self, declared: &ControllerDeclaration) -> Result<RevisionController, String> {
-        let environment = &self.services.environment;
-        let caches = declared
-            .watches
-            .iter()
+impl ControllerBuilder<'_> {
+    fn caches(&self, declared: &ControllerDeclaration) -> Result<Vec<Cache>, String> {
+        let watches = declared.watches.iter();
+        watches
             .map(|watch| self.cache(&declared.name, watch))
-            .collect::<Result<Vec<_>, _>>()?;
-        let imports = (self.imports)(self, declared, &caches);
-        let keys = Arc::new(ControllerKeys::new(declared, &caches));
-        let controller = GuestController::new(self.guest, &declared.name, imports);
+            .collect()
+    }
 
+    /// The layers that reach the cluster, the outside world and the host itself.
+    pub(super) fn cluster_imports(
+        &self,
+        client: Option<Client>,
+        caches: &[Cache],
+    ) -> ClusterImports<impl Imports + use<>> {
+        let quota = self.guest.quota();
+        let imports = ExternalImports::new(
+            self.guest.host_imports(),
+            self.services.http_client.clone(),
+            self.config.secrets.clone(),
+            quota.clone(),
+        );
+        ClusterImports::new(imports, client, caches.to_vec(), quota.clone())
+    }
+
+    pub(super) fn within_grants(
+        &self,
+        imports: impl Imports + 'static,
+        declared: &ControllerDeclaration,
+        metrics: &Metrics,
+    ) -> Arc<dyn Imports> {
+        let (grants, component) = (self.grants.clone(), &self.config.name);
+        Arc::new(Granted::new(
+            imports,
+            grants,
+            &declared.watches,
+            component,
+            metrics,
+        ))
+    }
+
+    pub(super) fn workers(&self, declared: &ControllerDeclaration) -> usize {
+        self.config.workers.unwrap_or(declared.workers) as usize
+    }
+
+    /// `wrap` makes the spec's syncer of the guest's.
+    pub(super) fn spec<S: Syncer + 'static>(
+        &self,
+        declared: &ControllerDeclaration,
+        caches: &[Cache],
+        imports: Arc<dyn Imports>,
+        wrap: impl FnOnce(WithinGrants<RecordingSyncer>) -> S,
+    ) -> Result<ControllerSpec, String> {
+        let controller = GuestController::new(self.guest, &declared.name, imports);
         let watchdogs = declared
             .watchdog
             .map(|watchdog| self.watchdogs(watchdog, &controller))
             .transpose()?;
         let syncer = WithinGrants {
             grants: self.grants.clone(),
-            inner: controller.syncer(watchdogs),
+            inner: RecordingSyncer::new(controller.clone(), watchdogs, self.recorder.clone()),
         };
-        let name = declared.name.clone();
-        let syncer = HistorySyncer::new(syncer, &name, keys.clone(), self.history, self.observer);
-        let mut spec = environment
-            .spec(syncer)
+        let mut spec = (self.services.environment.spec(wrap(syncer)))
             .quota(self.guest.quota().clone())
+            .revision(self.guest.code().digest())
             // The caches synced during the load. If they fail later, `/status` says so.
             .cache_sync_timeout(Duration::MAX)
-            .workers(self.config.workers.unwrap_or(declared.workers) as usize)
-            .recorder(self.cluster.map_or(
-                Arc::new(GuestLogRecorder(self.guest.quota().clone())),
-                |cluster| cluster.events.recorder(&self.config.name),
-            ));
+            .workers(self.workers(declared));
         for (watch, cache) in declared.watches.iter().zip(caches) {
-            spec = spec.watch(triggers(watch, cache, &controller));
+            spec = spec.watch(triggers(watch, cache.clone(), &controller));
         }
         for key in &declared.initial_keys {
             spec = spec.initial_key(Key::new(&key.namespace, &key.name));
@@ -175,7 +204,7 @@ impl RevisionBuilder<'_> {
             };
             spec = spec.rate_limiter(DefaultLimiter::with_backoff(curve));
         }
-        Ok(RevisionController { name, spec, keys })
+        Ok(spec)
     }
 
     fn cache(&self, controller: &str, watch: &WatchDeclaration) -> Result<Cache, String> {

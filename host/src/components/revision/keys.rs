@@ -31,7 +31,8 @@ impl Presence {
 pub(crate) struct ControllerKeys {
     /// How often the controller retries a key, if it has a limit.
     pub(crate) max_retries: Option<u32>,
-    caches: Vec<Cache>,
+    /// Of the declared watches, in order.
+    pub(super) caches: Vec<Cache>,
     /// The caches whose objects can have the controller's keys.
     object_caches: Vec<Cache>,
     fixed_keys: HashSet<Key>,

@@ -7,7 +7,7 @@ use davit_core::cache::{Cache, Problem};
 use davit_wasm::{Code, Guest, LoadError};
 use futures::future::join_all;
 
-use super::{Revision, build::live_imports};
+use super::Revision;
 use crate::{
     ComponentConfig,
     components::{
@@ -129,7 +129,7 @@ impl Load {
             .check_instances(config.workers)
             .map_err(|error| LoadFailure::lasting("limits", error))?;
         let history = self.history.clone();
-        Revision::build(guest, config, history, &self.context, live_imports)
+        Revision::build(guest, config, history, &self.context)
             .map_err(|error| LoadFailure::lasting("grants", error))
     }
 

@@ -5,11 +5,12 @@ mod build;
 pub(super) mod keys;
 pub(super) mod load;
 pub(super) mod settings;
+mod shadow;
 mod within_grants;
 
 use std::sync::Arc;
 
-use davit_core::{cache::Cache, controller::ControllerSpec};
+use davit_core::{cache::Cache, controller::ControllerSpec, guest::grants::Grants};
 use davit_wasm::Guest;
 
 use self::keys::ControllerKeys;
@@ -23,6 +24,7 @@ pub(crate) struct Revision {
     /// The caches that must have synced before it serves.
     pub(crate) awaited: Vec<Cache>,
     pub(super) config: Arc<ComponentConfig>,
+    grants: Arc<Grants>,
     pub(super) history: Arc<SyncHistory>,
 }
 

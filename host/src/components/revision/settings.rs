@@ -34,6 +34,14 @@ pub(crate) fn rollout_config(config: &ComponentConfig, options: &Options) -> Rol
         access: davit_wasm::digest(format!("{access:?}").as_bytes()),
         secrets: davit_wasm::digest(secrets.as_bytes()),
         has_probation: !config.probation.unwrap_or(options.probation).is_zero(),
+        shadow: config.shadow.limits(options.shadow).map(|limits| {
+            let (changed, deleted, failed) =
+                (limits.max_changed, limits.max_deleted, limits.max_failed);
+            format!(
+                "{changed} {deleted} {failed} {}ms",
+                limits.timeout.as_millis()
+            )
+        }),
         paused: config.paused,
     }
 }

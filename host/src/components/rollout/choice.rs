@@ -68,7 +68,9 @@ impl Rollout {
     }
 
     pub(super) fn may_go_on(&self, active: &Active) -> bool {
-        active.fit == AccessFit::Within && self.rollback_of(&active.key.revision).is_none()
+        active.fit == AccessFit::Within
+            && self.rollback_of(&active.key.revision).is_none()
+            && !self.awaits_shadow_run(&active.key)
     }
 
     /// Every revision that may serve, best first.
@@ -84,7 +86,8 @@ impl Rollout {
 
         let record = self.record.get();
         let recorded = [&record.serving, &record.last_good].into_iter().flatten();
-        let recorded = recorded.filter(|_| is_blocked || must_be_replaced);
+        let is_gated = wanted.as_ref().is_some_and(|wanted| self.is_gated(wanted));
+        let recorded = recorded.filter(|_| is_blocked || is_gated || must_be_replaced);
         let others: Vec<_> = recorded.chain(serving).filter(is_allowed).collect();
 
         let mut preferences = Vec::from_iter(wanted.clone().filter(|_| !is_blocked));
@@ -96,12 +99,13 @@ impl Rollout {
             preferences.extend(self.reconfigured(serving, wanted.as_ref()));
         }
         // If an edit gives the serving code new settings and new access, both take effect or neither.
+        // Before a shadow run, though, the old settings must be able to serve.
         let is_edited = |revision: &RevisionId| {
             Some(revision) == serving
                 && !self.is_ready(revision)
                 && preferences
                     .iter()
-                    .any(|better| better.digest == revision.digest)
+                    .any(|better| better.digest == revision.digest && !self.is_gated(better))
         };
         let others: Vec<_> = others
             .into_iter()
@@ -134,7 +138,8 @@ impl Rollout {
         is_allowed.then_some(reconfigured)
     }
 
-    /// The preferences that are worth loading, best first. If the last is ready, it should serve.
+    /// The preferences that are worth loading, best first. If the last is ready and needs no
+    /// shadow run, it should serve.
     pub(super) fn candidates(&self) -> Vec<RevisionId> {
         // While the serving revision may go on, waiting for the best choice costs nothing.
         let can_wait = self.active().is_none_or(|active| self.may_go_on(active));
@@ -142,11 +147,21 @@ impl Rollout {
         if can_wait && self.source.read != SourceRead::Done {
             return candidates;
         }
+        let mut has_gated_choice = false;
         for revision in self.preferences() {
+            let is_gated = self.is_gated(&revision);
+            // One revision at a time has a shadow run, and a hold does not pass the turn on.
+            if is_gated && has_gated_choice {
+                continue;
+            }
             let is_last = match self.load_state(&revision) {
+                Some(LoadState::Stalled | LoadState::Refused(_)) => false,
+                _ if is_gated => {
+                    has_gated_choice = true;
+                    false
+                }
                 Some(LoadState::Ready) => true,
                 Some(LoadState::Loading) | None => can_wait,
-                Some(LoadState::Stalled | LoadState::Refused(_)) => false,
             };
             candidates.push(revision);
             if is_last {
@@ -173,6 +188,12 @@ impl Rollout {
         };
         let fallbacks = fallbacks.into_iter().flatten();
         fallbacks.filter(is_usable).cloned().collect()
+    }
+
+    pub(crate) fn ready_fallback(&self) -> Option<LoadKey> {
+        let mut fallbacks = self.fallbacks().into_iter();
+        let ready = fallbacks.find(|fallback| self.is_ready(fallback));
+        ready.map(|revision| self.key_of(&revision))
     }
 
     pub(super) fn needed_loads(&self) -> Vec<LoadKey> {
@@ -204,10 +225,11 @@ impl Rollout {
             })
     }
 
-    /// Whether the source holds a revision that was rolled back.
-    pub(crate) fn is_source_rolled_back(&self) -> bool {
-        self.wanted()
-            .is_some_and(|wanted| self.blocking_rollback(&wanted).is_some())
+    /// Whether the source holds a revision that was rolled back, or is held.
+    pub(crate) fn awaits_approval(&self) -> bool {
+        let wanted = self.wanted();
+        self.held().is_some()
+            || wanted.is_some_and(|wanted| self.blocking_rollback(&wanted).is_some())
     }
 
     /// What keeps the wanted revision from serving, or a failed one from being rolled back.
@@ -223,6 +245,7 @@ impl Rollout {
             None if problems.is_empty() => problems.extend(refusal),
             None => {}
         }
+        problems.extend(self.explain_hold());
         if let Some(active) = self.active()
             && let RevisionStage::Failed(reason) = &active.stage
             && self.rollback_of(&active.key.revision).is_none()

@@ -1,6 +1,9 @@
 //! What the rollout's state machine is told, and what it asks its driver to do.
 
-use super::record::{Edit, Record, RevisionId, RevisionSettings, RollbackReason};
+use super::{
+    record::{Edit, Record, RevisionId, RevisionSettings, RollbackReason},
+    shadow::Hold,
+};
 
 /// The parts of a component's configuration that decide its rollout.
 #[derive(Clone, Debug, PartialEq)]
@@ -14,6 +17,8 @@ pub(crate) struct RolloutConfig {
     /// A digest of the settings that never roll back: namespaces, grants, secrets and log level.
     pub(crate) access: String,
     pub(crate) has_probation: bool,
+    /// The limits of a shadow run as text, or `None` if candidates need no run.
+    pub(crate) shadow: Option<String>,
     pub(crate) paused: bool,
 }
 
@@ -30,6 +35,14 @@ impl RolloutConfig {
 pub(crate) struct LoadKey {
     pub(crate) revision: RevisionId,
     pub(crate) access: String,
+}
+
+/// A candidate, and the serving revision that it is compared with, if there is one.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct ShadowRun {
+    pub(crate) candidate: LoadKey,
+    pub(crate) baseline: Option<LoadKey>,
+    pub(crate) limits: String,
 }
 
 /// How the access of the serving revision compares with the current configuration.
@@ -63,7 +76,12 @@ pub(crate) enum LoadState {
 #[derive(Clone, Debug)]
 pub(crate) enum Event {
     /// If [`RolloutConfig::needs_source_read`], the driver also reads the source again.
-    Configured(RolloutConfig, AccessFit),
+    Configured {
+        config: RolloutConfig,
+        fit: AccessFit,
+        /// Whether the serving revision would reach something that it does not reach now.
+        gains_access: bool,
+    },
     SourceHolds(String),
     SourceFailed {
         /// What the source holds, if that is known. Otherwise it may hold what it held before.
@@ -80,6 +98,8 @@ pub(crate) enum Event {
     RecordSaved(Option<Record>),
     /// Whether the revision on probation has synced all its keys cleanly, and lacks only time.
     ProbationProgress(bool),
+    /// The shadow run has passed, or holds its candidate.
+    ShadowRunEnded(Option<Box<Hold>>),
     ProbationPassed,
     ProbationFailed(RollbackReason),
     /// The restored revision fails on the same keys, so the rolled-back one was not the cause.
@@ -105,6 +125,8 @@ pub(crate) enum Action {
         baseline: Vec<RevisionId>,
     },
     EndProbation,
+    /// Ends the shadow run that is under way, and starts this one.
+    SetShadowRun(Option<ShadowRun>),
     /// Watches whether the restored revision fails on the keys that caused the rollback.
     CheckRollback,
     /// Reads the stored record now, in place of any read or save in flight.
@@ -134,6 +156,8 @@ pub(crate) enum Report {
         refusal: LoadRefusal,
     },
     Passed(String),
+    /// A shadow run holds this revision, for this reason.
+    Held(String, Box<Hold>),
     /// The source holds this revision, which was rolled back earlier for this reason.
     Skipped(String, String),
     /// A rolled-back revision gets another probation, for this reason.

@@ -1,9 +1,9 @@
 //! Decides which revision of a component serves. Nothing here does I/O.
 //!
 //! ```text
-//! source or configuration changes → load → switch → probation → last good
-//!                                     ↓                  ↓          ↓
-//!                                  refused          rolled back ← host rollback
+//! source or configuration changes → load → shadow run → switch → probation → last good
+//!                                     ↓        ↓                      ↓          ↓
+//!                                  refused    held              rolled back ← host rollback
 //! ```
 //!
 //! | Module | Job |
@@ -14,6 +14,7 @@
 //! | [`record`] | What outlives the process, and the edits that change it |
 //! | [`record_copy`] | This host's copy of the record, with the edits that it has yet to store |
 //! | [`overrule`] | The edits of `host rollback` and `host approve` |
+//! | [`shadow`] | When a revision needs a shadow run, and what the verdict means |
 //! | [`probation`] | Judges a revision by its syncs |
 //! | [`history`] | Which keys a revision has synced cleanly |
 
@@ -24,6 +25,7 @@ pub(crate) mod overrule;
 pub(crate) mod probation;
 pub(crate) mod record;
 mod record_copy;
+pub(crate) mod shadow;
 pub(crate) mod state;
 #[cfg(test)]
 mod tests;

@@ -42,15 +42,20 @@ pub(crate) fn roll_back(record: &Record, time: String) -> Result<(Edit, String),
     Ok((edit, summary))
 }
 
-/// Returns the edit that lets a revision serve without probation, and what it does. `digest` may
-/// be shortened, as `host status` prints it.
+/// Returns the edit that releases a held revision, or lets another serve without probation, and
+/// what it does. `digest` may be shortened, as `host status` prints it.
 pub(crate) fn approve(record: &Record, digest: &str) -> Result<(Option<Edit>, String), String> {
     let mut known: Vec<(&str, &str)> = Vec::new();
     let rolled_back = record.rolled_back.iter().rev();
+    let held = record
+        .shadow_verdicts
+        .iter()
+        .filter(|verdict| verdict.holds());
     let on_probation = record.serving.iter();
     let on_probation = on_probation.filter(|serving| record.last_good.as_ref() != Some(serving));
     for (digest, state) in rolled_back
         .map(|rollback| (&rollback.digest, ROLLED_BACK))
+        .chain(held.map(|verdict| (&verdict.digest, HELD)))
         .chain(on_probation.map(|revision| (&revision.digest, ON_PROBATION)))
         .chain(record.approved.iter().map(|digest| (digest, "approved")))
         .chain(record.last_good.iter().map(|good| (&good.digest, "good")))
@@ -67,6 +72,10 @@ pub(crate) fn approve(record: &Record, digest: &str) -> Result<(Option<Edit>, St
     let matches = known.iter().filter(|(known, _)| known.starts_with(&prefix));
     match matches.collect::<Vec<_>>()[..] {
         [&(digest, state)] if digits.len() >= MIN_DIGEST_DIGITS => Ok(match state {
+            HELD => (
+                Some(Edit::Release(digest.into())),
+                format!("released {digest}; it takes over, on probation, if the source holds it"),
+            ),
             ROLLED_BACK | ON_PROBATION => (
                 Some(Edit::Approve(digest.into())),
                 format!("approved {digest}; it serves without probation if the source holds it"),
@@ -91,4 +100,5 @@ pub(crate) fn approve(record: &Record, digest: &str) -> Result<(Option<Edit>, St
 }
 
 const ROLLED_BACK: &str = "rolled back";
+const HELD: &str = "held";
 const ON_PROBATION: &str = "on probation";

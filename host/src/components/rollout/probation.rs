@@ -180,6 +180,14 @@ impl Probation {
         }
     }
 
+    /// Takes back a key's failures, because the previous revision fails on that key too.
+    pub(crate) fn excuse(&mut self, controller: &str, key: KeyId) {
+        self.forget(controller, key);
+        if let Some(controller) = self.controllers.get_mut(controller) {
+            controller.crashes.retain(|crashed| *crashed != key);
+        }
+    }
+
     /// Notes a sync of a key that counts.
     pub(crate) fn note(&mut self, controller: &str, id: KeyId, key: &Key, result: &SyncResult) {
         let Some(controller) = self.controllers.get_mut(controller) else {

@@ -9,6 +9,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::shadow::ShadowVerdict;
+
+/// Replicas with different sources can each have a verdict. Past this many, the oldest is forgotten.
+const MAX_VERDICTS: usize = 3;
 /// Past this many rollbacks, the oldest is forgotten.
 pub(super) const MAX_ROLLBACKS: usize = 16;
 
@@ -52,6 +56,9 @@ pub(crate) struct Record {
     pub(crate) approved: Option<String>,
     /// Oldest first.
     pub(crate) rolled_back: Vec<Rollback>,
+    /// Oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) shadow_verdicts: Vec<ShadowVerdict>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -191,6 +198,12 @@ pub(crate) enum Edit {
     /// The revision of this rollback gets another probation.
     Retry(Rollback),
     Approve(String),
+    /// A shadow run has ended.
+    Judge(Box<ShadowVerdict>),
+    /// The source has moved on from the revision of this verdict.
+    ForgetVerdict(Box<ShadowVerdict>),
+    /// Held revisions with this digest may serve.
+    Release(String),
     /// The component has a new source, and brings the record of its old one.
     Adopt(Box<Record>),
 }
@@ -240,8 +253,40 @@ impl Record {
                 self.rolled_back
                     .retain(|rollback| rollback.digest != *digest);
                 self.approved = Some(digest.clone());
+                self.release(digest);
             }
+            Edit::Judge(verdict) => self.judge(verdict),
+            Edit::ForgetVerdict(verdict) => {
+                (self.shadow_verdicts).retain(|stored| !stored.is_of_same_revision(verdict));
+            }
+            Edit::Release(digest) => self.release(digest),
             Edit::Adopt(old) => self.adopt(old),
+        }
+    }
+
+    fn judge(&mut self, verdict: &ShadowVerdict) {
+        let verdicts = &mut self.shadow_verdicts;
+        // A late verdict undoes neither an approval nor a pass, and a run without a revision to
+        // compare with does not overrule one that had it.
+        let stands = |stored: &ShadowVerdict| {
+            !stored.holds() || (verdict.alone && !stored.alone && stored.limits == verdict.limits)
+        };
+        if verdicts
+            .iter()
+            .any(|stored| stored.is_of_same_revision(verdict) && stands(stored))
+        {
+            return;
+        }
+        verdicts.retain(|stored| !stored.is_of_same_revision(verdict));
+        verdicts.push(verdict.clone());
+        if verdicts.len() > MAX_VERDICTS {
+            verdicts.remove(0);
+        }
+    }
+
+    fn release(&mut self, digest: &str) {
+        for verdict in &mut self.shadow_verdicts {
+            verdict.released |= verdict.digest == digest;
         }
     }
 

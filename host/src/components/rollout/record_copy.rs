@@ -38,6 +38,12 @@ impl RecordCopy {
         !self.unsaved.is_empty()
     }
 
+    pub(super) fn has_unsaved_verdict(&self) -> bool {
+        self.unsaved
+            .iter()
+            .any(|edit| matches!(edit, Edit::Judge(_)))
+    }
+
     pub(super) fn is_saving(&self) -> bool {
         matches!(self.saving, Saving::InFlight(_))
     }
@@ -94,10 +100,15 @@ impl RecordCopy {
         self.saving = Saving::Idle;
     }
 
-    /// Drops the edits that the next leader may outdate. A rollback stays true whoever leads.
+    /// Drops the edits that the next leader may outdate. A rollback or a verdict stays true
+    /// whoever leads.
     pub(super) fn end_term(&mut self) {
         self.abandon_save();
-        self.unsaved
-            .retain(|edit| matches!(edit, Edit::RollBack { .. } | Edit::Retry(_)));
+        self.unsaved.retain(|edit| {
+            matches!(
+                edit,
+                Edit::RollBack { .. } | Edit::Retry(_) | Edit::Judge(_)
+            )
+        });
     }
 }

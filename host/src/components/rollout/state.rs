@@ -7,9 +7,12 @@
 //! leader that made it.
 
 use super::{
-    messages::{AccessFit, Action, Event, LoadKey, LoadRefusal, LoadState, Report, RolloutConfig},
+    messages::{
+        AccessFit, Action, Event, LoadKey, LoadRefusal, LoadState, Report, RolloutConfig, ShadowRun,
+    },
     record::{Edit, Record, RevisionId, Rollback, RollbackReason},
     record_copy::RecordCopy,
+    shadow::ShadowVerdict,
 };
 
 pub(crate) struct Rollout {
@@ -19,14 +22,16 @@ pub(crate) struct Rollout {
     pub(super) record: RecordCopy,
     pub(super) loads: Vec<(LoadKey, LoadState)>,
     pub(super) serving: Serving,
-    role: Role,
+    pub(super) role: Role,
     /// Why the controllers take no keys, if they take none.
-    hold: Option<Hold>,
+    idleness: Option<Idleness>,
     /// What this term last recorded as serving.
     recorded_serving: Option<RevisionId>,
     /// The latest refusal that was reported, so that a retry does not repeat it.
     reported: Option<String>,
-    actions: Vec<Action>,
+    pub(super) shadow_run: Option<ShadowRun>,
+    pub(super) reported_hold: Option<ShadowVerdict>,
+    pub(super) actions: Vec<Action>,
 }
 
 #[derive(Default)]
@@ -38,7 +43,7 @@ pub(super) struct Source {
     /// must not get those settings.
     pub(super) came_with_settings: bool,
     /// The revision that the source and the settings last asked for.
-    last_wanted: Option<RevisionId>,
+    last_wanted: Option<LoadKey>,
     /// A rollback that kept an earlier content of the source from serving.
     skipped: Option<Rollback>,
 }
@@ -61,7 +66,7 @@ pub(super) enum SourceRead {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Role {
+pub(super) enum Role {
     /// The record has not been read yet, so no code is known to be safe.
     Starting {
         leads: bool,
@@ -73,7 +78,7 @@ enum Role {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Hold {
+enum Idleness {
     /// This host is a standby, or nothing serves. When that ends, every key is queued anyway.
     NotLeader,
     /// The component is paused, its access was narrowed, or its revision is being rolled back.
@@ -90,6 +95,7 @@ pub(super) enum Serving {
 pub(super) struct Active {
     pub(super) key: LoadKey,
     pub(super) fit: AccessFit,
+    pub(super) gains_access: bool,
     pub(super) stage: RevisionStage,
     /// A revision that had synced all its keys when it was replaced, before its probation time was
     /// up. A rollback prefers it to the last good revision.
@@ -128,9 +134,11 @@ impl Rollout {
             loads: Vec::new(),
             serving: Serving::NotYet,
             role: Role::Starting { leads: false },
-            hold: Some(Hold::NotLeader),
+            idleness: Some(Idleness::NotLeader),
             recorded_serving: None,
             reported: None,
+            shadow_run: None,
+            reported_hold: None,
             actions: Vec::new(),
         }
     }
@@ -147,7 +155,7 @@ impl Rollout {
     pub(crate) fn is_on_probation(&self) -> bool {
         self.active().is_some_and(|active| match active.stage {
             RevisionStage::Probation { .. } => true,
-            RevisionStage::Failed(_) => self.hold == Some(Hold::Suspended),
+            RevisionStage::Failed(_) => self.idleness == Some(Idleness::Suspended),
             RevisionStage::New { .. } | RevisionStage::AssumedGood | RevisionStage::Good => false,
         })
     }
@@ -159,7 +167,11 @@ impl Rollout {
 
     pub(crate) fn handle(&mut self, event: Event) -> Vec<Action> {
         match event {
-            Event::Configured(config, fit) => self.configure(config, fit),
+            Event::Configured {
+                config,
+                fit,
+                gains_access,
+            } => self.configure(config, fit, gains_access),
             Event::SourceHolds(digest) => self.source_holds(digest),
             Event::SourceFailed { digest, message } => self.source_failed(digest, message),
             Event::LoadChanged(key, state) => self.load_changed(&key, state),
@@ -172,6 +184,7 @@ impl Rollout {
                     has_synced_all_keys,
                 })
             }
+            Event::ShadowRunEnded(hold) => self.end_shadow_run(hold.map(|hold| *hold)),
             Event::ProbationPassed => self.pass_probation(),
             Event::ProbationFailed(reason) => self.advance_probation(RevisionStage::Failed(reason)),
             Event::RestoredFailsToo => self.retry_rolled_back(),
@@ -196,7 +209,7 @@ impl Rollout {
         }
     }
 
-    fn configure(&mut self, config: RolloutConfig, fit: AccessFit) {
+    fn configure(&mut self, config: RolloutConfig, fit: AccessFit, gains_access: bool) {
         let old = std::mem::replace(&mut self.config, config);
         if old.needs_source_read(&self.config) {
             if old.settings != self.config.settings {
@@ -217,7 +230,7 @@ impl Rollout {
             self.actions.push(Action::ReadRecord);
         }
         if let Some(active) = self.active_mut() {
-            active.fit = fit;
+            (active.fit, active.gains_access) = (fit, gains_access);
         }
     }
 
@@ -229,9 +242,13 @@ impl Rollout {
             self.reported = None;
         }
         let Some(wanted) = self.wanted() else { return };
-        let before = self.source.last_wanted.replace(wanted.clone());
-        if before.is_some_and(|before| before != wanted) && self.role == Role::Leader {
-            self.retry_if_pushed_again(&wanted);
+        let key = self.key_of(&wanted);
+        let before = self.source.last_wanted.replace(key.clone());
+        if let Some(before) = before.filter(|before| *before != key && self.role == Role::Leader) {
+            self.forget_verdict_on(&before);
+            if before.revision != wanted {
+                self.retry_if_pushed_again(&wanted);
+            }
         }
     }
 
@@ -354,13 +371,17 @@ impl Rollout {
         self.stop_if_nothing_can_replace();
         self.update_loads();
         self.report_refused_choice();
-        self.update_hold();
+        self.update_suspension();
         if self.role == Role::Leader {
             self.record_what_serves();
-            if let Some(edits) = self.record.begin_save() {
-                let record = Box::new(self.record.get().clone());
-                self.actions.push(Action::SaveRecord { edits, record });
-            }
+        }
+        self.update_shadow_run();
+        // A standby stores its verdict too, or `host approve` would not know the digest.
+        if (self.role == Role::Leader || self.record.has_unsaved_verdict())
+            && let Some(edits) = self.record.begin_save()
+        {
+            let record = Box::new(self.record.get().clone());
+            self.actions.push(Action::SaveRecord { edits, record });
         }
     }
 
@@ -424,7 +445,8 @@ impl Rollout {
 
     fn switch_to_best(&mut self) {
         let best = self.candidates().pop();
-        let Some(revision) = best.filter(|revision| self.is_ready(revision)) else {
+        let may_serve = |revision: &RevisionId| self.is_ready(revision) && !self.is_gated(revision);
+        let Some(revision) = best.filter(may_serve) else {
             return;
         };
         let key = self.key_of(&revision);
@@ -434,15 +456,16 @@ impl Rollout {
         let mut next = Active {
             key: key.clone(),
             fit: AccessFit::Within,
+            gains_access: false,
             stage: RevisionStage::New { replaced: None },
             preferred_fallback: None,
             restored_by: None,
         };
         self.actions.push(Action::Switch(key));
         self.reported = None;
-        if self.hold == Some(Hold::Suspended) {
-            // The switch queues every key, so the end of the hold need not.
-            self.hold = Some(Hold::NotLeader);
+        if self.idleness == Some(Idleness::Suspended) {
+            // The switch queues every key, so the end of the suspension need not.
+            self.idleness = Some(Idleness::NotLeader);
         }
         let report = match std::mem::replace(&mut self.serving, Serving::Stopped) {
             Serving::Revision(replaced) => self.take_over(*replaced, &mut next),
@@ -499,7 +522,7 @@ impl Rollout {
     fn update_stage(&mut self) {
         let Some(active) = self.active() else { return };
         let (revision, stage) = (active.key.revision.clone(), active.stage.clone());
-        if self.rollback_of(&revision).is_some() {
+        if self.rollback_of(&revision).is_some() || self.awaits_shadow_run(&active.key) {
             return;
         }
         let leads = self.role == Role::Leader;
@@ -596,7 +619,7 @@ impl Rollout {
         }
     }
 
-    fn update_hold(&mut self) {
+    fn update_suspension(&mut self) {
         let is_suspended = self.active().is_some_and(|active| {
             let awaits_fallback = matches!(active.stage, RevisionStage::Failed(_))
                 && self
@@ -605,17 +628,17 @@ impl Rollout {
                     .any(|fallback| matches!(self.load_state(fallback), Some(LoadState::Loading)));
             self.config.paused || awaits_fallback || !self.may_go_on(active)
         });
-        let hold = match self.role {
-            _ if is_suspended => Some(Hold::Suspended),
+        let idleness = match self.role {
+            _ if is_suspended => Some(Idleness::Suspended),
             Role::Leader if self.active().is_some() => None,
-            _ => Some(Hold::NotLeader),
+            _ => Some(Idleness::NotLeader),
         };
-        let before = std::mem::replace(&mut self.hold, hold);
-        if before == Some(Hold::Suspended) && hold != before && self.active().is_some() {
+        let before = std::mem::replace(&mut self.idleness, idleness);
+        if before == Some(Idleness::Suspended) && idleness != before && self.active().is_some() {
             // Health checks are reported anew only by syncs.
             self.actions.push(Action::Resync);
         }
-        match (before, hold) {
+        match (before, idleness) {
             (Some(_), None) => self.actions.push(Action::SetSyncing(true)),
             // First, so that no sync starts on a revision that is switched to for a later term.
             (None, Some(_)) => self.actions.insert(0, Action::SetSyncing(false)),
@@ -626,7 +649,7 @@ impl Rollout {
     fn record_what_serves(&mut self) {
         let Some(active) = self.active() else { return };
         let revision = active.key.revision.clone();
-        if self.candidates().last() != Some(&revision) {
+        if self.candidates().last() != Some(&revision) || self.awaits_shadow_run(&active.key) {
             return;
         }
         if self.recorded_serving.as_ref() != Some(&revision) {
@@ -658,7 +681,7 @@ impl Rollout {
         }
     }
 
-    fn report(&mut self, report: Report) {
+    pub(super) fn report(&mut self, report: Report) {
         self.actions.push(Action::Report(report));
     }
 }

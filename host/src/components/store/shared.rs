@@ -79,14 +79,20 @@ impl SharedRecords {
         result
     }
 
-    /// Like every write, a save starts only within a term.
+    /// Like every write, a save starts only within a term. The exception is the verdict of a shadow
+    /// run, which a standby makes when it has nothing else to serve.
     pub(super) async fn save(
         &self,
         owner: &RecordOwner,
         edits: &[Edit],
         copy: &Record,
     ) -> Result<Record, StoreError> {
-        let term = self.gate.term().ok_or(StoreError::NotLeader)?;
+        let has_verdict = edits.iter().any(|edit| matches!(edit, Edit::Judge(_)));
+        let term = self
+            .gate
+            .term()
+            .or_else(|| Gate::always_open().term().filter(|_| has_verdict));
+        let term = term.ok_or(StoreError::NotLeader)?;
         let mut latest = timeout_at(task::after(TIMEOUT), self.latest.lock()).await?;
         let is_recent = |time: Instant| time.elapsed() < FORBIDDEN_RETRY;
         if latest.write_forbidden_at.is_some_and(is_recent) {

@@ -6,8 +6,8 @@ const MAX_UNFOLDED_KEYS = 20;
 const MAX_UNINDEXED = 3;
 const MAX_INFORMERS = 50;
 
-const OUTCOMES = { swapped: "swapped", refused: "refused", rolledBack: "rolled back" };
-const TONES = { running: "good", failed: "bad", waiting: "warn", swapped: "info", refused: "bad", rolledBack: "warn" };
+const OUTCOMES = { swapped: "swapped", refused: "refused", rolledBack: "rolled back", held: "held" };
+const TONES = { running: "good", failed: "bad", waiting: "warn", swapped: "info", refused: "bad", rolledBack: "warn", held: "warn" };
 
 const outcomeName = (outcome) => OUTCOMES[outcome] ?? outcome;
 const when = (status, time) => h("time", { datetime: time, title: time }, ago(secondsSince(status, time)));
@@ -64,7 +64,7 @@ function revisionsRow(status, { name, history, rollout }) {
   const [latest] = history;
   if (!latest && !rollout.lastGood && rollout.rolledBack.length === 0) return null;
   const why = (message) => h("span.message", {}, message);
-  const changeRow = ({ time, outcome, from, to, message }) =>
+  const revisionRow = ({ time, outcome, from, to, message }) =>
     [time, when(status, time), pill(TONES[outcome], outcomeName(outcome)), digest(from), digest(to), why(message)];
   const rollbackRow = ({ time, revision, message }) => [revision, when(status, time), digest(revision), why(message)];
   const summary = [
@@ -76,7 +76,7 @@ function revisionsRow(status, { name, history, rollout }) {
     summary: summary.filter(Boolean).join(" · "),
     content: () => [
       h("dl", {}, fact("Last good", digest(rollout.lastGood)), fact("Previous", digest(rollout.previous))),
-      latest && table(`Revisions of ${name}`, ["When", "Outcome", "From", "To", "Why"], history.map(changeRow)),
+      latest && table(`Revisions of ${name}`, ["When", "Outcome", "From", "To", "Why"], history.map(revisionRow)),
       rollout.rolledBack.length > 0 &&
         table(`Rollbacks of ${name}`, ["Rolled back", "Revision", "Why"], rollout.rolledBack.map(rollbackRow)),
     ],
@@ -92,7 +92,10 @@ function componentCard(status, { component, controllers, findings }, unfolds) {
   return h(`article.${LEVEL_TONES[component.verdict.level]}`, { "data-key": component.name },
     headRow(status, component),
     findingRows([...new Set([...matching, ...findings])]),
+    shadowRunRow(component),
+    heldRow(component),
     probationRow(component),
+    controllers.map((controller) => historyRow(status, controller)),
     controllers.map((controller) => failingKeys(status, controller, unfolds)),
     controllers.map((controller) => controllerRow(controller, marks)),
     revisionsRow(status, component));
@@ -130,7 +133,7 @@ function informersCard(informers) {
 function select(status) {
   const isInView = ({ name, component }) =>
     view.isOverview || name === view.controller || (view.controller === null && component === view.component);
-  const hasMatch = (controller) => matches(controller.name) || keysOf(status, controller).matched > 0;
+  const hasMatch = (controller) => matches(controller.name) || keysOf(status, controller).matched > 0 || historyOf(status, controller);
   const byComponent = Map.groupBy(status.controllers.filter(isInView), ({ component }) => component);
   const cards = status.components.map((component) =>
     ({ component, controllers: byComponent.get(component.name) ?? [], findings: findingsOf(status, component.name) }));
@@ -160,7 +163,7 @@ function mainContent(status) {
       cards.length > MAX_UNINDEXED && h("nav", { "aria-label": "Components" }, cards.map(indexLink)),
       cards.map((card) => componentCard(status, card, unfolds))),
     native.length > 0 && section("Native controllers", native.map((controller) =>
-      h("article", { "data-key": controller.name }, failingKeys(status, controller, unfolds), controllerRow(controller, [])))),
+      h("article", { "data-key": controller.name }, historyRow(status, controller), failingKeys(status, controller, unfolds), controllerRow(controller, [])))),
     informers.length > 0 && section("Informers", informersCard(informers)),
     isEmpty && (view.words.length > 0 || !view.isOverview) && h("section.muted", {}, absence),
   ].filter(Boolean);

@@ -16,6 +16,7 @@ const SCRIPT: &str = concat!(
     include_str!("view.js"),
     include_str!("plot.js"),
     include_str!("troubles.js"),
+    include_str!("changes.js"),
     include_str!("cards.js"),
     include_str!("page.js")
 );

@@ -13,7 +13,9 @@ function readView() {
   const limit = isOverview ? KEYS_IN_OVERVIEW : KEYS_PER_PAGE;
   // The host refuses a longer filter.
   const words = filter.slice(0, 512).split(/\s+/).filter(Boolean).slice(0, 32);
-  const query = new URLSearchParams({ filter: words.join(" "), skip, limit }).toString();
+  // A single word may be a key, whose history is then shown. The host refuses what cannot be one.
+  const key = words.length === 1 && /^[!-.0-~]{1,253}(\/[!-~]+)?$/.test(words[0]) && { key: words[0] };
+  const query = new URLSearchParams({ filter: words.join(" "), skip, limit, ...key }).toString();
   return { component, controller, filter, skip, limit, isOverview, query, words: words.map((word) => word.toLowerCase()) };
 }
 

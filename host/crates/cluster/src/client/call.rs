@@ -14,7 +14,7 @@ use kube::client::Body;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{
-    Client, apply,
+    Client, UserAgent, apply,
     credentials::{Credential, ReloadCause},
     pool::SendError,
 };
@@ -67,9 +67,11 @@ impl Client {
             .headers_mut()
             .entry(header::ACCEPT)
             .or_insert(HeaderValue::from_static("application/json"));
-        request
-            .headers_mut()
-            .insert(header::USER_AGENT, self.0.user_agent.clone());
+        let user_agent = match request.extensions_mut().remove() {
+            Some(UserAgent(own)) => own,
+            None => self.0.user_agent.clone(),
+        };
+        request.headers_mut().insert(header::USER_AGENT, user_agent);
         let media_type = request.headers().get(header::CONTENT_TYPE);
         if media_type.is_some_and(|media_type| media_type == apply::MEDIA_TYPE) {
             request = request.map(|body| apply::json_as_yaml(&body));

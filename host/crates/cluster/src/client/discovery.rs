@@ -20,8 +20,8 @@ type Answer = Result<Arc<Vec<Entry>>, ApiError>;
 
 #[derive(Default)]
 pub(super) struct Discovery {
-    /// When each kind was last seen to be served.
-    served: Mutex<HashMap<ResourceType, Instant>>,
+    /// When each kind was last seen to be served, and whether it had a storage version.
+    served: Mutex<HashMap<ResourceType, (Instant, bool)>>,
     /// By path. A call is abandoned when its last caller is.
     in_flight: Mutex<HashMap<String, WeakShared<BoxFuture<'static, Answer>>>>,
 }
@@ -36,6 +36,8 @@ struct Entry {
     name: String,
     kind: String,
     namespaced: bool,
+    #[serde(default, rename = "storageVersionHash")]
+    storage_version: String,
 }
 
 impl Client {
@@ -44,19 +46,24 @@ impl Client {
     /// # Errors
     /// `InvalidArgument` if the plural is served, but with another kind or scope.
     pub async fn serves(&self, resource: &ResourceType) -> Result<bool, ApiError> {
-        if self
-            .0
-            .discovery
-            .served
-            .lock()
-            .get(resource)
-            .is_some_and(|seen| seen.elapsed() < REMEMBER_FOR)
-        {
-            return Ok(true);
+        Ok(self.has_storage_version(resource).await?.is_some())
+    }
+
+    /// Only Kubernetes's own storage code reports a storage version, and that code honours dry
+    /// runs. A kind that is not served stores nothing either.
+    pub(crate) async fn honours_dry_runs(&self, resource: &ResourceType) -> Result<bool, ApiError> {
+        Ok(self.has_storage_version(resource).await? != Some(false))
+    }
+
+    /// `None` if the kind is not served.
+    async fn has_storage_version(&self, resource: &ResourceType) -> Result<Option<bool>, ApiError> {
+        let known = self.0.discovery.served.lock().get(resource).copied();
+        if let Some((_, has_version)) = known.filter(|(seen, _)| seen.elapsed() < REMEMBER_FOR) {
+            return Ok(Some(has_version));
         }
         let entries = self.discover(group_path(resource)).await?;
         let Some(entry) = entries.iter().find(|entry| entry.name == resource.plural) else {
-            return Ok(false);
+            return Ok(None);
         };
         if entry.kind != resource.kind {
             return Err(ApiError::invalid(format!(
@@ -75,12 +82,10 @@ impl Client {
                 entry.namespaced
             )));
         }
-        self.0
-            .discovery
-            .served
-            .lock()
-            .insert(resource.clone(), Instant::now());
-        Ok(true)
+        let has_version = !entry.storage_version.is_empty();
+        let mut served = self.0.discovery.served.lock();
+        served.insert(resource.clone(), (Instant::now(), has_version));
+        Ok(Some(has_version))
     }
 
     /// The resources of one group and version. Callers that ask at the same time share one call.

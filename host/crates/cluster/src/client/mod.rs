@@ -83,6 +83,10 @@ impl ClientOptions {
     }
 }
 
+/// An extension of a request that replaces the client's User-Agent.
+#[derive(Clone)]
+pub(crate) struct UserAgent(pub(crate) HeaderValue);
+
 /// A client of one API server. Clones share connections and throttle.
 #[derive(Clone)]
 pub struct Client(Arc<Shared>);

@@ -11,11 +11,12 @@ use http::{Method, header::CONTENT_TYPE};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::secret_values;
-use crate::{Client, resource_path};
+use super::{Author, attribution, secret_values};
+use crate::{Client, client::UserAgent, resource_path};
 
 pub(super) async fn send(
     client: &Client,
+    author: Option<&Author>,
     invocation: &Invocation,
     request: &Request,
 ) -> Result<Bytes, ApiError> {
@@ -29,9 +30,17 @@ pub(super) async fn send(
         error.code = 404;
         return Err(error);
     }
-    let http_request = to_http(request)?;
+    let mut http_request = to_http(request)?;
     if !request.operation().is_write() {
-        return client.send(http_request, None).await;
+        let answer = client.send(http_request, None).await;
+        if let Some(sync) = invocation.sync() {
+            attribution::list_read(sync, request, answer.as_ref().err());
+        }
+        return answer;
+    }
+    let base = &client.options().user_agent;
+    if let Some(user_agent) = author.and_then(|author| author.user_agent(base, invocation)) {
+        http_request.extensions_mut().insert(UserAgent(user_agent));
     }
     let permit = invocation.write_permit()?;
     let is_real = request.options().get("dryRun").is_none();
@@ -48,7 +57,12 @@ pub(super) async fn send(
         }
         _ => pending,
     };
+    let report = (author.zip(invocation.sync()).filter(|_| is_real))
+        .map(|(author, sync)| author.begin_write(sync, request));
     let answer = client.send(http_request, Some(permit)).await;
+    if let Some(report) = report {
+        report.end(answer.as_deref());
+    }
     if let Some((pending, outcome)) = pending.zip(outcome(request, &answer)) {
         pending.settle(outcome);
     }

@@ -1,6 +1,8 @@
 //! The layer of a guest's imports that reaches the cluster: caches and the API server.
 
 mod api_call;
+mod attribution;
+pub mod dry_run;
 mod secret_values;
 
 use std::sync::Arc;
@@ -16,6 +18,7 @@ use davit_core::{
     text::quoted,
 };
 
+pub use self::attribution::Author;
 use crate::Client;
 
 /// Serves one controller's cached reads and API calls, and passes other calls on. It checks no
@@ -25,6 +28,8 @@ pub struct ClusterImports<I> {
     client: Option<Client>,
     caches: Vec<Cache>,
     quota: Arc<Quota>,
+    author: Option<Author>,
+    only_dry_runs: bool,
     /// Keeps the informers running for a sync that outlives its revision.
     _informers: Vec<Started>,
 }
@@ -43,7 +48,27 @@ impl<I: Imports> ClusterImports<I> {
             client,
             caches,
             quota,
+            author: None,
+            only_dry_runs: false,
             _informers: informers,
+        }
+    }
+
+    /// Names `author` with each write.
+    #[must_use]
+    pub fn written_by(self, author: Author) -> Self {
+        Self {
+            author: Some(author),
+            ..self
+        }
+    }
+
+    /// Turns every write into a dry run, and refuses those that a server might store regardless.
+    #[must_use]
+    pub fn only_dry_runs(self) -> Self {
+        Self {
+            only_dry_runs: true,
+            ..self
         }
     }
 
@@ -184,10 +209,18 @@ impl<I: Imports> ClusterImports<I> {
         cache.select(query, sync.call_cluster(live).await?).await
     }
 
-    async fn call_api(&self, invocation: &Invocation, request: Request) -> Result<Reply, ApiError> {
+    async fn call_api(
+        &self,
+        invocation: &Invocation,
+        mut request: Request,
+    ) -> Result<Reply, ApiError> {
+        if self.only_dry_runs && request.operation().is_write() {
+            note_failure(invocation, dry_run::check(self.client()?, &request)).await?;
+            request = request.into_dry_run();
+        }
         // Wait before the call is timed, because our own rate limit is no failure of the cluster.
         self.quota.pace_api_call().await;
-        let sent = api_call::send(self.client()?, invocation, &request);
+        let sent = api_call::send(self.client()?, self.author.as_ref(), invocation, &request);
         note_failure(invocation, sent).await.map(Reply::Bytes)
     }
 

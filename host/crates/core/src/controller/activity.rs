@@ -7,7 +7,7 @@ use std::{
 
 use serde::Serialize;
 
-use super::{Controller, Shared};
+use super::{Controller, Shared, key_history::KeyStatus};
 pub use crate::queue::KeyQuery;
 use crate::queue::QueueActivity;
 
@@ -25,6 +25,9 @@ pub struct Activity {
     workers: usize,
     #[serde(flatten)]
     queue: QueueActivity,
+    /// Set if the query names a key that this controller knows.
+    #[serde(rename = "keyHistory", skip_serializing_if = "Option::is_none")]
+    key_history: Option<KeyStatus>,
 }
 
 impl Activity {
@@ -77,7 +80,12 @@ impl ActivityReader {
             return None;
         }
         let workers = controller.spec.borrow().workers;
+        let key_history = query.key.as_ref().and_then(|key| {
+            let next = controller.queue.next_sync(key);
+            controller.histories.lock().status(key, next)
+        });
         Some(Activity {
+            key_history,
             name: controller.name.clone(),
             workers,
             queue: controller.queue.activity(&controller.name, query),

@@ -1,6 +1,6 @@
 //! What one sync can see, and the record of what it read and wrote.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{any::Any, collections::HashSet, sync::Arc};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -10,6 +10,7 @@ use super::{
     Action, ControllerSpec, PendingWrite, Shared, Watch,
     admission::KeyAdmission,
     fights::Edits,
+    key_history::{Access, Accesses},
     own_writes::Writes,
     readers::{Read, Subject},
 };
@@ -42,6 +43,7 @@ struct Inner {
     /// Kinds whose caches do not show this key's earlier writes yet.
     lagging: Vec<ResourceType>,
     effects: Mutex<SyncEffects>,
+    attachment: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 #[derive(Default)]
@@ -51,6 +53,9 @@ pub(super) struct SyncEffects {
     pub(super) writes: Writes,
     /// Empty unless the key writes often.
     pub(super) edits: Edits,
+    /// For the key's history.
+    pub(super) listed_reads: Accesses,
+    pub(super) listed_writes: Accesses,
     pub(super) refused_key: Option<Exceeded>,
     pub(super) requeue_reason: String,
     cluster_failed: bool,
@@ -66,6 +71,7 @@ impl SyncContext {
         cause: Cause,
         permit: impl FnOnce(&ControllerSpec) -> Permit,
         stop: CancellationToken,
+        attachment: Option<Arc<dyn Any + Send + Sync>>,
     ) -> Self {
         let spec = controller.spec.borrow().clone();
         let lagging = controller.lagging.lock().kinds_behind(&key);
@@ -79,6 +85,7 @@ impl SyncContext {
             stop,
             lagging,
             effects: Mutex::default(),
+            attachment,
         }))
     }
 
@@ -135,6 +142,30 @@ impl SyncContext {
         Action::Requeue
     }
 
+    /// The reason that was given to [`Self::requeue`].
+    #[doc(hidden)]
+    pub fn requeue_reason(&self) -> String {
+        self.effects().requeue_reason.clone()
+    }
+
+    /// What the caller of a [detached](super::detached) sync has attached.
+    #[doc(hidden)]
+    pub fn attachment<T: Any>(&self) -> Option<&T> {
+        self.0.attachment.as_deref()?.downcast_ref()
+    }
+
+    /// Adds a read to the key's history.
+    #[doc(hidden)]
+    pub fn list_read(&self, read: impl FnOnce() -> Access) {
+        self.effects().listed_reads.add(read);
+    }
+
+    /// Adds a write to the key's history.
+    #[doc(hidden)]
+    pub fn list_write(&self, write: impl FnOnce() -> Access) {
+        self.effects().listed_writes.add(write);
+    }
+
     /// The controller's recorder.
     pub fn recorder(&self) -> &Arc<dyn Recorder> {
         &self.0.spec.recorder
@@ -157,6 +188,12 @@ impl SyncContext {
             self.note_read(cache, || Subject::Object(key.clone()));
         }
         let object = cache.get(key);
+        self.list_read(|| Access {
+            verb: "cached get",
+            resource: cache.shared_name().clone(),
+            key: key.clone(),
+            note: object.is_none().then(|| "absent".into()),
+        });
         if is_own {
             // A key may have an object in more than one watch.
             let mut own_watches = self
@@ -176,6 +213,15 @@ impl SyncContext {
     /// Lists cached objects, and subscribes this key to that set if the watch triggers its readers.
     pub async fn list(&self, cache: &Cache, query: &Query) -> Result<Vec<Arc<Object>>, ApiError> {
         self.note_read(cache, || Subject::of(query));
+        self.list_read(|| Access {
+            verb: "cached list",
+            resource: cache.shared_name().clone(),
+            key: Key::new(query.namespace.as_deref().unwrap_or_default(), ""),
+            note: match &query.index {
+                Some((index, value)) => Some(format!("index {index}={value}").into()),
+                None => (!query.labels.is_empty()).then(|| query.labels.to_string().into()),
+            },
+        });
         cache.list(query).await
     }
 

@@ -13,9 +13,12 @@
 mod activity;
 mod admission;
 mod context;
+#[doc(hidden)]
+pub mod detached;
 mod fights;
 mod filter;
 mod filter_task;
+mod key_history;
 mod own_writes;
 mod readers;
 mod regained;
@@ -40,6 +43,7 @@ pub use activity::{Activity, ActivityReader, KeyQuery};
 pub use context::SyncContext;
 pub use fights::Writers;
 pub use filter::{Filter, FilterFuncs};
+pub use key_history::Access;
 pub use own_writes::{PendingWrite, WriteOutcome};
 use parking_lot::Mutex;
 pub use spec::{ControllerSpec, DEFAULT_HOT_LOOP_THRESHOLD, Trigger, Watch};
@@ -49,6 +53,7 @@ use tokio_util::task::TaskTracker;
 
 use self::{
     fights::Fights,
+    key_history::KeyHistories,
     own_writes::{HotLoops, UncachedWrites},
     readers::Readers,
     replays::Replays,
@@ -103,6 +108,7 @@ struct Shared {
     lagging: Mutex<UncachedWrites>,
     hot_loops: Mutex<HotLoops>,
     fights: Mutex<Fights>,
+    histories: Mutex<KeyHistories>,
     watch_set: Mutex<Option<Arc<WatchSet>>>,
     replays: Replays,
     metrics: ControllerMetrics,
@@ -126,6 +132,7 @@ impl Controller {
             lagging: Mutex::default(),
             hot_loops: Mutex::default(),
             fights: Mutex::default(),
+            histories: Mutex::default(),
             watch_set: Mutex::default(),
             replays: Replays::default(),
             metrics: ControllerMetrics::new(metrics, name),

@@ -83,6 +83,11 @@ async fn replayed(controller: &Arc<Shared>) {
     });
     let is_confirmed = |state: &ReplayState| state.confirmed >= request && state.swaps == 0;
     controller.replays.wait_until(is_confirmed).await;
+    filters_finished(controller).await;
+}
+
+/// Waits until the filters have queued their keys, or have filled the queue.
+pub(super) async fn filters_finished(controller: &Shared) {
     let Some(watch_set) = controller.watch_set() else {
         return;
     };

@@ -112,6 +112,7 @@ pub struct ControllerSpec {
     pub(super) hot_loop_threshold: u32,
     pub(super) quota: Option<Arc<Quota>>,
     pub(super) writers: Writers,
+    pub(super) revision: Option<Arc<str>>,
 }
 
 impl ControllerSpec {
@@ -132,6 +133,7 @@ impl ControllerSpec {
             hot_loop_threshold: DEFAULT_HOT_LOOP_THRESHOLD,
             quota: None,
             writers: Writers::default(),
+            revision: None,
         }
     }
 
@@ -230,6 +232,15 @@ impl ControllerSpec {
     #[doc(hidden)]
     pub fn writers(self, writers: Writers) -> Self {
         Self { writers, ..self }
+    }
+
+    /// The digest of the syncer's code, for the histories of its keys.
+    #[doc(hidden)]
+    pub fn revision(self, digest: &str) -> Self {
+        Self {
+            revision: Some(digest.into()),
+            ..self
+        }
     }
 
     /// Replaces the syncer by one made from it, to observe or alter it in a test.

@@ -1,6 +1,6 @@
 //! One worker: claim a key, sync it, and pass the result to the retry policy.
 
-use std::{sync::Arc, time::Duration};
+use std::{mem::take, sync::Arc, time::Duration};
 
 use prometheus::IntGauge;
 use tokio::time::Instant;
@@ -9,10 +9,11 @@ use tracing::{Instrument, instrument::WithSubscriber};
 
 use super::{
     Action, ControllerSpec, Shared, SyncContext, SyncError, context::SyncEffects, fights,
-    own_writes, readers::Tie, retry,
+    key_history::PastSync, own_writes, readers::Tie, retry,
 };
 use crate::{
     gate::{Gate, Interruption, Permit, Term},
+    guest::limits::{Limit, Limits},
     queue::Claim,
     supervisor::{RunContext, WatchedWorker},
     task,
@@ -111,6 +112,7 @@ async fn work_on(
             claim.cause,
             permit,
             run.stop_token().clone(),
+            None,
         );
         (
             cx,
@@ -131,13 +133,11 @@ async fn work_on(
     };
     cx.permit().revoke(Interruption::Ended);
     drop(active);
-    controller
-        .metrics
-        .duration
-        .observe(started.elapsed().as_secs_f64());
+    let took = started.elapsed();
+    controller.metrics.duration.observe(took.as_secs_f64());
     claim.work_done();
 
-    let effects = std::mem::take(&mut *cx.effects());
+    let mut effects = take(&mut *cx.effects());
     let result = match (result, effects.refused_key) {
         (Ok(_) | Err(SyncError::Terminal(_)), Some(exceeded)) => {
             Err(format!("a key was not queued: {exceeded}").into())
@@ -145,6 +145,7 @@ async fn work_on(
         (result, _) => result,
     };
     let succeeded = matches!(result, Ok(Action::Done | Action::RequeueAfter(_)));
+    add_to_history(&cx, took, &result, &mut effects);
     retry::handle_result(controller, &cx, &effects, result);
     update_read_set(controller, &cx, &claim, &effects, succeeded);
 
@@ -164,6 +165,33 @@ async fn work_on(
         drop(informers);
     };
     pending_releases.spawn(release.in_current_span().with_current_subscriber());
+}
+
+fn add_to_history(
+    cx: &SyncContext,
+    took: Duration,
+    result: &Result<Action, SyncError>,
+    effects: &mut SyncEffects,
+) {
+    let (reads, writes) = (
+        take(&mut effects.listed_reads),
+        take(&mut effects.listed_writes),
+    );
+    let (spec, reason) = (cx.spec(), &effects.requeue_reason);
+    let sync = PastSync::new(
+        cx.cause(),
+        spec.revision.clone(),
+        took,
+        result,
+        reason,
+        writes,
+    );
+    let max_bytes = match &spec.quota {
+        Some(quota) => quota.limits().count(Limit::KeyHistory),
+        None => Limits::default().count(Limit::KeyHistory),
+    };
+    let mut histories = cx.shared().histories.lock();
+    histories.add(cx.key(), sync, reads, max_bytes);
 }
 
 /// A clean sync replaces the key's read set, and a failed one adds to it. Nothing is kept of a key

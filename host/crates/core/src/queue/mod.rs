@@ -22,7 +22,7 @@ use std::{sync::Arc, time::Duration};
 
 #[doc(hidden)]
 pub use activity::KeyQuery;
-pub(crate) use activity::{FailureKind, QueueActivity, SyncFailure};
+pub(crate) use activity::{FailureKind, NextSync, QueueActivity, SyncFailure};
 pub(crate) use change_id::ChangeId;
 pub use limiter::{DefaultLimiter, Exponential, RateLimiter, TokenBucket};
 use parking_lot::Mutex;
@@ -118,7 +118,8 @@ impl Queue {
     }
 
     /// Every key that is queued, delayed or being synced, in no order.
-    pub(crate) fn known_keys(&self) -> Vec<Key> {
+    #[doc(hidden)]
+    pub fn known_keys(&self) -> Vec<Key> {
         self.0.state.lock().known_keys()
     }
 

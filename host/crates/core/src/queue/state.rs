@@ -8,7 +8,7 @@ use std::{
 use tokio::time::Instant;
 
 use super::{
-    AfterRelease, Cause, ChangeId, Priority,
+    AfterRelease, Cause, ChangeId, NextSync, Priority,
     ready::{Places, ReadyKeys, Waiting},
 };
 use crate::{Key, metrics::QueueMetrics, task::LONGEST_DELAY};
@@ -349,6 +349,21 @@ impl State {
             // The retry came due while the key was waiting for its own writes.
             None => retried.then_some(Duration::ZERO),
         }
+    }
+
+    pub(super) fn next_sync(&self, key: &Key, now: Instant) -> Option<NextSync> {
+        let entry = self.entries.get(key)?;
+        if let Some(sync) = self.running.iter().find(|sync| sync.key == *key) {
+            return Some(NextSync::Running { cause: sync.cause });
+        }
+        Some(match entry.timer {
+            _ if entry.places.priority().is_some() => NextSync::Queued,
+            Some(timer) => NextSync::Delayed {
+                cause: self.timers.get(&timer)?.1,
+                in_seconds: (timer.0 - (now + self.asleep)).as_millis() as f64 / 1000.0,
+            },
+            None => NextSync::AwaitingOwnWrites,
+        })
     }
 
     pub(super) fn refresh_gauges(&self, now: Instant) {

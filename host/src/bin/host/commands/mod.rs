@@ -1,13 +1,16 @@
 //! The subcommands. Each has a module with its arguments, whose `run` gives the exit status.
 
+mod changes;
 mod check;
 mod completions;
 mod dev;
+mod diff;
 mod inspect;
 mod new;
 pub(crate) mod output;
 mod overrule;
 mod rbac;
+mod replay;
 mod setup;
 mod shell;
 mod status;
@@ -22,7 +25,9 @@ pub(crate) enum Command {
     Inspect(Box<inspect::Inspect>),
     Rbac(Box<rbac::Rbac>),
     Check(Box<check::Check>),
-    Status(status::Status),
+    Diff(Box<diff::Diff>),
+    Replay(Box<replay::Replay>),
+    Status(Box<status::Status>),
     Rollback(overrule::RollbackCommand),
     Approve(overrule::ApproveCommand),
     Completions(completions::Completions),
@@ -38,6 +43,8 @@ impl Command {
             Self::Inspect(command) => command.run().await,
             Self::Rbac(command) => command.run().await,
             Self::Check(command) => command.run().await,
+            Self::Diff(command) => command.run().await,
+            Self::Replay(command) => command.run().await,
             Self::Status(command) => command.run().await,
             Self::Rollback(command) => command.run().await,
             Self::Approve(command) => command.run().await,

@@ -1,9 +1,16 @@
-//! What subcommands write to stdout.
+//! What subcommands write to stdout and to files.
 
-use std::io::{ErrorKind, Write};
+use std::{
+    fmt,
+    fs::OpenOptions,
+    io::{ErrorKind, IsTerminal, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+};
 
 use anyhow::Context;
 use davit_core::text::printable;
+use tabwriter::TabWriter;
 
 /// A closed pipe, as with `| head`, is not an error.
 pub(crate) fn print(text: &str) -> anyhow::Result<()> {
@@ -57,4 +64,48 @@ fn printable_json(json: &str) -> String {
         }
     }
     escaped + "\n"
+}
+
+/// Whether stdout gets colours.
+pub(super) fn has_colours() -> bool {
+    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+    !is_set("NO_COLOR") && (is_set("CLICOLOR_FORCE") || std::io::stdout().is_terminal())
+}
+
+/// Writes a file that only this user can read, since it holds objects.
+pub(super) fn write_private(path: &Path, content: &[u8]) -> anyhow::Result<()> {
+    let mut options = OpenOptions::new();
+    let file = options
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(path);
+    file.and_then(|mut file| file.write_all(content))
+        .with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// For a command whose exit status 1 is an answer: any error then has the status 2.
+pub(super) fn with_status_2(error: anyhow::Error) -> anyhow::Error {
+    davit_host::Error::Options(davit_core::text::chain(&*error)).into()
+}
+
+/// Writes nothing if there are no rows. Every cell is made printable here.
+pub(super) fn table<const N: usize>(
+    f: &mut fmt::Formatter<'_>,
+    headings: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> fmt::Result {
+    let rows: Vec<_> = rows
+        .into_iter()
+        .map(|row| row.map(|cell| printable(&cell).into_owned()).join("\t"))
+        .collect();
+    if rows.is_empty() {
+        return Ok(());
+    }
+    let mut table = TabWriter::new(Vec::new());
+    writeln!(table, "\n{}\n{}", headings.join("\t"), rows.join("\n")).map_err(|_| fmt::Error)?;
+    f.write_str(&String::from_utf8_lossy(
+        &table.into_inner().map_err(|_| fmt::Error)?,
+    ))
 }

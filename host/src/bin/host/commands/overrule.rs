@@ -23,7 +23,7 @@ pub(crate) struct RollbackCommand {
     record: RecordFlags,
 }
 
-/// Let a revision that was rolled back, or is on probation, serve without probation
+/// Release a held revision, or let one that was rolled back or is on probation serve without probation
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  host approve replicator sha256:9f86d081884c --namespace davit")]
 pub(crate) struct ApproveCommand {

@@ -1,4 +1,5 @@
 mod probation;
 mod properties;
 mod rules;
+mod shadow;
 mod world;

@@ -3,9 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::components::rollout::{
-    messages::{AccessFit, Action, Event, LoadKey, LoadRefusal, LoadState, Report, RolloutConfig},
+    messages::{
+        AccessFit, Action, Event, LoadKey, LoadRefusal, LoadState, Report, RolloutConfig, ShadowRun,
+    },
     overrule,
     record::{Edit, Record, RevisionId, RevisionSettings, RollbackCause, RollbackReason},
+    shadow::Hold,
     state::Rollout,
 };
 
@@ -35,6 +38,11 @@ pub(super) fn is_bad(revision: &RevisionId) -> bool {
     is_named(&revision.digest, "bad") || revision.settings.config.starts_with("bad")
 }
 
+/// Code or a `config` whose name starts with `wrong` is held, and would pass probation.
+pub(super) fn is_wrong(revision: &RevisionId) -> bool {
+    is_named(&revision.digest, "wrong") || revision.settings.config.starts_with("wrong")
+}
+
 pub(super) struct Host {
     pub(super) rollout: Rollout,
     /// The host's view of the configuration and the source, which may lag.
@@ -45,6 +53,7 @@ pub(super) struct Host {
     pub(super) is_syncing: bool,
     pub(super) is_on_probation: bool,
     pub(super) checks_rollback: bool,
+    pub(super) shadow_run: Option<ShadowRun>,
     pub(super) save: Option<(Vec<Edit>, Record)>,
     /// The digests in its cache folder.
     kept: BTreeSet<String>,
@@ -73,6 +82,7 @@ impl Host {
             is_syncing: false,
             is_on_probation: false,
             checks_rollback: false,
+            shadow_run: None,
             save: None,
             kept,
             actions: Vec::new(),
@@ -120,6 +130,15 @@ impl Host {
                         .replace((edits.clone(), *record.clone()))
                         .is_none()
                 );
+            }
+            Action::SetShadowRun(run) => {
+                let keys = run
+                    .iter()
+                    .flat_map(|run| run.baseline.iter().chain([&run.candidate]));
+                for key in keys {
+                    assert!(self.loads.contains(&(key.clone(), LoadState::Ready)));
+                }
+                self.shadow_run.clone_from(run);
             }
             Action::Resync | Action::Report(_) => {}
         }
@@ -176,6 +195,7 @@ impl World {
             secrets: "none".into(),
             access: "wide".into(),
             has_probation: true,
+            shadow: None,
             paused: false,
         };
         let mut world = Self {
@@ -231,7 +251,12 @@ impl World {
         } else {
             AccessFit::Within
         };
-        host.handle(Event::Configured(self.config.clone(), fit));
+        let (config, gains_access) = (self.config.clone(), false);
+        host.handle(Event::Configured {
+            config,
+            fit,
+            gains_access,
+        });
     }
 
     /// Lets a host see what the source holds.
@@ -254,7 +279,11 @@ impl World {
         let event = match self.hosts[host].save.take() {
             Some(_) if !self.is_reachable => Event::RecordSaved(None),
             Some((edits, copy)) => {
-                assert_eq!(self.leader, Some(host), "only the leader writes");
+                let has_verdict = edits.iter().any(|edit| matches!(edit, Edit::Judge(_)));
+                assert!(
+                    self.leader == Some(host) || has_verdict,
+                    "only the leader writes"
+                );
                 match &mut self.stored {
                     Some(stored) => edits.iter().for_each(|edit| stored.apply(edit)),
                     None => self.stored = Some(copy),
@@ -294,6 +323,20 @@ impl World {
         Some((revision, passes))
     }
 
+    /// Ends a host's shadow run, if it has one.
+    pub(super) fn end_shadow_run(&mut self, host: usize) {
+        let time = self.time();
+        let host = &mut self.hosts[host];
+        if let Some(run) = &host.shadow_run {
+            let hold = is_wrong(&run.candidate.revision).then(|| Hold {
+                message: "it would delete 1 object".into(),
+                time,
+                sample: Default::default(),
+            });
+            host.handle(Event::ShadowRunEnded(hold.map(Box::new)));
+        }
+    }
+
     pub(super) fn roll_back(&mut self) -> Result<Edit, String> {
         let time = self.time();
         let stored = self.stored.as_mut().ok_or("no record")?;
@@ -317,6 +360,7 @@ impl World {
                 self.use_store(host);
                 self.read_source(host);
                 self.hosts[host].finish_load(round);
+                self.end_shadow_run(host);
             }
         }
     }

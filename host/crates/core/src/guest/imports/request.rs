@@ -60,6 +60,14 @@ impl Operation {
         }
     }
 
+    /// The operation's body, if it has one.
+    pub fn body(&self) -> Option<&Bytes> {
+        match self {
+            Self::Create(body) | Self::Update(body) | Self::Patch(_, body) => Some(body),
+            Self::Get | Self::List | Self::Delete | Self::DeleteCollection => None,
+        }
+    }
+
     /// Whether the operation can change anything.
     pub fn is_write(&self) -> bool {
         !matches!(self, Self::Get | Self::List)
@@ -275,9 +283,7 @@ impl Request {
     }
 
     fn check_body(&self) -> Result<String, ApiError> {
-        let (Operation::Create(body) | Operation::Update(body) | Operation::Patch(_, body)) =
-            &self.operation
-        else {
+        let Some(body) = self.operation.body() else {
             return Ok(String::new());
         };
         if body.len() > MAX_BODY_BYTES {
@@ -363,6 +369,14 @@ impl Request {
         }
     }
 
+    /// The resource with its subresource, as RBAC names them: `deployments.apps/scale`.
+    pub fn resource_name(&self) -> String {
+        match self.subresource.as_str() {
+            "" => self.resource.to_string(),
+            subresource => format!("{}/{subresource}", self.resource),
+        }
+    }
+
     /// The subresource.
     pub fn subresource(&self) -> &str {
         &self.subresource
@@ -376,6 +390,16 @@ impl Request {
     /// The call's options.
     pub fn options(&self) -> &Options {
         &self.options
+    }
+
+    /// The same call as a dry run, if it is a write.
+    #[must_use]
+    pub fn into_dry_run(mut self) -> Self {
+        if self.operation.is_write() {
+            self.options.0.retain(|(name, _)| name != "dryRun");
+            self.options.0.push(("dryRun".into(), "All".into()));
+        }
+        self
     }
 
     /// The term goes first, where nothing in the guest's own selector can change its meaning.

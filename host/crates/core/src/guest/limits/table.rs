@@ -101,4 +101,6 @@ limits! {
     MetricSeries("metricSeries", Count, Some(10_000), 1..=ANY),
     /// API calls of the component in a second, after a burst of as many
     ApiRate("apiRate", Count, Some(1000), 1..=1_000_000),
+    /// The histories of one controller's keys, of which the oldest are forgotten
+    KeyHistory("keyHistory", Bytes, Some(4 * MI), KI..=ANY),
 }

@@ -70,7 +70,25 @@ impl ActivityLog {
     }
 }
 
+/// When a key is synced next.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(
+    tag = "state",
+    rename_all = "camelCase",
+    rename_all_fields = "camelCase"
+)]
+pub(crate) enum NextSync {
+    Running { cause: Cause },
+    Queued,
+    Delayed { cause: Cause, in_seconds: f64 },
+    AwaitingOwnWrites,
+}
+
 impl Queue {
+    pub(crate) fn next_sync(&self, key: &Key) -> Option<NextSync> {
+        self.edit(|state, now| state.next_sync(key, now))
+    }
+
     pub(crate) fn activity(&self, controller: &str, query: &KeyQuery) -> QueueActivity {
         let log = &self.0.activity;
         let listing = log.failing.lock().list(controller, query);

@@ -17,6 +17,8 @@ pub struct KeyQuery {
     filter: String,
     pub(super) skip: usize,
     pub(super) limit: usize,
+    /// The key whose history is wanted.
+    pub key: Option<Key>,
 }
 
 impl Default for KeyQuery {
@@ -25,6 +27,7 @@ impl Default for KeyQuery {
             filter: String::new(),
             skip: 0,
             limit: DEFAULT_LIMIT,
+            key: None,
         }
     }
 }
@@ -38,7 +41,7 @@ impl KeyQuery {
         }
     }
 
-    /// Reads `filter`, `skip` and `limit` from a URL's query, and ignores other parameters.
+    /// Reads `filter`, `skip`, `limit` and `key` from a URL's query, and ignores other parameters.
     pub fn from_parameters(
         parameters: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
     ) -> Result<Self, String> {
@@ -51,6 +54,7 @@ impl KeyQuery {
             };
             match name {
                 "filter" => query.filter = value.trim().into(),
+                "key" => query.key = Some(Key::from_text(value)?),
                 "skip" => query.skip = number()?,
                 "limit" => query.limit = number()?,
                 _ => {}

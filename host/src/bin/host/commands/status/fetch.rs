@@ -1,4 +1,4 @@
-//! One GET of `/status`, with a deadline and a bounded body.
+//! One GET of `/status` or `/recordings`, with a deadline and a bounded body.
 
 use std::{fs::File, io::Read, path::Path, time::Duration};
 
@@ -15,6 +15,7 @@ use rustls::pki_types::{CertificateDer, pem::PemObject};
 
 use super::TlsFlags;
 
+const STATUS_PATH: &str = "/status";
 const MAX_BODY_BYTES: usize = 32 << 20;
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
@@ -22,6 +23,7 @@ pub(super) struct Endpoint {
     /// Used only to build the TLS connector, which kube makes easy.
     config: kube::Config,
     authorization: Option<HeaderValue>,
+    path: &'static str,
 }
 
 impl Endpoint {
@@ -36,9 +38,17 @@ impl Endpoint {
         config.accept_invalid_certs = tls.insecure_skip_tls_verify;
         config.tls_server_name = tls.tls_server_name.clone();
         Ok(Self {
+            path: STATUS_PATH,
             config,
             authorization: tls.token_file.as_deref().map(bearer).transpose()?,
         })
+    }
+
+    /// The same listener at another path.
+    pub(super) fn at(mut self, path: &'static str) -> anyhow::Result<Self> {
+        let url = self.config.cluster_url.to_string();
+        self.config.cluster_url = format!("{}{path}", url.trim_end_matches(self.path)).parse()?;
+        Ok(Self { path, ..self })
     }
 
     /// `query` is the URL's query, or empty.
@@ -60,8 +70,14 @@ impl Endpoint {
             ),
             StatusCode::FORBIDDEN if self.authorization.is_some() => {
                 bail!(
-                    "{url} refused: {}; the token's user needs `get` on the non-resource URL \
-                     /status",
+                    "{url} refused: {}; the token's user needs `get` on the non-resource URL {}",
+                    said(),
+                    self.path
+                )
+            }
+            StatusCode::NOT_FOUND if self.path != STATUS_PATH => {
+                bail!(
+                    "{url} has nothing: {}; a host records only with --record-dir",
                     said()
                 )
             }

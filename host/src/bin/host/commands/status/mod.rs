@@ -1,17 +1,19 @@
 //! `host status`.
 
 mod fetch;
+mod key;
 mod tables;
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{anyhow, ensure};
+use davit_core::Key;
 use davit_host::units::parse_positive_duration;
 use serde::Deserialize;
 use serde_json::Value;
 
 use self::tables::Report;
-use super::output::Output;
+use super::output::{Output, write_private};
 
 /// Show a running host: its verdict, components, controllers, failing keys and informers
 ///
@@ -22,6 +24,7 @@ use super::output::Output;
   kubectl port-forward deployment/davit 9090:8080 &
   host status :9090
   host status --filter team-a/registry-login
+  host status --key team-a/registry-login
   host status --output json | jq '.controllers[].failing'
   host status https://davit.example:8080 --certificate-authority ca.crt --token-file token")]
 pub(crate) struct Status {
@@ -36,6 +39,15 @@ pub(crate) struct Status {
     /// Leave out this many failing keys of each controller, to see the next 50
     #[arg(long, value_name = "N")]
     skip: Option<usize>,
+    /// Show one key: its last syncs and their writes, what it read, and when it runs next
+    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = Key::from_text, conflicts_with_all = ["filter", "skip"])]
+    key: Option<Key>,
+    /// Save the key's recording to this file. The token's user needs `get` on /recordings
+    #[arg(long, value_name = "FILE", requires = "key")]
+    recording: Option<PathBuf>,
+    /// Whose recording to save, if several controllers have one
+    #[arg(long, value_name = "[COMPONENT/]NAME", requires = "recording")]
+    controller: Option<String>,
     #[command(flatten)]
     output: Output,
     /// How long to wait for the whole answer
@@ -54,7 +66,8 @@ pub(crate) struct Status {
 #[derive(clap::Args, Default, PartialEq)]
 #[command(next_help_heading = "TLS, for a host with --metrics-secure")]
 struct TlsFlags {
-    /// A file with the bearer token of a user who may get /status; a caller on loopback needs none
+    /// A file with the bearer token of a user who may get /status; for that, a caller on loopback
+    /// needs none
     #[arg(long, env = "DAVIT_STATUS_TOKEN_FILE", value_name = "FILE")]
     token_file: Option<PathBuf>,
     /// A PEM file with the certificates to trust, in place of the system's
@@ -77,10 +90,25 @@ impl Status {
         let endpoint = fetch::Endpoint::new(&self.address, &self.tls)
             .map_err(|error| davit_host::Error::Options(format!("{error:#}")))?;
         let skip = self.skip.map(|skip| skip.to_string());
-        let parameters = [("filter", &self.filter), ("skip", &skip)].into_iter();
+        let key = self.key.map(|key| key.to_string());
+        let parameters = [
+            ("filter", &self.filter),
+            ("skip", &skip),
+            ("key", &key),
+            ("controller", &self.controller),
+        ]
+        .into_iter();
         let query = form_urlencoded::Serializer::new(String::new())
             .extend_pairs(parameters.filter_map(|(name, value)| Some((name, value.as_ref()?))))
             .finish();
+        if let Some(file) = &self.recording {
+            let recording = endpoint
+                .at(davit_host::recording::PATH)?
+                .get(&query, self.timeout)
+                .await?;
+            write_private(file, &recording)?;
+            return Ok(ExitCode::SUCCESS);
+        }
         let body = endpoint.get(&query, self.timeout).await?;
         let status: Value =
             serde_json::from_slice(&body).map_err(|_| anyhow!(endpoint.not_davit("not JSON")))?;
@@ -92,11 +120,14 @@ impl Status {
         })?;
         ensure!(
             query.is_empty() || report.verdict.is_some(),
-            "this host is too old for --filter and --skip; it lists 50 failing keys at most"
+            "this host is too old for --filter, --skip and --key; it lists 50 failing keys at most"
         );
         report.skip = self.skip.unwrap_or_default();
         report.filter = self.filter.unwrap_or_default();
-        self.output.print(&status, |_| report.to_string())?;
+        self.output.print(&status, |_| match &key {
+            Some(key) => report.key_histories(key),
+            None => report.to_string(),
+        })?;
         Ok(ExitCode::SUCCESS)
     }
 }

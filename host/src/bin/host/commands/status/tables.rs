@@ -1,11 +1,14 @@
 //! `/status` as text. Fields that a newer host adds are ignored.
 
-use std::{fmt, io::Write};
+use std::fmt;
 
 use davit_core::text::printable;
+use davit_host::diff::Findings;
 use jiff::Timestamp;
 use serde::Deserialize;
-use tabwriter::TabWriter;
+
+use super::key::KeyHistory;
+use crate::commands::{changes, output::table};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", expecting = "a host's status")]
@@ -51,12 +54,30 @@ struct Component {
     /// A host of 0.1 does not send this.
     #[serde(default)]
     probation_waits_for: Option<Probation>,
+    shadow_run: Option<ShadowRun>,
+    held: Option<Held>,
     revision: Option<String>,
     serving_since: Option<String>,
     memory_bytes: u64,
     cpu_seconds: f64,
     history: Vec<Change>,
     error: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ShadowRun {
+    revision: String,
+    keys_done: Option<usize>,
+    keys: Option<usize>,
+}
+
+#[derive(Deserialize)]
+struct Held {
+    revision: String,
+    message: String,
+    #[serde(flatten)]
+    sample: Findings,
 }
 
 #[derive(Deserialize)]
@@ -86,6 +107,7 @@ struct Controller {
     errors_per_second: f64,
     mean_sync_seconds: Option<f64>,
     longest_sync_seconds: Option<f64>,
+    key_history: Option<KeyHistory>,
 }
 
 #[derive(Deserialize)]
@@ -156,7 +178,8 @@ impl fmt::Display for Report {
             f,
             ["INFORMER", "SYNCED", "OBJECTS", "LAST CONTACT", "PROBLEM"],
             self.informers.iter().map(row),
-        )
+        )?;
+        self.holds(f)
     }
 }
 
@@ -266,7 +289,56 @@ impl Report {
             let waits_for = &component.probation_waits_for.as_ref()?.summary;
             Some([component.name.clone(), waits_for.clone()])
         });
-        table(f, ["ON PROBATION", "WAITS FOR"], probations)
+        table(f, ["ON PROBATION", "WAITS FOR"], probations)?;
+        let runs = self.components.iter().filter_map(|component| {
+            let run = component.shadow_run.as_ref()?;
+            let progress = match run.keys_done.zip(run.keys) {
+                Some((done, keys)) => format!("{done} of {keys} keys"),
+                None => "waits for the leader's verdict".into(),
+            };
+            Some([component.name.clone(), run.revision.clone(), progress])
+        });
+        table(f, ["IN A SHADOW RUN", "CANDIDATE", "PROGRESS"], runs)
+    }
+
+    fn holds(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for component in &self.components {
+            let Some(held) = &component.held else {
+                continue;
+            };
+            let (name, revision) = (printable(&component.name), printable(&held.revision));
+            writeln!(
+                f,
+                "\n{name}: {revision} is held, because {}.",
+                printable(&held.message)
+            )?;
+            writeln!(
+                f,
+                "{}. A sample follows; `host diff` shows all.",
+                changes::totals(&held.sample)
+            )?;
+            changes::details(f, &held.sample)?;
+        }
+        Ok(())
+    }
+
+    /// The history of the key that was asked for, in each controller that knows it.
+    pub(super) fn key_histories(&self, key: &str) -> String {
+        let histories = self.controllers.iter().filter_map(|controller| {
+            Some(controller.key_history.as_ref()?.describe(&controller.name))
+        });
+        let histories: Vec<_> = histories.collect();
+        if !histories.is_empty() {
+            return histories.join("\n");
+        }
+        let advice = match self.leader {
+            true => "it has not been synced, or its history was dropped at the keyHistory limit",
+            false => "this host is a standby, so ask the leader",
+        };
+        format!(
+            "No controller has a history of {}: {advice}.\n",
+            printable(key)
+        )
     }
 
     fn controllers(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -367,33 +439,13 @@ impl Report {
     }
 }
 
-/// Writes nothing if there are no rows. Every cell is made printable here.
-fn table<const N: usize>(
-    f: &mut fmt::Formatter<'_>,
-    headings: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
-) -> fmt::Result {
-    let rows: Vec<_> = rows
-        .into_iter()
-        .map(|row| row.map(|cell| printable(&cell).into_owned()).join("\t"))
-        .collect();
-    if rows.is_empty() {
-        return Ok(());
-    }
-    let mut table = TabWriter::new(Vec::new());
-    writeln!(table, "\n{}\n{}", headings.join("\t"), rows.join("\n")).map_err(|_| fmt::Error)?;
-    f.write_str(&String::from_utf8_lossy(
-        &table.into_inner().map_err(|_| fmt::Error)?,
-    ))
-}
-
 fn first_line(text: &Option<String>) -> String {
     let text = text.as_deref().unwrap_or("-").trim();
     text.split_once('\n')
         .map_or(text.into(), |(first, _)| format!("{first} …"))
 }
 
-fn duration(seconds: Option<f64>) -> String {
+pub(super) fn duration(seconds: Option<f64>) -> String {
     match seconds {
         None => "-".into(),
         Some(..=0.0) => "0s".into(),

@@ -1,0 +1,66 @@
+//! Builds a revision's controllers a second time, with their writes captured.
+
+use std::sync::Arc;
+
+use davit_core::{controller::Controller, guest::limits::Quota, metrics::Metrics};
+
+use super::{Revision, build::ControllerBuilder};
+use crate::{
+    components::context::Services,
+    recording::Recorder,
+    shadow::{
+        imports::{CapturingImports, Forbidden},
+        run::ShadowController,
+    },
+};
+
+impl Revision {
+    /// They share the caches of the live controllers, and nothing else: no instance, rate limit,
+    /// queue or metric.
+    pub(in crate::components) fn shadow_controllers(
+        &self,
+        services: &Services,
+        forbidden: Forbidden,
+        recorder: Option<Arc<Recorder>>,
+    ) -> Result<Vec<ShadowController>, String> {
+        let (component, metrics) = (&self.config.name, Metrics::default());
+        let quota = Quota::new(component, self.guest.quota().limits().clone(), &metrics);
+        let guest = self.guest.for_shadow_run(quota.clone());
+        let builder = ControllerBuilder {
+            guest: &guest,
+            config: &self.config,
+            services,
+            grants: &self.grants,
+            recorder,
+        };
+        let needs_cluster = guest.declaration().needs_cluster();
+        let client = needs_cluster
+            .then(|| services.shadow_client())
+            .transpose()?;
+        let mut controllers = Vec::new();
+        for (declared, live) in guest
+            .declaration()
+            .controllers
+            .iter()
+            .zip(&self.controllers)
+        {
+            let caches = live.keys.caches.clone();
+            let imports = builder
+                .cluster_imports(client.clone(), &caches)
+                .only_dry_runs();
+            let imports = CapturingImports::new(imports, &caches, forbidden, quota.clone());
+            let imports = builder.within_grants(imports, declared, &metrics);
+            let spec = builder.spec(declared, &caches, imports, |syncer| syncer)?;
+            let controller =
+                Controller::new(&format!("{component}/{}", declared.name), spec, &metrics);
+            controllers.push(ShadowController {
+                name: declared.name.clone(),
+                controller: controller.map_err(|error| error.to_string())?,
+                workers: builder.workers(declared),
+                caches,
+                known_keys: Vec::new(),
+            });
+        }
+        Ok(controllers)
+    }
+}

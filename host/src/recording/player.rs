@@ -1,0 +1,304 @@
+//! The imports of a replay: each call gets its recorded reply.
+//!
+//! Other code makes other calls, so a call is matched by what it asks and not by its position. Its
+//! place matters only for finding the first departure.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use davit_core::{
+    gate::Interruption,
+    guest::imports::{
+        ApiError, AsyncCall, Call, Clock, Export, HostImports, Imports, Invocation, LogStatus,
+        MAX_RANDOM_BYTES, Operation, PendingReply, Reply,
+    },
+};
+use parking_lot::Mutex;
+use rand::{Rng, SeedableRng, rngs::StdRng};
+use serde_json::{Value, json};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+
+use super::{
+    describe::answer_summary,
+    format::{AnyCall, Exchange, OutcomeKind, Recording},
+    redact::without_secrets,
+    replay::{Departure, ReplayedCall},
+};
+
+const MAX_LISTED_CALLS: usize = 10_000;
+/// How long a reply waits for the calls that came before it in the recording.
+const LONGEST_WAIT: Duration = Duration::from_secs(1);
+/// How long a guest that waits for an answer which never came gets to do something else.
+const WAIT_BEFORE_TIMEOUT: Duration = Duration::from_millis(100);
+
+/// The recorded calls of one export.
+struct Script {
+    exchanges: Vec<Exchange>,
+    is_used: Vec<bool>,
+    /// The positions of the unused exchanges, by summary.
+    unused: HashMap<String, VecDeque<usize>>,
+    last_used: HashMap<String, usize>,
+    /// Everything before this position is used, or routine.
+    next: usize,
+}
+
+impl Script {
+    fn new(exchanges: Vec<Exchange>) -> Self {
+        let mut unused = HashMap::<_, VecDeque<_>>::new();
+        for (position, exchange) in exchanges.iter().enumerate() {
+            unused
+                .entry(exchange.call.summary())
+                .or_default()
+                .push_back(position);
+        }
+        Self {
+            is_used: vec![false; exchanges.len()],
+            exchanges,
+            unused,
+            last_used: HashMap::new(),
+            next: 0,
+        }
+    }
+
+    /// The first unused call that is not routine.
+    fn expected(&mut self) -> Option<usize> {
+        while self.next < self.exchanges.len()
+            && (self.is_used[self.next] || self.exchanges[self.next].call.is_routine())
+        {
+            self.next += 1;
+        }
+        Some(self.next).filter(|next| *next < self.exchanges.len())
+    }
+}
+
+struct State {
+    setup: Script,
+    sync: Script,
+    calls: Vec<ReplayedCall>,
+    call_count: usize,
+    departure: Option<Departure>,
+    has_other_writes: bool,
+    random: StdRng,
+}
+
+pub(super) struct Player {
+    host: Arc<HostImports>,
+    is_redacted: bool,
+    has_timed_out: bool,
+    /// For a guest that reads the clock although the recorded one did not.
+    recorded_at: u64,
+    state: Mutex<State>,
+    /// How many of the sync's recorded calls have been made.
+    used: watch::Sender<usize>,
+}
+
+/// What a replay has shown.
+pub(super) struct Played {
+    pub(super) calls: Vec<ReplayedCall>,
+    pub(super) departure: Option<Departure>,
+    pub(super) has_same_writes: bool,
+}
+
+impl Player {
+    pub(super) fn new(recording: &Recording, host: Arc<HostImports>) -> Self {
+        let time: jiff::Timestamp = recording.time.parse().unwrap_or_default();
+        Self {
+            host,
+            is_redacted: recording.redacted,
+            has_timed_out: recording.outcome.kind == OutcomeKind::Timeout,
+            recorded_at: time.as_nanosecond().try_into().unwrap_or_default(),
+            state: Mutex::new(State {
+                setup: Script::new(recording.setup.clone()),
+                sync: Script::new(recording.calls.clone()),
+                calls: Vec::new(),
+                call_count: 0,
+                departure: None,
+                has_other_writes: false,
+                random: StdRng::seed_from_u64(1),
+            }),
+            used: watch::Sender::new(0),
+        }
+    }
+
+    pub(super) fn finish(&self) -> Played {
+        let state = &mut *self.state.lock();
+        let script = &mut state.sync;
+        let left_out = script.expected().map(|position| Departure {
+            call: state.call_count + 1,
+            recorded: Some(script.exchanges[position].call.details()),
+            replayed: None,
+        });
+        let mut exchanges = script.exchanges.iter().zip(&script.is_used);
+        let lacks_writes =
+            exchanges.any(|(exchange, is_used)| !is_used && exchange.call.is_write());
+        Played {
+            calls: std::mem::take(&mut state.calls),
+            departure: state.departure.take().or(left_out),
+            has_same_writes: !(state.has_other_writes || lacks_writes),
+        }
+    }
+
+    /// What decides whether two calls are the same. The order of a body's fields does not.
+    fn content(&self, call: &AnyCall) -> Value {
+        let call = if self.is_redacted {
+            &without_secrets(call)
+        } else {
+            call
+        };
+        match call {
+            AnyCall::Async(AsyncCall::Api(request)) => {
+                let operation = request.operation();
+                let patch_type = match operation {
+                    Operation::Patch(how, _) => Some(how),
+                    _ => None,
+                };
+                let body = operation
+                    .body()
+                    .map(|body| serde_json::from_slice(body).unwrap_or_else(|_| json!(body[..])));
+                json!([
+                    request.resource().version,
+                    patch_type,
+                    request.options(),
+                    body
+                ])
+            }
+            // A guest that sleeps as long as before has not departed, whatever its clock said.
+            AnyCall::Async(AsyncCall::SleepUntil(_)) => Value::Null,
+            call => json!(call),
+        }
+    }
+
+    /// Finds the exchange that answers `call`, with its position if this is its first use.
+    fn play(&self, invocation: &Invocation, call: &AnyCall) -> Option<(Exchange, Option<usize>)> {
+        let (state, summary) = (&mut *self.state.lock(), call.summary());
+        let is_setup = matches!(invocation.export(), Export::Setup);
+        let script = if is_setup {
+            &mut state.setup
+        } else {
+            &mut state.sync
+        };
+        let expected = script.expected();
+        let candidates = script.unused.entry(summary.clone()).or_default();
+        let content = self.content(call);
+        let same = candidates
+            .iter()
+            .position(|position| self.content(&script.exchanges[*position].call) == content);
+        let position = candidates.remove(same.unwrap_or_default());
+        if let Some(position) = position {
+            script.is_used[position] = true;
+            script.last_used.insert(summary.clone(), position);
+            self.used
+                .send_modify(|used| *used += usize::from(!is_setup));
+        } else {
+            script.unused.remove(&summary);
+        }
+        let repeated = script
+            .last_used
+            .get(&summary)
+            .copied()
+            .filter(|_| !call.is_write());
+        let exchange = position
+            .or(repeated)
+            .map(|position| script.exchanges[position].clone());
+        if !is_setup && !call.is_routine() {
+            state.call_count += 1;
+            state.has_other_writes |= call.is_write() && same.is_none();
+            // Requests and timers run side by side, so their order is not the guest's choice.
+            let has_any_order = matches!(
+                call,
+                AnyCall::Async(AsyncCall::Http(_) | AsyncCall::SleepUntil(_))
+            );
+            if same.is_none() || (position != expected && !has_any_order) {
+                state.departure.get_or_insert_with(|| Departure {
+                    call: state.call_count,
+                    recorded: expected
+                        .map(|position| state.sync.exchanges[position].call.details()),
+                    replayed: Some(call.details()),
+                });
+            }
+            if state.calls.len() < MAX_LISTED_CALLS {
+                let answer = match &exchange {
+                    Some(exchange) => answer_summary(exchange.answer().as_ref()),
+                    None if matches!(call, AnyCall::Async(_)) => "not in the recording".into(),
+                    None => String::new(),
+                };
+                state.calls.push(ReplayedCall {
+                    call: call.details(),
+                    answer,
+                });
+            }
+        }
+        Some((exchange?, position))
+    }
+}
+
+impl Imports for Player {
+    fn call(&self, invocation: &Invocation, call: Call) -> Result<Reply, ApiError> {
+        let played = self.play(invocation, &AnyCall::Immediate(call.clone()));
+        let is_first_use = played
+            .as_ref()
+            .is_some_and(|(_, position)| position.is_some());
+        match (call, played.and_then(|(exchange, _)| exchange.answer())) {
+            // The revision is a fact about the code, and the code may be another.
+            (call @ Call::Revision, _) => self.host.call(invocation, call),
+            (Call::Random(length), _) if !is_first_use && length <= MAX_RANDOM_BYTES => {
+                let mut bytes = vec![0; length as usize];
+                self.state.lock().random.fill_bytes(&mut bytes);
+                Ok(Reply::Bytes(bytes.into()))
+            }
+            (_, Some(answer)) => answer,
+            (Call::Now(Clock::Wall), None) => Ok(Reply::Number(self.recorded_at)),
+            (Call::Now(Clock::Monotonic) | Call::Requeues(_), None) => Ok(Reply::Number(0)),
+            (Call::Log(_), None) => Ok(Reply::LogStatus(LogStatus::Accepted)),
+            (call, None) if AnyCall::Immediate(call.clone()).is_routine() => {
+                self.host.call(invocation, call)
+            }
+            (_, None) => Ok(Reply::Done),
+        }
+    }
+
+    fn call_async<'a>(&'a self, invocation: &'a Invocation, call: AsyncCall) -> PendingReply<'a> {
+        let needs_no_reply = matches!(call, AsyncCall::SleepUntil(_) | AsyncCall::Guard { .. });
+        let played = self.play(invocation, &AnyCall::Async(call));
+        Box::pin(async move {
+            let Some((exchange, position)) = played else {
+                let missing = ApiError::host(
+                    ApiError::UNAVAILABLE,
+                    "the recording has no reply to this call",
+                );
+                return if needs_no_reply {
+                    Ok(Reply::Done)
+                } else {
+                    Err(missing)
+                };
+            };
+            if let Some(position) = position.filter(|_| exchange.overtaken_by > 0) {
+                let (mut used, last) = (
+                    self.used.subscribe(),
+                    position.saturating_add(exchange.overtaken_by),
+                );
+                let _ = timeout(LONGEST_WAIT, async {
+                    used.wait_for(|used| *used > last).await.is_ok()
+                })
+                .await;
+            }
+            if let Some(answer) = exchange.answer() {
+                return answer;
+            }
+            // The recorded sync waited here until its deadline, which need not pass again.
+            sleep(WAIT_BEFORE_TIMEOUT).await;
+            if self.has_timed_out && self.state.lock().sync.expected().is_none() {
+                invocation
+                    .sync()
+                    .inspect(|sync| sync.permit().revoke(Interruption::Deadline));
+            }
+            std::future::pending().await
+        })
+    }
+}
