@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds the host and the replicator, runs them against a throwaway cluster, and shows a copy, a repair,
-# a swap, a rollback and a restart.
+# a swap, a hold, a rollback and a restart.
 set -euo pipefail
 
 usage() {
@@ -71,6 +71,15 @@ show() {
     kube "$@" | sed 's/^/    /' || fail "kubectl $* failed"
 }
 
+# Arguments: the expected exit status, then a command of the host's. Shows the command, and runs it.
+show_host() {
+    local expected=$1 code=0
+    shift
+    echo "    \$ host ${*//$work\//}"
+    "$host" "$@" 2>&1 | sed 's/^./    &/' || code=$?
+    [ "$code" = "$expected" ] || fail "host $1 exited with status $code"
+}
+
 revision_of() {
     if command -v sha256sum >/dev/null; then sha256sum; else shasum -a 256; fi <"$1" | sed 's/ .*//; s/^/sha256:/'
 }
@@ -79,8 +88,15 @@ revision_of() {
 status() { kube --kubeconfig /dev/null --server "http://$metrics_address" get --raw /status; }
 serves() { [[ $(status) == *"\"revision\":\"$(revision_of "$1")\",\"servingSince\""* ]]; }
 is_last_good() { [[ $(status) == *"\"lastGood\":\"$(revision_of "$1")\""* ]]; }
+is_held() { [[ $(status) == *"\"held\":{\"revision\":\"$(revision_of "$1")\""* ]]; }
 has_rolled_back() { [[ $(status) == *'"outcome":"rolledBack"'* ]]; }
+shared_uids() { kube get configmaps -A --field-selector metadata.name=shared --output 'jsonpath={..uid}'; }
 copy_says() { [ "$(kube get configmap shared --namespace "$1" --output 'jsonpath={.data.greeting}')" = "$2" ]; }
+
+# Prints the reason for the latest hold or rollback.
+show_reason() {
+    echo "    /status says: $(status | sed 's/.*"history":\[{[^}]*"message":"\([^"]*\)".*/\1/')"
+}
 
 # Replaces the file that the host runs.
 deploy() { cp "$1" "$work/next" && mv "$work/next" "$work/replicator.wasm"; }
@@ -95,10 +111,11 @@ build() {
         say "Building the host. The first time, this compiles Wasmtime: about 15 minutes on 2 cores"
         cargo build --release -p davit-host
         host=$target/release/host
-        say "Building the replicator, and a broken one"
-        cargo build --release --target wasm32-wasip2 -p replicator -p broken-replicator
+        say "Building the replicator, a wrong one and a broken one"
+        cargo build --release --target wasm32-wasip2 -p replicator -p wrong-replicator -p broken-replicator
     fi
     cp "$target/wasm32-wasip2/release/replicator.wasm" "$work/first.wasm"
+    cp "$target/wasm32-wasip2/release/wrong_replicator.wasm" "$work/wrong.wasm"
     cp "$target/wasm32-wasip2/release/broken_replicator.wasm" "$work/broken.wasm"
     # To have something to swap: an empty custom section named "v2" gives the file another digest.
     { cat "$work/first.wasm" && printf '\000\003\002v2'; } >"$work/second.wasm"
@@ -125,7 +142,7 @@ start_host() {
     log=$work/host.log
     : >"$log"
     set -m
-    "$host" --kubeconfig "$KUBECONFIG" --component "$work/replicator.wasm" --probation 3s \
+    "$host" --kubeconfig "$KUBECONFIG" --component "$work/replicator.wasm" --shadow --probation 3s \
         --health-probe-bind-address 127.0.0.1:0 --metrics-bind-address 127.0.0.1:0 --cache-dir "$work/cache" \
         --log-format text --log-level info </dev/null >/dev/null 2>"$log" &
     host_pid=$!
@@ -158,7 +175,7 @@ show_repair() {
 }
 
 show_swap() {
-    say "The file is replaced with another build, and the new code takes over"
+    say "The file is replaced with another build, which passes its shadow run and takes over"
     deploy "$work/second.wasm"
     await "the same process, $host_pid, runs $(revision_of "$work/second.wasm")" serves "$work/second.wasm"
     show patch configmap shared --patch '{"data":{"greeting":"bonjour"}}'
@@ -166,12 +183,29 @@ show_swap() {
     await "it has passed probation" is_last_good "$work/second.wasm"
 }
 
+show_hold() {
+    say "Another build has a mistake in one line. host diff shows what it would do, and stores nothing"
+    show_host 1 diff --component "$work/wrong.wasm" --cache-dir "$work/cache" --log-level warn
+    say "The file is replaced with that build all the same, and the host holds it"
+    local copies
+    copies=$(shared_uids)
+    deploy "$work/wrong.wasm"
+    await "the host holds $(revision_of "$work/wrong.wasm")" is_held "$work/wrong.wasm"
+    show_reason
+    await "it still runs $(revision_of "$work/second.wasm")" serves "$work/second.wasm"
+    [ "$(shared_uids)" = "$copies" ] || fail "the wrong build has deleted a copy"
+    passed "no copy was deleted"
+}
+
 show_rollback() {
-    say "The file is replaced with a build that panics, and the host brings the last one back"
+    say "A build that panics is held too. It is approved by mistake, and the host brings the last one back"
     deploy "$work/broken.wasm"
+    await "the host holds $(revision_of "$work/broken.wasm")" is_held "$work/broken.wasm"
+    show_reason
+    show_host 0 approve replicator "$(revision_of "$work/broken.wasm" | cut -c 1-19)" --cache-dir "$work/cache"
     await "the host has rolled back $(revision_of "$work/broken.wasm")" has_rolled_back
     await "it runs $(revision_of "$work/second.wasm") again" serves "$work/second.wasm"
-    status | sed 's/.*"error":"\([^"]*\)".*/    \/status says: \1/'
+    show_reason
     show patch configmap shared --patch '{"data":{"greeting":"hallo"}}'
     await "edits are still copied" copy_says team-a hallo
 }
@@ -183,7 +217,8 @@ show_restart() {
     await "the new process runs $(revision_of "$work/second.wasm")" serves "$work/second.wasm"
     show patch configmap shared --patch '{"data":{"greeting":"ciao"}}'
     await "edits are still copied" copy_says team-a ciao
-    ! grep -q panicked "$log" || fail "the broken build ran again"
+    # One line quotes the panic that caused the rollback.
+    ! grep -v 'holds a rolled-back revision' "$log" | grep panicked || fail "the broken build ran again"
 }
 
 stay() {
@@ -197,6 +232,7 @@ stay() {
     kubectl get configmaps --all-namespaces
     curl http://$metrics_address/status
 COMMANDS
+    printf '    %q status %s --key default/shared\n' "$host" "$metrics_address"
     printf '    %q rollback replicator --cache-dir %q\n' "$host" "$work/cache"
     printf '    cp %q %q\n    tail -f %q\n' "$work/first.wasm" "$work/replicator.wasm" "$work/host.log"
     local interrupted=''
@@ -244,6 +280,7 @@ show_start
 show_copy
 show_repair
 show_swap
+show_hold
 show_rollback
 show_restart
 if [ -n "$stays" ]; then stay; fi
