@@ -93,6 +93,25 @@ tests:
           - exp_labels: {severity: warning, component: web, outcome: rolledBack}
             exp_annotations:
               summary: A new revision of web was not kept, and a restart would lose the old one.
+  - name: a hold is one alert for all replicas, until it ends
+    interval: 1m
+    input_series:
+      - series: davit_component_held{job="davit", instance="a", component="web"}
+        values: 0x4 1x14 0x10
+      - series: davit_component_held{job="davit", instance="b", component="web"}
+        values: 0x4 1x14 0x10
+      - series: davit_revision_changes_total{job="davit", instance="a", component="web", outcome="held"}
+        values: 0x4 1x25
+    alert_rule_test:
+      - {alertname: DavitRevisionHeld, eval_time: 8m, exp_alerts: []}
+      - alertname: DavitRevisionHeld
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, component: web}
+            exp_annotations:
+              summary: A new revision of web is held; `host status` shows what it would do.
+      - {alertname: DavitRevisionNotKept, eval_time: 12m, exp_alerts: []}
+      - {alertname: DavitRevisionHeld, eval_time: 22m, exp_alerts: []}
   - name: only a refused edit counts
     interval: 1m
     input_series:

@@ -36,10 +36,16 @@ groups:
         annotations:
           summary: No revision of {{ $labels.component }} serves; /status says why.
       - alert: DavitRevisionNotKept
-        expr: sum by (component, outcome) (increase(davit_revision_changes_total{job="davit", outcome!="swapped"}[30m])) > 0
+        expr: sum by (component, outcome) (increase(davit_revision_changes_total{job="davit", outcome=~"refused|rolledBack"}[30m])) > 0
         labels: {severity: warning}
         annotations:
           summary: A new revision of {{ $labels.component }} was not kept, and a restart would lose the old one.
+      - alert: DavitRevisionHeld
+        expr: max by (component) (davit_component_held{job="davit"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A new revision of {{ $labels.component }} is held; `host status` shows what it would do.
       - alert: DavitConfigRefused
         expr: sum by (instance) (increase(davit_config_reloads_total{job="davit", result="refused"}[30m])) > 0
         labels: {severity: warning}

@@ -35,6 +35,7 @@ spec:
             - --config=/etc/davit/config.yaml
             - --leader-elect
             - --metrics-secure
+            - --shadow
             - --graceful-shutdown-timeout=30s
             - --cache-dir=/var/cache/davit/host
             - --log-format=json
