@@ -3,10 +3,10 @@
 set -euo pipefail
 
 usage() {
-    echo "usage: tests/bench.sh [--tiny] [--only PART,...]    (parts: idle write crowd readers start empty swap scale)"
+    echo "usage: tests/bench.sh [--tiny] [--only PART,...]    (parts: idle write crowd readers start empty swap shadow scale)"
 }
 
-part='(idle|write|crowd|readers|start|empty|swap|scale)'
+part='(idle|write|crowd|readers|start|empty|swap|shadow|scale)'
 while (($#)); do
     case $1 in
     --tiny) export BENCH_TINY=1 ;;

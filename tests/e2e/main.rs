@@ -50,6 +50,7 @@ mod rollback;
 mod secure_metrics;
 mod selectors;
 mod setup;
+mod shadow;
 mod shutdown;
 #[cfg(target_os = "linux")]
 mod soak;

@@ -49,6 +49,22 @@ async fn a_python_guest_deletes_config_maps_when_they_expire_and_no_others() {
         .await;
     assert_eq!(scenario.event("InvalidExpiry").await["type"], "Warning");
 
+    scenario.assert_empty_diff().await;
+    let (file, key) = (
+        scenario.path("sync.json"),
+        format!("{}/malformed", scenario.namespace),
+    );
+    let record = ["--key", &key, "--record", file.to_str().unwrap()];
+    scenario
+        .diff(scenario.user.kubeconfig(), &record)
+        .await
+        .success();
+    let replay = crate::shadow::replay(&file, &scenario.path("expirer.wasm")).success();
+    assert!(
+        replay.contains("write a time with its zone") && !replay.contains("departs"),
+        "{replay}"
+    );
+
     // The exception is not caught, so the sync fails and is retried.
     let refusal = proxy.on(
         |request| request.is("delete", "configmaps"),

@@ -4,6 +4,7 @@ mod caching;
 mod contender;
 mod crowds;
 mod report;
+mod shadow;
 mod swaps;
 mod writing;
 
@@ -132,7 +133,7 @@ async fn run() {
     if wanted("readers") {
         readers(&mut report, &arena, size.rounds).await;
     }
-    if ["start", "readers", "empty", "swap", "scale"]
+    if ["start", "readers", "empty", "swap", "shadow", "scale"]
         .into_iter()
         .any(wanted)
     {
@@ -151,6 +152,9 @@ async fn run() {
     }
     if wanted("swap") {
         swaps::measure(&mut report, &arena, size.rounds).await;
+    }
+    if wanted("shadow") {
+        shadow::measure(&mut report, &arena, size.rounds).await;
     }
     if wanted("scale") {
         arena.grow_to(size.objects * 10).await;

@@ -109,6 +109,8 @@ async fn a_record_follows_its_object_through_a_new_token_and_never_outlives_it()
         object["metadata"]["uid"]
     );
 
+    mirrored.scenario.assert_empty_diff().await;
+
     mirrored.remote.lock().token = "second";
     mirrored.scenario.put("token", "second");
     mirrored.set("off").await;

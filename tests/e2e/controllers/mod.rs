@@ -18,7 +18,7 @@ pub(crate) fn read(path: &str) -> String {
 }
 
 /// Applies a sample in the scenario's namespace.
-async fn apply_sample(scenario: &Scenario, path: &str) {
+pub(crate) async fn apply_sample(scenario: &Scenario, path: &str) {
     let yaml = read(path).replace(
         "namespace: default",
         &format!("namespace: {}", scenario.namespace),
@@ -27,7 +27,7 @@ async fn apply_sample(scenario: &Scenario, path: &str) {
 }
 
 /// The component in a sample configuration, moved into the scenario.
-fn sample_component(scenario: &Scenario, folder: &str, name: &str) -> Value {
+pub(crate) fn sample_component(scenario: &Scenario, folder: &str, name: &str) -> Value {
     let config: Value =
         serde_saphyr::from_str(&read(&format!("{folder}/samples/config.yaml"))).unwrap();
     let mut component = config["components"][0].clone();

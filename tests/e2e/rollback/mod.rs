@@ -16,16 +16,16 @@ use crate::support::{Host, Scenario, another_build, args, built, eventually, gue
 const CONTROLLER: (&str, &str) = ("controller", "misbehave/main");
 
 /// The revision of `misbehave` as it is built.
-fn first_revision() -> String {
+pub(crate) fn first_revision() -> String {
     revision(&fs::read(guest("misbehave")).unwrap())
 }
 
 /// The revision that [`push`] makes with this tag.
-fn tagged(tag: &str) -> String {
+pub(crate) fn tagged(tag: &str) -> String {
     revision(&another_build("misbehave", tag))
 }
 
-fn push(scenario: &Scenario, tag: &str) -> String {
+pub(crate) fn push(scenario: &Scenario, tag: &str) -> String {
     scenario.put("misbehave.wasm", another_build("misbehave", tag));
     tagged(tag)
 }
@@ -47,14 +47,19 @@ fn own_cache(scenario: &Scenario, name: &str) -> PathBuf {
 }
 
 /// Starts a host on `component` with a cache folder of this name.
-fn start_with_cache(scenario: &Scenario, component: &Value, cache: &str, flags: &[&str]) -> Host {
+pub(crate) fn start_with_cache(
+    scenario: &Scenario,
+    component: &Value,
+    cache: &str,
+    flags: &[&str],
+) -> Host {
     let flags = flags.iter().map(OsString::from);
     let flags = flags.chain(args!["--cache-dir", own_cache(scenario, cache)]);
     scenario.host(std::slice::from_ref(component), flags)
 }
 
 /// Waits for a rollback, and returns the component's status.
-async fn wait_for_rollback(host: &Host) -> Value {
+pub(crate) async fn wait_for_rollback(host: &Host) -> Value {
     eventually("a rollback", async || {
         let status = host.component("misbehave").await;
         match status["history"][0]["outcome"] == "rolledBack" {
@@ -66,7 +71,7 @@ async fn wait_for_rollback(host: &Host) -> Value {
 }
 
 /// Waits until the host has no key queued or in a sync, and has synced at least one.
-async fn wait_until_idle(host: &Host) {
+pub(crate) async fn wait_until_idle(host: &Host) {
     eventually("the syncs to end", async || {
         let status = host.status().await;
         let is_idle = |controller: &Value| {

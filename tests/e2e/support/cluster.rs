@@ -1,6 +1,7 @@
 //! The one cluster that most tests share, and clusters for one test alone.
 
 use std::{
+    ffi::OsString,
     path::{Path, PathBuf},
     sync::{
         Arc, OnceLock, Weak,
@@ -51,7 +52,12 @@ pub struct OwnCluster {
 impl OwnCluster {
     /// `None`, with a notice, if its programs are not installed.
     pub async fn start() -> Option<Self> {
-        let local = LocalCluster::start().await.map(Arc::new);
+        Self::start_with_flags(&[]).await
+    }
+
+    /// With further flags for the API server.
+    pub async fn start_with_flags(flags: &[OsString]) -> Option<Self> {
+        let local = LocalCluster::start_with_flags(flags).await.map(Arc::new);
         let local = unless_missing(local.as_ref())?.clone();
         Some(Self {
             cluster: Cluster(Box::leak(Box::new(Handle::of(&local)))),

@@ -1,12 +1,15 @@
 //! A namespace, a user and a folder for one test's hosts.
 
-use std::{ffi::OsString, path::PathBuf};
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+};
 
 use k8s_openapi::api::{core::v1::ConfigMap, rbac::v1::PolicyRule};
 use kube::api::{Api, Patch, PatchParams};
 use serde_json::{Value, json};
 
-use super::{Cluster, Host, User, apply_generated_rbac, args, eventually, guest, rule};
+use super::{Answer, Cluster, Host, User, apply_generated_rbac, args, eventually, guest, rule};
 
 pub const SYNCED_BY: &str = "davit.example/synced-by";
 
@@ -136,6 +139,36 @@ impl Scenario {
             self.namespace
         ]);
         Host::spawn(flags)
+    }
+
+    /// Runs `host diff` on the configuration file, as the user of `kubeconfig`.
+    pub async fn diff(&self, kubeconfig: &Path, flags: &[&str]) -> Answer {
+        let mut all = Vec::from(args![
+            "--config",
+            self.path("config.yaml"),
+            "--kubeconfig",
+            kubeconfig,
+            "--namespace",
+            self.namespace
+        ]);
+        all.extend(flags.iter().map(OsString::from));
+        // The test's own servers must go on answering.
+        tokio::task::spawn_blocking(move || Answer::of("diff", all))
+            .await
+            .unwrap()
+    }
+
+    /// Waits until a diff has keys and no change, both with dry runs and with estimates.
+    pub async fn assert_empty_diff(&self) {
+        let reader = self.cluster.user(&[rule("*", "*", "get list watch")]).await;
+        for kubeconfig in [self.cluster.kubeconfig(), reader.kubeconfig()] {
+            eventually("an empty diff", async || {
+                let answer = self.diff(kubeconfig, &["--output=json"]).await;
+                let is_empty = answer.code == Some(0) && answer.json()["counts"]["keys"] != 0;
+                if is_empty { Ok(()) } else { Err(answer) }
+            })
+            .await;
+        }
     }
 
     /// Starts a host on `misbehave` alone, and waits until it is ready.

@@ -106,20 +106,35 @@ struct ApiServer {
     dir: PathBuf,
     etcd_port: u16,
     port: u16,
+    flags: Vec<OsString>,
 }
 
 impl LocalCluster {
     /// Starts a cluster on free ports, and waits until it is ready and has its `default` namespace.
     /// Dropping the future stops whatever was started.
     pub async fn start() -> Result<Self, LocalClusterError> {
-        Self::start_with(&require(ETCD)?, &require(API_SERVER)?).await
+        Self::start_with_flags(&[]).await
     }
 
-    async fn start_with(etcd: &Path, api_server: &Path) -> Result<Self, LocalClusterError> {
-        despite_lost_ports(|| Self::start_once(etcd, api_server)).await
+    /// As [`Self::start`], with further flags for the API server.
+    #[doc(hidden)]
+    pub async fn start_with_flags(flags: &[OsString]) -> Result<Self, LocalClusterError> {
+        Self::start_with(&require(ETCD)?, &require(API_SERVER)?, flags).await
     }
 
-    async fn start_once(etcd: &Path, api_server: &Path) -> Result<Self, LocalClusterError> {
+    async fn start_with(
+        etcd: &Path,
+        api_server: &Path,
+        flags: &[OsString],
+    ) -> Result<Self, LocalClusterError> {
+        despite_lost_ports(|| Self::start_once(etcd, api_server, flags)).await
+    }
+
+    async fn start_once(
+        etcd: &Path,
+        api_server: &Path,
+        flags: &[OsString],
+    ) -> Result<Self, LocalClusterError> {
         let prepare = |error: io::Error| LocalClusterError::Prepare(error.into());
         let [etcd_port, peer_port, api_port] = free_ports().map_err(prepare)?;
         let processes = Processes::new().map_err(prepare)?;
@@ -133,6 +148,7 @@ impl LocalCluster {
                 dir: dir.clone(),
                 etcd_port,
                 port: api_port,
+                flags: flags.into(),
             },
             etcd_program: etcd.into(),
             etcd_peer_port: peer_port,
@@ -168,7 +184,9 @@ impl LocalCluster {
 
     async fn start_api_server(&self) -> Result<(), LocalClusterError> {
         let client = self.client().await.map_err(LocalClusterError::Prepare)?;
-        self.spawn(API_SERVER, api_server_command(&self.api_server))?;
+        let mut command = api_server_command(&self.api_server);
+        command.args(&self.api_server.flags);
+        self.spawn(API_SERVER, command)?;
         let answers = |path| {
             let mut request = http::Request::new(Bytes::new());
             *request.uri_mut() = http::Uri::from_static(path);
@@ -400,6 +418,7 @@ fn api_server_command(
         dir,
         etcd_port,
         port,
+        ..
     }: &ApiServer,
 ) -> Command {
     let mut command = Command::new(program);
@@ -482,7 +501,7 @@ mod tests {
         let script = r#"echo >> "$0.runs"
             [ $(wc -l < "$0.runs") -lt 3 ] && echo address already in use || echo disk full"#;
         let etcd = install(dir.path().join("etcd"), script);
-        let error = LocalCluster::start_with(&etcd, &etcd)
+        let error = LocalCluster::start_with(&etcd, &etcd, &[])
             .await
             .err()
             .unwrap()
