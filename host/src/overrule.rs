@@ -7,7 +7,10 @@ use davit_core::{BoxError, metrics::Metrics, text};
 
 use crate::{
     components::{
-        rollout::{overrule, record::Record},
+        rollout::{
+            overrule,
+            record::{Edit, Record},
+        },
         store::{
             LOCAL_CLUSTER, cluster_name,
             config_map::RecordMap,
@@ -39,6 +42,18 @@ pub enum Decision {
 }
 
 impl Decision {
+    /// In a rolling update to another source, the hold may not be in the record that was used last.
+    fn prefer_holds<T>(&self, records: &mut [(T, StoredRecord)]) {
+        if let Self::Approve(digest) = self {
+            records.sort_by_key(|(_, stored)| {
+                !matches!(
+                    overrule::approve(&stored.record, digest),
+                    Ok((Some(Edit::Release(_)), _))
+                )
+            });
+        }
+    }
+
     /// Returns the edited record, and what was done.
     fn apply(
         &self,
@@ -70,7 +85,7 @@ pub async fn decide(
     };
     match &place.cache_dir {
         Some(cache_dir) => {
-            let (folder, stored) = find_in_folder(place, cache_dir, component).await?;
+            let (folder, stored) = find_in_folder(place, cache_dir, component, decision).await?;
             if let Some(original) = &stored.owner.copy_of {
                 return Err(format!(
                     "{component} runs with --leader-elect, so its record is {original}; leave out \
@@ -81,7 +96,7 @@ pub async fn decide(
             folder.update(&stored.owner, change)?;
         }
         None => {
-            let (map, stored) = find_in_cluster(place, component).await?;
+            let (map, stored) = find_in_cluster(place, component, decision).await?;
             map.update(&stored.owner, None, change).await?;
         }
     }
@@ -91,6 +106,7 @@ pub async fn decide(
 async fn find_in_cluster(
     place: &RecordPlace,
     component: &str,
+    decision: &Decision,
 ) -> Result<(RecordMap, StoredRecord), BoxError> {
     const LONE_HOST: &str = "for a host without --leader-elect, pass its --cache-dir";
     let config = davit_cluster::load_config(&place.connect).await?;
@@ -110,6 +126,7 @@ async fn find_in_cluster(
     })?;
     let records = content.all().map(|(key, stored)| (key.clone(), (), stored));
     let mut found = records_of(component, &map.to_string(), records)?;
+    decision.prefer_holds(&mut found);
     Ok((map, found.swap_remove(0).1))
 }
 
@@ -117,6 +134,7 @@ async fn find_in_folder(
     place: &RecordPlace,
     cache_dir: &std::path::Path,
     component: &str,
+    decision: &Decision,
 ) -> Result<(RecordFolder, StoredRecord), BoxError> {
     let unreadable = |error| {
         format!(
@@ -149,6 +167,7 @@ async fn find_in_folder(
         };
         found.retain(|(_, stored)| cluster_of(stored) == cluster);
     }
+    decision.prefer_holds(&mut found);
     found.into_iter().next().ok_or_else(|| {
         let clusters = clusters.join(", ");
         format!("{component} has records of the clusters {clusters}; choose one with --kubeconfig")

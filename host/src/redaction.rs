@@ -4,14 +4,18 @@ use std::collections::BTreeSet;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use davit_core::{ResourceType, guest::imports::Request};
+use davit_core::{Key, ResourceType, guest::imports::Request};
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use serde_json::Value;
 
 /// A shorter value, such as `true` or a port, is hidden only within its Secret. Elsewhere it is
 /// more likely to be a coincidence than a copy.
 const SHORTEST_SOUGHT_VALUE: usize = 6;
-/// kubectl keeps a whole Secret in this annotation.
-pub(crate) const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
+/// kubectl and other tools keep a whole Secret in one of its annotations, as JSON.
+pub(crate) fn may_hold_secret(annotation: &str) -> bool {
+    annotation.trim_start().starts_with('{')
+}
 
 pub(crate) fn is_secret(resource: &ResourceType) -> bool {
     resource.group.is_empty() && resource.plural == "secrets"
@@ -62,13 +66,18 @@ pub(crate) fn visit_secret_values(body: &mut Value, visit: &mut impl FnMut(&mut 
         }
         return;
     }
-    let last_applied = format!("/metadata/annotations/{}", LAST_APPLIED.replace('/', "~1"));
+    if let Some(annotations) = body.pointer_mut("/metadata/annotations") {
+        visit_strings(annotations, &mut |text| {
+            if may_hold_secret(text) {
+                visit(text, Encoding::Plain);
+            }
+        });
+    }
     for (pointer, encoding) in [
         ("/data", Encoding::Base64),
         ("/stringData", Encoding::Plain),
         ("/spec/token", Encoding::Plain),
         ("/status/token", Encoding::Plain),
-        (&last_applied, Encoding::Plain),
     ] {
         if let Some(value) = body.pointer_mut(pointer) {
             visit_strings(value, &mut |text| visit(text, encoding));
@@ -94,35 +103,48 @@ fn visit_strings(value: &mut Value, visit: &mut dyn FnMut(&mut String)) {
 
 /// The secret values that one sync has seen.
 #[derive(Default)]
-pub(crate) struct SecretValues(BTreeSet<Vec<u8>>);
+pub(crate) struct SecretValues {
+    values: BTreeSet<Vec<u8>>,
+    /// Names are shown anyway, so hiding a value that equals one would only give it away.
+    names: BTreeSet<Vec<u8>>,
+}
 
 impl SecretValues {
     pub(crate) fn add(&mut self, value: &[u8]) {
-        self.0.insert(value.into());
+        self.values.insert(value.into());
+    }
+
+    pub(crate) fn add_names_of(&mut self, key: &Key) {
+        self.names
+            .extend([key.namespace(), key.name()].map(Vec::from));
     }
 
     /// Adds the values that [`visit_secret_values`] finds in `json`.
     pub(crate) fn add_from(&mut self, json: &[u8]) {
-        let mut body = serde_json::from_slice(json).unwrap_or_default();
+        let mut body: Value = serde_json::from_slice(json).unwrap_or_default();
+        let names = ["namespace", "name"].map(|field| body["metadata"][field].as_str());
+        self.names
+            .extend(names.into_iter().flatten().map(Vec::from));
         visit_secret_values(&mut body, &mut |text, encoding| {
-            self.0.insert(encoding.decode(text));
+            self.values.insert(encoding.decode(text));
         });
     }
 
     pub(crate) fn with(mut self, mut others: Self) -> Self {
-        self.0.append(&mut others.0);
+        self.values.append(&mut others.values);
+        self.names.append(&mut others.names);
         self
     }
 
     /// For diffs: each value becomes `***`.
     pub(crate) fn masked(self) -> Redactor {
-        Redactor::new(self.0, |_, _, _| "***".into())
+        Redactor::new(self, |_, _, _| "***".into())
     }
 
     /// For recordings: each value gets a placeholder of its own length, so that a guest which
     /// compares or copies values does the same in a replay.
     pub(crate) fn with_placeholders(self) -> Redactor {
-        Redactor::new(self.0, |number, length, encoding| {
+        Redactor::new(self, |number, length, encoding| {
             encoding.encode(&placeholder(number, length))
         })
     }
@@ -135,7 +157,26 @@ fn placeholder(number: usize, length: usize) -> String {
     filling.chain(digits.chars()).collect()
 }
 
-/// Replaces known secret values, as they are or in base64.
+/// A value as it is, as JSON and URLs escape it, and line by line.
+fn forms_of(value: &[u8]) -> BTreeSet<Vec<u8>> {
+    let json = Value::from(String::from_utf8_lossy(value)).to_string();
+    let mut forms = BTreeSet::from([
+        value.into(),
+        json.as_bytes()[1..json.len() - 1].into(),
+        percent_encode(value, NON_ALPHANUMERIC).to_string().into(),
+        form_urlencoded::byte_serialize(value)
+            .collect::<String>()
+            .into(),
+    ]);
+    forms.extend(
+        value
+            .split(|byte| *byte == b'\n')
+            .map(|line| line.trim_ascii().into()),
+    );
+    forms
+}
+
+/// Replaces known secret values, as they are or as a guest may have encoded them.
 pub(crate) struct Redactor {
     /// Sorted.
     values: Vec<Vec<u8>>,
@@ -145,16 +186,26 @@ pub(crate) struct Redactor {
 }
 
 impl Redactor {
-    fn new(values: BTreeSet<Vec<u8>>, replace: fn(usize, usize, Encoding) -> String) -> Self {
-        let (mut patterns, mut replacements) = (Vec::new(), Vec::new());
+    fn new(secrets: SecretValues, replace: fn(usize, usize, Encoding) -> String) -> Self {
+        let (SecretValues { values, names }, mut patterns, mut replacements) =
+            (secrets, Vec::new(), Vec::new());
+        let is_sought = |form: &[u8]| form.len() >= SHORTEST_SOUGHT_VALUE && !names.contains(form);
         for (number, value) in values.iter().enumerate() {
             // A file's last line break is seldom copied with its value.
             let trimmed = value.trim_ascii();
-            if trimmed.len() >= SHORTEST_SOUGHT_VALUE {
-                patterns.extend([trimmed.to_vec(), BASE64_STANDARD.encode(value).into()]);
-                replacements.push(replace(number, trimmed.len(), Encoding::Plain));
-                replacements.push(replace(number, value.len(), Encoding::Base64));
+            if !is_sought(trimmed) {
+                continue;
             }
+            for form in forms_of(trimmed).into_iter().filter(|form| is_sought(form)) {
+                replacements.push(replace(
+                    number,
+                    form.len().min(trimmed.len()),
+                    Encoding::Plain,
+                ));
+                patterns.push(form);
+            }
+            patterns.push(BASE64_STANDARD.encode(value).into());
+            replacements.push(replace(number, value.len(), Encoding::Base64));
         }
         let mut finder = AhoCorasick::builder();
         Self {
@@ -239,6 +290,19 @@ mod tests {
                 "db://me:***@db or ***"
             );
         }
+    }
+
+    #[test]
+    fn escaped_values_are_hidden_and_a_value_that_is_a_name_is_left_alone() {
+        let values =
+            json!({"pem": "line one\nline two\n", "quoted": "pa\"ss w0rd", "database": "payments"});
+        let redactor =
+            values_of(json!({"metadata": {"name": "payments"}, "stringData": values})).masked();
+        let text = format!("{values} pa%22ss%20w0rd line two");
+        assert_eq!(
+            redactor.text(&text),
+            r#"{"database":"payments","pem":"***\n","quoted":"***"} *** ***"#
+        );
     }
 
     #[test]

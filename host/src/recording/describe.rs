@@ -36,7 +36,7 @@ impl AnyCall {
                     | Call::Resolution(_)
                     | Call::Random(_)
                     | Call::MaxLogLevel
-            )
+            ) | Self::Async(AsyncCall::SleepUntil(_))
         )
     }
 
@@ -100,6 +100,16 @@ impl AnyCall {
                 format!("enqueue {key} after {delay:?}")
             }
             Self::Immediate(Call::Enqueue(key, _)) => format!("enqueue {key}"),
+            Self::Immediate(Call::Requeues(key)) => format!("retries of {key}"),
+            Self::Immediate(Call::ReportHealth { check, failure, .. }) => {
+                format!("check {check}: {}", failure.as_deref().unwrap_or("passes"))
+            }
+            Self::Immediate(Call::RecordMetric { name, labels, .. }) => {
+                format!("metric {name} [{}]", labels.join(", "))
+            }
+            Self::Immediate(Call::ReleaseGuard { namespace, work }) => {
+                format!("release {namespace} {work}")
+            }
             Self::Immediate(call) => serde_json::json!(call).to_string(),
         }
     }

@@ -44,6 +44,9 @@ struct Script {
     /// The positions of the unused exchanges, by summary.
     unused: HashMap<String, VecDeque<usize>>,
     last_used: HashMap<String, usize>,
+    /// The position of the last wait for each end. How often a guest polls a timer depends on
+    /// timing, so these are not matched one by one.
+    timers: HashMap<u64, usize>,
     /// Everything before this position is used, or routine.
     next: usize,
 }
@@ -51,7 +54,12 @@ struct Script {
 impl Script {
     fn new(exchanges: Vec<Exchange>) -> Self {
         let mut unused = HashMap::<_, VecDeque<_>>::new();
+        let mut timers = HashMap::new();
         for (position, exchange) in exchanges.iter().enumerate() {
+            if let AnyCall::Async(AsyncCall::SleepUntil(end)) = exchange.call {
+                timers.insert(end, position);
+                continue;
+            }
             unused
                 .entry(exchange.call.summary())
                 .or_default()
@@ -61,6 +69,7 @@ impl Script {
             is_used: vec![false; exchanges.len()],
             exchanges,
             unused,
+            timers,
             last_used: HashMap::new(),
             next: 0,
         }
@@ -94,8 +103,8 @@ pub(super) struct Player {
     /// For a guest that reads the clock although the recorded one did not.
     recorded_at: u64,
     state: Mutex<State>,
-    /// How many of the sync's recorded calls have been made.
-    used: watch::Sender<usize>,
+    /// The position of the latest of the sync's recorded calls that has been made.
+    reached: watch::Sender<usize>,
 }
 
 /// What a replay has shown.
@@ -122,7 +131,7 @@ impl Player {
                 has_other_writes: false,
                 random: StdRng::seed_from_u64(1),
             }),
-            used: watch::Sender::new(0),
+            reached: watch::Sender::new(0),
         }
     }
 
@@ -168,8 +177,7 @@ impl Player {
                     body
                 ])
             }
-            // A guest that sleeps as long as before has not departed, whatever its clock said.
-            AnyCall::Async(AsyncCall::SleepUntil(_)) => Value::Null,
+
             call => json!(call),
         }
     }
@@ -193,8 +201,10 @@ impl Player {
         if let Some(position) = position {
             script.is_used[position] = true;
             script.last_used.insert(summary.clone(), position);
-            self.used
-                .send_modify(|used| *used += usize::from(!is_setup));
+            if !is_setup {
+                self.reached
+                    .send_modify(|reached| *reached = position.max(*reached));
+            }
         } else {
             script.unused.remove(&summary);
         }
@@ -209,11 +219,8 @@ impl Player {
         if !is_setup && !call.is_routine() {
             state.call_count += 1;
             state.has_other_writes |= call.is_write() && same.is_none();
-            // Requests and timers run side by side, so their order is not the guest's choice.
-            let has_any_order = matches!(
-                call,
-                AnyCall::Async(AsyncCall::Http(_) | AsyncCall::SleepUntil(_))
-            );
+            // Requests run side by side, so their order is not the guest's choice.
+            let has_any_order = matches!(call, AnyCall::Async(AsyncCall::Http(_)));
             if same.is_none() || (position != expected && !has_any_order) {
                 state.departure.get_or_insert_with(|| Departure {
                     call: state.call_count,
@@ -235,6 +242,42 @@ impl Player {
             }
         }
         Some((exchange?, position))
+    }
+
+    fn timer(&self, invocation: &Invocation, end: u64) -> Option<(Exchange, Option<usize>)> {
+        let state = self.state.lock();
+        let script = if invocation.sync().is_some() {
+            &state.sync
+        } else {
+            &state.setup
+        };
+        let position = *script.timers.get(&end)?;
+        Some((script.exchanges[position].clone(), Some(position)))
+    }
+
+    /// Waits until the guest has made the calls that overtook the one at `position`.
+    async fn wait_for_overtakers(&self, position: usize, count: usize) {
+        let last = {
+            let state = self.state.lock();
+            let later = state
+                .sync
+                .exchanges
+                .iter()
+                .enumerate()
+                .skip(position + 1)
+                .take(count);
+            let mut calls = later.filter(|(_, exchange)| {
+                !matches!(exchange.call, AnyCall::Async(AsyncCall::SleepUntil(_)))
+            });
+            calls.next_back().map(|(last, _)| last)
+        };
+        if let Some(last) = last {
+            let mut reached = self.reached.subscribe();
+            let _ = timeout(LONGEST_WAIT, async {
+                reached.wait_for(|reached| *reached >= last).await.is_ok()
+            })
+            .await;
+        }
     }
 }
 
@@ -264,29 +307,28 @@ impl Imports for Player {
     }
 
     fn call_async<'a>(&'a self, invocation: &'a Invocation, call: AsyncCall) -> PendingReply<'a> {
-        let needs_no_reply = matches!(call, AsyncCall::SleepUntil(_) | AsyncCall::Guard { .. });
-        let played = self.play(invocation, &AnyCall::Async(call));
+        let played = match call {
+            AsyncCall::SleepUntil(end) => self.timer(invocation, end),
+            _ => self.play(invocation, &AnyCall::Async(call.clone())),
+        };
         Box::pin(async move {
             let Some((exchange, position)) = played else {
-                let missing = ApiError::host(
-                    ApiError::UNAVAILABLE,
-                    "the recording has no reply to this call",
-                );
-                return if needs_no_reply {
-                    Ok(Reply::Done)
-                } else {
-                    Err(missing)
+                return match call {
+                    // Not at once, or a timeout would beat the recorded reply that it guards.
+                    AsyncCall::SleepUntil(_) => {
+                        sleep(LONGEST_WAIT).await;
+                        Ok(Reply::Done)
+                    }
+                    AsyncCall::Guard { .. } => Ok(Reply::Done),
+                    _ => Err(ApiError::host(
+                        ApiError::UNAVAILABLE,
+                        "the recording has no reply to this call",
+                    )),
                 };
             };
-            if let Some(position) = position.filter(|_| exchange.overtaken_by > 0) {
-                let (mut used, last) = (
-                    self.used.subscribe(),
-                    position.saturating_add(exchange.overtaken_by),
-                );
-                let _ = timeout(LONGEST_WAIT, async {
-                    used.wait_for(|used| *used > last).await.is_ok()
-                })
-                .await;
+            if let Some(position) = position.filter(|_| invocation.sync().is_some()) {
+                self.wait_for_overtakers(position, exchange.overtaken_by)
+                    .await;
             }
             if let Some(answer) = exchange.answer() {
                 return answer;

@@ -23,6 +23,7 @@ const KEPT_HEADERS: [header::HeaderName; 3] = [
 
 pub(super) fn redact(recording: &mut Recording) {
     let mut values = SecretValues::default();
+    values.add_names_of(&recording.key().unwrap_or_default());
     (recording.calls.iter()).for_each(|exchange| collect(exchange, &mut values));
     let (redactor, mut random) = (values.with_placeholders(), StdRng::seed_from_u64(0));
     for exchange in recording.setup.iter_mut().chain(&mut recording.calls) {

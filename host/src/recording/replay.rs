@@ -50,7 +50,7 @@ pub struct Replay {
     pub recorded_revision: String,
     pub revision: String,
     pub redacted: bool,
-    /// Without reads of the clock, of random bytes and of the context.
+    /// Without timers, and reads of the clock, of random bytes and of the context.
     pub calls: Vec<ReplayedCall>,
     pub departure: Option<Departure>,
     pub recorded_outcome: Outcome,

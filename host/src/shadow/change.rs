@@ -8,7 +8,7 @@ use serde_json::Value;
 use similar::TextDiff;
 
 use super::overlay::{ObjectId, Overlay, Written, version_of};
-use crate::redaction::{LAST_APPLIED, SecretValues, is_secret};
+use crate::redaction::{SecretValues, is_secret, may_hold_secret, visit_secret_values};
 
 /// After this time, a diff is still right but may not be the shortest.
 const DIFF_TIMEOUT: Duration = Duration::from_millis(200);
@@ -208,6 +208,19 @@ impl Difference<'_> {
 /// Leaves of a Secret's values only whether each has changed.
 fn mask_secret(old: &mut Option<Value>, new: &mut Option<Value>) {
     let originals = [old.clone(), new.clone()];
+    let mut values = Vec::new();
+    for secret in originals.clone().iter_mut().flatten() {
+        visit_secret_values(secret, &mut |text, encoding| {
+            values.push(encoding.decode(text))
+        });
+    }
+    // Longer values are hidden everywhere. In its own Secret, a short one is no coincidence.
+    let is_revealing = |annotation: &str| {
+        let mut words = annotation.split(|c: char| !c.is_alphanumeric());
+        may_hold_secret(annotation)
+            || words
+                .any(|word| !word.is_empty() && values.iter().any(|value| value == word.as_bytes()))
+    };
     for (state, other, label) in [
         (old, &originals[1], "before"),
         (new, &originals[0], "after"),
@@ -223,7 +236,7 @@ fn mask_secret(old: &mut Option<Value>, new: &mut Option<Value>) {
                 continue;
             };
             for (name, value) in fields {
-                if parent.starts_with("/metadata") && name != LAST_APPLIED {
+                if parent.starts_with("/metadata") && !value.as_str().is_none_or(is_revealing) {
                     continue;
                 }
                 *value = match others.and_then(|others| others.get(name)) {

@@ -2,13 +2,17 @@
 //! and admission are missing from the result.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use davit_core::guest::imports::{ApiError, Operation, PatchType, Request};
+use davit_core::guest::imports::{ApiError, MAX_BODY_BYTES, Operation, PatchType, Request};
+use json_patch::PatchOperation;
 use serde_json::{Value, json};
 
 use super::merge;
 use crate::redaction::is_secret;
 
-const MAX_COPIES: usize = 4;
+/// Code that walks an object recurses, so a deeper one could overflow the stack.
+const MAX_DEPTH: usize = 100;
+/// The object is measured after each of these, which takes time.
+const MAX_MOVES: usize = 32;
 
 /// An error in the form of the API server's.
 fn refusal(code: u16, reason: &str, request: &Request, problem: &str) -> ApiError {
@@ -107,18 +111,7 @@ fn patch(
         PatchType::Merge => json_patch::merge(&mut object, &body),
         PatchType::Strategic => merge::strategic(&mut object, &body),
         PatchType::Json => {
-            // The parser's message could quote a Secret's value.
-            let operations: json_patch::Patch =
-                serde_json::from_value(body).map_err(|_| "the patch is not a JSON patch")?;
-            // Each copy could double the object.
-            let copies = (operations.iter())
-                .filter(|step| matches!(step, json_patch::PatchOperation::Copy(_)));
-            if copies.count() > MAX_COPIES {
-                return Err(format!(
-                    "a patch with more than {MAX_COPIES} copies is not estimated"
-                ));
-            }
-            json_patch::patch(&mut object, &operations).map_err(|error| error.to_string())?;
+            apply_operations(&mut object, body)?;
         }
         PatchType::Apply => {
             let manager = request.options().get("fieldManager").unwrap_or_default();
@@ -126,6 +119,44 @@ fn patch(
         }
     }
     Ok(object)
+}
+
+fn apply_operations(object: &mut Value, body: Value) -> Result<(), String> {
+    // The parser's message could quote a Secret's value.
+    let operations: json_patch::Patch =
+        serde_json::from_value(body).map_err(|_| "the patch is not a JSON patch")?;
+    let too_much = || Err("the patch makes too large or too deep an object for an estimate".into());
+    let mut moves = 0;
+    for operation in operations.iter() {
+        let is_move = matches!(operation, PatchOperation::Copy(_) | PatchOperation::Move(_));
+        moves += usize::from(is_move);
+        if moves > MAX_MOVES || operation.path().count() > MAX_DEPTH {
+            return too_much();
+        }
+        json_patch::patch(object, std::slice::from_ref(operation))
+            .map_err(|error| error.to_string())?;
+        if is_move && (depth(object) > MAX_DEPTH || object.to_string().len() > MAX_BODY_BYTES) {
+            return too_much();
+        }
+    }
+    if depth(object) > MAX_DEPTH {
+        too_much()
+    } else {
+        Ok(())
+    }
+}
+
+fn depth(value: &Value) -> usize {
+    let items = value.as_array().into_iter().flatten();
+    let fields = value
+        .as_object()
+        .into_iter()
+        .flat_map(|fields| fields.values());
+    items
+        .chain(fields)
+        .map(depth)
+        .max()
+        .map_or(0, |below| below + 1)
 }
 
 /// `expected` gives the `uid` and the `resourceVersion` that the request demands.

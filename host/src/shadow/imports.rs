@@ -43,6 +43,8 @@ pub(super) struct Effects {
     pub(super) overlay: Overlay,
     /// The requests that could not be tried safely: a description, and a digest of the whole.
     pub(super) unsent: Vec<(String, String)>,
+    /// The writes whose dry runs the server failed on, so that their results are unknown.
+    pub(super) unanswered: Vec<String>,
     pub(super) queued: Vec<Key>,
     /// An object changed between the sync's read and its write.
     pub(super) lost_race: bool,
@@ -180,12 +182,13 @@ impl<I: Imports> CapturingImports<I> {
             AsyncCall::Api(request) => (true, carries_secrets(request)),
             call => (matches!(call, AsyncCall::Serves(_)), false),
         };
+        let is_write = matches!(&call, AsyncCall::Api(request) if request.operation().is_write());
         let question = self.question(&call);
         let ask = async { self.inner.call_async(invocation, call).await };
         let answer = capture.inputs.read(question, ask).await;
         let effects = || capture.effects.lock();
         match &answer {
-            Err(error) if reaches_server && is_outage(error) => {
+            Err(error) if reaches_server && is_outage(error, is_write) => {
                 effects().outage = Some(error.to_string())
             }
             Ok(Reply::Bytes(body)) if has_secrets => effects().note_secret_body(body)?,
@@ -254,8 +257,15 @@ fn is_safe(request: &HttpRequest) -> bool {
     matches!(request.method, Method::GET | Method::HEAD)
 }
 
-fn is_outage(error: &ApiError) -> bool {
-    error.reason == ApiError::UNREACHABLE || matches!(error.code, 401 | 429 | 502..=504)
+/// A write also gets a 500 for causes of its own, such as an apply that does not fit the schema.
+fn is_outage(error: &ApiError, is_write: bool) -> bool {
+    let is_of_storage = ["etcdserver", "rpc error", "deadline exceeded"]
+        .iter()
+        .any(|cause| error.message.contains(cause));
+    match error.code {
+        500 => !is_write || is_of_storage || error.reason == "ServerTimeout",
+        code => error.reason == ApiError::UNREACHABLE || matches!(code, 401 | 429 | 502..=504),
+    }
 }
 
 impl<I: Imports> Imports for CapturingImports<I> {

@@ -1,7 +1,8 @@
 //! Syncs every key with its writes captured: on a candidate alone, or also on the serving revision.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
+    hash::Hash,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -46,6 +47,8 @@ pub(crate) struct ShadowController {
     pub(crate) workers: usize,
     /// Keys that the triggers may not give again, such as those with a timer.
     pub(crate) known_keys: Vec<Key>,
+    /// Whether the live controller's last sync of a key has failed.
+    pub(crate) is_failing: Box<dyn Fn(&Key) -> bool + Send + Sync>,
 }
 
 /// What came of one captured sync.
@@ -285,7 +288,8 @@ impl Run {
             if !pause.is_zero() {
                 sleep(pause).await;
             }
-            round.sort_unstable();
+            // A key that hangs takes two deadlines, and must not keep healthy keys from their turn.
+            round.sort_by_cached_key(|job| (self.is_failing_already(job), job.clone()));
             let jobs = Arc::new(Mutex::new(round.into_iter()));
             let start_lane = |_| {
                 let (run, jobs) = (self.clone(), jobs.clone());
@@ -299,6 +303,11 @@ impl Run {
             };
             futures::future::join_all((0..lanes).map(start_lane)).await;
         }
+    }
+
+    fn is_failing_already(&self, (index, key): &Job) -> bool {
+        let serving = self.pairs[*index].serving.as_ref();
+        serving.is_some_and(|serving| (serving.is_failing)(key))
     }
 
     async fn sync_key(&self, job: Job) {
@@ -356,22 +365,19 @@ impl Run {
                 .all(|(key, is_served)| keys.add((job.0, key.clone()), is_served));
         drop(keys);
 
-        let unsent = after.unsent.iter().chain(&before.unsent);
-        let mut unsent = unsent
-            .filter(|request| !(after.unsent.contains(request) && before.unsent.contains(request)));
+        let unsent =
+            only_in(&after.unsent, &before.unsent).or(only_in(&before.unsent, &after.unsent));
         let doubt = (lost_race
             .then(|| format!("its objects changed during each of {MAX_CONFLICTS} tries")))
         .or_else(|| after.overflow().or(before.overflow()))
-        .or_else(|| {
-            unsent
-                .next()
-                .map(|(request, _)| format!("{request} cannot be tried safely"))
-        })
+        .or_else(|| unsent.map(|(request, _)| format!("{request} cannot be tried safely")))
         .or_else(|| (!has_room).then(|| format!("it queues more than {MAX_KEYS} keys")));
         let failure = new.failure.filter(|_| old.failure.is_none());
-        let trouble = doubt
-            .map(Trouble::Inconclusive)
-            .or(failure.map(Trouble::Failed));
+        let unanswered = only_in(&after.unanswered, &before.unanswered);
+        let trouble = (doubt.map(Trouble::Inconclusive))
+            .or(failure.map(Trouble::Failed))
+            .or(unanswered
+                .map(|write| Trouble::Inconclusive(format!("the API server failed on {write}"))));
         self.progress.done.fetch_add(1, Relaxed);
         let found = match lost_race {
             true => Vec::new(),
@@ -379,6 +385,7 @@ impl Run {
         };
         let secrets = || {
             let mut values = SecretValues::default();
+            values.add_names_of(&job.1);
             [before, after]
                 .iter()
                 .for_each(|effects| effects.add_secrets_to(&mut values));
@@ -396,10 +403,13 @@ impl Run {
         keys.pause = keys.pause.max(pause);
     }
 
-    /// Counts the keys that have no result as inconclusive.
+    /// Counts the keys that have no result as inconclusive, unless they were left for last because
+    /// the serving revision fails on them.
     pub(crate) fn give_up(&self, after: Duration) {
         let (keys, mut collector) = (self.keys.lock(), self.collector.lock());
-        for ((index, key), state) in keys.states.iter().filter(|(_, state)| !state.is_done) {
+        for ((index, key), state) in keys.states.iter().filter(|(job, state)| {
+            !state.is_done && (state.awaits.is_some() || !self.is_failing_already(job))
+        }) {
             let why = state
                 .awaits
                 .as_ref()
@@ -410,4 +420,10 @@ impl Run {
             collector.add(origin, Vec::new(), Some(trouble), SecretValues::default);
         }
     }
+}
+
+/// The first of `these` that is not among `those`.
+fn only_in<'a, T: Eq + Hash>(these: &'a [T], those: &[T]) -> Option<&'a T> {
+    let those: HashSet<_> = those.iter().collect();
+    these.iter().find(|item| !those.contains(item))
 }

@@ -139,8 +139,7 @@ fn status_and_events_do_not_count_and_a_deletion_that_finalizers_delay_does() {
 #[test]
 fn a_secrets_diff_says_which_values_change_and_shows_none() {
     let secret = |value: &str| {
-        let annotations =
-            json!({crate::redaction::LAST_APPLIED: value, "copy": format!("see {value}")});
+        let annotations = json!({"applied": format!("{{ {value} }}"), "copy": format!("see {value}"), "short": "is same"});
         json!({"metadata": {"annotations": annotations}, "data": {"same": "c2FtZQ==", "other": value}})
     };
     let changed = overlay(
@@ -148,7 +147,7 @@ fn a_secrets_diff_says_which_values_change_and_shows_none() {
         &[secret("Zmlyc3QgdmFsdWU="), secret("b3RoZXIgdmFsdWU=")],
     );
     let diff = &findings(&Overlay::default(), &changed).changes[0].diff;
-    assert!(!diff.contains('='), "{diff}");
+    assert!(!diff.contains('=') && !diff.contains("is same"), "{diff}");
     let changed_lines = diff.lines().filter(|line| line.starts_with('+'));
     assert_eq!(
         changed_lines
@@ -230,6 +229,24 @@ fn no_patch_panics_an_estimate() {
                 result.is_err() || result.is_ok_and(|object| object["metadata"]["name"] == "a")
             );
         }
+    }
+    let nest = [
+        json!({"op": "add", "path": "/b", "value": {}}),
+        json!({"op": "move", "from": "/spec", "path": "/b/a"}),
+        json!({"op": "move", "from": "/b", "path": "/spec"}),
+    ];
+    let double = [
+        json!({"op": "copy", "from": "", "path": "/-"}),
+        json!({"op": "copy", "from": "", "path": "/+"}),
+    ];
+    for steps in [&nest[..], &double] {
+        let endless = Value::from_iter(steps.iter().cycle().take(30_000).cloned());
+        assert_eq!(
+            estimate::write(&patch("Secret", PatchType::Json, &endless), Some(&live))
+                .unwrap_err()
+                .code,
+            422
+        );
     }
     let whole = json!([{"op": "replace", "path": "", "value": 7}]);
     assert_eq!(

@@ -43,6 +43,17 @@ impl Step {
 
 impl<I: Imports> Writer<'_, I> {
     pub(super) async fn serve(&self, request: Request) -> Result<Bytes, ApiError> {
+        let write = request.operation().is_write().then(|| describe(&request));
+        let answer = self.answer(request).await;
+        if let (Some(write), Err(ApiError { code: 500.., .. })) = (write, &answer) {
+            let mut effects = self.effects();
+            effects.reserve(write.len())?;
+            effects.unanswered.push(write);
+        }
+        answer
+    }
+
+    async fn answer(&self, request: Request) -> Result<Bytes, ApiError> {
         if request.operation().is_write() {
             self.invocation.write_permit()?;
         }
@@ -61,8 +72,7 @@ impl<I: Imports> Writer<'_, I> {
             _ if request.subresource() == "eviction" => self.evict(&request).await?,
             _ if dry_run::edits_object(&request) => self.write(&request).await?,
             operation => {
-                let (verb, resource) = (operation.verb().name(), request.resource_name());
-                let line = format!("{verb} {resource} {}", key_of(&request));
+                let line = describe(&request);
                 let body = operation.body().cloned().unwrap_or_default();
                 self.effects()
                     .note_unsent(&line, &[line.as_bytes(), &body])?;
@@ -407,6 +417,11 @@ impl<I: Imports> Writer<'_, I> {
 
 fn key_of(request: &Request) -> Key {
     Key::new(request.namespace(), request.object_name())
+}
+
+fn describe(request: &Request) -> String {
+    let (verb, resource) = (request.operation().verb().name(), request.resource_name());
+    format!("{verb} {resource} {}", key_of(request))
 }
 
 fn may_create(request: &Request) -> bool {

@@ -259,3 +259,88 @@ async fn after_a_restart_a_failure_counts_only_if_the_previous_revision_succeeds
     host.wait_for_log(&["passed probation", &next]).await;
     assert_eq!(host.logged(&["rolled back"]), [Value::Null; 0]);
 }
+
+#[tokio::test]
+async fn a_restart_with_another_source_or_a_wider_reach_is_no_first_install() {
+    let Some(scenario) = Scenario::for_misbehave().await else {
+        return;
+    };
+    thirty_objects(&scenario).await;
+    let start = |component: &Value| start_with_cache(&scenario, component, "cache", &["--shadow"]);
+    let mut narrow = scenario.component(NAME);
+    narrow["namespaces"] = json!([scenario.cluster.namespace().await]);
+    let host = start(&narrow);
+    host.ready().await;
+    assert!(host.stop().await.success());
+
+    let mut moved = scenario.component(NAME);
+    scenario.put("moved.wasm", another_build(NAME, "wrong"));
+    moved["source"] = json!(scenario.path("moved.wasm"));
+    for (component, revision) in [
+        (scenario.component(NAME), first_revision()),
+        (moved, tagged("wrong")),
+    ] {
+        let host = start(&component);
+        let status = wait_for_hold(&host, NAME, &revision).await;
+        assert_eq!(
+            (&status["held"]["alone"], &status["revision"]),
+            (&json!(true), &Value::Null)
+        );
+        assert!(host.stop().await.success());
+    }
+    assert_eq!(
+        (
+            object_count(&scenario).await,
+            scenario.synced_by("job-29").await
+        ),
+        (30, None)
+    );
+}
+
+#[tokio::test]
+async fn a_write_that_the_server_fails_on_proves_nothing_and_keys_that_hang_already_are_excused() {
+    let Some(scenario) = Scenario::for_misbehave().await else {
+        return;
+    };
+    scenario
+        .tell("object", json!({"do": "delete", "only": tagged("wrong")}))
+        .await;
+    let proxy = Proxy::start(scenario.user.kubeconfig()).await;
+    let failure = proxy.on(
+        |request| request.is("patch", "configmaps") || request.is("delete", "configmaps"),
+        Fault::status(500, "InternalError"),
+    );
+    let mut component = scenario.component(NAME);
+    component["shadow"] = json!({"maxChanged": "100%", "timeout": "8s"});
+    let host = scenario.host(
+        &[component],
+        args![
+            "--kubeconfig",
+            proxy.kubeconfig(),
+            "--sync-timeout=3s",
+            "--probation=0s"
+        ],
+    );
+    host.ready().await;
+    let held = wait_for_hold(&host, NAME, &push(&scenario, "wrong")).await["held"].take();
+    assert!(
+        held["inconclusive"][0]["message"]
+            .as_str()
+            .unwrap()
+            .contains("failed on delete"),
+        "{held}"
+    );
+    drop(failure);
+
+    for number in 0..8 {
+        scenario
+            .tell(&format!("hangs-{number}"), json!({"do": "sleep"}))
+            .await;
+    }
+    eventually("every such key to fail", async || {
+        host.status().await["controllers"][0]["failingTotal"] == 8
+    })
+    .await;
+    host.wait_for_revision(NAME, &push(&scenario, "rebuilt"))
+        .await;
+}

@@ -263,31 +263,49 @@ impl Driver {
     }
 
     fn read_record(&mut self) {
-        let store = self.store.clone();
-        self.record_task = Some(self.inbox.spawn(async |outbox| {
-            outbox
-                .record(Event::RecordRead(store.read_now().await))
-                .await;
-            poll_record(store, outbox).await;
+        let (store, has_shadow_runs) = (self.store.clone(), self.rollout_config.shadow.is_some());
+        self.record_task = Some(self.inbox.spawn(async move |outbox| {
+            send_record(&store, store.read_now().await, has_shadow_runs, &outbox).await;
+            poll_record(store, has_shadow_runs, outbox).await;
         }));
     }
 
     fn save_record(&mut self, edits: Vec<Edit>, record: Record) {
         let (store, (saved, receiver)) = (self.store.clone(), watch::channel(false));
         self.saved = receiver;
+        let has_shadow_runs = self.rollout_config.shadow.is_some();
         self.record_task = Some(self.inbox.spawn(async move |outbox| {
             let stored = store.save(edits, record).await;
             saved.send_replace(true);
             outbox.record(Event::RecordSaved(stored)).await;
-            poll_record(store, outbox).await;
+            poll_record(store, has_shadow_runs, outbox).await;
         }));
     }
 }
 
-async fn poll_record(store: RecordStore, outbox: Outbox) {
+/// Only a shadow run needs to know of the component's earlier sources.
+async fn send_record(
+    store: &RecordStore,
+    record: Option<Record>,
+    has_shadow_runs: bool,
+    outbox: &Outbox,
+) {
+    let has_served = record
+        .as_ref()
+        .is_some_and(|record| record.last_good.is_some());
+    if has_shadow_runs
+        && !has_served
+        && let Some(predecessor) = store.predecessor().await
+    {
+        outbox.record(Event::PredecessorRead(predecessor)).await;
+    }
+    outbox.record(Event::RecordRead(record)).await;
+}
+
+async fn poll_record(store: RecordStore, has_shadow_runs: bool, outbox: Outbox) {
     while store.exists() {
         tokio::time::sleep(POLL_INTERVAL).await;
-        outbox.record(Event::RecordRead(store.poll().await)).await;
+        send_record(&store, store.poll().await, has_shadow_runs, &outbox).await;
     }
 }
 

@@ -4,7 +4,7 @@ use davit_core::guest::limits::{Limit, Limits};
 
 use crate::{
     ComponentConfig, Options,
-    components::rollout::{messages::RolloutConfig, record::RevisionSettings},
+    components::rollout::{messages::RolloutConfig, record::RevisionSettings, shadow::Reach},
     config::check_workers,
 };
 
@@ -42,7 +42,23 @@ pub(crate) fn rollout_config(config: &ComponentConfig, options: &Options) -> Rol
                 limits.timeout.as_millis()
             )
         }),
+        reach: config.shadow.limits(options.shadow).map(|_| reach(config)),
         paused: config.paused,
+    }
+}
+
+fn reach(config: &ComponentConfig) -> Reach {
+    let digest = |line: &dyn std::fmt::Debug| davit_wasm::digest(format!("{line:?}").as_bytes());
+    Reach {
+        namespaces: (!config.namespaces.is_empty())
+            .then(|| config.namespaces.iter().cloned().collect()),
+        grants: (config.grants.as_ref())
+            .map(|lines| lines.iter().map(|line| digest(line)).collect()),
+        secrets: config
+            .secrets
+            .iter()
+            .map(|secret| digest(&secret))
+            .collect(),
     }
 }
 

@@ -44,7 +44,8 @@ impl Revision {
             .iter()
             .zip(&self.controllers)
         {
-            let caches = live.keys.caches.clone();
+            let (keys, history) = (live.keys.clone(), self.history.of(&declared.name));
+            let caches = keys.caches.clone();
             let imports = builder
                 .cluster_imports(client.clone(), &caches)
                 .only_dry_runs();
@@ -59,6 +60,9 @@ impl Revision {
                 workers: builder.workers(declared),
                 caches,
                 known_keys: Vec::new(),
+                is_failing: Box::new(move |key| {
+                    history.lock().is_failing(keys.presence(key).id_of(key))
+                }),
             });
         }
         Ok(controllers)

@@ -2,7 +2,7 @@
 
 use super::{
     record::{Edit, Record, RevisionId, RevisionSettings, RollbackReason},
-    shadow::Hold,
+    shadow::{Hold, Reach},
 };
 
 /// The parts of a component's configuration that decide its rollout.
@@ -19,6 +19,8 @@ pub(crate) struct RolloutConfig {
     pub(crate) has_probation: bool,
     /// The limits of a shadow run as text, or `None` if candidates need no run.
     pub(crate) shadow: Option<String>,
+    /// Set together with `shadow`.
+    pub(crate) reach: Option<Reach>,
     pub(crate) paused: bool,
 }
 
@@ -94,6 +96,8 @@ pub(crate) enum Event {
     Deposed,
     /// `None` if there is no record, or if it cannot be read.
     RecordRead(Option<Record>),
+    /// The component has served from another source, and so is no first install.
+    PredecessorRead(Record),
     /// The answer to [`Action::SaveRecord`]: the stored record, or `None` if the save failed.
     RecordSaved(Option<Record>),
     /// Whether the revision on probation has synced all its keys cleanly, and lacks only time.

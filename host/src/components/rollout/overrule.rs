@@ -74,7 +74,7 @@ pub(crate) fn approve(record: &Record, digest: &str) -> Result<(Option<Edit>, St
         [&(digest, state)] if digits.len() >= MIN_DIGEST_DIGITS => Ok(match state {
             HELD => (
                 Some(Edit::Release(digest.into())),
-                format!("released {digest}; it takes over, on probation, if the source holds it"),
+                format!("released {digest}; it takes over if the source holds it"),
             ),
             ROLLED_BACK | ON_PROBATION => (
                 Some(Edit::Approve(digest.into())),

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::shadow::ShadowVerdict;
+use super::shadow::{Reach, ShadowVerdict};
 
 /// Replicas with different sources can each have a verdict. Past this many, the oldest is forgotten.
 const MAX_VERDICTS: usize = 3;
@@ -59,6 +59,9 @@ pub(crate) struct Record {
     /// Oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) shadow_verdicts: Vec<ShadowVerdict>,
+    /// Of the serving revision, while shadow runs are on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) reach: Option<Reach>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -204,6 +207,7 @@ pub(crate) enum Edit {
     ForgetVerdict(Box<ShadowVerdict>),
     /// Held revisions with this digest may serve.
     Release(String),
+    SetReach(Option<Reach>),
     /// The component has a new source, and brings the record of its old one.
     Adopt(Box<Record>),
 }
@@ -259,6 +263,7 @@ impl Record {
             Edit::ForgetVerdict(verdict) => {
                 (self.shadow_verdicts).retain(|stored| !stored.is_of_same_revision(verdict));
             }
+            Edit::SetReach(reach) => self.reach.clone_from(reach),
             Edit::Release(digest) => self.release(digest),
             Edit::Adopt(old) => self.adopt(old),
         }

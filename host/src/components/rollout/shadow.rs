@@ -3,6 +3,8 @@
 //! A verdict is an edit of the record, so a standby and a new process follow it as the host that
 //! made it does.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -39,6 +41,29 @@ pub(crate) struct Hold {
     pub(crate) sample: Findings,
 }
 
+/// What a component may reach. The record keeps this only to tell whether a new process has more.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub(crate) struct Reach {
+    /// `None` for all.
+    pub(crate) namespaces: Option<BTreeSet<String>>,
+    /// A digest of each line; `None` for anything.
+    pub(crate) grants: Option<BTreeSet<String>>,
+    /// A digest of each name and path.
+    pub(crate) secrets: BTreeSet<String>,
+}
+
+impl Reach {
+    fn exceeds(&self, earlier: &Self) -> bool {
+        let exceeds = |now: &Option<BTreeSet<String>>, then: &Option<BTreeSet<String>>| {
+            then.as_ref()
+                .is_some_and(|then| now.as_ref().is_none_or(|now| !now.is_subset(then)))
+        };
+        exceeds(&self.namespaces, &earlier.namespaces)
+            || exceeds(&self.grants, &earlier.grants)
+            || !self.secrets.is_subset(&earlier.secrets)
+    }
+}
+
 impl ShadowVerdict {
     pub(super) fn holds(&self) -> bool {
         self.hold.is_some() && !self.released
@@ -73,16 +98,34 @@ impl Rollout {
         if let Some(verdict) = self.verdict_on(key) {
             return verdict.holds();
         }
-        let gains_access = self.active().is_some_and(|active| {
-            active.gains_access && active.key.revision == *revision && active.key != *key
-        });
-        let is_known = [&record.serving, &record.last_good]
+        // Until something has served from this source, the record of an earlier source counts.
+        let history = self
+            .predecessor
+            .as_ref()
+            .filter(|_| record.last_good.is_none())
+            .unwrap_or(record);
+        let gains_access = match self.active() {
+            Some(active) => {
+                active.gains_access && active.key.revision == *revision && active.key != *key
+            }
+            None => {
+                (self.config.reach.iter().zip(&history.reach)).any(|(now, then)| now.exceeds(then))
+            }
+        };
+        let is_known = [&history.serving, &history.last_good]
             .into_iter()
             .flatten()
             .any(|known| known == revision);
         let is_approved = record.approved.as_ref() == Some(&revision.digest);
-        let is_first_install = record.last_good.is_none();
+        let is_first_install = history.last_good.is_none();
         gains_access || !(is_known || is_approved || is_first_install)
+    }
+
+    /// Called while `serving` is what the leader should run.
+    pub(super) fn record_reach(&mut self, serving: &LoadKey) {
+        if serving.access == self.config.access && self.record.get().reach != self.config.reach {
+            self.record.edit(Edit::SetReach(self.config.reach.clone()));
+        }
     }
 
     pub(super) fn is_gated(&self, revision: &RevisionId) -> bool {
@@ -183,8 +226,18 @@ impl Rollout {
     pub(super) fn explain_hold(&self) -> Option<String> {
         let verdict = self.held()?;
         let (digest, why) = (&verdict.digest, &verdict.hold.as_ref()?.message);
+        let is_edit = self
+            .record
+            .get()
+            .revisions()
+            .next()
+            .is_some_and(|serving| serving.digest == *digest);
+        let (what, remedy) = match is_edit {
+            true => (", with its new settings,", "undo the edit"),
+            false => ("", "push other code"),
+        };
         Some(format!(
-            "{digest} is held, because {why}; push other code, or release it with \
+            "{digest}{what} is held, because {why}; {remedy}, or release it with \
              `host approve {} {digest}`",
             self.name
         ))

@@ -20,6 +20,8 @@ pub(crate) struct Rollout {
     pub(super) config: RolloutConfig,
     pub(super) source: Source,
     pub(super) record: RecordCopy,
+    /// The latest record of this component under another source, while this source has served nothing.
+    pub(super) predecessor: Option<Record>,
     pub(super) loads: Vec<(LoadKey, LoadState)>,
     pub(super) serving: Serving,
     pub(super) role: Role,
@@ -131,6 +133,7 @@ impl Rollout {
             config,
             source: Source::default(),
             record,
+            predecessor: None,
             loads: Vec::new(),
             serving: Serving::NotYet,
             role: Role::Starting { leads: false },
@@ -178,6 +181,7 @@ impl Rollout {
             Event::Elected => self.set_leading(true),
             Event::Deposed => self.set_leading(false),
             Event::RecordRead(stored) => self.record_read(stored),
+            Event::PredecessorRead(record) => self.predecessor = Some(record),
             Event::RecordSaved(stored) => self.record.end_save(stored),
             Event::ProbationProgress(has_synced_all_keys) => {
                 self.advance_probation(RevisionStage::Probation {
@@ -652,6 +656,7 @@ impl Rollout {
         if self.candidates().last() != Some(&revision) || self.awaits_shadow_run(&active.key) {
             return;
         }
+        self.record_reach(&active.key.clone());
         if self.recorded_serving.as_ref() != Some(&revision) {
             self.recorded_serving = Some(revision.clone());
             self.record.edit(Edit::Serve(revision.clone()));

@@ -37,6 +37,15 @@ impl RecordFolder {
         entries.map(|entry| Ok(Self(entry?.path()))).collect()
     }
 
+    /// The readable records of all components in this one's cache folder.
+    pub(super) fn all_records(&self) -> io::Result<Vec<StoredRecord>> {
+        let folders = Self::list(self.0.ancestors().nth(2).unwrap_or(&self.0))?;
+        Ok(folders
+            .iter()
+            .filter_map(|folder| folder.read().ok()??.ok())
+            .collect())
+    }
+
     pub(crate) fn name(&self) -> String {
         self.0
             .file_name()

@@ -150,6 +150,37 @@ impl RecordStore {
         self.usable(&shared.map.to_string(), stored)
     }
 
+    /// The latest record of this component under another source from which something has served.
+    pub(super) async fn predecessor(&self) -> Option<Record> {
+        let (own, all): (_, Vec<_>) = match &self.0.shared {
+            Some(shared) => {
+                let content = shared.read(POLL_INTERVAL / 2).await.ok()?;
+                (
+                    &self.0.shared_owner,
+                    content
+                        .all()
+                        .filter_map(|(_, stored)| stored.ok())
+                        .collect(),
+                )
+            }
+            None => {
+                let all = self.in_folder(|folder, _| Ok(folder.all_records()?));
+                (&self.0.local_owner, all.await?.ok()?)
+            }
+        };
+        let is_earlier = |stored: &StoredRecord| {
+            let owner = &stored.owner;
+            (&owner.component, &owner.cluster) == (&own.component, &own.cluster)
+                && owner.source != own.source
+                && stored.record.last_good.is_some()
+        };
+        let latest = all
+            .into_iter()
+            .filter(is_earlier)
+            .max_by(|a, b| a.updated.cmp(&b.updated));
+        latest.map(|stored| stored.record)
+    }
+
     async fn read_folder(&self) -> Option<Record> {
         let place = self.0.folder.as_ref()?.record_path();
         let stored = self.in_folder(|folder, _| Ok(folder.read()?)).await?;

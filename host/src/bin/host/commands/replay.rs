@@ -106,6 +106,12 @@ impl fmt::Display for Text<'_> {
                 ))?;
             }
         }
+        let is_same_code = replay.revision == replay.recorded_revision;
+        if replay.redacted && is_same_code && !(replay.same_outcome && replay.same_writes) {
+            line(
+                "The code is the same, so the likely cause is the redaction, as when a guest hashes a Secret. Record with --record-secrets.",
+            )?;
+        }
         line("")?;
         line(match (replay.same_outcome, replay.same_writes) {
             (true, true) => "The outcome and the writes are as recorded.",

@@ -196,6 +196,7 @@ impl World {
             access: "wide".into(),
             has_probation: true,
             shadow: None,
+            reach: None,
             paused: false,
         };
         let mut world = Self {
