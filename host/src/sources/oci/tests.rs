@@ -239,6 +239,48 @@ async fn a_password_goes_to_a_token_server_without_tls_only_if_that_server_is_na
 }
 
 #[tokio::test]
+async fn an_error_page_that_repeats_a_credential_is_not_quoted() {
+    const PASSWORD: &str = "hunter2&a?b";
+    const TOKEN: &str = "issued-0123456789";
+    // `HEADER` stands for the request's `Authorization` header.
+    for (page, is_quoted) in [
+        ("no such user", true),
+        ("bad header: HEADER", false),
+        (PASSWORD, false),
+        ("hunter2%26a%3Fb", false),
+        (r"hunter2\u0026a?b", false),
+        ("hunter2&amp;a?b", false),
+        ("hunter2&...", false),
+        ("aHVudGVyMiZhP2I=", false),
+    ] {
+        for failing in ["/token", "/v2/team"] {
+            for status in [StatusCode::FORBIDDEN, StatusCode::CONFLICT] {
+                let server = Server::start(None).await;
+                let bearer = format!(r#"Bearer realm="http://{}/token""#, server.address);
+                server.script(move |request| {
+                    Some(match request.uri().path() {
+                        path if path.starts_with(failing) => {
+                            (status, page.replace("HEADER", login_in(request))).into_response()
+                        }
+                        "/token" => json!({"token": TOKEN}).to_string().into_response(),
+                        _ => challenge(&bearer),
+                    })
+                });
+                let auths = json!({&server.address: {"username": "me", "password": PASSWORD}});
+                let (options, _dir) = options(&server, auths);
+                let reference = format!("{}/team/web:v1", server.address).parse().unwrap();
+                let registry = registry::Registry::connect(&reference, &options.oci).await;
+                let error = registry.unwrap().manifest("v1").await.err().unwrap();
+                let error = error.to_string();
+                assert!(error.contains(status.as_str()), "{error}");
+                assert_eq!(error.contains(&page[..7]), is_quoted, "{error}");
+                assert_eq!(error.contains("not shown"), !is_quoted, "{error}");
+            }
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_blob_store_gets_no_login_and_its_url_is_never_shown() {
     let (registry, mut options, _dir) = self_signed("127.0.0.1", 4000).await;
     let store = Server::start(None).await;

@@ -111,16 +111,19 @@ impl Registry<'_> {
             )));
         }
         let headers = headers_of(login)?;
-        let response = self.transport.send(&Method::GET, url, headers).await?;
+        let response = self
+            .transport
+            .send(&Method::GET, url, headers.clone())
+            .await?;
         let failed =
             |problem: &str| RegistryError::Other(format!("the token server {server} {problem}"));
         match response.status() {
             status if status.is_success() => {}
             StatusCode::BAD_REQUEST | StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
-                return Err(self.denied(response).await);
+                return Err(self.denied(response, &headers).await);
             }
             _ => {
-                let answer = describe(response).await;
+                let answer = describe(response, &self.credentials.logins, &headers).await;
                 return Err(failed(&format!("answered {answer}")));
             }
         }

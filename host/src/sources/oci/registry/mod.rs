@@ -163,10 +163,10 @@ impl<'a> Registry<'a> {
         let repository = self.reference.repository();
         url.set_path(&format!("/v2/{repository}/{kind}/{name}"));
         if let Some(headers) = self.accepted.clone() {
-            let response = self.send(&method, &url, headers).await?;
+            let response = self.send(&method, &url, headers.clone()).await?;
             // A token may have expired, or only this request may need a login.
             if response.status() != StatusCode::UNAUTHORIZED || *response.url() != url {
-                return self.require_success(&url, response).await;
+                return self.require_success(&url, &headers, response).await;
             }
             self.challenge = self.challenge_in(&response).or(self.challenge.take());
         }
@@ -198,7 +198,7 @@ impl<'a> Registry<'a> {
             headers = self.authorize(login).await?;
             response = self.send(method, url, headers.clone()).await?;
         }
-        let response = self.require_success(url, response).await?;
+        let response = self.require_success(url, &headers, response).await?;
         self.accepted = Some(headers);
         Ok(response)
     }
@@ -218,6 +218,7 @@ impl<'a> Registry<'a> {
     async fn require_success(
         &self,
         asked: &Url,
+        sent: &HeaderMap,
         response: Response,
     ) -> Result<Response, RegistryError> {
         let status = response.status();
@@ -232,17 +233,17 @@ impl<'a> Registry<'a> {
                 "the registry redirected to {}, which answered {status}",
                 address(response.url())
             )),
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => self.denied(response).await,
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => self.denied(response, sent).await,
             _ => {
-                let answer = describe(response).await;
+                let answer = describe(response, &self.credentials.logins, sent).await;
                 RegistryError::Other(format!("the registry answered {answer}"))
             }
         })
     }
 
-    async fn denied(&self, response: Response) -> RegistryError {
+    async fn denied(&self, response: Response, sent: &HeaderMap) -> RegistryError {
         RegistryError::Denied {
-            cause: describe(response).await,
+            cause: describe(response, &self.credentials.logins, sent).await,
             remedy: self.credentials.remedy.clone(),
         }
     }
