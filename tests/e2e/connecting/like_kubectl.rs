@@ -185,7 +185,6 @@ async fn the_server_certificates_that_kubectl_refuses_are_refused() {
             .insecure(),
         refused("a CA file of junk", "no PEM").trusting("junk.crt"),
         refused("a missing CA file", "missing.crt").trusting("missing.crt"),
-        refused("a CA that is ignored", "both").cluster("insecure-skip-tls-verify", true),
         refused("two CAs", "both").cluster("certificate-authority-data", pki.base64("ca.crt")),
     ];
     compare(&pki, cases).await;
@@ -340,6 +339,10 @@ users:
             .cluster("tls-server-name", ""),
         plain("no token without TLS"),
         plain("no scheme").cluster("server", "0.0.0.0:$PORT"),
+        plain("no token to the proxy of a loopback server")
+            .cluster("server", "http://127.0.0.1:$PORT")
+            .cluster("proxy-url", "http://$PROXY")
+            .proxied(),
         connects("an HTTP proxy")
             .cluster("proxy-url", "http://a:p%40ss@$PROXY")
             .proxied(),

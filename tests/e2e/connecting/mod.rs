@@ -5,7 +5,10 @@ mod like_kubectl;
 mod peers;
 mod pki;
 
-use std::{fs, process::Command};
+use std::{
+    fs,
+    process::{Command, Stdio},
+};
 
 use davit_cluster::{Client, ClientOptions};
 use davit_core::metrics::Metrics;
@@ -128,6 +131,33 @@ async fn sigterm_stops_a_host_that_waits_for_its_plugin_and_kills_the_plugin() {
         test_kill_process(Pid::from_raw(pid).unwrap()).is_err() || stat.contains(") Z ")
     })
     .await;
+}
+
+#[tokio::test]
+async fn two_kubeconfigs_that_kubectl_refuses_connect_as_in_the_first_release() {
+    let Some(pki) = Pki::new() else { return };
+    let server = server(&pki).await;
+    with_plugin(&pki, server.port, "cat issued");
+    pki.put("issued", credential(json!({"token": "a"})));
+    let usual: Value = serde_json::from_str(&pki.text("kubeconfig")).unwrap();
+    let mut without_mode = usual.clone();
+    without_mode["users"][0]["user"]["exec"]["interactiveMode"].take();
+    let mut unchecked = usual;
+    let cluster = &mut unchecked["clusters"][0]["cluster"];
+    cluster["certificate-authority"] = "client.crt".into();
+    cluster["insecure-skip-tls-verify"] = true.into();
+    for (kubeconfig, warns) in [(without_mode, false), (unchecked, true)] {
+        pki.put("kubeconfig", kubeconfig.to_string());
+        let mut command = tokio::process::Command::new(binary("host"));
+        command
+            .args(["check", "--kubeconfig"])
+            .arg(pki.path("kubeconfig"));
+        let output = command.stdin(Stdio::null()).output().await.unwrap();
+        assert!(output.status.success(), "{output:?}");
+        assert!(!server.take_notes().is_empty());
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(log.contains("certificate is not checked"), warns, "{log}");
+    }
 }
 
 #[tokio::test]

@@ -242,6 +242,19 @@ contexts:
     }
 
     #[tokio::test]
+    async fn a_loopback_server_without_tls_gets_the_token_unless_a_proxy_would_see_it() {
+        let direct = TWO_CONTEXTS.replace("user: {}", "user: {token: hunter2}");
+        let config = load(Some(&direct), None).await.unwrap();
+        assert!(config.auth_info.token.is_some());
+        for scheme in ["http", "https", "socks5"] {
+            let proxy = format!("proxy-url: '{scheme}://proxy.test', server:");
+            let proxied = direct.replace("server:", &proxy);
+            let config = load(Some(&proxied), None).await.unwrap();
+            assert!(config.auth_info.token.is_none(), "{scheme}");
+        }
+    }
+
+    #[tokio::test]
     async fn a_bad_kubeconfig_is_named_with_cause_and_remedy() {
         for (text, context, cause, remedy) in [
             (None, None, "No such file", "--kubeconfig"),

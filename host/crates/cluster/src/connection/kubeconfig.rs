@@ -1,4 +1,4 @@
-//! Reads and merges kubeconfigs as kubectl does, and refuses those that kubectl refuses.
+//! Reads and merges kubeconfigs as kubectl does, and refuses nearly all that kubectl refuses.
 //!
 //! kube's reader differs in many details. For example, it takes an empty field for a value.
 
@@ -83,9 +83,11 @@ impl Merged {
         if let Some(namespace) = context["namespace"].as_str() {
             config.default_namespace = namespace.into();
         }
-        // kubectl sends no credential without TLS. A proxy on this machine may rely on one.
+        // kubectl sends no credential without TLS. A server on this machine may rely on one, but
+        // a `proxy-url` would carry the credential elsewhere in clear text.
         let server = &config.cluster_url;
-        if server.scheme_str() == Some("http") && !is_loopback(bare_host(server)) {
+        let stays_local = is_loopback(bare_host(server)) && config.proxy_url.is_none();
+        if server.scheme_str() == Some("http") && !stays_local {
             let user = std::mem::take(&mut config.auth_info);
             config.auth_info.impersonate = user.impersonate;
             config.auth_info.impersonate_uid = user.impersonate_uid;
@@ -211,7 +213,7 @@ fn typed<T: DeserializeOwned>(entry: &Value) -> Result<T, String> {
 }
 
 fn refuse_both(entry: &Value, one: &str, other: &str) -> Result<(), String> {
-    let is_set = |name: &str| !entry[name].is_null() && entry[name] != false;
+    let is_set = |name: &str| !entry[name].is_null();
     match is_set(one) && is_set(other) {
         true => Err(format!(
             "it has both {one} and {other}, and may have only one"
@@ -248,10 +250,14 @@ fn of_cluster(
             .decode(data.as_deref().unwrap_or_default())
             .map_err(|_| format!("{CA_DATA} is not base64"))?,
     };
-    if config.cluster_url.scheme_str() == Some("https") {
-        refuse_both(entry, CA, "insecure-skip-tls-verify")?;
-        refuse_both(entry, CA_DATA, "insecure-skip-tls-verify")?;
-        if !pem.is_empty() {
+    if config.cluster_url.scheme_str() == Some("https") && !pem.is_empty() {
+        if config.accept_invalid_certs {
+            // kubectl refuses this, but Davit 0.1 connected.
+            tracing::warn!(
+                "the kubeconfig has both a {CA} and insecure-skip-tls-verify, so the server's \
+                 certificate is not checked; remove insecure-skip-tls-verify to use the CA"
+            );
+        } else {
             let anchors: Vec<_> = certificates(&pem).iter().map(|der| der.to_vec()).collect();
             if anchors.is_empty() {
                 return Err(format!("its {CA} holds no PEM certificate"));
@@ -318,9 +324,7 @@ fn of_user(entry: &Value) -> Result<AuthInfo, String> {
     if let Some(plugin) = &user.exec {
         match plugin.api_version.as_deref() {
             _ if plugin.command.is_none() => return Err("its exec has no command".into()),
-            Some(PLUGIN_V1) if plugin.interactive_mode.is_none() => {
-                return Err("its exec needs an interactiveMode, such as Never".into());
-            }
+            // kubectl requires an interactiveMode with v1, but Davit 0.1 did not.
             Some(PLUGIN_V1 | PLUGIN_V1BETA1) => {}
             _ => {
                 return Err(format!(
