@@ -157,7 +157,7 @@ async fn the_server_certificates_that_kubectl_refuses_are_refused() {
         refused("a CA's unknown extension", "critical")
             .serving(&["of-odd-ca"])
             .trusting("odd-ca.crt"),
-        refused("a name constraint", "NameConstraint")
+        refused("a name constraint", "name constraints")
             .serving(&["of-fenced-ca"])
             .trusting("fenced-ca.crt"),
         refused("too long a chain", "fewer")

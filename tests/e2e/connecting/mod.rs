@@ -1,6 +1,7 @@
 //! Reaching the API server: certificates, proxies, credential plugins and descriptors.
 
 mod comparison;
+mod extensions;
 mod like_kubectl;
 mod peers;
 mod pki;

@@ -58,6 +58,27 @@ impl Pki {
         ));
     }
 
+    /// Overwrites the version and the serial number, which OpenSSL would not get wrong, and signs
+    /// again. `issuer` must have an RSA key of 2048 bits, so that no length changes.
+    pub fn rewrite(&self, name: &str, issuer: &str, version: u8, serial: i8) {
+        const SIGNATURE_BYTES: usize = 256;
+        /// The signature's algorithm and header.
+        const BEFORE_SIGNATURE: usize = 20;
+        self.openssl(&format!("x509 -in {name}.crt -outform DER -out der"));
+        let mut der = fs::read(self.path("der")).unwrap();
+        let usual = [0xa0, 3, 2, 1, 2, 2, 1, 2];
+        let start = der.windows(8).position(|bytes| bytes == usual).unwrap();
+        (der[start + 4], der[start + 7]) = (version - 1, serial.cast_unsigned());
+        der.truncate(der.len() - SIGNATURE_BYTES);
+        self.put("signed", &der[4..der.len() - BEFORE_SIGNATURE]);
+        self.openssl(&format!(
+            "dgst -sha256 -sign {issuer}.key -out signature signed"
+        ));
+        der.extend(fs::read(self.path("signature")).unwrap());
+        self.put("der", der);
+        self.openssl(&format!("x509 -inform DER -in der -out {name}.crt"));
+    }
+
     pub fn key(&self, name: &str, algorithm: &str) {
         self.openssl(&format!("genpkey -out {name}.key -algorithm {algorithm}"));
     }

@@ -6,6 +6,12 @@ use der::{Decode, Reader, SliceReader, asn1::AnyRef};
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
 use rustls::pki_types::SignatureVerificationAlgorithm;
 
+use super::{
+    names::{Name, NameConstraints},
+    policies::Policies,
+};
+
+const SEQUENCE_TAG: u8 = 0x30;
 const VERSION_TAG: u8 = 0xa0;
 const EXTENSIONS_TAG: u8 = 0xa3;
 const BOOLEAN_TAG: u8 = 0x01;
@@ -14,11 +20,15 @@ const UTC_TIME_TAG: u8 = 0x17;
 
 // The last arcs of the extensions under 2.5.29, which DER writes as 0x55 0x1d.
 const KEY_USAGE: u8 = 15;
+const ALTERNATIVE_NAMES: u8 = 17;
 const BASIC_CONSTRAINTS: u8 = 19;
 const NAME_CONSTRAINTS: u8 = 30;
+const REVOCATION_LISTS: u8 = 31;
+const POLICIES: u8 = 32;
+const POLICY_MAPPINGS: u8 = 33;
+const POLICY_CONSTRAINTS: u8 = 36;
 const EXTENDED_KEY_USAGE: u8 = 37;
-/// Alternative names, revocation lists and policies.
-const OTHER_KNOWN_EXTENSIONS: [u8; 3] = [17, 31, 32];
+const INHIBIT_ANY_POLICY: u8 = 54;
 
 const KEY_CERT_SIGN: u8 = 0x04;
 const ANY_PURPOSE: &[u8] = &[0x55, 0x1d, 0x25, 0x00];
@@ -42,7 +52,9 @@ pub(super) struct Certificate<'a> {
     pub(super) max_path_length: Option<usize>,
     pub(super) may_sign_certificates: bool,
     pub(super) allows_servers: bool,
-    pub(super) has_name_constraints: bool,
+    pub(super) names: Vec<Name<'a>>,
+    pub(super) name_constraints: Option<NameConstraints<'a>>,
+    pub(super) policies: Policies<'a>,
     pub(super) has_unknown_critical_extension: bool,
 }
 
@@ -89,7 +101,7 @@ impl<'a> Certificate<'a> {
             _ => (1, parts.as_slice()),
         };
         let [
-            _serial,
+            serial,
             signed_algorithm,
             issuer,
             validity,
@@ -100,7 +112,8 @@ impl<'a> Certificate<'a> {
         else {
             return None;
         };
-        if *signed_algorithm != algorithm || version > 3 {
+        let has_negative_serial = value(serial)?.first()?.cast_signed() < 0;
+        if *signed_algorithm != algorithm || version > 3 || has_negative_serial {
             return None;
         }
         let [not_before, not_after] = fields(validity)?[..] else {
@@ -121,16 +134,21 @@ impl<'a> Certificate<'a> {
             max_path_length: None,
             may_sign_certificates: true,
             allows_servers: true,
-            has_name_constraints: false,
+            names: Vec::new(),
+            name_constraints: None,
+            policies: Policies::default(),
             has_unknown_critical_extension: false,
         };
-        if let Some(extensions) = rest.iter().find(|part| part[0] == EXTENSIONS_TAG) {
+        // Go ignores the extensions of an older version, so they cannot make a CA.
+        if !certificate.predates_extensions
+            && let Some(extensions) = rest.iter().find(|part| part[0] == EXTENSIONS_TAG)
+        {
             certificate.read_extensions(value(extensions)?)?;
         }
         Some(certificate)
     }
 
-    fn read_extensions(&mut self, extensions: &[u8]) -> Option<()> {
+    fn read_extensions(&mut self, extensions: &'a [u8]) -> Option<()> {
         let mut seen = std::collections::HashSet::new();
         for extension in fields(extensions)? {
             let (id, is_critical, content) = match fields(extension)?[..] {
@@ -163,8 +181,22 @@ impl<'a> Certificate<'a> {
                             .into_iter()
                             .any(|id| matches!(value(id), Some(SERVER_AUTH | ANY_PURPOSE)));
                 }
-                [0x55, 0x1d, NAME_CONSTRAINTS] => self.has_name_constraints = true,
-                [0x55, 0x1d, arc] if OTHER_KNOWN_EXTENSIONS.contains(&arc) => {}
+                [0x55, 0x1d, ALTERNATIVE_NAMES] => {
+                    self.names = Name::parse_all(content)?;
+                    self.has_unknown_critical_extension |= is_critical && self.names.is_empty();
+                }
+                [0x55, 0x1d, NAME_CONSTRAINTS] => {
+                    let constraints = NameConstraints::parse(content)?;
+                    self.has_unknown_critical_extension |=
+                        is_critical && constraints.has_unhandled_kind;
+                    self.name_constraints = Some(constraints);
+                }
+                [0x55, 0x1d, POLICIES] => self.policies.read_asserted(content)?,
+                [0x55, 0x1d, POLICY_MAPPINGS] => self.policies.read_mappings(content)?,
+                [0x55, 0x1d, POLICY_CONSTRAINTS] => self.policies.read_constraints(content)?,
+                [0x55, 0x1d, INHIBIT_ANY_POLICY] => self.policies.read_inhibit_any(content)?,
+                // Go knows this extension, but checks no revocation.
+                [0x55, 0x1d, REVOCATION_LISTS] => {}
                 _ => self.has_unknown_critical_extension |= is_critical,
             }
         }
@@ -173,17 +205,22 @@ impl<'a> Certificate<'a> {
 }
 
 /// The content of one DER element.
-fn value(element: &[u8]) -> Option<&[u8]> {
+pub(super) fn value(element: &[u8]) -> Option<&[u8]> {
     AnyRef::from_der(element).ok().map(AnyRef::value)
 }
 
 /// The elements of a DER sequence. Each begins with its tag, so none is empty.
-fn fields(sequence: &[u8]) -> Option<Vec<&[u8]>> {
+pub(super) fn fields(sequence: &[u8]) -> Option<Vec<&[u8]>> {
     let (mut reader, mut fields) = (SliceReader::new(value(sequence)?).ok()?, Vec::new());
     while !reader.is_finished() {
         fields.push(reader.tlv_bytes().ok()?);
     }
     Some(fields)
+}
+
+/// As [`fields`], for an element that must have the tag of a sequence.
+pub(super) fn sequence(element: &[u8]) -> Option<Vec<&[u8]>> {
+    fields(element).filter(|_| element[0] == SEQUENCE_TAG)
 }
 
 fn number(element: &[u8]) -> Option<usize> {
@@ -228,6 +265,15 @@ mod tests {
         let mut parameters = rcgen::CertificateParams::new(["a".to_owned()]).unwrap();
         parameters.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Constrained(2));
         parameters.key_usages = vec![rcgen::KeyUsagePurpose::KeyCertSign];
+        parameters.name_constraints = Some(rcgen::NameConstraints {
+            permitted_subtrees: vec![
+                rcgen::GeneralSubtree::DnsName("a".into()),
+                rcgen::GeneralSubtree::Rfc822Name("a@b".into()),
+            ],
+            excluded_subtrees: vec![rcgen::GeneralSubtree::IpAddress(
+                "10.0.0.0/8".parse().unwrap(),
+            )],
+        });
         let key = rcgen::KeyPair::generate().unwrap();
         let der = parameters.self_signed(&key).unwrap().der().to_vec();
         assert_eq!(Certificate::parse(&der).unwrap().max_path_length, Some(2));

@@ -2,6 +2,8 @@
 
 mod certificate;
 mod ecdsa;
+mod names;
+mod policies;
 mod verifier;
 
 use std::sync::Arc;

@@ -2,27 +2,25 @@
 //!
 //! webpki's rules differ both ways. It refuses a server certificate that is a CA's, or that is
 //! itself trusted but not self-signed. It accepts a trust anchor that has expired or is no CA.
-//! Host names and name constraints are still checked by webpki.
+//! It also differs on wildcards, name constraints and policies.
 
 use std::sync::Arc;
 
 use davit_core::BoxError;
 use jiff::Timestamp;
 use rustls::{
-    CertificateError, DigitallySignedStruct, Error, OtherError, RootCertStore, SignatureScheme,
-    client::{
-        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-        verify_server_cert_signed_by_trust_anchor, verify_server_name,
-    },
+    CertificateError, DigitallySignedStruct, Error, OtherError, SignatureScheme,
+    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     crypto::verify_tls13_signature_with_raw_key,
     pki_types::{CertificateDer, ServerName, UnixTime},
-    server::ParsedCertificate,
 };
 
-use super::{certificate::Certificate, ecdsa::ALGORITHMS};
+use super::{certificate::Certificate, ecdsa::ALGORITHMS, policies};
 
 /// Bounds the search, whatever certificates the server sends.
 const MAX_SIGNATURE_CHECKS: usize = 100;
+/// Bounds the work for one CA's name constraints.
+const MAX_NAME_COMPARISONS: usize = 250_000;
 
 #[derive(Debug)]
 pub(super) struct Verifier {
@@ -57,7 +55,7 @@ impl<'a> Search<'a> {
                 .and_then(|()| check_use(issuer, "CA's", self.now))
                 .and_then(|()| check_issuer(issuer, is_anchor, chain.len() - 1));
             match checked {
-                Ok(()) if is_anchor => match check_name_constraints(&longer, self.now) {
+                Ok(()) if is_anchor => match check_chain(&longer) {
                     Ok(()) => return true,
                     Err(refusal) => self.refusal = refusal,
                 },
@@ -123,21 +121,41 @@ fn check_issuer(issuer: &Certificate, is_anchor: bool, cas_below: usize) -> Resu
     Err(refusal(format!("an issuer in the chain {problem}")))
 }
 
-/// `chain` runs from the server's certificate to the anchor, and has at least these two.
-fn check_name_constraints(chain: &[&Certificate], now: UnixTime) -> Result<(), Error> {
-    if !chain[1..].iter().any(|ca| ca.has_name_constraints) {
+/// `chain` runs from the server's certificate to the anchor.
+fn check_chain(chain: &[&Certificate]) -> Result<(), Error> {
+    for (position, ca) in chain.iter().enumerate() {
+        let Some(constraints) = &ca.name_constraints else {
+            continue;
+        };
+        let mut names = chain[..position].iter().flat_map(|link| &link.names);
+        if names.clone().count() * constraints.count() > MAX_NAME_COMPARISONS {
+            return Err(refusal(
+                "the chain has too many names and name constraints".into(),
+            ));
+        }
+        if let Some(name) = names.find(|name| !constraints.allow(**name)) {
+            let name = name.text();
+            return Err(refusal(format!(
+                "a CA's name constraints do not allow the name '{name}'"
+            )));
+        }
+    }
+    if !policies::are_satisfied(chain) {
+        return Err(refusal(
+            "the chain does not meet its own certificate policy constraints".into(),
+        ));
+    }
+    Ok(())
+}
+
+fn check_name(server: &Certificate, expected: &ServerName) -> Result<(), Error> {
+    if server.names.iter().any(|name| name.identifies(expected)) {
         return Ok(());
     }
-    let chain: Vec<CertificateDer> = chain.iter().map(|link| link.der.into()).collect();
-    let mut anchor = RootCertStore::empty();
-    anchor.add(chain[chain.len() - 1].clone())?;
-    verify_server_cert_signed_by_trust_anchor(
-        &ParsedCertificate::try_from(&chain[0])?,
-        &anchor,
-        &chain[1..chain.len() - 1],
-        now,
-        ALGORITHMS.all,
-    )
+    Err(Error::from(CertificateError::NotValidForNameContext {
+        expected: expected.to_owned(),
+        presented: server.names.iter().map(|name| name.text()).collect(),
+    }))
 }
 
 fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<Certificate<'a>, Error> {
@@ -172,7 +190,7 @@ impl ServerCertVerifier for Verifier {
         if !is_anchor && !search.completes(&[&server]) {
             return Err(search.refusal);
         }
-        verify_server_name(&ParsedCertificate::try_from(end_entity)?, name)?;
+        check_name(&server, name)?;
         Ok(ServerCertVerified::assertion())
     }
 
