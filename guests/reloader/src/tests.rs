@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use davit_guest::testing::Harness;
+use davit_guest::{jiff::tz, testing::Harness};
 use k8s_openapi::ByteString;
 use serde_json::Value;
 
@@ -275,6 +275,30 @@ fn a_workload_without_a_record_rolls_only_if_its_pods_may_be_outdated() {
         (replaced["spec"]["replicas"], replaced["status"]) = (json!(2), status);
         cluster.put(&replaced);
         assert_eq!(rolls(&mut cluster), expected, "{is_edited} {hours_later}");
+    }
+}
+
+#[test]
+fn a_workload_that_was_restarted_after_the_edit_does_not_roll_when_it_opts_in() {
+    for (restart, expected) in [("after", false), ("before", true), ("no time", true)] {
+        let mut cluster = cluster(json!({}));
+        let before = cluster.now();
+        edit_settings(&mut cluster);
+        cluster.advance(Duration::from_secs(1));
+        let time = match restart {
+            // kubectl writes the local time with its offset.
+            "after" => cluster
+                .now()
+                .display_with_offset(tz::offset(-5))
+                .to_string(),
+            "before" => before.to_string(),
+            other => other.into(),
+        };
+        let mut restarted = workload("Deployment");
+        restarted["spec"]["template"]["metadata"] =
+            json!({"annotations": {"kubectl.kubernetes.io/restartedAt": time}});
+        cluster.put(&restarted);
+        assert_eq!(rolls(&mut cluster), expected, "{restart}");
     }
 }
 

@@ -16,6 +16,8 @@ use crate::{
 
 /// Older edits are ignored, so that installing the reloader does not roll every old workload.
 const RECENT: SignedDuration = SignedDuration::from_hours(1);
+/// `kubectl rollout restart` sets this on the pod template.
+const RESTARTED_AT: &str = "kubectl.kubernetes.io/restartedAt";
 
 /// Whether the workload's pods may have started before the last edit of `used`.
 pub(crate) fn may_be_outdated(cx: &Context, workload: &impl Workload, used: &Use) -> Result<bool> {
@@ -30,8 +32,15 @@ pub(crate) fn may_be_outdated(cx: &Context, workload: &impl Workload, used: &Use
     let Some(edited) = edited_at(&metadata, used) else {
         return Ok(false);
     };
-    let reloaded = workload.reloaded_at().and_then(|time| time.parse().ok());
-    let started = created_at(workload.meta()).max(reloaded);
+    let rolls = [
+        workload.reloaded_at(),
+        workload.template_annotation(RESTARTED_AT),
+    ];
+    let rolled = rolls
+        .into_iter()
+        .filter_map(|time| time?.parse().ok())
+        .max();
+    let started = created_at(workload.meta()).max(rolled);
     if workload.is_rolling() {
         // The pods are being replaced anyway, so an edit within the same second counts too.
         return Ok(Some(edited) >= started);

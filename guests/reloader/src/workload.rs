@@ -34,8 +34,12 @@ pub(crate) trait Workload: Typed {
     }
 
     fn reloaded_at(&self) -> Option<&str> {
+        self.template_annotation(RELOADED_AT)
+    }
+
+    fn template_annotation(&self, name: &str) -> Option<&str> {
         let annotations = self.template()?.metadata.as_ref()?.annotations.as_ref()?;
-        annotations.get(RELOADED_AT).map(String::as_str)
+        annotations.get(name).map(String::as_str)
     }
 }
 
