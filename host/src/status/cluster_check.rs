@@ -3,6 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use davit_cluster::Readiness;
 use davit_core::guest::imports::ApiError;
 use futures::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
@@ -71,8 +72,11 @@ impl ClusterCheck {
         if earlier.is_some_and(|(time, _)| time.elapsed() < SHARED_FOR) {
             return !was_failing;
         }
-        let error = match timeout(TIMEOUT, self.ask()).await {
-            Ok(result) => result.err(),
+        let error = match timeout(TIMEOUT, Readiness::ask(&self.get)).await {
+            Ok(Readiness::Ready) => None,
+            Ok(Readiness::Unusable(error) | Readiness::Unreachable(error)) => {
+                Some(describe(&error))
+            }
             Err(_) => Some(format!("the API server did not answer within {TIMEOUT:?}")),
         };
         match (&error, was_failing) {
@@ -93,20 +97,6 @@ impl ClusterCheck {
                 false => INTERVAL_WHILE_FAILING,
             };
             sleep(pause).await;
-        }
-    }
-
-    /// `/readyz` fails while the server drains or has lost etcd. `/version` would still answer.
-    async fn ask(&self) -> Result<(), String> {
-        let answer = match (self.get)("/readyz").await {
-            // A gateway may pass on only the API. A load balancer without a server fails both.
-            Err(error) if error.is_not_found() => (self.get)("/api").await,
-            answer => answer,
-        };
-        match answer {
-            // The server has accepted the credentials, and keeps its health to itself.
-            Err(error) if error.code != 403 => Err(describe(&error)),
-            _ => Ok(()),
         }
     }
 }

@@ -12,6 +12,7 @@ mod local;
 mod names;
 mod owner_check;
 mod proxy;
+mod readiness;
 
 pub use auth::{AuthOptions, Refusal, Reviewer};
 pub use client::tls::external_tls_config;
@@ -24,6 +25,8 @@ pub use informer::Informers;
 pub use local::{LocalCluster, LocalClusterError};
 pub use owner_check::OwnerCheck;
 pub use proxy::ProxyVariables;
+#[doc(hidden)]
+pub use readiness::Readiness;
 
 /// The process's rustls provider. If it has none yet, ring becomes it.
 pub fn crypto_provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {

@@ -330,7 +330,8 @@ impl Feed {
         let readiness = http::Request::get("/readyz")
             .body(Bytes::new())
             .unwrap_or_default();
-        // A refusal also proves that a real API server answered.
+        // A refusal also proves that a real API server answered. This is stricter than
+        // `Readiness`, since `/api` is also served by a server that is still starting.
         let is_ready = self
             .client
             .send(readiness, None)

@@ -8,13 +8,13 @@ use std::{
 };
 
 use bytes::Bytes;
-use davit_core::{guest::imports::ApiError, task::after};
+use davit_core::task::after;
 use tokio::{
     sync::Mutex,
     time::{Instant, sleep, sleep_until, timeout_at},
 };
 
-use crate::Client;
+use crate::{Client, Readiness};
 
 const PING_INTERVAL: Duration = Duration::from_millis(750);
 /// A ping that was lost in the outage must not delay the next one for long.
@@ -23,7 +23,7 @@ const SHORTEST_PAUSE_IF_NOT_READY: Duration = Duration::from_secs(4);
 /// Spreads the informers' calls to a server that has just returned.
 const LONGEST_JITTER: Duration = Duration::from_millis(500);
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Health {
     Ready,
     NotReady,
@@ -110,16 +110,52 @@ impl Pinger {
             sleep_until(time).await;
         }
         pings.next_allowed = Some(after(PING_INTERVAL));
-        let request = http::Request::get("/readyz").body(Bytes::new());
-        let answer = self.client.send(request.unwrap_or_default(), None);
-        let health = match timeout_at(after(self.timeout), answer).await {
-            Err(_) => Health::Unreachable,
-            Ok(Err(error)) if error.reason == ApiError::UNREACHABLE => Health::Unreachable,
-            Ok(Err(error)) if error.code >= 500 => Health::NotReady,
-            // A server that refuses the ping is there.
-            Ok(_) => Health::Ready,
+        let readiness = Readiness::ask(|path| async move {
+            let request = http::Request::get(path).body(Bytes::new());
+            self.client
+                .send(request.unwrap_or_default(), None)
+                .await
+                .map(drop)
+        });
+        let health = match timeout_at(after(self.timeout), readiness).await {
+            Ok(Readiness::Ready) => Health::Ready,
+            Ok(Readiness::Unusable(_)) => Health::NotReady,
+            Ok(Readiness::Unreachable(_)) | Err(_) => Health::Unreachable,
         };
         pings.last = Some((Instant::now(), health));
         health
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{convert::Infallible, future::ready};
+
+    use http::{Request, Response};
+    use kube::client::Body;
+
+    use super::*;
+    use crate::ClientOptions;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_server_that_hides_its_health_is_ready_and_one_that_refuses_or_is_absent_is_not() {
+        // The status of `/readyz` and of `/api`.
+        for (codes, expected) in [
+            ([200, 500], Health::Ready),
+            ([403, 500], Health::Ready),
+            ([404, 200], Health::Ready),
+            ([404, 404], Health::NotReady),
+            ([401, 200], Health::NotReady),
+            ([500, 200], Health::NotReady),
+        ] {
+            let service = tower::service_fn(move |request: Request<Body>| {
+                let code: u16 = codes[usize::from(request.uri().path() == "/api")];
+                let response = Response::builder().status(code).body(Body::empty());
+                ready(Ok::<_, Infallible>(response.unwrap()))
+            });
+            let client = Client::scripted(kube::Client::new(service, ""), ClientOptions::default());
+            let health = Pinger::new(&client, QUICK_PING_TIMEOUT).ping().await;
+            assert_eq!(health, expected, "{codes:?}");
+        }
     }
 }
