@@ -12,10 +12,10 @@ use davit_core::{
         imports::{Export, Invocation},
         limits::{Limit, Quota},
     },
-    memory::{Group, MailboxAccount},
+    memory::{Group, Lease, MailboxAccount, Shortage},
     task,
 };
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, Either};
 use parking_lot::Mutex;
 use tokio::{
     sync::Semaphore,
@@ -62,21 +62,11 @@ impl InstancePool {
     /// An instance for one call. Waiting for memory and starting the instance have deadlines of
     /// their own, so the call's deadline should begin afterwards.
     pub(crate) async fn instance(&self) -> Result<Instance, InvocationError> {
-        let give_up = task::after(LONGEST_WAIT);
-        let waited_too_long = |_| InvocationError::from(&self.group.waited_too_long());
-        let turn = timeout_at(give_up, self.turn.lock()).await;
-        let turn = turn.map_err(waited_too_long)?;
-        let lease = loop {
-            let relieved = self.group.budget().relieved();
-            if let Some(instance) = self.take_idle() {
-                return Ok(instance);
-            }
-            if let Some(lease) = self.group.try_lease() {
-                break lease;
-            }
-            (timeout_at(give_up, relieved).await).map_err(waited_too_long)?;
+        let room = wait_for_room(&self.group, &self.turn, || self.take_idle()).await;
+        let lease = match room.map_err(|shortage| InvocationError::from(&shortage))? {
+            Either::Left(instance) => return Ok(instance),
+            Either::Right(lease) => lease,
         };
-        drop(turn);
         let GuestController { guest, imports, .. } = &self.controller;
         Box::pin(guest.instantiate(imports.clone(), lease)).await
     }
@@ -136,6 +126,28 @@ impl InstancePool {
             let expiry = drop_expired(Arc::downgrade(self), self.group.clone());
             idle.expiry_task = Some(task::spawn(expiry));
         }
+    }
+}
+
+/// Waits for `turn`, and then for an idle instance or the lease for a new one.
+async fn wait_for_room<I>(
+    group: &Group,
+    turn: &tokio::sync::Mutex<()>,
+    take_idle: impl Fn() -> Option<I>,
+) -> Result<Either<I, Lease>, Shortage> {
+    let give_up = task::after(LONGEST_WAIT);
+    let waited_too_long = |_| group.waited_too_long();
+    let turn = timeout_at(give_up, turn.lock()).await;
+    let _turn = turn.map_err(waited_too_long)?;
+    loop {
+        let relieved = group.budget().relieved();
+        if let Some(instance) = take_idle() {
+            return Ok(Either::Left(instance));
+        }
+        if let Some(lease) = group.try_lease() {
+            return Ok(Either::Right(lease));
+        }
+        (timeout_at(give_up, relieved).await).map_err(waited_too_long)?;
     }
 }
 
@@ -235,5 +247,38 @@ async fn drop_expired(pool: Weak<InstancePool>, group: Group) {
             idle.expiry_task = None;
             return;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use davit_core::memory::{Budget, Marks};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn calls_wait_for_memory_in_order_and_for_at_most_a_minute() {
+        let budget = Budget::new(Marks::of_size(100 << 20), &Default::default());
+        let (group, turn) = (budget.instances_of("a"), tokio::sync::Mutex::new(()));
+        let running = group.try_lease().unwrap();
+        running.grow(80 << 20).await.unwrap();
+        let began = Instant::now();
+        let call_at = async |second| {
+            sleep(Duration::from_secs(second)).await;
+            let room = wait_for_room(&group, &turn, || None::<()>).await;
+            let Ok(Either::Right(lease)) = room else {
+                return (began.elapsed().as_secs(), None);
+            };
+            lease.grow(80 << 20).await.unwrap();
+            (began.elapsed().as_secs(), Some(lease))
+        };
+        let end_running_call = async move {
+            sleep(Duration::from_secs(65)).await;
+            drop(running);
+        };
+        let (third, second, first, ()) =
+            tokio::join!(call_at(20), call_at(10), call_at(0), end_running_call);
+        let ends = [first, second, third].map(|(time, lease)| (time, lease.is_some()));
+        assert_eq!(ends, [(60, false), (65, true), (80, false)]);
     }
 }

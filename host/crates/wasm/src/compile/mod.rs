@@ -101,16 +101,8 @@ impl Compiler {
         }
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = threads_for(self.budget.room(), cores);
-        match self
-            .compile_in_slots(wasm.clone(), digest, 1, threads)
-            .await
-        {
-            // The least memory is needed with one thread, and with no other compiler running.
-            Err(LoadError::CompileMemory(shortage)) if threads > 1 || !shortage.is_too_large => {
-                (self.compile_in_slots(wasm, digest, CONCURRENT_COMPILES, 1)).await
-            }
-            result => result,
-        }
+        let compile = |slots, threads| self.compile_in_slots(wasm.clone(), digest, slots, threads);
+        retry_in_less_memory(threads, compile).await
     }
 
     async fn compile_in_slots(
@@ -185,6 +177,20 @@ impl Compiler {
     }
 }
 
+/// `compile` takes the number of slots to occupy and the number of threads.
+async fn retry_in_less_memory<T, F: Future<Output = Result<T, LoadError>>>(
+    threads: usize,
+    compile: impl Fn(usize, usize) -> F,
+) -> Result<T, LoadError> {
+    match compile(1, threads).await {
+        // The least memory is needed with one thread, and with no other compiler running.
+        Err(LoadError::CompileMemory(shortage)) if threads > 1 || !shortage.is_too_large => {
+            compile(CONCURRENT_COMPILES, 1).await
+        }
+        result => result,
+    }
+}
+
 /// How many threads a compiler gets when the budget has `room` bytes for it.
 fn threads_for(room: u64, cores: usize) -> usize {
     let affordable = (room / ROOM_PER_THREAD).clamp(1, MAX_THREADS as u64);
@@ -212,7 +218,33 @@ fn deserialize(engine: &wasmtime::Engine, machine_code: &[u8]) -> wasmtime::Resu
 
 #[cfg(test)]
 mod tests {
+    use std::{cell::RefCell, future::ready};
+
+    use davit_core::memory::Marks;
+
     use super::*;
+
+    #[tokio::test]
+    async fn a_compile_without_room_is_tried_once_more_alone_unless_that_cannot_help() {
+        let budget = Budget::new(Marks::of_size(100 << 20), &Default::default());
+        let alone = (CONCURRENT_COMPILES, 1);
+        for (threads, is_too_large, expected) in [
+            (4, true, vec![(1, 4), alone]),
+            (1, false, vec![(1, 1), alone]),
+            (1, true, vec![(1, 1)]),
+        ] {
+            let attempts = RefCell::new(Vec::new());
+            let compile = |slots, threads| {
+                attempts.borrow_mut().push((slots, threads));
+                let mut shortage = budget.compiler().waited_too_long();
+                shortage.is_too_large = is_too_large;
+                ready(Err::<(), _>(LoadError::CompileMemory(shortage)))
+            };
+            let result = retry_in_less_memory(threads, compile).await;
+            assert!(matches!(result, Err(LoadError::CompileMemory(_))));
+            assert_eq!(attempts.into_inner(), expected);
+        }
+    }
 
     #[test]
     fn a_compiler_has_no_more_threads_than_cores_or_memory_allow() {

@@ -54,8 +54,11 @@ async fn a_cache_is_incomplete_from_a_partial_relist_until_a_whole_one() {
     assert!(cache.get(&Key::new("", "new")).is_none());
     let error = cache.check_complete(Some("")).unwrap_err();
     assert_eq!(error.reason, ApiError::UNAVAILABLE);
+    let store = cache.informers()[0].store();
+    assert!(store.state().problem.is_some());
 
     wait_until_complete_is(&cache, true).await;
+    assert_eq!(store.state().problem, None);
     assert_equals_server(&cache, &server);
 }
 
