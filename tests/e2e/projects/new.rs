@@ -67,6 +67,8 @@ async fn a_project_with_a_custom_resource_passes_its_tests_and_runs_even_inside_
         ] {
             shell.run(&kubectl(arguments)).await;
         }
+    } else {
+        skip("kube-controller-manager is not installed, so garbage collection is not tested");
     }
 
     shell.edit(

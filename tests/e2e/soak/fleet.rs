@@ -49,6 +49,8 @@ async fn configure(cluster: &OwnCluster) -> Scenario {
             "configmaps secrets services",
             "list watch create update patch delete",
         ),
+        // For the rollout record.
+        rule("", "configmaps", "get"),
         rule("", "namespaces", "list watch"),
         rule(
             "apps",

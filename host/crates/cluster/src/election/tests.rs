@@ -89,6 +89,27 @@ fn a_missing_lease_is_created_as_client_go_would() {
 }
 
 #[test]
+fn a_forgotten_term_is_not_renewed_blindly_and_only_a_new_write_gives_another() {
+    let mut rig = Rig::leading();
+    rig.campaign.forget_term();
+    assert_eq!(rig.term_end(), None);
+    // The Lease may still name us, so it must be released at a stop.
+    assert!(rig.campaign.may_hold());
+    written(rig.poll(2000, Some(held("us", "first"))));
+    assert_eq!(rig.term_end(), None);
+    rig.step(2300, ActionResult::Written(held("us", "second")));
+    assert_eq!(rig.term_end(), Some(12_000));
+
+    rig.campaign.forget_term();
+    let action = rig.poll(4000, Some(held("them", "first")));
+    assert!(matches!(action, Action::Wait(_)));
+    assert_eq!(
+        (rig.term_end(), rig.campaign.other_holder()),
+        (None, Some("them"))
+    );
+}
+
+#[test]
 fn a_released_lease_is_taken_at_once_and_keeps_its_other_fields() {
     let released = held("them", "").released(Timestamp::UNIX_EPOCH);
     assert_eq!(
