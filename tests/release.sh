@@ -13,6 +13,9 @@ step() {
 step env RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps
 step examples/quickstart.sh
 step tests/bench.sh --tiny
+optimised=yes source tests/single.sh
+step run_test stalls::with_20000_readers_and_changes_probes_take_under_100_ms_and_a_reaction_under_1_s
+step run_test status::crowd::among_thousands_of_failing_keys_the_page_stays_quick_and_any_error_can_be_read
 step tests/install.sh
 step tests/grown-wit.sh
 step echo "All release checks passed."

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs, path::PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::support::{Scenario, args, binary, files_in, repository, rule};
+use crate::support::{Scenario, args, binary, eventually, files_in, repository, rule};
 
 const FAMILIES: [&str; 5] = [
     "controller_runtime_",
@@ -182,6 +182,11 @@ async fn a_running_hosts_metrics_have_the_types_and_labels_on_the_page() {
     };
     let host = scenario.misbehave(args!["--leader-elect"]).await;
     scenario.tell("a", json!({"do": "alloc"})).await;
+    scenario.tell("b", json!({"do": "ok"})).await;
+    eventually("a write", async || {
+        host.metric("davit_writes_total", &[]).await
+    })
+    .await;
     scenario.put("misbehave.wasm", "broken");
     host.wait_for_trouble("misbehave", "running", &[]).await;
 
