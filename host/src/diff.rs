@@ -115,13 +115,11 @@ async fn sync_keys(run: Arc<Run>, options: DiffOptions) -> Result<(), String> {
             "several controllers have this key; choose the one to record with --controller".into(),
         );
     }
-    if tokio::time::timeout_at(deadline, run.sync_keys())
-        .await
-        .is_err()
-    {
+    let ended = tokio::time::timeout_at(deadline, run.sync_keys()).await;
+    ended.unwrap_or_else(|_| {
         run.give_up(timeout);
-    }
-    Ok(())
+        Ok(())
+    })
 }
 
 async fn connect(builder: &Builder) -> Result<Environment, Error> {

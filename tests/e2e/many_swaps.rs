@@ -121,6 +121,20 @@ async fn swaps_in_quick_succession_end_on_the_last_file() {
     );
 }
 
+/// Its compiled code holds 1 MiB of data, which each instance copies into its memory.
+#[cfg(target_os = "linux")]
+fn heavy_guest(number: usize) -> Vec<u8> {
+    const BYTES: usize = 1 << 20;
+    let items = format!(
+        r#"(memory $copy 16) (data $ballast "{}")"#,
+        "x".repeat(BYTES)
+    );
+    let copy =
+        format!("(memory.init $copy $ballast (i32.const 0) (i32.const 0) (i32.const {BYTES}))");
+    let guest = crate::support::wat_guests::WatGuest::with_key(&number.to_string());
+    guest.with_items(&items).on_setup(&copy).build()
+}
+
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_hundred_components_leave_memory_level_and_the_disk_cache_bounded() {
@@ -145,14 +159,21 @@ async fn a_hundred_components_leave_memory_level_and_the_disk_cache_bounded() {
 
     let mut early = 0.0;
     for number in 1..=100 {
-        let mut wasm = another_build("misbehave", &format!("build-{number}"));
+        // A real guest takes seconds to compile, so most of the hundred are stand-ins of its size.
+        let is_real = number % 10 == 0;
+        let mut wasm = match is_real {
+            true => another_build("misbehave", &format!("build-{number}")),
+            false => heavy_guest(number),
+        };
         if number == 50 {
             // A custom section of 2^26 bytes, with an empty name.
             wasm.extend([0, 0x80, 0x80, 0x80, 0x20]);
             wasm.resize(wasm.len() + (1 << 26), 0);
         }
         swap(&scenario, &host, &wasm).await;
-        scenario.wait_synced_by("object", &revision(&wasm)).await;
+        if is_real {
+            scenario.wait_synced_by("object", &revision(&wasm)).await;
+        }
         if number == 20 {
             early = resident().await;
         }

@@ -138,12 +138,11 @@ async fn the_rate_and_the_user_agent_apply_to_a_guests_calls() {
         return;
     };
     assert!(took >= Duration::from_secs(4), "{took:?}");
-    assert_eq!(
-        proxy
-            .requests(|request| request.headers["user-agent"] != "acme/7")
-            .len(),
-        0
-    );
+    for request in proxy.requests(|_| true) {
+        let user_agent = request.headers["user-agent"].to_str().unwrap();
+        // A guest's write also names its author.
+        assert_eq!(user_agent.split(" component=").next(), Some("acme/7"));
+    }
 }
 
 #[tokio::test]

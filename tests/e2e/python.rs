@@ -31,15 +31,18 @@ async fn a_python_guest_deletes_config_maps_when_they_expire_and_no_others() {
 
     put(&scenario, "plain", None).await;
     put(&scenario, "lasting", Some(FUTURE)).await;
-    put(&scenario, "malformed", Some("next Tuesday")).await;
-    put(&scenario, "zoneless", Some("2020-01-01T00:00:00")).await;
     let host = scenario.host(
         &[scenario.component("expirer")],
         args!["--kubeconfig", proxy.kubeconfig()],
     );
     host.ready().await;
 
+    scenario.assert_empty_diff().await;
+
     // A malformed time is explained.
+    put(&scenario, "malformed", Some("next Tuesday")).await;
+    put(&scenario, "zoneless", Some("2020-01-01T00:00:00")).await;
+
     host.wait_for_log(&[
         "/malformed",
         "is 'next Tuesday'; write a time with its zone",
@@ -49,16 +52,13 @@ async fn a_python_guest_deletes_config_maps_when_they_expire_and_no_others() {
         .await;
     assert_eq!(scenario.event("InvalidExpiry").await["type"], "Warning");
 
-    scenario.assert_empty_diff().await;
     let (file, key) = (
         scenario.path("sync.json"),
         format!("{}/malformed", scenario.namespace),
     );
     let record = ["--key", &key, "--record", file.to_str().unwrap()];
-    scenario
-        .diff(scenario.user.kubeconfig(), &record)
-        .await
-        .success();
+    let recorded = scenario.diff(scenario.user.kubeconfig(), &record).await;
+    assert_eq!(recorded.code, Some(2));
     let replay = crate::shadow::replay(&file, &scenario.path("expirer.wasm")).success();
     assert!(
         replay.contains("write a time with its zone") && !replay.contains("departs"),

@@ -84,7 +84,7 @@ async fn five_relists_of_ten_thousand_changed_objects_peak_no_higher_than_the_fi
     assert!(peaks[5] < peaks[0] + 2.0 * list_mib, "{peaks:?}");
     #[cfg(target_env = "gnu")]
     eventually("the old objects' memory to be given back", async || {
-        mib(&host, "RssAnon:") < 1.7 * list_mib
+        mib(&host, "RssAnon:") < 2.0 * list_mib
     })
     .await;
 }

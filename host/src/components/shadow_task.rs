@@ -90,15 +90,21 @@ impl ShadowTask {
         let syncing = run.clone();
         let work = async move {
             syncing.list_keys().await?;
-            syncing.sync_keys().await;
-            Ok(())
+            syncing.sync_keys().await
         };
         let work = task::spawn_on(self.services.engine.threads(), work.in_current_span());
         let is_decided = async {
-            while collector.lock().counts().exceeded(&self.limits).is_empty() {
+            // A share grows when syncs queue further keys, so one check is not enough.
+            let mut checks_in_a_row = 0;
+            while checks_in_a_row < 2 {
                 sleep(CHECK_INTERVAL).await;
+                let is_within_limits = collector.lock().counts().exceeded(&self.limits).is_empty();
+                checks_in_a_row = if is_within_limits {
+                    0
+                } else {
+                    checks_in_a_row + 1
+                };
             }
-            sleep(CHECK_INTERVAL).await;
         };
         let timeout = self.limits.timeout;
         tokio::select! {

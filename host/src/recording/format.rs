@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt};
 
 use davit_core::{
     Key,
-    controller::{Action, SyncContext, SyncError},
+    controller::{Action, OutcomeKind, SyncContext, SyncError},
     gate::Interruption,
     guest::imports::{ApiError, AsyncCall, Call, Reply},
     text::truncate,
@@ -58,20 +58,6 @@ pub struct Outcome {
     pub kind: OutcomeKind,
     /// The error, the reason for a requeue, or the delay.
     pub message: String,
-}
-
-/// The ways in which a sync can end.
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[allow(missing_docs)]
-pub enum OutcomeKind {
-    Done,
-    Requeue,
-    Error,
-    Terminal,
-    Panic,
-    Timeout,
-    Interrupted,
 }
 
 impl Outcome {

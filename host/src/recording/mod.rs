@@ -14,7 +14,7 @@ mod replay;
 mod serve;
 
 pub use self::{
-    format::{Outcome, OutcomeKind},
+    format::Outcome,
     replay::{Departure, Replay, ReplayedCall, replay},
     serve::PATH,
 };

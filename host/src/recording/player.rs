@@ -10,6 +10,7 @@ use std::{
 };
 
 use davit_core::{
+    controller::OutcomeKind,
     gate::Interruption,
     guest::imports::{
         ApiError, AsyncCall, Call, Clock, Export, HostImports, Imports, Invocation, LogStatus,
@@ -26,7 +27,7 @@ use tokio::{
 
 use super::{
     describe::answer_summary,
-    format::{AnyCall, Exchange, OutcomeKind, Recording},
+    format::{AnyCall, Exchange, Recording},
     redact::without_secrets,
     replay::{Departure, ReplayedCall},
 };

@@ -106,19 +106,13 @@ fn redact_json(json: &[u8], has_secrets: bool, redactor: &Redactor) -> Bytes {
             redactor.bytes(json).into()
         };
     };
-    let (mut body, mut placeholders) = (original.clone(), Vec::new());
+    let mut body = original.clone();
     if has_secrets {
         visit_secret_values(&mut body, &mut |text, encoding| {
-            placeholders.push(encoding.encode(&redactor.placeholder_for(&encoding.decode(text))));
+            *text = encoding.encode(&redactor.placeholder_for(&encoding.decode(text)));
         });
     }
     redactor.object(&mut body);
-    if has_secrets {
-        let mut placeholders = placeholders.into_iter();
-        visit_secret_values(&mut body, &mut |text, _| {
-            *text = placeholders.next().unwrap_or_default()
-        });
-    }
     match body == original {
         true => Bytes::copy_from_slice(json),
         false => body.to_string().into(),
@@ -227,5 +221,27 @@ fn redact_answer(
             redact_headers(&mut response.headers);
         }
         _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::redaction::Encoding::Base64;
+
+    #[test]
+    fn each_value_of_an_applied_secret_keeps_its_length() {
+        let data = json!({"a": Base64.encode("first value"), "b": Base64.encode("2")});
+        let metadata = json!({"annotations": {"applied": json!({"data": data}).to_string()}});
+        let secret = json!({"metadata": metadata, "data": data}).to_string();
+        let mut values = SecretValues::default();
+        values.add_from(secret.as_bytes());
+        let redacted = redact_json(secret.as_bytes(), true, &values.with_placeholders());
+        let redacted: Value = serde_json::from_slice(&redacted).unwrap();
+        let value = |name: &str| Base64.decode(redacted["data"][name].as_str().unwrap());
+        assert_eq!([value("a"), value("b")], [&b"redactedre1"[..], b"0"]);
+        assert!(!redacted.to_string().contains(data["a"].as_str().unwrap()));
     }
 }

@@ -257,11 +257,12 @@ fn is_safe(request: &HttpRequest) -> bool {
     matches!(request.method, Method::GET | Method::HEAD)
 }
 
-/// A write also gets a 500 for causes of its own, such as an apply that does not fit the schema.
+/// A write also gets a 500 for causes of its own, such as a webhook that fails.
 fn is_outage(error: &ApiError, is_write: bool) -> bool {
     let is_of_storage = ["etcdserver", "rpc error", "deadline exceeded"]
         .iter()
-        .any(|cause| error.message.contains(cause));
+        .any(|cause| error.message.contains(cause))
+        && !error.message.contains("failed calling webhook");
     match error.code {
         500 => !is_write || is_of_storage || error.reason == "ServerTimeout",
         code => error.reason == ApiError::UNREACHABLE || matches!(code, 401 | 429 | 502..=504),

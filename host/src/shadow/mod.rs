@@ -5,7 +5,7 @@
 //! | [`run`] | Runs every key, on one revision or on two |
 //! | [`imports`] | The layer of imports that captures a sync's effects |
 //! | [`inputs`] | Gives two revisions the same reads, clock and random bytes |
-//! | [`writes`] | Answers a write, by a dry run where it can |
+//! | [`writes`], [`requests`] | Answers a write, by a dry run where it can |
 //! | [`overlay`] | What one sync has written so far |
 //! | [`estimate`], [`merge`] | What a write would do, without asking the server |
 //! | [`change`] | Compares the results of two syncs, and writes diffs |
@@ -18,6 +18,7 @@ pub(crate) mod imports;
 mod inputs;
 mod merge;
 mod overlay;
+mod requests;
 pub(crate) mod run;
 #[cfg(test)]
 mod tests;

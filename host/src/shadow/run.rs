@@ -262,7 +262,7 @@ impl Run {
     }
 
     /// Runs the keys in rounds. Retries, and keys that syncs have queued, go into the next round.
-    pub(crate) async fn sync_keys(self: &Arc<Self>) {
+    pub(crate) async fn sync_keys(self: &Arc<Self>) -> Result<(), String> {
         let workers = self
             .pairs
             .iter()
@@ -283,7 +283,7 @@ impl Run {
             self.progress.total.fetch_add(new_keys, Relaxed);
             self.collector.lock().findings.counts.keys += new_keys;
             if round.is_empty() {
-                return;
+                return Ok(());
             }
             if !pause.is_zero() {
                 sleep(pause).await;
@@ -301,7 +301,8 @@ impl Run {
                 };
                 task::spawn(lane.in_current_span())
             };
-            futures::future::join_all((0..lanes).map(start_lane)).await;
+            let ended = futures::future::try_join_all((0..lanes).map(start_lane)).await;
+            ended.map_err(|error| format!("the run failed: {error}"))?;
         }
     }
 

@@ -6,9 +6,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use davit_cluster::dry_run;
 use davit_core::{
-    Key,
     cache::{LabelSelector, Object},
-    guest::imports::{ApiError, AsyncCall, Imports, Invocation, Operation, PatchType, Request},
+    guest::imports::{ApiError, AsyncCall, Imports, Invocation, Operation, Request},
 };
 use parking_lot::MutexGuard;
 use serde_json::{Value, json};
@@ -17,6 +16,10 @@ use super::{
     estimate,
     imports::{Capture, CapturingImports, Effects, Forbidden},
     overlay::{ObjectId, version_of},
+    requests::{
+        describe, is_rbac_refusal, key_of, may_create, parse, related, take_items, typed_items,
+        unknown_object,
+    },
 };
 use crate::redaction::carries_secrets;
 
@@ -413,87 +416,4 @@ impl<I: Imports> Writer<'_, I> {
         }
         Ok(answer)
     }
-}
-
-fn key_of(request: &Request) -> Key {
-    Key::new(request.namespace(), request.object_name())
-}
-
-fn describe(request: &Request) -> String {
-    let (verb, resource) = (request.operation().verb().name(), request.resource_name());
-    format!("{verb} {resource} {}", key_of(request))
-}
-
-fn may_create(request: &Request) -> bool {
-    let creates = matches!(
-        request.operation(),
-        Operation::Create(_) | Operation::Patch(PatchType::Apply, _)
-    );
-    creates && request.subresource().is_empty()
-}
-
-/// A quota or an admission policy answers 403 too.
-fn is_rbac_refusal(error: &ApiError) -> bool {
-    error.code == 403
-        && error.message.contains(" is forbidden: User ")
-        && error.message.contains(" cannot ")
-}
-
-/// Stands in for an object that may be written and not read.
-fn unknown_object(request: &Request) -> Value {
-    let resource = request.resource();
-    let mut object =
-        json!({"apiVersion": resource.api_version(), "kind": resource.kind, "metadata": {}});
-    estimate::set_metadata(&mut object, "name", request.object_name().into());
-    if resource.namespaced {
-        estimate::set_metadata(&mut object, "namespace", request.namespace().into());
-    }
-    object
-}
-
-/// Another call on the same kind in the same namespace.
-fn related(
-    request: &Request,
-    name: &str,
-    subresource: &str,
-    operation: Operation,
-    options: Vec<(String, String)>,
-) -> Result<Request, ApiError> {
-    let (resource, namespace) = (request.resource().clone(), request.namespace().into());
-    Request::new(
-        resource,
-        namespace,
-        name.into(),
-        subresource.into(),
-        operation,
-        options,
-    )
-}
-
-fn parse(body: &[u8]) -> Result<Value, ApiError> {
-    let object = serde_json::from_slice(body).map(Value::Object);
-    object.map_err(|_| {
-        ApiError::host(
-            ApiError::UNREACHABLE,
-            "the API server's answer is not an object",
-        )
-    })
-}
-
-fn take_items(list: &mut Value) -> Vec<Value> {
-    match list.get_mut("items").map(Value::take) {
-        Some(Value::Array(items)) => items,
-        _ => Vec::new(),
-    }
-}
-
-/// The items of a built-in kind's list lack their `apiVersion` and `kind`.
-fn typed_items(request: &Request, mut list: Value) -> Vec<Value> {
-    let resource = request.resource();
-    let kind = json!({"apiVersion": resource.api_version(), "kind": resource.kind});
-    let mut items = take_items(&mut list);
-    items
-        .iter_mut()
-        .for_each(|item| json_patch::merge(item, &kind));
-    items
 }

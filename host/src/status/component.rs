@@ -60,7 +60,7 @@ pub(crate) struct RevisionState {
     /// Whether the source holds a revision that was rolled back, or is held.
     pub(crate) awaits_approval: bool,
     /// The digest of a candidate that needs a verdict, and the run if it is on this host.
-    pub(crate) shadowed: Option<(String, Option<Arc<Progress>>)>,
+    pub(crate) awaiting_verdict: Option<(String, Option<Arc<Progress>>)>,
     pub(crate) held: Option<ShadowVerdict>,
     pub(crate) problems: Vec<String>,
     pub(crate) record: Record,
@@ -295,7 +295,10 @@ impl ComponentState {
             paused: config.paused,
             probation: revisions.is_on_probation,
             probation_waits_for: (current.probation.clone()).filter(|_| revisions.is_on_probation),
-            shadow_run: revisions.shadowed.as_ref().map(ShadowRunStatus::new),
+            shadow_run: revisions
+                .awaiting_verdict
+                .as_ref()
+                .map(ShadowRunStatus::new),
             held: revisions.held.clone().and_then(HeldStatus::new),
             rollout: RecordStatus::new(&revisions.record, current.save_error.clone()),
             cpu_seconds: self.usage.cpu_seconds(),

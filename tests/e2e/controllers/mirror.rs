@@ -109,7 +109,20 @@ async fn a_record_follows_its_object_through_a_new_token_and_never_outlives_it()
         object["metadata"]["uid"]
     );
 
-    mirrored.scenario.assert_empty_diff().await;
+    // It sends its record at every sync, and a diff cannot try that request.
+    let scenario = &mirrored.scenario;
+    let diff = scenario
+        .diff(scenario.user.kubeconfig(), &["-o=json"])
+        .await
+        .json();
+    assert_eq!(diff["changes"], json!([]));
+    assert!(
+        diff["inconclusive"][0]["message"]
+            .as_str()
+            .unwrap()
+            .starts_with("PUT "),
+        "{diff}"
+    );
 
     mirrored.remote.lock().token = "second";
     mirrored.scenario.put("token", "second");

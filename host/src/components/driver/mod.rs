@@ -268,7 +268,7 @@ impl Driver {
         let candidate = next
             .as_ref()
             .and_then(|key| self.loads.get(key)?.revision.as_ref());
-        let shadowed = self.rollout.shadowed();
+        let awaiting_verdict = self.rollout.awaiting_verdict();
         let state = RevisionState {
             serving: self
                 .serving
@@ -277,8 +277,8 @@ impl Driver {
                 .unwrap_or_default(),
             candidate: candidate.map(|(revision, since)| (Arc::downgrade(revision), *since)),
             is_on_probation: self.rollout.is_on_probation(),
-            is_loading: next.is_some() || shadowed.is_some(),
-            shadowed: shadowed.map(|digest| (digest, self.shadow_progress.clone())),
+            is_loading: next.is_some() || awaiting_verdict.is_some(),
+            awaiting_verdict: awaiting_verdict.map(|digest| (digest, self.shadow_progress.clone())),
             held: self.rollout.held().cloned(),
             awaits_approval: self.rollout.awaits_approval(),
             problems: self.rollout.problems(),

@@ -70,7 +70,7 @@ impl Rollout {
     pub(super) fn may_go_on(&self, active: &Active) -> bool {
         active.fit == AccessFit::Within
             && self.rollback_of(&active.key.revision).is_none()
-            && !self.awaits_shadow_run(&active.key)
+            && !self.is_load_gated(&active.key)
     }
 
     /// Every revision that may serve, best first.
@@ -86,7 +86,10 @@ impl Rollout {
 
         let record = self.record.get();
         let recorded = [&record.serving, &record.last_good].into_iter().flatten();
-        let is_gated = wanted.as_ref().is_some_and(|wanted| self.is_gated(wanted));
+        // A copy that has never been stored knows less than this host does of what should serve.
+        let trusts_record = self.record.has_seen_stored()
+            || self.active().is_none_or(|active| !self.may_go_on(active));
+        let is_gated = trusts_record && wanted.as_ref().is_some_and(|wanted| self.is_gated(wanted));
         let recorded = recorded.filter(|_| is_blocked || is_gated || must_be_replaced);
         let others: Vec<_> = recorded.chain(serving).filter(is_allowed).collect();
 

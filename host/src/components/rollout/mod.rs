@@ -9,6 +9,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`state`] | The state machine: it takes events and returns actions for the driver |
+//! | [`settle`] | What follows from the facts after each event |
 //! | [`choice`] | Which revision should serve, given what the state machine knows |
 //! | [`messages`] | The events and the actions |
 //! | [`record`] | What outlives the process, and the edits that change it |
@@ -25,6 +26,7 @@ pub(crate) mod overrule;
 pub(crate) mod probation;
 pub(crate) mod record;
 mod record_copy;
+mod settle;
 pub(crate) mod shadow;
 pub(crate) mod state;
 #[cfg(test)]

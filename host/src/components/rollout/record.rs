@@ -233,6 +233,11 @@ impl Record {
     pub(crate) fn apply(&mut self, edit: &Edit) {
         match edit {
             Edit::Serve(revision) => {
+                // A pass describes the cluster of its time, so no other revision may use one later.
+                if self.serving.as_ref() != Some(revision) {
+                    self.shadow_verdicts
+                        .retain(|verdict| verdict.holds() || verdict.digest == revision.digest);
+                }
                 self.serving = Some(revision.clone());
                 self.last_good.get_or_insert_with(|| revision.clone());
             }

@@ -41,7 +41,8 @@ pub(crate) struct Hold {
     pub(crate) sample: Findings,
 }
 
-/// What a component may reach. The record keeps this only to tell whether a new process has more.
+/// What a component may reach. The record keeps this only to tell whether a new process has
+/// more access than the last.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub(crate) struct Reach {
     /// `None` for all.
@@ -89,8 +90,8 @@ impl Rollout {
         verdicts.find(|verdict| verdict.is_of(key))
     }
 
-    /// Whether the load must not serve before it has passed a shadow run, or has been approved.
-    pub(super) fn awaits_shadow_run(&self, key: &LoadKey) -> bool {
+    /// A load is gated, and must not serve, while it still needs a shadow run or is held.
+    pub(super) fn is_load_gated(&self, key: &LoadKey) -> bool {
         if self.config.shadow.is_none() {
             return false;
         }
@@ -105,9 +106,7 @@ impl Rollout {
             .filter(|_| record.last_good.is_none())
             .unwrap_or(record);
         let gains_access = match self.active() {
-            Some(active) => {
-                active.gains_access && active.key.revision == *revision && active.key != *key
-            }
+            Some(active) => active.gains_access && active.key.access != key.access,
             None => {
                 (self.config.reach.iter().zip(&history.reach)).any(|(now, then)| now.exceeds(then))
             }
@@ -122,14 +121,18 @@ impl Rollout {
     }
 
     /// Called while `serving` is what the leader should run.
-    pub(super) fn record_reach(&mut self, serving: &LoadKey) {
+    pub(super) fn record_shadow_facts(&mut self, serving: &LoadKey) {
+        // Shadow runs were turned off. If they come back, the old hold must not stop this revision.
+        if self.verdict_on(serving).is_some_and(ShadowVerdict::holds) {
+            self.forget_verdict_on(serving);
+        }
         if serving.access == self.config.access && self.record.get().reach != self.config.reach {
             self.record.edit(Edit::SetReach(self.config.reach.clone()));
         }
     }
 
     pub(super) fn is_gated(&self, revision: &RevisionId) -> bool {
-        self.awaits_shadow_run(&self.key_of(revision))
+        self.is_load_gated(&self.key_of(revision))
     }
 
     /// The best revision, if it is loaded and only a shadow run or a hold keeps it from serving.
@@ -145,10 +148,15 @@ impl Rollout {
         active.map(|active| active.key.clone())
     }
 
+    /// A standby that cannot read the record would never hear of the leader's verdict.
+    fn makes_verdicts(&self) -> bool {
+        self.role == Role::Leader || !self.record.has_seen_stored()
+    }
+
     /// The verdict that holds the best revision.
     pub(crate) fn held(&self) -> Option<&ShadowVerdict> {
         let verdict = self.verdict_on(&self.gated_choice()?)?;
-        let can_compare = self.role == Role::Leader && self.baseline().is_some();
+        let can_compare = self.makes_verdicts() && self.baseline().is_some();
         // New limits, or a revision to compare with, call for another run.
         let is_outdated =
             self.config.shadow.as_ref() != Some(&verdict.limits) || (verdict.alone && can_compare);
@@ -161,7 +169,7 @@ impl Rollout {
         // A standby waits for the leader's verdict. A host that has nothing else to serve cannot,
         // since the leader may never see its candidate.
         let may_run = match baseline {
-            Some(_) => self.role == Role::Leader,
+            Some(_) => self.makes_verdicts(),
             None => self.candidates().iter().all(|revision| {
                 *revision == candidate.revision
                     || matches!(
@@ -218,7 +226,7 @@ impl Rollout {
     }
 
     /// The revision that is in a shadow run, or waits for the leader's.
-    pub(crate) fn shadowed(&self) -> Option<String> {
+    pub(crate) fn awaiting_verdict(&self) -> Option<String> {
         let choice = self.gated_choice().filter(|_| self.held().is_none());
         choice.map(|key| key.revision.digest)
     }

@@ -119,7 +119,8 @@ impl SharedRecords {
         {
             tracing::warn!(
                 parent: None,
-                "this host may not use {}, so other replicas do not learn of its rollbacks; \
+                "this host may not use {}, so other replicas do not learn of its rollbacks and holds, \
+                 and `host approve` cannot reach it; \
                  apply what `host rbac` prints",
                 self.map
             );

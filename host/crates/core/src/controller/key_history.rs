@@ -8,7 +8,7 @@ use std::{
 };
 
 use lru::LruCache;
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::{Action, SyncError};
 use crate::{
@@ -81,9 +81,11 @@ fn key_bytes(key: &Key) -> usize {
     key.namespace().len() + key.name().len()
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+/// The ways in which a sync can end. Recordings store these names.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Outcome {
+#[doc(hidden)]
+pub enum OutcomeKind {
     Done,
     Requeue,
     Error,
@@ -98,7 +100,7 @@ enum Outcome {
 pub(super) struct PastSync {
     ended: Instant,
     seconds: f32,
-    outcome: Outcome,
+    outcome: OutcomeKind,
     cause: Cause,
     revision: Option<Arc<str>>,
     /// `None` for a clean sync that wrote nothing.
@@ -115,13 +117,13 @@ impl PastSync {
         writes: Accesses,
     ) -> Self {
         let outcome = match result {
-            Ok(Action::Done | Action::RequeueAfter(_)) => Outcome::Done,
-            Ok(Action::Requeue) => Outcome::Requeue,
-            Err(SyncError::Failed(_)) => Outcome::Error,
-            Err(SyncError::Terminal(_)) => Outcome::Terminal,
-            Err(SyncError::Panicked(_)) => Outcome::Panic,
-            Err(SyncError::Interrupted(Interruption::Deadline)) => Outcome::Timeout,
-            Err(SyncError::Interrupted(_)) => Outcome::Interrupted,
+            Ok(Action::Done | Action::RequeueAfter(_)) => OutcomeKind::Done,
+            Ok(Action::Requeue) => OutcomeKind::Requeue,
+            Err(SyncError::Failed(_)) => OutcomeKind::Error,
+            Err(SyncError::Terminal(_)) => OutcomeKind::Terminal,
+            Err(SyncError::Panicked(_)) => OutcomeKind::Panic,
+            Err(SyncError::Interrupted(Interruption::Deadline)) => OutcomeKind::Timeout,
+            Err(SyncError::Interrupted(_)) => OutcomeKind::Interrupted,
         };
         let error = result.as_ref().err().map(ToString::to_string);
         let first_line = error.as_deref().unwrap_or(requeue_reason).lines().next();
@@ -182,7 +184,14 @@ impl Default for KeyHistories {
 
 impl KeyHistories {
     pub(super) fn add(&mut self, key: &Key, sync: PastSync, reads: Accesses, max_bytes: usize) {
-        let entry = self.keys.get_or_insert_mut(key.clone(), Entry::default);
+        if !self.keys.contains(key) {
+            // A copy, since a clone would keep the memory around a replaced object from being freed.
+            self.keys
+                .put(Key::new(key.namespace(), key.name()), Entry::default());
+        }
+        let Some(entry) = self.keys.get_mut(key) else {
+            return;
+        };
         entry.syncs.truncate(SYNCS_PER_KEY - 1);
         entry.syncs.reserve_exact(1);
         entry.syncs.push_front(sync);
@@ -227,7 +236,7 @@ struct SyncStatus {
     seconds: f32,
     cause: Cause,
     revision: Option<Arc<str>>,
-    outcome: Outcome,
+    outcome: OutcomeKind,
     message: Option<String>,
     writes: Accesses,
 }

@@ -43,7 +43,7 @@ pub use activity::{Activity, ActivityReader, KeyQuery};
 pub use context::SyncContext;
 pub use fights::Writers;
 pub use filter::{Filter, FilterFuncs};
-pub use key_history::Access;
+pub use key_history::{Access, OutcomeKind};
 pub use own_writes::{PendingWrite, WriteOutcome};
 use parking_lot::Mutex;
 pub use spec::{ControllerSpec, DEFAULT_HOT_LOOP_THRESHOLD, Trigger, Watch};

@@ -130,6 +130,48 @@ fn edits_get_a_run_unless_they_only_take_access_away_and_rollbacks_get_none() {
     );
 }
 
+#[test]
+fn wider_access_is_gated_for_the_last_good_revision_too() {
+    let mut world = with_shadow_runs();
+    world.push("b");
+    let host = &mut world.hosts[0];
+    let mut config = world.config.clone();
+    config.access = "wider".into();
+    host.handle(Event::Configured {
+        config,
+        fit: AccessFit::Within,
+        gains_access: true,
+    });
+    host.handle(Event::SourceHolds(digest("b")));
+    (0..4).rev().for_each(|load| host.finish_load(load));
+    assert_eq!(host.serving.as_ref().unwrap().access, "wide");
+    assert!(host.shadow_run.is_some() && host.is_syncing);
+}
+
+#[test]
+fn a_revision_that_took_over_while_runs_were_off_is_not_held_when_they_return() {
+    let mut world = with_shadow_runs();
+    world.push("wrong");
+    let limits = world.config.shadow.take();
+    world.run();
+    world.config.shadow = limits;
+    world.run();
+    world.assert_all_serve("wrong", "one");
+    assert!(world.hosts[0].is_syncing && world.hosts[0].rollout.problems().is_empty());
+}
+
+#[test]
+fn a_standby_that_cannot_read_the_record_makes_its_own_verdicts() {
+    let mut world = with_shadow_runs();
+    world.is_reachable = false;
+    world.restart(1, false);
+    world.run();
+    world.push("b");
+    world.push("wrong");
+    world.assert_all_serve("b", "one");
+    assert_eq!(runs(&world, 1), 2);
+}
+
 #[derive(Clone, Debug)]
 enum Step {
     Push(&'static str),
