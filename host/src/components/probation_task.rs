@@ -20,13 +20,20 @@ const LONGEST_TICK: Duration = Duration::from_secs(1);
 /// A tick that took longer than this was not spent syncing, as in a frozen process.
 const MOST_TIME_PER_TICK: Duration = Duration::from_secs(2);
 
+/// The revision that a failed probation would restore.
+#[derive(Clone)]
+pub(super) enum Fallback {
+    None,
+    Loading,
+    Ready(Arc<Revision>),
+}
+
 pub(super) struct ProbationTask {
     pub(super) context: ComponentContext,
     pub(super) revision: Arc<Revision>,
     /// The running controllers of `revision`, by their declared names.
     pub(super) controllers: Vec<(String, Controller, Arc<ControllerKeys>)>,
-    /// The revision that a failed probation would restore, once it has loaded.
-    pub(super) fallback: watch::Receiver<Option<Arc<Revision>>>,
+    pub(super) fallback: watch::Receiver<Fallback>,
     /// Whether the controllers may take keys.
     pub(super) syncing: watch::Receiver<bool>,
 }
@@ -49,8 +56,9 @@ impl ProbationTask {
                     .with_probation(|probation| probation.verdict())
                     .flatten()
                     .is_some();
-                self.verify_failures().await;
+                let is_verified = self.verify_failures().await;
                 if had_verdict
+                    && is_verified
                     && let Some(verdict) = self
                         .with_probation(|probation| probation.verdict())
                         .flatten()
@@ -70,20 +78,22 @@ impl ProbationTask {
 
     /// After a failover the clean keys are unknown. So the previous revision is run on the keys
     /// that have failed, with its writes captured, and those that it fails too stop counting.
-    async fn verify_failures(&self) {
-        let observation = &self.context.observer.observation;
-        let Some(previous) = self.fallback.borrow().clone() else {
-            return;
-        };
-        let keys = match &mut observation.lock().probation {
-            Some((_, baseline)) if !baseline.unverified.is_empty() => {
-                std::mem::take(&mut baseline.unverified)
+    /// Returns false if that must wait until the previous revision has loaded.
+    async fn verify_failures(&self) -> bool {
+        let (observation, fallback) = (
+            &self.context.observer.observation,
+            self.fallback.borrow().clone(),
+        );
+        let (previous, keys) = match (fallback, &mut observation.lock().probation) {
+            (Fallback::Loading, Some((_, baseline))) => return baseline.unverified.is_empty(),
+            (Fallback::Ready(previous), Some((_, baseline))) if !baseline.unverified.is_empty() => {
+                (previous, std::mem::take(&mut baseline.unverified))
             }
-            _ => return,
+            _ => return true,
         };
         let services = &self.context.services;
         let Ok(controllers) = previous.shadow_controllers(services, Forbidden::Fails, None) else {
-            return;
+            return true;
         };
         let checks = keys.into_iter().filter_map(|((name, id), key)| {
             let controller = controllers.iter().find(|old| old.name == name)?;
@@ -104,6 +114,7 @@ impl ProbationTask {
             .buffer_unordered(CONCURRENT_CHECKS)
             .collect::<()>()
             .await;
+        true
     }
 
     async fn list_keys(&self, name: &str, controller: &Controller, keys: &ControllerKeys) {

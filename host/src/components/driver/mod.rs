@@ -15,6 +15,7 @@ use super::{
     context::ComponentContext,
     controllers::Controllers,
     observer::SyncHistory,
+    probation_task::Fallback,
     revision::{Revision, load::LoadUpdate, settings::rollout_config},
     rollout::{
         messages::{AccessFit, Event, LoadKey, LoadState, RolloutConfig},
@@ -49,8 +50,7 @@ pub(super) struct Driver {
     controllers: Controllers,
     /// Whether the controllers may take keys.
     syncing: watch::Sender<bool>,
-    /// The loaded revision that a failed probation would restore.
-    fallback: watch::Sender<Option<Arc<Revision>>>,
+    fallback: watch::Sender<Fallback>,
     term: Option<Term>,
     store: RecordStore,
     /// Reads or saves the record, and then polls it.
@@ -125,7 +125,7 @@ impl Driver {
             serving: None,
             controllers: Controllers::paused(),
             syncing: watch::Sender::new(false),
-            fallback: watch::Sender::new(None),
+            fallback: watch::Sender::new(Fallback::None),
             term: None,
             record_task: None,
             saved: watch::channel(true).1,
@@ -261,9 +261,12 @@ impl Driver {
 
     /// Tells `/status`, the health checks and the cache folder how things stand.
     fn publish(&mut self) {
-        let fallback = self.rollout.ready_fallback();
         self.fallback
-            .send_replace(fallback.map(|key| self.loaded(&key)));
+            .send_replace(match self.rollout.ready_fallback() {
+                Some(key) => Fallback::Ready(self.loaded(&key)),
+                None if self.rollout.is_fallback_loading() => Fallback::Loading,
+                None => Fallback::None,
+            });
         let next = self.rollout.next_candidate();
         let candidate = next
             .as_ref()

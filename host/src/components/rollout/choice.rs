@@ -193,6 +193,11 @@ impl Rollout {
         fallbacks.filter(is_usable).cloned().collect()
     }
 
+    pub(crate) fn is_fallback_loading(&self) -> bool {
+        let mut fallbacks = self.fallbacks().into_iter();
+        fallbacks.any(|fallback| self.load_state(&fallback) == Some(&LoadState::Loading))
+    }
+
     pub(crate) fn ready_fallback(&self) -> Option<LoadKey> {
         let mut fallbacks = self.fallbacks().into_iter();
         let ready = fallbacks.find(|fallback| self.is_ready(fallback));

@@ -268,11 +268,8 @@ impl Rollout {
 
     fn update_suspension(&mut self) {
         let is_suspended = self.active().is_some_and(|active| {
-            let awaits_fallback = matches!(active.stage, RevisionStage::Failed(_))
-                && self
-                    .fallbacks()
-                    .iter()
-                    .any(|fallback| matches!(self.load_state(fallback), Some(LoadState::Loading)));
+            let awaits_fallback =
+                matches!(active.stage, RevisionStage::Failed(_)) && self.is_fallback_loading();
             self.config.paused || awaits_fallback || !self.may_go_on(active)
         });
         let idleness = match self.role {
