@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# Runs Davit and a kube-rs controller in turn, and writes a table, JSON and a plot. See docs/performance.md.
+# Runs Davit and its native peers in turn, and writes a table, JSON and a plot. See docs/performance.md.
 set -euo pipefail
 
 usage() {
-    echo "usage: tests/bench.sh [--tiny] [--only PART,...]    (parts: idle write crowd readers start empty swap shadow scale)"
+    echo "usage: tests/bench.sh [--tiny] [--only PART,...]    (parts: idle write webhook crowd readers start empty swap shadow scale)"
 }
 
-part='(idle|write|crowd|readers|start|empty|swap|shadow|scale)'
+part='(idle|write|webhook|crowd|readers|start|empty|swap|shadow|scale)'
 while (($#)); do
     case $1 in
     --tiny) export BENCH_TINY=1 ;;
@@ -24,4 +24,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 optimised=yes source tests/single.sh
 # On its own: beside the host's packages, kube's runtime would change the features of Wasmtime's dependencies.
 cargo build --release --package kube-rs-peer
+source tests/tools.sh
+davit_tool go go
+peer=$(realpath "${CARGO_TARGET_DIR:-target}")/release/controller-runtime-peer
+go build -C tests/peer-go -buildvcs=false -o "$peer"
 run_test bench::run

@@ -14,8 +14,10 @@ step() {
 }
 
 step cargo build --release --target wasm32-wasip2 "${guests[@]}"
-# Without Python its test is skipped, except under CI.
-step examples/python/build.sh || [[ -z ${CI+set} ]]
+# Without Python their tests are skipped, except under CI.
+for module in expirer lamps; do
+    step examples/python/build.sh "$module" || [[ -z ${CI+set} ]]
+done
 step cargo build --workspace --bins --tests --examples
 # End-to-end tests mostly wait, so more of them run at once than there are cores.
 export RUST_TEST_THREADS=${RUST_TEST_THREADS:-$((3 * $(getconf _NPROCESSORS_ONLN)))}

@@ -4,8 +4,10 @@ import logging
 from datetime import UTC, datetime, timedelta
 
 import davit
+from davit_webhooks import Operator, Request, Webhook
 
 EXPIRES_AT = "davit.example/expires-at"
+EXPIRES_IN = "davit.example/expires-in-seconds"
 CONFIG_MAP = davit.Kind("", "v1", "ConfigMap", "configmaps", namespaced=True)
 # The host's timers ignore changes to the wall clock, so check the clock at least this often.
 LONGEST_WAIT = timedelta(hours=1)
@@ -15,18 +17,27 @@ client = davit.Client(CONFIG_MAP)
 log = logging.getLogger(__name__)
 
 
-class Expirer(davit.Component):
+class Expirer(Operator):
     """Keeps no state: each sync reads the time from the object, so a restart loses nothing."""
 
     def declare(self, config: davit.Object) -> davit.Declaration:
         """Watches the metadata of all ConfigMaps."""
-        if config:
-            raise ValueError(f"the expirer has no settings; remove {', '.join(config)} from its config")
+        if unknown := config.keys() - {"webhooks"}:
+            raise ValueError(f"the expirer's only setting is webhooks; remove {', '.join(unknown)} from its config")
         watch = davit.Watch(name=cache.watch, resource=CONFIG_MAP.declared(), triggers=["ownKey"], metadataOnly=True)
         return {
             "controllers": [{"name": "expirer", "watches": [watch], "backoff": {"baseMs": 500, "maxMs": 60_000}}],
             "permissions": [{"resource": CONFIG_MAP.plural, "verbs": ["delete"]}],
         }
+
+    def webhooks(self, config: davit.Object) -> list[Webhook]:
+        """Off unless configured. The controller copes with a bad time, so a failure need not block a write."""
+        if not config.get("webhooks"):
+            return []
+        return [
+            Webhook("lifetime", "mutating", CONFIG_MAP, set_expiry, settings={"failurePolicy": "Ignore"}),
+            Webhook("expiry", "validating", CONFIG_MAP, check_expiry, settings={"failurePolicy": "Ignore"}),
+        ]
 
     def reconcile(self, call: davit.Call, key: davit.Key) -> timedelta | None:
         """Waits for the ConfigMap's time, and then deletes it."""
@@ -61,6 +72,27 @@ class Expirer(davit.Component):
         return None
 
 
+def set_expiry(request: Request) -> None:
+    """Turns a lifetime into a time."""
+    annotations = request.object["metadata"].get("annotations", {})
+    if (seconds := annotations.pop(EXPIRES_IN, None)) is None:
+        return
+    if seconds.isascii() and seconds.isdigit() and len(seconds) < 10:
+        annotations[EXPIRES_AT] = (datetime.now(UTC) + timedelta(seconds=int(seconds))).isoformat(timespec="seconds")
+    else:
+        request.invalid(f"metadata.annotations[{EXPIRES_IN}]", "write a whole number of up to 9 digits")
+
+
+def check_expiry(request: Request) -> None:
+    """Refuses a new time that cannot be read."""
+    old, new = (
+        (state or {}).get("metadata", {}).get("annotations", {}).get(EXPIRES_AT)
+        for state in (request.old_object, request.object)
+    )
+    if new not in (None, old) and parse_time(new) is None:
+        request.invalid(f"metadata.annotations[{EXPIRES_AT}]", "write a time with its zone")
+
+
 def parse_time(text: str) -> datetime | None:
     """An ISO 8601 time. One without a zone is refused, since a guess could delete hours early."""
     try:
@@ -71,4 +103,4 @@ def parse_time(text: str) -> datetime | None:
 
 
 # componentize-py finds each exported interface by its name.
-Setup = Reconciler = Expirer
+Setup = Reconciler = Admission = Conversion = Expirer

@@ -11,7 +11,7 @@ rm -rf "$work/bindings"
 componentize_py bindings "$work/bindings"
 
 "$venv/bin/ruff" check --no-cache .
-"$venv/bin/ruff" format --no-cache --diff ./*.py
+"$venv/bin/ruff" format --no-cache --diff .
 MYPYPATH=$work/bindings "$venv/bin/mypy" --cache-dir "$work/mypy" ./*.py
 
 # The project that `host new` writes, under the same rules.

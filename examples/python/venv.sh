@@ -24,5 +24,5 @@ install_requirements() {
 }
 
 componentize_py() {
-    "$venv/bin/componentize-py" --quiet --wit-path ../../wit --world controller "$@"
+    "$venv/bin/componentize-py" --quiet --wit-path ../../wit --world operator "$@"
 }

@@ -1,6 +1,6 @@
 //! Wires a manager, a cluster and components into one host.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
 use davit_cluster::{ElectionOptions, Elector, LocalCluster, Reviewer};
 use davit_core::{
@@ -13,6 +13,7 @@ use davit_core::{
     task, text,
 };
 use parking_lot::Mutex;
+use serde_json::Value;
 use tokio_util::task::TaskTracker;
 
 use crate::{
@@ -21,6 +22,14 @@ use crate::{
     config::{self, Desired},
     environment::{Cluster, Environment},
     recording,
+    webhook::{
+        AdmissionRequest, ConversionDeclaration, Verdict, WebhookDeclaration, WebhookOptions,
+    },
+    webhooks::{
+        self,
+        native::{Native, NativeWebhooks},
+        own_objects::OwnObjects,
+    },
 };
 
 /// Makes a [`Host`].
@@ -29,6 +38,7 @@ use crate::{
 pub struct Builder {
     pub(crate) options: Options,
     pub(crate) desired: Desired,
+    native_webhooks: NativeWebhooks,
     name: String,
     version: String,
 }
@@ -39,6 +49,7 @@ impl Builder {
         Self {
             options,
             desired: Desired::default(),
+            native_webhooks: NativeWebhooks::default(),
             name: "davit".into(),
             version: env!("CARGO_PKG_VERSION").into(),
         }
@@ -65,6 +76,36 @@ impl Builder {
         self
     }
 
+    /// Adds an admission webhook in native code. It needs [`Options::webhooks`], and is served and
+    /// registered as a component's is. The server starts before any cache, answers on every
+    /// replica, and stops after all controllers. After an error, the failure policy decides.
+    pub fn admission_webhook<R>(
+        mut self,
+        declaration: WebhookDeclaration,
+        admit: impl Fn(AdmissionRequest) -> R + Send + Sync + 'static,
+    ) -> Self
+    where
+        R: Future<Output = Result<Verdict, BoxError>> + Send,
+    {
+        self.native_webhooks
+            .admission
+            .push((declaration, Arc::new(Native(admit))));
+        self
+    }
+
+    /// Adds the conversion of a custom resource, as [`Self::admission_webhook`] does. `convert` gets
+    /// an object and the `apiVersion` to return it in.
+    pub fn conversion_webhook(
+        mut self,
+        declaration: ConversionDeclaration,
+        convert: impl Fn(Value, &str) -> Result<Value, BoxError> + Send + Sync + 'static,
+    ) -> Self {
+        self.native_webhooks
+            .conversions
+            .push((declaration, Arc::new(Native(convert))));
+        self
+    }
+
     /// For a host whose every start should run what its sources hold, as in development.
     #[doc(hidden)]
     pub fn without_rollout_record(mut self) -> Self {
@@ -86,6 +127,7 @@ impl Builder {
         let Self {
             options,
             desired,
+            native_webhooks,
             name,
             version,
         } = self;
@@ -151,6 +193,8 @@ impl Builder {
                 cluster.events.recorder(&name)
             });
         let environment = Arc::new(Environment {
+            routes: Default::default(),
+            own_objects: Arc::new(OwnObjects::of(&options, &namespace)),
             writers: (cluster.as_ref()).map_or_else(Default::default, Cluster::writers),
             options,
             namespace,
@@ -169,6 +213,8 @@ impl Builder {
         add_metrics_auth(&manager, &environment)?;
         recording::serve(&manager, &environment.options)?;
         add_restart_on_change(&manager, &environment, observer)?;
+        native_webhooks.install(&environment)?;
+        let webhook_address = webhooks::install(&manager, &environment).await?;
         ComponentSet::install(&manager, environment.clone(), desired, components)?;
         tracing::info!(
             name,
@@ -180,6 +226,7 @@ impl Builder {
         Ok(Host {
             manager,
             environment,
+            webhook_address,
         })
     }
 }
@@ -203,6 +250,10 @@ impl Options {
                 "without_cluster excludes local_cluster and a kubeconfig; set only one".into(),
             ));
         }
+        self.webhooks
+            .iter()
+            .try_for_each(WebhookOptions::validate)
+            .map_err(Error::Options)?;
         if let Some(election) = &self.election {
             election_options(
                 election,
@@ -218,6 +269,20 @@ impl Options {
         let chosen = self.memory_budget.map(Marks::of_size);
         let default = || cgroup_limit().map(Marks::within_cgroup);
         chosen.or_else(default).unwrap_or(Marks::UNLIMITED)
+    }
+
+    pub(crate) fn registers_webhooks(&self) -> bool {
+        self.webhooks
+            .as_ref()
+            .is_some_and(|webhooks| webhooks.endpoint.is_some())
+    }
+
+    /// Whether `/readyz` leaves out caches and components. They may wait for a conversion, which a
+    /// Service routes only to ready pods.
+    pub(crate) fn is_ready_with_webhooks(&self) -> bool {
+        self.webhooks
+            .as_ref()
+            .is_some_and(WebhookOptions::decides_readiness)
     }
 
     /// Whether the cluster authenticates or authorizes callers of the metrics listener.
@@ -345,6 +410,7 @@ fn add_restart_on_change(
 /// A host that is ready to run.
 pub struct Host {
     manager: Manager,
+    webhook_address: Option<SocketAddr>,
     environment: Arc<Environment>,
 }
 
@@ -352,6 +418,11 @@ impl Host {
     /// The host's manager, for adding checks, handlers and runnables, and for stopping it.
     pub fn manager(&self) -> &Manager {
         &self.manager
+    }
+
+    /// Where webhooks are served.
+    pub fn webhook_address(&self) -> Option<SocketAddr> {
+        self.webhook_address
     }
 
     /// The memory budget. Only the owner of the process can measure the process for it.

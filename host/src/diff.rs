@@ -1,4 +1,5 @@
-//! `host diff`: syncs every key of some components once, with the writes captured.
+//! `host diff`: syncs every key of some components once, with the writes captured. Their
+//! webhooks are shown the existing objects.
 
 use std::{sync::Arc, time::Duration};
 
@@ -50,7 +51,7 @@ pub async fn diff(builder: &Builder, options: DiffOptions) -> Result<Diff, Error
     let environment = Arc::new(connect(builder).await?);
     let runner = SetupRunner::new(environment.clone())?;
     let recorder = options.record.map(Recorder::of_every_sync);
-    let mut controllers = Vec::new();
+    let (mut controllers, mut object_runs) = (Vec::new(), Vec::new());
     for config in config::resolve(&builder.desired).await? {
         let load = async {
             let content = fetch_once(&config, &environment).await?;
@@ -61,10 +62,12 @@ pub async fn diff(builder: &Builder, options: DiffOptions) -> Result<Diff, Error
         let loaded = load
             .await
             .map_err(|error| format!("{}: {error}", config.name));
-        controllers.extend(loaded.map_err(Error::Options)?);
+        let (loaded, objects) = loaded.map_err(Error::Options)?;
+        controllers.extend(loaded);
+        object_runs.extend(objects.filter(|_| options.controller.is_none()));
     }
     let names = Vec::from_iter(controllers.iter().map(|found| found.controller.name())).join(", ");
-    if controllers.is_empty() {
+    if controllers.is_empty() && object_runs.is_empty() {
         return Err(Error::Options(
             "there is no controller to run; see --component and --config".into(),
         ));
@@ -89,7 +92,20 @@ pub async fn diff(builder: &Builder, options: DiffOptions) -> Result<Diff, Error
         collector.clone(),
         options.progress.clone(),
     );
-    let work = task::spawn_on(runner.guest_threads(), sync_keys(run, options));
+    let (findings, only_key, timeout) = (collector.clone(), options.key.clone(), options.timeout);
+    let work = async move {
+        let deadline = task::after(timeout);
+        sync_keys(run, options).await?;
+        for objects in object_runs {
+            let ended =
+                tokio::time::timeout_at(deadline, objects.run(only_key.as_ref(), &findings)).await;
+            ended.map_err(|_| {
+                format!("the webhooks had not seen all objects within {timeout:?}")
+            })??;
+        }
+        Ok(())
+    };
+    let work = task::spawn_on(runner.guest_threads(), work);
     let ended = work
         .await
         .map_err(|error| Error::Engine(error.to_string()))?;

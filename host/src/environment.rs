@@ -16,9 +16,15 @@ use davit_core::{
 use tokio_util::task::TaskTracker;
 
 use crate::{
-    ComponentConfig, Error, Options, components::store::config_map::config_map_name,
+    ComponentConfig, Error, Options,
+    components::store::config_map::config_map_name,
     status::ControllerRegistry,
+    webhooks::{SharedRoutes, own_objects::OwnObjects},
 };
+
+/// Asks for a list with only the metadata of each object.
+pub(crate) const METADATA_LIST: &str =
+    "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 
 pub(crate) struct Environment {
     pub(crate) options: Options,
@@ -33,6 +39,8 @@ pub(crate) struct Environment {
     pub(crate) health: Health,
     pub(crate) controllers: ControllerRegistry,
     pub(crate) writers: Writers,
+    pub(crate) routes: SharedRoutes,
+    pub(crate) own_objects: Arc<OwnObjects>,
     /// Set if there is an election.
     pub(crate) election_failure: OnceLock<tokio::sync::watch::Receiver<Option<String>>>,
     /// The campaign for leadership begins once nobody holds a token of this.
@@ -84,8 +92,6 @@ impl Cluster {
     /// Reads field managers with a list, since a controller that watches a kind may list it, but
     /// may lack the right to get.
     pub(crate) fn writers(&self) -> Writers {
-        const METADATA_ONLY: &str =
-            "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
         let client = self.client.clone();
         Writers::new(move |resource, key| {
             let path = davit_cluster::resource_path(&resource, key.namespace(), "", "");
@@ -93,7 +99,7 @@ impl Cluster {
                 .append_pair("fieldSelector", &format!("metadata.name={}", key.name()))
                 .finish();
             let request = http::Request::get(format!("{path}?{query}"))
-                .header(http::header::ACCEPT, METADATA_ONLY)
+                .header(http::header::ACCEPT, METADATA_LIST)
                 .body(bytes::Bytes::new());
             let client = client.clone();
             async move {
@@ -110,6 +116,8 @@ impl Environment {
     pub(crate) fn of_command(options: &Options, namespace: &str) -> Self {
         Self {
             writers: Default::default(),
+            routes: Default::default(),
+            own_objects: Arc::new(OwnObjects::of(options, namespace)),
             memory: Default::default(),
             options: options.clone(),
             namespace: namespace.into(),
@@ -146,7 +154,7 @@ impl Environment {
         Ok(Client::new(config, options, &self.metrics)?)
     }
 
-    /// The one such client for the rollout record and probation.
+    /// The one such client for the rollout record, probation and registrations.
     pub(crate) fn host_client(&self, purpose: &str) -> Result<Client, Error> {
         let shared = &self.cluster(purpose).map_err(Error::Options)?.host_client;
         if let Some(client) = shared.get() {

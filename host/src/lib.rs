@@ -48,10 +48,12 @@ mod start;
 mod status;
 #[doc(hidden)]
 pub mod units;
+mod webhooks;
 
 pub use builder::{Builder, Host};
 pub use config::{
-    Allowance, ComponentConfig, ConfigError, OciReference, Shadow, ShadowLimits, Source,
+    Allowance, ComponentConfig, ConfigError, ControllerConfig, OciReference, Shadow, ShadowLimits,
+    Source,
 };
 pub use davit_core::{
     InvalidInput,
@@ -73,6 +75,21 @@ pub mod cluster {
         AuthOptions, ClientOptions, ConnectError, ConnectOptions, ElectionError, EventOptions,
         LocalCluster, LocalClusterError, OwnerCheck,
     };
+}
+
+/// The webhook server, and webhooks in native code. See [`Builder::admission_webhook`].
+pub mod webhook {
+    pub use davit_core::{
+        guest::declaration::{
+            AdmissionOperation, ConversionDeclaration, FailurePolicy, MatchCondition,
+            WebhookDeclaration, WebhookRule, WebhookType,
+        },
+        webhook::{AdmissionRequest, Verdict},
+    };
+
+    pub use crate::webhooks::options::{Endpoint, WebhookOptions};
+    #[doc(hidden)]
+    pub use crate::webhooks::registration::unregister::{Unregistered, unregister};
 }
 
 /// How guests are compiled.

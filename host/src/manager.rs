@@ -85,7 +85,7 @@ pub enum ManagerError {
     )]
     #[non_exhaustive]
     Bind {
-        /// `probes` or `metrics`.
+        /// `probes`, `metrics` or `webhooks`.
         server: &'static str,
         /// The flag that sets the address.
         flag: &'static str,

@@ -6,7 +6,7 @@ use davit_cluster::{AuthOptions, ClientOptions, ConnectOptions, EventOptions};
 use davit_core::{controller::DEFAULT_HOT_LOOP_THRESHOLD, guest::limits::Limits};
 use davit_wasm::CompileOptions;
 
-use crate::ManagerOptions;
+use crate::{ManagerOptions, webhook::WebhookOptions};
 
 /// The settings of a host. The defaults are those of the flags.
 #[derive(Clone, Debug)]
@@ -56,6 +56,11 @@ pub struct Options {
     /// Whether each candidate must pass a shadow run, unless its component says otherwise; off by
     /// default.
     pub shadow: bool,
+    /// The webhook server; none by default. For a local cluster, use [`WebhookOptions::local`].
+    pub webhooks: Option<WebhookOptions>,
+    /// Whether the host applies the CRDs that a component carries; off by default. This leaves out
+    /// components with `grants` or `namespaces`, and any component can say otherwise.
+    pub apply_crds: bool,
     /// Records the retries of failed keys, for `host replay`; off by default.
     pub recording: Option<RecordingOptions>,
     /// Whether rollouts are recorded in the cache folder and, with an election, in the cluster.
@@ -90,6 +95,8 @@ impl Default for Options {
             hot_loop_threshold: DEFAULT_HOT_LOOP_THRESHOLD,
             probation: Duration::from_secs(60),
             shadow: false,
+            webhooks: None,
+            apply_crds: false,
             recording: None,
             keeps_rollout_record: true,
             compile: CompileOptions::default(),

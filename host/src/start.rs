@@ -63,6 +63,9 @@ impl StartContext {
                 Err(format!("{} has not synced", informer.target()))
             })
         })?;
+        if environment.options.is_ready_with_webhooks() {
+            manager.health().readiness.leave_out("informer-sync");
+        }
         let manager = manager.clone();
         Ok(move |run| Self {
             environment,

@@ -59,3 +59,4 @@ mod status;
 mod support;
 mod swap;
 mod usage;
+mod webhooks;

@@ -12,13 +12,22 @@ const EXPIRES_AT: &str = "davit.example/expires-at";
 const PAST: &str = "2020-01-01T00:00:00Z";
 const FUTURE: &str = "9999-12-31T23:59:59-08:00";
 
+/// Says that the test is skipped if a Python guest is missing.
+pub(crate) fn is_built(name: &str) -> bool {
+    let file = Path::new(env!("CARGO_TARGET_TMPDIR"))
+        .with_file_name(format!("wasm32-wasip2/release/{name}.wasm"));
+    if !file.exists() {
+        skip(&format!(
+            "the Python guest {name} is not built; tests/run.sh builds it"
+        ));
+    }
+    file.exists()
+}
+
 #[tokio::test]
 async fn a_python_guest_deletes_config_maps_when_they_expire_and_no_others() {
-    if !Path::new(env!("CARGO_TARGET_TMPDIR"))
-        .with_file_name("wasm32-wasip2/release/expirer.wasm")
-        .exists()
-    {
-        return skip("the Python guest is not built; run examples/python/build.sh");
+    if !is_built("expirer") {
+        return;
     }
     let Some(scenario) = Scenario::with_generated_rbac().await else {
         return;

@@ -180,7 +180,13 @@ async fn a_running_hosts_metrics_have_the_types_and_labels_on_the_page() {
     else {
         return;
     };
-    let host = scenario.misbehave(args!["--leader-elect"]).await;
+    let mut component = scenario.component("misbehave");
+    component["config"] = json!({"admission": true});
+    let host = scenario.host(
+        &[component],
+        args!["--leader-elect", "--webhook-bind-address=127.0.0.1:0"],
+    );
+    host.ready().await;
     scenario.tell("a", json!({"do": "alloc"})).await;
     scenario.tell("b", json!({"do": "ok"})).await;
     eventually("a write", async || {

@@ -41,11 +41,13 @@ impl Setup<'_> {
 /// Access to the cache, the cluster and the host during one call. Also has the methods of
 /// [`Setup`].
 ///
-/// Only a sync can write. A filter or a watchdog's check that tries gets an error.
+/// Only a sync can write. A filter, a webhook or a watchdog's check that tries gets an error.
 pub struct Context<'a> {
     pub(crate) setup: Setup<'a>,
     pub(crate) controller: &'a Controller,
     pub(crate) responses: RefCell<Responses>,
+    /// The JSON of the admission request that is being answered.
+    pub(crate) request: Option<&'a [u8]>,
 }
 
 impl<'a> Deref for Context<'a> {
@@ -57,7 +59,7 @@ impl<'a> Deref for Context<'a> {
 }
 
 impl Context<'_> {
-    /// The name of the controller that this call is for.
+    /// The name of the controller or the webhook that this call is for.
     pub fn controller(&self) -> &str {
         &self.controller.name
     }

@@ -26,6 +26,7 @@
 //! The host may create or drop an instance at any time, so use a guest's memory only as a cache. On
 //! targets other than Wasm, the module `testing` replaces the host.
 
+mod admission;
 mod api;
 mod cache;
 mod conditions;
@@ -48,7 +49,7 @@ mod wasm;
 #[allow(missing_docs, unsafe_code, clippy::all)]
 pub mod bindings {
     wit_bindgen::generate!({
-        world: "full-controller",
+        world: "full-operator",
         pub_export_macro: true,
         export_macro_name: "export_bindings",
         default_bindings_module: "davit_guest::bindings",
@@ -70,11 +71,14 @@ use wasm::host::Host;
 pub use wasm::{Entry, Exports};
 
 pub use self::{
+    admission::{AdmissionRequest, Operation, Verdict},
     api::{Api, Page, Patch, Propagation, Validation},
     cache::{Cache, Listing},
     conditions::Conditions,
     context::{Context, Setup},
-    declare::{Change, Component, Controller, Permission, Verb, Watch, Watchdog},
+    declare::{
+        Change, Component, Controller, Conversion, Crd, Permission, Verb, Watch, Watchdog, Webhook,
+    },
     error::{Action, Error, Result, ResultExt},
     object::{Key, Kind, Metadata, Object, ObjectExt, Scope, Typed},
     report::{Check, EventType, Health, Metric, Series},
@@ -85,7 +89,13 @@ pub use self::{
 #[doc = include_str!("../guide.md")]
 struct Guide;
 
+/// Compiles the snippets of the page on webhooks.
+#[cfg(doctest)]
+#[doc = include_str!("../webhooks.md")]
+struct Webhooks;
+
 /// What nearly every controller uses.
+// Webhook names are left out: a new name here could clash with that of another glob import.
 pub mod prelude {
     pub use kube::{Resource, ResourceExt, core::ObjectMeta};
     pub use log::{debug, error, info, trace, warn};
@@ -96,6 +106,11 @@ pub mod prelude {
         Kind, Metadata, Metric, ObjectExt, Patch, Permission, Result, ResultExt, Setup, Typed,
         Verb, Watch, Watchdog,
     };
+}
+
+/// What webhooks and CRDs need beside the [`prelude`].
+pub mod webhook {
+    pub use crate::{AdmissionRequest, Conversion, Crd, Operation, Verdict, Webhook};
 }
 
 /// Makes this crate a guest whose `setup` is the given `fn(&Setup) -> Result<Component>`.

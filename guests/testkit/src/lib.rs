@@ -97,7 +97,7 @@ pub struct HostOptions {
     /// The host's credentials; by default the administrator's. See [`Testbed::kubeconfig_for`].
     pub kubeconfig: Option<PathBuf>,
     /// Flags, such as `--component` or `--config`. The kubeconfig, the listeners and the log's
-    /// format are set already.
+    /// format are set already. Add `--local-webhooks` for webhooks and carried CRDs.
     pub args: Vec<OsString>,
 }
 
@@ -183,9 +183,14 @@ impl Testbed {
         )))
     }
 
-    /// Runs a compiled guest, and waits until the host is ready. Apply the guest's CRDs first.
+    /// Runs a compiled guest, and waits until the host is ready. The host registers the guest's
+    /// webhooks and applies the CRDs that it carries. Apply any other CRDs first.
     pub async fn run(&mut self, guest: impl AsRef<Path>) -> Result<(), Error> {
-        let args = vec!["--component".into(), guest.as_ref().into()];
+        let args = vec![
+            "--component".into(),
+            guest.as_ref().into(),
+            "--local-webhooks".into(),
+        ];
         self.run_with(HostOptions {
             args,
             ..HostOptions::default()

@@ -1,13 +1,15 @@
 //! Runs a Deployment and a Service for each WebApp, and reports on them in its status.
 
+mod admission;
 mod children;
 mod resource;
 #[cfg(test)]
 mod tests;
+mod v2;
 
 use std::time::Duration;
 
-use davit_guest::prelude::*;
+use davit_guest::{prelude::*, serde_json::Value, webhook::*};
 use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{Service, ServicePort},
@@ -19,20 +21,38 @@ const MANAGER: &str = "webapp";
 
 davit_guest::export!(setup);
 
-fn setup(_: &Setup) -> Result<Component> {
+fn setup(cx: &Setup) -> Result<Component> {
     // `owns` covers only a WebApp's children. `reads` also queues the WebApp when another object
     // that held a child's name is deleted.
-    Ok(
-        Controller::for_each("webapps", Watch::all().only_generation_changes(), sync)
-            .writes_status::<WebApp>()
-            .owns::<Deployment>()
-            .reads::<Deployment>()
-            .owns::<Service>()
-            .reads::<Service>()
-            .backoff(Duration::from_millis(5), Duration::from_secs(60))
-            .workers(4)
-            .into(),
-    )
+    let controller = Controller::for_each("webapps", Watch::all().only_generation_changes(), sync)
+        .writes_status::<WebApp>()
+        .owns::<Deployment>()
+        .reads::<Deployment>()
+        .owns::<Service>()
+        .reads::<Service>()
+        .backoff(Duration::from_millis(5), Duration::from_secs(60))
+        .workers(4);
+    let component = Component::from(controller);
+
+    // 0.1 ignored its `config`, so unknown keys are no error.
+    let config: Value = cx.config()?;
+    let crd = match (&config["webhooks"], config["storageVersion"].as_str()) {
+        (Value::Null | Value::Bool(false), None | Some("v1")) => {
+            return Ok(component.crd(Crd::of::<WebApp>()));
+        }
+        (Value::Bool(true), None | Some("v1")) => Crd::of::<WebApp>().version::<v2::WebApp>(),
+        (Value::Bool(true), Some("v2")) => Crd::of::<v2::WebApp>().version::<WebApp>(),
+        _ => {
+            return Err(Error::new(
+                "`webhooks` is true or false, and `storageVersion` is v1 or, with webhooks, v2",
+            ));
+        }
+    };
+    Ok(component
+        .webhook(Webhook::defaulting("defaults", admission::default))
+        .webhook(Webhook::validating("validation", admission::validate))
+        .conversion(Conversion::hub().spoke(v2::to_hub, v2::from_hub))
+        .crd(crd))
 }
 
 fn sync(cx: &Context, mut app: WebApp) -> Result<Action> {

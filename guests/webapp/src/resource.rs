@@ -1,4 +1,4 @@
-//! The custom resource. `crd.yaml` is generated from these types.
+//! The custom resource in `v1`, which the controller works on. `crd.yaml` is generated from these types.
 
 use std::collections::BTreeMap;
 
@@ -44,11 +44,11 @@ pub(crate) struct WebAppSpec {
     pub(crate) env: BTreeMap<String, String>,
 }
 
-fn one() -> i32 {
+pub(crate) fn one() -> i32 {
     1
 }
 
-fn http_port() -> i32 {
+pub(crate) fn http_port() -> i32 {
     80
 }
 

@@ -221,3 +221,79 @@ fn a_deleted_webapp_that_is_still_cached_adopts_nothing() {
     assert!(sync(&mut cluster).outcome.unwrap_err().is_requeue());
     assert_eq!(cluster.list::<Deployment>()[0].owner_references(), []);
 }
+
+fn with_webhooks() -> Harness {
+    Harness::with_config(setup, json!({"webhooks": true})).unwrap()
+}
+
+fn app(name: &str, spec: Value) -> Value {
+    json!({"apiVersion": "davit.example/v1", "kind": "WebApp", "metadata": {"namespace": "default", "name": name}, "spec": spec})
+}
+
+#[test]
+fn webhooks_are_off_unless_configured() {
+    let declaration = Harness::with_config(setup, json!({"unknown": 1}))
+        .unwrap()
+        .declaration();
+    assert!(declaration["webhooks"].is_null() && declaration["conversions"].is_null());
+    assert_eq!(declaration["crds"], json!([WebApp::crd()]));
+    assert!(Harness::with_config(setup, json!({"storageVersion": "v2"})).is_err());
+}
+
+#[test]
+fn only_a_new_webapp_is_told_its_port() {
+    let (mut cluster, mut app) = (
+        with_webhooks(),
+        app("web", json!({"image": "nginx", "port": 8080})),
+    );
+    let admitted = cluster.admit(Change::Added(app.clone())).unwrap();
+    assert_eq!(admitted.object["spec"]["env"], json!({"PORT": "8080"}));
+    assert!(admitted.denial.is_none() && admitted.warnings[0].contains("no fixed tag"));
+
+    app["metadata"]["creationTimestamp"] = "2030-01-01T00:00:00Z".into();
+    assert_eq!(
+        cluster
+            .admit(Change::Updated(app.clone(), app.clone()))
+            .unwrap()
+            .object,
+        app
+    );
+}
+
+#[test]
+fn an_update_is_judged_only_on_what_it_changes() {
+    let (mut cluster, bad) = (
+        with_webhooks(),
+        app("a.b", json!({"image": "a b", "env": {"A=": ""}})),
+    );
+    let created = cluster.admit(Change::Added(bad.clone())).unwrap();
+    assert_eq!(
+        created.invalid_fields,
+        ["metadata.name", "spec.image", "spec.env"]
+    );
+    assert_eq!(
+        cluster
+            .admit(Change::Updated(bad.clone(), bad))
+            .unwrap()
+            .denial,
+        None
+    );
+}
+
+#[test]
+fn a_webapp_survives_conversion_there_and_back() {
+    let mut cluster = with_webhooks();
+    let original = app(
+        "web",
+        json!({"image": "nginx:1", "port": 81, "replicas": 2, "env": {"A": "b"}}),
+    );
+    let converted: Value = cluster.convert(&original, "v2").unwrap();
+    assert_eq!(
+        converted["spec"],
+        json!({"container": {"image": "nginx:1", "port": 81, "env": {"A": "b"}}, "replicas": 2})
+    );
+    assert_eq!(
+        cluster.convert::<Value>(&converted, "v1").unwrap(),
+        original
+    );
+}

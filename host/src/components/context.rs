@@ -26,6 +26,7 @@ pub(super) struct Services {
     /// Signalled when a component loads, fails to, starts to serve, or is removed.
     pub(super) progress: Notify,
     shadow_client: OnceLock<Client>,
+    webhook_client: OnceLock<Client>,
 }
 
 impl Services {
@@ -48,24 +49,34 @@ impl Services {
             cluster_check,
             progress: Notify::new(),
             shadow_client: OnceLock::new(),
+            webhook_client: OnceLock::new(),
             environment,
         }))
     }
 
     /// A client with a throttle of its own, so that shadow runs never make a live call wait.
     pub(super) fn shadow_client(&self) -> Result<Client, String> {
-        if let Some(client) = self.shadow_client.get() {
+        self.own_client(&self.shadow_client, "a shadow run")
+    }
+
+    /// A client with a throttle of its own, so that busy syncs never make a webhook wait.
+    pub(super) fn webhook_client(&self) -> Result<Client, String> {
+        self.own_client(&self.webhook_client, "a webhook")
+    }
+
+    fn own_client(&self, kept: &OnceLock<Client>, purpose: &str) -> Result<Client, String> {
+        if let Some(client) = kept.get() {
             return Ok(client.clone());
         }
         let environment = &self.environment;
-        let config = environment.cluster("a shadow run")?.config.clone();
+        let config = environment.cluster(purpose)?.config.clone();
         let client = Client::new(
             config,
             environment.options.client.clone(),
             &environment.metrics,
         );
         let client = client.map_err(|error| error.to_string())?;
-        Ok(self.shadow_client.get_or_init(|| client).clone())
+        Ok(kept.get_or_init(|| client).clone())
     }
 }
 

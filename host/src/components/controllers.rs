@@ -1,6 +1,9 @@
 //! The running controllers of one component. They belong to their names, and outlive revisions.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use davit_core::{
     controller::Controller,
@@ -14,10 +17,13 @@ use super::{
     context::Services,
     revision::{Revision, keys::ControllerKeys},
 };
+use crate::ComponentConfig;
 
 pub(super) struct Controllers {
     running: HashMap<String, Running>,
     paused: bool,
+    /// The controllers that the operator has paused one by one.
+    paused_by_name: HashSet<String>,
 }
 
 struct Running {
@@ -32,6 +38,7 @@ impl Controllers {
         Self {
             running: HashMap::new(),
             paused: true,
+            paused_by_name: HashSet::new(),
         }
     }
 
@@ -61,7 +68,7 @@ impl Controllers {
                     .environment
                     .controller(Some(&revision.config.name), &name, spec)
                     .map(|controller| {
-                        controller.set_paused(self.paused);
+                        controller.set_paused(self.paused || self.paused_by_name.contains(&name));
                         let predecessor = self.running.remove(&name).map(|running| running.task);
                         self.running
                             .insert(name, Running::start(controller, predecessor, cx));
@@ -82,12 +89,23 @@ impl Controllers {
             .retain(|_, running| !running.task.is_finished());
     }
 
-    pub(super) fn set_paused(&mut self, paused: bool) {
-        self.paused = paused;
-        self.running
-            .values()
-            .filter_map(|running| running.controller.as_ref())
-            .for_each(|controller| controller.set_paused(paused));
+    /// Pauses all controllers, or only those that `config` names. Returns whether any is paused.
+    pub(super) fn set_paused(&mut self, paused: bool, config: &ComponentConfig) -> bool {
+        let named = config
+            .controllers
+            .iter()
+            .filter(|(_, settings)| settings.paused);
+        (self.paused, self.paused_by_name) =
+            (paused, named.map(|(name, _)| name.clone()).collect());
+        let mut is_any_paused = paused;
+        for (name, running) in &self.running {
+            if let Some(controller) = &running.controller {
+                let is_named = self.paused_by_name.contains(name);
+                controller.set_paused(paused || is_named);
+                is_any_paused |= is_named;
+            }
+        }
+        is_any_paused
     }
 
     /// Waits for the end of the controllers, once their context has stopped.

@@ -19,10 +19,13 @@ use super::{
         probation::{Probation, RollbackCheck},
     },
 };
+use crate::webhooks::set::FailedRequest;
 
 const MAX_EXAMPLE_BYTES: usize = 300;
 /// Further keys are verified when they fail again.
 const MAX_UNVERIFIED_KEYS: usize = 1000;
+/// A request can have 7 MiB.
+const MAX_UNVERIFIED_REQUESTS: usize = 4;
 
 type SharedHistory = Arc<Mutex<KeyHistory>>;
 
@@ -45,6 +48,8 @@ pub(super) struct Baseline {
     pub(super) is_presumed: bool,
     /// Keys that have failed, and count only on that presumption.
     pub(super) unverified: HashMap<(String, KeyId), Key>,
+    /// Requests that a webhook has failed on. They count if the previous revision answers them.
+    pub(super) unverified_requests: Vec<FailedRequest>,
     /// What the previous revision made of such keys, with its writes captured.
     verified: HashMap<String, KeyHistory>,
 }
@@ -69,6 +74,7 @@ impl Baseline {
             histories,
             is_presumed: presume,
             unverified: HashMap::new(),
+            unverified_requests: Vec::new(),
             verified: HashMap::new(),
         }
     }
@@ -119,6 +125,22 @@ pub(crate) struct SyncObserver {
     pub(super) crashed: Notify,
     /// Signalled when a restored revision fails as the rolled-back one did.
     pub(super) fails_too: Notify,
+    /// Signalled when a webhook of the revision on probation has failed.
+    pub(super) request_failed: Notify,
+}
+
+impl SyncObserver {
+    /// Keeps a request that the revision with `history` has failed on, if that is on probation.
+    pub(super) fn note_failed_request(&self, history: &Arc<SyncHistory>, failed: FailedRequest) {
+        let observation = &mut *self.observation.lock();
+        if Arc::ptr_eq(&observation.serving_history, history)
+            && let Some((_, baseline)) = &mut observation.probation
+            && baseline.unverified_requests.len() < MAX_UNVERIFIED_REQUESTS
+        {
+            baseline.unverified_requests.push(failed);
+            self.request_failed.notify_one();
+        }
+    }
 }
 
 #[derive(Default)]

@@ -67,7 +67,33 @@ impl ProbationTask {
                 }
             }
         };
-        tokio::join!(join_all(listings), ticks);
+        tokio::join!(join_all(listings), ticks, self.verify_requests());
+    }
+
+    /// Shows the previous revision each request that a webhook has failed on. Anyone who reaches
+    /// the listener can send a request that breaks all revisions, and that must not roll one back.
+    async fn verify_requests(&self) {
+        let (observer, mut fallback) = (&self.context.observer, self.fallback.clone());
+        loop {
+            observer.request_failed.notified().await;
+            let loaded = fallback
+                .wait_for(|fallback| !matches!(fallback, Fallback::Loading))
+                .await
+                .map(|loaded| loaded.clone());
+            let requests = (observer.observation.lock().probation.as_mut())
+                .map(|(_, baseline)| std::mem::take(&mut baseline.unverified_requests));
+            let Ok(Fallback::Ready(previous)) = loaded else {
+                continue;
+            };
+            let previous = &previous.webhooks;
+            let checks = requests.into_iter().flatten().map(|failed| async move {
+                if previous.answers(&failed).await {
+                    self.with_probation(|probation| probation.note_failed_request(failed.example));
+                    observer.crashed.notify_one();
+                }
+            });
+            join_all(checks).await;
+        }
     }
 
     fn with_probation<T>(&self, work: impl FnOnce(&mut Probation) -> T) -> Option<T> {

@@ -22,7 +22,7 @@ use crate::{
     ComponentConfig, Error,
     environment::Environment,
     recording::Recorder,
-    shadow::{imports::Forbidden, run::ShadowController},
+    shadow::{imports::Forbidden, objects::ObjectRun, run::ShadowController},
     sources::Content,
     status::StatusRegistry,
 };
@@ -50,13 +50,13 @@ impl SetupRunner {
     }
 
     /// Loads a component, and waits for its caches. Its controllers capture their writes, and
-    /// estimate those that RBAC forbids.
+    /// estimate those that RBAC forbids. If it has webhooks, there is also a run for those.
     pub(crate) async fn shadow_controllers(
         &self,
         config: &ComponentConfig,
         content: Content,
         recorder: Option<Arc<Recorder>>,
-    ) -> Result<Vec<ShadowController>, String> {
+    ) -> Result<(Vec<ShadowController>, Option<ObjectRun>), String> {
         let context = self.context(config)?;
         let guest = self.set_up_in(&context, config, content).await?;
         let revision = Revision::build(guest, Arc::new(config.clone()), Arc::default(), &context)?;
@@ -80,7 +80,9 @@ impl SetupRunner {
                 "RBAC forbids listing what it watches in the namespace {namespace}"
             ));
         }
-        revision.shadow_controllers(&self.services, Forbidden::IsEstimated, recorder)
+        let controllers =
+            revision.shadow_controllers(&self.services, Forbidden::IsEstimated, recorder)?;
+        Ok((controllers, revision.object_run(None, &self.services)?))
     }
 
     pub(crate) fn guest_threads(&self) -> &Handle {
@@ -107,7 +109,7 @@ impl SetupRunner {
         let code = self.services.engine.load(content.wasm, &content.digest);
         let guest = async { Guest::set_up(code.await?, settings).await }.await;
         let guest = guest.map_err(|error| format!("{}: {error}", config.source))?;
-        guest.check_instances(config.workers)?;
+        guest.check_instances(|declared| config.workers_of(declared))?;
         Ok(guest)
     }
 }

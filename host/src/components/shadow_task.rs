@@ -1,6 +1,13 @@
 //! Carries out a candidate's shadow run, and turns its findings into a verdict.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use davit_core::{Key, task};
 use parking_lot::Mutex;
@@ -87,10 +94,19 @@ impl ShadowTask {
             self.progress.clone(),
         );
 
-        let syncing = run.clone();
+        let objects = self
+            .candidate
+            .object_run(self.serving.as_deref(), &self.services)?;
+        let has_seen_objects = Arc::new(AtomicBool::new(objects.is_none()));
+        let (syncing, findings, seen) = (run.clone(), collector.clone(), has_seen_objects.clone());
         let work = async move {
             syncing.list_keys().await?;
-            syncing.sync_keys().await
+            syncing.sync_keys().await?;
+            if let Some(objects) = objects {
+                objects.run(None, &findings).await?;
+            }
+            seen.store(true, Relaxed);
+            Ok(())
         };
         let work = task::spawn_on(self.services.engine.threads(), work.in_current_span());
         let is_decided = async {
@@ -116,6 +132,9 @@ impl ShadowTask {
             () = sleep(timeout) => run.give_up(timeout),
         }
         match self.progress.keys() {
+            _ if !has_seen_objects.load(Relaxed) => Err(format!(
+                "its webhooks had not seen all objects within {timeout:?}"
+            )),
             (_, 0) => Err(format!("its keys were not listed within {timeout:?}")),
             _ => Ok(()),
         }

@@ -18,7 +18,7 @@ use serde_saphyr::Spanned;
 use tracing::level_filters::LevelFilter;
 
 use super::{
-    ComponentConfig, Shadow, Source, check_workers,
+    ComponentConfig, ControllerConfig, Shadow, Source, check_workers,
     grants::{GrantLine, narrowing},
     limits::{self, LimitKey},
     shadow,
@@ -64,6 +64,11 @@ struct Entry {
     /// Replaces the number of workers that each of its controllers declares.
     #[schemars(with = "Option<u32>", range(min = 1, max = 256))]
     workers: Option<Scalar>,
+    /// Settings of single controllers, by their declared names.
+    controllers: Option<BTreeMap<String, Option<ControllerEntry>>>,
+    /// Whether the host applies the CRDs that the component carries. By default as --apply-crds says, but not with `grants` or `namespaces`.
+    #[schemars(with = "Option<bool>")]
+    apply_crds: Option<Scalar>,
     /// Replaces the host's limits.
     #[serde(default)]
     #[schemars(schema_with = "limits::schema")]
@@ -84,6 +89,17 @@ struct Entry {
     #[serde(default, deserialize_with = "present")]
     #[schemars(schema_with = "shadow::schema")]
     shadow: Option<Spanned<Node>>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct ControllerEntry {
+    /// Replaces the component's `workers`, and the number that the controller declares.
+    #[schemars(with = "Option<u32>", range(min = 1, max = 256))]
+    workers: Option<Scalar>,
+    /// While true, the controller follows its watches but syncs nothing.
+    #[schemars(with = "Option<bool>")]
+    paused: Option<Scalar>,
 }
 
 /// Keeps a key with no value apart from a missing key.
@@ -228,6 +244,23 @@ impl Entry {
         component.paused = context
             .optional("paused", self.paused.as_ref(), parse_switch)?
             .unwrap_or(false);
+        component.apply_crds =
+            context.optional("applyCrds", self.apply_crds.as_ref(), parse_switch)?;
+        for (name, entry) in self.controllers.into_iter().flatten() {
+            let (ControllerEntry { workers, paused }, key) =
+                (entry.unwrap_or_default(), format!("controllers.{name}"));
+            let settings = ControllerConfig {
+                workers: context.optional(
+                    &format!("{key}.workers"),
+                    workers.as_ref(),
+                    parse_workers,
+                )?,
+                paused: context
+                    .optional(&format!("{key}.paused"), paused.as_ref(), parse_switch)?
+                    .unwrap_or(false),
+            };
+            component.controllers.insert(name, settings);
+        }
         component.log_level = context.optional("logLevel", self.log_level.as_ref(), parse_level)?;
         let probation = self.probation.as_ref();
         component.probation = context.optional("probation", probation, units::parse_duration)?;

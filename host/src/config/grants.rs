@@ -16,7 +16,7 @@ pub(super) struct GrantLine {
     resource: Option<String>,
     /// Such as status, or * for the object and all its subresources. By default the object itself.
     subresource: Option<String>,
-    /// RBAC's verbs, or *. A watch needs list and watch.
+    /// RBAC's verbs, or *. A watch needs list and watch. A webhook needs validate, mutate or convert, which * leaves out.
     verbs: Option<Vec<String>>,
     /// Only objects with these names. By default all.
     #[serde(default, deserialize_with = "narrowing")]

@@ -15,8 +15,8 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use davit_core::{
     InvalidInput,
-    guest::declaration::Declaration,
-    guest::grants::{Grant, Grants},
+    guest::declaration::{ControllerDeclaration, Declaration},
+    guest::grants::{Grant, Grants, WebhookGrants},
     guest::limits::{Limit, Limits},
     text,
 };
@@ -24,6 +24,8 @@ pub(crate) use follower::DesiredFollower;
 pub use shadow::{Allowance, Shadow, ShadowLimits};
 pub use source::{OciReference, Source};
 pub(crate) use yaml::decode as decode_text;
+
+use crate::{Options, webhook::Endpoint};
 
 /// One component, as the operator wants it.
 #[derive(Clone, Debug, PartialEq)]
@@ -48,6 +50,11 @@ pub struct ComponentConfig {
     pub grants: Option<Vec<Grant>>,
     /// Replaces the number of workers that each of its controllers declares.
     pub workers: Option<u32>,
+    /// Settings of single controllers, by their declared names.
+    pub controllers: BTreeMap<String, ControllerConfig>,
+    /// Whether the host applies the CRDs that the component carries. By default as
+    /// [`apply_crds`](crate::Options::apply_crds) says.
+    pub apply_crds: Option<bool>,
     /// Replaces the host's limits.
     pub limits: Limits,
     /// Files that the guest can read as secrets, by name.
@@ -58,6 +65,16 @@ pub struct ComponentConfig {
     pub shadow: Shadow,
     /// Whether the operator chose the name, which then prefixes the names of a directory's files.
     pub(crate) has_own_name: bool,
+}
+
+/// The settings of one of a component's controllers.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct ControllerConfig {
+    /// Replaces the component's `workers`, and the number that the controller declares.
+    pub workers: Option<u32>,
+    /// While set, the controller follows its watches but syncs nothing.
+    pub paused: bool,
 }
 
 /// What is wrong with the components' configuration.
@@ -97,6 +114,8 @@ impl ComponentConfig {
             namespaces: Vec::new(),
             grants: None,
             workers: None,
+            controllers: BTreeMap::new(),
+            apply_crds: None,
             limits: Limits::default(),
             secrets: BTreeMap::new(),
             probation: None,
@@ -109,6 +128,54 @@ impl ComponentConfig {
     /// The error lists the grants that the operator would have to add.
     pub(crate) fn admit(&self, declaration: &Declaration) -> Result<Grants, String> {
         Grants::admit(declaration, &self.namespaces, self.grants.as_deref())
+    }
+
+    pub(crate) fn webhook_grants(&self) -> WebhookGrants {
+        WebhookGrants::new(&self.namespaces, self.grants.as_deref())
+    }
+
+    /// A CRD affects the whole cluster, so a narrowed component needs the key `applyCrds`. A
+    /// throwaway cluster needs no permission.
+    pub(crate) fn applies_crds(&self, options: &Options) -> bool {
+        let is_narrowed = self.grants.is_some() || !self.namespaces.is_empty();
+        let is_local = options
+            .webhooks
+            .as_ref()
+            .is_some_and(|webhooks| webhooks.endpoint == Some(Endpoint::Local));
+        self.apply_crds
+            .unwrap_or(is_local || (options.apply_crds && !is_narrowed))
+    }
+
+    pub(crate) fn workers_of(&self, declared: &ControllerDeclaration) -> u32 {
+        let own = self
+            .controllers
+            .get(&declared.name)
+            .and_then(|settings| settings.workers);
+        own.or(self.workers).unwrap_or(declared.workers)
+    }
+
+    /// What the host cannot do for `declaration` under these settings, although it runs.
+    pub(crate) fn warnings(&self, declaration: &Declaration, serves_webhooks: bool) -> Vec<String> {
+        let declared = Vec::from_iter(
+            declaration
+                .controllers
+                .iter()
+                .map(|controller| controller.name.as_str()),
+        );
+        let unknown = self
+            .controllers
+            .keys()
+            .filter(|name| !declared.contains(&name.as_str()));
+        let describe = |name: &String| {
+            format!(
+                "`controllers` names {}, but it declares [{}]",
+                text::quoted(name),
+                declared.join(", ")
+            )
+        };
+        let unserved = "its webhooks are not served; pass --webhook-service or --webhook-url";
+        let unserved = (declaration.has_webhooks() && !serves_webhooks).then(|| unserved.into());
+        unknown.map(describe).chain(unserved).collect()
     }
 
     fn with_optional_name(name: Option<String>, source: Source) -> Self {
@@ -138,7 +205,13 @@ impl ComponentConfig {
             .iter()
             .filter(|limit| self.limits.is_set(**limit))
             .try_for_each(|limit| limits::check_own(*limit))?;
-        self.workers.map_or(Ok(()), check_workers)
+        let of_controllers = self
+            .controllers
+            .values()
+            .filter_map(|settings| settings.workers);
+        of_controllers
+            .chain(self.workers)
+            .try_for_each(check_workers)
     }
 }
 

@@ -7,13 +7,18 @@ use davit_core::{guest::imports::ApiError, metrics::Metrics, observer::FileObser
 use serde::Serialize;
 
 use super::{
-    GroupResource, Loaded, Survey,
+    GroupResource, Loaded, Survey, crds,
     load::offline_namespace,
     needs::{Needs, Purpose},
     reviews,
     scope::Scopes,
 };
-use crate::{Builder, Error, Options, config::Desired};
+use crate::{
+    Builder, Error, Options,
+    config::Desired,
+    webhook::Endpoint,
+    webhooks::{certificates::check_folder, registration::crds::crd_object},
+};
 
 /// What a host is checked against.
 pub enum Against {
@@ -47,7 +52,7 @@ pub struct Report {
 pub struct Finding {
     /// Whether it fails the check.
     pub severity: Severity,
-    /// `configuration`, `component`, `grants`, `cluster`, `kinds` or `rbac`.
+    /// `configuration`, `component`, `grants`, `cluster`, `kinds`, `crds`, `webhooks` or `rbac`.
     pub check: &'static str,
     /// The component that the problem concerns, if any.
     pub component: Option<String>,
@@ -83,6 +88,7 @@ pub async fn check(builder: &Builder, against: Against) -> Report {
     let components = report.check_components(builder, &namespace).await;
     let needs_cluster = options.election.is_some()
         || options.reviews_callers()
+        || options.registers_webhooks()
         || components
             .iter()
             .any(|component| component.declaration.needs_cluster());
@@ -96,7 +102,15 @@ pub async fn check(builder: &Builder, against: Against) -> Report {
             .check_cluster(&client, &components, options, &namespace)
             .await
         {
-            Ok(()) => report.cluster = Some(server),
+            Ok(()) => {
+                report.cluster = Some(server);
+                // As the kubeconfig's own user: a host that only uses CRDs need not read them.
+                if let Ok(Some((client, ..))) = connect(options, None).await {
+                    report
+                        .check_webhooks(&client, &components, options, &namespace)
+                        .await;
+                }
+            }
             Err(error) => {
                 let message = format!(
                     "kinds and RBAC were not checked: {error}; to do without, pass --offline"
@@ -178,6 +192,14 @@ impl Report {
         let verdicts = [
             options.validate(),
             options.manager.validate().await.map_err(Error::from),
+            match options
+                .webhooks
+                .as_ref()
+                .and_then(|webhooks| webhooks.certificate_dir.as_ref())
+            {
+                Some(folder) => check_folder(folder).await.map_err(Error::Options),
+                None => Ok(()),
+            },
         ];
         verdicts
             .into_iter()
@@ -234,6 +256,13 @@ impl Report {
             if let Err(refusal) = Needs::default().add_component(component, &Scopes::default()) {
                 self.add(Severity::Error, "grants", Some(name), refusal);
             }
+            let serves_webhooks = builder.options.webhooks.is_some();
+            for warning in component
+                .config
+                .warnings(&component.declaration, serves_webhooks)
+            {
+                self.add(Severity::Warning, "configuration", Some(name), warning);
+            }
             // Only a warning: secrets are read on demand, and may be mounted only where the host
             // runs.
             for (secret, path) in component
@@ -286,8 +315,15 @@ impl Report {
         }
         let mut needs = Needs::of_host(options, namespace);
         for component in components {
-            self.check_kinds(client, component, &scopes, &discovered)
-                .await;
+            self.check_kinds(
+                client,
+                component,
+                &scopes,
+                &discovered,
+                component.config.applies_crds(options),
+            )
+            .await;
+            needs.add_webhooks(component, options);
             // Ignore an error: the findings already include it.
             let _ = needs.add_component(component, &scopes);
         }
@@ -300,14 +336,11 @@ impl Report {
         component: &Loaded,
         served: &Scopes,
         groups: &BTreeSet<&str>,
+        applies_crds: bool,
     ) {
         let (name, declaration) = (Some(&*component.config.name), &component.declaration);
         let mut watched = BTreeMap::new();
-        for watch in declaration
-            .controllers
-            .iter()
-            .flat_map(|controller| &controller.watches)
-        {
+        for watch in declaration.watches() {
             let key = (
                 GroupResource::from(&watch.resource),
                 &watch.resource.version,
@@ -319,6 +352,15 @@ impl Report {
             let absent = format!("the cluster does not serve {resource}/{version}");
             let (severity, message) = match client.serves(resource).await {
                 Ok(true) => continue,
+                Ok(false)
+                    if applies_crds
+                        && declaration
+                            .crds
+                            .iter()
+                            .any(|crd| crd.name() == resource.to_string()) =>
+                {
+                    continue;
+                }
                 Ok(false) if *optional => (
                     Severity::Warning,
                     format!("{absent}, so its optional watch stays empty"),
@@ -344,6 +386,88 @@ impl Report {
                     "the cluster does not serve {resource}, so calls to it fail; install its CRD"
                 );
                 self.add(Severity::Warning, "kinds", name, message);
+            }
+        }
+    }
+
+    /// Compares the components' CRDs with the cluster's, and looks for the webhooks' Service.
+    async fn check_webhooks(
+        &mut self,
+        client: &Client,
+        components: &[Loaded],
+        options: &Options,
+        namespace: &str,
+    ) {
+        if let Some(Endpoint::Service { name, .. }) = options
+            .webhooks
+            .as_ref()
+            .and_then(|webhooks| webhooks.endpoint.as_ref())
+            && let Err(error) = client
+                .get::<serde_json::Value>(&format!(
+                    "/api/v1/namespaces/{namespace}/services/{name}"
+                ))
+                .await
+            && error.is_not_found()
+        {
+            let message = format!(
+                "the Service {namespace}/{name} does not exist, so the API server could not reach the webhooks"
+            );
+            self.add(Severity::Warning, "webhooks", None, message);
+        }
+        for Loaded {
+            config,
+            declaration,
+            ..
+        } in components
+        {
+            let mut add =
+                |severity, message| self.add(severity, "crds", Some(&config.name), message);
+            let converted = declaration
+                .conversions
+                .iter()
+                .map(|conversion| conversion.name());
+            for name in BTreeSet::from_iter(
+                declaration
+                    .crds
+                    .iter()
+                    .map(|crd| crd.name().to_owned())
+                    .chain(converted),
+            ) {
+                let carried = declaration.crds.iter().find(|crd| crd.name() == name);
+                let differences = match crd_object(client, &name).get().await {
+                    Ok(None) => vec![(Severity::Error, "does not exist".into())],
+                    Ok(Some(live)) => {
+                        for version in crds::unconverted(declaration, &name, &live) {
+                            add(
+                                Severity::Error,
+                                format!(
+                                    "{name} may have objects stored in {version}, which it cannot convert"
+                                ),
+                            );
+                        }
+                        carried
+                            .map(|carried| crds::differences(carried, &live))
+                            .unwrap_or_default()
+                    }
+                    Err(error) => {
+                        add(
+                            Severity::Warning,
+                            format!("the CRD {name} was not compared: {error}"),
+                        );
+                        continue;
+                    }
+                };
+                for (severity, difference) in differences {
+                    let (severity, remedy) = match (carried, config.applies_crds(options)) {
+                        (Some(_), true) => (Severity::Warning, "the host will apply its own"),
+                        (Some(_), false) => (
+                            severity,
+                            "apply the output of `host crds`, or pass --apply-crds",
+                        ),
+                        (None, _) => (severity, "install it"),
+                    };
+                    add(severity, format!("the CRD {name} {difference}; {remedy}"));
+                }
             }
         }
     }

@@ -44,6 +44,7 @@ pub fn rbac(
         needs
             .add_component(component, &scopes)
             .map_err(|problem| format!("{name}: {problem}"))?;
+        needs.add_webhooks(component, &builder.options);
     }
     let warnings = needs
         .warnings

@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use davit_core::{
+    ResourceType,
     guest::declaration::{Permission, Verb},
     guest::grants::Namespaces,
 };
@@ -145,20 +146,15 @@ impl Needs {
                 &purpose,
             );
             needs.add(Rule::events(&place), &purpose);
-            // The record is created by an apply, so even `create` can be limited to its name.
-            for verb in ["create", "get", "patch"] {
-                let access = Access {
-                    resource: GroupResource::new("", "configmaps"),
-                    subresource: String::new(),
-                    namespace: Some(namespace.into()),
-                    name: Some(config_map_name(&election.id)),
-                    verb,
-                };
-                needs
-                    .purposes
-                    .insert(access, [Purpose::RolloutRecord].into());
-            }
+            let record = (Some(namespace), config_map_name(&election.id));
+            needs.add_own_object(
+                ("", "configmaps"),
+                record,
+                &["create", "get", "patch"],
+                &Purpose::RolloutRecord,
+            );
         }
+        needs.add_webhook_server(options, namespace);
         for (wanted, group, plural) in [
             (
                 options.metrics_auth.authenticate,
@@ -207,11 +203,7 @@ impl Needs {
             ));
         }
         let purpose = Purpose::Component(config.name.clone());
-        for watch in declaration
-            .controllers
-            .iter()
-            .flat_map(|controller| &controller.watches)
-        {
+        for watch in declaration.watches() {
             let resource = GroupResource::from(&watch.resource);
             if scopes.is_namespaced(&resource, declaration) != Some(watch.resource.namespaced) {
                 return Err(format!(
@@ -245,6 +237,44 @@ impl Needs {
             self.add(Rule::events(&namespaces), &purpose);
         }
         Ok(())
+    }
+
+    /// The host creates its own objects by an apply, so even `create` can be limited to the name.
+    pub(super) fn add_own_object(
+        &mut self,
+        (group, plural): (&str, &str),
+        (namespace, name): (Option<&str>, String),
+        verbs: &[&'static str],
+        purpose: &Purpose,
+    ) {
+        for &verb in verbs {
+            let access = Access {
+                resource: GroupResource::new(group, plural),
+                subresource: String::new(),
+                namespace: namespace.map(Into::into),
+                name: Some(name.clone()),
+                verb,
+            };
+            self.purposes
+                .entry(access)
+                .or_default()
+                .insert(purpose.clone());
+        }
+    }
+
+    /// `list` on a kind, wherever `namespaces` allows.
+    pub(super) fn add_list(
+        &mut self,
+        kind: &ResourceType,
+        namespaces: Namespaces,
+        purpose: &Purpose,
+    ) {
+        if let Some(namespaces) = listed(namespaces) {
+            self.add(
+                Rule::new(&kind.group, &kind.plural, &["list"], &namespaces),
+                purpose,
+            );
+        }
     }
 
     fn add_permission(&mut self, permission: &Permission, component: &Loaded, scopes: &Scopes) {

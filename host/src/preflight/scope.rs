@@ -143,10 +143,7 @@ impl Scopes {
             )
         };
         let declared = || {
-            let watches = declaration
-                .controllers
-                .iter()
-                .flat_map(|controller| &controller.watches);
+            let watches = declaration.watches();
             let owners = watches
                 .clone()
                 .flat_map(|watch| &watch.triggers)
@@ -154,7 +151,14 @@ impl Scopes {
                     TriggerDeclaration::Owner(owner) => Some(owner),
                     _ => None,
                 });
-            let mut kinds = watches.map(|watch| &watch.resource).chain(owners);
+            let rules = declaration
+                .webhooks
+                .iter()
+                .flat_map(|webhook| &webhook.rules);
+            let mut kinds = watches
+                .map(|watch| &watch.resource)
+                .chain(owners)
+                .chain(rules.map(|rule| &rule.resource));
             kinds
                 .find(|kind| kind.group == resource.group && kind.plural == resource.plural)
                 .map(|kind| kind.namespaced)

@@ -27,7 +27,15 @@ impl BindAddress {
         }
     }
 
-    pub(super) async fn bind(&self) -> io::Result<TcpListener> {
+    /// A free port on `127.0.0.1`.
+    pub(crate) fn loopback() -> Self {
+        Self {
+            host: Ipv4Addr::LOCALHOST.to_string(),
+            port: 0,
+        }
+    }
+
+    pub(crate) async fn bind(&self) -> io::Result<TcpListener> {
         if !self.host.is_empty() {
             return TcpListener::bind((self.host.as_str(), self.port)).await;
         }

@@ -15,5 +15,5 @@ pub(crate) use self::{
     metrics::{METRICS_PATH, PAGE_PATH, STATUS_PATH, metrics_routes},
     page::page,
     probes::probe_routes,
-    tls::Tls,
+    tls::{Tls, acceptor},
 };

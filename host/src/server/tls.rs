@@ -101,7 +101,7 @@ impl Certificate {
     }
 }
 
-fn acceptor((certificates, key): &PemPair) -> Result<TlsAcceptor, String> {
+pub(crate) fn acceptor((certificates, key): &PemPair) -> Result<TlsAcceptor, String> {
     let chain = CertificateDer::pem_slice_iter(certificates)
         .collect::<Result<_, _>>()
         .map_err(|error| format!("tls.crt is not PEM: {error}"))?;

@@ -155,7 +155,22 @@ fn without_status(object: &Option<Value>) -> Option<Vec<(&String, &Value)>> {
     Some(fields.filter(|(name, _)| *name != "status").collect())
 }
 
-impl Difference<'_> {
+impl<'a> Difference<'a> {
+    /// The change of an existing object from `written.before` to `written.current`.
+    pub(super) fn update(id: &'a ObjectId, written: &'a Written) -> Self {
+        let [old, new] =
+            [written.before.as_deref(), written.after()].map(|state| state.map(comparable));
+        let is_status_only = without_status(&old) == without_status(&new);
+        Self {
+            verb: ChangeVerb::Update,
+            id,
+            is_status_only,
+            written,
+            old,
+            new,
+        }
+    }
+
     /// Adds the values of the object, if it is a Secret.
     pub(super) fn add_secrets_to(&self, values: &mut SecretValues) {
         for state in self

@@ -49,6 +49,7 @@ pub struct KeyTrouble {
 }
 
 /// How many objects and keys a run has found. An object counts once, however many keys write it.
+/// Each object that is shown to webhooks or converted counts as a key.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[allow(missing_docs)]
@@ -60,6 +61,9 @@ pub struct Counts {
     pub status_only: usize,
     pub failed: usize,
     pub inconclusive: usize,
+    /// Existing objects that a webhook would deny.
+    #[serde(default)]
+    pub denied: usize,
 }
 
 impl Counts {
@@ -92,6 +96,13 @@ impl Counts {
                 "maxFailed",
                 limits.max_failed,
             ),
+            (
+                "would deny",
+                self.denied,
+                "existing object",
+                "maxFailed",
+                limits.max_failed,
+            ),
         ];
         let describe = |(verb, count, noun, name, allowance): (_, usize, _, _, Allowance)| {
             let plural = if count == 1 { "" } else { "s" };
@@ -118,6 +129,8 @@ pub struct Findings {
     pub status_changes: Vec<Change>,
     pub failed: Vec<KeyTrouble>,
     pub inconclusive: Vec<KeyTrouble>,
+    #[serde(default)]
+    pub denied: Vec<KeyTrouble>,
     /// Whether RBAC refused dry runs, so that the host worked the results out.
     pub estimated: bool,
 }
@@ -126,7 +139,11 @@ impl Findings {
     /// Some of the changes and troubled keys, on one line.
     pub(crate) fn examples(&self) -> String {
         let changes = self.changes.iter().map(Change::to_string);
-        let troubles = self.failed.iter().chain(&self.inconclusive);
+        let troubles = self
+            .denied
+            .iter()
+            .chain(&self.failed)
+            .chain(&self.inconclusive);
         let troubles = troubles.map(|trouble| format!("{}: {}", trouble.key, trouble.message));
         Vec::from_iter(changes.take(3).chain(troubles.take(1))).join(", ")
     }
@@ -135,6 +152,7 @@ impl Findings {
 pub(super) enum Trouble {
     Failed(String),
     Inconclusive(String),
+    Denied(String),
 }
 
 /// Collects [`Findings`].
@@ -193,6 +211,7 @@ impl Collector {
             counts,
             failed,
             inconclusive,
+            denied,
             ..
         } = &mut self.findings;
         let (count, listed, message) = match trouble {
@@ -200,6 +219,7 @@ impl Collector {
             Some(Trouble::Inconclusive(message)) => {
                 (&mut counts.inconclusive, inconclusive, message)
             }
+            Some(Trouble::Denied(message)) => (&mut counts.denied, denied, message),
             None => return,
         };
         *count += 1;
@@ -255,7 +275,11 @@ impl Collector {
                 ))
             });
         }
-        for troubles in [&mut findings.failed, &mut findings.inconclusive] {
+        for troubles in [
+            &mut findings.failed,
+            &mut findings.inconclusive,
+            &mut findings.denied,
+        ] {
             troubles.sort_by(|a, b| (&a.controller, &a.key).cmp(&(&b.controller, &b.key)));
         }
         findings

@@ -258,7 +258,7 @@ fn is_safe(request: &HttpRequest) -> bool {
 }
 
 /// A write also gets a 500 for causes of its own, such as a webhook that fails.
-fn is_outage(error: &ApiError, is_write: bool) -> bool {
+pub(super) fn is_outage(error: &ApiError, is_write: bool) -> bool {
     let is_of_storage = ["etcdserver", "rpc error", "deadline exceeded"]
         .iter()
         .any(|cause| error.message.contains(cause))

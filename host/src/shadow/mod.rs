@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`run`] | Runs every key, on one revision or on two |
+//! | [`objects`], [`secret_reads`] | Shows a candidate's webhooks the existing objects |
 //! | [`imports`] | The layer of imports that captures a sync's effects |
 //! | [`inputs`] | Gives two revisions the same reads, clock and random bytes |
 //! | [`writes`], [`requests`] | Answers a write, by a dry run where it can |
@@ -17,9 +18,11 @@ pub(crate) mod findings;
 pub(crate) mod imports;
 mod inputs;
 mod merge;
+pub(crate) mod objects;
 mod overlay;
 mod requests;
 pub(crate) mod run;
+pub(crate) mod secret_reads;
 #[cfg(test)]
 mod tests;
 mod writes;

@@ -15,9 +15,10 @@ use super::{
     history::{RevisionChange, RevisionHistory},
     rollout::{HeldStatus, ProbationStatus, RecordStatus, ShadowRunStatus},
     verdict::Assessment,
+    webhooks::WebhookStatus,
 };
 use crate::{
-    ComponentConfig,
+    ComponentConfig, Options,
     components::{
         revision::Revision,
         rollout::{messages::Report, record::Record, shadow::ShadowVerdict},
@@ -25,16 +26,25 @@ use crate::{
     environment::Environment,
     shadow::run::Progress,
     sources::Outage,
+    webhooks::routes::{ComponentRoute, RouteSettings},
 };
 
 /// Written by a component's driver and read by the servers. It keeps no revision alive.
 pub(crate) struct ComponentState {
     pub(crate) usage: Arc<Usage>,
     pub(super) history: RevisionHistory,
+    pub(crate) route: Arc<ComponentRoute>,
+    webhook_server: Option<WebhookServer>,
     gate: Gate,
     cache_sync_timeout: Duration,
     default_probation: Duration,
     current: Mutex<Current>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum WebhookServer {
+    Registers,
+    OnlyServes,
 }
 
 struct Current {
@@ -93,6 +103,7 @@ pub(super) struct ComponentStatus {
     probation_waits_for: Option<ProbationStatus>,
     shadow_run: Option<ShadowRunStatus>,
     held: Option<HeldStatus>,
+    webhooks: Vec<WebhookStatus>,
     pub(super) rollout: RecordStatus,
     cpu_seconds: f64,
     memory_bytes: u64,
@@ -130,6 +141,15 @@ impl ComponentState {
             usage: Usage::within(&environment.memory, &config.name, &environment.metrics),
             history: RevisionHistory::new(&config.name, environment),
             gate: environment.gate.clone(),
+            route: environment
+                .routes
+                .new_route(RouteSettings::of(config, &environment.options)),
+            webhook_server: (environment.options.webhooks.as_ref()).map(|options| {
+                match options.endpoint {
+                    Some(_) => WebhookServer::Registers,
+                    None => WebhookServer::OnlyServes,
+                }
+            }),
             cache_sync_timeout: environment.options.cache_sync_timeout,
             default_probation: environment.options.probation,
             current: Mutex::new(Current {
@@ -144,7 +164,8 @@ impl ComponentState {
         })
     }
 
-    pub(super) fn set_config(&self, config: &ComponentConfig) {
+    pub(super) fn set_config(&self, config: &ComponentConfig, options: &Options) {
+        self.route.set_settings(RouteSettings::of(config, options));
         self.current.lock().config = config.clone();
     }
 
@@ -220,11 +241,25 @@ impl ComponentState {
     pub(super) fn readiness(&self) -> Result<(), String> {
         let current = self.current.lock();
         match self.phase(&current) {
-            Phase::Running | Phase::Standby => Ok(()),
+            Phase::Running | Phase::Standby if self.is_registered(&current) => Ok(()),
+            Phase::Running | Phase::Standby => Err(self
+                .error(&current)
+                .unwrap_or("its webhooks are not registered yet".into())),
             Phase::Waiting | Phase::Failed => {
                 Err(self.error(&current).unwrap_or("it is starting".into()))
             }
         }
+    }
+
+    fn is_registered(&self, current: &Current) -> bool {
+        let has_webhooks = current
+            .revisions
+            .serving
+            .upgrade()
+            .is_some_and(|serving| !serving.webhooks.is_empty());
+        !has_webhooks
+            || self.webhook_server != Some(WebhookServer::Registers)
+            || self.route.registration.borrow().is_complete
     }
 
     fn phase(&self, current: &Current) -> Phase {
@@ -259,6 +294,11 @@ impl ComponentState {
             }
             let failure = serving.guest.failure().map(Into::into);
             errors.extend(failure.or_else(|| informer_problems(serving)));
+            errors.extend(
+                current
+                    .config
+                    .warnings(serving.guest.declaration(), self.webhook_server.is_some()),
+            );
         }
         if let Some((candidate, since)) = current.revisions.candidate() {
             let overdue = || {
@@ -272,6 +312,7 @@ impl ComponentState {
             }));
         }
         errors.extend(current.revisions.problems.iter().cloned());
+        errors.extend(self.route.registration.borrow().problems.iter().cloned());
         if let Some(outage) = &*current.outage.lock() {
             errors.push(format!(
                 "the cached revision is used, since the pull fails: {outage}"
@@ -300,6 +341,11 @@ impl ComponentState {
                 .as_ref()
                 .map(ShadowRunStatus::new),
             held: revisions.held.clone().and_then(HeldStatus::new),
+            webhooks: revisions
+                .serving
+                .upgrade()
+                .map(|serving| WebhookStatus::all_of(&serving.webhooks))
+                .unwrap_or_default(),
             rollout: RecordStatus::new(&revisions.record, current.save_error.clone()),
             cpu_seconds: self.usage.cpu_seconds(),
             memory_bytes: self.usage.memory_bytes(),

@@ -12,6 +12,7 @@ mod registry;
 mod rollout;
 mod serve;
 mod verdict;
+mod webhooks;
 
 pub(crate) use self::{
     cluster_check::ClusterCheck,

@@ -65,13 +65,19 @@ impl StatusRegistry {
     pub(crate) fn add(&self, config: &ComponentConfig) -> Result<Arc<ComponentState>, CheckError> {
         let mut components = self.components.lock();
         if let Some(state) = components.get(&config.name) {
-            state.set_config(config);
+            state.set_config(config, &self.environment.options);
             return Ok(state.clone());
         }
         let state = ComponentState::new(config, &self.environment);
         let checked = state.clone();
         let readiness = &self.environment.health.readiness;
         readiness.add(&config.name, Arc::new(move || checked.readiness()))?;
+        if self.environment.options.is_ready_with_webhooks() {
+            readiness.leave_out(&config.name);
+        }
+        self.environment
+            .routes
+            .add(&config.name, state.route.clone());
         components.insert(config.name.clone(), state.clone());
         Ok(state)
     }
@@ -79,6 +85,7 @@ impl StatusRegistry {
     pub(crate) fn remove(&self, name: &str) {
         if let Some(state) = self.components.lock().remove(name) {
             self.environment.health.readiness.remove(name);
+            self.environment.routes.remove(name);
             state.history.close();
         }
     }

@@ -1,4 +1,4 @@
-//! Davit and kube-rs in turn, on one API server. docs/performance.md has the method.
+//! Davit and native peers in turn, on one API server. docs/performance.md has the method.
 
 mod caching;
 mod contender;
@@ -6,6 +6,7 @@ mod crowds;
 mod report;
 mod shadow;
 mod swaps;
+mod webhooks;
 mod writing;
 
 use std::env;
@@ -123,6 +124,9 @@ async fn run() {
     if wanted("write") {
         writing::reaction(&mut report, own.cluster(), size).await;
         writing::throughput(&mut report, own.cluster(), size).await;
+    }
+    if wanted("webhook") {
+        webhooks::measure(&mut report, own.cluster(), size).await;
     }
     for objects in [0, size.objects / 10] {
         arena.grow_to(objects).await;

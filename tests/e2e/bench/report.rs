@@ -119,7 +119,7 @@ impl Report {
     }
 
     fn table(&self) -> String {
-        let mut table = String::from("| Work | Davit | kube-rs | Ratio |\n|---|---|---|---|\n");
+        let mut table = String::from("| Work | Davit | Native | Ratio |\n|---|---|---|---|\n");
         for work in &self.0 {
             let cell = |is_davit: bool| {
                 let describe = |series: &Series| match series.who.split_once(' ') {
@@ -233,7 +233,7 @@ fn the_table_has_every_row_and_the_plot_only_the_chosen_ones() {
 
     assert_eq!(
         report.table(),
-        "| Work | Davit | kube-rs | Ratio |\n\
+        "| Work | Davit | Native | Ratio |\n\
          |---|---|---|---|\n\
          | 1 key (s) | 0.100 |  |  |\n\
          | 10 keys (s) | 2.00 (1.00–3.00) | 4.00<br>paged: 1.00 | 0.50<br>2.00 |\n"

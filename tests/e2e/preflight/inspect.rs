@@ -19,7 +19,7 @@ fn it_shows_what_a_guest_declares_under_the_given_configuration() {
     let digest = revision(&std::fs::read(guest("rotator")).unwrap());
     assert_eq!(
         (&shown["digest"], &shown["witVersion"]),
-        (&json!(digest), &json!("0.1.0"))
+        (&json!(digest), &json!("0.1.1"))
     );
     let watch = &shown["controllers"][0]["watches"][0];
     assert_eq!(
@@ -39,7 +39,7 @@ fn it_shows_what_a_guest_declares_under_the_given_configuration() {
     };
     for parts in [
         &[&*digest][..],
-        &["davit:controller@0.1.0"],
+        &["davit:controller@0.1.1"],
         &["secrets/v1", "triggers singleton", "metadata.name=session"],
         &["secrets", "patch", "names session"],
         &["fresh", "readiness"],

@@ -109,19 +109,20 @@ impl Shell {
         stdout.into()
     }
 
-    /// Repeats a script until it prints a line like `pattern`.
+    /// Repeats a script until it prints a line like `pattern`, which may be an error.
     async fn prints(&self, script: &str, pattern: &str) {
         // The first run has no short deadline, since it may have to build.
-        let shows = |output: String| {
+        let shows = |Output { stdout, stderr, .. }| {
+            let output = String::from_utf8_lossy(&[stdout, stderr].concat()).into_owned();
             if output.lines().any(|line| is_like(line, pattern)) {
                 Ok(())
             } else {
                 Err(output)
             }
         };
-        if shows(self.run(script).await).is_err() {
+        if shows(self.output(script).await).is_err() {
             eventually(&format!("{script} to print {pattern}"), async || {
-                shows(self.run(script).await)
+                shows(self.output(script).await)
             })
             .await;
         }

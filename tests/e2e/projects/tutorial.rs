@@ -45,10 +45,10 @@ async fn the_tutorial_ends_with_an_edited_controller_swapped_in() {
                 }
             }
             "diff" => {
-                let [file, old, new] = ["--- ", "-", "+"]
-                    .map(|prefix| lines.next().unwrap().strip_prefix(prefix).unwrap());
-                assert_eq!(lines.next(), None, "an edit changes one line");
-                shell.edit(file, old, new);
+                let [file, old] =
+                    ["--- ", "-"].map(|prefix| lines.next().unwrap().strip_prefix(prefix).unwrap());
+                let new = Vec::from_iter(lines.map(|line| line.strip_prefix('+').unwrap()));
+                shell.edit(file, old, &new.join("\n"));
             }
             "rust" => lines.for_each(|line| {
                 assert!(shell.read("greeter/src/lib.rs").contains(line), "{line}")

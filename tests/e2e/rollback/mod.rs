@@ -31,7 +31,7 @@ pub(crate) fn push(scenario: &Scenario, tag: &str) -> String {
 }
 
 /// A new cache folder, as a new pod has. Only compiled code is shared with the other tests.
-fn own_cache(scenario: &Scenario, name: &str) -> PathBuf {
+pub(crate) fn own_cache(scenario: &Scenario, name: &str) -> PathBuf {
     let (cache, compiled) = (
         scenario.path(name),
         built("tmp").join("cache/davit/compiled"),

@@ -26,6 +26,7 @@ mod processes;
 mod proxy;
 mod rbac;
 mod registry;
+mod reviews;
 mod scenario;
 pub mod wat_guests;
 mod web_server;
@@ -49,6 +50,7 @@ pub use self::{
     proxy::{Fault, Proxy, Rule, Seen},
     rbac::{apply_generated_rbac, documents, wait_for_rbac},
     registry::{Flow, Registry, Relay},
+    reviews::{CertificateFolder, Connection, review},
     scenario::{SYNCED_BY, Scenario},
     web_server::{Received, WebServer},
 };

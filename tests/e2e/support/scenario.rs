@@ -46,15 +46,18 @@ impl Scenario {
     /// For shipped guests: the user may do exactly what `host rbac` prints for the
     /// [host](Self::host) last started.
     pub async fn with_generated_rbac() -> Option<Self> {
-        let cluster = Cluster::shared()?;
+        Some(Self::with_generated_rbac_on(Cluster::shared()?).await)
+    }
+
+    pub async fn with_generated_rbac_on(cluster: Cluster) -> Self {
         let (namespace, dir) = (cluster.namespace().await, tempfile::tempdir().unwrap());
-        Some(Self {
+        Self {
             user: cluster.user_in(&namespace).await,
             namespace,
             cluster,
             dir,
             generates_rbac: true,
-        })
+        }
     }
 
     /// Applies what `host rbac` prints for the user of a [generating](Self::with_generated_rbac)

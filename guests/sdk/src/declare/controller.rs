@@ -83,6 +83,11 @@ impl Controller {
         .watch(watch.triggers_own_key())
     }
 
+    /// Holds the name, watches and permissions of a webhook or a conversion. It is never synced.
+    pub(super) fn scope(name: &str) -> Self {
+        Self::new(name, |_, _| Err(Error::new("this is no controller")))
+    }
+
     /// Adds a watch.
     pub fn watch<T>(mut self, watch: Watch<T>) -> Self {
         if self

@@ -160,8 +160,7 @@ impl<'a> Host<'a> {
     fn watch(&self, name: &str) -> Result<&WatchSpec> {
         let controller = self
             .component
-            .controllers
-            .iter()
+            .scopes()
             .find(|controller| controller.name == self.controller);
         controller
             .ok_or("only a controller has watches")?

@@ -10,6 +10,9 @@
 //! subresources other than `status`. Triggers do not fire: the test says which key to sync, and
 //! [`Harness::filter`] says which keys a change would queue.
 //!
+//! [`Harness::admit`] and [`Harness::convert`] run webhooks. Neither [`Harness::put`] nor the writes
+//! of a sync pass through them.
+//!
 //! [`Harness::from_recording`] turns a sync that a host has recorded into a test.
 
 #[cfg(test)]
@@ -22,6 +25,9 @@ mod store;
 #[cfg(test)]
 mod tests;
 mod triggers;
+#[cfg(test)]
+mod webhook_tests;
+mod webhooks;
 
 use std::{
     cell::RefCell,
@@ -29,17 +35,20 @@ use std::{
     time::Duration,
 };
 
-use k8s_openapi::{api::core::v1::ObjectReference, jiff::Timestamp};
+use k8s_openapi::{
+    api::{authentication::v1::UserInfo, core::v1::ObjectReference},
+    jiff::Timestamp,
+};
 use serde::Serialize;
 use serde_json::Value;
 
-pub use self::logs::LogLine;
 use self::{
     host::Host,
     recording::Recording,
     store::Store,
     triggers::{Read, Reads},
 };
+pub use self::{logs::LogLine, webhooks::Admitted};
 use crate::{
     Action, Change, Check, Component, EventType, Key, Kind, Metric, Result, Setup, Typed, Verb,
 };
@@ -109,6 +118,7 @@ struct State {
     config: Vec<u8>,
     secrets: HashMap<String, Vec<u8>>,
     now: Timestamp,
+    user: UserInfo,
     live: Store,
     cached: Store,
     cache_frozen: bool,

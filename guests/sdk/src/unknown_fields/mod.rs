@@ -77,6 +77,18 @@ impl Original {
         })
     }
 
+    pub(crate) fn of_both(stored: &[u8], typed: &[u8]) -> Result<Self> {
+        Ok(Self {
+            stored: serde_json::from_slice(stored)?,
+            typed: serde_json::from_slice(typed)?,
+        })
+    }
+
+    /// The stored object, with only the changes that lead from the typed object to `edited`.
+    pub(crate) fn rebase(self, edited: Value) -> Value {
+        rebase(self.stored, &self.typed, edited)
+    }
+
     /// Adds what the Rust type dropped to `edited`, a later state of the typed object.
     pub(crate) fn restore(&self, edited: &mut Value) {
         restore(&self.stored, &self.typed, edited);
@@ -115,6 +127,44 @@ pub(crate) fn replaces_objects_in_list(old: &Value, patch: &Value) -> bool {
             old.iter().any(|item| item.is_object() || item.is_array())
         }
         _ => false,
+    }
+}
+
+/// Unlike [`restore`], this leaves out what decoding has added, such as defaults and nulls.
+fn rebase(stored: Value, typed: &Value, edited: Value) -> Value {
+    if *typed == edited {
+        return stored;
+    }
+    match (stored, edited) {
+        (Value::Object(mut stored), Value::Object(edited)) => {
+            stored.retain(|name, _| {
+                typed[name].is_null() || !edited.get(name).is_none_or(Value::is_null)
+            });
+            for (name, edited) in edited {
+                if typed[&name] != edited && !edited.is_null() {
+                    let field = stored.entry(&name).or_insert(Value::Null);
+                    *field = rebase(field.take(), &typed[&name], edited);
+                }
+            }
+            stored.into()
+        }
+        (Value::Array(stored), Value::Array(edited)) => {
+            let typed = typed.as_array().map_or(&[][..], Vec::as_slice);
+            let (stored_places, typed_places) = (
+                pairing::pair_decoded(&stored, typed),
+                pairing::pair(typed, &edited),
+            );
+            let item = |(edited, typed_place): (Value, Option<usize>)| match typed_place
+                .and_then(|place| Some((stored_places[place]?, place)))
+            {
+                Some((stored_place, place)) => {
+                    rebase(stored[stored_place].clone(), &typed[place], edited)
+                }
+                None => edited,
+            };
+            edited.into_iter().zip(typed_places).map(item).collect()
+        }
+        (_, edited) => edited,
     }
 }
 

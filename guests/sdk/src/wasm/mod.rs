@@ -12,7 +12,7 @@ use crate::{
     bindings::{
         davit::controller::{context::Call, types},
         exports::davit::controller::{
-            checker, filter, indexer, reconciler, reconciler::Outcome, setup,
+            admission, checker, conversion, filter, indexer, reconciler, reconciler::Outcome, setup,
         },
     },
     context::millis,
@@ -32,12 +32,13 @@ thread_local! {
     static COMPONENT: OnceCell<Component> = const { OnceCell::new() };
 }
 
-fn serve<T>(call: &Call, work: impl FnOnce(&Context) -> Result<T>) -> Result<T> {
+fn with_component<T>(work: impl FnOnce(&Component) -> Result<T>) -> Result<T> {
     logger::refresh_level();
-    COMPONENT.with(|component| {
-        let component = component.get().ok_or("the host has not called `setup`")?;
-        work(&component.context(&call.controller(), Host(call))?)
-    })
+    COMPONENT.with(|component| work(component.get().ok_or("the host has not called `setup`")?))
+}
+
+fn serve<T>(call: &Call, work: impl FnOnce(&Context) -> Result<T>) -> Result<T> {
+    with_component(|component| work(&component.context(&call.controller(), Host(call))?))
 }
 
 fn error_as_text<T>(result: Result<T>) -> Result<T, String> {
@@ -111,6 +112,22 @@ impl<E> checker::Guest for Exports<E> {
     fn check(call: &Call, namespace: String, owner: String) -> Result<bool, String> {
         error_as_text(serve(call, |cx| {
             cx.controller.watchdog_check(cx, &namespace, &owner)
+        }))
+    }
+}
+
+impl<E> admission::Guest for Exports<E> {
+    fn admit(call: &Call, request: Vec<u8>) -> Result<admission::Verdict, String> {
+        error_as_text(with_component(|component| {
+            component.admit(&call.controller(), Host(call), &request)
+        }))
+    }
+}
+
+impl<E> conversion::Guest for Exports<E> {
+    fn convert(call: &Call, object: Vec<u8>, api_version: String) -> Result<Vec<u8>, String> {
+        error_as_text(with_component(|component| {
+            component.convert(&call.controller(), Host(call), object, &api_version)
         }))
     }
 }

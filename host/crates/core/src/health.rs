@@ -1,6 +1,10 @@
 //! Named checks, and their answers in controller-runtime's format.
 
-use std::{collections::BTreeMap, fmt::Write, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Write,
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 
@@ -11,7 +15,10 @@ pub type Check = Arc<dyn Fn() -> Result<(), String> + Send + Sync>;
 
 /// The checks of one probe. Clones share them.
 #[derive(Clone, Default)]
-pub struct Checks(Arc<Mutex<BTreeMap<String, Check>>>);
+pub struct Checks {
+    checks: Arc<Mutex<BTreeMap<String, Check>>>,
+    left_out: Arc<Mutex<BTreeSet<String>>>,
+}
 
 /// Why a check was not added.
 #[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
@@ -40,7 +47,7 @@ impl Checks {
         name.split('/')
             .try_for_each(crate::text::check_plain_name)
             .map_err(CheckError::InvalidName)?;
-        let mut checks = self.0.lock();
+        let mut checks = self.checks.lock();
         if checks.contains_key(name) {
             return Err(CheckError::Duplicate(name.into()));
         }
@@ -50,11 +57,18 @@ impl Checks {
 
     /// Removes a check, if it exists.
     pub fn remove(&self, name: &str) {
-        self.0.lock().remove(name);
+        self.checks.lock().remove(name);
+        self.left_out.lock().remove(name);
+    }
+
+    /// Leaves the check `name`, and those under `name/`, out of the answer for all checks. They
+    /// can still be asked for one by one.
+    pub fn leave_out(&self, name: &str) {
+        self.left_out.lock().insert(name.into());
     }
 
     fn snapshot(&self) -> BTreeMap<String, Check> {
-        let mut checks = self.0.lock().clone();
+        let mut checks = self.checks.lock().clone();
         if checks.is_empty() {
             checks.insert("ping".into(), Arc::new(|| Ok(())));
         }
@@ -64,10 +78,12 @@ impl Checks {
     /// The answer for all checks but the `excluded`.
     pub fn answer_all(&self, verbose: bool, excluded: &[String]) -> Answer {
         let checks = self.snapshot();
+        let left_out = self.left_out.lock().clone();
         let mut lines = String::new();
         let mut failed = false;
         for (name, check) in &checks {
-            let (sign, result) = if excluded.contains(name) {
+            let first_part = name.split('/').next().unwrap_or_default();
+            let (sign, result) = if excluded.contains(name) || left_out.contains(first_part) {
                 ('+', "excluded: ok")
             } else if let Err(reason) = run(check) {
                 tracing::debug!(check = name, reason, "a health check fails");
@@ -84,7 +100,7 @@ impl Checks {
                 body: "ok".into(),
             };
         }
-        let unknown: std::collections::BTreeSet<_> = excluded
+        let unknown: BTreeSet<_> = excluded
             .iter()
             .filter(|name| !checks.contains_key(*name))
             .map(|name| format!("{name:?}"))

@@ -26,6 +26,7 @@ pub mod task;
 mod test_support;
 pub mod text;
 pub mod watchdog;
+pub mod webhook;
 
 pub use key::Key;
 pub use resource::{ResourceType, check_dns_name};

@@ -2,7 +2,7 @@
 
 wasmtime::component::bindgen!({
     path: "wit",
-    world: "full-controller",
+    world: "full-operator",
     imports: {
         "davit:controller/context.[method]call.secret": async,
         "davit:controller/context.[method]call.component": trappable,

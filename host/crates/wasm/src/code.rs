@@ -115,7 +115,9 @@ pub(crate) struct Linked {
     wit_version: String,
     pub(crate) pre: InstancePre<State>,
     pub(crate) setup: exported::setup::GuestIndices,
-    pub(crate) reconciler: exported::reconciler::GuestIndices,
+    pub(crate) reconciler: Option<exported::reconciler::GuestIndices>,
+    pub(crate) admission: Option<exported::admission::GuestIndices>,
+    pub(crate) conversion: Option<exported::conversion::GuestIndices>,
     pub(crate) filter: Option<exported::filter::GuestIndices>,
     pub(crate) indexer: Option<exported::indexer::GuestIndices>,
     pub(crate) checker: Option<exported::checker::GuestIndices>,
@@ -155,14 +157,21 @@ impl Code {
         let pre = linker
             .instantiate_pre(component)
             .map_err(|error| LoadError::Imports(format!("{error:#}")))?;
+        let admission = exported::admission::GuestIndices::new(&pre).ok();
+        let conversion = exported::conversion::GuestIndices::new(&pre).ok();
         Ok(Self(Arc::new(Linked {
             engine,
             digest: digest.into(),
             wit_version: wit_version.into(),
             setup: exported::setup::GuestIndices::new(&pre)
                 .map_err(|error| other_world(format!("there is {error}")))?,
-            reconciler: exported::reconciler::GuestIndices::new(&pre)
-                .map_err(|error| other_world(format!("there is {error}")))?,
+            reconciler: match exported::reconciler::GuestIndices::new(&pre) {
+                Ok(reconciler) => Some(reconciler),
+                Err(_) if admission.is_some() || conversion.is_some() => None,
+                Err(error) => return Err(other_world(format!("there is {error}"))),
+            },
+            admission,
+            conversion,
             filter: exported::filter::GuestIndices::new(&pre).ok(),
             indexer: exported::indexer::GuestIndices::new(&pre).ok(),
             checker: exported::checker::GuestIndices::new(&pre).ok(),

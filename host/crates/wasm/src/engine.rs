@@ -3,7 +3,7 @@
 //! Guests have a Tokio runtime of their own. So the lease, the probes and API traffic never wait
 //! for a thread, however many guests are in a busy loop.
 
-use std::sync::Arc;
+use std::{cell::Cell, sync::Arc};
 
 use bytes::Bytes;
 use davit_core::{
@@ -24,6 +24,16 @@ use crate::{
 /// The stack space that is left for imports when the guest has used all of its own.
 const HOST_STACK_BYTES: usize = 1 << 20;
 
+thread_local! {
+    static RUNS_GUESTS: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Makes guests that are called from this thread run on it, and not on the guest threads. The
+/// webhook server's threads do this, so that no request waits for a thread that syncs.
+pub fn run_guests_on_this_thread() {
+    RUNS_GUESTS.set(true);
+}
+
 /// Compiles and runs guests. Clones share everything.
 #[derive(Clone)]
 pub struct Engine(Arc<Shared>);
@@ -33,6 +43,8 @@ struct Shared {
     compiler: Compiler,
     ticker: Ticker,
     scheduler: Arc<FairScheduler>,
+    /// For the threads of [`run_guests_on_this_thread`].
+    other_scheduler: Arc<FairScheduler>,
     threads: Handle,
     runtime: Option<Runtime>,
 }
@@ -98,6 +110,7 @@ impl Engine {
                 compiler,
                 ticker,
                 scheduler,
+                other_scheduler: FairScheduler::new(runtime.metrics().num_workers()),
                 threads: runtime.handle().clone(),
                 runtime: Some(runtime),
             })
@@ -128,8 +141,14 @@ impl Engine {
         component: &str,
         future: impl Future<Output = T> + Send + 'static,
     ) -> Option<T> {
-        let future = self.0.scheduler.clone().share(component.into(), future);
-        if Handle::current().id() == self.0.threads.id() {
+        let runs_here = RUNS_GUESTS.get();
+        let scheduler = if runs_here {
+            &self.0.other_scheduler
+        } else {
+            &self.0.scheduler
+        };
+        let future = scheduler.clone().share(component.into(), future);
+        if runs_here || Handle::current().id() == self.0.threads.id() {
             return Some(self.0.ticker.during(future).await);
         }
         let engine = self.clone();

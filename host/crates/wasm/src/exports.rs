@@ -27,7 +27,7 @@ const MAX_MESSAGE_BYTES: usize = 4096;
 const MAX_INDEX_VALUE_BYTES: usize = 1024;
 pub(crate) const CONCURRENT_CHECKS: usize = 8;
 
-/// One declared controller of a guest, with the stack of imports that serves it.
+/// One declared controller or webhook of a guest, with the stack of imports that serves it.
 #[derive(Clone)]
 pub struct GuestController {
     pub(crate) guest: Guest,
@@ -108,13 +108,13 @@ impl Guest {
 }
 
 /// `Guest::set_up` has already checked that the guest has every export that its declaration needs.
-fn exported<T>(export: &Option<T>) -> wasmtime::Result<&T> {
+pub(crate) fn exported<T>(export: &Option<T>) -> wasmtime::Result<&T> {
     export
         .as_ref()
         .ok_or_else(|| wasmtime::format_err!("the component lacks this export"))
 }
 
-fn guest_error(message: String) -> BoxError {
+pub(crate) fn guest_error(message: String) -> BoxError {
     if message.len() <= MAX_MESSAGE_BYTES {
         return message.into();
     }
@@ -139,9 +139,7 @@ impl Syncer for GuestSyncer {
             let deadline = permit.deadline();
             let call = self.pool.call(instance, export, deadline, move |instance| {
                 Box::pin(async move {
-                    instance
-                        .exports
-                        .reconciler
+                    exported(&instance.exports.reconciler)?
                         .call_sync(&mut instance.store, call_handle(), &key)
                         .await
                 })

@@ -9,7 +9,8 @@ use bytes::Bytes;
 use davit_core::{
     gate::Interruption,
     guest::declaration::{
-        CheckerKind, ControllerDeclaration, Declaration, TriggerDeclaration, WatchDeclaration,
+        CheckerKind, ControllerDeclaration, ConversionDeclaration, Declaration, TriggerDeclaration,
+        WatchDeclaration,
     },
     guest::health_checks::GuestHealthChecks,
     guest::imports::{HostImports, Imports},
@@ -131,12 +132,7 @@ impl Guest {
             &answer.map_err(|message| LoadError::Setup(truncate(&message, 4096).into()))?,
         )?;
 
-        let watches = || {
-            declaration
-                .controllers
-                .iter()
-                .flat_map(|controller| &controller.watches)
-        };
+        let watches = || declaration.watches();
         let filters = watches().any(|watch| watch.triggers.contains(&TriggerDeclaration::Filter));
         let indexes = watches().any(|watch| !watch.indexes.is_empty());
         let checks = declaration.controllers.iter().any(|controller| {
@@ -145,6 +141,21 @@ impl Guest {
                 .is_some_and(|watchdog| watchdog.checker == CheckerKind::Guest)
         });
         for (missing, feature, export) in [
+            (
+                !declaration.controllers.is_empty() && code.0.reconciler.is_none(),
+                "a controller",
+                "reconciler",
+            ),
+            (
+                !declaration.webhooks.is_empty() && code.0.admission.is_none(),
+                "a webhook",
+                "admission",
+            ),
+            (
+                !declaration.conversions.is_empty() && code.0.conversion.is_none(),
+                "a conversion",
+                "conversion",
+            ),
             (
                 filters && code.0.filter.is_none(),
                 "the trigger `filter`",
@@ -171,8 +182,11 @@ impl Guest {
     }
 
     /// Refuses a revision that could need more instances than its limit allows, so that no call has
-    /// to wait for an instance. `workers` overrides the number that each controller declares.
-    pub fn check_instances(&self, workers: Option<u32>) -> Result<(), String> {
+    /// to wait for an instance. `workers` gives the number that a controller is run with.
+    pub fn check_instances(
+        &self,
+        workers: impl Fn(&ControllerDeclaration) -> u32,
+    ) -> Result<(), String> {
         let of_watch = |watch: &WatchDeclaration| {
             watch.indexes.len()
                 + watch
@@ -186,15 +200,18 @@ impl Guest {
                 .watchdog
                 .filter(|watchdog| watchdog.checker == CheckerKind::Guest)
                 .map_or(0, |_| CONCURRENT_CHECKS);
-            workers.unwrap_or(controller.workers) as usize
-                + controller.watches.iter().map(of_watch).sum::<usize>()
-                + checks
+            workers(controller) as usize + checks
         };
-        let needed: usize = self
-            .declaration()
-            .controllers
-            .iter()
-            .map(of_controller)
+        let declaration = self.declaration();
+        let needed: usize = (declaration.controllers.iter().map(of_controller))
+            .chain(declaration.watches().map(of_watch))
+            .chain(
+                declaration
+                    .webhooks
+                    .iter()
+                    .map(|webhook| webhook.workers as usize),
+            )
+            .chain([declaration.conversions.len() * ConversionDeclaration::WORKERS as usize])
             .sum();
         let quota = &self.settings().quota;
         if needed <= quota.limits().count(Limit::Instances) {
@@ -202,7 +219,7 @@ impl Guest {
         }
         let exceeded = quota.hit(Limit::Instances);
         Err(format!(
-            "the component's workers, filters, indexes and checks need {needed} instances: \
+            "the component's workers, filters, indexes, checks and webhooks need {needed} instances: \
              {exceeded}, or lower `workers`"
         ))
     }
@@ -210,9 +227,9 @@ impl Guest {
     /// The same revision with its own `quota` and its own share of the CPU, so that its calls never
     /// make those of this guest wait.
     #[must_use]
-    pub fn for_shadow_run(&self, quota: Arc<Quota>) -> Self {
+    pub fn with_own_share(&self, purpose: &str, quota: Arc<Quota>) -> Self {
         let settings = Settings {
-            component: format!("{} (shadow)", self.0.settings.component),
+            component: format!("{} ({purpose})", self.0.settings.component),
             quota,
             ..Settings::clone(&self.0.settings)
         };

@@ -99,7 +99,9 @@ impl From<&Shortage> for InvocationError {
 }
 
 pub(crate) struct Exports {
-    pub(crate) reconciler: exported::reconciler::Guest,
+    pub(crate) reconciler: Option<exported::reconciler::Guest>,
+    pub(crate) admission: Option<exported::admission::Guest>,
+    pub(crate) conversion: Option<exported::conversion::Guest>,
     pub(crate) filter: Option<exported::filter::Guest>,
     pub(crate) indexer: Option<exported::indexer::Guest>,
     pub(crate) checker: Option<exported::checker::Guest>,
@@ -176,24 +178,14 @@ impl Instance {
 
         let started = async {
             let instance = code.pre.instantiate_async(&mut store).await?;
-            let exports = Exports {
-                reconciler: code.reconciler.load(&mut store, &instance)?,
-                filter: code
-                    .filter
-                    .as_ref()
-                    .map(|export| export.load(&mut store, &instance))
-                    .transpose()?,
-                indexer: code
-                    .indexer
-                    .as_ref()
-                    .map(|export| export.load(&mut store, &instance))
-                    .transpose()?,
-                checker: code
-                    .checker
-                    .as_ref()
-                    .map(|export| export.load(&mut store, &instance))
-                    .transpose()?,
-            };
+            macro_rules! load {
+                ($($export:ident),*) => {
+                    Exports {
+                        $($export: code.$export.as_ref().map(|at| at.load(&mut store, &instance)).transpose()?),*
+                    }
+                };
+            }
+            let exports = load!(reconciler, admission, conversion, filter, indexer, checker);
             let declaration = code
                 .setup
                 .load(&mut store, &instance)?

@@ -2,7 +2,7 @@
 
 pub mod resource;
 
-use davit_guest::prelude::*;
+use davit_guest::{Crd, prelude::*};
 
 davit_guest::export!(setup);
 
@@ -13,7 +13,7 @@ type Object = resource::@Kind@;
 /// Declares what the controller watches and what it may do. The host refuses anything else.
 pub fn setup(_: &Setup) -> Result<Component> {
     let controller = Controller::for_each(NAME, Watch::all(), sync);
-    Ok(controller.writes_status::<Object>().into())
+    Ok(Component::from(controller.writes_status::<Object>()).crd(Crd::of::<Object>()))
 }
 
 /// Runs for each object at the start, when it changes and after a swap. An error is retried.

@@ -237,6 +237,8 @@ impl Driver {
             self.context.metrics.declare(&declaration.metrics);
             self.controllers
                 .switch_to(&serving, &self.context.services, &self.cx);
+            let syncing = *self.syncing.borrow();
+            self.apply_pauses(syncing);
         }
         if batch.syncing == Some(true) {
             self.set_syncing(true);
@@ -256,10 +258,22 @@ impl Driver {
     }
 
     fn set_syncing(&mut self, syncing: bool) {
-        // Only syncs report health, so the checks pass whenever there are none, as on a standby.
-        self.context.health_checks.set_paused(!syncing);
-        self.controllers.set_paused(!syncing);
+        self.apply_pauses(syncing);
         self.syncing.send_replace(syncing);
+    }
+
+    pub(super) fn apply_pauses(&mut self, syncing: bool) {
+        // Syncs report health, so the checks pass while any may be missing, as on a standby.
+        let is_any_paused = self.controllers.set_paused(!syncing, &self.config);
+        self.context.health_checks.set_paused(is_any_paused);
+    }
+
+    /// Queues every known key of the serving revision.
+    pub(super) fn resync(&mut self) {
+        self.update_controllers(&Batch {
+            queues_all_keys: true,
+            ..Batch::default()
+        });
     }
 
     fn read_record(&mut self) {

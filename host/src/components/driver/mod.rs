@@ -3,6 +3,7 @@
 
 mod actions;
 mod inbox;
+mod webhooks;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -63,6 +64,8 @@ pub(super) struct Driver {
     shadow_progress: Option<Arc<Progress>>,
     /// Why the latest probation failed, for the check of its rollback.
     failure: Option<ProbationFailure>,
+    /// How many changes of the component's CRDs have been followed by a resync.
+    crd_changes: u64,
 }
 
 struct LoadSlot {
@@ -83,6 +86,7 @@ impl Driver {
         let gate = &context.services.environment.gate;
         this.term = gate.term();
         this.handle(this.leadership()).await;
+        let mut registrations = context.state.route.registration.subscribe();
         loop {
             let term = this.term.clone();
             let term_changed = async {
@@ -104,6 +108,7 @@ impl Driver {
                     this.reconfigure(config).await;
                 }
                 () = context.observer.fails_too.notified() => this.end_rollback_check().await,
+                Ok(()) = registrations.changed() => this.registration_changed().await,
                 (sender, message) = this.inbox.next() => this.receive(sender, message).await,
                 content = this.source.next() => this.source_changed(content).await,
             }
@@ -133,6 +138,7 @@ impl Driver {
             shadow_task: None,
             shadow_progress: None,
             failure: None,
+            crd_changes: 0,
             store,
             rollout_config,
             config,
@@ -164,6 +170,7 @@ impl Driver {
         }
         actions.extend(self.rollout.handle(event));
         self.perform(actions).await;
+        self.record_conversions().await;
         self.publish();
     }
 
@@ -173,6 +180,24 @@ impl Driver {
         let new = rollout_config(&config, &services.environment.options);
         if old.paused != config.paused {
             tracing::info!("{}", if config.paused { "paused" } else { "resumed" });
+        }
+        if old.controllers != config.controllers {
+            let syncing = *self.syncing.borrow();
+            self.apply_pauses(syncing);
+            // Health checks are reported anew only by syncs.
+            let is_paused = |name| {
+                config
+                    .controllers
+                    .get(name)
+                    .is_some_and(|settings| settings.paused)
+            };
+            if old
+                .controllers
+                .iter()
+                .any(|(name, settings)| settings.paused && !is_paused(name))
+            {
+                self.resync();
+            }
         }
         if old.source != config.source {
             let store = services.records.open(&config, &self.context.state);
@@ -287,6 +312,9 @@ impl Driver {
             problems: self.rollout.problems(),
             record: self.rollout.record().clone(),
         };
+        self.publish_routes(
+            state.is_loading || (self.serving.is_none() && state.problems.is_empty()),
+        );
         self.context.state.set_revisions(state);
         self.context.services.progress.notify_one();
         let loaded = self.loads.keys().map(|key| key.revision.digest.clone());

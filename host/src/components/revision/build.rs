@@ -31,6 +31,7 @@ use crate::{
     environment::Environment,
     external::ExternalImports,
     recording::{Recorder, RecordingSyncer},
+    webhooks::own_objects::HostId,
 };
 
 impl Revision {
@@ -58,11 +59,11 @@ impl Revision {
             recorder: context.recorder.clone(),
         };
         let live_controller = |declared: &ControllerDeclaration| {
-            let caches = builder.caches(declared)?;
+            let caches = builder.caches(&declared.name, &declared.watches)?;
             let client = cluster.map(|cluster| cluster.client.clone());
             let author = Author::new(&config.name, guest.code().digest(), &environment.metrics);
             let imports = builder.cluster_imports(client, &caches).written_by(author);
-            let imports = builder.within_grants(imports, declared, &environment.metrics);
+            let imports = builder.within_grants(imports, &declared.watches, &environment.metrics);
             let (name, keys) = (
                 declared.name.clone(),
                 Arc::new(ControllerKeys::new(declared, &caches)),
@@ -80,8 +81,10 @@ impl Revision {
         let controllers = declaration.controllers.iter().map(live_controller);
         let controllers: Vec<_> = controllers.collect::<Result<_, String>>()?;
         let awaited = (controllers.iter()).flat_map(|controller| controller.spec.awaited_caches());
+        let webhooks = builder.live_webhooks(&history, &context.observer)?;
         Ok(Self {
-            awaited: awaited.collect(),
+            awaited: awaited.chain(webhooks.caches().cloned()).collect(),
+            webhooks,
             controllers,
             guest,
             config,
@@ -91,14 +94,21 @@ impl Revision {
     }
 }
 
-/// The objects that decide which host leads and which code runs.
+/// The objects that decide which host leads, which code runs, and whom the API server trusts.
 fn host_objects(environment: &Environment) -> Vec<ProtectedObject> {
-    let Some(election) = &environment.options.election else {
-        return Vec::new();
+    let (options, own) = (&environment.options, &environment.namespace);
+    let secret = options
+        .webhooks
+        .as_ref()
+        .filter(|webhooks| webhooks.uses_secret());
+    let secret = secret
+        .map(|_| ProtectedObject::new("", "secrets", own, &HostId::of(options, own).secret_name()));
+    let Some(election) = &options.election else {
+        return Vec::from_iter(secret);
     };
-    let (own, record) = (&environment.namespace, config_map_name(&election.id));
+    let record = config_map_name(&election.id);
     let lease_namespace = election.namespace.as_ref().unwrap_or(own);
-    vec![
+    [
         ProtectedObject::new("", "configmaps", own, &record),
         ProtectedObject::new(
             "coordination.k8s.io",
@@ -107,6 +117,9 @@ fn host_objects(environment: &Environment) -> Vec<ProtectedObject> {
             &election.id,
         ),
     ]
+    .into_iter()
+    .chain(secret)
+    .collect()
 }
 
 /// The steps that live controllers share with those of a shadow run.
@@ -119,10 +132,15 @@ pub(super) struct ControllerBuilder<'a> {
 }
 
 impl ControllerBuilder<'_> {
-    fn caches(&self, declared: &ControllerDeclaration) -> Result<Vec<Cache>, String> {
-        let watches = declared.watches.iter();
+    /// `owner` is the controller or the webhook that declares `watches`.
+    pub(super) fn caches(
+        &self,
+        owner: &str,
+        watches: &[WatchDeclaration],
+    ) -> Result<Vec<Cache>, String> {
         watches
-            .map(|watch| self.cache(&declared.name, watch))
+            .iter()
+            .map(|watch| self.cache(owner, watch))
             .collect()
     }
 
@@ -145,21 +163,15 @@ impl ControllerBuilder<'_> {
     pub(super) fn within_grants(
         &self,
         imports: impl Imports + 'static,
-        declared: &ControllerDeclaration,
+        watches: &[WatchDeclaration],
         metrics: &Metrics,
     ) -> Arc<dyn Imports> {
         let (grants, component) = (self.grants.clone(), &self.config.name);
-        Arc::new(Granted::new(
-            imports,
-            grants,
-            &declared.watches,
-            component,
-            metrics,
-        ))
+        Arc::new(Granted::new(imports, grants, watches, component, metrics))
     }
 
     pub(super) fn workers(&self, declared: &ControllerDeclaration) -> usize {
-        self.config.workers.unwrap_or(declared.workers) as usize
+        self.config.workers_of(declared) as usize
     }
 
     /// `wrap` makes the spec's syncer of the guest's.

@@ -1,7 +1,11 @@
 //! Loads a revision beside the one that serves: gets its code, compiles it, runs `setup`, and waits
 //! for its caches.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use davit_core::cache::{Cache, Problem};
 use davit_wasm::{Code, Guest, LoadError};
@@ -14,10 +18,17 @@ use crate::{
         context::ComponentContext,
         driver::Outbox,
         observer::SyncHistory,
-        rollout::{messages::LoadRefusal, record::RevisionId},
+        rollout::{conversions::check_stored, messages::LoadRefusal, record::RevisionId},
         store::RecordStore,
     },
     sources::{self, Content},
+    webhooks::{
+        own_objects::HostId,
+        registration::{
+            crd_plan::stored_versions,
+            crds::{crd_object, is_converted_by},
+        },
+    },
 };
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
@@ -126,11 +137,61 @@ impl Load {
         let guest = Guest::set_up(code, settings).await;
         let guest = guest.map_err(|error| self.explain(&error))?;
         guest
-            .check_instances(config.workers)
+            .check_instances(|declared| config.workers_of(declared))
             .map_err(|error| LoadFailure::lasting("limits", error))?;
-        let history = self.history.clone();
-        Revision::build(guest, config, history, &self.context)
-            .map_err(|error| LoadFailure::lasting("grants", error))
+        let revision = Revision::build(guest, config, self.history.clone(), &self.context);
+        let revision = revision.map_err(|error| LoadFailure::lasting("grants", error))?;
+        self.check_stored_versions(&revision).await?;
+        Ok(revision)
+    }
+
+    /// Refuses code that would leave stored objects unreadable.
+    async fn check_stored_versions(&self, revision: &Revision) -> Result<(), LoadFailure> {
+        let (environment, webhooks) = (&self.context.services.environment, &revision.webhooks);
+        let (host, mut readable) = (
+            HostId::of(&environment.options, &environment.namespace),
+            webhooks.converted_versions(),
+        );
+        let mut stored = self
+            .context
+            .state
+            .route
+            .state()
+            .revisions
+            .stored_versions
+            .clone();
+        // The record may be missing, or older than a migration or the deletion of the CRD.
+        let declared = readable
+            .keys()
+            .cloned()
+            .chain(webhooks.crds.iter().map(|crd| crd.name().into()));
+        let declared = declared.filter(|_| environment.options.registers_webhooks());
+        for name in BTreeSet::from_iter(declared.chain(stored.keys().cloned())) {
+            if let Ok(client) = environment.host_client("reading CRDs")
+                && let Ok(live) = crd_object(&client, &name).get().await
+            {
+                stored.remove(&name);
+                let live = live.filter(|live| {
+                    readable.contains_key(&name) || is_converted_by(live, &host, &self.config.name)
+                });
+                stored.extend(live.map(|live| (name, stored_versions(&live))));
+            }
+        }
+        // Without a conversion, the one stored version must be the one that the code uses.
+        for (name, watched) in &webhooks.watched {
+            if stored.get(name).is_some_and(|stored| stored.len() == 1) {
+                readable
+                    .entry(name.clone())
+                    .or_insert_with(|| watched.clone());
+            }
+        }
+        check_stored(&stored, &readable).map_err(|why| LoadFailure {
+            refusal: LoadRefusal {
+                cause: "conversion",
+                message: format!("{} is refused, since {why}", self.id.digest),
+            },
+            is_worth_retrying: true,
+        })
     }
 
     async fn compile(&mut self) -> Result<Code, LoadFailure> {

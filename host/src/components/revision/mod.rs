@@ -6,6 +6,7 @@ pub(super) mod keys;
 pub(super) mod load;
 pub(super) mod settings;
 mod shadow;
+mod webhooks;
 mod within_grants;
 
 use std::sync::Arc;
@@ -15,12 +16,13 @@ use davit_wasm::Guest;
 
 use self::keys::ControllerKeys;
 use super::observer::SyncHistory;
-use crate::ComponentConfig;
+use crate::{ComponentConfig, webhooks::set::Webhooks};
 
 /// A guest that can be switched to. Its informers and indexes run for as long as it lives.
 pub(crate) struct Revision {
     pub(crate) guest: Guest,
     pub(super) controllers: Vec<RevisionController>,
+    pub(crate) webhooks: Webhooks,
     /// The caches that must have synced before it serves.
     pub(crate) awaited: Vec<Cache>,
     pub(super) config: Arc<ComponentConfig>,

@@ -30,6 +30,9 @@ pub(crate) fn rollout_config(config: &ComponentConfig, options: &Options) -> Rol
             config: config.config.to_string(),
             limits: limits.collect(),
             workers: config.workers,
+            controller_workers: (config.controllers.iter())
+                .filter_map(|(name, settings)| Some((name.clone(), settings.workers?)))
+                .collect(),
         },
         access: davit_wasm::digest(format!("{access:?}").as_bytes()),
         secrets: davit_wasm::digest(secrets.as_bytes()),
@@ -66,17 +69,29 @@ impl RevisionSettings {
     /// The current configuration with these settings in place of its own.
     pub(crate) fn applied_to(&self, current: &ComponentConfig) -> Result<ComponentConfig, String> {
         let (config, limits) = self.parse()?;
+        let mut controllers = current.controllers.clone();
+        controllers
+            .values_mut()
+            .for_each(|settings| settings.workers = None);
+        for (name, workers) in &self.controller_workers {
+            controllers.entry(name.clone()).or_default().workers = Some(*workers);
+        }
         Ok(ComponentConfig {
             config,
             limits,
             workers: self.workers,
+            controllers,
             ..current.clone()
         })
     }
 
     /// Checks the settings as the configuration file would, since a record can be edited by hand.
     pub(crate) fn parse(&self) -> Result<(serde_json::Value, Limits), String> {
-        self.workers.map_or(Ok(()), check_workers)?;
+        self.controller_workers
+            .values()
+            .copied()
+            .chain(self.workers)
+            .try_for_each(check_workers)?;
         let config = serde_json::from_str(&self.config);
         let config = config.map_err(|error| format!("`config` is not JSON: {error}"))?;
         let mut limits = Limits::default();

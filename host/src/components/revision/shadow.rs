@@ -25,7 +25,7 @@ impl Revision {
     ) -> Result<Vec<ShadowController>, String> {
         let (component, metrics) = (&self.config.name, Metrics::default());
         let quota = Quota::new(component, self.guest.quota().limits().clone(), &metrics);
-        let guest = self.guest.for_shadow_run(quota.clone());
+        let guest = self.guest.with_own_share("shadow", quota.clone());
         let builder = ControllerBuilder {
             guest: &guest,
             config: &self.config,
@@ -50,7 +50,7 @@ impl Revision {
                 .cluster_imports(client.clone(), &caches)
                 .only_dry_runs();
             let imports = CapturingImports::new(imports, &caches, forbidden, quota.clone());
-            let imports = builder.within_grants(imports, declared, &metrics);
+            let imports = builder.within_grants(imports, &declared.watches, &metrics);
             let spec = builder.spec(declared, &caches, imports, |syncer| syncer)?;
             let controller =
                 Controller::new(&format!("{component}/{}", declared.name), spec, &metrics);

@@ -187,7 +187,9 @@ impl Rollout {
         }
         let fallbacks = [&active.preferred_fallback, &self.record.get().last_good];
         let is_usable = |revision: &&RevisionId| {
-            **revision != active.key.revision && self.rollback_of(revision).is_none()
+            **revision != active.key.revision
+                && self.rollback_of(revision).is_none()
+                && self.record.get().conversions.check(revision).is_ok()
         };
         let fallbacks = fallbacks.into_iter().flatten();
         fallbacks.filter(is_usable).cloned().collect()
@@ -221,6 +223,20 @@ impl Rollout {
         };
         let next = self.candidates().into_iter().find(is_on_its_way);
         next.map(|revision| self.key_of(&revision))
+    }
+
+    /// The loads that may serve next, best first, each with whether it still needs a shadow run.
+    pub(crate) fn waiting_loads(&self) -> Vec<(LoadKey, bool)> {
+        let keys = self
+            .candidates()
+            .into_iter()
+            .map(|revision| self.key_of(&revision));
+        let is_held = |key: &LoadKey| self.held().is_some_and(|verdict| verdict.is_of(key));
+        let waiting = keys
+            .filter(|key| !is_held(key) && self.active().is_none_or(|active| active.key != *key));
+        waiting
+            .map(|key| (key.clone(), self.is_load_gated(&key)))
+            .collect()
     }
 
     /// The digest and the refusal of the best revision that could not be loaded.
@@ -258,6 +274,11 @@ impl Rollout {
             && let RevisionStage::Failed(reason) = &active.stage
             && self.rollback_of(&active.key.revision).is_none()
         {
+            let record = self.record.get();
+            let unconvertible = record
+                .last_good
+                .as_ref()
+                .and_then(|good| record.conversions.check(good).err());
             let why = self
                 .fallbacks()
                 .iter()
@@ -265,6 +286,7 @@ impl Rollout {
                     Some(LoadState::Refused(refusal)) => Some(refusal.message.as_str()),
                     _ => None,
                 })
+                .or(unconvertible.as_deref())
                 .unwrap_or("it is not ready");
             let digest = &active.key.revision.digest;
             problems.push(format!(

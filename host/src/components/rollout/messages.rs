@@ -1,6 +1,7 @@
 //! What the rollout's state machine is told, and what it asks its driver to do.
 
 use super::{
+    conversions::ConversionFacts,
     record::{Edit, Record, RevisionId, RevisionSettings, RollbackReason},
     shadow::{Hold, Reach},
 };
@@ -104,6 +105,7 @@ pub(crate) enum Event {
     ProbationProgress(bool),
     /// The shadow run has passed, or holds its candidate.
     ShadowRunEnded(Option<Box<Hold>>),
+    Conversions(Box<ConversionFacts>),
     ProbationPassed,
     ProbationFailed(RollbackReason),
     /// The restored revision fails on the same keys, so the rolled-back one was not the cause.

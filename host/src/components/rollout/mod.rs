@@ -16,10 +16,12 @@
 //! | [`record_copy`] | This host's copy of the record, with the edits that it has yet to store |
 //! | [`overrule`] | The edits of `host rollback` and `host approve` |
 //! | [`shadow`] | When a revision needs a shadow run, and what the verdict means |
+//! | [`conversions`] | Refuses a rollback to code that cannot convert a stored version |
 //! | [`probation`] | Judges a revision by its syncs |
 //! | [`history`] | Which keys a revision has synced cleanly |
 
 mod choice;
+pub(crate) mod conversions;
 pub(crate) mod history;
 pub(crate) mod messages;
 pub(crate) mod overrule;

@@ -20,6 +20,13 @@ pub(crate) fn roll_back(record: &Record, time: String) -> Result<(Edit, String),
                 serving.digest
             )
         })?;
+    let is_convertible = record.conversions.check(restored);
+    is_convertible.map_err(|why| {
+        format!(
+            "{} cannot be restored, since {why}; ship a fix instead",
+            restored.digest
+        )
+    })?;
     let reason = RollbackReason {
         cause: RollbackCause::Requested,
         message: "a request by `host rollback`".into(),

@@ -1,6 +1,7 @@
 //! The rules of probation, as state machines that are given sync results and elapsed time.
 //!
 //! A revision passes when its time is up and each controller has synced the keys that count.
+//! Webhooks can fail it, but need no request for it to pass.
 //! The caller decides which keys those are, and which time counts.
 
 use std::{
@@ -42,6 +43,8 @@ pub(crate) struct Probation {
     /// Syncs that began before the time was up and have not ended. One may be about to crash.
     awaited_syncs: usize,
     controllers: BTreeMap<String, ControllerProbation>,
+    /// Requests that a webhook has failed on, and that the previous revision answers.
+    failed_requests: Vec<String>,
 }
 
 #[derive(Default)]
@@ -124,6 +127,7 @@ impl Probation {
             length,
             elapsed: Duration::ZERO,
             awaited_syncs: 0,
+            failed_requests: Vec::new(),
             controllers: controllers.map(|name| (name, Default::default())).collect(),
         }
     }
@@ -214,6 +218,27 @@ impl Probation {
         }
     }
 
+    /// Notes a request that a webhook has failed on, and that the previous revision answers.
+    pub(crate) fn note_failed_request(&mut self, example: String) {
+        if self.failed_requests.len() < CRASHES_TO_ROLL_BACK {
+            self.failed_requests.push(example);
+            self.elapsed = Duration::ZERO;
+        }
+    }
+
+    fn webhook_failure(&self) -> Option<ProbationFailure> {
+        let example = self.failed_requests.get(CRASHES_TO_ROLL_BACK - 1)?;
+        Some(ProbationFailure {
+            cause: RollbackCause::Traps,
+            message: format!(
+                "{CRASHES_TO_ROLL_BACK} failures of webhooks on requests that the previous revision answers, such as {example}"
+            ),
+            // The previous revision has answered already, so the rollback needs no check.
+            controller: String::new(),
+            keys: Vec::new(),
+        })
+    }
+
     /// Deals with awaited keys that have left the queue because their retries are used up.
     /// Returns those that must be queued again, since their last sync decided nothing.
     pub(crate) fn review_dropped_keys(
@@ -252,7 +277,9 @@ impl Probation {
                 && keys.all(|key| key.is_proven && key.failures_in_a_row == 0)
         };
         let mut controllers = self.controllers.values();
-        controllers.clone().all(is_clean) && controllers.any(|judged| !judged.keys.is_empty())
+        self.failed_requests.is_empty()
+            && controllers.clone().all(is_clean)
+            && controllers.any(|judged| !judged.keys.is_empty())
     }
 
     pub(crate) fn has_crashed_too_often(&self) -> bool {
@@ -281,6 +308,7 @@ impl Probation {
             && self.awaited_syncs == 0
             && (self.controllers.values()).all(|controller| controller.keys_left() == Some(0));
         failure
+            .or_else(|| self.webhook_failure())
             .map(Verdict::Failed)
             .or(has_passed.then_some(Verdict::Passed))
     }

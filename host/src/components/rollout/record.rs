@@ -9,7 +9,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::shadow::{Reach, ShadowVerdict};
+use super::{
+    conversions::{ConversionFacts, Conversions},
+    shadow::{Reach, ShadowVerdict},
+};
 
 /// Replicas with different sources can each have a verdict. Past this many, the oldest is forgotten.
 const MAX_VERDICTS: usize = 3;
@@ -33,6 +36,13 @@ pub(crate) struct RevisionSettings {
     pub(crate) limits: BTreeMap<String, u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) workers: Option<u32>,
+    /// Of single controllers, by name.
+    #[serde(
+        default,
+        skip_serializing_if = "BTreeMap::is_empty",
+        rename = "controllerWorkers"
+    )]
+    pub(crate) controller_workers: BTreeMap<String, u32>,
 }
 
 impl RevisionSettings {
@@ -62,6 +72,8 @@ pub(crate) struct Record {
     /// Of the serving revision, while shadow runs are on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) reach: Option<Reach>,
+    #[serde(default, skip_serializing_if = "Conversions::is_empty")]
+    pub(crate) conversions: Conversions,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -100,6 +112,8 @@ pub(crate) struct Rollback {
     /// See [`RevisionSettings::config_digest`].
     pub(super) config_digest: String,
     pub(super) workers: Option<u32>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    controller_workers: BTreeMap<String, u32>,
     /// A digest of the names and paths of its secrets. Without one, any secrets match.
     pub(super) secrets: Option<String>,
     /// The digest that took its place.
@@ -124,6 +138,7 @@ impl Rollback {
             digest: bad.digest.clone(),
             config_digest: bad.settings.config_digest(),
             workers: bad.settings.workers,
+            controller_workers: bad.settings.controller_workers.clone(),
             secrets,
             restored: restored.digest.clone(),
             with_settings: bad.settings != restored.settings,
@@ -142,7 +157,9 @@ impl Rollback {
     }
 
     pub(super) fn has_settings(&self, settings: &RevisionSettings) -> bool {
-        self.workers == settings.workers && self.config_digest == settings.config_digest()
+        self.workers == settings.workers
+            && self.controller_workers == settings.controller_workers
+            && self.config_digest == settings.config_digest()
     }
 
     /// Whether this rollback keeps `revision` from serving. `secrets` is `None` where the
@@ -170,11 +187,13 @@ impl Rollback {
             &self.digest,
             &self.config_digest,
             self.workers,
+            &self.controller_workers,
             &self.secrets,
         ) == (
             &other.digest,
             &other.config_digest,
             other.workers,
+            &other.controller_workers,
             &other.secrets,
         )
     }
@@ -208,8 +227,19 @@ pub(crate) enum Edit {
     /// Held revisions with this digest may serve.
     Release(String),
     SetReach(Option<Reach>),
+    SetConversions(Box<ConversionFacts>),
     /// The component has a new source, and brings the record of its old one.
     Adopt(Box<Record>),
+}
+
+impl Edit {
+    /// Whether this is a finding about a revision, which stays true whoever leads.
+    pub(crate) fn is_verdict(&self) -> bool {
+        matches!(
+            self,
+            Self::RollBack { .. } | Self::Retry(_) | Self::Judge(_)
+        )
+    }
 }
 
 impl Record {
@@ -269,6 +299,9 @@ impl Record {
                 (self.shadow_verdicts).retain(|stored| !stored.is_of_same_revision(verdict));
             }
             Edit::SetReach(reach) => self.reach.clone_from(reach),
+            Edit::SetConversions(facts) => {
+                self.conversions = self.conversions.with(facts, self.revisions())
+            }
             Edit::Release(digest) => self.release(digest),
             Edit::Adopt(old) => self.adopt(old),
         }

@@ -39,9 +39,7 @@ impl RecordCopy {
     }
 
     pub(super) fn has_unsaved_verdict(&self) -> bool {
-        self.unsaved
-            .iter()
-            .any(|edit| matches!(edit, Edit::Judge(_)))
+        self.unsaved.iter().any(Edit::is_verdict)
     }
 
     pub(super) fn is_saving(&self) -> bool {
@@ -100,15 +98,9 @@ impl RecordCopy {
         self.saving = Saving::Idle;
     }
 
-    /// Drops the edits that the next leader may outdate. A rollback or a verdict stays true
-    /// whoever leads.
+    /// Drops the edits that the next leader may outdate.
     pub(super) fn end_term(&mut self) {
         self.abandon_save();
-        self.unsaved.retain(|edit| {
-            matches!(
-                edit,
-                Edit::RollBack { .. } | Edit::Retry(_) | Edit::Judge(_)
-            )
-        });
+        self.unsaved.retain(Edit::is_verdict);
     }
 }

@@ -23,7 +23,7 @@ impl Rollout {
             self.record_what_serves();
         }
         self.update_shadow_run();
-        // A standby stores its verdict too, or `host approve` would not know the digest.
+        // A standby stores its verdicts too, or the leader and `host approve` would not know them.
         if (self.role == Role::Leader || self.record.has_unsaved_verdict())
             && let Some(edits) = self.record.begin_save()
         {
@@ -68,7 +68,9 @@ impl Rollout {
             let mut earlier = self.record.get().rolled_back.iter();
             let is_retry = earlier.any(|earlier| earlier.digest == bad.digest);
             rollback.with_settings &= !(is_retry && rollback.is_of_code());
-            self.record.edit(Edit::Serve(bad.clone()));
+            if self.role == Role::Leader {
+                self.record.edit(Edit::Serve(bad.clone()));
+            }
             self.record.edit(Edit::RollBack {
                 bad,
                 rollback,

@@ -74,7 +74,7 @@ impl ShadowVerdict {
         (&self.digest, &self.settings) == (&other.digest, &other.settings)
     }
 
-    fn is_of(&self, key: &LoadKey) -> bool {
+    pub(super) fn is_of(&self, key: &LoadKey) -> bool {
         self.digest == key.revision.digest && self.settings == settings_digest(key)
     }
 }

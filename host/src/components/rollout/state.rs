@@ -7,6 +7,7 @@
 //! leader that made it.
 
 use super::{
+    conversions::ConversionFacts,
     messages::{
         AccessFit, Action, Event, LoadKey, LoadRefusal, LoadState, Report, RolloutConfig, ShadowRun,
     },
@@ -163,6 +164,16 @@ impl Rollout {
         })
     }
 
+    pub(crate) fn serving(&self) -> Option<&RevisionId> {
+        self.active().map(|active| &active.key.revision)
+    }
+
+    /// Whether this host, as the leader, knows that the serving revision has passed probation.
+    pub(crate) fn is_good(&self) -> bool {
+        self.active()
+            .is_some_and(|active| active.stage == RevisionStage::Good)
+    }
+
     /// Whether the record has been read, so that the rollout can ask for code.
     pub(crate) fn has_started(&self) -> bool {
         !matches!(self.role, Role::Starting { .. })
@@ -189,6 +200,7 @@ impl Rollout {
                 })
             }
             Event::ShadowRunEnded(hold) => self.end_shadow_run(hold.map(|hold| *hold)),
+            Event::Conversions(facts) => self.record_conversions(facts),
             Event::ProbationPassed => self.pass_probation(),
             Event::ProbationFailed(reason) => self.advance_probation(RevisionStage::Failed(reason)),
             Event::RestoredFailsToo => self.retry_rolled_back(),
@@ -339,6 +351,15 @@ impl Rollout {
             Role::Starting { leads: false } | Role::Standby => Role::Standby,
             Role::Starting { leads: true } | Role::CatchingUp | Role::Leader => Role::Leader,
         };
+    }
+
+    fn record_conversions(&mut self, facts: Box<ConversionFacts>) {
+        let record = self.record.get();
+        if self.role == Role::Leader
+            && record.conversions.with(&facts, record.revisions()) != record.conversions
+        {
+            self.record.edit(Edit::SetConversions(facts));
+        }
     }
 
     fn advance_probation(&mut self, stage: RevisionStage) {

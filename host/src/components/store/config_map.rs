@@ -46,6 +46,11 @@ impl RecordMapContent {
         Some(StoredRecord::parse(json.as_bytes()))
     }
 
+    /// All keys and values, also those that are no records.
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.data.iter()
+    }
+
     /// Every record, with its key.
     pub(crate) fn all(&self) -> impl Iterator<Item = (&String, Result<StoredRecord, FormatError>)> {
         let records = self.data.iter().filter(|(key, _)| key.ends_with(".json"));
@@ -134,6 +139,21 @@ impl RecordMap {
                 Err(error) if error.code == 409 && conflicts < MAX_CONFLICTS => conflicts += 1,
                 result => return Ok((record, result?)),
             }
+        }
+    }
+
+    /// Sets or removes keys that no other host writes, and returns the ConfigMap.
+    pub(crate) async fn set(
+        &self,
+        data: &BTreeMap<String, Option<String>>,
+    ) -> Result<RecordMapContent, ApiError> {
+        let patch = json!({"data": data});
+        match self.patch("merge-patch+json", &patch, None).await {
+            Err(error) if error.is_not_found() => {
+                self.create(None).await?;
+                self.patch("merge-patch+json", &patch, None).await
+            }
+            result => result,
         }
     }
 

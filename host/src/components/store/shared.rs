@@ -79,15 +79,15 @@ impl SharedRecords {
         result
     }
 
-    /// Like every write, a save starts only within a term. The exception is the verdict of a shadow
-    /// run, which a standby makes when it has nothing else to serve.
+    /// Like every write, a save starts only within a term. The exception is a verdict: a standby
+    /// rolls back a revision whose webhooks fail, and does a shadow run if it has nothing to serve.
     pub(super) async fn save(
         &self,
         owner: &RecordOwner,
         edits: &[Edit],
         copy: &Record,
     ) -> Result<Record, StoreError> {
-        let has_verdict = edits.iter().any(|edit| matches!(edit, Edit::Judge(_)));
+        let has_verdict = edits.iter().any(Edit::is_verdict);
         let term = self
             .gate
             .term()

@@ -83,6 +83,11 @@ function revisionsRow(status, { name, history, rollout }) {
   });
 }
 
+function webhooksRow({ webhooks }) {
+  if (!webhooks?.length) return null;
+  return h("dl", { "data-key": "webhooks" }, fact("Webhooks", webhooks.map(({ name, type }) => `${name} (${type})`).join(", ")));
+}
+
 function componentCard(status, { component, controllers, findings }, unfolds) {
   const marks = component.history
     .filter(({ outcome }) => outcome === "swapped" || outcome === "rolledBack")
@@ -95,6 +100,7 @@ function componentCard(status, { component, controllers, findings }, unfolds) {
     shadowRunRow(component),
     heldRow(component),
     probationRow(component),
+    webhooksRow(component),
     controllers.map((controller) => historyRow(status, controller)),
     controllers.map((controller) => failingKeys(status, controller, unfolds)),
     controllers.map((controller) => controllerRow(controller, marks)),

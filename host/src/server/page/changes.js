@@ -16,16 +16,17 @@ function changeRow(component, { verb, kind, namespace, name, controller, key, es
 
 function heldRow({ name, held }) {
   if (!held) return null;
-  const { keys, changed, deleted, failed, inconclusive } = held.counts;
+  const { keys, changed, deleted, denied, failed, inconclusive } = held.counts;
   const troubleRow = (kind) => ({ controller, key, message }) =>
     trouble([kind, controller, key], { tone: "warn", kind, subject: key, aside: controller, text: message });
-  const totals = Object.entries({ deleted, changed, failed, inconclusive }).filter(([, amount]) => amount > 0);
+  const totals = Object.entries({ deleted, changed, denied, failed, inconclusive }).filter(([, amount]) => amount > 0);
   return fold("keys.warn", ["held", name, held.revision], {
     opens: true,
     summary: [h("b", {}, "Held"), digest(held.revision), ` on ${count(keys, "key")}: `,
       totals.map(([what, amount]) => `${number(amount)} ${what}`).join(", ")],
     content: () => [
       held.changes.map((change) => changeRow(name, change)),
+      held.denied.map(troubleRow("denied")),
       held.failed.map(troubleRow("failed")),
       held.inconclusive.map(troubleRow("inconclusive")),
       h("p.more", {}, "This is a sample. To release the revision:", h("code", {}, `host approve ${name} ${held.revision}`)),

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Object;
 use crate::{InvalidInput, text::quoted};
@@ -62,8 +62,25 @@ impl LabelSelector {
 
     /// Whether it selects `object`.
     pub fn matches(&self, object: &Object) -> bool {
+        self.matches_labels(|label| object.label(label))
+    }
+
+    /// The `matchExpressions` of Kubernetes's structured selector, which has no `<` or `>`.
+    #[doc(hidden)]
+    pub fn expressions(&self) -> Option<Vec<Value>> {
+        let expression = |(key, test): &(String, Test)| match test {
+            Test::Exists => Some(json!({"key": key, "operator": "Exists"})),
+            Test::Absent => Some(json!({"key": key, "operator": "DoesNotExist"})),
+            Test::In(values) => Some(json!({"key": key, "operator": "In", "values": values})),
+            Test::NotIn(values) => Some(json!({"key": key, "operator": "NotIn", "values": values})),
+            Test::Above(_) | Test::Below(_) => None,
+        };
+        self.requirements.iter().map(expression).collect()
+    }
+
+    pub(crate) fn matches_labels<'a>(&self, value_of: impl Fn(&str) -> Option<&'a str>) -> bool {
         self.requirements.iter().all(|(label, test)| {
-            let value = object.label(label);
+            let value = value_of(label);
             let among = |values: &[String]| {
                 value.is_some_and(|value| values.iter().any(|listed| listed == value))
             };

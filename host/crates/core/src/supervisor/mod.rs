@@ -1,7 +1,8 @@
 //! Runs a process's long-lived tasks, and stops them in order.
 //!
 //! A stop goes stage by stage. Work is asked to stop and given the grace period, then interrupted.
-//! Only then is the lease released, are events flushed, and are the servers closed.
+//! Only then is the lease released, are events flushed, are webhooks drained, and are the servers
+//! closed.
 
 mod stall;
 
@@ -18,9 +19,10 @@ pub(crate) use self::stall::WatchedWorker;
 use crate::{BoxError, gate::Gate, task, text};
 
 /// The time that interrupted work, and each later stage, gets even after the grace period. There
-/// are four such waits, so the process exits within half a second of a missed grace period.
+/// are five such waits, so the process exits within half a second of a missed grace period.
 const LAST_CHANCE: Duration = Duration::from_millis(90);
-/// A stage that follows the work cannot use up more of the grace period than this.
+/// A stage that follows the work cannot use up more of the grace period than this. Webhooks are
+/// exempt, since a request may take 30 s.
 const LONGEST_STAGE: Duration = Duration::from_secs(10);
 
 /// Something that runs until it is told to stop. Returning `Ok` early is fine; an error stops
@@ -53,11 +55,19 @@ pub enum Stage {
     Lease,
     /// The writer of events.
     Events,
+    /// The webhook server, which the writes of all earlier stages may need.
+    Webhooks,
     /// Probes and metrics.
     Servers,
 }
 
-const STAGES: [Stage; 4] = [Stage::Work, Stage::Lease, Stage::Events, Stage::Servers];
+const STAGES: [Stage; 5] = [
+    Stage::Work,
+    Stage::Lease,
+    Stage::Events,
+    Stage::Webhooks,
+    Stage::Servers,
+];
 
 /// What the embedder hands to every runnable.
 #[derive(Clone, Debug, Default)]
@@ -226,7 +236,7 @@ struct Shared {
     grace: Duration,
     logger: Dispatch,
     stop_requested: CancellationToken,
-    contexts: [RunContext; 4],
+    contexts: [RunContext; STAGES.len()],
     state: Mutex<State>,
     task_ended: Notify,
 }
@@ -399,7 +409,12 @@ impl Supervisor {
 
         for stage in &STAGES[1..] {
             self.0.contexts[*stage as usize].stop.cancel();
-            let deadline = end_of_grace.clamp(task::after(LAST_CHANCE), task::after(LONGEST_STAGE));
+            let longest = if *stage == Stage::Webhooks {
+                Duration::MAX
+            } else {
+                LONGEST_STAGE
+            };
+            let deadline = end_of_grace.clamp(task::after(LAST_CHANCE), task::after(longest));
             for name in self.drain(*stage, deadline).await {
                 tracing::warn!(runnable = name, "the runnable had no time left to finish");
             }

@@ -29,7 +29,7 @@ pub(crate) use self::{
     stdio::{LineWriter, StdioHandle},
 };
 use crate::{
-    bindings::{FullController, wit},
+    bindings::{FullOperator, wit},
     instance::State,
 };
 
@@ -42,7 +42,7 @@ impl wit::types::Host for State {}
 pub(crate) fn add_to_linker(linker: &mut Linker<State>) -> wasmtime::Result<()> {
     wasmtime_wasi::p2::add_to_linker_async(linker)?;
     wasmtime_wasi_http::p2::add_only_http_to_linker_async(linker)?;
-    FullController::add_to_linker::<_, HasSelf<_>>(linker, |state| state)?;
+    FullOperator::add_to_linker::<_, HasSelf<_>>(linker, |state| state)?;
 
     // These replace some of Wasmtime's own definitions.
     linker.allow_shadowing(true);

@@ -62,6 +62,11 @@ pub(super) fn details(f: &mut fmt::Formatter<'_>, findings: &Findings) -> fmt::R
     };
     table(
         f,
+        ["DENIED OBJECT", "BY", "WHY"],
+        findings.denied.iter().map(row),
+    )?;
+    table(
+        f,
         ["FAILED KEY", "CONTROLLER", "ERROR"],
         findings.failed.iter().map(row),
     )?;
@@ -127,6 +132,7 @@ pub(super) fn totals(findings: &Findings) -> String {
         (counts.changed, "created or updated"),
         (counts.deleted, "deleted"),
         (counts.status_only, "changed in status alone"),
+        (counts.denied, "denied"),
         (counts.failed, "failed"),
         (counts.inconclusive, "inconclusive"),
     ];

@@ -20,9 +20,10 @@ const REDRAW_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Show what components would do to the cluster, and store nothing there
 ///
-/// It syncs every key once with the writes captured. Credentials that may only read are enough;
-/// the results are then estimates. The exit status is 0 for no change, 1 for changes, and 2 for an
-/// error or a key that fails or is inconclusive.
+/// It syncs every key once with the writes captured, and shows webhooks the existing objects.
+/// Credentials that may only read are enough; the results are then estimates. The exit status is 0
+/// for no change, 1 for changes or denials, and 2 for an error or a key that fails or is
+/// inconclusive.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   host diff --component replicator.wasm
@@ -81,7 +82,7 @@ impl Diff {
         Ok(ExitCode::from(
             match (
                 counts.failed + counts.inconclusive,
-                counts.changed + counts.deleted,
+                counts.changed + counts.deleted + counts.denied,
             ) {
                 (0, 0) => 0,
                 (0, _) => 1,

@@ -6,7 +6,9 @@ use anyhow::bail;
 use clap::ArgGroup;
 use davit_core::{
     ResourceType,
-    guest::declaration::{ControllerDeclaration, TriggerDeclaration, WatchDeclaration},
+    guest::declaration::{
+        ControllerDeclaration, TriggerDeclaration, WatchDeclaration, WebhookDeclaration,
+    },
     guest::grants::Grant,
     text::printable,
 };
@@ -152,6 +154,11 @@ fn summary(component: &Loaded) -> Value {
             "namespaces": permission.namespaces,
         })
     });
+    let conversions = declaration.conversions.iter();
+    let conversions = conversions.map(|conversion| json!({"resource": kind(&conversion.resource), "versions": conversion.versions}));
+    let crds = declaration.crds.iter().map(|crd| {
+        json!({"name": crd.name(), "versions": crd.versions().iter().map(|version| version["name"].clone()).collect::<Value>()})
+    });
     let checks = declaration.checks.iter();
     let checks = checks.map(|check| {
         json!({
@@ -175,6 +182,9 @@ fn summary(component: &Loaded) -> Value {
         "digest": digest,
         "witVersion": wit_version,
         "controllers": declaration.controllers.iter().map(controller).collect::<Value>(),
+        "webhooks": declaration.webhooks.iter().map(webhook).collect::<Value>(),
+        "conversions": conversions.collect::<Value>(),
+        "crds": crds.collect::<Value>(),
         "permissions": permissions.collect::<Value>(),
         "hosts": declaration.hosts,
         "checks": checks.collect::<Value>(),
@@ -208,22 +218,36 @@ fn controller(declared: &ControllerDeclaration) -> Value {
     })
 }
 
+fn webhook(declared: &WebhookDeclaration) -> Value {
+    let rules = declared.rules.iter().map(|rule| {
+        json!({"resource": kind(&rule.resource), "subresource": rule.subresource, "operations": rule.operations})
+    });
+    json!({
+        "name": declared.name,
+        "type": declared.type_,
+        "rules": rules.collect::<Value>(),
+        "objectSelector": declared.object_selector.to_string(),
+        "namespaceSelector": declared.namespace_selector.to_string(),
+        "matchConditions": declared.match_conditions,
+        "failurePolicy": declared.failure_policy,
+        "timeoutSeconds": declared.timeout_seconds,
+        "reinvoke": declared.reinvoke,
+        "workers": declared.workers,
+        "watches": declared.watches.iter().map(watch).collect::<Value>(),
+    })
+}
+
+fn kind(resource: &ResourceType) -> Value {
+    json!({
+        "group": resource.group,
+        "version": resource.version,
+        "kind": resource.kind,
+        "plural": resource.plural,
+        "namespaced": resource.namespaced,
+    })
+}
+
 fn watch(declared: &WatchDeclaration) -> Value {
-    let kind = |ResourceType {
-                    group,
-                    version,
-                    kind,
-                    plural,
-                    namespaced,
-                }: &ResourceType| {
-        json!({
-            "group": group,
-            "version": version,
-            "kind": kind,
-            "plural": plural,
-            "namespaced": namespaced,
-        })
-    };
     let triggers = declared.triggers.iter().map(|trigger| match trigger {
         TriggerDeclaration::Owner(owner) => json!({"owner": kind(owner)}),
         plain => word(plain).into(),
@@ -281,29 +305,31 @@ fn describe(component: &Value) -> String {
     let rows = |field: &str, row: &dyn Fn(&Value) -> String| {
         items(&component[field]).map(row).collect::<Vec<_>>()
     };
-    let watches = items(&component["controllers"]).flat_map(|controller| {
-        items(&controller["watches"]).map(move |declared| {
-            let (name, kind) = (
-                format!("{}/{}", cell(&controller["name"]), cell(&declared["name"])),
-                &declared["resource"],
-            );
-            let fields = [
-                "triggers",
-                "namespace",
-                "labelSelector",
-                "fieldSelector",
-                "indexes",
-                "metadataOnly",
-                "optional",
-            ];
-            format!(
-                "{name}\t{}/{}\t{}",
-                resource(kind, "plural"),
-                cell(&kind["version"]),
-                settings(declared, &fields)
-            )
-        })
-    });
+    let watches = items(&component["controllers"])
+        .chain(items(&component["webhooks"]))
+        .flat_map(|controller| {
+            items(&controller["watches"]).map(move |declared| {
+                let (name, kind) = (
+                    format!("{}/{}", cell(&controller["name"]), cell(&declared["name"])),
+                    &declared["resource"],
+                );
+                let fields = [
+                    "triggers",
+                    "namespace",
+                    "labelSelector",
+                    "fieldSelector",
+                    "indexes",
+                    "metadataOnly",
+                    "optional",
+                ];
+                format!(
+                    "{name}\t{}/{}\t{}",
+                    resource(kind, "plural"),
+                    cell(&kind["version"]),
+                    settings(declared, &fields)
+                )
+            })
+        });
     let controller = |declared: &Value| {
         let watchdog = declared["watchdog"]["checker"]
             .as_str()
@@ -313,6 +339,33 @@ fn describe(component: &Value) -> String {
             "{}\t{}{watchdog}",
             cell(&declared["name"]),
             settings(declared, &["workers", "maxRetries", "resyncMs"])
+        )
+    };
+    let webhook = |declared: &Value| {
+        let rules = items(&declared["rules"]).map(|rule| {
+            let target = [
+                resource(&rule["resource"], "plural"),
+                cell(&rule["resource"]["version"]),
+                cell(&rule["subresource"]),
+            ];
+            format!(
+                "{} of {}",
+                cell(&rule["operations"]),
+                target.join("/").trim_end_matches('/')
+            )
+        });
+        let fields = [
+            "failurePolicy",
+            "timeoutSeconds",
+            "objectSelector",
+            "namespaceSelector",
+        ];
+        format!(
+            "{}\t{}\t{}\t{}",
+            cell(&declared["name"]),
+            cell(&declared["type"]),
+            Vec::from_iter(rules).join("; "),
+            settings(declared, &fields)
         )
     };
     let permission = |declared: &Value| {
@@ -334,6 +387,23 @@ fn describe(component: &Value) -> String {
     };
     let sections = [
         ("Controllers", rows("controllers", &controller)),
+        ("Webhooks", rows("webhooks", &webhook)),
+        (
+            "Conversions",
+            rows("conversions", &|declared| {
+                format!(
+                    "{}\t{}",
+                    resource(&declared["resource"], "plural"),
+                    cell(&declared["versions"])
+                )
+            }),
+        ),
+        (
+            "CRDs",
+            rows("crds", &|crd| {
+                format!("{}\t{}", cell(&crd["name"]), cell(&crd["versions"]))
+            }),
+        ),
         ("Watches", watches.collect()),
         ("Permissions", rows("permissions", &permission)),
         ("Outbound HTTP", rows("hosts", &cell)),

@@ -3,6 +3,7 @@
 mod changes;
 mod check;
 mod completions;
+mod crds;
 mod dev;
 mod diff;
 mod inspect;
@@ -14,6 +15,7 @@ mod replay;
 mod setup;
 mod shell;
 mod status;
+mod unregister;
 
 use std::process::ExitCode;
 
@@ -24,12 +26,14 @@ pub(crate) enum Command {
     Dev(Box<dev::Dev>),
     Inspect(Box<inspect::Inspect>),
     Rbac(Box<rbac::Rbac>),
+    Crds(Box<crds::Crds>),
     Check(Box<check::Check>),
     Diff(Box<diff::Diff>),
     Replay(Box<replay::Replay>),
     Status(Box<status::Status>),
     Rollback(overrule::RollbackCommand),
     Approve(overrule::ApproveCommand),
+    Unregister(unregister::Unregister),
     Completions(completions::Completions),
 }
 
@@ -42,12 +46,14 @@ impl Command {
             Self::Dev(command) => command.run().await,
             Self::Inspect(command) => command.run().await,
             Self::Rbac(command) => command.run().await,
+            Self::Crds(command) => command.run().await,
             Self::Check(command) => command.run().await,
             Self::Diff(command) => command.run().await,
             Self::Replay(command) => command.run().await,
             Self::Status(command) => command.run().await,
             Self::Rollback(command) => command.run().await,
             Self::Approve(command) => command.run().await,
+            Self::Unregister(command) => command.run().await,
             Self::Completions(command) => command.run(),
         }
     }

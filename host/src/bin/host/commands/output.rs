@@ -52,6 +52,30 @@ impl Output {
     }
 }
 
+// The `--output` flag of subcommands that print Kubernetes objects.
+#[derive(clap::Args)]
+pub(super) struct Manifests {
+    /// How the objects are written
+    #[arg(long, short, value_name = "FORMAT", default_value = "yaml")]
+    output: ManifestFormat,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum ManifestFormat {
+    Yaml,
+    Json,
+}
+
+impl Manifests {
+    pub(super) fn print(&self, objects: &[serde_json::Value]) -> anyhow::Result<()> {
+        let list = || serde_json::json!({"apiVersion": "v1", "kind": "List", "items": objects});
+        print(&match self.output {
+            ManifestFormat::Yaml => serde_saphyr::to_string_multiple(objects)?,
+            ManifestFormat::Json => format!("{:#}\n", list()),
+        })
+    }
+}
+
 /// JSON escapes only the control characters below U+0020. This also escapes the other characters
 /// that a terminal would act on.
 fn printable_json(json: &str) -> String {

@@ -35,9 +35,9 @@ pub(crate) struct ApproveCommand {
     record: RecordFlags,
 }
 
+// Which hosts a command is about.
 #[derive(clap::Args)]
-#[command(next_help_heading = "Rollout record")]
-struct RecordFlags {
+pub(super) struct HostFlags {
     /// The kubeconfig [default: as kubectl finds it, else the pod's service account]
     #[arg(long, env = "DAVIT_KUBECONFIG", value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
@@ -46,7 +46,7 @@ struct RecordFlags {
     context: Option<String>,
     /// The hosts' namespace [default: the service account's, else the kubeconfig's, else default]
     #[arg(long, env = "DAVIT_NAMESPACE", value_name = "NAME")]
-    namespace: Option<String>,
+    pub(super) namespace: Option<String>,
     /// The hosts' --leader-election-id
     #[arg(
         long,
@@ -54,7 +54,22 @@ struct RecordFlags {
         value_name = "NAME",
         default_value = "davit"
     )]
-    leader_election_id: String,
+    pub(super) leader_election_id: String,
+}
+
+impl HostFlags {
+    pub(super) fn connect(&self) -> ConnectOptions {
+        let mut connect = ConnectOptions::default();
+        (connect.kubeconfig, connect.context) = (self.kubeconfig.clone(), self.context.clone());
+        connect
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Rollout record")]
+struct RecordFlags {
+    #[command(flatten)]
+    host: HostFlags,
     // No variable: a pod with leader election may set DAVIT_CACHE_DIR, and its record is elsewhere.
     /// For a host without --leader-elect: its cache folder, which holds its record
     #[arg(long, value_name = "DIR")]
@@ -77,12 +92,10 @@ impl ApproveCommand {
 
 impl RecordFlags {
     async fn edit(self, component: &str, decision: Decision) -> anyhow::Result<ExitCode> {
-        let mut connect = ConnectOptions::default();
-        (connect.kubeconfig, connect.context) = (self.kubeconfig, self.context);
         let place = RecordPlace {
-            connect,
-            namespace: self.namespace,
-            election_id: self.leader_election_id,
+            connect: self.host.connect(),
+            namespace: self.host.namespace,
+            election_id: self.host.leader_election_id,
             cache_dir: self.cache_dir,
         };
         let summary = decide(&place, component, &decision).await;

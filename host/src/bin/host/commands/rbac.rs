@@ -6,7 +6,7 @@ use anyhow::{anyhow, bail};
 use davit_core::text;
 use davit_host::preflight::{self, GroupResource, Survey};
 
-use super::output;
+use super::output::Manifests;
 use crate::{flags::Flags, logging};
 
 /// Print the least RBAC that a host with these flags needs, without asking a cluster
@@ -38,17 +38,10 @@ pub(crate) struct Rbac {
         value_delimiter = ','
     )]
     cluster_scoped: Vec<GroupResource>,
-    /// How the objects are written
-    #[arg(long, short, value_name = "FORMAT", default_value = "yaml")]
-    output: Format,
+    #[command(flatten)]
+    output: Manifests,
     #[command(flatten)]
     flags: Flags,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Yaml,
-    Json,
 }
 
 fn parse_account(name: &str) -> Result<String, String> {
@@ -89,15 +82,7 @@ impl Rbac {
             .iter()
             .chain(&warnings)
             .for_each(|warning| eprintln!("warning: {}", text::printable(warning)));
-        output::print(&match self.output {
-            Format::Yaml => serde_saphyr::to_string_multiple(&objects)?,
-            Format::Json => {
-                format!(
-                    "{:#}\n",
-                    serde_json::json!({"apiVersion": "v1", "kind": "List", "items": objects})
-                )
-            }
-        })?;
+        self.output.print(&objects)?;
         Ok(ExitCode::SUCCESS)
     }
 }

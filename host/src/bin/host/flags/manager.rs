@@ -91,9 +91,9 @@ impl ServerFlags {
 }
 
 /// The alias hides the `Option` from clap, which would otherwise treat the flag as optional.
-type Listener = Option<BindAddress>;
+pub(super) type Listener = Option<BindAddress>;
 
-fn parse_listener(text: &str) -> Result<Listener, String> {
+pub(super) fn parse_listener(text: &str) -> Result<Listener, String> {
     (text != "0")
         .then(|| text.parse())
         .transpose()
@@ -106,14 +106,14 @@ pub(super) struct ElectionFlags {
     /// Sync only while this host holds a Lease
     #[arg(long, env = "DAVIT_LEADER_ELECT")]
     leader_elect: bool,
-    /// The Lease's name
+    /// The Lease's name, which also names the rollout record and the webhooks' registrations
     #[arg(
         long,
         env = "DAVIT_LEADER_ELECTION_ID",
         value_name = "NAME",
         default_value = "davit"
     )]
-    leader_election_id: String,
+    pub(super) leader_election_id: String,
     /// The Lease's namespace [default: the host's own]
     #[arg(long, env = "DAVIT_LEADER_ELECTION_NAMESPACE", value_name = "NAME")]
     leader_election_namespace: Option<String>,
@@ -153,7 +153,8 @@ impl ElectionFlags {
     pub(super) fn apply(self, options: &mut Options) {
         let mut election = Election::default();
         if !self.leader_elect
-            && (self.leader_election_id != election.id || self.leader_election_namespace.is_some())
+            && ((self.leader_election_id != election.id && options.webhooks.is_none())
+                || self.leader_election_namespace.is_some())
         {
             tracing::warn!(
                 "a Lease is named, but without --leader-elect this host writes whoever else runs"

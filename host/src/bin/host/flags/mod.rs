@@ -4,6 +4,7 @@ mod cluster;
 mod guests;
 mod manager;
 mod registries;
+mod webhooks;
 
 use std::{io::IsTerminal, path::PathBuf};
 
@@ -15,6 +16,7 @@ pub(crate) use self::{
     cluster::ClusterFlags,
     guests::{GuestFlags, default_cache_dir, own_program},
     registries::RegistryFlags,
+    webhooks::WebhookFlags,
 };
 use crate::logging::{LogFormat, parse_level};
 
@@ -64,6 +66,8 @@ pub(crate) struct Flags {
     #[command(flatten)]
     servers: ServerFlags,
     #[command(flatten)]
+    pub(crate) webhooks: WebhookFlags,
+    #[command(flatten)]
     election: ElectionFlags,
     #[command(flatten)]
     lifecycle: LifecycleFlags,
@@ -102,6 +106,8 @@ impl Flags {
         options.oci.show_progress =
             matches!(self.log_format, LogFormat::Text) && std::io::stderr().is_terminal();
         self.servers.apply(&mut options)?;
+        self.webhooks
+            .apply(&mut options, &self.election.leader_election_id)?;
         self.election.apply(&mut options);
         self.lifecycle.apply(&mut options);
         let builder = self

@@ -26,6 +26,7 @@ pub(super) fn revision(code: &str, config: &str) -> RevisionId {
             config: config.into(),
             limits: BTreeMap::new(),
             workers: None,
+            controller_workers: BTreeMap::new(),
         },
     }
 }
@@ -280,7 +281,7 @@ impl World {
         let event = match self.hosts[host].save.take() {
             Some(_) if !self.is_reachable => Event::RecordSaved(None),
             Some((edits, copy)) => {
-                let has_verdict = edits.iter().any(|edit| matches!(edit, Edit::Judge(_)));
+                let has_verdict = edits.iter().any(Edit::is_verdict);
                 assert!(
                     self.leader == Some(host) || has_verdict,
                     "only the leader writes"

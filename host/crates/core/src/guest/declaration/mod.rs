@@ -1,14 +1,23 @@
 //! What a component's `setup` returns. The JSON Schema in `wit/` is generated from these types.
 
+mod crd;
 #[cfg(test)]
 mod properties;
 #[cfg(test)]
 mod tests;
 mod validate;
+mod webhooks;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
+pub use self::{
+    crd::Crd,
+    webhooks::{
+        AdmissionOperation, ConversionDeclaration, FailurePolicy, MatchCondition,
+        WebhookDeclaration, WebhookRule, WebhookType,
+    },
+};
 use crate::{
     ResourceType,
     cache::{FieldSelector, LabelSelector},
@@ -19,8 +28,18 @@ use crate::{
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Declaration {
-    /// At least one controller.
+    /// A component needs at least one controller, webhook or conversion.
+    #[serde(default)]
     pub controllers: Vec<ControllerDeclaration>,
+    /// Admission webhooks, which the `admission` export answers. Mutating ones run in this order.
+    #[serde(default)]
+    pub webhooks: Vec<WebhookDeclaration>,
+    /// Custom resources whose versions the `conversion` export converts.
+    #[serde(default)]
+    pub conversions: Vec<ConversionDeclaration>,
+    /// The CustomResourceDefinitions of the component's own kinds. The host sets their `conversion`.
+    #[serde(default)]
+    pub crds: Vec<Crd>,
     /// What the `client` import may do. Reading a declared watch from the cache needs nothing here.
     #[serde(default)]
     pub permissions: Vec<Permission>,
@@ -347,9 +366,12 @@ impl Declaration {
         let mut deserializer = serde_json::Deserializer::from_slice(json);
         let declaration: Self =
             serde_path_to_error::deserialize(&mut deserializer).map_err(|error| {
-                DeclarationError {
-                    path: shortened(error.path()),
-                    problem: shortened(error.inner()),
+                let (path, problem) = (shortened(error.path()), shortened(error.inner()));
+                // A top-level field without a name has no path.
+                if path.is_empty() {
+                    at_root(problem)
+                } else {
+                    DeclarationError { path, problem }
                 }
             })?;
         deserializer
@@ -357,6 +379,20 @@ impl Declaration {
             .map_err(|error| at_root(error.to_string()))?;
         declaration.validate()?;
         Ok(declaration)
+    }
+
+    /// The watches of all controllers and webhooks.
+    pub fn watches(&self) -> impl Iterator<Item = &WatchDeclaration> + Clone {
+        let of_controllers = self
+            .controllers
+            .iter()
+            .flat_map(|controller| &controller.watches);
+        of_controllers.chain(self.webhooks.iter().flat_map(|webhook| &webhook.watches))
+    }
+
+    /// Whether the component has an admission webhook or a conversion.
+    pub fn has_webhooks(&self) -> bool {
+        !(self.webhooks.is_empty() && self.conversions.is_empty())
     }
 
     /// Whether the component can run only with a cluster.
@@ -367,6 +403,7 @@ impl Declaration {
                 .is_some_and(|watchdog| watchdog.checker == CheckerKind::DnsOwner)
         };
         !self.permissions.is_empty()
+            || self.has_webhooks()
             || self
                 .controllers
                 .iter()

@@ -20,6 +20,11 @@ pub(super) fn full() -> Value {
         }],
         "permissions": [{"group": "*", "resource": "*", "verbs": ["deletecollection"],
             "names": ["a"]}],
+        "webhooks": [{"name": "w", "type": "validating", "rules": [{"resource": maps, "operations": ["CREATE"]}]}],
+        "conversions": [{"versions": ["v1", "v2"], "resource":
+            {"group": "a.example", "version": "v1", "kind": "A", "plural": "as", "namespaced": true}}],
+        "crds": [{"metadata": {"name": "as.a.example"}, "spec": {"group": "a.example",
+            "names": {"plural": "as"}, "versions": [{"name": "v1", "storage": true}]}}],
         "hosts": ["*.example.com:8443"],
         "checks": [{"name": "fresh", "probe": "readiness"}],
         "metrics": [{"name": "m", "kind": "histogram", "help": "M.", "labels": ["a"],
@@ -33,6 +38,8 @@ fn a_name_is_enough_and_needs_no_cluster() {
     assert_eq!(declaration.controllers[0].workers, 1);
     assert!(!declaration.needs_cluster());
     assert!(parse(&full()).unwrap().needs_cluster());
+    let nothing = parse(&json!({"controllers": []})).unwrap_err();
+    assert!(nothing.problem.contains("at least one controller"));
     let guarded = json!({"controllers": [{"name": "c", "watchdog": {"checker": "dnsOwner"}}]});
     assert!(parse(&guarded).unwrap().needs_cluster());
 }
@@ -41,7 +48,24 @@ fn a_name_is_enough_and_needs_no_cluster() {
 fn an_unknown_field_or_a_wrong_value_is_refused_with_its_path() {
     for (path, value, problem) in [
         ("extra", json!(1), "unknown field"),
-        ("controllers", json!([]), "at least one"),
+        ("webhooks[0].name", json!("A"), "lower-case"),
+        ("webhooks[0].timeoutSeconds", json!(31), "1 to 30"),
+        ("webhooks[0].objectSelector", json!("a>1"), "cannot use"),
+        ("webhooks[0].reinvoke", json!(true), "only a mutating"),
+        ("webhooks[0].rules[0].operations", json!([]), "at least one"),
+        (
+            "webhooks[0].rules[0].resource",
+            json!({"group": "coordination.k8s.io", "version": "v1", "kind": "Lease", "plural": "leases", "namespaced": true}),
+            "whole cluster",
+        ),
+        ("conversions[0].versions", json!(["v2", "v3"]), "the hub"),
+        ("crds[0].metadata.name", json!("bs.a.example"), "a dot and"),
+        (
+            "crds[0].spec.versions[0].name",
+            json!("v3"),
+            "conversion lacks",
+        ),
+        ("crds[0].spec.versions", json!([]), "exactly one"),
         (
             "controllers",
             json!([{"name": "c"}, {"name": "c"}]),

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use super::{
-    ControllerDeclaration, Declaration, DeclarationError, MetricDeclaration, MetricKind,
-    Permission, TriggerDeclaration, WatchDeclaration,
+    ControllerDeclaration, ConversionDeclaration, Declaration, DeclarationError, MetricDeclaration,
+    MetricKind, Permission, TriggerDeclaration, WatchDeclaration, WebhookDeclaration,
 };
 use crate::{
     Key,
@@ -24,21 +24,21 @@ const RESERVED_METRIC_PREFIXES: [&str; 7] = [
     "__",
 ];
 
-type Validation = Result<(), DeclarationError>;
+pub(super) type Validation = Result<(), DeclarationError>;
 
-fn at(path: &str, result: Result<(), String>) -> Validation {
+pub(super) fn at(path: &str, result: Result<(), String>) -> Validation {
     result.map_err(|problem| DeclarationError {
         path: path.into(),
         problem,
     })
 }
 
-fn require(path: &str, holds: bool, problem: &str) -> Validation {
+pub(super) fn require(path: &str, holds: bool, problem: &str) -> Validation {
     at(path, if holds { Ok(()) } else { Err(problem.into()) })
 }
 
 /// Checks each item of a bounded list, and puts its position into the path of an error.
-fn each<T>(path: &str, items: &[T], check: impl Fn(&T) -> Validation) -> Validation {
+pub(super) fn each<T>(path: &str, items: &[T], check: impl Fn(&T) -> Validation) -> Validation {
     require(
         path,
         items.len() <= MAX_ITEMS,
@@ -55,7 +55,7 @@ fn each<T>(path: &str, items: &[T], check: impl Fn(&T) -> Validation) -> Validat
     })
 }
 
-fn unique<'a>(path: &str, mut names: impl Iterator<Item = &'a String>) -> Validation {
+pub(super) fn unique<'a>(path: &str, mut names: impl Iterator<Item = &'a String>) -> Validation {
     let mut seen = HashSet::new();
     at(
         path,
@@ -76,14 +76,33 @@ impl Declaration {
     pub(super) fn validate(&self) -> Validation {
         require(
             "controllers",
-            !self.controllers.is_empty(),
-            "a component needs at least one controller",
+            !self.controllers.is_empty() || self.has_webhooks(),
+            "a component needs at least one controller, webhook or conversion",
         )?;
         each("controllers", &self.controllers, controller)?;
         unique(
             "controllers",
             self.controllers.iter().map(|controller| &controller.name),
         )?;
+        each("webhooks", &self.webhooks, WebhookDeclaration::validate)?;
+        each(
+            "conversions",
+            &self.conversions,
+            ConversionDeclaration::validate,
+        )?;
+        // `call.controller` tells all of these apart.
+        let conversions: Vec<_> = self
+            .conversions
+            .iter()
+            .map(ConversionDeclaration::name)
+            .collect();
+        let names = self.controllers.iter().map(|controller| &controller.name);
+        let names = names.chain(self.webhooks.iter().map(|webhook| &webhook.name));
+        unique("webhooks", names.clone())?;
+        unique("conversions", names.chain(&conversions))?;
+        each("crds", &self.crds, |crd| crd.validate(&self.conversions))?;
+        let crds: Vec<_> = self.crds.iter().map(|crd| crd.name().to_owned()).collect();
+        unique("crds", crds.iter())?;
         each("permissions", &self.permissions, permission)?;
         each("hosts", &self.hosts, |host| {
             at(
@@ -142,7 +161,7 @@ fn controller(controller: &ControllerDeclaration) -> Validation {
     )
 }
 
-fn watch(watch: &WatchDeclaration) -> Validation {
+pub(super) fn watch(watch: &WatchDeclaration) -> Validation {
     plain_name("name", &watch.name)?;
     at("resource", watch.resource.validate())?;
     if let Some(namespace) = &watch.namespace {

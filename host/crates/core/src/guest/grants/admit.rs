@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use super::{
-    Grant, Grants, HostPattern, Namespaces, Rule, among,
+    Grant, Grants, HostPattern, Namespaces, Rule, WebhookGrants, among,
     grant::{liveness_need, owner_check_need},
 };
 use crate::{
@@ -29,31 +29,15 @@ impl Grants {
         namespaces: &[String],
         grants: Option<&[Grant]>,
     ) -> Result<Self, String> {
-        let rules = grants.map(|grants| {
-            grants
-                .iter()
-                .filter_map(|grant| {
-                    if let Grant::Rule(rule) = grant {
-                        Some(rule.clone())
-                    } else {
-                        None
-                    }
-                })
-                .collect()
-        });
         let mut this = Self {
-            rules: rules.unwrap_or_else(|| vec![Rule::everything()]),
+            rules: Rule::of_operator(grants),
             has_operator_grants: grants.is_some(),
             namespaces: Namespaces::listed(namespaces),
             declared: declaration.permissions.clone(),
             permissions: Vec::new(),
             owner_records: Vec::new(),
             protected: Vec::new(),
-            watches: declaration
-                .controllers
-                .iter()
-                .flat_map(|controller| controller.watches.iter().cloned())
-                .collect(),
+            watches: declaration.watches().cloned().collect(),
             hosts: declaration
                 .hosts
                 .iter()
@@ -70,6 +54,7 @@ impl Grants {
             .iter()
             .filter(|watch| this.watch_namespaces(watch) == Namespaces::NONE);
         missing.extend(unwatchable.map(Rule::for_watch));
+        missing.extend(WebhookGrants::new(namespaces, grants).missing_for(declaration)?);
         let is_granted = |host: &&HostPattern| {
             grants.is_none_or(|grants| {
                 grants

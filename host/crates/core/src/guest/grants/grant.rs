@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// In the order in which they are written.
-const VERBS: [&str; 16] = [
+const VERBS: [&str; 19] = [
     "get",
     "list",
     "watch",
@@ -29,7 +29,12 @@ const VERBS: [&str; 16] = [
     "attest",
     "use",
     "*",
+    "validate",
+    "mutate",
+    "convert",
 ];
+/// `*` leaves these out, so that a grant written for a controller never lets code see requests.
+const WEBHOOK_VERBS: [&str; 3] = ["validate", "mutate", "convert"];
 pub(super) const WATCH_VERBS: [&str; 2] = ["list", "watch"];
 
 /// One line of the operator's `grants`. `Display` gives the line as the operator would write it.
@@ -44,7 +49,8 @@ pub enum Grant {
     Liveness,
 }
 
-/// A [`Permission`] as the operator writes it. A rule may also have the verbs `watch` and `*`.
+/// A [`Permission`] as the operator writes it. A rule may also have the verbs `watch`, `*`,
+/// `validate`, `mutate` and `convert`.
 #[derive(Clone, Debug, Default, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[non_exhaustive]
 pub struct Rule {
@@ -70,11 +76,7 @@ impl Grant {
     /// The lines that admit `declaration`, and no more, in a stable order.
     #[doc(hidden)]
     pub fn needed_by(declaration: &Declaration) -> Vec<Self> {
-        let watches = declaration
-            .controllers
-            .iter()
-            .flat_map(|controller| &controller.watches)
-            .map(Rule::for_watch);
+        let watches = declaration.watches().map(Rule::for_watch);
         let calls = declaration
             .permissions
             .iter()
@@ -88,7 +90,12 @@ impl Grant {
             .collect();
         hosts.sort_by_key(ToString::to_string);
         hosts.dedup();
-        let rules = Rule::merged(watches.chain(calls)).map(Self::Rule);
+        let rules = Rule::merged(
+            watches
+                .chain(calls)
+                .chain(super::webhooks::needs(declaration).map(|(line, _)| line)),
+        )
+        .map(Self::Rule);
         rules
             .chain(hosts.into_iter().map(Self::Host))
             .chain(liveness_need(declaration))
@@ -134,10 +141,22 @@ impl Rule {
         }
     }
 
+    /// The rules among `grants`. Without `grants`, one rule allows everything.
+    pub(super) fn of_operator(grants: Option<&[Grant]>) -> Vec<Self> {
+        let Some(grants) = grants else {
+            return vec![Self::everything()];
+        };
+        let rule = |grant: &Grant| match grant {
+            Grant::Rule(rule) => Some(rule.clone()),
+            _ => None,
+        };
+        grants.iter().filter_map(rule).collect()
+    }
+
     pub(super) fn everything() -> Self {
         Self {
             subresource: "*".into(),
-            ..Self::new("*", "*", &["*"])
+            ..Self::new("*", "*", &[&["*"][..], &WEBHOOK_VERBS].concat())
         }
     }
 
@@ -211,7 +230,9 @@ impl Rule {
         fits(&self.group, &wanted.group)
             && fits(&self.resource, &wanted.resource)
             && fits(&self.subresource, &wanted.subresource)
-            && self.verbs.iter().any(|granted| fits(granted, verb))
+            && self.verbs.iter().any(|granted| {
+                granted == verb || (granted == "*" && !WEBHOOK_VERBS.contains(&verb))
+            })
     }
 
     pub(super) fn with_verb(&self, verb: &str) -> Self {

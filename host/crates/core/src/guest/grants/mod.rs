@@ -7,12 +7,14 @@ mod namespaces;
 mod protected;
 #[cfg(test)]
 mod tests;
+mod webhooks;
 
 pub use grant::{Grant, Rule};
 use grant::{WATCH_VERBS, fits};
 pub use host_pattern::HostPattern;
 pub use namespaces::Namespaces;
 pub use protected::ProtectedObject;
+pub use webhooks::WebhookGrants;
 
 use super::imports::{Operation, PatchType, Request};
 use crate::{

@@ -23,6 +23,8 @@ pub enum Export {
     Filter,
     Indexer,
     Checker,
+    /// An admission webhook or a conversion.
+    Webhook,
 }
 
 /// One run of an [`Export`]. The guest's calls enter the stack of [`Imports`] here.
@@ -85,7 +87,7 @@ impl Invocation {
                 ApiError::UNAVAILABLE,
                 "`setup` and indexers cannot reach outside the guest",
             )),
-            Export::Sync(..) | Export::Filter | Export::Checker => Ok(()),
+            Export::Sync(..) | Export::Filter | Export::Checker | Export::Webhook => Ok(()),
         }
     }
 

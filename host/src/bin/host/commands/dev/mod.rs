@@ -30,7 +30,7 @@ use crate::{flags::Flags, logging};
 /// Build a project on every save, and swap the new code in
 ///
 /// It runs against your current cluster, or a throwaway one with --local-cluster, which also gets
-/// the project's crd.yaml. A build that fails is shown, and the last good code keeps running.
+/// the project's CRDs and webhooks. A build that fails is shown, and the last good code keeps running.
 ///
 /// To give the controller settings, list it under the project's name in a --config file, with the
 /// built file as its source.
@@ -93,6 +93,7 @@ impl Dev {
                 Source::Path(project.output.clone()),
             ));
         }
+        flags.webhooks.local_webhooks |= flags.cluster.local_cluster;
         let cluster = Cluster::open(&mut flags.cluster, &folder).await?;
         let builder = flags.into_builder()?.without_rollout_record();
         let host = builder.clone().build().await?;

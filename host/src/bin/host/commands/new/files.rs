@@ -32,6 +32,8 @@ const WIT: Folder = folder!("linked/wit":
 /// A test checks this list against the folder. A build script could make the list, but then every
 /// edit of the SDK would rebuild the host library.
 const SDK: Folder = folder!("linked/sdk-src":
+    "admission.rs", "declare/conversion.rs", "declare/crd.rs", "declare/webhook.rs",
+    "testing/webhook_tests.rs", "testing/webhooks.rs",
     "api.rs", "cache.rs", "conditions.rs", "context.rs", "error.rs", "helpers.rs", "http.rs",
     "json.rs", "lib.rs", "object.rs", "owners.rs", "report.rs", "declare/controller.rs",
     "declare/mod.rs", "declare/permission.rs", "declare/watch.rs", "testing/harness_tests.rs",
@@ -95,6 +97,10 @@ impl Template {
                 embedded!("linked/requirements.txt"),
             ));
             copied.push(file("sdk/davit.py", embedded!("linked/davit.py")));
+            copied.push(file(
+                "sdk/davit_webhooks.py",
+                embedded!("linked/davit_webhooks.py"),
+            ));
         } else {
             own.push(file(
                 "Cargo.toml",
@@ -110,6 +116,10 @@ impl Template {
             copied.push(file(
                 "sdk/guide.md",
                 &without_outside_links(embedded!("linked/guide.md")),
+            ));
+            copied.push(file(
+                "sdk/webhooks.md",
+                &without_outside_links(embedded!("linked/webhooks.md")),
             ));
             copied.extend(within("sdk/src/", SDK));
         }

@@ -50,6 +50,9 @@ struct Component {
     name: String,
     state: String,
     paused: bool,
+    /// A host of 0.1 does not send this.
+    #[serde(default)]
+    webhooks: Vec<Webhook>,
     probation: bool,
     /// A host of 0.1 does not send this.
     #[serde(default)]
@@ -108,6 +111,13 @@ struct Controller {
     mean_sync_seconds: Option<f64>,
     longest_sync_seconds: Option<f64>,
     key_history: Option<KeyHistory>,
+}
+
+#[derive(Deserialize)]
+struct Webhook {
+    name: String,
+    #[serde(rename = "type")]
+    type_: String,
 }
 
 #[derive(Deserialize)]
@@ -285,6 +295,16 @@ impl Report {
             "ERROR",
         ];
         table(f, headings, self.components.iter().map(row))?;
+        let webhooks = self.components.iter().flat_map(|component| {
+            let row = |webhook: &Webhook| {
+                [
+                    format!("{}/{}", component.name, webhook.name),
+                    webhook.type_.clone(),
+                ]
+            };
+            component.webhooks.iter().map(row)
+        });
+        table(f, ["WEBHOOK", "TYPE"], webhooks)?;
         let probations = self.components.iter().filter_map(|component| {
             let waits_for = &component.probation_waits_for.as_ref()?.summary;
             Some([component.name.clone(), waits_for.clone()])

@@ -1,0 +1,1 @@
+../../../examples/python/davit_webhooks.py
