@@ -162,7 +162,8 @@ class Operator(davit.Component, exports.Admission, exports.Conversion):
         """The export `convert`."""
         try:
             conversions = (hook for hook in self.webhooks(_decode(call.config())) if isinstance(hook, Conversion))
-            conversion = next(hook for hook in conversions if f"{hook.hub.plural}.{hook.hub.group}" == call.controller())
+            crd = call.controller()
+            conversion = next(hook for hook in conversions if f"{hook.hub.plural}.{hook.hub.group}" == crd)
             return _encode(conversion.convert(_decode(object), api_version))
         except Exception as error:
             raise Err(_report(error)) from None

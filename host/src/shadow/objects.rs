@@ -103,11 +103,13 @@ impl ObjectRun {
 
     /// What to list: a kind, a namespace or all, and a label selector.
     fn lists(&self) -> Vec<(&ResourceType, String, String)> {
-        let mut kinds: Vec<(
-            &ResourceType,
-            Option<BTreeSet<String>>,
-            Option<&LabelSelector>,
-        )> = Vec::new();
+        struct List<'a> {
+            kind: &'a ResourceType,
+            /// `None` for all.
+            namespaces: Option<BTreeSet<String>>,
+            labels: Option<&'a LabelSelector>,
+        }
+        let mut kinds: Vec<List> = Vec::new();
         for webhook in self.candidate.declarations() {
             for rule in webhook
                 .rules
@@ -118,30 +120,42 @@ impl ObjectRun {
                     Namespaces::All => None,
                     Namespaces::Only(names) => Some(names),
                 };
-                match kinds.iter_mut().find(|(kind, ..)| **kind == rule.resource) {
-                    Some((_, namespaces, labels)) => {
+                match kinds.iter_mut().find(|list| *list.kind == rule.resource) {
+                    Some(List {
+                        namespaces, labels, ..
+                    }) => {
                         *namespaces = namespaces
                             .take()
                             .zip(reach)
                             .map(|(ours, theirs)| &ours | &theirs);
                         labels.take_if(|labels| **labels != webhook.object_selector);
                     }
-                    None => kinds.push((&rule.resource, reach, Some(&webhook.object_selector))),
+                    None => kinds.push(List {
+                        kind: &rule.resource,
+                        namespaces: reach,
+                        labels: Some(&webhook.object_selector),
+                    }),
                 }
             }
         }
-        let lists = kinds.into_iter().flat_map(|(kind, namespaces, labels)| {
-            let namespaces = namespaces
-                .unwrap_or_else(|| [String::new()].into())
-                .into_iter();
-            namespaces.map(move |namespace| {
-                (
-                    kind,
-                    namespace,
-                    labels.map(ToString::to_string).unwrap_or_default(),
-                )
-            })
-        });
+        let lists = kinds.into_iter().flat_map(
+            |List {
+                 kind,
+                 namespaces,
+                 labels,
+             }| {
+                let namespaces = namespaces
+                    .unwrap_or_else(|| [String::new()].into())
+                    .into_iter();
+                namespaces.map(move |namespace| {
+                    (
+                        kind,
+                        namespace,
+                        labels.map(ToString::to_string).unwrap_or_default(),
+                    )
+                })
+            },
+        );
         lists.collect()
     }
 

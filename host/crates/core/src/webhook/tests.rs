@@ -186,6 +186,7 @@ fn a_request_is_for_a_webhook_only_within_its_rules_and_selector() {
     assert!(request(json!({})).is_for(&webhook));
     for changes in [
         json!({"resource": {"resource": "secrets"}}),
+        json!({"namespace": ""}),
         json!({"subResource": "status"}),
         json!({"operation": "UPDATE", "oldObject": object()}),
         json!({"object": {"metadata": {"labels": {"x": "2"}}}}),
