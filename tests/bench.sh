@@ -3,10 +3,10 @@
 set -euo pipefail
 
 usage() {
-    echo "usage: tests/bench.sh [--tiny] [--only PART,...]    (parts: idle write webhook crowd readers start empty swap shadow scale)"
+    echo "usage: tests/bench.sh [--tiny] [--only PART,...]    (parts: idle write webhook crowd readers start empty swap shadow scale go)"
 }
 
-part='(idle|write|webhook|crowd|readers|start|empty|swap|shadow|scale)'
+part='(idle|write|webhook|crowd|readers|start|empty|swap|shadow|scale|go)'
 while (($#)); do
     case $1 in
     --tiny) export BENCH_TINY=1 ;;
@@ -27,5 +27,8 @@ cargo build --release --package kube-rs-peer
 source tests/tools.sh
 davit_tool go go
 peer=$(realpath "${CARGO_TARGET_DIR:-target}")/release/controller-runtime-peer
-go build -C tests/peer-go -buildvcs=false -o "$peer"
+go build -C tests/peer-go -trimpath -buildvcs=false -o "$peer"
+if [[ ${BENCH_ONLY-go} == *go* ]]; then
+    tests/go/build.sh "$(dirname "$peer")/host" shop probe
+fi
 run_test bench::run

@@ -52,8 +52,8 @@ mod webhooks;
 
 pub use builder::{Builder, Host};
 pub use config::{
-    Allowance, ComponentConfig, ConfigError, ControllerConfig, OciReference, Shadow, ShadowLimits,
-    Source,
+    Allowance, ComponentConfig, ConfigError, ControllerConfig, OciReference, ProcessConfig, Shadow,
+    ShadowLimits, Source,
 };
 pub use davit_core::{
     InvalidInput,

@@ -84,17 +84,23 @@ impl Imports for FromLines {
     }
 }
 
-async fn load(name: &str, config: Value) -> Guest {
+pub(crate) async fn compiled(
+    file: &Path,
+    cache: &Path,
+    name: &str,
+    config: Value,
+) -> (davit_wasm::Code, Arc<Settings>) {
     let metrics = Metrics::default();
     let mut options = CompileOptions::default();
-    options.cache_dir = Some(Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache/davit"));
+    options.cache_dir = Some(cache.into());
     let engine = Engine::new(options, &Limits::default(), &metrics).unwrap();
-    let wasm = std::fs::read(guest(name)).unwrap();
+    let wasm = std::fs::read(file).unwrap();
     let digest = davit_wasm::digest(&wasm);
     let code = engine.load(wasm.into(), &digest).await.unwrap();
     let settings = Arc::new(Settings {
         component: name.into(),
         config: config.to_string().into(),
+        process: Arc::default(),
         host_namespace: "default".into(),
         quota: Quota::new(name, Limits::default(), &metrics),
         log_level: None,
@@ -102,6 +108,12 @@ async fn load(name: &str, config: Value) -> Guest {
         metrics: GuestMetrics::new(name, &metrics),
         usage: Usage::new(name, &metrics),
     });
+    (code, settings)
+}
+
+async fn load(name: &str, config: Value) -> Guest {
+    let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache/davit");
+    let (code, settings) = compiled(&guest(name), &cache, name, config).await;
     let guest = Guest::set_up(code, settings.clone()).await.unwrap();
     settings.health_checks.declare(&guest.declaration().checks);
     settings.metrics.declare(&guest.declaration().metrics);

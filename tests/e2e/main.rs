@@ -21,6 +21,7 @@ mod failures_page;
 mod fairness;
 mod fights;
 mod gauges;
+mod go;
 mod grants;
 mod import_stacks;
 mod informers;

@@ -103,6 +103,17 @@ impl Context<'_> {
         self.host.serves(kind)
     }
 
+    /// A discovery document of the API server, such as `/version` or `/apis/apps/v1`. Needs no
+    /// permission.
+    pub fn discover<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        json::decode(&self.host.discover(path)?)
+    }
+
+    /// The bytes of memory at which the host stops this instance.
+    pub fn memory_limit(&self) -> u64 {
+        self.host.memory_limit()
+    }
+
     /// Queues a key of this controller, unless it is queued already.
     pub fn enqueue(&self, key: &Key) -> Result<()> {
         self.host.enqueue(key)

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use davit_cluster::Client;
 
 use davit_core::guest::{health_checks::GuestHealthChecks, metrics::GuestMetrics};
-use davit_wasm::{Engine, Settings};
+use davit_wasm::{Engine, Process, Settings};
 use tokio::sync::Notify;
 
 use super::{observer::SyncObserver, store::RecordStores};
@@ -105,9 +105,21 @@ impl ComponentContext {
         }
     }
 
-    pub(super) fn guest_settings(&self, config: &ComponentConfig) -> Settings {
+    pub(super) fn guest_settings(&self, config: &ComponentConfig) -> Result<Settings, String> {
         let environment = &self.services.environment;
-        Settings {
+        // A pod's root is often read-only, and its cache folder never is.
+        let scratch = environment
+            .options
+            .compile
+            .cache_dir
+            .as_ref()
+            .map_or_else(std::env::temp_dir, |cache| cache.join("files"));
+        Ok(Settings {
+            process: Arc::new(Process::new(
+                config.process.clone(),
+                config.folders.clone(),
+                &scratch,
+            )?),
             component: config.name.clone(),
             config: config.config.to_string().into(),
             host_namespace: environment.namespace.clone(),
@@ -116,6 +128,6 @@ impl ComponentContext {
             health_checks: self.health_checks.clone(),
             metrics: self.metrics.clone(),
             usage: self.state.usage.clone(),
-        }
+        })
     }
 }

@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     context::Services,
+    restarts::Restarts,
     revision::{Revision, keys::ControllerKeys},
 };
 use crate::ComponentConfig;
@@ -24,6 +25,7 @@ pub(super) struct Controllers {
     paused: bool,
     /// The controllers that the operator has paused one by one.
     paused_by_name: HashSet<String>,
+    restarts: Option<Restarts>,
 }
 
 struct Running {
@@ -39,6 +41,7 @@ impl Controllers {
             running: HashMap::new(),
             paused: true,
             paused_by_name: HashSet::new(),
+            restarts: None,
         }
     }
 
@@ -78,9 +81,15 @@ impl Controllers {
                 tracing::error!(%error, "a controller was not started");
             }
         }
+        let running = self
+            .of(revision)
+            .into_iter()
+            .map(|(_, controller, _)| controller);
+        self.restarts = Restarts::watch(&revision.guest, running.collect());
     }
 
     pub(super) fn stop_all_but(&mut self, is_kept: impl Fn(&str) -> bool) {
+        self.restarts = None;
         for (_, running) in self.running.iter_mut().filter(|(name, _)| !is_kept(name)) {
             running.controller = None;
             running.stop.cancel();

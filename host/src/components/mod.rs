@@ -9,6 +9,7 @@ mod driver;
 mod first_start;
 mod observer;
 mod probation_task;
+mod restarts;
 pub(crate) mod revision;
 pub(crate) mod rollout;
 mod set;

@@ -46,7 +46,7 @@ pub(super) struct Baseline {
     /// Set if the earlier revisions did not sync on this host. Every key then counts until the
     /// previous revision is seen to fail on it.
     pub(super) is_presumed: bool,
-    /// Keys that have failed, and count only on that presumption.
+    /// Keys that count only on that presumption and have failed, and new keys that have crashed.
     pub(super) unverified: HashMap<(String, KeyId), Key>,
     /// Requests that a webhook has failed on. They count if the previous revision answers them.
     pub(super) unverified_requests: Vec<FailedRequest>,
@@ -88,6 +88,14 @@ impl Baseline {
     fn note_failure(&mut self, controller: &str, id: KeyId, key: &Key) {
         let is_known = self.any_history(controller, |history| history.is_clean(id));
         if self.is_presumed && !is_known && self.unverified.len() < MAX_UNVERIFIED_KEYS {
+            self.unverified.insert((controller.into(), id), key.clone());
+        }
+    }
+
+    /// A key that the earlier revisions have never synced counts once the previous one succeeds on it.
+    fn note_crash_on_other_key(&mut self, controller: &str, id: KeyId, key: &Key) {
+        let was_failing = self.any_history(controller, |history| history.is_failing(id));
+        if !was_failing && self.unverified.len() < MAX_UNVERIFIED_KEYS {
             self.unverified.insert((controller.into(), id), key.clone());
         }
     }
@@ -287,6 +295,17 @@ impl Reporter {
                 }
             } else {
                 probation.forget(&self.controller, id);
+                if presence == Presence::Exists
+                    && matches!(
+                        result,
+                        SyncResult::Failed {
+                            kind: FailureKind::Crash,
+                            ..
+                        }
+                    )
+                {
+                    baseline.note_crash_on_other_key(&self.controller, id, key);
+                }
             }
             if probation.has_crashed_too_often() {
                 self.observer.crashed.notify_one();

@@ -102,8 +102,8 @@ impl ProbationTask {
         Some(work(probation))
     }
 
-    /// After a failover the clean keys are unknown. So the previous revision is run on the keys
-    /// that have failed, with its writes captured, and those that it fails too stop counting.
+    /// Runs the previous revision, with its writes captured, on failed keys that it has not synced
+    /// on this host. Those that it fails too do not count.
     /// Returns false if that must wait until the previous revision has loaded.
     async fn verify_failures(&self) -> bool {
         let (observation, fallback) = (

@@ -6,7 +6,7 @@ use davit_core::{
     cache::{Cache, Problem},
     startup::unsynced,
 };
-use davit_wasm::Guest;
+use davit_wasm::{Engine, Guest};
 use futures::future::join_all;
 use tokio::{
     runtime::Handle,
@@ -89,6 +89,10 @@ impl SetupRunner {
         self.services.engine.threads()
     }
 
+    pub(crate) fn engine(&self) -> &Engine {
+        &self.services.engine
+    }
+
     fn context(&self, config: &ComponentConfig) -> Result<ComponentContext, String> {
         let state = self.registry.add(config);
         let state = state.map_err(|error| error.to_string())?;
@@ -105,7 +109,7 @@ impl SetupRunner {
         config: &ComponentConfig,
         content: Content,
     ) -> Result<Guest, String> {
-        let settings = Arc::new(context.guest_settings(config));
+        let settings = Arc::new(context.guest_settings(config)?);
         let code = self.services.engine.load(content.wasm, &content.digest);
         let guest = async { Guest::set_up(code.await?, settings).await }.await;
         let guest = guest.map_err(|error| format!("{}: {error}", config.source))?;

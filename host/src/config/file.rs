@@ -53,6 +53,18 @@ struct Entry {
     /// Handed to the guest as JSON.
     #[schemars(with = "Option<serde_json::Value>")]
     config: Option<Spanned<Node>>,
+    /// The guest's command-line arguments.
+    #[schemars(with = "Option<Vec<String>>")]
+    args: Option<Vec<Scalar>>,
+    /// The guest's environment variables. Those of the host are never passed on.
+    #[schemars(with = "Option<BTreeMap<String, String>>")]
+    env: Option<BTreeMap<String, Scalar>>,
+    /// The text of read-only files, by their absolute paths in the guest.
+    #[schemars(with = "Option<BTreeMap<String, String>>")]
+    files: Option<BTreeMap<String, Scalar>>,
+    /// Folders of the host that the guest can read, by their absolute paths in the guest.
+    #[schemars(with = "Option<BTreeMap<String, String>>")]
+    folders: Option<BTreeMap<String, Scalar>>,
     /// The only namespaces whose objects the component sees and touches. By default all.
     #[serde(default, deserialize_with = "narrowing")]
     #[schemars(with = "Vec<String>", length(min = 1))]
@@ -308,6 +320,29 @@ impl Entry {
             };
             let path = context.read(&format!("secrets.{name}"), &path, parse)?;
             component.secrets.insert(name, path);
+        }
+        let texts = |map: Option<BTreeMap<String, Scalar>>| {
+            map.into_iter()
+                .flatten()
+                .map(|(name, text)| (name, text.value))
+                .collect()
+        };
+        component.process.args = self
+            .args
+            .into_iter()
+            .flatten()
+            .map(|arg| arg.value)
+            .collect();
+        (component.process.env, component.process.files) = (texts(self.env), texts(self.files));
+        for (inside, outside) in self.folders.into_iter().flatten() {
+            let parse = |text: &str| {
+                davit_wasm::check_guest_path(&inside)?;
+                (!text.is_empty())
+                    .then(|| context.base.join(text))
+                    .ok_or("name a folder".to_owned())
+            };
+            let outside = context.read(&format!("folders.{inside}"), &outside, parse)?;
+            component.folders.insert(inside, outside);
         }
         Ok(component)
     }

@@ -15,11 +15,12 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use davit_core::{
     InvalidInput,
-    guest::declaration::{ControllerDeclaration, Declaration},
+    guest::declaration::{ControllerDeclaration, Declaration, InstanceSharing},
     guest::grants::{Grant, Grants, WebhookGrants},
     guest::limits::{Limit, Limits},
     text,
 };
+pub use davit_wasm::ProcessConfig;
 pub(crate) use follower::DesiredFollower;
 pub use shadow::{Allowance, Shadow, ShadowLimits};
 pub use source::{OciReference, Source};
@@ -43,6 +44,10 @@ pub struct ComponentConfig {
     pub log_level: Option<tracing::level_filters::LevelFilter>,
     /// Handed to the guest as JSON; an empty object by default.
     pub config: serde_json::Value,
+    /// The guest's arguments, environment variables and files.
+    pub process: ProcessConfig,
+    /// Folders of the host that the guest can read, by their paths in the guest.
+    pub folders: BTreeMap<String, PathBuf>,
     /// The only namespaces whose objects the component sees and touches. Empty, the default, means
     /// all.
     pub namespaces: Vec<String>,
@@ -111,6 +116,8 @@ impl ComponentConfig {
             paused: false,
             log_level: None,
             config: serde_json::Value::Object(serde_json::Map::new()),
+            process: ProcessConfig::default(),
+            folders: BTreeMap::new(),
             namespaces: Vec::new(),
             grants: None,
             workers: None,
@@ -128,6 +135,11 @@ impl ComponentConfig {
     /// The error lists the grants that the operator would have to add.
     pub(crate) fn admit(&self, declaration: &Declaration) -> Result<Grants, String> {
         Grants::admit(declaration, &self.namespaces, self.grants.as_deref())
+    }
+
+    /// The secrets and the folders, which give the guest the host's own files.
+    pub(crate) fn host_paths(&self) -> impl Iterator<Item = (&String, &PathBuf)> {
+        self.secrets.iter().chain(&self.folders)
     }
 
     pub(crate) fn webhook_grants(&self) -> WebhookGrants {
@@ -175,7 +187,14 @@ impl ComponentConfig {
         };
         let unserved = "its webhooks are not served; pass --webhook-service or --webhook-url";
         let unserved = (declaration.has_webhooks() && !serves_webhooks).then(|| unserved.into());
-        unknown.map(describe).chain(unserved).collect()
+        let asks_for_workers =
+            self.workers.is_some() || self.controllers.values().any(|own| own.workers.is_some());
+        let in_turns = (asks_for_workers && declaration.instances == InstanceSharing::Single).then(|| "its syncs take turns in one instance, whatever `workers` says; a Go operator takes `config: {parallel: true}`".into());
+        unknown
+            .map(describe)
+            .chain(unserved)
+            .chain(in_turns)
+            .collect()
     }
 
     fn with_optional_name(name: Option<String>, source: Source) -> Self {
@@ -189,6 +208,10 @@ impl ComponentConfig {
         self.namespaces
             .iter()
             .try_for_each(|namespace| text::check_namespace(namespace))?;
+        self.process.validate()?;
+        self.folders
+            .keys()
+            .try_for_each(|path| davit_wasm::check_guest_path(path))?;
         for grant in self.grants.iter().flatten() {
             if let Grant::Rule(rule) = grant {
                 rule.validate()?;

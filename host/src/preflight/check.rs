@@ -85,6 +85,11 @@ pub async fn check(builder: &Builder, against: Against) -> Report {
             Err(error) => report.fail(error),
         },
     }
+    if let Some(webhooks) = &options.webhooks
+        && let Err(problem) = check_folder(webhooks, &namespace).await
+    {
+        report.fail(Error::Options(problem));
+    }
     let components = report.check_components(builder, &namespace).await;
     let needs_cluster = options.election.is_some()
         || options.reviews_callers()
@@ -192,14 +197,6 @@ impl Report {
         let verdicts = [
             options.validate(),
             options.manager.validate().await.map_err(Error::from),
-            match options
-                .webhooks
-                .as_ref()
-                .and_then(|webhooks| webhooks.certificate_dir.as_ref())
-            {
-                Some(folder) => check_folder(folder).await.map_err(Error::Options),
-                None => Ok(()),
-            },
         ];
         verdicts
             .into_iter()

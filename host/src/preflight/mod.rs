@@ -5,6 +5,7 @@
 //! or changes a cluster.
 
 mod check;
+mod compile;
 mod crds;
 mod load;
 mod manifests;
@@ -15,6 +16,7 @@ mod scope;
 mod tests;
 mod webhook_needs;
 
+pub use self::compile::compile;
 pub use self::{
     check::{Against, Finding, Report, Severity, check},
     crds::{Crds, crds},

@@ -77,6 +77,7 @@ impl AnyCall {
                 without_queries(&format!("{} {}", request.method, request.uri))
             }
             Self::Async(AsyncCall::Secret(name)) => format!("secret {name}"),
+            Self::Async(AsyncCall::Discover(path)) => format!("discover {path}"),
             Self::Async(AsyncCall::Guard {
                 namespace, work, ..
             }) => format!("guard {namespace} {work}"),

@@ -12,6 +12,8 @@ use davit_core::{
 };
 use serde::{Deserialize, Serialize};
 
+use crate::ProcessConfig;
+
 const FORMAT: &str = "davit-recording";
 /// Raise this when an older reader would misread a recording, and go on reading older versions.
 const VERSION: u64 = 1;
@@ -128,6 +130,8 @@ pub(super) struct Recording {
     pub(super) redacted: bool,
     /// JSON text.
     pub(super) config: String,
+    #[serde(default, skip_serializing_if = "ProcessConfig::is_empty")]
+    pub(super) process: ProcessConfig,
     pub(super) host_namespace: String,
     /// Those that were set.
     pub(super) limits: BTreeMap<String, u64>,

@@ -103,6 +103,7 @@ pub(super) struct Player {
     has_timed_out: bool,
     /// For a guest that reads the clock although the recorded one did not.
     recorded_at: u64,
+    first_monotonic: u64,
     state: Mutex<State>,
     /// The position of the latest of the sync's recorded calls that has been made.
     reached: watch::Sender<usize>,
@@ -118,8 +119,18 @@ pub(super) struct Played {
 impl Player {
     pub(super) fn new(recording: &Recording, host: Arc<HostImports>) -> Self {
         let time: jiff::Timestamp = recording.time.parse().unwrap_or_default();
+        let mut exchanges = recording.setup.iter().chain(&recording.calls);
+        let first_monotonic =
+            exchanges.find_map(|exchange| match (&exchange.call, &exchange.reply) {
+                (AnyCall::Immediate(Call::Now(Clock::Monotonic)), Some(Reply::Number(time))) => {
+                    Some(*time)
+                }
+                _ => None,
+            });
         Self {
             host,
+            // Go's runtime refuses a clock that shows zero.
+            first_monotonic: first_monotonic.unwrap_or(1),
             is_redacted: recording.redacted,
             has_timed_out: recording.outcome.kind == OutcomeKind::Timeout,
             recorded_at: time.as_nanosecond().try_into().unwrap_or_default(),
@@ -298,7 +309,8 @@ impl Imports for Player {
             }
             (_, Some(answer)) => answer,
             (Call::Now(Clock::Wall), None) => Ok(Reply::Number(self.recorded_at)),
-            (Call::Now(Clock::Monotonic) | Call::Requeues(_), None) => Ok(Reply::Number(0)),
+            (Call::Now(Clock::Monotonic), None) => Ok(Reply::Number(self.first_monotonic)),
+            (Call::Requeues(_), None) => Ok(Reply::Number(0)),
             (Call::Log(_), None) => Ok(Reply::LogStatus(LogStatus::Accepted)),
             (call, None) if AnyCall::Immediate(call.clone()).is_routine() => {
                 self.host.call(invocation, call)

@@ -1,4 +1,4 @@
-//! Decides which syncs are recorded, and runs those on a new instance.
+//! Decides which syncs are recorded, and runs those on a new instance unless the guest keeps state.
 
 use std::{
     num::NonZeroUsize,
@@ -184,6 +184,7 @@ impl RecordingSyncer {
             time: status::now(),
             redacted: false,
             config: String::from_utf8_lossy(&host.config).into(),
+            process: guest.process().config().clone(),
             host_namespace: host.host_namespace.clone(),
             limits: set_limits
                 .map(|limit| (limit.name().into(), limits.get(*limit)))

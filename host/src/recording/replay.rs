@@ -143,6 +143,7 @@ fn settings(recording: &Recording, source: Source) -> Result<ComponentConfig, St
     let mut config = ComponentConfig::new(&recording.component, source);
     config.config =
         serde_json::from_str(&recording.config).map_err(|error| format!("config: {error}"))?;
+    config.process = recording.process.clone();
     // The guest's lines are shown among its calls.
     config.log_level = Some(tracing::level_filters::LevelFilter::OFF);
     // A limit that this host does not know cannot change what the guest does here.

@@ -155,9 +155,10 @@ impl<I: Imports> CapturingImports<I> {
             AsyncCall::CacheList { watch, query, .. } => {
                 Some(Question::CacheList(self.cache(watch)?.1, query.clone()))
             }
-            AsyncCall::Api(_) | AsyncCall::Http(_) | AsyncCall::Serves(_) => {
-                serde_json::to_string(call).ok().map(Question::Other)
-            }
+            AsyncCall::Api(_)
+            | AsyncCall::Http(_)
+            | AsyncCall::Serves(_)
+            | AsyncCall::Discover(_) => serde_json::to_string(call).ok().map(Question::Other),
             AsyncCall::Secret(_) | AsyncCall::Guard { .. } | AsyncCall::SleepUntil(_) => None,
         }
     }
@@ -180,7 +181,10 @@ impl<I: Imports> CapturingImports<I> {
                 )
             }
             AsyncCall::Api(request) => (true, carries_secrets(request)),
-            call => (matches!(call, AsyncCall::Serves(_)), false),
+            call => (
+                matches!(call, AsyncCall::Serves(_) | AsyncCall::Discover(_)),
+                false,
+            ),
         };
         let is_write = matches!(&call, AsyncCall::Api(request) if request.operation().is_write());
         let question = self.question(&call);
@@ -246,6 +250,7 @@ impl<I: Imports> CapturingImports<I> {
             }
             AsyncCall::CacheGet { .. }
             | AsyncCall::CacheList { .. }
+            | AsyncCall::Discover(_)
             | AsyncCall::Serves(_)
             | AsyncCall::Http(_)
             | AsyncCall::Guard { .. } => self.ask(invocation, capture, call).await,

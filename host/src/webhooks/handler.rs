@@ -188,6 +188,9 @@ impl Handler {
         let request = AdmissionRequest::of_review(json).map_err(bad_request)?;
         // While a webhook is added or removed, its registration is ahead of some replicas.
         let unchecked = || {
+            if self.routes.is_overdue(&path.to_string()) {
+                return Err(not_loaded(path.component));
+            }
             let warning = format!(
                 "not checked by {} of {}, which this replica of the host does not run",
                 quoted(path.name),

@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use davit_core::guest::grants::WebhookGrants;
+use davit_core::guest::{declaration::WebhookType, grants::WebhookGrants};
 use parking_lot::RwLock;
 use tokio::sync::watch;
 
@@ -14,6 +14,8 @@ use crate::{ComponentConfig, Options};
 #[derive(Default)]
 pub(crate) struct Routes {
     components: RwLock<BTreeMap<String, Arc<ComponentRoute>>>,
+    /// By type, the registered paths that this replica lacks without an excuse.
+    overdue: RwLock<[Vec<String>; 2]>,
     changed: watch::Sender<()>,
 }
 
@@ -72,6 +74,16 @@ impl RouteSettings {
             grants: config.webhook_grants(),
             applies_crds: config.applies_crds(options),
         }
+    }
+}
+
+impl RouteState {
+    /// `None` while no revision can answer.
+    pub(super) fn has_webhook(&self, type_: WebhookType, name: &str) -> Option<bool> {
+        let mut answering = [self.revisions.admitting()?]
+            .into_iter()
+            .chain(&self.replaced);
+        Some(answering.any(|webhooks| webhooks.webhook(type_, name).is_some()))
     }
 }
 
@@ -140,6 +152,18 @@ impl Routes {
 
     pub(super) fn all(&self) -> BTreeMap<String, Arc<ComponentRoute>> {
         self.components.read().clone()
+    }
+
+    pub(super) fn set_overdue(&self, type_: WebhookType, paths: Vec<String>) {
+        self.overdue.write()[type_ as usize] = paths;
+    }
+
+    pub(super) fn is_overdue(&self, path: &str) -> bool {
+        self.overdue
+            .read()
+            .iter()
+            .flatten()
+            .any(|known| known == path)
     }
 
     pub(super) fn subscribe(&self) -> watch::Receiver<()> {

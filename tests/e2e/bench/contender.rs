@@ -104,6 +104,32 @@ impl Running {
         }
     }
 
+    /// Starts a program that is told where to serve its metrics.
+    pub async fn at(command: &mut Command, metrics: SocketAddr) -> Self {
+        let (started, process) = (Instant::now(), Host::from_command(command));
+        crate::support::eventually("the metrics", async || http_get(metrics, "/metrics").await)
+            .await;
+        Self {
+            process,
+            started,
+            metrics,
+        }
+    }
+
+    /// The time on a CPU of the threads that are still there.
+    pub fn cpu_seconds(&self) -> f64 {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.process.pid())).unwrap();
+        let nanoseconds = |thread: std::io::Result<fs::DirEntry>| {
+            fs::read_to_string(thread.ok()?.path().join("schedstat"))
+                .ok()?
+                .split(' ')
+                .next()?
+                .parse::<f64>()
+                .ok()
+        };
+        threads.filter_map(nanoseconds).sum::<f64>() / 1e9
+    }
+
     pub async fn count(&self, name: &str, labels: &[(&str, &str)]) -> usize {
         let metrics = http_get(self.metrics, "/metrics").await.unwrap().body;
         metric_in(&metrics, name, labels).unwrap_or_default() as usize

@@ -3,6 +3,7 @@
 mod caching;
 mod contender;
 mod crowds;
+mod go;
 mod report;
 mod shadow;
 mod swaps;
@@ -169,6 +170,11 @@ async fn run() {
             size.rounds.min(3),
         )
         .await;
+    }
+    if wanted("go") {
+        drop((arena, own));
+        let own = OwnCluster::start().await.unwrap();
+        go::measure(&mut report, own.cluster(), size).await;
     }
     report.publish(&built("").join("bench"));
 }

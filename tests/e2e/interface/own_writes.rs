@@ -186,6 +186,8 @@ async fn a_hot_loop_is_throttled_and_reported_once_with_its_fields() {
             .config_maps
             .until("a", |object| object["data"]["v"] == "ours")
             .await;
+        // An edit that comes while the key waits in the queue would pass for the key's own.
+        crate::rollback::wait_until_idle(&exercise.host).await;
     }
 
     exercise.run("hot", json!(["stamp"])).await;

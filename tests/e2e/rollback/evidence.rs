@@ -300,3 +300,31 @@ async fn a_revision_that_only_requeues_never_passes_and_the_status_command_says_
         rollout.good
     );
 }
+
+#[tokio::test]
+async fn crashes_on_new_objects_count_unless_the_previous_revision_crashes_too() {
+    let Some(scenario) = Scenario::for_misbehave().await else {
+        return;
+    };
+    let rollout = Rollout::start(scenario, "ok", &["--probation=10m"]).await;
+    let Rollout {
+        scenario,
+        host,
+        bad,
+        ..
+    } = &rollout;
+    host.wait_for_revision("misbehave", &rollout.put("b")).await;
+    scenario.tell("poison", json!({"do": "panic"})).await;
+    eventually("many crashes", async || {
+        host.metric("controller_runtime_reconcile_panics_total", &[])
+            .await
+            >= Some(9.0)
+    })
+    .await;
+    assert_eq!(host.component("misbehave").await["revision"], *bad);
+
+    scenario
+        .tell("new", json!({"do": "panic", "only": bad}))
+        .await;
+    assert_eq!(rollout.rolled_back().await["revision"], rollout.good);
+}

@@ -315,3 +315,29 @@ async fn a_controller_of_all_config_maps_never_meets_the_record() {
     assert_eq!(status["informers"][0]["objects"], 1);
     assert_eq!(status["controllers"][0]["failingTotal"], 0);
 }
+
+#[tokio::test]
+async fn rolled_back_code_that_restarts_with_new_settings_is_tried_and_rolled_back_again() {
+    let Some(scenario) = Scenario::for_misbehave().await else {
+        return;
+    };
+    let rollout = Rollout::start(scenario, "panic", &[]).await;
+    rollout.put("b");
+    rollout.rolled_back().await;
+    let Rollout { scenario, host, .. } = rollout;
+    assert!(host.stop().await.success());
+
+    let mut component = scenario.component("misbehave");
+    component["limits"] = json!({"memory": "100Mi"});
+    let host = start_with_cache(&scenario, &component, "cache", &[]);
+    // The first revision then gets the new settings, so the rollback is not the newest entry.
+    eventually("a second rollback", async || {
+        let history = host.component("misbehave").await["history"].clone();
+        match history.to_string().matches("rolledBack").count() {
+            2 => Ok(()),
+            _ => Err(history),
+        }
+    })
+    .await;
+    assert_works_with_first_revision(&scenario, &host).await;
+}

@@ -105,3 +105,31 @@ async fn a_rollback_restores_the_old_code_without_the_namespace_that_was_taken_a
     scenario.wait_synced_by("inside", good).await;
     assert_eq!(elsewhere.synced_by("outside").await, None);
 }
+
+#[tokio::test]
+async fn the_failing_keys_of_a_namespace_go_with_it() {
+    let Some(scenario) = Scenario::for_misbehave().await else {
+        return;
+    };
+    let elsewhere = Scenario::for_misbehave().await.unwrap();
+    let mut component = scenario.component("misbehave");
+    component["namespaces"] = json!([scenario.namespace, elsewhere.namespace]);
+    for what in ["fail", "bogus"] {
+        elsewhere.tell(what, json!({"do": what})).await;
+    }
+    let host = scenario.host(&[component], [""; 0]);
+    let wait_for_failing = async |count: u32| {
+        eventually(&format!("{count} failing keys"), async || {
+            let controller = host.status().await["controllers"][0].clone();
+            if controller["failingTotal"] == count {
+                Ok(())
+            } else {
+                Err(controller)
+            }
+        })
+        .await
+    };
+    wait_for_failing(2).await;
+    scenario.configure(&[scenario.component("misbehave")]);
+    wait_for_failing(0).await;
+}

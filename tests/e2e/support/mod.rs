@@ -110,8 +110,11 @@ pub fn guest(name: &str) -> PathBuf {
 
 /// The same guest with another digest: it ends in a custom section named `tag`.
 pub fn another_build(name: &str, tag: &str) -> Vec<u8> {
+    with_section(std::fs::read(guest(name)).unwrap(), tag)
+}
+
+pub fn with_section(mut wasm: Vec<u8>, tag: &str) -> Vec<u8> {
     assert!(tag.len() < 127, "each length must fit one LEB128 byte");
-    let mut wasm = std::fs::read(guest(name)).unwrap();
     wasm.extend([0, tag.len() as u8 + 1, tag.len() as u8]);
     wasm.extend(tag.as_bytes());
     wasm

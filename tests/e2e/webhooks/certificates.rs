@@ -77,6 +77,14 @@ async fn given_files_are_reloaded_and_broken_ones_change_nothing() {
 
     fs::write(folder.join("tls.key"), "cut short").unwrap();
     leader.wait_for_log(&["WARN", "--webhook-cert-path"]).await;
+    issue(&folder, "misnamed", "other.example");
+    leader
+        .wait_for_trouble(
+            "misbehave",
+            "running",
+            &["the API server would refuse tls.crt"],
+        )
+        .await;
     issue(&folder, "second", &name);
     for host in [&leader, &standby] {
         host.wait_for_log(&[ROTATED]).await;

@@ -201,6 +201,13 @@ async fn one_file_brings_its_crd_defaults_validation_and_a_second_version() {
     rig.wait_for_versions(&["v1*"]).await;
     assert_eq!(rig.crd().await["spec"]["conversion"]["strategy"], "None");
     assert_eq!(rig.spec_in("v1", "shop").await["image"], "nginx");
+    // The object's managed fields still name v2.
+    let metadata = json!({"name": "shop", "namespace": rig.scenario.namespace});
+    let applied = json!({"apiVersion": "davit.example/v1", "kind": "WebApp", "metadata": metadata, "spec": {"image": "nginx:2"}});
+    eventually("an apply to work", async || {
+        apply_yaml(&rig.scenario.cluster.client(), &applied.to_string()).await
+    })
+    .await;
 }
 
 #[tokio::test]

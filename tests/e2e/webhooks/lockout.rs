@@ -4,7 +4,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::{Rig, assert_refused, order, traffic::Traffic, wait_for_check};
-use crate::support::{OwnCluster, eventually, wat_guests::WatGuest};
+use crate::support::{Host, OwnCluster, args, eventually, wat_guests::WatGuest};
 
 #[tokio::test]
 async fn a_rolling_update_fails_no_request() {
@@ -115,6 +115,42 @@ async fn a_pod_that_can_answer_no_webhook_stays_out_of_the_service() {
             .await
             .body
             .contains("no revision of misbehave can answer")
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_new_replica_that_lacks_a_registered_webhook_admits_nothing_unchecked() {
+    let Some(rig) = Rig::new().await else { return };
+    let flags = ["--leader-elect"];
+    let leader = rig
+        .admitting("a", &[rig.misbehave(json!({}))], &flags)
+        .await;
+    rig.scenario.put("empty.yaml", "components: []");
+    let own = args![
+        "--config",
+        rig.scenario.path("empty.yaml"),
+        "--namespace",
+        rig.scenario.namespace,
+        "--kubeconfig",
+        rig.scenario.user.kubeconfig(),
+        flags[0]
+    ];
+    let empty = Host::spawn(own.into_iter().chain(rig.flags()));
+    empty
+        .wait_for_log(&["WARN", "/validate/misbehave/obey is registered"])
+        .await;
+    rig.service.add(&empty).await;
+    rig.service.wait_for(&empty).await;
+    rig.service.remove(&leader).await;
+    eventually("the failure policy to decide", async || {
+        let reply = rig.dry_run(json!({"admit": "deny"})).await;
+        assert_ne!(reply.status, 201);
+        if reply.body.contains("unable to handle the request") {
+            Ok(())
+        } else {
+            Err(reply)
+        }
     })
     .await;
 }

@@ -171,7 +171,7 @@ fn stamp_of(reply: &Reply) -> Option<String> {
         .map(Into::into)
 }
 
-async fn send(client: &kube::Client, method: Method, path: &str, body: &Value) -> Reply {
+pub(crate) async fn send(client: &kube::Client, method: Method, path: &str, body: &Value) -> Reply {
     let media_type = if method == Method::PATCH {
         "application/merge-patch+json"
     } else {

@@ -37,6 +37,8 @@ pub struct Component {
     pub(crate) crds: Vec<Crd>,
     pub(crate) permissions: Vec<Permission>,
     pub(crate) hosts: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    instances: Option<&'static str>,
     pub(crate) checks: Vec<Check>,
     pub(crate) metrics: Vec<Metric>,
 }
@@ -95,6 +97,20 @@ impl Component {
     /// port is allowed.
     pub fn host(mut self, pattern: impl Into<String>) -> Self {
         self.hosts.push(pattern.into());
+        self
+    }
+
+    /// Lets controllers share instances, and likewise filters and indexes, and webhooks. One of each
+    /// kind stays when it is unused. This is for guests that are large or slow to start.
+    pub fn shared_instances(mut self) -> Self {
+        self.instances = Some("shared");
+        self
+    }
+
+    /// Runs all syncs and filters in turn in one instance, whose memory can so hold state. If that
+    /// instance is lost, a new one starts and every key is queued.
+    pub fn single_instance(mut self) -> Self {
+        self.instances = Some("single");
         self
     }
 

@@ -375,6 +375,22 @@ impl<'a> Host<'a> {
         })
     }
 
+    /// The host's default.
+    pub(crate) fn memory_limit(&self) -> u64 {
+        128 << 20
+    }
+
+    pub(crate) fn discover(&self, path: &str) -> Result<Vec<u8>> {
+        match self.recorded(|call| call["discover"] == path).transpose()? {
+            Some(Reply::Bytes(document)) => Ok(document.into_vec()),
+            _ => Err(Error::refusal(
+                0,
+                "Unavailable",
+                "the harness has discovery only from a recording",
+            )),
+        }
+    }
+
     /// Every kind is served, unless a recording says otherwise.
     pub(crate) fn serves(&self, kind: &Kind) -> Result<bool> {
         let is_it = |call: &Value| {

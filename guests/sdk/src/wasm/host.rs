@@ -77,6 +77,10 @@ impl Host<'_> {
         Duration::from_millis(self.0.time_left_ms())
     }
 
+    pub(crate) fn memory_limit(&self) -> u64 {
+        self.0.memory_limit()
+    }
+
     pub(crate) fn should_stop(&self) -> bool {
         self.0.should_stop()
     }
@@ -119,6 +123,10 @@ impl Host<'_> {
 
     pub(crate) fn serves(&self, kind: &Kind) -> Result<bool> {
         client::serves(&resource(kind)).map_err(Error::from_host)
+    }
+
+    pub(crate) fn discover(&self, path: &str) -> Result<Vec<u8>> {
+        client::discover(path).map_err(Error::from_host)
     }
 
     pub(crate) fn enqueue(&self, queued: &Key) -> Result<()> {

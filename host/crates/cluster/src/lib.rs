@@ -15,7 +15,7 @@ mod proxy;
 mod readiness;
 
 pub use auth::{AuthOptions, Refusal, Reviewer};
-pub use client::tls::external_tls_config;
+pub use client::tls::{check_server_certificate, external_tls_config};
 pub use client::{Client, ClientOptions, resource_path};
 pub use connection::{ConnectError, ConnectOptions, detect_namespace, load_config, server_of};
 pub use effects::{Author, ClusterImports, dry_run};

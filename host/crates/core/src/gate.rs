@@ -185,7 +185,8 @@ impl Permit {
         }))
     }
 
-    pub(crate) fn term(&self) -> &Term {
+    #[doc(hidden)]
+    pub fn term(&self) -> &Term {
         &self.0.term
     }
 

@@ -21,6 +21,7 @@ wasmtime::component::bindgen!({
         "davit:controller/cache.[method]listing.next-page": trappable,
         "davit:controller/cache.[method]listing.remaining": trappable,
         "davit:controller/client": async,
+        "davit:controller/http-client": async,
         "davit:controller/watchdog.guard": async,
     },
     exports: { default: async },

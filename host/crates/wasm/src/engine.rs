@@ -128,6 +128,11 @@ impl Engine {
         Code::link(self.clone(), &self.0.linker, &component, digest)
     }
 
+    /// Whether the cache folder holds the machine code of the file with this digest.
+    pub async fn is_cached(&self, digest: &str) -> bool {
+        self.0.compiler.cached(digest).await.is_some()
+    }
+
     /// The runtime of the guests. A controller that runs there calls its guest without changing
     /// threads.
     pub fn threads(&self) -> &Handle {

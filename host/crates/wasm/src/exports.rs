@@ -1,5 +1,4 @@
-//! A guest's exports, as the traits that the controller loop calls. Each export has its own pool of
-//! instances.
+//! A guest's exports, as the traits that the controller loop calls.
 
 use std::{sync::Arc, time::Duration};
 
@@ -33,6 +32,8 @@ pub struct GuestController {
     pub(crate) guest: Guest,
     pub(crate) name: Arc<str>,
     pub(crate) imports: Arc<dyn Imports>,
+    /// Whether it starts instances of its own, even if the guest shares them.
+    pub(crate) is_apart: bool,
 }
 
 impl GuestController {
@@ -43,20 +44,22 @@ impl GuestController {
             guest: guest.clone(),
             name: name.into(),
             imports,
+            is_apart: false,
         }
     }
 
-    /// The same controller with another layer on top of its imports, and so with other instances.
+    /// The same controller with another layer on top of its imports, and so with other instances,
+    /// unless the guest keeps state in a single one.
     #[must_use]
     pub fn with_layer<I: Imports + 'static>(
         &self,
         layer: impl FnOnce(Arc<dyn Imports>) -> I,
     ) -> Self {
-        Self::new(
-            &self.guest,
-            &self.name,
-            Arc::new(layer(self.imports.clone())),
-        )
+        Self {
+            imports: Arc::new(layer(self.imports.clone())),
+            is_apart: true,
+            ..self.clone()
+        }
     }
 
     /// The guest that declared this controller.
@@ -72,7 +75,7 @@ impl GuestController {
     /// The `sync` export. `watchdogs` serve the `watchdog` import.
     pub fn syncer(&self, watchdogs: Option<Watchdogs>) -> impl Syncer + use<> {
         GuestSyncer {
-            pool: InstancePool::new(self),
+            pool: InstancePool::new(self, |lanes| Some(&lanes.syncs)),
             watchdogs,
         }
     }
@@ -80,14 +83,22 @@ impl GuestController {
     /// The `filter` export, for one watch.
     pub fn filter(&self, watch: &str) -> impl Filter + use<> {
         GuestFilter {
-            pool: BoundedPool::new(self, 1, Limit::FilterTimeout),
+            pool: BoundedPool::new(
+                InstancePool::new(self, |lanes| Some(&lanes.filters)),
+                1,
+                Limit::FilterTimeout,
+            ),
             watch: watch.into(),
         }
     }
 
     /// The `checker` export. Each check may take `timeout`.
     pub fn checkers(&self, timeout: Duration) -> impl CheckerFactory + use<> {
-        let pool = BoundedPool::new(self, CONCURRENT_CHECKS, Limit::CheckerTimeout);
+        let pool = BoundedPool::new(
+            InstancePool::new(self, |_| None),
+            CONCURRENT_CHECKS,
+            Limit::CheckerTimeout,
+        );
         GuestCheckers {
             pool: Arc::new(pool.within(timeout)),
         }
@@ -100,7 +111,11 @@ impl Guest {
     pub fn indexer(&self, controller: &str, watch: &str, index: &str) -> impl Indexer + use<> {
         let controller = GuestController::new(self, controller, self.host_imports());
         GuestIndexer {
-            pool: BoundedPool::new(&controller, 1, Limit::IndexerTimeout),
+            pool: BoundedPool::new(
+                InstancePool::new(&controller, |lanes| Some(&lanes.indexes)),
+                1,
+                Limit::IndexerTimeout,
+            ),
             watch: watch.into(),
             index: index.into(),
         }
@@ -135,7 +150,9 @@ impl Syncer for GuestSyncer {
         let (key, permit) = (cx.key().into(), cx.permit());
         let export = Export::Sync(cx.clone(), self.watchdogs.clone());
         let outcome = async {
-            let instance = permit.not_counting(self.pool.instance()).await?;
+            let instance = permit
+                .not_counting(self.pool.instance(Some(permit.term().clone())))
+                .await?;
             let deadline = permit.deadline();
             let call = self.pool.call(instance, export, deadline, move |instance| {
                 Box::pin(async move {

@@ -9,8 +9,8 @@ use bytes::Bytes;
 use davit_core::{
     gate::Interruption,
     guest::declaration::{
-        CheckerKind, ControllerDeclaration, ConversionDeclaration, Declaration, TriggerDeclaration,
-        WatchDeclaration,
+        CheckerKind, ControllerDeclaration, ConversionDeclaration, Declaration, InstanceSharing,
+        TriggerDeclaration, WatchDeclaration,
     },
     guest::health_checks::GuestHealthChecks,
     guest::imports::{HostImports, Imports},
@@ -20,12 +20,13 @@ use davit_core::{
     task,
     text::truncate,
 };
-use tokio::time::Instant;
+use tokio::{sync::watch, time::Instant};
 
 use crate::{
-    Code, LoadError, Usage,
+    Code, LoadError, Process, Usage,
     exports::CONCURRENT_CHECKS,
     instance::{Instance, InvocationError},
+    lanes::SharedLanes,
 };
 
 const INCONSISTENT: &str = "`setup` declared something else than the first time; \
@@ -38,6 +39,8 @@ pub struct Settings {
     pub component: String,
     /// The component's `config`, as JSON.
     pub config: Bytes,
+    /// The guest's arguments, environment and files.
+    pub process: Arc<Process>,
     /// The host's own namespace.
     pub host_namespace: String,
     /// The component's limits.
@@ -60,7 +63,12 @@ struct Shared {
     code: Code,
     settings: Arc<Settings>,
     host_imports: Arc<HostImports>,
-    declaration: Declaration,
+    declaration: Arc<Declaration>,
+    /// As `setup` returned it. Comparing that spares each new instance the parsing.
+    declaration_json: Bytes,
+    lanes: Option<SharedLanes>,
+    /// Whose share of the CPU its calls use.
+    share: Arc<str>,
     inconsistent: AtomicBool,
 }
 
@@ -69,13 +77,13 @@ impl Code {
     /// instance that holds `lease`.
     pub(crate) async fn run<T: Send + 'static>(
         &self,
-        settings: &Settings,
+        (settings, share): (&Settings, &str),
         lease: &Lease,
         deadline: Instant,
         call: impl Future<Output = Result<T, InvocationError>> + Send + 'static,
     ) -> Result<T, InvocationError> {
         let call = settings.usage.clone().charge(call);
-        let call = tokio::time::timeout_at(deadline, self.0.engine.run(&settings.component, call));
+        let call = tokio::time::timeout_at(deadline, self.0.engine.run(share, call));
         let result = tokio::select! {
             biased;
             ended = call => match ended {
@@ -96,7 +104,7 @@ impl Code {
     /// Starts an instance within `setupTimeout`. Returns the instance and the result of `setup`.
     async fn start_instance(
         &self,
-        settings: &Arc<Settings>,
+        (settings, share): (&Arc<Settings>, &str),
         imports: Arc<dyn Imports>,
         lease: Lease,
     ) -> Result<(Instance, Result<Vec<u8>, String>), InvocationError> {
@@ -106,7 +114,7 @@ impl Code {
             let (code, settings, lease) = (self.clone(), settings.clone(), lease.clone());
             async move { Instance::start(&code, &settings, imports, lease, deadline).await }
         };
-        let started = self.run(settings, &lease, deadline, start).await;
+        let started = self.run((settings, share), &lease, deadline, start).await;
         started.map_err(|error| error.attribute_to(Limit::SetupTimeout, &settings.quota))
     }
 }
@@ -126,11 +134,14 @@ impl Guest {
             clock_origin: Instant::now(),
         });
         let lease = settings.usage.new_group().lease().await;
-        let started = code.start_instance(&settings, host_imports.clone(), lease);
+        let started = code.start_instance(
+            (&settings, &settings.component),
+            host_imports.clone(),
+            lease,
+        );
         let (_, answer) = (started.await).map_err(|error| LoadError::Setup(error.to_string()))?;
-        let declaration = Declaration::parse(
-            &answer.map_err(|message| LoadError::Setup(truncate(&message, 4096).into()))?,
-        )?;
+        let answer = answer.map_err(|message| LoadError::Setup(truncate(&message, 4096).into()))?;
+        let declaration = Declaration::parse(&answer)?;
 
         let watches = || declaration.watches();
         let filters = watches().any(|watch| watch.triggers.contains(&TriggerDeclaration::Filter));
@@ -173,10 +184,13 @@ impl Guest {
             }
         }
         Ok(Self(Arc::new(Shared {
+            lanes: SharedLanes::new(declaration.instances, &settings.usage),
+            share: settings.component.as_str().into(),
             code,
             settings,
             host_imports,
-            declaration,
+            declaration: Arc::new(declaration),
+            declaration_json: answer.into(),
             inconsistent: AtomicBool::new(false),
         })))
     }
@@ -195,16 +209,25 @@ impl Guest {
                     .filter(|trigger| **trigger == TriggerDeclaration::Filter)
                     .count()
         };
+        let sharing = self.declaration().instances;
         let of_controller = |controller: &ControllerDeclaration| {
             let checks = controller
                 .watchdog
                 .filter(|watchdog| watchdog.checker == CheckerKind::Guest)
                 .map_or(0, |_| CONCURRENT_CHECKS);
-            workers(controller) as usize + checks
+            checks
+                + if sharing == InstanceSharing::Single {
+                    0
+                } else {
+                    workers(controller) as usize
+                }
         };
         let declaration = self.declaration();
         let needed: usize = (declaration.controllers.iter().map(of_controller))
-            .chain(declaration.watches().map(of_watch))
+            .chain([match sharing {
+                InstanceSharing::Separate => declaration.watches().map(of_watch).sum(),
+                _ => 2,
+            }])
             .chain(
                 declaration
                     .webhooks
@@ -229,7 +252,6 @@ impl Guest {
     #[must_use]
     pub fn with_own_share(&self, purpose: &str, quota: Arc<Quota>) -> Self {
         let settings = Settings {
-            component: format!("{} ({purpose})", self.0.settings.component),
             quota,
             ..Settings::clone(&self.0.settings)
         };
@@ -238,6 +260,9 @@ impl Guest {
             settings: Arc::new(settings),
             host_imports: self.0.host_imports.clone(),
             declaration: self.0.declaration.clone(),
+            declaration_json: self.0.declaration_json.clone(),
+            lanes: SharedLanes::new(self.0.declaration.instances, &self.0.settings.usage),
+            share: format!("{} ({purpose})", self.0.settings.component).into(),
             inconsistent: AtomicBool::new(false),
         }))
     }
@@ -270,6 +295,35 @@ impl Guest {
         self.0.host_imports.clone()
     }
 
+    /// The guest's arguments, environment and files.
+    pub fn process(&self) -> &Process {
+        &self.0.settings.process
+    }
+
+    /// Changes whenever the instance that held the guest's state has been replaced. `None` unless
+    /// the guest declares a single instance.
+    pub fn restarts(&self) -> Option<watch::Receiver<()>> {
+        Some(self.lanes()?.syncs.state.as_ref()?.restarts.subscribe())
+    }
+
+    /// Drops the instance that holds the guest's state, so that the next call starts afresh.
+    pub fn forget_state(&self) {
+        if let Some(lanes) = self.lanes()
+            && let Some(state) = &lanes.syncs.state
+        {
+            state.forget();
+            lanes.syncs.instances.drop_idle();
+        }
+    }
+
+    pub(crate) fn lanes(&self) -> Option<&SharedLanes> {
+        self.0.lanes.as_ref()
+    }
+
+    pub(crate) fn share(&self) -> &str {
+        &self.0.share
+    }
+
     pub(crate) fn settings(&self) -> &Settings {
         &self.0.settings
     }
@@ -280,11 +334,16 @@ impl Guest {
         imports: Arc<dyn Imports>,
         lease: Lease,
     ) -> Result<Instance, InvocationError> {
-        let started = self.0.code.start_instance(&self.0.settings, imports, lease);
-        let (instance, answer) = started.await?;
+        let started = self
+            .0
+            .code
+            .start_instance((&self.0.settings, self.share()), imports, lease);
+        let (mut instance, answer) = started.await?;
         if answer.is_ok_and(|json| {
-            Declaration::parse(&json).is_ok_and(|again| again == self.0.declaration)
+            json == self.0.declaration_json
+                || Declaration::parse(&json).is_ok_and(|again| again == *self.0.declaration)
         }) {
+            instance.idle_on(self.host_imports());
             return Ok(instance);
         }
         self.0.inconsistent.store(true, Ordering::Relaxed);

@@ -11,12 +11,12 @@ use davit_core::{
     memory::{Lease, Shortage},
 };
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::{sync::OwnedSemaphorePermit, time::Instant};
 use wasmtime::{
     Store, Trap, UpdateDeadline, WasmBacktrace,
     component::{Resource, ResourceTable, ResourceTableError},
 };
-use wasmtime_wasi::{WasiCtx, WasiCtxView, WasiView};
+use wasmtime_wasi::{I32Exit, WasiCtx, WasiCtxView, WasiView};
 use wasmtime_wasi_http::{WasiHttpCtx, WasiHttpCtxView, WasiHttpView};
 
 use crate::{
@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// The most HTTP header data that one handle can hold.
-const MAX_HEADER_BYTES: usize = 64 << 10;
+pub(crate) const MAX_HEADER_BYTES: usize = 64 << 10;
 
 pub(crate) struct State {
     pub(crate) invocation: CurrentInvocation,
@@ -112,6 +112,8 @@ pub(crate) struct Instance {
     pub(crate) exports: Exports,
     /// After `store`, so that the memory counts until it has been freed.
     pub(crate) lease: Arc<Lease>,
+    /// Held during a call, in a lane whose calls take turns.
+    pub(crate) turn: Option<OwnedSemaphorePermit>,
 }
 
 /// The `call` resource that exports borrow. Its methods use the current invocation, so the handle's
@@ -145,6 +147,10 @@ impl Instance {
         wasi.allow_tcp(false)
             .allow_udp(false)
             .allow_ip_name_lookup(false);
+        settings
+            .process
+            .apply_to(&mut wasi, &settings.component)
+            .map_err(|error| InvocationError::Trapped(format!("{error:#}")))?;
         let mut table = ResourceTable::new();
         table.set_max_capacity(quota.limits().count(Limit::Handles));
         let mut http = WasiHttpCtx::new();
@@ -199,8 +205,21 @@ impl Instance {
             store,
             exports,
             lease,
+            turn: None,
         };
         Ok((instance, declaration))
+    }
+
+    /// Lets go of the imports that served `setup`. They may hold the guest that keeps this instance.
+    pub(crate) fn idle_on(&mut self, imports: Arc<dyn Imports>) {
+        let state = self.store.data_mut();
+        state.setup = Arc::new(Invocation::new(
+            imports,
+            Arc::default(),
+            Export::Setup,
+            Instant::now(),
+        ));
+        state.invocation.replace(state.setup.clone());
     }
 
     pub(crate) fn begin_invocation(&mut self, invocation: Invocation) {
@@ -214,7 +233,9 @@ pub(crate) fn end_invocation<T>(
     state: &mut State,
     result: wasmtime::Result<T>,
 ) -> Result<T, InvocationError> {
-    let dropped_stderr = state.lines.lock().end_invocation();
+    // Commands such as `host inspect` show only the error of a `setup`, and not its log.
+    let is_setup = matches!(state.invocation.get().export(), Export::Setup);
+    let dropped_stderr = state.lines.lock().end_invocation(is_setup);
     state.listings.end_invocation();
     state.invocation.replace(state.setup.clone()).end();
     let panic_message = state.panic_message.take();
@@ -240,6 +261,7 @@ pub(crate) fn end_invocation<T>(
             };
             let backtrace = error
                 .downcast_ref::<WasmBacktrace>()
+                .filter(|_| !error.is::<I32Exit>())
                 .map(describe_backtrace)
                 .unwrap_or_default();
             InvocationError::Trapped(format!(

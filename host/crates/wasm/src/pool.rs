@@ -7,7 +7,7 @@ use std::{
 };
 
 use davit_core::{
-    gate::Interruption,
+    gate::{Interruption, Term},
     guest::{
         imports::{Export, Invocation},
         limits::{Limit, Quota},
@@ -15,7 +15,7 @@ use davit_core::{
     memory::{Group, Lease, MailboxAccount, Shortage},
     task,
 };
-use futures::future::{BoxFuture, Either};
+use futures::future::{BoxFuture, Either, OptionFuture};
 use parking_lot::Mutex;
 use tokio::{
     sync::Semaphore,
@@ -23,8 +23,9 @@ use tokio::{
 };
 
 use crate::{
-    GuestController,
+    GuestController, Usage,
     instance::{Instance, InvocationError, end_invocation},
+    lanes::{Lane, SharedLanes},
 };
 
 const IDLE_LIFETIME: Duration = Duration::from_secs(60);
@@ -33,13 +34,20 @@ const LONGEST_WAIT: Duration = Duration::from_secs(60);
 /// The pause before a call that gave way to others is made again.
 const PAUSE_AFTER_STOP: Duration = Duration::from_millis(250);
 
-/// Grows to one instance for each concurrent call, as far as the memory budget allows.
+/// One export's way to its instances.
 pub(crate) struct InstancePool {
     controller: GuestController,
+    lane: Lane,
+}
+
+/// Grows to one instance for each concurrent call, as far as the memory budget allows.
+pub(crate) struct Instances {
     group: Group,
     idle: Mutex<Idle>,
     /// Held by the call whose turn it is to get an instance, so that no waiting call is overtaken.
     turn: tokio::sync::Mutex<()>,
+    /// Whether the last instance stays when it is unused.
+    keeps_one: bool,
 }
 
 #[derive(Default)]
@@ -49,26 +57,18 @@ struct Idle {
     expiry_task: Option<task::Task>,
 }
 
-impl InstancePool {
-    pub(crate) fn new(controller: &GuestController) -> Arc<Self> {
+impl Instances {
+    pub(crate) fn new(usage: &Usage, keeps_one: bool) -> Arc<Self> {
         Arc::new(Self {
-            controller: controller.clone(),
-            group: controller.guest.settings().usage.new_group(),
+            group: usage.new_group(),
             idle: Mutex::default(),
             turn: Default::default(),
+            keeps_one,
         })
     }
 
-    /// An instance for one call. Waiting for memory and starting the instance have deadlines of
-    /// their own, so the call's deadline should begin afterwards.
-    pub(crate) async fn instance(&self) -> Result<Instance, InvocationError> {
-        let room = wait_for_room(&self.group, &self.turn, || self.take_idle()).await;
-        let lease = match room.map_err(|shortage| InvocationError::from(&shortage))? {
-            Either::Left(instance) => return Ok(instance),
-            Either::Right(lease) => lease,
-        };
-        let GuestController { guest, imports, .. } = &self.controller;
-        Box::pin(guest.instantiate(imports.clone(), lease)).await
+    pub(crate) fn drop_idle(&self) {
+        self.idle.lock().instances.clear();
     }
 
     fn take_idle(&self) -> Option<Instance> {
@@ -78,6 +78,69 @@ impl InstancePool {
                 return Some(instance);
             }
         }
+    }
+
+    fn put_back(self: &Arc<Self>, mut instance: Instance) {
+        // Released last, so that the next call finds the instance.
+        let _turn = instance.turn.take();
+        // Locked first, so that a call which `rest` wakes finds the instance.
+        let mut idle = self.idle.lock();
+        if !instance.lease.rest() {
+            return;
+        }
+        idle.instances.push((instance, Instant::now()));
+        if idle.expiry_task.is_none() {
+            let expiry = drop_expired(Arc::downgrade(self), self.group.clone());
+            idle.expiry_task = Some(task::spawn(expiry));
+        }
+    }
+}
+
+impl InstancePool {
+    /// `shared` picks the lane, if the guest shares instances.
+    pub(crate) fn new(
+        controller: &GuestController,
+        shared: fn(&SharedLanes) -> Option<&Lane>,
+    ) -> Arc<Self> {
+        let lane = controller.guest.lanes().and_then(shared);
+        // Another instance would lack the state.
+        let lane = lane
+            .filter(|lane| !controller.is_apart || lane.state.is_some())
+            .cloned();
+        Arc::new(Self {
+            controller: controller.clone(),
+            lane: lane.unwrap_or_else(|| Lane::separate(&controller.guest.settings().usage)),
+        })
+    }
+
+    /// An instance for one call; `term` is that of a sync. Waiting for other calls, waiting for
+    /// memory and starting the instance have deadlines of their own, so the call's deadline should
+    /// begin afterwards.
+    pub(crate) async fn instance(&self, term: Option<Term>) -> Result<Instance, InvocationError> {
+        let Lane {
+            instances,
+            turns,
+            state,
+        } = &self.lane;
+        let turn = OptionFuture::from(turns.clone().map(Semaphore::acquire_owned)).await;
+        if state
+            .as_ref()
+            .is_some_and(|state| state.take_outdated(term))
+        {
+            instances.drop_idle();
+        }
+        let room = wait_for_room(&instances.group, &instances.turn, || instances.take_idle()).await;
+        let mut instance = match room.map_err(|shortage| InvocationError::from(&shortage))? {
+            Either::Left(instance) => instance,
+            Either::Right(lease) => {
+                let GuestController { guest, imports, .. } = &self.controller;
+                let instance = Box::pin(guest.instantiate(imports.clone(), lease)).await?;
+                state.iter().for_each(|state| state.note_start());
+                instance
+            }
+        };
+        instance.turn = turn.and_then(Result::ok);
+        Ok(instance)
     }
 
     /// Calls one export. At the deadline, the epoch stops a guest that is running, and dropping the
@@ -98,6 +161,7 @@ impl InstancePool {
             guest,
             name,
             imports,
+            ..
         } = &self.controller;
         let invocation = Invocation::new(imports.clone(), name.clone(), export, deadline);
         let lease = instance.lease.clone();
@@ -107,25 +171,14 @@ impl InstancePool {
             let value = end_invocation(instance.store.data_mut(), result)?;
             Ok((value, instance))
         };
-        let call = guest.code().run(guest.settings(), &lease, deadline, call);
+        let call = guest
+            .code()
+            .run((guest.settings(), guest.share()), &lease, deadline, call);
         let (value, instance) = call.await?;
         if !instance.store.data().listings.leaks(guest.quota().limits()) {
-            self.put_back(instance);
+            self.lane.instances.put_back(instance);
         }
         Ok(value)
-    }
-
-    fn put_back(self: &Arc<Self>, instance: Instance) {
-        // Locked first, so that a call which `rest` wakes finds the instance.
-        let mut idle = self.idle.lock();
-        if !instance.lease.rest() {
-            return;
-        }
-        idle.instances.push((instance, Instant::now()));
-        if idle.expiry_task.is_none() {
-            let expiry = drop_expired(Arc::downgrade(self), self.group.clone());
-            idle.expiry_task = Some(task::spawn(expiry));
-        }
     }
 }
 
@@ -161,10 +214,10 @@ pub(crate) struct BoundedPool {
 
 impl BoundedPool {
     /// Each call may take as long as `limit` says.
-    pub(crate) fn new(controller: &GuestController, instances: usize, limit: Limit) -> Self {
-        let timeout = controller.guest.quota().limits().duration(limit);
+    pub(crate) fn new(pool: Arc<InstancePool>, instances: usize, limit: Limit) -> Self {
+        let timeout = pool.controller.guest.quota().limits().duration(limit);
         Self {
-            pool: InstancePool::new(controller),
+            pool,
             slots: Semaphore::new(instances),
             limit,
             timeout,
@@ -205,7 +258,7 @@ impl BoundedPool {
         let _slot = self.slots.acquire().await;
         let give_up = task::after(LONGEST_WAIT);
         let result = loop {
-            let result = match self.pool.instance().await {
+            let result = match self.pool.instance(None).await {
                 Ok(instance) => {
                     let deadline = task::after(self.timeout);
                     let call = self.pool.call(instance, export(), deadline, run.clone());
@@ -235,14 +288,17 @@ impl BoundedPool {
 
 /// Drops the idle instances that have expired, or that the memory budget has stopped. Ends when the
 /// pool has no idle instance left.
-async fn drop_expired(pool: Weak<InstancePool>, group: Group) {
+async fn drop_expired(pool: Weak<Instances>, group: Group) {
     loop {
         let _ = tokio::time::timeout(IDLE_LIFETIME / 2, group.some_lease_stopped()).await;
         let Some(pool) = pool.upgrade() else { return };
         let mut idle = pool.idle.lock();
-        idle.instances.retain(|(instance, since)| {
-            since.elapsed() < IDLE_LIFETIME && !instance.lease.is_stopped()
-        });
+        idle.instances
+            .retain(|(instance, _)| !instance.lease.is_stopped());
+        let spare = idle.instances.len().saturating_sub(pool.keeps_one.into());
+        let expired =
+            idle.instances[..spare].partition_point(|(_, since)| since.elapsed() >= IDLE_LIFETIME);
+        idle.instances.drain(..expired);
         if idle.instances.is_empty() {
             idle.expiry_task = None;
             return;

@@ -22,12 +22,12 @@ use crate::{
 impl GuestController {
     /// The `admission` export. It has one instance for each concurrent call.
     pub fn admitter(&self) -> impl Admitter + use<> {
-        GuestWebhook(InstancePool::new(self))
+        GuestWebhook(InstancePool::new(self, |lanes| Some(&lanes.webhooks)))
     }
 
     /// The `conversion` export. It has one instance for each concurrent call.
     pub fn converter(&self) -> impl Converter + use<> {
-        GuestWebhook(InstancePool::new(self))
+        GuestWebhook(InstancePool::new(self, |lanes| Some(&lanes.webhooks)))
     }
 }
 
@@ -40,7 +40,7 @@ impl GuestWebhook {
         F: for<'a> FnOnce(&'a mut Instance) -> BoxFuture<'a, wasmtime::Result<Result<T, String>>>,
         F: Send + 'static,
     {
-        let Ok(instance) = timeout_at(deadline, self.0.instance()).await else {
+        let Ok(instance) = timeout_at(deadline, self.0.instance(None)).await else {
             return Err(WebhookError::Unavailable(
                 "no instance was ready in time".into(),
             ));

@@ -170,6 +170,8 @@ impl Driver {
         }
         actions.extend(self.rollout.handle(event));
         self.perform(actions).await;
+        // Before the next wait, so that the status agrees with its history.
+        self.publish();
         self.record_conversions().await;
         self.publish();
     }

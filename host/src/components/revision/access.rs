@@ -21,8 +21,9 @@ impl Revision {
 
     /// Whether `new` gives this revision a namespace, a secret or a grant that it lacks.
     pub(in crate::components) fn gains_access(&self, new: &ComponentConfig) -> bool {
-        let keeps_names =
-            (new.secrets.iter()).all(|(name, path)| self.config.secrets.get(name) == Some(path));
+        let keeps_names = new
+            .host_paths()
+            .all(|path| self.config.host_paths().any(|known| known == path));
         !(keeps_names && self.keeps_access(new, &self.config))
     }
 
@@ -30,8 +31,9 @@ impl Revision {
         let keeps_namespaces = new.namespaces.is_empty()
             || (!old.namespaces.is_empty()
                 && (old.namespaces.iter()).all(|namespace| new.namespaces.contains(namespace)));
-        let mut secret_paths = old.secrets.values();
-        let keeps_secrets = secret_paths.all(|path| new.secrets.values().any(|kept| kept == path));
+        let mut secret_paths = old.host_paths();
+        let keeps_secrets =
+            secret_paths.all(|(_, path)| new.host_paths().any(|(_, kept)| kept == path));
         keeps_namespaces && keeps_secrets && self.keeps_grants(old, new)
     }
 

@@ -9,7 +9,7 @@ use davit_core::{
     controller::{ControllerSpec, Syncer, Trigger, Watch},
     event::GuestLogRecorder,
     guest::declaration::{
-        CheckerKind, ControllerDeclaration, TriggerDeclaration, WatchDeclaration,
+        CheckerKind, ControllerDeclaration, InstanceSharing, TriggerDeclaration, WatchDeclaration,
         WatchdogDeclaration,
     },
     guest::grants::{Grants, Namespaces, ProtectedObject},
@@ -19,6 +19,7 @@ use davit_core::{
     watchdog::{CheckerFactory, WatchdogOptions, Watchdogs},
 };
 use davit_wasm::{Guest, GuestController};
+use parking_lot::Mutex;
 
 use super::{Revision, RevisionController, keys::ControllerKeys, within_grants::WithinGrants};
 use crate::{
@@ -57,6 +58,7 @@ impl Revision {
             services: &context.services,
             grants: &grants,
             recorder: context.recorder.clone(),
+            caches: &Mutex::default(),
         };
         let live_controller = |declared: &ControllerDeclaration| {
             let caches = builder.caches(&declared.name, &declared.watches)?;
@@ -129,6 +131,8 @@ pub(super) struct ControllerBuilder<'a> {
     pub(super) services: &'a Services,
     pub(super) grants: &'a Arc<Grants>,
     pub(super) recorder: Option<Arc<Recorder>>,
+    /// Those made so far, by their watches without triggers.
+    pub(super) caches: &'a Mutex<Vec<(WatchDeclaration, Cache)>>,
 }
 
 impl ControllerBuilder<'_> {
@@ -138,10 +142,21 @@ impl ControllerBuilder<'_> {
         owner: &str,
         watches: &[WatchDeclaration],
     ) -> Result<Vec<Cache>, String> {
-        watches
-            .iter()
-            .map(|watch| self.cache(owner, watch))
-            .collect()
+        let shares_indexes = self.guest.declaration().instances != InstanceSharing::Separate;
+        let cache = |watch: &WatchDeclaration| {
+            let (mut made, mut content) = (self.caches.lock(), watch.clone());
+            content.triggers.clear();
+            if let Some((_, cache)) = made
+                .iter()
+                .find(|(known, _)| shares_indexes && *known == content)
+            {
+                return Ok(cache.clone());
+            }
+            let cache = self.cache(owner, watch)?;
+            made.push((content, cache.clone()));
+            Ok(cache)
+        };
+        watches.iter().map(cache).collect()
     }
 
     /// The layers that reach the cluster, the outside world and the host itself.

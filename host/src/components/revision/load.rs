@@ -133,7 +133,8 @@ impl Load {
         let config = self.id.settings.applied_to(&self.config);
         let config = Arc::new(config.map_err(|error| LoadFailure::lasting("limits", error))?);
         let code = self.compile().await?;
-        let settings = Arc::new(self.context.guest_settings(&config));
+        let settings = self.context.guest_settings(&config);
+        let settings = Arc::new(settings.map_err(|error| self.explain(&LoadError::Setup(error)))?);
         let guest = Guest::set_up(code, settings).await;
         let guest = guest.map_err(|error| self.explain(&error))?;
         guest

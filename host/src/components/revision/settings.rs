@@ -10,7 +10,7 @@ use crate::{
 
 pub(crate) fn rollout_config(config: &ComponentConfig, options: &Options) -> RolloutConfig {
     // Paths are compared as JSON text, which is the same in every version of the host.
-    let secrets = config.secrets.iter();
+    let secrets = config.host_paths();
     let secrets = secrets.map(|(name, path)| (name, path.to_string_lossy()));
     let secrets = serde_json::json!(secrets.collect::<Vec<_>>()).to_string();
     let access = (
@@ -30,6 +30,7 @@ pub(crate) fn rollout_config(config: &ComponentConfig, options: &Options) -> Rol
             config: config.config.to_string(),
             limits: limits.collect(),
             workers: config.workers,
+            process: config.process.clone(),
             controller_workers: (config.controllers.iter())
                 .filter_map(|(name, settings)| Some((name.clone(), settings.workers?)))
                 .collect(),
@@ -57,11 +58,7 @@ fn reach(config: &ComponentConfig) -> Reach {
             .then(|| config.namespaces.iter().cloned().collect()),
         grants: (config.grants.as_ref())
             .map(|lines| lines.iter().map(|line| digest(line)).collect()),
-        secrets: config
-            .secrets
-            .iter()
-            .map(|secret| digest(&secret))
-            .collect(),
+        secrets: config.host_paths().map(|secret| digest(&secret)).collect(),
     }
 }
 
@@ -80,6 +77,7 @@ impl RevisionSettings {
             config,
             limits,
             workers: self.workers,
+            process: self.process.clone(),
             controllers,
             ..current.clone()
         })
@@ -92,6 +90,7 @@ impl RevisionSettings {
             .copied()
             .chain(self.workers)
             .try_for_each(check_workers)?;
+        self.process.validate()?;
         let config = serde_json::from_str(&self.config);
         let config = config.map_err(|error| format!("`config` is not JSON: {error}"))?;
         let mut limits = Limits::default();

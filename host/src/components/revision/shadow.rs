@@ -31,6 +31,7 @@ impl Revision {
             config: &self.config,
             services,
             grants: &self.grants,
+            caches: &Default::default(),
             recorder,
         };
         let needs_cluster = guest.declaration().needs_cluster();

@@ -140,6 +140,7 @@ impl Revision {
                 guest: &revision.guest.with_own_share("shadow", quota.clone()),
                 config: &revision.config,
                 grants: &revision.grants,
+                caches: &Default::default(),
                 recorder: None,
                 services,
             };

@@ -29,18 +29,21 @@ impl<T: CheckerFactory> CheckerFactory for WithinGrants<T> {
     }
 }
 
-/// The queue outlives a change of `namespaces`, and would retry keys of a removed namespace for ever.
+/// The queue and the list of failing keys outlive a change of `namespaces`, and would keep the keys
+/// of a removed namespace for ever.
 #[async_trait]
 impl<T: Syncer> Syncer for WithinGrants<T> {
     async fn sync(&self, cx: SyncContext) -> Result<Action, SyncError> {
-        let key = cx.key().clone();
+        let (key, is_inherited) = (cx.key().clone(), matches!(cx.cause(), "swap" | "retry"));
+        let is_outside =
+            || !key.namespace().is_empty() && self.grants.check_namespace(key.namespace()).is_err();
         match self.inner.sync(cx).await {
-            Err(SyncError::Failed(error))
-                if !key.namespace().is_empty()
-                    && self.grants.check_namespace(key.namespace()).is_err() =>
+            Err(SyncError::Failed(_) | SyncError::Terminal(_) | SyncError::Panicked(_))
+                if is_inherited && is_outside() =>
             {
-                Err(SyncError::Terminal(error))
+                Ok(Action::Done)
             }
+            Err(SyncError::Failed(error)) if is_outside() => Err(SyncError::Terminal(error)),
             result => result,
         }
     }

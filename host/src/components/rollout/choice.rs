@@ -58,13 +58,28 @@ impl Rollout {
         let could_roll_back = record.last_good.as_ref().is_some_and(|good| {
             good.digest == wanted.digest || (self.config.has_probation && self.is_ready(good))
         });
-        let earlier = record
-            .rolled_back
-            .iter()
-            .rev()
-            .find(|rollback| rollback.digest == wanted.digest && rollback.is_of_code());
+        let earlier = self.rollback_of_code(wanted);
         self.rollback_of(wanted)
             .or(earlier.filter(|_| !is_in_service && !could_roll_back))
+    }
+
+    /// The latest rollback of the revision's code, with whatever settings.
+    fn rollback_of_code(&self, revision: &RevisionId) -> Option<&Rollback> {
+        let mut rollbacks = self.record.get().rolled_back.iter().rev();
+        rollbacks.find(|rollback| rollback.digest == revision.digest && rollback.is_of_code())
+    }
+
+    /// The last good revision, while rolled-back code waits to be retried. That code is blocked
+    /// again as soon as this is unloaded.
+    fn guarantor(&self) -> Option<RevisionId> {
+        let wanted = self.wanted()?;
+        let is_retry = self.rollback_of_code(&wanted).is_some()
+            && self.blocking_rollback(&wanted).is_none()
+            && self
+                .active()
+                .is_none_or(|active| active.key != self.key_of(&wanted));
+        let last_good = self.record.get().last_good.clone();
+        last_good.filter(|good| is_retry && self.is_ready(good))
     }
 
     pub(super) fn may_go_on(&self, active: &Active) -> bool {
@@ -207,7 +222,11 @@ impl Rollout {
     }
 
     pub(super) fn needed_loads(&self) -> Vec<LoadKey> {
-        let revisions = self.candidates().into_iter().chain(self.fallbacks());
+        let revisions = self
+            .candidates()
+            .into_iter()
+            .chain(self.fallbacks())
+            .chain(self.guarantor());
         let mut needed: Vec<_> = revisions.map(|revision| self.key_of(&revision)).collect();
         needed.extend(self.active().map(|active| active.key.clone()));
         needed

@@ -13,6 +13,7 @@ use super::{
     conversions::{ConversionFacts, Conversions},
     shadow::{Reach, ShadowVerdict},
 };
+use crate::ProcessConfig;
 
 /// Replicas with different sources can each have a verdict. Past this many, the oldest is forgotten.
 const MAX_VERDICTS: usize = 3;
@@ -43,12 +44,17 @@ pub(crate) struct RevisionSettings {
         rename = "controllerWorkers"
     )]
     pub(crate) controller_workers: BTreeMap<String, u32>,
+    #[serde(default, skip_serializing_if = "ProcessConfig::is_empty")]
+    pub(crate) process: ProcessConfig,
 }
 
 impl RevisionSettings {
-    /// A digest of `config` and `limits`, the settings that could fix failing code.
+    /// A digest of the settings that could fix failing code.
     pub(super) fn config_digest(&self) -> String {
-        let json = serde_json::json!([self.config, self.limits]);
+        let json = match self.process.is_empty() {
+            true => serde_json::json!([self.config, self.limits]),
+            false => serde_json::json!([self.config, self.limits, self.process]),
+        };
         davit_wasm::digest(json.to_string().as_bytes())
     }
 }
@@ -344,6 +350,8 @@ impl Record {
         self.approved.take_if(|digest| *digest == revision.digest);
         if self.last_good.as_ref() != Some(revision) {
             self.previous = self.last_good.replace(revision.clone());
+            // An approval that was never used must not cover code that comes back much later.
+            self.approved = None;
         }
     }
 

@@ -489,3 +489,14 @@ fn the_documented_example_is_valid() {
         .unwrap();
     assert_eq!(parsed(example).unwrap().len(), 3);
 }
+
+#[test]
+fn arguments_variables_and_files_are_kept_as_they_are_written() {
+    let text = "components:\n- source: a.wasm\n  args: [--port, 080, ' x ']\n  env: {DEBUG: no, RATE: 1.10}\n  files:\n    /etc/a: |\n      line\n  folders: {/mnt: certs}\n";
+    let component = super::super::file::parse(text, "/base".as_ref())
+        .unwrap()
+        .remove(0);
+    let wanted = serde_json::json!({"args": ["--port", "080", " x "], "env": {"DEBUG": "no", "RATE": "1.10"}, "files": {"/etc/a": "line\n"}});
+    assert_eq!(serde_json::json!(component.process), wanted);
+    assert_eq!(component.folders["/mnt"].to_str(), Some("/base/certs"));
+}

@@ -60,7 +60,8 @@ impl Identity {
         acceptor(&(certificate, key))
     }
 
-    pub(super) async fn read(folder: &Path) -> Result<Self, String> {
+    /// `name` is the one that the API server will ask for, if this host registers it.
+    pub(super) async fn read(folder: &Path, name: Option<&str>) -> Result<Self, String> {
         let read = async {
             let mut files = <[Vec<u8>; 3]>::default();
             for (name, content) in Self::FILES.iter().zip(&mut files) {
@@ -71,7 +72,14 @@ impl Identity {
                     result => result.map_err(|error| format!("cannot read {name}: {error}"))?,
                 };
             }
-            Self::new(files)
+            let this = Self::new(files)?;
+            if let Some(name) = name {
+                davit_cluster::check_server_certificate(&this.files[0], &this.authorities, name)
+                    .map_err(|why| {
+                        format!("the API server would refuse tls.crt for {name}: {why}")
+                    })?;
+            }
+            Ok::<_, String>(this)
         };
         read.await
             .map_err(|problem| format!("--webhook-cert-path {}: {problem}", folder.display()))

@@ -5,7 +5,7 @@ mod rotation;
 mod secret;
 
 use std::{
-    path::{Path, PathBuf},
+    path::PathBuf,
     time::{Duration, SystemTime},
 };
 
@@ -30,7 +30,8 @@ pub(super) struct Certificates {
 }
 
 enum Source {
-    Folder(PathBuf),
+    /// With the name that the certificate must have.
+    Folder(PathBuf, Option<String>),
     Secret(SharedSecret),
     /// This process alone serves, so nothing is shared.
     Memory {
@@ -48,8 +49,13 @@ impl Certificates {
         let lifetime = options.certificate_lifetime;
         let source = match (&options.certificate_dir, &options.endpoint) {
             (Some(folder), _) => {
-                check_folder(folder).await.map_err(Error::Options)?;
-                Source::Folder(folder.clone())
+                check_folder(options, &environment.namespace)
+                    .await
+                    .map_err(Error::Options)?;
+                Source::Folder(
+                    folder.clone(),
+                    registered_name(options, &environment.namespace),
+                )
             }
             (None, Some(endpoint)) if options.uses_secret() => {
                 let client: Client =
@@ -82,7 +88,7 @@ impl Certificates {
     /// Reads the certificate, and renews it if that is due. After an error, the last one stays.
     pub(super) async fn refresh(&mut self) -> Result<(), String> {
         let latest = match &mut self.source {
-            Source::Folder(folder) => Identity::read(folder).await,
+            Source::Folder(folder, name) => Identity::read(folder, name.as_deref()).await,
             Source::Secret(secret) => secret.read_or_renew().await,
             Source::Memory { lifetime, made } => {
                 let (identity, _) = match made
@@ -127,7 +133,16 @@ impl Certificates {
     }
 }
 
-/// Fails unless `folder` holds a usable certificate.
-pub(crate) async fn check_folder(folder: &Path) -> Result<(), String> {
-    Identity::read(folder).await.map(drop)
+fn registered_name(options: &WebhookOptions, namespace: &str) -> Option<String> {
+    Some(options.endpoint.as_ref()?.server_name(namespace))
+}
+
+/// Fails if a folder is given, and holds no usable certificate.
+pub(crate) async fn check_folder(options: &WebhookOptions, namespace: &str) -> Result<(), String> {
+    let Some(folder) = &options.certificate_dir else {
+        return Ok(());
+    };
+    Identity::read(folder, registered_name(options, namespace).as_deref())
+        .await
+        .map(drop)
 }

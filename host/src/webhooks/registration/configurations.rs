@@ -178,14 +178,15 @@ fn merged(
 }
 
 impl Pass<'_> {
-    /// The leader decides the entries. Any replica adds the CAs that it needs.
+    /// The leader decides the entries. Any replica adds the CAs that it needs. Returns each registered
+    /// path, with whether this replica has its webhook, if that is known yet.
     pub(super) async fn register(
         &mut self,
         client: &Client,
         type_: WebhookType,
         address: &Address,
         trust: &Trust,
-    ) {
+    ) -> Option<BTreeMap<String, Option<bool>>> {
         let object = object(client, self.host, type_);
         let states = self.states;
         let mut wanted: BTreeMap<_, _> = states
@@ -232,6 +233,24 @@ impl Pass<'_> {
                     .filter(|(_, entries)| !entries.iter().all(is_stored));
                 self.incomplete
                     .extend(missing.map(|(component, _)| component.to_string()));
+                let paths = stored
+                    .iter()
+                    .filter_map(|entry| WebhookPath::of_client_config(&entry["clientConfig"]));
+                let has = |path: &WebhookPath<'_>| match states.get(path.component) {
+                    Some(state) => state.has_webhook(type_, path.name),
+                    None => Some(false),
+                };
+                // A leader has just removed what it lacks.
+                Some(
+                    paths
+                        .map(|path| {
+                            (
+                                path.to_string(),
+                                has(&path).filter(|has| *has || !self.leads),
+                            )
+                        })
+                        .collect(),
+                )
             }
             Err(error) => {
                 self.has_reached_all = false;
@@ -240,6 +259,7 @@ impl Pass<'_> {
                     &object,
                     &error,
                 );
+                None
             }
         }
     }

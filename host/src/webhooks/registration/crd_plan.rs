@@ -1,6 +1,6 @@
 //! What a CRD's `spec` should become, and in which steps. Nothing here does I/O.
 //!
-//! No step removes a version or a field, so none can lose what is stored.
+//! No step removes a version, or a field of a stored one, so none can lose what is stored.
 
 use std::collections::BTreeSet;
 
@@ -50,10 +50,6 @@ pub(crate) fn stored_versions(crd: &Value) -> BTreeSet<String> {
     stored.filter_map(Value::as_str).map(Into::into).collect()
 }
 
-fn versions_mut(spec: &mut Value) -> impl Iterator<Item = &mut Value> {
-    spec["versions"].as_array_mut().into_iter().flatten()
-}
-
 pub(crate) fn webhook_conversion(client_config: Value) -> Value {
     json!({"strategy": "Webhook", "webhook": {"conversionReviewVersions": ["v1"], "clientConfig": client_config}})
 }
@@ -98,14 +94,18 @@ impl Carried<'_> {
         }
         let mut all = versions(spec).to_vec();
         for wanted in self.crd.versions() {
+            let mut added = wanted.clone();
+            added["storage"] = false.into();
             let Some(live) = all.iter_mut().find(|live| name_of(live) == name_of(wanted)) else {
-                if self.may_serve(wanted) {
-                    let mut added = wanted.clone();
-                    added["storage"] = false.into();
-                    all.push(added);
-                }
+                all.extend(self.may_serve(wanted).then_some(added));
                 continue;
             };
+            if *live == placeholder(name_of(wanted)) {
+                if self.may_serve(wanted) {
+                    *live = added;
+                }
+                continue;
+            }
             let is_served = match wanted["served"] == true {
                 true => live["served"] == true || self.may_serve(wanted),
                 false => live["served"] == true && self.stage < Stage::Good,
@@ -187,15 +187,27 @@ fn keep_fields(old: &Value, new: &mut Value) {
     }
 }
 
+/// An unserved version that any object fits. Server-side apply converts an object to each version
+/// in its `managedFields`, and fails if that version is gone or has no place for a field.
+fn placeholder(name: &str) -> Value {
+    let schema = json!({
+        "description": "Not served, since nothing converts this version.",
+        "type": "object",
+        "x-kubernetes-preserve-unknown-fields": true,
+    });
+    json!({"name": name, "served": false, "storage": false, "schema": {"openAPIV3Schema": schema}})
+}
+
 /// Stops serving the versions that nothing converts, unless objects are stored in them.
 pub(super) fn unserve_all_but(
     spec: &mut Value,
     converted: &BTreeSet<String>,
     stored: &BTreeSet<String>,
 ) {
-    for version in versions_mut(spec) {
-        if !converted.contains(name_of(version)) && !stored.contains(name_of(version)) {
-            version["served"] = false.into();
+    for version in spec["versions"].as_array_mut().into_iter().flatten() {
+        let name = name_of(version);
+        if version["storage"] != true && !converted.contains(name) && !stored.contains(name) {
+            *version = placeholder(name);
         }
     }
 }
@@ -255,6 +267,21 @@ mod tests {
             keep_fields(old, &mut new);
             assert_eq!(new["x-kubernetes-preserve-unknown-fields"], true, "{old}");
         }
+    }
+
+    #[test]
+    fn a_version_that_is_converted_again_gets_its_own_schema_back() {
+        let crd = crd(&["v1", "v2"], 0, "a");
+        let mut spec = crd.spec().clone();
+        unserve_all_but(&mut spec, &BTreeSet::new(), &BTreeSet::new());
+        assert!(serves(&spec, "v1") && !serves(&spec, "v2"));
+        let carried = Carried {
+            crd: &crd,
+            stage: Stage::Next,
+            converted: None,
+        };
+        carried.apply_to(&mut spec);
+        assert_eq!(&spec, crd.spec());
     }
 
     #[test]

@@ -6,6 +6,7 @@
 pub(crate) mod configurations;
 pub(crate) mod crd_plan;
 pub(crate) mod crds;
+mod missing;
 pub(crate) mod object;
 mod replicas;
 pub(crate) mod unregister;
@@ -19,10 +20,11 @@ use std::{
 use davit_core::{guest::imports::ApiError, supervisor::RunContext};
 use futures::future::OptionFuture;
 use serde_json::Value;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use self::{
     crds::{CrdContext, CrdMemory},
+    missing::MissingWebhooks,
     object::Object,
     replicas::Replicas,
 };
@@ -48,6 +50,7 @@ pub(super) struct Registrar {
     certificates: Option<Certificates>,
     replicas: Option<Replicas>,
     crds: CrdMemory,
+    missing: [MissingWebhooks; 2],
     /// Reported a pass late, so that the API server has loaded the new schema by then.
     changed_schemas: BTreeSet<String>,
     logged: BTreeSet<String>,
@@ -145,6 +148,7 @@ impl Registrar {
             certificates,
             replicas,
             crds: CrdMemory::default(),
+            missing: Default::default(),
             changed_schemas: BTreeSet::new(),
             logged: BTreeSet::new(),
             environment,
@@ -234,8 +238,12 @@ impl Registrar {
             && let Ok(client) = self.environment.host_client("registering webhooks")
         {
             if let Some((address, trust)) = server {
-                for type_ in configurations::TYPES {
-                    pass.register(&client, type_, address, trust).await;
+                for (type_, missing) in configurations::TYPES.into_iter().zip(&mut self.missing) {
+                    if let Some(registered) = pass.register(&client, type_, address, trust).await {
+                        let overdue = missing.overdue(&registered, Instant::now());
+                        pass.problems.extend(overdue.iter().map(|path| format!("{path} is registered, but this replica does not run that webhook, so its requests fail")));
+                        self.environment.routes.set_overdue(type_, overdue);
+                    }
                 }
             }
             let converted_everywhere = &converted_everywhere.unwrap_or_default();

@@ -40,15 +40,17 @@ pub async fn unregister(
 
     let mut result = Unregistered::default();
     // The configurations come first, since their webhooks could block the other writes.
-    let objects = configurations::TYPES.map(|type_| configurations::object(&client, &host, type_));
-    for object in objects
-        .into_iter()
-        .chain([secret_object(client.clone(), &host)])
-    {
-        if let Some(live) = object.get().await?.filter(is_ours) {
+    for type_ in configurations::TYPES {
+        let object = configurations::object(&client, &host, type_);
+        if let Some(live) = object.get().await? {
             object.delete(&live).await?;
             result.done.push(format!("deleted {object}"));
         }
+    }
+    let secret = secret_object(client.clone(), &host);
+    if let Some(live) = secret.get().await?.filter(is_ours) {
+        secret.delete(&live).await?;
+        result.done.push(format!("deleted {secret}"));
     }
 
     for (name, _) in crds::managed_crds(&client, &host).await? {

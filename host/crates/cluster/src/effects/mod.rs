@@ -235,6 +235,13 @@ impl<I: Imports> ClusterImports<I> {
         let served = note_failure(invocation, client.serves(&resource)).await;
         served.map(Reply::Bool)
     }
+
+    async fn discover(&self, invocation: &Invocation, path: String) -> Result<Reply, ApiError> {
+        let client = self.client()?;
+        self.quota.pace_api_call().await;
+        let document = note_failure(invocation, client.get::<serde_json::Value>(&path)).await?;
+        Ok(Reply::Bytes(document.to_string().into()))
+    }
 }
 
 /// Passes on a cache's `check`. If the check failed, the running sync is told so.
@@ -285,6 +292,7 @@ impl<I: Imports> Imports for ClusterImports<I> {
             }),
             AsyncCall::Api(request) => Box::pin(self.call_api(invocation, request)),
             AsyncCall::Serves(resource) => Box::pin(self.serves(invocation, resource)),
+            AsyncCall::Discover(path) => Box::pin(self.discover(invocation, path)),
             other => self.inner.call_async(invocation, other),
         }
     }

@@ -175,6 +175,14 @@ impl Controller {
         Ok(())
     }
 
+    /// Queues every known key, and shows the filters every object again, as after a restart.
+    #[doc(hidden)]
+    pub fn start_over(&self) {
+        if let Some(watch_set) = self.0.watch_set() {
+            watch_set.queue_all_known("restart");
+        }
+    }
+
     /// A paused controller takes no keys. Syncs in flight finish, and triggers go on queueing.
     pub fn set_paused(&self, paused: bool) {
         self.0.paused.store(paused, Ordering::SeqCst);

@@ -144,7 +144,7 @@ impl Compiler {
         loaded.map_err(|error| LoadError::Compiler(format!("its output does not load: {error:#}")))
     }
 
-    async fn cached(&self, digest: &str) -> Option<Component> {
+    pub(crate) async fn cached(&self, digest: &str) -> Option<Component> {
         let (cache, digest) = (self.cache.clone()?, digest.to_owned());
         blocking(move || cache.load(&digest)).await.ok()?
     }

@@ -91,6 +91,14 @@ impl Host for State {
             .await
     }
 
+    async fn discover(&mut self, path: String) -> GuestResult<Vec<u8>> {
+        let document: Bytes = self
+            .invocation
+            .call_async(AsyncCall::Discover(path))
+            .await?;
+        Ok(document.into())
+    }
+
     async fn serves(&mut self, resource: ResourceType) -> GuestResult<bool> {
         let call = AsyncCall::Serves(resource.into());
         Ok(self.invocation.call_async(call).await?)

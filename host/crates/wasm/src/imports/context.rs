@@ -1,7 +1,10 @@
 //! `davit:controller/context`.
 
 use bytes::Bytes;
-use davit_core::guest::imports::{AsyncCall, Call};
+use davit_core::guest::{
+    imports::{AsyncCall, Call},
+    limits::Limit,
+};
 use wasmtime::component::Resource;
 
 use super::GuestResult;
@@ -50,6 +53,10 @@ impl HostCall for State {
 
     fn should_stop(&mut self, _: Handle) -> wasmtime::Result<bool> {
         Ok(self.invocation.call(Call::ShouldStop)?)
+    }
+
+    fn memory_limit(&mut self, _: Handle) -> u64 {
+        self.quota.limits().get(Limit::Memory)
     }
 
     fn drop(&mut self, _: Handle) -> wasmtime::Result<()> {

@@ -28,7 +28,7 @@ use crate::instance::State;
 
 /// How much of a request's body the guest can write before it sends the request.
 const BODY_CHUNK_BYTES: usize = 64 << 10;
-const MAX_METHOD_BYTES: usize = 64;
+pub(super) const MAX_METHOD_BYTES: usize = 64;
 
 type Completion = Box<dyn Future<Output = Result<(), Error>> + Send>;
 

@@ -9,6 +9,7 @@ mod clocks;
 mod context;
 mod health;
 mod http;
+mod http_client;
 mod log;
 mod metrics;
 mod queue;

@@ -84,13 +84,14 @@ impl LineWriter {
         }
     }
 
-    /// Logs the unfinished lines. Returns the end of stderr if the log may have dropped it.
-    pub(crate) fn end_invocation(&mut self) -> Option<String> {
+    /// Logs the unfinished lines. Returns the end of stderr if that is `wanted`, or if the log may
+    /// have dropped it.
+    pub(crate) fn end_invocation(&mut self, wanted: bool) -> Option<String> {
         self.finish_line(StdStream::Stdout);
         self.finish_line(StdStream::Stderr);
         self.is_exhausted = false;
         let end = std::mem::take(&mut self.end_of_stderr);
-        (std::mem::take(&mut self.has_dropped) && !end.is_empty())
+        ((std::mem::take(&mut self.has_dropped) || wanted) && !end.is_empty())
             .then(|| printable(&String::from_utf8_lossy(end.trim_ascii())).into())
     }
 }

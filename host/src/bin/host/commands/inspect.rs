@@ -186,7 +186,7 @@ fn summary(component: &Loaded) -> Value {
         "conversions": conversions.collect::<Value>(),
         "crds": crds.collect::<Value>(),
         "permissions": permissions.collect::<Value>(),
-        "hosts": declaration.hosts,
+        "hosts": declaration.hosts, "grantedHosts": declaration.granted_hosts, "instances": declaration.instances,
         "checks": checks.collect::<Value>(),
         "metrics": metrics.collect::<Value>(),
         "grants": Grant::needed_by(declaration),
@@ -305,6 +305,8 @@ fn describe(component: &Value) -> String {
     let rows = |field: &str, row: &dyn Fn(&Value) -> String| {
         items(&component[field]).map(row).collect::<Vec<_>>()
     };
+    let granted_hosts =
+        (component["grantedHosts"] == true).then(|| "any host in its `grants`".into());
     let watches = items(&component["controllers"])
         .chain(items(&component["webhooks"]))
         .flat_map(|controller| {
@@ -406,7 +408,19 @@ fn describe(component: &Value) -> String {
         ),
         ("Watches", watches.collect()),
         ("Permissions", rows("permissions", &permission)),
-        ("Outbound HTTP", rows("hosts", &cell)),
+        (
+            "Outbound HTTP",
+            rows("hosts", &cell)
+                .into_iter()
+                .chain(granted_hosts)
+                .collect(),
+        ),
+        (
+            "Instances",
+            Vec::from_iter(
+                (component["instances"] != "separate").then(|| cell(&component["instances"])),
+            ),
+        ),
         (
             "Checks",
             rows("checks", &|check| {

@@ -1,19 +1,24 @@
 //! The subcommands. Each has a module with its arguments, whose `run` gives the exit status.
 
+mod build;
 mod changes;
 mod check;
+mod compile;
 mod completions;
 mod crds;
 mod dev;
 mod diff;
+mod embedded;
 mod inspect;
 mod new;
 pub(crate) mod output;
 mod overrule;
+mod project;
 mod rbac;
 mod replay;
 mod setup;
 mod shell;
+mod signals;
 mod status;
 mod unregister;
 
@@ -24,6 +29,8 @@ pub(crate) enum Command {
     Setup(setup::Setup),
     New(new::New),
     Dev(Box<dev::Dev>),
+    Build(build::Build),
+    Compile(Box<compile::Compile>),
     Inspect(Box<inspect::Inspect>),
     Rbac(Box<rbac::Rbac>),
     Crds(Box<crds::Crds>),
@@ -44,6 +51,8 @@ impl Command {
             Self::Setup(command) => command.run().await,
             Self::New(command) => command.run(),
             Self::Dev(command) => command.run().await,
+            Self::Build(command) => command.run().await,
+            Self::Compile(command) => command.run().await,
             Self::Inspect(command) => command.run().await,
             Self::Rbac(command) => command.run().await,
             Self::Crds(command) => command.run().await,

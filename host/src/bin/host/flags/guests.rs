@@ -72,7 +72,7 @@ pub(crate) struct GuestFlags {
         value_parser = clap::value_parser!(u32).range(1..)
     )]
     hot_loop_threshold: u32,
-    /// How long a swapped-in revision can be rolled back, from its first sync; 0s for never
+    /// How long a new revision must sync before it is good; 0s for no probation
     #[arg(
         long,
         env = "DAVIT_PROBATION",

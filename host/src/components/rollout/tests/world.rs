@@ -23,6 +23,7 @@ pub(super) fn revision(code: &str, config: &str) -> RevisionId {
     RevisionId {
         digest: digest(code),
         settings: RevisionSettings {
+            process: Default::default(),
             config: config.into(),
             limits: BTreeMap::new(),
             workers: None,

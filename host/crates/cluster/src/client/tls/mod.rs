@@ -11,8 +11,8 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use rustls::{
     ClientConfig,
-    client::Resumption,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    client::{Resumption, danger::ServerCertVerifier},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
     sign::{CertifiedKey, SigningKey, SingleCertAndKey},
 };
 
@@ -96,6 +96,29 @@ pub fn external_tls_config(
         return Err("the system has no CA certificates".into());
     }
     client_config(&Trust::Anchors(anchors), None)
+}
+
+/// Whether a Go client that trusts only `anchors` would accept the PEM `chain` for `name` now.
+pub fn check_server_certificate(
+    chain: &[u8],
+    anchors: &[CertificateDer<'static>],
+    name: &str,
+) -> Result<(), String> {
+    let (chain, name) = (
+        certificates(chain),
+        ServerName::try_from(name).map_err(|error| error.to_string())?,
+    );
+    let (own, intermediates) = chain.split_first().ok_or("there is no certificate")?;
+    let verifier = Verifier {
+        anchors: Some(anchors.into()),
+    };
+    match verifier.verify_server_cert(own, intermediates, &name, &[], UnixTime::now()) {
+        Ok(_) => Ok(()),
+        Err(rustls::Error::InvalidCertificate(rustls::CertificateError::Other(reason))) => {
+            Err(reason.to_string())
+        }
+        Err(error) => Err(error.to_string()),
+    }
 }
 
 /// Reads the system's trust store, if `trust` asks for it.

@@ -9,7 +9,7 @@ mod validate;
 mod webhooks;
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 
 pub use self::{
     crd::Crd,
@@ -46,12 +46,34 @@ pub struct Declaration {
     /// Where outbound HTTP may go: `host`, `host:port` or `*.domain`. Without a port, the scheme's own.
     #[serde(default)]
     pub hosts: Vec<String>,
+    /// Outbound HTTP may also go to every host that the operator's `grants` list.
+    #[serde(default)]
+    pub granted_hosts: bool,
+    /// Which calls share an instance, and so its memory.
+    #[serde(default)]
+    pub instances: InstanceSharing,
     /// Health checks that the component reports.
     #[serde(default)]
     pub checks: Vec<CheckDeclaration>,
     /// Metrics that the component reports.
     #[serde(default)]
     pub metrics: Vec<MetricDeclaration>,
+}
+
+/// Which calls share an instance.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub enum InstanceSharing {
+    /// Each controller, filter, index and webhook has its own, which go after a minute unused.
+    #[default]
+    Separate,
+    /// For large guests. Controllers share instances, and so do filters and indexes, and webhooks.
+    /// One of each kind stays when unused. Equal watches share their indexes.
+    Shared,
+    /// As `shared`, but all syncs and filters take turns in one instance, which can so keep state.
+    /// When it is lost, and in a new term as leader, a new one starts and every key is queued.
+    Single,
 }
 
 /// One queue and the workers that drain it.
@@ -355,7 +377,8 @@ pub struct DeclarationError {
 impl Declaration {
     /// Parses and validates.
     pub fn parse(json: &[u8]) -> Result<Self, DeclarationError> {
-        const MAX_BYTES: usize = 1 << 20;
+        // CRDs that embed a pod template have about a megabyte each.
+        const MAX_BYTES: usize = 8 << 20;
         let at_root = |problem| DeclarationError {
             path: ".".into(),
             problem,

@@ -160,7 +160,7 @@ fn an_unknown_field_or_a_wrong_value_is_refused_with_its_path() {
 fn broken_and_huge_input_gets_a_short_error() {
     let (trailing, padded) = (
         format!("{} x", full()),
-        format!("{}{}", full(), " ".repeat(1 << 20)),
+        format!("{}{}", full(), " ".repeat(8 << 20)),
     );
     let long_field = json!({"x".repeat(100_000): 1}).to_string();
     for json in [

@@ -44,6 +44,17 @@ impl Grants {
                 .filter_map(|host| host.parse().ok())
                 .collect(),
         };
+        if declaration.granted_hosts {
+            this.hosts.extend(
+                grants
+                    .into_iter()
+                    .flatten()
+                    .filter_map(|grant| match grant {
+                        Grant::Host(host) => Some(host.clone()),
+                        _ => None,
+                    }),
+            );
+        }
         this.check_named_namespaces()?;
 
         let mut missing = Vec::new();

@@ -104,6 +104,8 @@ pub enum AsyncCall {
     Api(Request),
     /// Whether the cluster serves a kind now, as a `Bool`.
     Serves(#[serde(with = "encoding::ResourceFields")] ResourceType),
+    /// The `Bytes` of the discovery document at this path.
+    Discover(String),
     /// Sends a request outside the cluster, and gets the `Http` response. No redirect is followed.
     Http(HttpRequest),
     /// The `Bytes` of the secret with this name in the component's `secrets`.

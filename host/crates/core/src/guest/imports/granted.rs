@@ -8,6 +8,7 @@ use prometheus::IntCounter;
 
 use super::{ApiError, AsyncCall, Call, Imports, Invocation, PendingReply, Reply};
 use crate::{
+    check_dns_name,
     event::ObjectReference,
     guest::{
         declaration::WatchDeclaration,
@@ -82,6 +83,7 @@ impl<I> Granted<I> {
             AsyncCall::Api(request) => self.grants.check_request(request),
             AsyncCall::Http(request) => self.grants.check_host(&request.uri),
             AsyncCall::Serves(resource) => return resource.validate().map_err(ApiError::invalid),
+            AsyncCall::Discover(path) => return check_discovery_path(path),
             AsyncCall::Secret(_) | AsyncCall::Guard { .. } | AsyncCall::SleepUntil(_) => Ok(()),
         })
     }
@@ -131,6 +133,19 @@ impl<I> Granted<I> {
     }
 }
 
+/// Discovery needs no grant, so its path must not reach any object.
+fn check_discovery_path(path: &str) -> Result<(), ApiError> {
+    let is_name = |name: &&str| check_dns_name("name", name).is_ok();
+    match &Vec::from_iter(path.splitn(5, '/'))[..] {
+        ["", "version" | "api"] | ["", "api", "v1"] => Ok(()),
+        ["", "apis", names @ ..] if names.len() <= 2 && names.iter().all(is_name) => Ok(()),
+        _ => Err(ApiError::invalid(format!(
+            "{} is not the path of a discovery document",
+            quoted(path)
+        ))),
+    }
+}
+
 impl<I: Imports> Imports for Granted<I> {
     fn call(&self, invocation: &Invocation, call: Call) -> Result<Reply, ApiError> {
         match &call {
@@ -172,6 +187,38 @@ impl<I: Imports> Imports for Granted<I> {
         match self.check(&call) {
             Ok(()) => self.inner.call_async(invocation, call),
             Err(error) => future::err(error).boxed(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::check_discovery_path;
+
+    #[test]
+    fn discovery_reaches_no_object() {
+        for path in [
+            "/version",
+            "/api",
+            "/api/v1",
+            "/apis",
+            "/apis/apps",
+            "/apis/a.example/v1beta1",
+        ] {
+            assert_eq!(check_discovery_path(path), Ok(()));
+        }
+        for path in [
+            "",
+            "/",
+            "/metrics",
+            "/api/v1/secrets",
+            "/apis/apps/v1/deployments",
+            "/apis/../logs",
+            "/apis/apps/v1%2Fdeployments",
+            "/apis/apps?x",
+            "/apis//v1",
+        ] {
+            assert!(check_discovery_path(path).is_err(), "{path}");
         }
     }
 }

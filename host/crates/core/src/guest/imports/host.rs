@@ -130,7 +130,7 @@ impl Imports for HostImports {
                 return sleep.map(|()| Ok(Reply::Done)).boxed();
             }
             AsyncCall::CacheGet { .. } | AsyncCall::CacheList { .. } => "caches",
-            AsyncCall::Api(_) | AsyncCall::Serves(_) => "cluster",
+            AsyncCall::Api(_) | AsyncCall::Serves(_) | AsyncCall::Discover(_) => "cluster",
             AsyncCall::Http(_) => "outbound HTTP",
             AsyncCall::Secret(_) => "secrets",
         };

@@ -18,8 +18,15 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const SETTLE_TIME: Duration = Duration::from_millis(50);
 const MAX_DEPTH: u32 = 16;
 /// Only these files count. Otherwise a log written into the project would trigger endless builds.
-const SOURCE_EXTENSIONS: [&str; 5] = ["py", "rs", "sh", "toml", "wit"];
-const SOURCE_NAMES: [&str; 2] = [CRD_FILE, "requirements.txt"];
+const SOURCE_EXTENSIONS: [&str; 6] = ["go", "py", "rs", "sh", "toml", "wit"];
+const SOURCE_NAMES: [&str; 6] = [
+    CRD_FILE,
+    "go.mod",
+    "go.sum",
+    "manifests.yaml",
+    "role.yaml",
+    "requirements.txt",
+];
 
 pub(super) struct Changes {
     folders: Vec<PathBuf>,
@@ -78,8 +85,9 @@ fn fingerprint(folder: &Path, depth: u32, in_src: bool) -> u64 {
                 || ["CACHEDIR.TAG", "pyvenv.cfg"]
                     .iter()
                     .any(|marker| path.join(marker).exists());
-            return (depth > 0 && !is_made)
-                .then(|| fingerprint(&path, depth - 1, in_src || name == "src"));
+            return (depth > 0 && !is_made).then(|| {
+                fingerprint(&path, depth - 1, in_src || name == "src" || name == "bases")
+            });
         }
         let has_extension = path
             .extension()

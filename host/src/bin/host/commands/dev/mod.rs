@@ -4,7 +4,6 @@
 
 mod changes;
 mod cluster;
-mod project;
 
 use std::{
     path::{Path, PathBuf},
@@ -17,14 +16,15 @@ use anyhow::{anyhow, bail};
 use davit_core::text;
 use davit_host::{Builder, ComponentConfig, Host, Source};
 use serde_json::Value;
-use tokio::{
-    signal::unix::{Signal, SignalKind, signal},
-    sync::watch,
-};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use self::{changes::Changes, cluster::Cluster, project::Project};
-use super::output;
+use self::{changes::Changes, cluster::Cluster};
+use super::{
+    output,
+    project::{GoFlags, Project},
+    signals::Signals,
+};
 use crate::{flags::Flags, logging};
 
 /// Build a project on every save, and swap the new code in
@@ -39,9 +39,11 @@ use crate::{flags::Flags, logging};
   host dev --local-cluster
   host dev path/to/greeter --context staging --log-level info,guest=debug")]
 pub(crate) struct Dev {
-    /// The project: one that `host new` made, or any Rust guest
+    /// The project: one that `host new` made, any Rust guest, or a Go operator
     #[arg(value_name = "DIR", default_value = ".", value_hint = clap::ValueHint::DirPath)]
     folder: PathBuf,
+    #[command(flatten)]
+    go: GoFlags,
     #[command(flatten)]
     flags: Flags,
 }
@@ -75,8 +77,12 @@ impl Dev {
 
     /// Checks as much as possible up front, because the first build takes long.
     async fn prepare(self) -> anyhow::Result<(Project, Cluster, Builder, Host)> {
-        let Self { folder, mut flags } = self;
-        let project = Project::open(&folder).await?;
+        let Self {
+            folder,
+            go,
+            mut flags,
+        } = self;
+        let project = Project::open(&folder, &go).await?;
         if flags
             .config
             .as_deref()
@@ -138,7 +144,7 @@ async fn keep_building(
             say("The build failed, so nothing is swapped. Waiting for the next save");
             continue;
         }
-        if Project::open(&project.folder)
+        if Project::open(&project.folder, &GoFlags::default())
             .await
             .is_ok_and(|now| now.output != project.output)
         {
@@ -188,22 +194,4 @@ async fn keep_serving(
 fn say(line: &str) {
     // Ignore a failure: if the terminal has closed, SIGHUP stops the command anyway.
     let _ = output::print(&format!("==> {}\n", text::printable(line)));
-}
-
-/// Builds and the local cluster have process groups of their own, so a terminal's signals do not
-/// reach them.
-struct Signals([Signal; 3]);
-
-impl Signals {
-    fn new() -> std::io::Result<Self> {
-        Ok(Self([
-            signal(SignalKind::interrupt())?,
-            signal(SignalKind::terminate())?,
-            signal(SignalKind::hangup())?,
-        ]))
-    }
-
-    async fn next(&mut self) {
-        futures::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
-    }
 }

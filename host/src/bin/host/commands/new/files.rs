@@ -1,48 +1,9 @@
-//! The files of a new project, from `host/embedded`.
+//! The files of a new project.
 
 use anyhow::Context;
 
 use super::names::Resource;
-
-macro_rules! embedded {
-    ($($part:literal),+) => {
-        include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/embedded/", $($part),+))
-    };
-}
-
-/// Each path within a folder, and its text.
-macro_rules! folder {
-    ($folder:literal: $($path:literal),+ $(,)?) => {
-        &[$(($path, embedded!($folder, "/", $path))),+]
-    };
-}
-
-type Folder = &'static [(&'static str, &'static str)];
-
-const RUST: Folder = folder!("rust": "src/lib.rs", "src/tests.rs", "samples/hello.yaml");
-const RESOURCE: Folder = folder!("resource":
-    "src/lib.rs", "src/resource.rs", "src/tests.rs", "samples/hello.yaml", "crd.yaml",
-);
-const PYTHON: Folder = folder!("python":
-    "src/controller.py", "src/greetings.py", "src/test_greetings.py", "build.sh", "pyproject.toml",
-);
-const WIT: Folder = folder!("linked/wit":
-    "declaration.schema.json", "exports.wit", "imports.wit", "types.wit", "world.wit",
-);
-/// A test checks this list against the folder. A build script could make the list, but then every
-/// edit of the SDK would rebuild the host library.
-const SDK: Folder = folder!("linked/sdk-src":
-    "admission.rs", "declare/conversion.rs", "declare/crd.rs", "declare/webhook.rs",
-    "testing/webhook_tests.rs", "testing/webhooks.rs",
-    "api.rs", "cache.rs", "conditions.rs", "context.rs", "error.rs", "helpers.rs", "http.rs",
-    "json.rs", "lib.rs", "object.rs", "owners.rs", "report.rs", "declare/controller.rs",
-    "declare/mod.rs", "declare/permission.rs", "declare/watch.rs", "testing/harness_tests.rs",
-    "testing/host.rs", "testing/logs.rs", "testing/mod.rs", "testing/recording.rs",
-    "testing/selector.rs",
-    "testing/store.rs", "testing/tests.rs", "testing/triggers.rs", "unknown_fields/mod.rs",
-    "unknown_fields/pairing.rs", "unknown_fields/tests.rs", "wasm/host.rs", "wasm/http.rs",
-    "wasm/logger.rs", "wasm/mod.rs",
-);
+use crate::commands::embedded::{Folder, GO, PYTHON, RESOURCE, RUST, SDK, WIT, embedded};
 
 pub(super) struct File {
     pub(super) path: String,
@@ -53,6 +14,7 @@ pub(super) enum Template {
     Rust,
     Resource(Resource),
     Python,
+    Go,
 }
 
 impl Template {
@@ -77,6 +39,7 @@ impl Template {
                 ),
             ),
             Self::Python => (PYTHON, embedded!("python/README.md.in")),
+            Self::Go => (GO, embedded!("go/README.md.in")),
         };
         let mut own = within("", sources);
         own.push(file(
@@ -87,11 +50,16 @@ impl Template {
         let mut copied = within("sdk/wit/", WIT);
         copied.push(file("sdk/LICENSE", embedded!("../LICENSE")));
 
-        if let Self::Python = self {
+        if let Self::Python | Self::Go = self {
             own.push(file(
                 "samples/hello.yaml",
                 embedded!("rust/samples/hello.yaml"),
             ));
+        }
+        if let Self::Go = self {
+            // `host build` brings the SDK.
+            copied.clear();
+        } else if let Self::Python = self {
             copied.push(file(
                 "requirements.txt",
                 embedded!("linked/requirements.txt"),
@@ -133,6 +101,7 @@ impl Template {
     fn fill_in(&self, text: String, name: &str) -> String {
         let text = text
             .replace("@name@", name)
+            .replace("example.com/greeter", &format!("example.com/{name}"))
             .replace("@crate@", &name.replace('-', "_"));
         let text = text.replace("@version@", env!("CARGO_PKG_VERSION"));
         match self {

@@ -23,7 +23,7 @@ use super::{output, shell};
 
 /// Make a controller project, with a test, a sample object and a README
 ///
-/// The project holds a copy of the SDK, so it builds anywhere. Run it with `host dev`.
+/// A Rust or Python project holds a copy of the SDK, so it builds anywhere. Run it with `host dev`.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   host new greeter
@@ -54,6 +54,7 @@ pub(crate) struct New {
 enum Language {
     Rust,
     Python,
+    Go,
 }
 
 impl New {
@@ -71,6 +72,13 @@ impl New {
                 Template::Resource(Resource::new(kind, group).map_err(Error::Options)?)
             }
             (Language::Python, None) => Template::Python,
+            (Language::Go, None) => Template::Go,
+            (Language::Go, Some(_)) => {
+                return Err(Error::Options(
+                    "--kind makes Rust types; for a custom resource in Go, use kubebuilder".into(),
+                )
+                .into());
+            }
             (Language::Python, Some(_)) => {
                 return Err(Error::Options(
                     "--kind makes Rust types; leave it out, or --language python".into(),

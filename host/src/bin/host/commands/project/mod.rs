@@ -1,7 +1,11 @@
 //! What a folder holds, and how to build it.
 
+mod go;
+
 use std::{
     fs,
+    io::Write,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::Stdio,
     time::Duration,
@@ -14,6 +18,9 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde::Deserialize;
 use tokio::process::Command;
 
+pub(super) use self::go::GoFlags;
+use self::go::GoProject;
+
 const TARGET: &str = "wasm32-wasip2";
 /// rustup may first have to fetch the toolchain that a project names.
 const TOOL_TIMEOUT: Duration = Duration::from_secs(600);
@@ -25,7 +32,12 @@ pub(super) struct Project {
     pub(super) sources: Vec<PathBuf>,
     /// The component file that a build writes.
     pub(super) output: PathBuf,
-    command: &'static [&'static str],
+    recipe: Recipe,
+}
+
+enum Recipe {
+    Command(&'static [&'static str]),
+    Go(GoProject),
 }
 
 #[derive(Deserialize)]
@@ -54,16 +66,17 @@ struct Dependency {
 }
 
 impl Project {
-    pub(super) async fn open(folder: &Path) -> Result<Self, Error> {
+    pub(super) async fn open(folder: &Path, go: &GoFlags) -> Result<Self, Error> {
         let project = match folder.canonicalize() {
             Err(error) => Err(format!("{error}; name a project's folder")),
             Ok(path) if !path.is_dir() => {
                 Err("it is not a folder; to run a built file, use `host --component`".into())
             }
             Ok(path) if path.join("Cargo.toml").is_file() => Self::rust(path).await,
-            Ok(path) if path.join("pyproject.toml").is_file() => Self::python(path),
+            Ok(path) if path.join("go.mod").is_file() => Self::go(path, go).await,
+Ok(path) if path.join("pyproject.toml").is_file() => Self::python(path),
             Ok(_) => Err(
-                "it has no Cargo.toml or pyproject.toml; make a project with `host new NAME`"
+                "it has no Cargo.toml, go.mod or pyproject.toml; make a project with `host new NAME`"
                     .into(),
             ),
         };
@@ -118,7 +131,7 @@ impl Project {
             name: package.name,
             sources: elsewhere.chain([folder.clone()]).collect(),
             output: metadata.target_directory.join(file),
-            command: &["cargo", "build", "--release", "--lib", "--target", TARGET],
+            recipe: Recipe::Command(&["cargo", "build", "--release", "--lib", "--target", TARGET]),
             folder,
         })
     }
@@ -144,30 +157,58 @@ impl Project {
             name: name.into(),
             sources: vec![folder.clone()],
             output: folder.join(format!("target/{name}.wasm")),
-            command: &["bash", "build.sh"],
+            recipe: Recipe::Command(&["bash", "build.sh"]),
             folder,
         })
+    }
+
+    /// Builds straight into `file`, if the language's tools have no place of their own.
+    pub(super) fn prefer_output(&mut self, file: &Path) {
+        if let Recipe::Go(_) = self.recipe {
+            self.output = file.into();
+        }
     }
 
     /// Says whether the build succeeded. Dropping the future kills the build and its child
     /// processes.
     pub(super) async fn build(&self) -> anyhow::Result<bool> {
-        let (program, arguments) = (self.command[0], &self.command[1..]);
-        let mut command = Command::new(program);
-        command
-            .args(arguments)
-            .current_dir(&self.folder)
-            .stdin(Stdio::null())
-            .process_group(0);
-        let mut child = command
-            .spawn()
-            .with_context(|| format!("cannot run {program} in {}", self.folder.display()))?;
-        let mut group = ProcessGroup(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
-        let status = child.wait().await?;
-        // The build has exited and its process id may be reused, so do not kill the group.
-        group.0 = None;
-        Ok(status.success())
+        match &self.recipe {
+            Recipe::Command(words) => {
+                succeeds(
+                    Command::new(words[0])
+                        .args(&words[1..])
+                        .current_dir(&self.folder),
+                )
+                .await
+            }
+            Recipe::Go(go) => go.build(&self.folder, &self.output).await,
+        }
     }
+}
+
+async fn succeeds(command: &mut Command) -> anyhow::Result<bool> {
+    let child = command.stdin(Stdio::null()).process_group(0).spawn();
+    let mut child = child
+        .with_context(|| format!("cannot run {}", command.as_std().get_program().display()))?;
+    let mut group = ProcessGroup(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
+    let status = child.wait().await?;
+    // The build has exited and its process id may be reused, so do not kill the group.
+    group.0 = None;
+    Ok(status.success())
+}
+
+/// A host that follows `path` never sees half of the file.
+pub(super) fn replace_file(path: &Path, content: &[u8]) -> anyhow::Result<()> {
+    let replace = || {
+        let folder = path.parent().unwrap_or(path);
+        fs::create_dir_all(folder)?;
+        let mut file = tempfile::Builder::new()
+            .permissions(fs::Permissions::from_mode(0o666))
+            .tempfile_in(folder)?;
+        file.write_all(content)?;
+        anyhow::Ok(file.persist(path).map(drop)?)
+    };
+    replace().with_context(|| format!("cannot write {}", path.display()))
 }
 
 struct ProcessGroup(Option<Pid>);
@@ -180,7 +221,7 @@ impl Drop for ProcessGroup {
     }
 }
 
-/// Runs a Rust tool, such as cargo or rustc, and returns its output.
+/// Runs a tool such as cargo or go, and returns its output.
 async fn tool_output(folder: &Path, program: &str, arguments: &[&str]) -> Result<String, String> {
     let mut command = Command::new(program);
     command
@@ -192,7 +233,12 @@ async fn tool_output(folder: &Path, program: &str, arguments: &[&str]) -> Result
         .await
         .map_err(|_| format!("{program} did not answer within {TOOL_TIMEOUT:?}"))?
         .map_err(|error| {
-            format!("cannot run {program}: {error}; install Rust from https://rustup.rs")
+            let source = if program == "go" {
+                "Go from https://go.dev/dl"
+            } else {
+                "Rust from https://rustup.rs"
+            };
+            format!("cannot run {program}: {error}; install {source}")
         })?;
     if !output.status.success() {
         let stderr = String::from_utf8_lossy(&output.stderr);
