@@ -173,18 +173,21 @@ async fn a_hot_loop_is_throttled_and_reported_once_with_its_fields() {
     let exercise = Exercise::start_in(scenario, json!({}), &["--hot-loop-threshold=4"]).await;
     // Each edit by somebody else causes a write too, and is no loop.
     exercise.put("a", json!({"input": ""}), json!({})).await;
-    let copy = json!({"verb": "merge", "name": "a", "body": {"data": {"v": "ours"}}});
+    // Each is to another field, or the two writers would be in a fight.
+    let fields = Vec::from_iter((0..8).map(|round| format!("v{round}")));
+    let ours = Value::from_iter(fields.iter().map(|field| (field, "ours")));
+    let copy = json!({"verb": "merge", "name": "a", "body": {"data": ours}});
     exercise
         .run("busy", json!([{"get": ["inputs", "a"]}, {"call": copy}]))
         .await;
-    for round in 0..8 {
+    for field in &fields {
         exercise
             .config_maps
-            .merge("a", json!({"data": {"v": round.to_string()}}))
+            .merge("a", json!({"data": {field: "theirs"}}))
             .await;
         exercise
             .config_maps
-            .until("a", |object| object["data"]["v"] == "ours")
+            .until("a", |object| object["data"][field] == "ours")
             .await;
         // An edit that comes while the key waits in the queue would pass for the key's own.
         crate::rollback::wait_until_idle(&exercise.host).await;

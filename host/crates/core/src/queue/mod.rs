@@ -167,9 +167,12 @@ impl Queue {
         self.edit(|state, now| state.add_after(key, delay, cause, now));
     }
 
-    /// Queues every delayed or claimed key now. Their timers go on.
+    /// Queues every delayed, claimed or failing key now. Their timers go on.
     pub(crate) fn add_all_known(&self, cause: Cause) {
         self.edit(|state, now| state.add_all_known(cause, now));
+        for key in self.0.activity.not_retried() {
+            self.add_because(key, cause, Priority::Low, None);
+        }
     }
 
     pub(crate) fn forget(&self, key: &Key) {

@@ -174,6 +174,11 @@ impl FailingKeys {
         Some(streak)
     }
 
+    pub(super) fn not_retried(&self) -> Vec<Key> {
+        let given_up = self.keys.iter().filter(|(_, streak)| !streak.retried);
+        given_up.map(|(key, _)| key.clone()).collect()
+    }
+
     /// Runs after every successful sync.
     pub(super) fn clear(&mut self, key: &Key) {
         if !self.keys.is_empty() && self.take(key).is_some() && self.keys.is_empty() {

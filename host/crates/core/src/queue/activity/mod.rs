@@ -58,6 +58,11 @@ impl ActivityLog {
         self.timeline.lock().note_sync(took, now);
     }
 
+    /// The failing keys that have left the queue.
+    pub(super) fn not_retried(&self) -> Vec<Key> {
+        self.failing.lock().not_retried()
+    }
+
     pub(super) fn note_success(&self, key: &Key) {
         self.failing.lock().clear(key);
     }
