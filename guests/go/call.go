@@ -23,8 +23,8 @@ type callKey struct{}
 
 var currentCall *call
 
-var errLeftOver = errors.New("a goroutine or timer may write only during the reconcile that started it, " +
-	"or with the context of the current one; wait for it before Reconcile returns, or use RequeueAfter")
+var errLeftOver = errors.New("a write must come from the running reconcile, from a goroutine that it started, " +
+	"or with its context; for later work, use RequeueAfter")
 
 //go:linkname goroutineLabels runtime/pprof.runtime_getProfLabel
 func goroutineLabels() unsafe.Pointer

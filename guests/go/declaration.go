@@ -5,6 +5,7 @@ package sdk
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"slices"
 	"strings"
 	"time"
@@ -108,6 +109,10 @@ func (o *operator) declare() (_ []byte, err error) {
 	}
 	if err := o.settings.refusal(); err != nil {
 		return nil, err
+	}
+	if len(m.controllers)+len(declared.Webhooks)+len(declared.Conversions) == 0 {
+		return nil, errors.New("main started the manager with no controller and no webhook; " +
+			"if a goroutine sets them up, it must not wait for a timer or for a part that is left out")
 	}
 	text, err := json.Marshal(declared)
 	if err != nil {

@@ -5,6 +5,7 @@ package sdk
 import (
 	"encoding/json"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 
@@ -15,12 +16,22 @@ import (
 	"davit.example/sdk/internal/wit"
 )
 
-var hostLogger = logr.New(logSink{})
+var (
+	hostLogger = logr.New(logSink{})
+	lastLine   string
+	// isMuted hides the errors of calls that a native run would not make.
+	isMuted bool
+)
 
 // controller-runtime keeps the first logger that it gets, so the one that main sets is not used.
 func init() {
 	logf.SetLogger(hostLogger)
 	klog.SetLoggerWithOptions(hostLogger, klog.ContextualLogger(true))
+	// klog passes a fatal line on as information.
+	klog.OsExit = func(code int) {
+		wit.Panicking("the operator exited after a fatal line: " + lastLine)
+		os.Exit(code)
+	}
 }
 
 // logSink writes to the host's log: V(0) as info, V(1) as debug, and the rest as trace.
@@ -39,7 +50,9 @@ func levelOf(verbosity int) wit.Level {
 	return min(wit.LevelInfo+wit.Level(verbosity), wit.LevelTrace)
 }
 
-func (logSink) Enabled(verbosity int) bool { return levelOf(verbosity) <= wit.MaxLevel() }
+func (logSink) Enabled(verbosity int) bool {
+	return verbosity == 0 || levelOf(verbosity) <= wit.MaxLevel()
+}
 
 func (s logSink) WithName(name string) logr.LogSink {
 	return logSink{strings.TrimPrefix(s.name+"."+name, "."), s.values}
@@ -50,10 +63,16 @@ func (s logSink) WithValues(values ...any) logr.LogSink {
 }
 
 func (s logSink) Info(verbosity int, message string, values ...any) {
-	wit.Log(levelOf(verbosity), message, s.fields(values))
+	lastLine = message
+	if level := levelOf(verbosity); level <= wit.MaxLevel() {
+		wit.Log(level, message, s.fields(values))
+	}
 }
 
 func (s logSink) Error(err error, message string, values ...any) {
+	if isMuted {
+		return
+	}
 	fields := s.fields(values)
 	if err != nil {
 		fields = append(fields, "error", describe(err))

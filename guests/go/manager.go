@@ -117,6 +117,11 @@ func (m *hostManager) cachedClientOptions() client.Options {
 
 // Start ends setup, and never returns.
 func (m *hostManager) Start(context.Context) error {
+	// Some operators set their controllers up in a goroutine. Each turn lets all goroutines run until
+	// they block.
+	for range 100 {
+		goruntime.Gosched()
+	}
 	guest.mainEnded <- nil
 	select {}
 }
@@ -125,13 +130,21 @@ func (m *hostManager) Add(runnable manager.Runnable) error {
 	if guest.isSetUp {
 		return errors.New("nothing can be added to the manager after it has started")
 	}
+	if isOfCertController(runnable) {
+		leaveOutRotator(runnable)
+		return nil
+	}
 	switch found := runnable.(type) {
 	case webhook.Server:
 		if found != webhook.Server(&m.webhooks) {
 			guest.settings.refuse("webhook.Server", "a second webhook server would listen on a socket")
 		}
 	case nativeController:
-		m.controllers = append(m.controllers, newController(found))
+		if fieldOf(found, "startWatches").IsValid() {
+			m.controllers = append(m.controllers, newController(found))
+		} else {
+			guest.settings.refuse(nameOf(found), "the controller is wrapped in a "+nameOf(found)+"; add it to the manager as it is")
+		}
 	default:
 		name := nameOf(runnable)
 		why := "the Runnable " + name + " would run in the background, and a component runs only when it is called"
@@ -142,6 +155,20 @@ func (m *hostManager) Add(runnable manager.Runnable) error {
 		guest.settings.refuse(name, why)
 	}
 	return nil
+}
+
+func isOfCertController(runnable manager.Runnable) bool {
+	return reflect.Indirect(reflect.ValueOf(runnable)).Type().PkgPath() == "github.com/open-policy-agent/cert-controller/pkg/rotator"
+}
+
+// leaveOutRotator says that the certificates are ready, since operators wait for that before they
+// set their controllers up.
+func leaveOutRotator(part manager.Runnable) {
+	guest.settings.refuse("cert-controller", "its certificate rotator would run in the background; it is not needed, "+
+		"since the host has the certificates")
+	if ready, _ := field[chan struct{}](part, "IsReady"); ready != nil {
+		close(ready)
+	}
 }
 
 // nameOf returns the name of a function, or else of the value's type.

@@ -14,9 +14,12 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/metrics"
 )
 
-// The host has its own metrics with these names, or they describe a native process.
+// These describe a native process.
+var processCollectors = []string{"*prometheus.goCollector", "*prometheus.processCollector"}
+
+// The host has its own metrics with these names.
 var hostsPrefixes = []string{
-	"certwatcher_", "controller_runtime_", "go_", "leader_election_", "process_", "rest_client_", "workqueue_",
+	"certwatcher_", "controller_runtime_", "leader_election_", "process_", "rest_client_", "workqueue_",
 }
 
 // ownMetrics are the operator's collectors in controller-runtime's registry.
@@ -26,6 +29,9 @@ type ownMetrics struct {
 	declared   []*metric
 	series     map[string]*series
 	nextReport time.Time
+	// registered is the registry's own map.
+	registered       map[uint64]prometheus.Collector
+	registeredInMain int
 }
 
 // A metric is as in the declaration.
@@ -45,15 +51,23 @@ func (o *ownMetrics) declare() error {
 	}
 	unchecked, _ := field[[]prometheus.Collector](metrics.Registry, "uncheckedCollectors")
 	for _, collector := range unchecked {
-		if name := nameOf(collector); name != "*prometheus.processCollector" {
+		if name := nameOf(collector); !slices.Contains(processCollectors, name) {
 			guest.settings.refuse(name, "the collector "+name+" does not describe its metrics")
 		}
 	}
 	o.byDesc, o.series = map[string]*metric{}, map[string]*series{}
+	o.registered, o.registeredInMain = registered, len(registered)
 	for _, collector := range registered {
+		if slices.Contains(processCollectors, nameOf(collector)) {
+			continue
+		}
 		descs := slices.DeleteFunc(drain(collector.Describe), func(desc *prometheus.Desc) bool {
 			name := fieldOf(desc, "fqName").String()
-			return slices.ContainsFunc(hostsPrefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) })
+			isHosts := slices.ContainsFunc(hostsPrefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) })
+			if strings.HasPrefix(name, "process_") {
+				noteOnce("a metric is left out, since names that start with process_ are the host's", "metric", name)
+			}
+			return isHosts
 		})
 		if len(descs) > 0 {
 			o.collectors = append(o.collectors, collector)
@@ -122,6 +136,9 @@ func sampleOf(collector prometheus.Collector, desc *prometheus.Desc, labels int)
 		}
 		return &sample
 	}
+	// A collector that reads objects fails here, since the caches have not started.
+	isMuted = true
+	defer func() { isMuted = false }()
 	for _, collected := range drain(collector.Collect) {
 		if collected.Desc().String() == desc.String() {
 			_ = collected.Write(&sample)

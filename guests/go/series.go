@@ -25,6 +25,9 @@ type series struct {
 
 // reportIfDue reports after a call, unless that would take more than a twentieth of the time.
 func (o *ownMetrics) reportIfDue() {
+	if len(o.registered) > o.registeredInMain {
+		noteOnce("a metric that is registered after the manager's start is left out", "fix", "register it in main or init")
+	}
 	if len(o.collectors) > 0 && !time.Now().Before(o.nextReport) {
 		o.report()
 	}

@@ -80,7 +80,7 @@ for name in "$@"; do
         main=./cmd
         ;;
     probe) cp -R "$here/probe/." . && flags=(--leave-out sockets) ;;
-    jobset) prepare_import jobset sigs.k8s.io/jobset ;;
+    jobset) prepare_import jobset sigs.k8s.io/jobset && flags=(--leave-out cert-controller) ;;
     kuberay) prepare_import kuberay github.com/ray-project/kuberay/ray-operator ;;
     oldest)
         cp -R "$here/probe/." . && flags=(--leave-out sockets)

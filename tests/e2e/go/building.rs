@@ -41,12 +41,15 @@ fn a_build_names_each_use_of_exec_sockets_and_cgo() {
     };
     let calls = "package main\nimport (run \"os/exec\"; \"net\")\nvar _ = run.Command(\"true\")\nvar _, _ = net.Dial(\"\", \"\")\n";
     fs::write(project.join("calls.go"), calls).unwrap();
+    let server = "package main\nimport \"net/http\"\nvar _ = new(http.Server).ListenAndServe()\n";
+    fs::write(project.join("server.go"), server).unwrap();
     fs::write(project.join("native.go"), "package main\nimport \"C\"\n").unwrap();
     assert_refused(
         &project,
         &[
             "calls.go:3:9: run.Command",
             "calls.go:4:12: net.Dial",
+            "server.go:3:9: ListenAndServe",
             "greeter/native.go",
             "--leave-out exec",
         ],
@@ -68,6 +71,27 @@ fn a_build_refuses_a_controller_runtime_that_is_too_old() {
         &project,
         &["controller-runtime v0.22.5", "v0.23, v0.24, v0.25"],
     );
+}
+
+#[test]
+fn a_build_follows_the_replacements_of_the_projects_workspace() {
+    let Some((dir, project)) = new_project() else {
+        return;
+    };
+    let old = "sigs.k8s.io/controller-runtime";
+    for arguments in [
+        ["init", "./greeter"],
+        ["edit", &format!("-replace={old}={old}@v0.22.5")],
+    ] {
+        Answer::of_command(
+            Command::new("go")
+                .current_dir(&dir)
+                .arg("work")
+                .args(arguments),
+        )
+        .success();
+    }
+    assert_refused(&project, &["controller-runtime v0.22.5"]);
 }
 
 #[test]

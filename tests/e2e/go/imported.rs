@@ -126,7 +126,8 @@ async fn compare(story: Story) {
         Some(0.0)
     );
 
-    // With the Service gone, the recorded sync has something to write.
+    // With the Service gone, the recorded sync has something to write. KubeRay's then fails, since
+    // its cache does not show the new Service yet.
     drop(process);
     let services = native.objects("v1", "services");
     services
@@ -139,7 +140,7 @@ async fn compare(story: Story) {
     let key = format!("{}/story", native.namespace);
     let answer = diff(&["--key", &key, "--record", recording.to_str().unwrap()]).await;
     assert!(
-        answer.code == Some(1) && answer.stdout.contains("Service"),
+        answer.code != Some(0) && answer.stdout.contains("create Service"),
         "{answer:#?}"
     );
     operator

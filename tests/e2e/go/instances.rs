@@ -71,7 +71,7 @@ async fn a_goroutine_or_timer_that_a_sync_leaves_behind_cannot_write_in_another(
         host.wait_for_log(&[
             "a late write has ended",
             name,
-            "only during the reconcile that started it",
+            "must come from the running reconcile",
         ])
         .await;
         assert!(

@@ -255,6 +255,14 @@ async fn what_cannot_work_stops_the_load_unless_it_is_left_out() {
         &["main.tidyUp", "probe/source.channel", "leaveOut"],
     );
     refuses(json!([]), json!({}), &["-namespace is missing"]);
+    refuses(json!(["-fatal=no region"]), json!({}), &["no region"]);
+    refuses(
+        json!(["-namespace=a", "-late=1h"]),
+        json!({}),
+        &["no controller and no webhook"],
+    );
+    let late = inspect(json!(["-namespace=a", "-late=0s"]), json!({}));
+    assert!(late.stdout.contains("serviceaccounts"), "{late:#?}");
     refuses(
         json!(["-unknown"]),
         json!({}),

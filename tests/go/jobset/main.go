@@ -2,10 +2,13 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"os"
 	"strconv"
 
+	"github.com/open-policy-agent/cert-controller/pkg/rotator"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes/scheme"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/log/zap"
@@ -41,15 +44,30 @@ func run() error {
 	}
 	ctx := ctrl.SetupSignalHandler()
 	metrics.Register()
-	err = errors.Join(
+	certsReady := make(chan struct{})
+	if os.Getenv("WEBHOOK_CERTS") != "" {
+		close(certsReady)
+	} else if err := rotator.AddRotator(m, &rotator.CertRotator{
+		SecretKey: types.NamespacedName{Namespace: "default", Name: "certificates"}, IsReady: certsReady,
+	}); err != nil {
+		return err
+	}
+	// As JobSet's own main does.
+	go func() {
+		<-certsReady
+		if err := setUp(ctx, m); err != nil {
+			panic(err)
+		}
+	}()
+	return m.Start(ctx)
+}
+
+func setUp(ctx context.Context, m ctrl.Manager) error {
+	return errors.Join(
 		controllers.SetupJobSetIndexes(ctx, m.GetFieldIndexer()),
 		controllers.SetupPodIndexes(ctx, m.GetFieldIndexer()),
 		controllers.NewJobSetReconciler(m.GetClient(), m.GetScheme(), m.GetEventRecorder("jobset")).SetupWithManager(m),
 		controllers.NewPodReconciler(m.GetClient(), m.GetScheme(), m.GetEventRecorder("pod")).SetupWithManager(m),
 		webhooks.Setup(m),
 	)
-	if err != nil {
-		return err
-	}
-	return m.Start(ctx)
 }

@@ -8,11 +8,14 @@ import (
 	"context"
 	"errors"
 	"flag"
+	"fmt"
 	"net/http"
 	"os"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/klog/v2"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/builder"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
@@ -32,6 +35,8 @@ var (
 	namespace  = flag.String("namespace", "", "the only namespace to watch")
 	background = flag.Bool("background", false, "add a Runnable and a channel source")
 	pods       = flag.Bool("pods", false, "only read each Pod, for the benchmark")
+	late       = flag.Duration("late", -1, "set the controller up in a goroutine, after this wait")
+	fatal      = flag.String("fatal", "", "exit through klog with this text")
 	metricsAt  = flag.String("metrics", "0", "the address of a native run's metrics")
 )
 
@@ -50,6 +55,12 @@ func tidyUp(ctx context.Context) error {
 }
 
 func run() error {
+	if *fatal != "" {
+		klog.Fatal(*fatal)
+	}
+	if _, err := os.Stat("/optional"); !errors.Is(err, os.ErrNotExist) {
+		return fmt.Errorf("an absent file gives: %w", err)
+	}
 	if *namespace == "" {
 		return errors.New("-namespace is missing")
 	}
@@ -71,7 +82,14 @@ func run() error {
 	if *pods {
 		setUp = setUpPodReader
 	}
-	if err := setUp(m); err != nil {
+	if *late >= 0 {
+		go func() {
+			time.Sleep(*late)
+			if err := setUp(m); err != nil {
+				panic(err)
+			}
+		}()
+	} else if err := setUp(m); err != nil {
 		return err
 	}
 	return m.Start(ctrl.SetupSignalHandler())

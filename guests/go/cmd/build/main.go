@@ -11,6 +11,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"davit.example/sdk/internal/project"
 )
@@ -29,6 +30,9 @@ type build struct {
 
 func main() {
 	b := build{overlay: map[string]string{}}
+	if tags := userFlag("tags"); tags != "" {
+		b.tags = append(b.tags, tags)
+	}
 	mainPackage := flag.String("main", "", "the main package")
 	output := flag.String("output", "", "the module to write")
 	flag.StringVar(&b.root, "project", "", "the project's folder")
@@ -44,7 +48,20 @@ func main() {
 	}
 }
 
+// userFlag returns a value from GOFLAGS, which the same flag on a command line would replace.
+func userFlag(name string) (value string) {
+	for _, given := range strings.Fields(os.Getenv("GOFLAGS")) {
+		if found, ok := strings.CutPrefix(strings.TrimLeft(given, "-"), name+"="); ok {
+			value = found
+		}
+	}
+	return value
+}
+
 func (b *build) run(mainPackage, output string) (err error) {
+	if _, err := os.Stat(filepath.Join(b.root, "vendor", "modules.txt")); err == nil {
+		fmt.Fprintln(os.Stderr, "warning: vendor/ is not used; the component is built from the modules that go.mod names")
+	}
 	if b.main, err = b.findMain(mainPackage); err != nil {
 		return err
 	}
@@ -79,7 +96,7 @@ func (b *build) run(mainPackage, output string) (err error) {
 	if err != nil {
 		return err
 	}
-	flags = slices.Concat([]string{"build", "-buildmode=c-shared", "-trimpath", "-buildvcs=false", "-ldflags=-s -w"}, flags)
+	flags = slices.Concat([]string{"build", "-buildmode=c-shared", "-trimpath", "-buildvcs=false", "-ldflags=-s -w " + userFlag("ldflags")}, flags)
 	_, err = b.goCommand(wasmTarget, append(flags, "-o", output, b.main.ImportPath)...)
 	return err
 }

@@ -78,7 +78,8 @@ func (b *build) readManifests() (described project.Project, crds []any, err erro
 		return nil
 	})
 	if _, absent := os.Stat(folder); absent != nil || err == nil && !hasRole {
-		err = errors.New("there is no config/rbac/role.yaml, which says what the operator may do; run `make manifests`")
+		err = errors.New("there is no config/rbac/role.yaml, which says what the operator may do; " +
+			"run `make manifests`, or copy the generated files to config/rbac, config/crd/bases and config/webhook")
 	}
 	return described, crds, err
 }

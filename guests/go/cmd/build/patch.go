@@ -63,6 +63,8 @@ func davitRoundTrip(*Request) (*Response, error)
 	{"", "net/davit.go", write("package net" + davitError)},
 	{"", "os/exec/exec.go", returnEarly("func (c *Cmd) Start(", `davitError("a Davit component cannot run programs")`)},
 	{"", "os/exec/davit.go", write("package exec" + davitError)},
+	// A path outside every open folder gives EBADF, and operators test for a missing file.
+	{"", "syscall/tables_wasip1.go", replace("case ENOENT:", "case ENOENT, EBADF:")},
 
 	{clientGo, "rest/config.go", returnEarly("func InClusterConfig(", restConfig)},
 	{controllerRuntime, "pkg/client/config/config.go", returnEarly("func GetConfigWithContext(", "rest.InClusterConfig()")},

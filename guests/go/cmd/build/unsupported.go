@@ -21,7 +21,6 @@ var unsupportedCalls = []struct{ part, importPath, prefix string }{
 	{"sockets", "net", "Dial"},
 	{"sockets", "net", "Listen"},
 	{"sockets", "net", "Lookup"},
-	{"sockets", "net/http", "ListenAndServe"},
 	{"sockets", "crypto/tls", "Dial"},
 	{"sockets", "crypto/tls", "Listen"},
 	{"sockets", "database/sql", "Open"},
@@ -79,6 +78,10 @@ func findUnsupportedCalls(name string, text []byte, places map[string][]string) 
 		function, _ := call.Fun.(*ast.SelectorExpr)
 		if function == nil {
 			continue
+		}
+		// As a function of net/http or a method of its Server, whose type is not known here.
+		if strings.HasPrefix(function.Sel.Name, "ListenAndServe") {
+			places["sockets"] = append(places["sockets"], fmt.Sprintf("%s: %s", files.Position(call.Pos()), function.Sel.Name))
 		}
 		owner, _ := function.X.(*ast.Ident)
 		for _, known := range unsupportedCalls {

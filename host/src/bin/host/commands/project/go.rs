@@ -40,6 +40,8 @@ pub(super) struct GoProject {
     flags: GoFlags,
     /// The project's module, and the others of its own workspace.
     modules: Vec<PathBuf>,
+    /// The `replace` lines of that workspace, as flags of `go work edit`.
+    replacements: Vec<String>,
     /// The user's `GOFLAGS`.
     go_flags: String,
 }
@@ -65,6 +67,10 @@ impl Project {
         let modules = go(&["list", "-m", "-mod=readonly", "-f", "{{.Dir}}"]).await?;
         let modules = Vec::from_iter(modules.lines().map(PathBuf::from));
         let go_flags = go(&["env", "GOFLAGS"]).await?;
+        let replacements = match go(&["env", "GOWORK"]).await?.trim() {
+            "" | "off" => Vec::new(),
+            file => replacements(Path::new(file), &go(&["work", "edit", "-json"]).await?)?,
+        };
 
         // Nothing is written into the project.
         let id = &davit_wasm::digest(folder.as_os_str().as_encoded_bytes())[7..23];
@@ -78,11 +84,28 @@ impl Project {
             recipe: Recipe::Go(GoProject {
                 flags: flags.clone(),
                 modules,
+                replacements,
                 go_flags: go_flags.trim().into(),
             }),
             folder,
         })
     }
+}
+
+fn replacements(go_work: &Path, json: &str) -> Result<Vec<String>, String> {
+    let workspace: Value = serde_json::from_str(json).map_err(|error| error.to_string())?;
+    let flag = |line: &Value| {
+        let (old, new) = (line["Old"]["Path"].as_str()?, line["New"]["Path"].as_str()?);
+        let old = line["Old"]["Version"]
+            .as_str()
+            .map_or(old.into(), |version| format!("{old}@{version}"));
+        Some(match line["New"]["Version"].as_str() {
+            Some(version) => format!("-replace={old}={new}@{version}"),
+            None => format!("-replace={old}={}", go_work.parent()?.join(new).display()),
+        })
+    };
+    let lines = workspace["Replace"].as_array().into_iter().flatten();
+    Ok(lines.filter_map(flag).collect())
 }
 
 impl GoProject {
@@ -106,6 +129,8 @@ impl GoProject {
         };
         let (mut init, mut build, module) = (go(&work), go(folder), work.join("module.wasm"));
         init.args(["work", "init", "./sdk"]).args(&self.modules);
+        let mut edit = go(&work);
+        edit.args(["work", "edit", "-fmt"]).args(&self.replacements);
         build
             .args([
                 "run",
@@ -129,7 +154,10 @@ impl GoProject {
                 .iter()
                 .map(|part| format!("-leave-out={part}")),
         );
-        if !(succeeds(&mut init).await? && succeeds(&mut build).await?) {
+        if !(succeeds(&mut init).await?
+            && succeeds(&mut edit).await?
+            && succeeds(&mut build).await?)
+        {
             return Ok(false);
         }
         let component =
