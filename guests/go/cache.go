@@ -136,7 +136,7 @@ func (o *operator) Index(watch, name, json string) ([]string, error) {
 	scope := o.manager.cache.scopes[watch]
 	indexes := scope.watched.indexes
 	index := indexes[slices.IndexFunc(indexes, func(index fieldIndex) bool { return index.name == name })]
-	object, err := scope.decode(index.prototype, json, forgetting)
+	object, err := scope.decode(index.prototype, json, never)
 	if err != nil {
 		return nil, err
 	}

@@ -4,6 +4,7 @@ package sdk
 
 import (
 	"fmt"
+	"hash/maphash"
 	"reflect"
 	"unsafe"
 
@@ -19,6 +20,9 @@ type decodedObjects struct {
 	recent, older map[decodedKey]client.Object
 	// size and limit are bytes of JSON in recent.
 	size, limit int
+	// readOnce has hashes of JSON. A first sync of all keys would otherwise fill recent, and linear
+	// memory never shrinks.
+	readOnce map[uint64]struct{}
 }
 
 type decodedKey struct {
@@ -28,11 +32,17 @@ type decodedKey struct {
 
 var decoded decodedObjects
 
-type retention bool
+const maxReadOnce = 1 << 15
+
+var hashSeed = maphash.MakeSeed()
+
+// retention says when a decoded object is kept.
+type retention int
 
 const (
-	keeping    retention = true
-	forgetting retention = false
+	never retention = iota
+	atSecondRead
+	atOnce
 )
 
 // decode returns an object of the type of prototype. It is shared, as in an informer.
@@ -48,7 +58,7 @@ func (s *scope) decode(prototype client.Object, text string, keep retention) (cl
 			return nil, fmt.Errorf("a cached %s cannot be decoded: %w", s.watched.kind.Kind, err)
 		}
 	}
-	if keep {
+	if keep == atOnce || keep == atSecondRead && (ok || decoded.wasRead(text)) {
 		decoded.add(key, object)
 	}
 	return object, nil
@@ -76,6 +86,17 @@ func (s *scope) decodeAnew(key decodedKey) (client.Object, error) {
 	}
 	object.GetObjectKind().SetGroupVersionKind(gvkOf(s.watched.kind))
 	return object, nil
+}
+
+// wasRead notes a read, and says whether it repeats one.
+func (d *decodedObjects) wasRead(text string) bool {
+	if d.readOnce == nil || len(d.readOnce) >= maxReadOnce {
+		d.readOnce = map[uint64]struct{}{}
+	}
+	hash := maphash.String(hashSeed, text)
+	_, isRepeat := d.readOnce[hash]
+	d.readOnce[hash] = struct{}{}
+	return isRepeat
 }
 
 func (d *decodedObjects) add(key decodedKey, object client.Object) {

@@ -77,7 +77,7 @@ func (c *hostCache) Get(_ context.Context, key client.ObjectKey, out client.Obje
 	if text == "" {
 		return apierrors.NewNotFound(schema.GroupResource{Group: gvk.Group, Resource: gvk.Kind}, key.Name)
 	}
-	object, err := scope.decode(out, text, keeping)
+	object, err := scope.decode(out, text, atSecondRead)
 	if err != nil {
 		return err
 	}
@@ -128,7 +128,7 @@ func (c *hostCache) List(_ context.Context, out client.ObjectList, given ...clie
 		var undecodable error
 		err := scope.list(options, indexed, func(text string) bool {
 			var object client.Object
-			if object, undecodable = scope.decode(prototype, text, keeping); undecodable != nil {
+			if object, undecodable = scope.decode(prototype, text, atSecondRead); undecodable != nil {
 				return false
 			}
 			if hasRoom() && watched.matches(object, options.LabelSelector, indexed) {

@@ -122,13 +122,13 @@ func (o *operator) Filter(call wit.Call, watch, old, new string) ([]wit.Key, err
 func (h eventHandler) handle(from *scope, oldJSON, newJSON string) error {
 	if oldJSON == "" {
 		// Most objects of a first list are never read, so they are not worth keeping.
-		added, err := from.decode(h.prototype, newJSON, forgetting)
+		added, err := from.decode(h.prototype, newJSON, never)
 		if err == nil {
 			h.OnAdd(added, !guest.manager.isElected)
 		}
 		return err
 	}
-	old, err := from.decode(h.prototype, oldJSON, forgetting)
+	old, err := from.decode(h.prototype, oldJSON, never)
 	if err != nil {
 		return err
 	}
@@ -136,7 +136,7 @@ func (h eventHandler) handle(from *scope, oldJSON, newJSON string) error {
 		h.OnDelete(old)
 		return nil
 	}
-	updated, err := from.decode(h.prototype, newJSON, keeping)
+	updated, err := from.decode(h.prototype, newJSON, atOnce)
 	if err == nil {
 		h.OnUpdate(old, updated)
 	}

@@ -167,13 +167,10 @@ async fn watch_pods(report: &mut Report, cluster: Cluster, size: Size) {
         Arena::new(cluster, "noop").await,
     );
     let (scenario, count) = (&arena.scenario, OPERATORS.min(size.components / 5));
-    let row = report.row(
-        &format!(
-            "Go: memory (PSS) of {count} operators on {} Pods",
-            size.objects
-        ),
-        "MiB",
-    );
+    let rows = [("memory (PSS)", "Pss"), ("anonymous memory", "Anonymous")].map(|(what, field)| {
+        let work = format!("Go: {what} of {count} operators on {} Pods", size.objects);
+        (report.row(&work, "MiB"), field)
+    });
     scenario
         .user
         .grant(None, &[crate::support::rule("", "pods", "list watch")])
@@ -231,11 +228,17 @@ async fn watch_pods(report: &mut Report, cluster: Cluster, size: Size) {
             .chain(flags.map(Into::into)),
     )
     .success();
-    let memory = |running: &Running| running.memory("smaps_rollup", "Pss");
-    let native: f64 = std::mem::take(&mut natives).iter().map(memory).sum();
+    for (row, field) in &rows {
+        let each = natives
+            .iter()
+            .map(|native| native.memory("smaps_rollup", field));
+        report.add(row, NATIVE, each.sum());
+    }
+    drop(natives);
     let host = Running::davit(&arena, &components, &flags).await;
     host.reaches(count * size.objects, Running::syncs).await;
     settle().await;
-    report.add(&row, "Davit", memory(&host));
-    report.add(&row, NATIVE, native);
+    for (row, field) in &rows {
+        report.add(row, "Davit", host.memory("smaps_rollup", field));
+    }
 }
