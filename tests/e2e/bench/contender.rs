@@ -10,7 +10,7 @@ use std::{
 use serde_json::Value;
 use tokio::time::sleep;
 
-use super::Arena;
+use super::{Arena, NO_THROTTLE};
 use crate::support::{Host, args, binary, http_get, metric_in};
 
 /// Compiling a hundred components takes minutes.
@@ -77,6 +77,7 @@ impl Running {
             command
                 .arg("--kubeconfig")
                 .arg(scenario.user.kubeconfig())
+                .arg(NO_THROTTLE)
                 .args(flags),
         )
         .await

@@ -22,6 +22,9 @@ use self::{
 };
 use crate::support::{Cluster, OwnCluster, Scenario, built, rule};
 
+/// A benchmark that removes the controller's annotation again and again is in a fight with it.
+pub const NO_THROTTLE: &str = "--hot-loop-threshold=1000000";
+
 #[derive(Clone, Copy)]
 struct Size {
     /// Some rows also use a tenth of this number, or ten times as many.

@@ -238,7 +238,12 @@ async fn run() {
     let components: Vec<_> = roles.iter().map(component).collect();
     let host = healthy.host(
         &components,
-        args!["--leader-elect", "--sync-timeout", "10m"],
+        args![
+            "--leader-elect",
+            "--sync-timeout",
+            "10m",
+            crate::bench::NO_THROTTLE
+        ],
     );
     host.ready().await;
     healthy.tell("object", json!({"do": "ok"})).await;
