@@ -95,7 +95,7 @@ impl Driver {
                 self.end_probation();
                 batch.starts_probation = false;
             }
-            Action::SetShadowRun(run) => self.set_shadow_run(run),
+            Action::SetShadowRun(run) => self.set_shadow_run(run.map(|run| *run)),
             Action::CheckRollback => {
                 let check = self.failure.take().map(RollbackCheck::new);
                 self.context.observer.observation.lock().check = check;

@@ -132,7 +132,7 @@ pub(crate) enum Action {
     },
     EndProbation,
     /// Ends the shadow run that is under way, and starts this one.
-    SetShadowRun(Option<ShadowRun>),
+    SetShadowRun(Option<Box<ShadowRun>>),
     /// Watches whether the restored revision fails on the keys that caused the rollback.
     CheckRollback,
     /// Reads the stored record now, in place of any read or save in flight.

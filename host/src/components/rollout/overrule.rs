@@ -43,7 +43,7 @@ pub(crate) fn roll_back(record: &Record, time: String) -> Result<(Edit, String),
     };
     let edit = Edit::RollBack {
         bad: serving.clone(),
-        rollback: Rollback::new(serving, restored, None, reason),
+        rollback: Box::new(Rollback::new(serving, restored, None, reason)),
         restored: restored.clone(),
     };
     Ok((edit, summary))

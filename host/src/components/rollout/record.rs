@@ -215,7 +215,7 @@ pub(crate) enum Edit {
     },
     RollBack {
         bad: RevisionId,
-        rollback: Rollback,
+        rollback: Box<Rollback>,
         restored: RevisionId,
     },
     /// The source has moved on from the revision of `rollback` to one that serves.

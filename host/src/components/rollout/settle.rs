@@ -73,7 +73,7 @@ impl Rollout {
             }
             self.record.edit(Edit::RollBack {
                 bad,
-                rollback,
+                rollback: Box::new(rollback),
                 restored,
             });
         }

@@ -190,7 +190,8 @@ impl Rollout {
         let needed = self.needed_shadow_run();
         if needed != self.shadow_run {
             self.shadow_run.clone_from(&needed);
-            self.actions.push(Action::SetShadowRun(needed));
+            self.actions
+                .push(Action::SetShadowRun(needed.map(Box::new)));
         }
         let held = self.held().cloned();
         if held != self.reported_hold

@@ -140,7 +140,7 @@ impl Host {
                 for key in keys {
                     assert!(self.loads.contains(&(key.clone(), LoadState::Ready)));
                 }
-                self.shadow_run.clone_from(run);
+                self.shadow_run = run.as_deref().cloned();
             }
             Action::Resync | Action::Report(_) => {}
         }
