@@ -263,7 +263,7 @@ async fn a_rollback_never_gives_back_a_namespace() {
     host.wait_for_log(&["told to fail"]).await;
 
     scenario.configure(&[with(component, "namespaces", json!([elsewhere]))]);
-    host.wait_for_log(&["it is not retried", "outside the component's `namespaces`"])
+    host.wait_for_log(&["was refused", "outside the component's `namespaces`"])
         .await;
     assert_eq!(host.component("misbehave").await["probation"], false);
     eventually("the old watch to close", async || {

@@ -62,7 +62,9 @@ pub(crate) fn start_with_cache(
 pub(crate) async fn wait_for_rollback(host: &Host) -> Value {
     eventually("a rollback", async || {
         let status = host.component("misbehave").await;
-        match status["history"][0]["outcome"] == "rolledBack" {
+        // The history may show the switch a moment before `revision` does.
+        let latest = &status["history"][0];
+        match latest["outcome"] == "rolledBack" && latest["to"] == status["revision"] {
             true => Ok(status),
             false => Err(status),
         }

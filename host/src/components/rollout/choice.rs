@@ -121,9 +121,10 @@ impl Rollout {
         let is_edited = |revision: &RevisionId| {
             Some(revision) == serving
                 && !self.is_ready(revision)
-                && preferences
-                    .iter()
-                    .any(|better| better.digest == revision.digest && !self.is_gated(better))
+                && (self.source.read == SourceRead::PendingAfterEdit
+                    || preferences
+                        .iter()
+                        .any(|better| better.digest == revision.digest && !self.is_gated(better)))
         };
         let others: Vec<_> = others
             .into_iter()

@@ -298,3 +298,15 @@ fn a_rollback_under_other_secrets_does_not_block_code_that_has_passed_since() {
         world.assert_all_serve("b", "one");
     }
 }
+
+#[test]
+fn old_settings_do_not_get_an_edits_access_while_the_source_is_read() {
+    let mut world = World::new();
+    world.config.settings = revision("a", "two").settings;
+    world.config.access.push('-');
+    world.read_config(0);
+    world.hosts[0].finish_load(0);
+    assert_eq!(world.hosts[0].serving.as_ref().unwrap().access, "wide");
+    world.run();
+    world.assert_all_serve("a", "two");
+}
