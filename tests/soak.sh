@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Runs two hosts under steady edits and seeded faults, and judges what they did. See docs/testing.md.
+# Runs two hosts, or five with --sharding, under steady edits and seeded faults, and judges what they did. See docs/testing.md.
 set -euo pipefail
 
 usage() {
-    echo "usage: tests/soak.sh [--seed NUMBER] [--length DURATION] [--optimised]    (by default a random seed, and 1m)"
+    echo "usage: tests/soak.sh [--seed NUMBER] [--length DURATION] [--sharding] [--optimised]    (by default a random seed, and 1m)"
 }
 
 while (($#)); do
@@ -11,6 +11,7 @@ while (($#)); do
     --seed:[0-9]*) export SOAK_SEED=$2 ;;
     --length:[0-9]*) export SOAK_LENGTH=$2 ;;
     --optimised:*) optimised=yes && shift && continue ;;
+    --sharding:*) test=soak::replicas::run && shift && continue ;;
     --help:* | -h:*) usage && exit ;;
     *) usage >&2 && exit 2 ;;
     esac
@@ -19,4 +20,4 @@ done
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 source tests/single.sh
-run_test soak::run
+run_test "${test-soak::run}"

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
-use davit_cluster::{ElectionOptions, Elector, LocalCluster, Reviewer};
+use davit_cluster::{LocalCluster, Reviewer};
 use davit_core::{
     BoxError,
     event::{Event, LogRecorder, Recorder},
@@ -20,6 +20,7 @@ use crate::{
     ComponentConfig, Election, Error, Manager, Options, StartContext,
     components::ComponentSet,
     config::{self, Desired},
+    election,
     environment::{Cluster, Environment},
     recording,
     webhook::{
@@ -194,6 +195,7 @@ impl Builder {
             });
         let environment = Arc::new(Environment {
             routes: Default::default(),
+            fleet: options.sharding().map(|_| Arc::default()),
             own_objects: Arc::new(OwnObjects::of(&options, &namespace)),
             writers: (cluster.as_ref()).map_or_else(Default::default, Cluster::writers),
             options,
@@ -209,7 +211,7 @@ impl Builder {
             warming_up: TaskTracker::new(),
             election_failure: Default::default(),
         });
-        add_election(&manager, &environment)?;
+        election::install(&manager, &environment)?;
         add_metrics_auth(&manager, &environment)?;
         recording::serve(&manager, &environment.options)?;
         add_restart_on_change(&manager, &environment, observer)?;
@@ -254,15 +256,14 @@ impl Options {
             .iter()
             .try_for_each(WebhookOptions::validate)
             .map_err(Error::Options)?;
-        if let Some(election) = &self.election {
-            election_options(
-                election,
-                "default",
-                self.identity.as_deref().unwrap_or("any"),
-            )
-            .validate()?;
-        }
-        Ok(())
+        self.election
+            .iter()
+            .try_for_each(|election| election::validate(election, self.identity.as_deref()))
+    }
+
+    /// The election, if the replicas share the work.
+    pub(crate) fn sharding(&self) -> Option<&Election> {
+        self.election.as_ref().filter(|election| election.sharding)
     }
 
     pub(crate) fn memory_marks(&self) -> Marks {
@@ -320,54 +321,6 @@ async fn start_local_cluster(manager: &Manager) -> Result<PathBuf, Error> {
         },
     )?;
     Ok(kubeconfig)
-}
-
-fn election_options(election: &Election, own_namespace: &str, identity: &str) -> ElectionOptions {
-    let mut options = ElectionOptions::new(
-        &election.id,
-        election.namespace.as_deref().unwrap_or(own_namespace),
-        identity,
-    );
-    options.lease_duration = election.lease_duration;
-    options.renew_deadline = election.renew_deadline;
-    options.retry_period = election.retry_period;
-    options
-}
-
-fn add_election(manager: &Manager, environment: &Environment) -> Result<(), Error> {
-    let Some(election) = &environment.options.election else {
-        return Ok(());
-    };
-    let options = election_options(election, &environment.namespace, &environment.identity);
-    let client = {
-        // A client does its I/O on the runtime in which it is made.
-        let _control_thread = manager.control_runtime().enter();
-        environment.new_client("leader election")?
-    };
-    let elector = Elector::new(
-        client,
-        options,
-        environment.gate.clone(),
-        environment.recorder.clone(),
-        &environment.metrics,
-    )?
-    .stepping_down_during(manager.stalls());
-    environment
-        .election_failure
-        .get_or_init(|| elector.failure());
-    let warming_up = environment.warming_up.clone();
-    warming_up.close();
-    let campaign = |cx: RunContext| async move {
-        // A host that cannot sync yet must not keep the Lease from one that can.
-        tokio::select! {
-            biased;
-            () = cx.stopping() => {}
-            () = warming_up.wait() => elector.run(cx.stopping()).await,
-        }
-        Ok(())
-    };
-    let added = manager.add_on_control_thread("leader election", Stage::Lease, campaign);
-    Ok(added.map_err(crate::ManagerError::from)?)
 }
 
 fn add_metrics_auth(manager: &Manager, environment: &Environment) -> Result<(), Error> {

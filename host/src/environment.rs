@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use davit_cluster::{Client, ClientOptions, EventSink, Events, Informers};
+use davit_cluster::{Client, ClientOptions, EventSink, Events, Informers, sharding::Fleet};
 use davit_core::{
     Key,
     controller::{Controller, ControllerError, ControllerSpec, Syncer, Writers},
@@ -41,6 +41,8 @@ pub(crate) struct Environment {
     pub(crate) writers: Writers,
     pub(crate) routes: SharedRoutes,
     pub(crate) own_objects: Arc<OwnObjects>,
+    /// Set with sharding.
+    pub(crate) fleet: Option<Arc<Fleet>>,
     /// Set if there is an election.
     pub(crate) election_failure: OnceLock<tokio::sync::watch::Receiver<Option<String>>>,
     /// The campaign for leadership begins once nobody holds a token of this.
@@ -124,6 +126,7 @@ impl Environment {
             identity: String::new(),
             gate: Gate::closed(),
             cluster: None,
+            fleet: None,
             recorder: Arc::new(LogRecorder),
             metrics: Default::default(),
             health: Default::default(),

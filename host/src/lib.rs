@@ -27,6 +27,7 @@ mod control_thread;
 pub mod core;
 #[doc(hidden)]
 pub mod diff;
+mod election;
 mod environment;
 mod error;
 mod external;

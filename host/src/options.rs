@@ -176,6 +176,12 @@ pub struct Election {
     pub renew_deadline: Duration,
     /// The time between attempts; 2 s by default.
     pub retry_period: Duration,
+    /// Shares the components among all replicas, instead of running them on the leader alone; off
+    /// by default. Native controllers still run on the leader.
+    pub sharding: bool,
+    /// With `sharding`, into how many shards a component's keys are hashed, unless the component
+    /// says otherwise; 1 by default.
+    pub shards: u32,
 }
 
 impl Default for Election {
@@ -186,6 +192,8 @@ impl Default for Election {
             lease_duration: Duration::from_secs(15),
             renew_deadline: Duration::from_secs(10),
             retry_period: Duration::from_secs(2),
+            sharding: false,
+            shards: 1,
         }
     }
 }

@@ -52,6 +52,7 @@ mod secure_metrics;
 mod selectors;
 mod setup;
 mod shadow;
+mod sharding;
 mod shutdown;
 #[cfg(target_os = "linux")]
 mod soak;

@@ -93,7 +93,7 @@ pub(super) struct ComponentContext {
 impl ComponentContext {
     pub(super) fn new(name: &str, state: Arc<ComponentState>, services: Arc<Services>) -> Self {
         let environment = &services.environment;
-        let (health, gate) = (environment.health.clone(), environment.gate.clone());
+        let (health, gate) = (environment.health.clone(), state.syncing_gate().clone());
         Self {
             health_checks: GuestHealthChecks::new(name, health, gate),
             metrics: GuestMetrics::new(name, &environment.metrics),
@@ -103,6 +103,11 @@ impl ComponentContext {
             state,
             services,
         }
+    }
+
+    /// Whether this host keeps the caches of the component's controllers.
+    pub(super) fn keeps_caches(&self) -> bool {
+        (self.state.placement.as_ref()).is_none_or(|placement| *placement.keeps_caches().borrow())
     }
 
     pub(super) fn guest_settings(&self, config: &ComponentConfig) -> Result<Settings, String> {

@@ -7,6 +7,7 @@ use std::{
 
 use davit_core::{
     controller::Controller,
+    shards::Shards,
     supervisor::RunContext,
     task::{self, Task},
 };
@@ -26,6 +27,7 @@ pub(super) struct Controllers {
     /// The controllers that the operator has paused one by one.
     paused_by_name: HashSet<String>,
     restarts: Option<Restarts>,
+    shards: Option<Shards>,
 }
 
 struct Running {
@@ -36,8 +38,9 @@ struct Running {
 }
 
 impl Controllers {
-    pub(super) fn paused() -> Self {
+    pub(super) fn paused(shards: Option<Shards>) -> Self {
         Self {
+            shards,
             running: HashMap::new(),
             paused: true,
             paused_by_name: HashSet::new(),
@@ -72,6 +75,9 @@ impl Controllers {
                     .controller(Some(&revision.config.name), &name, spec)
                     .map(|controller| {
                         controller.set_paused(self.paused || self.paused_by_name.contains(&name));
+                        if let Some(shards) = &self.shards {
+                            controller.set_shards(shards.clone());
+                        }
                         let predecessor = self.running.remove(&name).map(|running| running.task);
                         self.running
                             .insert(name, Running::start(controller, predecessor, cx));

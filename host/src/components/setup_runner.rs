@@ -60,7 +60,7 @@ impl SetupRunner {
         let context = self.context(config)?;
         let guest = self.set_up_in(&context, config, content).await?;
         let revision = Revision::build(guest, Arc::new(config.clone()), Arc::default(), &context)?;
-        let caches = &revision.awaited;
+        let caches = revision.awaited();
         let deadline = self.services.environment.options.cache_sync_timeout;
         let has_synced = async {
             tokio::select! {

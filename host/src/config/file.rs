@@ -18,7 +18,7 @@ use serde_saphyr::Spanned;
 use tracing::level_filters::LevelFilter;
 
 use super::{
-    ComponentConfig, ControllerConfig, Shadow, Source, check_workers,
+    ComponentConfig, ControllerConfig, Shadow, Source, check_shards, check_workers,
     grants::{GrantLine, narrowing},
     limits::{self, LimitKey},
     shadow,
@@ -76,6 +76,9 @@ struct Entry {
     /// Replaces the number of workers that each of its controllers declares.
     #[schemars(with = "Option<u32>", range(min = 1, max = 256))]
     workers: Option<Scalar>,
+    /// With --sharding, into how many shards its keys are hashed. By default as --shards says.
+    #[schemars(with = "Option<u32>", range(min = 1, max = 1024))]
+    shards: Option<Scalar>,
     /// Settings of single controllers, by their declared names.
     controllers: Option<BTreeMap<String, Option<ControllerEntry>>>,
     /// Whether the host applies the CRDs that the component carries. By default as --apply-crds says, but not with `grants` or `namespaces`.
@@ -253,6 +256,7 @@ impl Entry {
 
         component.digest = context.optional("digest", self.digest.as_ref(), parse_digest)?;
         component.workers = context.optional("workers", self.workers.as_ref(), parse_workers)?;
+        component.shards = context.optional("shards", self.shards.as_ref(), parse_shards)?;
         component.paused = context
             .optional("paused", self.paused.as_ref(), parse_switch)?
             .unwrap_or(false);
@@ -362,8 +366,16 @@ fn parse_digest(text: &str) -> Result<String, String> {
 }
 
 fn parse_workers(text: &str) -> Result<u32, String> {
-    let workers = text.strip_suffix(".0").unwrap_or(text).parse().unwrap_or(0);
-    check_workers(workers).map(|()| workers)
+    parse_count(text, check_workers)
+}
+
+fn parse_shards(text: &str) -> Result<u32, String> {
+    parse_count(text, check_shards)
+}
+
+fn parse_count(text: &str, check: fn(u32) -> Result<(), String>) -> Result<u32, String> {
+    let count = text.strip_suffix(".0").unwrap_or(text).parse().unwrap_or(0);
+    check(count).map(|()| count)
 }
 
 pub(super) fn parse_switch(text: &str) -> Result<bool, String> {

@@ -13,6 +13,7 @@ mod yaml;
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
+use davit_cluster::sharding::MAX_SHARDS;
 use davit_core::{
     InvalidInput,
     guest::declaration::{ControllerDeclaration, Declaration, InstanceSharing},
@@ -55,6 +56,8 @@ pub struct ComponentConfig {
     pub grants: Option<Vec<Grant>>,
     /// Replaces the number of workers that each of its controllers declares.
     pub workers: Option<u32>,
+    /// Replaces the host's number of [`shards`](crate::Election::shards). Without sharding it has no effect.
+    pub shards: Option<u32>,
     /// Settings of single controllers, by their declared names.
     pub controllers: BTreeMap<String, ControllerConfig>,
     /// Whether the host applies the CRDs that the component carries. By default as
@@ -121,6 +124,7 @@ impl ComponentConfig {
             namespaces: Vec::new(),
             grants: None,
             workers: None,
+            shards: None,
             controllers: BTreeMap::new(),
             apply_crds: None,
             limits: Limits::default(),
@@ -156,6 +160,13 @@ impl ComponentConfig {
             .is_some_and(|webhooks| webhooks.endpoint == Some(Endpoint::Local));
         self.apply_crds
             .unwrap_or(is_local || (options.apply_crds && !is_narrowed))
+    }
+
+    /// `None` without sharding.
+    pub(crate) fn shard_count(&self, options: &Options) -> Option<u32> {
+        options
+            .sharding()
+            .map(|election| self.shards.unwrap_or(election.shards))
     }
 
     pub(crate) fn workers_of(&self, declared: &ControllerDeclaration) -> u32 {
@@ -209,6 +220,7 @@ impl ComponentConfig {
             .iter()
             .try_for_each(|namespace| text::check_namespace(namespace))?;
         self.process.validate()?;
+        self.shards.into_iter().try_for_each(check_shards)?;
         self.folders
             .keys()
             .try_for_each(|path| davit_wasm::check_guest_path(path))?;
@@ -243,6 +255,13 @@ pub(crate) fn check_workers(workers: u32) -> Result<(), String> {
         .contains(&workers)
         .then_some(())
         .ok_or_else(|| "`workers` is a whole number from 1 to 256".into())
+}
+
+pub(crate) fn check_shards(shards: u32) -> Result<(), String> {
+    (1..=MAX_SHARDS)
+        .contains(&shards)
+        .then_some(())
+        .ok_or_else(|| format!("`shards` is a whole number from 1 to {MAX_SHARDS}"))
 }
 
 /// `[NAME=]SOURCE`, as `--component` takes it.

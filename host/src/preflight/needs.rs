@@ -135,9 +135,18 @@ impl Needs {
                 .unwrap_or(namespace)
                 .to_owned()];
             // A standby follows the Lease with a selector on its name, which RBAC honours.
-            let verbs = &["create", "get", "list", "update", "watch"];
-            let names = std::slice::from_ref(&election.id);
-            let purpose = Purpose::Host("leader election");
+            let mut verbs = &["create", "get", "list", "update", "watch"][..];
+            let (mut names, mut purpose) = (
+                std::slice::from_ref(&election.id),
+                Purpose::Host("leader election"),
+            );
+            let mut record_purpose = Purpose::RolloutRecord;
+            if election.sharding {
+                // Each replica's Lease has a name of its own.
+                verbs = &["create", "delete", "get", "list", "update", "watch"];
+                (names, purpose) = (&[], Purpose::Host("--sharding"));
+                record_purpose = purpose.clone();
+            }
             needs.add(
                 Rule {
                     names,
@@ -151,7 +160,7 @@ impl Needs {
                 ("", "configmaps"),
                 record,
                 &["create", "get", "patch"],
-                &Purpose::RolloutRecord,
+                &record_purpose,
             );
         }
         needs.add_webhook_server(options, namespace);

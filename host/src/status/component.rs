@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use davit_cluster::sharding::{Placement, Unready, View};
 use davit_core::{cache::Problem, gate::Gate, startup::unsynced};
 use davit_wasm::Usage;
 use parking_lot::Mutex;
@@ -14,6 +15,7 @@ use tokio::time::Instant;
 use super::{
     history::{RevisionChange, RevisionHistory},
     rollout::{HeldStatus, ProbationStatus, RecordStatus, ShadowRunStatus},
+    shards::ShardsStatus,
     verdict::Assessment,
     webhooks::WebhookStatus,
 };
@@ -35,6 +37,9 @@ pub(crate) struct ComponentState {
     pub(super) history: RevisionHistory,
     pub(crate) route: Arc<ComponentRoute>,
     webhook_server: Option<WebhookServer>,
+    /// Set with sharding.
+    pub(crate) placement: Option<Arc<Placement>>,
+    default_shards: u32,
     gate: Gate,
     cache_sync_timeout: Duration,
     default_probation: Duration,
@@ -63,6 +68,8 @@ struct Current {
 pub(crate) struct RevisionState {
     pub(crate) serving: Weak<Revision>,
     pub(crate) is_on_probation: bool,
+    /// Whether only other replicas' shards keep it on probation.
+    pub(crate) awaits_other_shards: bool,
     /// A revision that waits for its caches, and since when.
     pub(crate) candidate: Option<(Weak<Revision>, Instant)>,
     /// Whether any revision that could serve is still on its way.
@@ -99,6 +106,7 @@ pub(super) struct ComponentStatus {
     serving_since: Option<String>,
     pub(super) error: Option<String>,
     pub(super) paused: bool,
+    pub(super) shards: ShardsStatus,
     probation: bool,
     probation_waits_for: Option<ProbationStatus>,
     shadow_run: Option<ShadowRunStatus>,
@@ -141,6 +149,14 @@ impl ComponentState {
             usage: Usage::within(&environment.memory, &config.name, &environment.metrics),
             history: RevisionHistory::new(&config.name, environment),
             gate: environment.gate.clone(),
+            placement: environment
+                .fleet
+                .as_ref()
+                .map(|fleet| fleet.placement(&config.name)),
+            default_shards: environment
+                .options
+                .sharding()
+                .map_or(1, |election| election.shards),
             route: environment
                 .routes
                 .new_route(RouteSettings::of(config, &environment.options)),
@@ -167,6 +183,28 @@ impl ComponentState {
     pub(super) fn set_config(&self, config: &ComponentConfig, options: &Options) {
         self.route.set_settings(RouteSettings::of(config, options));
         self.current.lock().config = config.clone();
+    }
+
+    /// Open while this host syncs any of the component's keys.
+    pub(crate) fn syncing_gate(&self) -> &Gate {
+        self.placement
+            .as_ref()
+            .map_or(&self.gate, |placement| placement.shards.gate_of_any())
+    }
+
+    /// Open while this host leads the component's rollout.
+    pub(crate) fn rollout_gate(&self) -> &Gate {
+        self.placement
+            .as_ref()
+            .map_or(&self.gate, |placement| placement.shards.gate_of_first())
+    }
+
+    /// Whether this replica fills its caches for shards that it does not hold yet.
+    fn is_preparing(&self, serving: &Revision) -> bool {
+        self.placement
+            .as_ref()
+            .is_some_and(|placement| placement.unready() == Some(Unready::Starting))
+            && informer_problems(serving).is_none()
     }
 
     pub(crate) fn serving(&self) -> Option<Arc<Revision>> {
@@ -226,7 +264,7 @@ impl ComponentState {
             StartProgress::Serving
         } else if let Some((candidate, _)) = revisions.candidate() {
             StartProgress::Syncing {
-                informers: unsynced(&candidate.awaited),
+                informers: unsynced(candidate.awaited()),
                 only_awaits_kinds: only_awaits_kinds(&candidate),
             }
         } else if !revisions.has_failed() {
@@ -267,13 +305,14 @@ impl ComponentState {
         let is_overdue = |since: Instant| since.elapsed() >= self.cache_sync_timeout;
         match (revisions.serving.upgrade(), revisions.candidate()) {
             (Some(serving), _) if serving.guest.failure().is_some() => Phase::Failed,
-            (Some(serving), _) if !serving.awaited.iter().all(|cache| cache.is_synced()) => {
+            (Some(serving), _) if self.is_preparing(&serving) => Phase::Standby,
+            (Some(serving), _) if !serving.awaited().iter().all(|cache| cache.is_synced()) => {
                 Phase::Waiting
             }
             (Some(serving), _) if config.paused || serving.exceeds_new_access(config) => {
                 Phase::Standby
             }
-            (Some(_), _) if self.gate.term().is_none() => Phase::Standby,
+            (Some(_), _) if self.syncing_gate().term().is_none() => Phase::Standby,
             (Some(_), _) => Phase::Running,
             (None, Some((candidate, since)))
                 if is_overdue(since) && !only_awaits_kinds(&candidate) =>
@@ -293,7 +332,20 @@ impl ComponentState {
                 errors.push(held.into());
             }
             let failure = serving.guest.failure().map(Into::into);
-            errors.extend(failure.or_else(|| informer_problems(serving)));
+            let is_stuck = self
+                .placement
+                .as_ref()
+                .is_some_and(|placement| placement.unready() == Some(Unready::Stuck));
+            let stuck = || {
+                is_stuck.then(|| {
+                    "its caches are not current, so this replica cannot take shards".into()
+                })
+            };
+            errors.extend(
+                failure
+                    .or_else(|| informer_problems(serving))
+                    .or_else(stuck),
+            );
             errors.extend(
                 current
                     .config
@@ -303,7 +355,7 @@ impl ComponentState {
         if let Some((candidate, since)) = current.revisions.candidate() {
             let overdue = || {
                 (since.elapsed() >= self.cache_sync_timeout)
-                    .then(|| format!("waiting for {}", unsynced(&candidate.awaited).join("; ")))
+                    .then(|| format!("waiting for {}", unsynced(candidate.awaited()).join("; ")))
             };
             let problem = informer_problems(&candidate).or_else(overdue);
             errors.extend(problem.map(|problem| match serving {
@@ -322,7 +374,7 @@ impl ComponentState {
         (!errors.is_empty()).then(|| errors.join("; "))
     }
 
-    pub(super) fn status(&self) -> ComponentStatus {
+    pub(super) fn status(&self, view: &View) -> ComponentStatus {
         let current = self.current.lock();
         let (config, revisions) = (&current.config, &current.revisions);
         ComponentStatus {
@@ -334,8 +386,24 @@ impl ComponentState {
             serving_since: current.serving_since.clone(),
             error: self.error(&current),
             paused: config.paused,
+            shards: match &self.placement {
+                Some(placement) => ShardsStatus::new(
+                    &config.name,
+                    config.shards.unwrap_or(self.default_shards),
+                    placement,
+                    view,
+                ),
+                None => ShardsStatus::unsharded(
+                    self.gate.term().is_some() && revisions.serving.strong_count() > 0,
+                ),
+            },
             probation: revisions.is_on_probation,
-            probation_waits_for: (current.probation.clone()).filter(|_| revisions.is_on_probation),
+            probation_waits_for: (current.probation.clone())
+                .filter(|_| revisions.is_on_probation)
+                .map(|probation| match revisions.awaits_other_shards {
+                    true => probation.of_other_shards(),
+                    false => probation,
+                }),
             shadow_run: revisions
                 .awaiting_verdict
                 .as_ref()
@@ -358,7 +426,7 @@ impl ComponentState {
 
 /// Whether the revision waits only for kinds that the cluster does not serve.
 fn only_awaits_kinds(revision: &Revision) -> bool {
-    revision.awaited.iter().all(|cache| {
+    revision.awaited().iter().all(|cache| {
         let mut states = (cache.informers().iter()).map(|informer| informer.store().state());
         states.all(|state| cache.accepts(&state) || state.problem == Some(Problem::NotServed))
     })
@@ -366,7 +434,7 @@ fn only_awaits_kinds(revision: &Revision) -> bool {
 
 fn informer_problems(revision: &Revision) -> Option<String> {
     let mut problems = Vec::new();
-    for cache in &revision.awaited {
+    for cache in revision.awaited() {
         for informer in cache.informers() {
             let state = informer.store().state();
             let is_expected = state.problem == Some(Problem::NotServed) && cache.accepts(&state);

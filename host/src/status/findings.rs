@@ -65,8 +65,15 @@ fn of_component(component: &ComponentStatus) -> impl Iterator<Item = Finding> {
     let record = component.rollout.error.as_deref();
     let record = record.map(|error| (FindingKind::Record, error));
     let name = component.name.as_str();
+    let unowned = Finding::counted(
+        FindingKind::Shards,
+        name,
+        component.shards.unowned.unwrap_or(0) as usize,
+    );
     (state.into_iter().chain(record))
-        .map(move |(kind, message)| Finding::new(kind, name, message).of(Some(name)))
+        .map(move |(kind, message)| Finding::new(kind, name, message))
+        .chain(unowned)
+        .map(move |finding| finding.of(Some(name)))
 }
 
 fn of_controller(controller: &ControllerStatus) -> impl Iterator<Item = Finding> {

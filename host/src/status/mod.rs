@@ -11,6 +11,7 @@ mod memory;
 mod registry;
 mod rollout;
 mod serve;
+mod shards;
 mod verdict;
 mod webhooks;
 

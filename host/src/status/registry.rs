@@ -20,6 +20,7 @@ use super::{
     findings,
     informers::{self, InformerStatus},
     memory::MemoryStatus,
+    shards::ShardingStatus,
     verdict::Verdict,
 };
 use crate::{ComponentConfig, environment::Environment};
@@ -39,6 +40,7 @@ pub(crate) struct HostStatus {
     identity: String,
     time: String,
     leader: bool,
+    pub(super) sharding: Option<ShardingStatus>,
     pub(super) verdict: Verdict,
     pub(super) cluster_error: Option<String>,
     pub(super) failing_checks: Vec<FailingCheck>,
@@ -109,13 +111,19 @@ impl StatusRegistry {
         let environment = &self.environment;
         let election_failure = environment.election_failure.get();
         let election_error = election_failure.and_then(|failure| failure.borrow().clone());
+        let view = environment.fleet.as_ref().map(|fleet| fleet.view());
+        let (sharding, view) = (
+            view.as_ref().map(ShardingStatus::new),
+            view.unwrap_or_default(),
+        );
         let components: Vec<_> = (self.components.lock().values())
-            .map(|state| state.status())
+            .map(|state| state.status(&view))
             .collect();
         let mut status = HostStatus {
             identity: environment.identity.clone(),
             time: super::now(),
             leader: environment.gate.term().is_some(),
+            sharding,
             verdict: Verdict::default(),
             cluster_error: self.cluster_check.as_ref().and_then(|check| check.error()),
             failing_checks: checks::failing(&environment.health),

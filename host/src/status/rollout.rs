@@ -65,6 +65,15 @@ pub(crate) struct ProbationStatus {
 }
 
 impl ProbationStatus {
+    pub(super) fn of_other_shards(self) -> Self {
+        Self {
+            summary: "the shards of other replicas".into(),
+            seconds_left: 0.0,
+            clock_stopped: None,
+            controllers: Vec::new(),
+        }
+    }
+
     pub(crate) fn new(
         time_left: Duration,
         clock_stopped: Option<&'static str>,

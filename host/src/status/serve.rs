@@ -86,6 +86,13 @@ impl Refresh for StatusRegistry {
             let is_current = status.verdict.overall.level == level;
             verdict.with_label_values(&[name]).set(is_current.into());
         }
+        for component in status
+            .components
+            .iter()
+            .filter(|_| status.sharding.is_some())
+        {
+            component.shards.publish(&component.name, metrics);
+        }
         if self.cluster_check.is_some() {
             let usable = metrics.int_gauges(
                 "davit_api_server_usable",

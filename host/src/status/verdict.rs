@@ -28,6 +28,7 @@ pub(super) enum FindingKind {
     Stopping,
     Memory,
     Waiting,
+    Shards,
     Record,
     Unsynced,
     Slow,
@@ -39,7 +40,9 @@ impl FindingKind {
         use FindingKind::*;
         match self {
             Cluster | Election | Config | Check | Component | Informer | Keys => Level::Failing,
-            Stopping | Memory | Waiting | Record | Unsynced | Slow | Requeued => Level::Warning,
+            Stopping | Memory | Waiting | Shards | Record | Unsynced | Slow | Requeued => {
+                Level::Warning
+            }
         }
     }
 
@@ -55,6 +58,7 @@ impl FindingKind {
             Self::Stopping => "The host is stopping".into(),
             Self::Memory => "Memory is short".into(),
             Self::Waiting => count(amount, "component", "waiting"),
+            Self::Shards => count(amount, "shard", "without an owner"),
             Self::Record => count(amount, "rollout record", "not stored"),
             Self::Unsynced => count(amount, "informer", "not synced"),
             Self::Slow => count(amount, "sync", "taking long"),

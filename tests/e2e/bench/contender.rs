@@ -96,7 +96,7 @@ impl Running {
         .await
     }
 
-    async fn spawn(command: &mut Command) -> Self {
+    pub async fn spawn(command: &mut Command) -> Self {
         let (started, process) = (Instant::now(), Host::from_command(command));
         Self {
             metrics: process.address("metrics").await,

@@ -4,6 +4,7 @@ mod caching;
 mod contender;
 mod crowds;
 mod go;
+mod replicas;
 mod report;
 mod shadow;
 mod swaps;
@@ -174,8 +175,12 @@ async fn run() {
         )
         .await;
     }
+    drop((arena, own));
+    if wanted("replicas") {
+        let own = OwnCluster::start().await.unwrap();
+        replicas::measure(&mut report, own.cluster(), size).await;
+    }
     if wanted("go") {
-        drop((arena, own));
         let own = OwnCluster::start().await.unwrap();
         go::measure(&mut report, own.cluster(), size).await;
     }

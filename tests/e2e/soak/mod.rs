@@ -5,11 +5,14 @@ mod convergence;
 mod fleet;
 mod growth;
 mod member;
+mod replicas;
 mod schedule;
 mod terms;
 mod workload;
 
-use std::{cell::Cell, env, fmt::Debug, sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{
+    cell::Cell, env, fmt::Debug, path::PathBuf, sync::atomic::Ordering::Relaxed, time::Duration,
+};
 
 use davit_core::task::catch_panic;
 use davit_host::units::parse_positive_duration;
@@ -31,22 +34,7 @@ type Finding = Result<String, String>;
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "takes a minute or more: tests/soak.sh"]
 async fn run() {
-    let seed = env::var("SOAK_SEED").map_or(fastrand::u32(..).into(), |text| {
-        text.parse().expect("the seed is a number")
-    });
-    let length = parse_positive_duration(&env::var("SOAK_LENGTH").unwrap_or("1m".into()))
-        .expect("the length");
-    let logs = tempfile::Builder::new()
-        .prefix("davit-soak-")
-        .disable_cleanup(true)
-        .tempdir()
-        .unwrap()
-        .keep();
-    println!(
-        "\nsoak with seed {seed} for {length:?}; logs in {}",
-        logs.display()
-    );
-
+    let (seed, length, logs) = settings();
     let cluster = OwnCluster::start()
         .await
         .expect("the soak needs etcd and kube-apiserver");
@@ -96,6 +84,27 @@ async fn run() {
         logs.display()
     );
     std::fs::remove_dir_all(logs).unwrap();
+}
+
+/// The seed, the length, and a new folder for the logs.
+fn settings() -> (u64, Duration, PathBuf) {
+    let seed = env::var("SOAK_SEED").map_or(fastrand::u32(..).into(), |text| {
+        text.parse().expect("the seed is a number")
+    });
+    let length = parse_positive_duration(&env::var("SOAK_LENGTH").unwrap_or("1m".into()))
+        .expect("the length");
+    let logs = tempfile::Builder::new()
+        .prefix("davit-soak-")
+        .disable_cleanup(true)
+        .tempdir()
+        .unwrap()
+        .keep();
+    println!(
+        "\nsoak with seed {seed} for {length:?}; logs in {}",
+        logs.display()
+    );
+
+    (seed, length, logs)
 }
 
 fn about_survivor(line: String) -> String {

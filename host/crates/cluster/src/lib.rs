@@ -13,6 +13,7 @@ mod names;
 mod owner_check;
 mod proxy;
 mod readiness;
+pub mod sharding;
 
 pub use auth::{AuthOptions, Refusal, Reviewer};
 pub use client::tls::{check_server_certificate, external_tls_config};

@@ -81,7 +81,8 @@ impl Gate {
 pub struct Term(Arc<TermState>);
 
 struct TermState {
-    until: Mutex<Option<Instant>>,
+    /// Shared with its children.
+    until: Arc<Mutex<Option<Instant>>>,
     closed: CancellationToken,
     asleep_at_start: Duration,
 }
@@ -89,10 +90,29 @@ struct TermState {
 impl Term {
     fn new(until: Option<Instant>) -> Self {
         Self(Arc::new(TermState {
-            until: Mutex::new(until),
+            until: Arc::new(Mutex::new(until)),
             closed: CancellationToken::new(),
             asleep_at_start: time_asleep(),
         }))
+    }
+
+    /// A term that is extended and ends with this one, and can also be ended by itself.
+    pub(crate) fn child(&self) -> Self {
+        Self(Arc::new(TermState {
+            until: self.0.until.clone(),
+            closed: self.0.closed.child_token(),
+            asleep_at_start: self.0.asleep_at_start,
+        }))
+    }
+
+    pub(crate) fn end(&self) {
+        self.0.closed.cancel();
+    }
+
+    /// Whether both are the same term.
+    #[doc(hidden)]
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     /// Whether the term still lasts.

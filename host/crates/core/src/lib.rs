@@ -19,6 +19,7 @@ pub mod metrics;
 pub mod observer;
 pub mod queue;
 mod resource;
+pub mod shards;
 pub mod startup;
 pub mod supervisor;
 pub mod task;

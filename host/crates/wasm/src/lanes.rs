@@ -83,8 +83,8 @@ pub(crate) struct KeptState {
 struct Life {
     has_started: bool,
     is_outdated: bool,
-    /// The term of the latest sync.
-    term: Option<Term>,
+    /// The terms of the instance's syncs. Each shard has its own.
+    terms: Vec<Term>,
 }
 
 impl KeptState {
@@ -92,8 +92,13 @@ impl KeptState {
     /// has ended, another leader may have done what the state does not know of.
     pub(crate) fn take_outdated(&self, term: Option<Term>) -> bool {
         let life = &mut *self.life.lock();
-        let earlier = term.and_then(|term| life.term.replace(term));
-        std::mem::take(&mut life.is_outdated) || earlier.is_some_and(|term| !term.is_current())
+        let has_ended = term.is_some() && !life.terms.iter().all(Term::is_current);
+        if has_ended {
+            life.terms.clear();
+        }
+        let new = term.filter(|term| !life.terms.iter().any(|known| known.is(term)));
+        life.terms.extend(new);
+        std::mem::take(&mut life.is_outdated) || has_ended
     }
 
     pub(crate) fn note_start(&self) {

@@ -135,6 +135,7 @@ impl Driver {
             code,
             history: history.clone(),
             store: self.store.clone(),
+            record: self.record.subscribe(),
         };
         let slot = LoadSlot {
             task: self.inbox.spawn(|outbox| load.run(outbox)),
@@ -235,8 +236,10 @@ impl Driver {
             let declaration = serving.guest.declaration();
             self.context.health_checks.declare(&declaration.checks);
             self.context.metrics.declare(&declaration.metrics);
-            self.controllers
-                .switch_to(&serving, &self.context.services, &self.cx);
+            if self.is_caching() {
+                self.controllers
+                    .switch_to(&serving, &self.context.services, &self.cx);
+            }
             let syncing = *self.syncing.borrow();
             self.apply_pauses(syncing);
         }

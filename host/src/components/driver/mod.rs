@@ -3,15 +3,20 @@
 
 mod actions;
 mod inbox;
+mod shards;
 mod webhooks;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use davit_core::{gate::Term, supervisor::RunContext};
+use futures::future::OptionFuture;
 use tokio::{sync::watch, time::Instant};
 
 pub(super) use self::inbox::Outbox;
-use self::inbox::{Inbox, Message, Subtask};
+use self::{
+    inbox::{Inbox, Message, Subtask},
+    shards::Sharing,
+};
 use super::{
     context::ComponentContext,
     controllers::Controllers,
@@ -21,7 +26,7 @@ use super::{
     rollout::{
         messages::{AccessFit, Event, LoadKey, LoadState, RolloutConfig},
         probation::{ProbationFailure, Verdict},
-        record::RollbackReason,
+        record::{Record, RollbackReason},
         state::Rollout,
     },
     store::{CacheUpdater, RecordStore},
@@ -53,6 +58,9 @@ pub(super) struct Driver {
     syncing: watch::Sender<bool>,
     fallback: watch::Sender<Fallback>,
     term: Option<Term>,
+    sharing: Option<Sharing>,
+    /// The record, while a revision serves.
+    record: watch::Sender<Option<Record>>,
     store: RecordStore,
     /// Reads or saves the record, and then polls it.
     record_task: Option<Subtask>,
@@ -83,7 +91,8 @@ impl Driver {
     ) {
         let config = configs.borrow_and_update().clone();
         let mut this = Self::new(context.clone(), config, cx.clone()).await;
-        let gate = &context.services.environment.gate;
+        let gate = context.state.rollout_gate();
+        this.follow_placement().await;
         this.term = gate.term();
         this.handle(this.leadership()).await;
         let mut registrations = context.state.route.registration.subscribe();
@@ -103,6 +112,9 @@ impl Driver {
                     this.term = if this.term.is_some() { None } else { gate.term() };
                     this.handle(this.leadership()).await;
                 }
+                Some(()) = OptionFuture::from(this.sharing.as_mut().map(Sharing::changed)) => {
+                    this.follow_placement().await;
+                }
                 Ok(()) = configs.changed() => {
                     let config = configs.borrow_and_update().clone();
                     this.reconfigure(config).await;
@@ -120,6 +132,10 @@ impl Driver {
         let services = &context.services;
         let store = services.records.open(&config, &context.state);
         let rollout_config = rollout_config(&config, &services.environment.options);
+        let placement = context.state.placement.clone();
+        if config.shards.is_some_and(|shards| shards > 1) && placement.is_none() {
+            tracing::warn!("`shards` has no effect without --sharding");
+        }
         Self {
             source: follow_source(&context, &config),
             rollout: Rollout::new(&config.name, rollout_config.clone(), store.cached().await),
@@ -128,7 +144,11 @@ impl Driver {
             inbox: Inbox::new(),
             loads: HashMap::new(),
             serving: None,
-            controllers: Controllers::paused(),
+            controllers: Controllers::paused(
+                placement.as_ref().map(|placement| placement.shards.clone()),
+            ),
+            sharing: placement.map(Sharing::new),
+            record: Default::default(),
             syncing: watch::Sender::new(false),
             fallback: watch::Sender::new(Fallback::None),
             term: None,
@@ -259,11 +279,26 @@ impl Driver {
     }
 
     fn load_changed(&mut self, sender: u64, update: LoadUpdate) -> Option<Event> {
+        let is_caching = self.is_caching();
         let (key, slot) = (self.loads.iter_mut()).find(|(_, slot)| slot.task.id == sender)?;
         let state = match update {
             LoadUpdate::Refused(refusal) => LoadState::Refused(refusal),
             LoadUpdate::Built(revision) => {
+                revision.set_caching(is_caching);
                 slot.revision = Some((revision, Instant::now()));
+                LoadState::Loading
+            }
+            // The serving revision stays loaded. Its shards wait for its caches instead.
+            LoadUpdate::Refilling | LoadUpdate::Stalled
+                if (slot.revision.iter().zip(&self.serving))
+                    .any(|((own, _), serving)| Arc::ptr_eq(own, serving)) =>
+            {
+                return None;
+            }
+            LoadUpdate::Refilling => {
+                slot.revision
+                    .iter_mut()
+                    .for_each(|(_, since)| *since = Instant::now());
                 LoadState::Loading
             }
             LoadUpdate::Stalled => LoadState::Stalled,
@@ -307,6 +342,7 @@ impl Driver {
                 .unwrap_or_default(),
             candidate: candidate.map(|(revision, since)| (Arc::downgrade(revision), *since)),
             is_on_probation: self.rollout.is_on_probation(),
+            awaits_other_shards: self.rollout.awaits_other_shards(),
             is_loading: next.is_some() || awaiting_verdict.is_some(),
             awaiting_verdict: awaiting_verdict.map(|digest| (digest, self.shadow_progress.clone())),
             held: self.rollout.held().cloned(),
@@ -318,6 +354,11 @@ impl Driver {
             state.is_loading || (self.serving.is_none() && state.problems.is_empty()),
         );
         self.context.state.set_revisions(state);
+        self.publish_placement();
+        let record = self.serving.as_ref().map(|_| self.rollout.record());
+        if self.sharing.is_some() && self.record.borrow().as_ref() != record {
+            self.record.send_replace(record.cloned());
+        }
         self.context.services.progress.notify_one();
         let loaded = self.loads.keys().map(|key| key.revision.digest.clone());
         self.cache_updater
@@ -352,8 +393,13 @@ impl Driver {
             }
             self.cache_updater.finish().await;
         };
-        let last_save = tokio::time::timeout(FINAL_SAVE_TIMEOUT, last_save);
-        let _ = tokio::join!(last_save, self.controllers.ended());
+        let last_save = async {
+            let _ = tokio::time::timeout(FINAL_SAVE_TIMEOUT, last_save).await;
+            // Each shard moves as soon as its own syncs have ended.
+            self.sharing
+                .inspect(|sharing| sharing.placement.offer(None));
+        };
+        tokio::join!(last_save, self.controllers.ended());
         self.context.health_checks.declare(&[]);
     }
 }

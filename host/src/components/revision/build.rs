@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use davit_cluster::{Author, Client, ClusterImports, OwnerCheck};
+use davit_cluster::{Author, Client, ClusterImports, OwnerCheck, sharding};
 use davit_core::{
     Key,
     cache::{Cache, Target},
@@ -64,7 +64,9 @@ impl Revision {
             let caches = builder.caches(&declared.name, &declared.watches)?;
             let client = cluster.map(|cluster| cluster.client.clone());
             let author = Author::new(&config.name, guest.code().digest(), &environment.metrics);
-            let imports = builder.cluster_imports(client, &caches).written_by(author);
+            let (outside, quota) = (builder.external_imports(), guest.quota().clone());
+            let imports = ClusterImports::without_starting(outside, client, caches.clone(), quota)
+                .written_by(author);
             let imports = builder.within_grants(imports, &declared.watches, &environment.metrics);
             let (name, keys) = (
                 declared.name.clone(),
@@ -84,15 +86,18 @@ impl Revision {
         let controllers: Vec<_> = controllers.collect::<Result<_, String>>()?;
         let awaited = (controllers.iter()).flat_map(|controller| controller.spec.awaited_caches());
         let webhooks = builder.live_webhooks(&history, &context.observer)?;
-        Ok(Self {
-            awaited: awaited.chain(webhooks.caches().cloned()).collect(),
+        let revision = Self {
+            awaited: webhooks.caches().cloned().chain(awaited).collect(),
+            informers: Default::default(),
             webhooks,
             controllers,
             guest,
             config,
             grants,
             history,
-        })
+        };
+        revision.set_caching(context.keeps_caches());
+        Ok(revision)
     }
 }
 
@@ -110,18 +115,20 @@ fn host_objects(environment: &Environment) -> Vec<ProtectedObject> {
     };
     let record = config_map_name(&election.id);
     let lease_namespace = election.namespace.as_ref().unwrap_or(own);
-    [
-        ProtectedObject::new("", "configmaps", own, &record),
-        ProtectedObject::new(
-            "coordination.k8s.io",
-            "leases",
-            lease_namespace,
-            &election.id,
-        ),
-    ]
-    .into_iter()
-    .chain(secret)
-    .collect()
+    let mut leases = vec![election.id.clone()];
+    if election.sharding {
+        leases.extend([
+            sharding::table_lease_name(&election.id),
+            sharding::replica_lease_prefix(&election.id) + "*",
+        ]);
+    }
+    let leases = leases
+        .iter()
+        .map(|name| ProtectedObject::new("coordination.k8s.io", "leases", lease_namespace, name));
+    leases
+        .chain([ProtectedObject::new("", "configmaps", own, &record)])
+        .chain(secret)
+        .collect()
 }
 
 /// The steps that live controllers share with those of a shadow run.
@@ -165,14 +172,21 @@ impl ControllerBuilder<'_> {
         client: Option<Client>,
         caches: &[Cache],
     ) -> ClusterImports<impl Imports + use<>> {
-        let quota = self.guest.quota();
-        let imports = ExternalImports::new(
+        ClusterImports::new(
+            self.external_imports(),
+            client,
+            caches.to_vec(),
+            self.guest.quota().clone(),
+        )
+    }
+
+    fn external_imports(&self) -> impl Imports + use<> {
+        ExternalImports::new(
             self.guest.host_imports(),
             self.services.http_client.clone(),
             self.config.secrets.clone(),
-            quota.clone(),
-        );
-        ClusterImports::new(imports, client, caches.to_vec(), quota.clone())
+            self.guest.quota().clone(),
+        )
     }
 
     pub(super) fn within_grants(

@@ -10,6 +10,7 @@ use std::{
 use davit_core::cache::{Cache, Problem};
 use davit_wasm::{Code, Guest, LoadError};
 use futures::future::join_all;
+use tokio::sync::watch;
 
 use super::Revision;
 use crate::{
@@ -18,7 +19,11 @@ use crate::{
         context::ComponentContext,
         driver::Outbox,
         observer::SyncHistory,
-        rollout::{conversions::check_stored, messages::LoadRefusal, record::RevisionId},
+        rollout::{
+            conversions::check_stored,
+            messages::LoadRefusal,
+            record::{Record, RevisionId},
+        },
         store::RecordStore,
     },
     sources::{self, Content},
@@ -48,6 +53,8 @@ pub(crate) enum LoadUpdate {
     Refused(LoadRefusal),
     /// The revision is set up, and waits for its caches.
     Built(Arc<Revision>),
+    /// It has begun to keep caches, and waits for them.
+    Refilling,
     Stalled,
     Ready,
 }
@@ -60,6 +67,8 @@ pub(in crate::components) struct Load {
     pub(in crate::components) code: CodeInput,
     pub(in crate::components) history: Arc<SyncHistory>,
     pub(in crate::components) store: RecordStore,
+    /// The record, while a revision serves.
+    pub(in crate::components) record: watch::Receiver<Option<Record>>,
 }
 
 struct LoadFailure {
@@ -99,16 +108,62 @@ impl Load {
             .load_changed(LoadUpdate::Built(revision.clone()))
             .await;
         // Before it serves, so that code which becomes the last good revision is always kept.
-        if let CodeInput::Fetched(content) = self.code {
+        if let CodeInput::Fetched(content) = std::mem::replace(&mut self.code, CodeInput::Missing) {
             self.store.keep_code(content).await;
         }
 
+        let mut changes = revision.informers.subscribe();
+        loop {
+            let load = async {
+                self.wait_until_ready(&revision, &outbox).await;
+                std::future::pending().await
+            };
+            tokio::select! {
+                biased;
+                _ = changes.changed() => {}
+                () = load => {}
+            }
+            if revision.is_caching() {
+                outbox.load_changed(LoadUpdate::Refilling).await;
+            }
+        }
+    }
+
+    /// Without caches, this replica cannot tell whether they would sync. So it follows the replicas
+    /// that have them, through the record.
+    async fn wait_until_tried_elsewhere(&self) {
+        let serves = || {
+            self.context
+                .state
+                .serving()
+                .is_some_and(|serving| serving.digest() == self.id.digest)
+        };
+        let is_tried = |record: &Record| {
+            record.revisions().any(|known| *known == self.id)
+                || record
+                    .shadow_verdicts
+                    .iter()
+                    .any(|verdict| verdict.digest == self.id.digest)
+        };
+        if !serves() {
+            let _ = self
+                .record
+                .clone()
+                .wait_for(|record| record.as_ref().is_none_or(is_tried))
+                .await;
+        }
+    }
+
+    async fn wait_until_ready(&self, revision: &Revision, outbox: &Outbox) {
+        if !revision.is_caching() {
+            self.wait_until_tried_elsewhere().await;
+        }
         let loses_namespace = || {
             let serving = self.context.state.serving();
-            serving.is_some_and(|serving| loses_namespace(&serving, &revision))
+            serving.is_some_and(|serving| loses_namespace(&serving, revision))
         };
         let synced = async {
-            join_all(revision.awaited.iter().map(|cache| cache.synced())).await;
+            join_all(revision.awaited().iter().map(|cache| cache.synced())).await;
             while loses_namespace() {
                 tokio::time::sleep(STALL_CHECK_INTERVAL).await;
             }
@@ -116,7 +171,7 @@ impl Load {
         let watch_for_stall = async {
             loop {
                 tokio::time::sleep(STALL_CHECK_INTERVAL).await;
-                if revision.awaited.iter().any(is_stalled) || loses_namespace() {
+                if revision.awaited().iter().any(is_stalled) || loses_namespace() {
                     outbox.load_changed(LoadUpdate::Stalled).await;
                     std::future::pending::<()>().await;
                 }
@@ -246,13 +301,13 @@ fn is_stalled(cache: &Cache) -> bool {
 /// code watches a kind that one namespace's RBAC lacks. A swap would then stop the work there.
 fn loses_namespace(serving: &Revision, candidate: &Revision) -> bool {
     fn forbidden(revision: &Revision) -> HashSet<&str> {
-        let caches = revision.awaited.iter();
+        let caches = revision.awaited().iter();
         caches
             .flat_map(|cache| cache.forbidden_namespaces())
             .collect()
     }
     let is_watched = |namespace: &&str| {
-        let mut informers = serving.awaited.iter().flat_map(|cache| cache.informers());
+        let mut informers = serving.awaited().iter().flat_map(|cache| cache.informers());
         informers.any(|informer| {
             let target = informer.target();
             target.resource.namespaced && target.covers_namespace(namespace)

@@ -71,7 +71,7 @@ impl Rollout {
 
     /// The last good revision, while rolled-back code waits to be retried. That code is blocked
     /// again as soon as this is unloaded.
-    fn guarantor(&self) -> Option<RevisionId> {
+    fn fallback_for_retry(&self) -> Option<RevisionId> {
         let wanted = self.wanted()?;
         let is_retry = self.rollback_of_code(&wanted).is_some()
             && self.blocking_rollback(&wanted).is_none()
@@ -227,7 +227,7 @@ impl Rollout {
             .candidates()
             .into_iter()
             .chain(self.fallbacks())
-            .chain(self.guarantor());
+            .chain(self.fallback_for_retry());
         let mut needed: Vec<_> = revisions.map(|revision| self.key_of(&revision)).collect();
         needed.extend(self.active().map(|active| active.key.clone()));
         needed

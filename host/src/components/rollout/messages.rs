@@ -4,6 +4,7 @@ use super::{
     conversions::ConversionFacts,
     record::{Edit, Record, RevisionId, RevisionSettings, RollbackReason},
     shadow::{Hold, Reach},
+    shards::HeldShards,
 };
 
 /// The parts of a component's configuration that decide its rollout.
@@ -95,6 +96,8 @@ pub(crate) enum Event {
     /// A term of leadership has begun. A host without leader election has one endless term.
     Elected,
     Deposed,
+    /// With sharding: this host now holds these shards.
+    ShardsChanged(HeldShards),
     /// `None` if there is no record, or if it cannot be read.
     RecordRead(Option<Record>),
     /// The component has served from another source, and so is no first install.

@@ -16,6 +16,7 @@
 //! | [`record_copy`] | This host's copy of the record, with the edits that it has yet to store |
 //! | [`overrule`] | The edits of `host rollback` and `host approve` |
 //! | [`shadow`] | When a revision needs a shadow run, and what the verdict means |
+//! | [`shards`] | Who syncs and who judges when replicas share a component |
 //! | [`conversions`] | Refuses a rollback to code that cannot convert a stored version |
 //! | [`probation`] | Judges a revision by its syncs |
 //! | [`history`] | Which keys a revision has synced cleanly |
@@ -30,6 +31,7 @@ pub(crate) mod record;
 mod record_copy;
 mod settle;
 pub(crate) mod shadow;
+pub(crate) mod shards;
 pub(crate) mod state;
 #[cfg(test)]
 mod tests;

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     conversions::{ConversionFacts, Conversions},
     shadow::{Reach, ShadowVerdict},
+    shards::{HeldShards, PartialPass},
 };
 use crate::ProcessConfig;
 
@@ -80,6 +81,9 @@ pub(crate) struct Record {
     pub(crate) reach: Option<Reach>,
     #[serde(default, skip_serializing_if = "Conversions::is_empty")]
     pub(crate) conversions: Conversions,
+    /// Oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) partial_passes: Vec<PartialPass>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -213,6 +217,8 @@ pub(crate) enum Edit {
         revision: RevisionId,
         secrets: String,
     },
+    /// The revision has passed probation on these shards.
+    PassShards(RevisionId, HeldShards),
     RollBack {
         bad: RevisionId,
         rollback: Box<Rollback>,
@@ -243,7 +249,7 @@ impl Edit {
     pub(crate) fn is_verdict(&self) -> bool {
         matches!(
             self,
-            Self::RollBack { .. } | Self::Retry(_) | Self::Judge(_)
+            Self::RollBack { .. } | Self::Retry(_) | Self::Judge(_) | Self::PassShards(..)
         )
     }
 }
@@ -277,6 +283,7 @@ impl Record {
                 self.serving = Some(revision.clone());
                 self.last_good.get_or_insert_with(|| revision.clone());
             }
+            Edit::PassShards(revision, held) => self.pass_shards(revision, held),
             Edit::Pass { revision, secrets } => self.pass(revision, secrets),
             Edit::RollBack {
                 bad,
@@ -350,6 +357,7 @@ impl Record {
         self.approved.take_if(|digest| *digest == revision.digest);
         if self.last_good.as_ref() != Some(revision) {
             self.previous = self.last_good.replace(revision.clone());
+            self.partial_passes.clear();
             // An approval that was never used must not cover code that comes back much later.
             self.approved = None;
         }
@@ -374,6 +382,7 @@ impl Record {
                 .superseded_by
                 .take_if(|digest| *digest == bad.digest);
         }
+        self.partial_passes.clear();
         self.remember(rollback);
     }
 

@@ -276,7 +276,9 @@ impl Rollout {
         });
         let idleness = match self.role {
             _ if is_suspended => Some(Idleness::Suspended),
-            Role::Leader if self.active().is_some() => None,
+            role if self.active().is_some() && (role == Role::Leader || self.syncs_shards()) => {
+                None
+            }
             _ => Some(Idleness::NotLeader),
         };
         let before = std::mem::replace(&mut self.idleness, idleness);

@@ -14,6 +14,7 @@ use super::{
     record::{Edit, Record, RevisionId, Rollback, RollbackReason},
     record_copy::RecordCopy,
     shadow::ShadowVerdict,
+    shards::HeldShards,
 };
 
 pub(crate) struct Rollout {
@@ -26,6 +27,10 @@ pub(crate) struct Rollout {
     pub(super) loads: Vec<(LoadKey, LoadState)>,
     pub(super) serving: Serving,
     pub(super) role: Role,
+    /// Set with sharding.
+    pub(super) shards: Option<HeldShards>,
+    /// Whether the record has been read since this host last held no shard.
+    pub(super) has_read_for_shards: bool,
     /// Why the controllers take no keys, if they take none.
     pub(super) idleness: Option<Idleness>,
     /// What this term last recorded as serving.
@@ -138,6 +143,8 @@ impl Rollout {
             loads: Vec::new(),
             serving: Serving::NotYet,
             role: Role::Starting { leads: false },
+            shards: None,
+            has_read_for_shards: false,
             idleness: Some(Idleness::NotLeader),
             recorded_serving: None,
             reported: None,
@@ -168,10 +175,14 @@ impl Rollout {
         self.active().map(|active| &active.key.revision)
     }
 
-    /// Whether this host, as the leader, knows that the serving revision has passed probation.
+    /// Whether this host knows that the serving revision has passed probation. With sharding, the
+    /// host that acts on this need not lead the rollout.
     pub(crate) fn is_good(&self) -> bool {
+        let is_recorded = self.shards.is_some()
+            && self.record.has_seen_stored()
+            && self.record.get().last_good.as_ref() == self.serving();
         self.active()
-            .is_some_and(|active| active.stage == RevisionStage::Good)
+            .is_some_and(|active| is_recorded || active.stage == RevisionStage::Good)
     }
 
     /// Whether the record has been read, so that the rollout can ask for code.
@@ -191,6 +202,7 @@ impl Rollout {
             Event::LoadChanged(key, state) => self.load_changed(&key, state),
             Event::Elected => self.set_leading(true),
             Event::Deposed => self.set_leading(false),
+            Event::ShardsChanged(held) => self.shards_changed(held),
             Event::RecordRead(stored) => self.record_read(stored),
             Event::PredecessorRead(record) => self.predecessor = Some(record),
             Event::RecordSaved(stored) => self.record.end_save(stored),
@@ -347,6 +359,7 @@ impl Rollout {
             self.recorded_serving = None;
         }
         self.record.receive(stored);
+        self.has_read_for_shards = true;
         self.role = match self.role {
             Role::Starting { leads: false } | Role::Standby => Role::Standby,
             Role::Starting { leads: true } | Role::CatchingUp | Role::Leader => Role::Leader,
@@ -375,6 +388,7 @@ impl Rollout {
             .active()
             .filter(|active| matches!(active.stage, RevisionStage::Probation { .. }))
             .map(|active| active.key.revision.clone());
+        let passed = passed.filter(|revision| self.pass_own_shards(revision));
         if let Some(revision) = passed.filter(|_| self.role == Role::Leader) {
             self.report(Report::Passed(revision.digest.clone()));
             self.record_pass(revision);

@@ -76,7 +76,7 @@ impl RecordStores {
         if let Some(election) = &options.election {
             let client = environment.host_client("leader election")?;
             let map = RecordMap::new(client, &environment.namespace, &election.id);
-            shared = Some(Arc::new(SharedRecords::new(map, environment.gate.clone())));
+            shared = Some(Arc::new(SharedRecords::new(map)));
         }
         Ok(Self {
             cache_dir: options.compile.cache_dir.clone(),
@@ -208,7 +208,14 @@ impl RecordStore {
     pub(super) async fn save(&self, edits: Vec<Edit>, copy: Record) -> Option<Record> {
         let (place, result) = match (&self.0.shared, &self.0.folder) {
             (Some(shared), _) => {
-                let result = shared.save(&self.0.shared_owner, &edits, &copy).await;
+                let result = shared
+                    .save(
+                        self.0.state.rollout_gate(),
+                        &self.0.shared_owner,
+                        &edits,
+                        &copy,
+                    )
+                    .await;
                 (shared.map.to_string(), result)
             }
             (None, Some(folder)) => {

@@ -32,7 +32,6 @@ const FORBIDDEN_RETRY: Duration = Duration::from_secs(30);
 
 pub(super) struct SharedRecords {
     pub(super) map: RecordMap,
-    gate: Gate,
     /// Held across each call, so that no answer is older than one that was given before it.
     latest: Mutex<Latest>,
     has_warned: AtomicBool,
@@ -46,10 +45,9 @@ struct Latest {
 }
 
 impl SharedRecords {
-    pub(super) fn new(map: RecordMap, gate: Gate) -> Self {
+    pub(super) fn new(map: RecordMap) -> Self {
         Self {
             map,
-            gate,
             latest: Mutex::default(),
             has_warned: AtomicBool::new(false),
         }
@@ -83,13 +81,13 @@ impl SharedRecords {
     /// rolls back a revision whose webhooks fail, and does a shadow run if it has nothing to serve.
     pub(super) async fn save(
         &self,
+        gate: &Gate,
         owner: &RecordOwner,
         edits: &[Edit],
         copy: &Record,
     ) -> Result<Record, StoreError> {
         let has_verdict = edits.iter().any(Edit::is_verdict);
-        let term = self
-            .gate
+        let term = gate
             .term()
             .or_else(|| Gate::always_open().term().filter(|_| has_verdict));
         let term = term.ok_or(StoreError::NotLeader)?;

@@ -88,6 +88,16 @@ function webhooksRow({ webhooks }) {
   return h("dl", { "data-key": "webhooks" }, fact("Webhooks", webhooks.map(({ name, type }) => `${name} (${type})`).join(", ")));
 }
 
+function shardsRow({ name, shards: { total, held, owners, unowned } }) {
+  if (!owners) return null;
+  const ownerRow = ({ identity, shards }) => [identity, identity, shards.join(", ")];
+  return fold("shards", ["shards", name], {
+    opens: view.component !== null,
+    summary: `${number(held)} of ${count(total, "shard")} held here${unowned > 0 ? ` · ${number(unowned)} without an owner` : ""}`,
+    content: () => table(`Shards of ${name}`, ["Replica", "Shards"], owners.map(ownerRow)),
+  });
+}
+
 function componentCard(status, { component, controllers, findings }, unfolds) {
   const marks = component.history
     .filter(({ outcome }) => outcome === "swapped" || outcome === "rolledBack")
@@ -101,6 +111,7 @@ function componentCard(status, { component, controllers, findings }, unfolds) {
     heldRow(component),
     probationRow(component),
     webhooksRow(component),
+    shardsRow(component),
     controllers.map((controller) => historyRow(status, controller)),
     controllers.map((controller) => failingKeys(status, controller, unfolds)),
     controllers.map((controller) => controllerRow(controller, marks)),

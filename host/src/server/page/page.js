@@ -33,12 +33,14 @@ function showHeader() {
   setContent("pause", paused ? "Resume" : "Pause");
   if (!latest) return;
 
-  const { leader, identity, memory } = latest;
-  const role = leader ? "leader" : "standby";
+  const { leader, identity, memory, sharding } = latest;
+  const works = leader || (sharding && !sharding.otherLeader);
+  const role = leader ? "leader" : works ? "replica" : "standby";
   const budget = memory?.budgetBytes ? ` of ${bytes(memory.budgetBytes)}` : "";
   setContent("host",
-    doubt ? pill("plain", `was ${role}`) : pill(leader && !latest.clusterError ? "good" : "plain", role),
+    doubt ? pill("plain", `was ${role}`) : pill(works && !latest.clusterError ? "good" : "plain", role),
     identity,
+    sharding && h("span.muted", {}, count(sharding.replicas.length, "replica")),
     memory && h("span.muted", {}, `memory ${bytes(memory.usedBytes)}${budget}`));
   const time = (status) => new Date(status.time).toLocaleTimeString();
   setContent("updated", `as of ${time(latest)}`);

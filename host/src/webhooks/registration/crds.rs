@@ -83,6 +83,8 @@ pub(super) struct CrdMemory {
     /// stores never equals that.
     sent: HashMap<String, String>,
     has_listed: bool,
+    /// With sharding, a digest of the versions of each CRD as last seen.
+    schemas: HashMap<String, String>,
 }
 
 pub(super) struct CrdContext<'a> {
@@ -157,6 +159,9 @@ impl Pass<'_> {
         cx.memory
             .sent
             .retain(|sent, _| all.iter().any(|(name, _)| name == sent));
+        cx.memory
+            .schemas
+            .retain(|known, _| all.iter().any(|(name, _)| name == known));
     }
 
     async fn update_crd(
@@ -174,6 +179,18 @@ impl Pass<'_> {
         self.report(component)
             .stored_versions
             .insert(name.into(), stored.clone());
+        // The replica that changes a CRD is not the only one that syncs its objects.
+        if let Some(live) = live.as_ref().filter(|_| self.is_sharded) {
+            let schema = davit_wasm::digest(live["spec"]["versions"].to_string().as_bytes());
+            if cx
+                .memory
+                .schemas
+                .insert(name.into(), schema.clone())
+                .is_some_and(|earlier| earlier != schema)
+            {
+                self.changed_schemas.insert(component.into());
+            }
+        }
         cx.memory.converted.remove(name);
         let owner = format!("{}{component}", self.host.owner_prefix());
         let is_ours = live

@@ -59,6 +59,7 @@ pub(super) struct Registrar {
 /// What one pass goes by, and what it finds.
 struct Pass<'a> {
     host: &'a HostId,
+    is_sharded: bool,
     leads: bool,
     states: &'a BTreeMap<String, Arc<RouteState>>,
     reports: BTreeMap<String, Registration>,
@@ -203,6 +204,7 @@ impl Registrar {
         let mut pass = Pass {
             host: &self.host,
             leads,
+            is_sharded: self.environment.fleet.is_some(),
             states: &states,
             reports: BTreeMap::new(),
             incomplete: BTreeSet::new(),

@@ -1,9 +1,10 @@
 //! Lists and watches of a target, read as they arrive.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use davit_core::{
+    Key,
     cache::{Object, Store, Target},
     guest::imports::ApiError,
     memory::CacheAccount,
@@ -58,6 +59,21 @@ impl Client {
         target.metadata_only = true;
         let meta = self.page(&target, &[("limit", "1")], |_| Ok(())).await?;
         Ok(meta.resource_version)
+    }
+
+    /// The present version of each object. It costs a list of their metadata.
+    pub(crate) async fn versions(&self, target: &Target) -> Result<HashMap<Key, u64>, ApiError> {
+        let (mut target, mut versions) = (target.clone(), HashMap::new());
+        target.metadata_only = true;
+        self.page(&target, &[], |object| {
+            versions.insert(
+                object.key().clone(),
+                object.resource_version().parse().unwrap_or(0),
+            );
+            Ok(())
+        })
+        .await?;
+        Ok(versions)
     }
 
     /// Lists at `version` or later; empty means the newest.

@@ -44,13 +44,26 @@ impl<I: Imports> ClusterImports<I> {
             .map(|informer| informer.start())
             .collect();
         Self {
+            _informers: informers,
+            ..Self::without_starting(inner, client, caches, quota)
+        }
+    }
+
+    /// As [`Self::new`], for a caller that decides by itself when the informers run.
+    pub fn without_starting(
+        inner: I,
+        client: Option<Client>,
+        caches: Vec<Cache>,
+        quota: Arc<Quota>,
+    ) -> Self {
+        Self {
             inner,
             client,
             caches,
             quota,
             author: None,
             only_dry_runs: false,
-            _informers: informers,
+            _informers: Vec::new(),
         }
     }
 

@@ -9,20 +9,20 @@ use serde_json::{Map, Value};
 
 use super::ElectionOptions;
 
-pub(super) const API_VERSION: &str = "coordination.k8s.io/v1";
+pub(crate) const API_VERSION: &str = "coordination.k8s.io/v1";
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
-pub(super) struct Lease {
+pub(crate) struct Lease {
     metadata: Map<String, Value>,
     #[serde(default)]
-    pub(super) spec: Spec,
+    pub(crate) spec: Spec,
     #[serde(flatten)]
     rest: Map<String, Value>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct Spec {
+pub(crate) struct Spec {
     holder_identity: Option<String>,
     lease_duration_seconds: Option<u64>,
     acquire_time: Option<String>,
@@ -34,11 +34,15 @@ pub(super) struct Spec {
 
 impl Spec {
     /// Empty if nobody holds the Lease.
-    pub(super) fn holder(&self) -> &str {
+    pub(crate) fn holder(&self) -> &str {
         self.holder_identity.as_deref().unwrap_or("")
     }
 
-    pub(super) fn duration(&self) -> Duration {
+    pub(crate) fn renew_time(&self) -> &str {
+        self.renew_time.as_deref().unwrap_or("")
+    }
+
+    pub(crate) fn duration(&self) -> Duration {
         Duration::from_secs(
             self.lease_duration_seconds
                 .unwrap_or(0)
@@ -49,7 +53,7 @@ impl Spec {
 
 impl Lease {
     /// The Lease to create where there is none.
-    pub(super) fn first(options: &ElectionOptions, now: Timestamp) -> Self {
+    pub(crate) fn first(options: &ElectionOptions, now: Timestamp) -> Self {
         let strings = |pairs: [(&str, &str); 2]| {
             pairs
                 .into_iter()
@@ -67,7 +71,7 @@ impl Lease {
     }
 
     /// Renewed if it is ours, and otherwise taken over.
-    pub(super) fn claimed(mut self, options: &ElectionOptions, now: Timestamp) -> Self {
+    pub(crate) fn claimed(mut self, options: &ElectionOptions, now: Timestamp) -> Self {
         let spec = &mut self.spec;
         if spec.holder() != options.identity {
             spec.holder_identity = Some(options.identity.clone());
@@ -79,7 +83,7 @@ impl Lease {
         self
     }
 
-    pub(super) fn released(mut self, now: Timestamp) -> Self {
+    pub(crate) fn released(mut self, now: Timestamp) -> Self {
         self.spec.holder_identity = Some(String::new());
         self.spec.lease_duration_seconds = Some(1);
         self.spec.acquire_time = Some(micro_time(now));
@@ -88,11 +92,19 @@ impl Lease {
     }
 
     /// Whether it came from the API server, so that writing it is an update guarded by its version.
-    pub(super) fn is_stored(&self) -> bool {
+    pub(crate) fn is_stored(&self) -> bool {
         self.metadata.contains_key("resourceVersion")
     }
 
-    pub(super) fn reference(&self) -> ObjectReference {
+    pub(crate) fn metadata(&self) -> &Map<String, Value> {
+        &self.metadata
+    }
+
+    pub(crate) fn metadata_mut(&mut self) -> &mut Map<String, Value> {
+        &mut self.metadata
+    }
+
+    pub(crate) fn reference(&self) -> ObjectReference {
         let field = |name| {
             self.metadata
                 .get(name)

@@ -3,7 +3,7 @@
 //! [`campaign`] decides; the [`Elector`] makes its calls and keeps the write gate in step with it.
 
 mod campaign;
-mod lease;
+pub(crate) mod lease;
 mod options;
 #[cfg(test)]
 mod properties;
@@ -65,13 +65,7 @@ impl Elector {
         metrics: &Metrics,
     ) -> Result<Self, ElectionError> {
         options.validate()?;
-        let is_leader = metrics
-            .int_gauges(
-                "leader_election_master_status",
-                "1 while this process leads, else 0.",
-                &["name"],
-            )
-            .with_label_values(&[&options.name]);
+        let is_leader = leader_gauge(metrics, &options);
         let slow_renewals = metrics
             .counters(
                 "leader_election_slowpath_total",
@@ -325,6 +319,16 @@ impl Elector {
     fn key(&self) -> Key {
         Key::new(&self.options.namespace, &self.options.name)
     }
+}
+
+pub(crate) fn leader_gauge(metrics: &Metrics, options: &ElectionOptions) -> IntGauge {
+    metrics
+        .int_gauges(
+            "leader_election_master_status",
+            "1 while this process leads, else 0.",
+            &["name"],
+        )
+        .with_label_values(&[&options.name])
 }
 
 impl Drop for Elector {

@@ -35,6 +35,9 @@ pub enum ElectionError {
          digits, '-' or '.'"
     )]
     Name(String),
+    /// The Lease's name does not fit in a label.
+    #[error("with sharding, the leader election ID must have at most 63 characters, not {0}")]
+    NameTooLongForSharding(usize),
     /// The Lease's namespace is not valid.
     #[error("the leader election namespace {0} must be 1 to 63 lower-case letters, digits or '-'")]
     Namespace(String),

@@ -1,5 +1,6 @@
 //! Informers that follow a real API server, one for each target however many use it.
 
+mod catch_up;
 mod feed;
 mod metrics;
 mod outage;
@@ -59,6 +60,16 @@ impl Informers {
         self.0.hidden_config_map.get_or_init(|| key);
     }
 
+    fn hidden_in(&self, target: &Target) -> Option<Key> {
+        let is_config_maps =
+            target.resource.group.is_empty() && target.resource.plural == "configmaps";
+        self.0
+            .hidden_config_map
+            .get()
+            .filter(|_| is_config_maps)
+            .cloned()
+    }
+
     /// The informers that are running.
     pub fn running(&self) -> Vec<Arc<Informer>> {
         let known: Vec<_> = self
@@ -90,10 +101,7 @@ impl Informers {
                 let itself = shared.known.lock().get(&target).and_then(Weak::upgrade);
                 async move {
                     let _stays_shared = itself;
-                    let resource = &target.resource;
-                    let is_config_maps =
-                        resource.group.is_empty() && resource.plural == "configmaps";
-                    let hidden = shared.hidden_config_map.get().filter(|_| is_config_maps);
+                    let hidden = Self(shared.clone()).hidden_in(&target);
                     let outages = shared.outages.clone();
                     Feed::new(
                         shared.client.clone(),
@@ -103,7 +111,7 @@ impl Informers {
                         &shared.metrics,
                         &shared.budget,
                     )
-                    .hiding(hidden.cloned())
+                    .hiding(hidden)
                     .run()
                     .await;
                 }

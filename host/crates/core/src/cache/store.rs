@@ -211,7 +211,8 @@ impl Store {
     }
 
     /// Whether the store has seen everything up to a resource version.
-    pub(crate) fn has_reached(&self, version: u64) -> bool {
+    #[doc(hidden)]
+    pub fn has_reached(&self, version: u64) -> bool {
         self.contents.read().version >= version
     }
 

@@ -136,6 +136,18 @@ impl SyncContext {
             .inspect_err(|exceeded| self.effects().refused_key = Some(*exceeded))
     }
 
+    /// The shard of `key`, if another replica holds that shard, so that this one cannot queue `key`.
+    pub(crate) fn foreign_shard(&self, key: &Key) -> Option<u32> {
+        self.queue()
+            .shards()?
+            .foreign_shard(key)
+            .filter(|_| key != self.key())
+    }
+
+    pub(crate) fn count_foreign_key(&self) {
+        self.0.controller.metrics.foreign_keys.inc();
+    }
+
     /// [`Action::Requeue`], with a `reason` for the log and for `/status`.
     pub fn requeue(&self, reason: &str) -> Action {
         self.effects().requeue_reason = reason.into();

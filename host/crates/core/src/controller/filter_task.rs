@@ -136,7 +136,8 @@ impl FilterTask {
                     self.drop_read_set_if_deleted(change);
                 }
                 for key in keys {
-                    if let Some(quota) = &self.spec.quota
+                    let is_foreign = self.queue.is_foreign(&key);
+                    if let Some(quota) = self.spec.quota.as_ref().filter(|_| !is_foreign)
                         && !(KeyAdmission {
                             quota,
                             queue: &self.queue,
@@ -148,7 +149,7 @@ impl FilterTask {
                         self.replay_later();
                         continue;
                     }
-                    let is_tied = key == *own_key && self.spec.has_readers();
+                    let is_tied = key == *own_key && self.spec.has_readers() && !is_foreign;
                     let mut readers = is_tied.then(|| self.readers.lock());
                     if let Some(readers) = &mut readers {
                         readers.tie_to_object(&key, Tie::Filter);

@@ -43,6 +43,7 @@ pub use activity::{Activity, ActivityReader, KeyQuery};
 pub use context::SyncContext;
 pub use fights::Writers;
 pub use filter::{Filter, FilterFuncs};
+use futures::future::OptionFuture;
 pub use key_history::{Access, OutcomeKind};
 pub use own_writes::{PendingWrite, WriteOutcome};
 use parking_lot::Mutex;
@@ -60,10 +61,12 @@ use self::{
     watch_set::WatchSet,
 };
 use crate::{
+    Key,
     cache::Started,
     gate::Gate,
     metrics::{ControllerMetrics, Metrics},
     queue::Queue,
+    shards::{Shards, Snapshot},
     startup::{PrepareError, wait_for_caches},
     supervisor::RunContext,
     task,
@@ -141,6 +144,13 @@ impl Controller {
         })))
     }
 
+    /// Syncs only the keys of `shards`, and writes within their terms instead of the gate's. Call
+    /// this before [`Self::run`].
+    #[doc(hidden)]
+    pub fn set_shards(&self, shards: Shards) {
+        self.0.queue.set_shards(shards);
+    }
+
     /// The controller's name.
     pub fn name(&self) -> &str {
         &self.0.name
@@ -206,6 +216,11 @@ impl Controller {
         cx: RunContext,
         prepared: Vec<Started>,
     ) -> Result<(), ControllerError> {
+        let shards = self.0.queue.shards();
+        let (mut shard_changes, mut held) = (
+            shards.map(Shards::changes),
+            shards.map(Shards::held).unwrap_or_default(),
+        );
         let Some(_connected) = self.connect_and_sync(&cx).await? else {
             return Ok(());
         };
@@ -213,7 +228,8 @@ impl Controller {
         let mut specs = self.0.spec.subscribe();
         let pending_releases = TaskTracker::new();
         let mut workers = Vec::new();
-        let mut term = cx.gate().term();
+        let leadership = shards.map_or_else(|| cx.gate().clone(), |_| Gate::always_open());
+        let mut term = leadership.term();
         // Workers get a gate of their own, which opens once a term's keys are queued. Otherwise
         // they would sync the first keys twice.
         let gate = Gate::closed();
@@ -237,7 +253,7 @@ impl Controller {
                 if let Some(term) = &term {
                     term.ended().await;
                 }
-                cx.gate().opened().await
+                leadership.opened().await
             };
             tokio::select! {
                 biased;
@@ -247,6 +263,9 @@ impl Controller {
                     self.0.watch_set().inspect(|watch_set| watch_set.queue_all_known("elected"));
                     gate.admit(next.clone());
                     term = Some(next);
+                }
+                Some(_) = OptionFuture::from(shard_changes.as_mut().map(watch::Receiver::changed)) => {
+                    self.0.follow_shards(&mut held);
                 }
                 request = self.0.replays.next_request() => self.0.replays.confirm(request),
             }
@@ -310,6 +329,32 @@ impl Shared {
     fn connect(&self, spec: Arc<ControllerSpec>) -> Arc<WatchSet> {
         let _span = tracing::error_span!("watch", controller = self.name).entered();
         WatchSet::connect(spec, self.queue.clone(), self.readers.clone())
+    }
+
+    /// `held` is what the queue last knew to be held.
+    fn follow_shards(&self, held: &mut Snapshot) {
+        let Some(shards) = self.queue.shards() else {
+            return;
+        };
+        let before = std::mem::replace(held, shards.held());
+        self.queue.follow_shards();
+        if !before.without(held).is_empty() {
+            let keys = self.readers.lock().keys();
+            keys.iter().for_each(|key| self.forget_if_foreign(key));
+        }
+        let gained = held.without(&before);
+        if let Some(watch_set) = self.watch_set().filter(|_| !gained.is_empty()) {
+            watch_set.queue_gained(&gained);
+        }
+    }
+
+    /// Drops what is known of a key that another replica syncs from now on.
+    fn forget_if_foreign(&self, key: &Key) {
+        if self.queue.is_foreign(key) {
+            self.queue.succeeded(key);
+            self.fights.lock().forget(key);
+            self.readers.lock().forget(key, false);
+        }
     }
 
     fn watch_set(&self) -> Option<Arc<WatchSet>> {

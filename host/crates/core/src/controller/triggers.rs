@@ -65,6 +65,7 @@ impl Handler for Router {
                 routine.then_some("initial"),
                 priority(routine),
                 change_id,
+                |_| true,
             );
             self.mailboxes
                 .iter()
@@ -87,8 +88,14 @@ impl Router {
         cause: Option<Cause>,
         priority: Priority,
         change_id: Option<ChangeId>,
+        is_wanted: impl Fn(&Key) -> bool,
     ) {
         let add = |key: Key, own_cause, is_tied: bool| {
+            if !is_wanted(&key) {
+                return;
+            }
+            // Only a sync ends a tie, and this replica may never sync a foreign key.
+            let is_tied = is_tied && !self.queue.is_foreign(&key);
             let mut readers = is_tied.then(|| self.readers.lock());
             if let Some(readers) = &mut readers {
                 readers.tie_to_object(&key, Tie::OwnKey);

@@ -13,8 +13,10 @@ use super::{
     triggers::{Router, cached_objects},
 };
 use crate::{
+    Key,
     cache::{Change, IndexListener, Started, Subscription, mailbox::Mailbox},
     queue::{Cause, Priority, Queue},
+    shards::Snapshot,
     task,
 };
 
@@ -118,7 +120,7 @@ impl WatchSet {
                     let Some(watch_set) = watch_set.upgrade() else {
                         return;
                     };
-                    watch_set.replay("resync", true, None);
+                    watch_set.replay("resync", true, None, |_| true);
                 }
             }));
         }
@@ -158,7 +160,13 @@ impl WatchSet {
 
     /// Queues the initial keys, and passes every cached object through the triggers.
     pub(super) fn queue_initial(&self) {
-        self.replay("initial", false, None);
+        self.replay("initial", false, None, |_| true);
+    }
+
+    /// As [`Self::queue_initial`], for the keys of shards that were just gained. Filters see every
+    /// object, since only they know its keys.
+    pub(super) fn queue_gained(&self, gained: &Snapshot) {
+        self.replay("elected", false, None, |key| gained.contains(key));
     }
 
     /// As [`Self::queue_initial`], and also queues delayed and claimed keys and those with a read
@@ -174,11 +182,17 @@ impl WatchSet {
         readers
             .into_iter()
             .for_each(|key| self.queue.add_because(key, cause, Priority::Low, None));
-        self.replay(cause, false, replaying);
+        self.replay(cause, false, replaying, |_| true);
     }
 
-    fn replay(&self, cause: Cause, as_updates: bool, replaying: Option<&Arc<Mailbox>>) {
-        for key in &self.spec.initial_keys {
+    fn replay(
+        &self,
+        cause: Cause,
+        as_updates: bool,
+        replaying: Option<&Arc<Mailbox>>,
+        is_wanted: impl Fn(&Key) -> bool,
+    ) {
+        for key in self.spec.initial_keys.iter().filter(|key| is_wanted(key)) {
             self.queue
                 .add_because(key.clone(), cause, Priority::Low, None);
         }
@@ -188,7 +202,13 @@ impl WatchSet {
             .filter(|router| router.has_direct_triggers())
         {
             for object in cached_objects(&router.watch) {
-                router.queue_direct(&Change::Added(object), Some(cause), Priority::Low, None);
+                router.queue_direct(
+                    &Change::Added(object),
+                    Some(cause),
+                    Priority::Low,
+                    None,
+                    &is_wanted,
+                );
             }
         }
         // Skip empty caches. Their objects will reach the filters as changes, and a replay would

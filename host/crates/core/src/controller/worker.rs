@@ -52,12 +52,23 @@ pub(super) async fn run(
         };
         match claimed {
             Some((claim, term)) if term.is_current() => {
+                let shard = match controller.queue.shards() {
+                    Some(shards) => match shards.begin_sync(&claim.key) {
+                        // The shard was lost a moment ago. Dropping the claim parks its key.
+                        None => continue,
+                        guard => guard,
+                    },
+                    None => None,
+                };
+                let term = shard.as_ref().map_or(term, |shard| shard.term.clone());
                 let span =
                     tracing::error_span!("sync", controller = controller.name, key = %claim.key);
                 // The embedder's rate limiter and recorder run here too, and their panics must not
                 // end the worker.
                 let work = work_on(&controller, claim, term, &cx, &pending_releases, &watched);
-                if let Err(panic) = task::catch_panic(work).instrument(span).await {
+                let ended = task::catch_panic(work).instrument(span).await;
+                drop(shard);
+                if let Err(panic) = ended {
                     tracing::error!(
                         controller = controller.name,
                         panic,
@@ -148,6 +159,7 @@ async fn work_on(
     add_to_history(&cx, took, &result, &mut effects);
     retry::handle_result(controller, &cx, &effects, result);
     update_read_set(controller, &cx, &claim, &effects, succeeded);
+    controller.forget_if_foreign(&claim.key);
 
     let spec = cx.spec().clone();
     if effects.writes.is_empty() {

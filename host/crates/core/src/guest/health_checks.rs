@@ -26,6 +26,7 @@ pub struct GuestHealthChecks {
     health: Health,
     gate: Gate,
     paused: AtomicBool,
+    awaits_reports: AtomicBool,
     checks: Mutex<HashMap<String, (CheckDeclaration, Option<Report>)>>,
 }
 
@@ -43,6 +44,7 @@ impl GuestHealthChecks {
             health,
             gate,
             paused: AtomicBool::new(false),
+            awaits_reports: AtomicBool::new(true),
             checks: Mutex::default(),
         })
     }
@@ -86,6 +88,11 @@ impl GuestHealthChecks {
         }
     }
 
+    /// A replica that holds only some shards awaits no report, since it may hold no key that makes one.
+    pub fn set_awaits_reports(&self, awaits: bool) {
+        self.awaits_reports.store(awaits, Ordering::Relaxed);
+    }
+
     /// Stores a guest's report, and returns whether the check changed between passing and failing.
     /// A standby drops the report.
     pub fn report(
@@ -119,7 +126,9 @@ impl GuestHealthChecks {
             return Ok(());
         };
         match report.as_ref().filter(|report| report.term.is_current()) {
-            None if check.await_report => Err("not reported yet".into()),
+            None if check.await_report && self.awaits_reports.load(Ordering::Relaxed) => {
+                Err("not reported yet".into())
+            }
             Some(Report {
                 failure: Some(failure),
                 ..

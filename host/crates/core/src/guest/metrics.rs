@@ -40,17 +40,19 @@ pub struct GuestMetrics {
 #[derive(Default)]
 struct State {
     metrics: HashMap<String, Metric>,
-    /// The term in which syncs last set gauges.
-    term: Option<Term>,
+    /// The terms in which syncs have set gauges. Each shard has its own.
+    terms: Vec<Term>,
 }
 
 impl State {
     fn drop_gauges_of_ended_term(&mut self) {
-        if self.term.take_if(|term| !term.is_current()).is_none() {
+        if self.terms.extract_if(.., |term| !term.is_current()).count() == 0 {
             return;
         }
         for Metric { family, series, .. } in self.metrics.values_mut() {
-            for (labels, _) in series.extract_if(|_, ends_with_term| *ends_with_term) {
+            for (labels, _) in
+                series.extract_if(|_, term| term.as_ref().is_some_and(|term| !term.is_current()))
+            {
                 family.remove(&labels);
             }
         }
@@ -60,8 +62,8 @@ impl State {
 struct Metric {
     declaration: MetricDeclaration,
     family: Family,
-    /// Each series by its labels, and whether the series ends with the term.
-    series: HashMap<Vec<String>, bool>,
+    /// Each series by its labels, and the term that it ends with, if any.
+    series: HashMap<Vec<String>, Option<Term>>,
 }
 
 enum Family {
@@ -194,9 +196,12 @@ impl GuestMetrics {
             }
         };
         applied.map_err(|error| ApiError::invalid(error.to_string()))?;
-        *metric.series.entry(labels).or_default() |= ends_with_term;
-        if ends_with_term {
-            state.term = term.cloned();
+        let series_term = metric.series.entry(labels).or_default();
+        if let Some(term) = term.filter(|_| ends_with_term) {
+            *series_term = Some(term.clone());
+            if !state.terms.iter().any(|known| known.is(term)) {
+                state.terms.push(term.clone());
+            }
         }
         Ok(())
     }

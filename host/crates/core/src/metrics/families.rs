@@ -100,6 +100,7 @@ pub(crate) struct ControllerMetrics {
     pub(crate) panics: IntCounter,
     pub(crate) timeouts: IntCounter,
     pub(crate) hot_loops: IntCounter,
+    pub(crate) foreign_keys: IntCounter,
     pub(crate) duration: Histogram,
     pub(crate) max_workers: IntGauge,
     pub(crate) active_workers: IntGauge,
@@ -155,6 +156,10 @@ impl ControllerMetrics {
             hot_loops: counter(
                 "davit_hot_loops_total",
                 "Keys that were throttled for retriggering themselves.",
+            ),
+            foreign_keys: counter(
+                "davit_foreign_keys_total",
+                "Keys of another replica's shard that a sync was not allowed to queue.",
             ),
             duration: durations.with_label_values(&[name]),
             max_workers: gauge(

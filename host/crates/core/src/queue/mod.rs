@@ -11,6 +11,7 @@
 mod activity;
 mod change_id;
 mod limiter;
+mod parked;
 #[cfg(test)]
 mod properties;
 mod ready;
@@ -18,7 +19,10 @@ mod state;
 #[cfg(test)]
 mod tests;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 #[doc(hidden)]
 pub use activity::KeyQuery;
@@ -33,6 +37,7 @@ use self::{activity::ActivityLog, state::State};
 use crate::{
     Key, clock,
     metrics::{Metrics, QueueMetrics, Refresh},
+    shards::Shards,
 };
 
 /// Why a key was queued, for logs and for guests. The set is open.
@@ -47,6 +52,7 @@ struct Shared {
     limiter: Mutex<Arc<dyn RateLimiter>>,
     wake: Notify,
     activity: ActivityLog,
+    shards: OnceLock<Shards>,
 }
 
 impl Refresh for Shared {
@@ -63,9 +69,33 @@ impl Queue {
             limiter: Mutex::new(limiter),
             wake: Notify::new(),
             activity: ActivityLog::new(Instant::now()),
+            shards: OnceLock::new(),
         });
         metrics.refresh_on_scrape(Arc::<Shared>::downgrade(&shared));
         Self(shared)
+    }
+
+    /// From now on, only the keys of `shards` are queued.
+    pub(crate) fn set_shards(&self, shards: Shards) {
+        self.0
+            .state
+            .lock()
+            .set_shards(self.0.shards.get_or_init(|| shards).clone());
+    }
+
+    pub(crate) fn shards(&self) -> Option<&Shards> {
+        self.0.shards.get()
+    }
+
+    /// Whether `key` is in a shard that this process does not hold.
+    pub(crate) fn is_foreign(&self, key: &Key) -> bool {
+        self.shards().is_some_and(|shards| !shards.holds(key))
+    }
+
+    /// Forgets the keys of lost shards, and queues the parked keys of gained ones.
+    pub(crate) fn follow_shards(&self) {
+        self.edit(State::follow_shards);
+        self.0.activity.forget_failures(|key| self.is_foreign(key));
     }
 
     /// Queues `key`, unless it is queued already.

@@ -9,9 +9,10 @@ use tokio::time::Instant;
 
 use super::{
     AfterRelease, Cause, ChangeId, NextSync, Priority,
+    parked::ParkedKeys,
     ready::{Places, ReadyKeys, Waiting},
 };
-use crate::{Key, metrics::QueueMetrics, task::LONGEST_DELAY};
+use crate::{Key, metrics::QueueMetrics, shards::Shards, task::LONGEST_DELAY};
 
 /// A claim remembers this many changes. A further one counts as somebody else's.
 const MAX_CHANGES_PER_CLAIM: usize = 4096;
@@ -25,6 +26,12 @@ struct Entry {
     places: Places,
     timer: Option<TimerId>,
     claim: Option<Box<Claimed>>,
+}
+
+impl Entry {
+    fn is_empty(&self) -> bool {
+        self.places.priority().is_none() && self.timer.is_none() && self.claim.is_none()
+    }
 }
 
 /// What has asked for a key since a worker claimed it.
@@ -73,6 +80,9 @@ pub(super) struct State {
     retries: HashMap<Key, u32>,
     /// A failing key's own writes whose watch events had not arrived when the key was released.
     ignored_events: HashMap<Key, Vec<ChangeId>>,
+    /// If set, only the keys of these shards are queued.
+    shards: Option<Shards>,
+    parked: ParkedKeys,
     metrics: QueueMetrics,
 }
 
@@ -98,7 +108,49 @@ impl State {
             claims: 0,
             retries: HashMap::new(),
             ignored_events: HashMap::new(),
+            shards: None,
+            parked: ParkedKeys::default(),
             metrics,
+        }
+    }
+
+    pub(super) fn set_shards(&mut self, shards: Shards) {
+        self.shards = Some(shards);
+    }
+
+    fn is_foreign(&self, key: &Key) -> bool {
+        self.shards
+            .as_ref()
+            .is_some_and(|shards| !shards.holds(key))
+    }
+
+    /// Parks the keys of shards that were lost, and queues the parked keys of those that are held.
+    pub(super) fn follow_shards(&mut self, now: Instant) {
+        let Some(held) = self.shards.as_ref().map(Shards::held) else {
+            return;
+        };
+        self.entries.retain(|key, entry| {
+            if held.contains(key) {
+                return true;
+            }
+            let places = std::mem::take(&mut entry.places);
+            places
+                .priority()
+                .inspect(|priority| self.metrics.depth(*priority).dec());
+            let timer = entry
+                .timer
+                .take()
+                .and_then(|timer| self.timers.remove(&timer));
+            let waiting = self.ready.remove(places).map(|waiting| waiting.cause);
+            if let Some(cause) = waiting.or(timer.map(|(_, cause)| cause)) {
+                self.parked.add(key.clone(), cause);
+            }
+            entry.claim.is_some()
+        });
+        self.retries.retain(|key, _| held.contains(key));
+        self.ignored_events.retain(|key, _| held.contains(key));
+        for (key, cause) in self.parked.take(|key| held.contains(key)) {
+            self.add(key, cause, Priority::Repeat, None, now);
         }
     }
 
@@ -110,6 +162,16 @@ impl State {
         change_id: Option<ChangeId>,
         now: Instant,
     ) {
+        if self.is_foreign(&key) {
+            if self.entries.get(&key).is_some_and(Entry::is_empty) {
+                self.entries.remove(&key);
+            }
+            // The replay that follows the gain of a shard queues the routine keys again.
+            if priority != Priority::Low {
+                self.parked.add(key, cause);
+            }
+            return;
+        }
         if let Some(id) = change_id
             && let Some(ignored) = self.ignored_events.get(&key)
             && ignored.contains(&id)
@@ -141,7 +203,7 @@ impl State {
 
     pub(super) fn add_after(&mut self, key: Key, delay: Duration, cause: Cause, now: Instant) {
         self.metrics.retries.inc();
-        if delay.is_zero() {
+        if delay.is_zero() || self.is_foreign(&key) {
             return self.add(key, cause, Priority::Repeat, None, now);
         }
         let due = now + self.asleep + delay.min(LONGEST_DELAY);

@@ -101,11 +101,17 @@ pub(super) fn parse_listener(text: &str) -> Result<Listener, String> {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Leader election")]
+#[command(next_help_heading = "Leader election and sharding")]
 pub(super) struct ElectionFlags {
     /// Sync only while this host holds a Lease
     #[arg(long, env = "DAVIT_LEADER_ELECT")]
     leader_elect: bool,
+    /// Share the components among all replicas, instead of keeping standbys idle. Implies --leader-elect
+    #[arg(long, env = "DAVIT_SHARDING")]
+    sharding: bool,
+    /// With --sharding, into how many shards each component's keys are hashed
+    #[arg(long, env = "DAVIT_SHARDS", value_name = "N", default_value = "1")]
+    shards: u32,
     /// The Lease's name, which also names the rollout record and the webhooks' registrations
     #[arg(
         long,
@@ -150,9 +156,15 @@ pub(super) struct ElectionFlags {
 }
 
 impl ElectionFlags {
-    pub(super) fn apply(self, options: &mut Options) {
+    pub(super) fn apply(self, options: &mut Options) -> Result<(), Error> {
         let mut election = Election::default();
-        if !self.leader_elect
+        let elects = self.leader_elect || self.sharding;
+        if self.shards != 1 && !self.sharding {
+            return Err(Error::Options(
+                "--shards has no effect without --sharding; add that too".into(),
+            ));
+        }
+        if !elects
             && ((self.leader_election_id != election.id && options.webhooks.is_none())
                 || self.leader_election_namespace.is_some())
         {
@@ -165,8 +177,10 @@ impl ElectionFlags {
         election.lease_duration = self.leader_election_lease_duration;
         election.renew_deadline = self.leader_election_renew_deadline;
         election.retry_period = self.leader_election_retry_period;
-        options.election = self.leader_elect.then_some(election);
+        (election.sharding, election.shards) = (self.sharding, self.shards);
+        options.election = elects.then_some(election);
         options.identity = self.identity;
+        Ok(())
     }
 }
 

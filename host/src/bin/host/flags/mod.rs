@@ -108,7 +108,7 @@ impl Flags {
         self.servers.apply(&mut options)?;
         self.webhooks
             .apply(&mut options, &self.election.leader_election_id)?;
-        self.election.apply(&mut options);
+        self.election.apply(&mut options)?;
         self.lifecycle.apply(&mut options);
         let builder = self
             .component

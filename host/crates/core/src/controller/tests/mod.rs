@@ -8,6 +8,7 @@ mod properties;
 mod readers;
 mod replays;
 mod retries;
+mod shards;
 mod swaps;
 mod triggers;
 mod waking;

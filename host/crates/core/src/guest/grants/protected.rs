@@ -25,7 +25,7 @@ pub struct ProtectedObject {
     pub plural: String,
     /// The object's namespace; empty for a cluster-scoped object.
     pub namespace: String,
-    /// The object's name.
+    /// The object's name, or the start of the names of several objects and then `*`.
     pub name: String,
 }
 
@@ -64,9 +64,14 @@ impl ProtectedObject {
         if matches!(request.operation(), Operation::DeleteCollection)
             && request.namespace() == self.namespace
             && self.is_in_reach_of(request)
+            && self.prefix().is_none()
         {
             request.prepend_field_selector(&self.exclusion());
         }
+    }
+
+    fn prefix(&self) -> Option<&str> {
+        self.name.strip_suffix('*')
     }
 
     fn exclusion(&self) -> String {
@@ -87,6 +92,8 @@ impl ProtectedObject {
         }
         match request.operation() {
             Operation::Get | Operation::List => false,
+            // No field selector can leave out a prefix.
+            Operation::DeleteCollection if self.prefix().is_some() => true,
             Operation::DeleteCollection => {
                 let selector = request.options().get("fieldSelector").unwrap_or_default();
                 // After a backslash, a comma no longer separates terms.
@@ -99,7 +106,10 @@ impl ProtectedObject {
             Operation::Create(_)
             | Operation::Update(_)
             | Operation::Patch(..)
-            | Operation::Delete => request.object_name() == self.name,
+            | Operation::Delete => match self.prefix() {
+                Some(prefix) => request.object_name().starts_with(prefix),
+                None => request.object_name() == self.name,
+            },
         }
     }
 
@@ -108,6 +118,9 @@ impl ProtectedObject {
             return true;
         };
         let prefix = object["metadata"]["generateName"].as_str();
+        if let Some(protected) = self.prefix() {
+            return prefix.is_some_and(|prefix| prefix.starts_with(protected));
+        }
         let suffix = prefix.and_then(|prefix| {
             let prefix = prefix.get(..MAX_GENERATED_PREFIX_BYTES).unwrap_or(prefix);
             self.name.strip_prefix(prefix)

@@ -77,7 +77,9 @@ impl Imports for HostImports {
             Call::MaxLogLevel => Reply::LogLevel(self.log().max_level()),
             Call::Log(line) => Reply::LogStatus(self.log().write(&line, &invocation.logged_bytes)),
             Call::Enqueue(key, delay) => {
-                enqueue(invocation.require_sync()?, key, delay)?;
+                let sync = invocation.require_sync()?;
+                self.check_shard(sync, &key)?;
+                enqueue(sync, key, delay)?;
                 Reply::Done
             }
             Call::Requeues(key) => {
@@ -152,6 +154,23 @@ impl HostImports {
             Clock::Wall => SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
             Clock::Monotonic => self.clock_origin.elapsed() + time_asleep(),
         }
+    }
+
+    /// Replicas do not talk to each other, so none can queue a key for another.
+    fn check_shard(&self, sync: &SyncContext, key: &Key) -> Result<(), ApiError> {
+        let Some(shard) = sync.foreign_shard(key) else {
+            return Ok(());
+        };
+        const MESSAGE: &str = "a sync queued a key of another replica's shard, which is refused";
+        let cause = format!(
+            "{key} is not queued, since it is in shard {shard}, which another replica holds; \
+             let a watch queue the key, or give the component `shards: 1`"
+        );
+        sync.count_foreign_key();
+        if self.quota.allows_host_line(MESSAGE, key.name()) {
+            tracing::warn!(cause, "{MESSAGE}");
+        }
+        Err(ApiError::host(ApiError::UNAVAILABLE, cause))
     }
 
     fn report_health(

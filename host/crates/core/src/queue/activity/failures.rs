@@ -179,6 +179,16 @@ impl FailingKeys {
         given_up.map(|(key, _)| key.clone()).collect()
     }
 
+    pub(super) fn clear_where(&mut self, applies: impl Fn(&Key) -> bool) {
+        let keys: Vec<_> = self
+            .keys
+            .keys()
+            .filter(|key| applies(key))
+            .cloned()
+            .collect();
+        keys.iter().for_each(|key| self.clear(key));
+    }
+
     /// Runs after every successful sync.
     pub(super) fn clear(&mut self, key: &Key) {
         if !self.keys.is_empty() && self.take(key).is_some() && self.keys.is_empty() {

@@ -63,6 +63,10 @@ impl ActivityLog {
         self.failing.lock().not_retried()
     }
 
+    pub(super) fn forget_failures(&self, applies: impl Fn(&Key) -> bool) {
+        self.failing.lock().clear_where(applies);
+    }
+
     pub(super) fn note_success(&self, key: &Key) {
         self.failing.lock().clear(key);
     }

@@ -2,6 +2,7 @@
 
 mod fetch;
 mod key;
+mod shards;
 mod tables;
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};

@@ -2,18 +2,23 @@
 
 use std::fmt;
 
+use davit_core::Key;
 use davit_core::text::printable;
 use davit_host::diff::Findings;
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::key::KeyHistory;
+use super::{
+    key::KeyHistory,
+    shards::{self, Sharding, Shards},
+};
 use crate::commands::{changes, output::table};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", expecting = "a host's status")]
 pub(super) struct Report {
     leader: bool,
+    sharding: Option<Sharding>,
     identity: String,
     time: String,
     election_error: Option<String>,
@@ -53,6 +58,8 @@ struct Component {
     /// A host of 0.1 does not send this.
     #[serde(default)]
     webhooks: Vec<Webhook>,
+    #[serde(default)]
+    shards: Shards,
     probation: bool,
     /// A host of 0.1 does not send this.
     #[serde(default)]
@@ -156,7 +163,10 @@ impl fmt::Display for Report {
             f,
             "{}: {}",
             printable(&self.identity),
-            if self.leader { "leader" } else { "standby" }
+            match &self.sharding {
+                Some(sharding) => sharding.role(self.leader),
+                None => if self.leader { "leader" } else { "standby" }.into(),
+            }
         )?;
         self.verdict(f)?;
         for (what, error) in [
@@ -295,6 +305,11 @@ impl Report {
             "ERROR",
         ];
         table(f, headings, self.components.iter().map(row))?;
+        let sharded = self.components.iter().filter(|_| self.sharding.is_some());
+        shards::owners(
+            f,
+            sharded.map(|component| (component.name.as_str(), &component.shards)),
+        )?;
         let webhooks = self.components.iter().flat_map(|component| {
             let row = |webhook: &Webhook| {
                 [
@@ -351,7 +366,17 @@ impl Report {
         if !histories.is_empty() {
             return histories.join("\n");
         }
-        let advice = match self.leader {
+        let parsed = Key::from_text(key).unwrap_or_default();
+        let elsewhere = self.components.iter().filter_map(|component| {
+            let owner = component
+                .shards
+                .owner_of(&parsed)
+                .filter(|owner| *owner != self.identity)?;
+            Some(printable(&format!("for {}, ask {owner}", component.name)).to_string())
+        });
+        let elsewhere = Vec::from_iter(elsewhere).join("; ");
+        let advice = match self.leader || self.sharding.is_some() {
+            _ if !elsewhere.is_empty() => &elsewhere,
             true => "it has not been synced, or its history was dropped at the keyHistory limit",
             false => "this host is a standby, so ask the leader",
         };
