@@ -246,3 +246,22 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: The API server keeps forbidding calls; `host check` finds missing RBAC.
+  - name: a hand-over is no alert, and a shard that nobody takes is
+    interval: 1m
+    input_series:
+      - series: davit_shards{job="davit", instance="a", component="web"}
+        values: 4x20
+      - series: davit_shards{job="davit", instance="b", component="web"}
+        values: 4x20
+      - series: davit_shards_held{job="davit", instance="a", component="web"}
+        values: 2x4 0 2x4 1x10
+      - series: davit_shards_held{job="davit", instance="b", component="web"}
+        values: 2x20
+    alert_rule_test:
+      - {alertname: DavitShardsUnowned, eval_time: 9m, exp_alerts: []}
+      - alertname: DavitShardsUnowned
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: critical, component: web}
+            exp_annotations:
+              summary: No replica syncs 1 of the shards of web.

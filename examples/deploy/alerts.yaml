@@ -14,6 +14,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No host holds the Lease {{ $labels.name }}, so nothing is synced.
+      - alert: DavitShardsUnowned
+        expr: |
+          max by (namespace, component) (davit_shards{job="davit"})
+            - sum by (namespace, component) (davit_shards_held{job="davit"}) > 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica syncs {{ $value }} of the shards of {{ $labels.component }}.
       - alert: DavitAPIServerUnusable
         expr: min by (instance) (davit_api_server_usable{job="davit"}) == 0
         for: 3m
@@ -68,12 +76,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Syncs of {{ $labels.controller }} trap or pass their deadline.
-      # A standby queues keys and syncs none, as it should. A paused component does fire this.
+      # Without sharding, a standby queues keys and syncs none. A paused component does fire this.
       - alert: DavitQueueStalled
         expr: |
           sum by (instance, controller) (workqueue_depth{job="davit"}) > 0
             and sum by (instance, controller) (rate(controller_runtime_reconcile_total{job="davit"}[5m])) == 0
-            unless on (instance) leader_election_master_status{job="davit"} == 0
+            unless on (instance) (
+              leader_election_master_status{job="davit"} == 0 unless on (instance) davit_replicas{job="davit"}
+            )
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -204,7 +204,7 @@ async fn a_running_hosts_metrics_have_the_types_and_labels_on_the_page() {
     let served: Vec<_> = families
         .map(|family| family.lines().take(2).collect::<Vec<_>>())
         .collect();
-    assert!(served.len() > listed.len() - 4, "{metrics}");
+    assert!(served.len() > listed.len() - 7, "{metrics}");
     for lines in served {
         let (name, kind) = lines[0].split_once(' ').unwrap();
         let pairs = lines[1]

@@ -33,7 +33,7 @@ spec:
           # After changing these, generate rbac.yaml again.
           args:
             - --config=/etc/davit/config.yaml
-            - --leader-elect
+            - --sharding
             - --metrics-secure
             - --shadow
             - --graceful-shutdown-timeout=30s

@@ -102,13 +102,7 @@ rules:
   - leases
   verbs:
   - create
-- apiGroups:
-  - coordination.k8s.io
-  resourceNames:
-  - davit
-  resources:
-  - leases
-  verbs:
+  - delete
   - get
   - list
   - update

@@ -59,6 +59,7 @@ fn two_hundred_replicas_never_share_one_of_ten_thousand_shards_and_end_balanced(
     assert!(world.takeovers > 10, "{} takeovers", world.takeovers);
 
     let packed = pack(&world.table());
+    println!("the table takes {} bytes", packed.len());
     assert!(packed.len() < 128 << 10, "{} bytes", packed.len());
     assert_eq!(unpack(&packed).as_ref(), Some(&*world.table()));
 }
