@@ -55,3 +55,6 @@ davit_tool() {
 davit_tool promtool prometheus prometheus promtool
 davit_tool docker-registry "" docker-registry
 davit_tool oras oras
+davit_tool cosign cosign
+davit_tool helm kubernetes-helm
+davit_tool lua5.1 "" lua5.1

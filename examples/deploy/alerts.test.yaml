@@ -1,4 +1,4 @@
-rule_files: [alerts.yaml]
+rule_files: [chart/alerts.yaml]
 evaluation_interval: 1m
 tests:
   - name: one host that answers is enough

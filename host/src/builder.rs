@@ -132,7 +132,7 @@ impl Builder {
             name,
             version,
         } = self;
-        let components = config::resolve(&desired).await?;
+        let configured = config::expand(&desired).await?.configured;
         let identity = options
             .identity
             .clone()
@@ -217,7 +217,7 @@ impl Builder {
         add_restart_on_change(&manager, &environment, observer)?;
         native_webhooks.install(&environment)?;
         let webhook_address = webhooks::install(&manager, &environment).await?;
-        ComponentSet::install(&manager, environment.clone(), desired, components)?;
+        ComponentSet::install(&manager, environment.clone(), desired, configured)?;
         tracing::info!(
             name,
             version,

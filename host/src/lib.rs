@@ -47,6 +47,7 @@ mod signals;
 mod sources;
 mod start;
 mod status;
+mod tenants;
 #[doc(hidden)]
 pub mod units;
 mod webhooks;
@@ -65,6 +66,9 @@ pub use error::Error;
 pub use manager::{Manager, ManagerError, ManagerOptions};
 pub use options::{Election, OciOptions, Options, RecordingOptions};
 pub use server::{BindAddress, Certificate};
+pub use sources::signature::VerifyKey;
+#[doc(hidden)]
+pub use sources::{Pushed, push};
 pub use start::{StartContext, target};
 /// The versions of the crates whose types appear in this one's interface.
 #[doc(no_inline)]

@@ -6,7 +6,7 @@ use davit_cluster::{AuthOptions, ClientOptions, ConnectOptions, EventOptions};
 use davit_core::{controller::DEFAULT_HOT_LOOP_THRESHOLD, guest::limits::Limits};
 use davit_wasm::CompileOptions;
 
-use crate::{ManagerOptions, webhook::WebhookOptions};
+use crate::{ManagerOptions, VerifyKey, webhook::WebhookOptions};
 
 /// The settings of a host. The defaults are those of the flags.
 #[derive(Clone, Debug)]
@@ -140,6 +140,9 @@ pub struct OciOptions {
     pub plain_http: Vec<String>,
     /// Docker's credential file; by default `config.json` in `DOCKER_CONFIG`, else in `~/.docker`.
     pub docker_config: Option<PathBuf>,
+    /// Only artifacts that cosign has signed with one of these keys run, unless a component or a
+    /// tenant has keys of its own. With none, the default, signatures are not checked.
+    pub verify_keys: Vec<VerifyKey>,
     /// Draws each download's progress on stderr, which must be a terminal.
     #[doc(hidden)]
     pub show_progress: bool,
@@ -158,6 +161,7 @@ impl Default for OciOptions {
             plain_http: Vec::new(),
             docker_config: folder.map(|folder| folder.join("config.json")),
             show_progress: false,
+            verify_keys: Vec::new(),
         }
     }
 }

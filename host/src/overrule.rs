@@ -118,6 +118,20 @@ async fn find_in_cluster(
     davit_cluster::ElectionOptions::new(&place.election_id, &namespace, "any").validate()?;
     let client = Client::new(config, ClientOptions::default(), &Metrics::default())?;
     let map = RecordMap::new(client, &namespace, &place.election_id);
+    // A Component is called NAMESPACE.NAME.
+    if let Some((tenant, _)) = component
+        .split_once('.')
+        .filter(|(tenant, _)| text::check_namespace(tenant).is_ok())
+        && let Ok(Some(content)) = map.of_tenant(tenant).read().await
+        && let Ok(mut found) = records_of(
+            component,
+            "",
+            content.all().map(|(key, stored)| (key.clone(), (), stored)),
+        )
+    {
+        decision.prefer_holds(&mut found);
+        return Ok((map.of_tenant(tenant), found.swap_remove(0).1));
+    }
     let content = map.read().await?.ok_or_else(|| {
         format!(
             "{map} does not exist; check --namespace, --leader-election-id and that the hosts have \

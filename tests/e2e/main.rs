@@ -60,5 +60,6 @@ mod stalls;
 mod status;
 mod support;
 mod swap;
+mod tenants;
 mod usage;
 mod webhooks;

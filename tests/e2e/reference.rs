@@ -105,6 +105,7 @@ fn the_tables_of_configuration_keys_are_the_schemas() {
     for (name, heading, definition) in [
         ("configuration.md", "\n## The file\n", "Entry"),
         ("security.md", "\n## Grants\n", "GrantLine"),
+        ("components.md", "\n## Tenants\n", "TenantEntry"),
     ] {
         let page = page(name);
         let section = page

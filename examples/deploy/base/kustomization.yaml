@@ -4,9 +4,7 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - namespace.yaml
-  - rbac.yaml
-  - deployment.yaml
-  - metrics.yaml
+  - manifests.yaml
 images:
   - name: davit
     newName: registry.example/davit/host

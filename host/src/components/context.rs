@@ -6,7 +6,7 @@ use davit_cluster::Client;
 
 use davit_core::guest::{health_checks::GuestHealthChecks, metrics::GuestMetrics};
 use davit_wasm::{Engine, Process, Settings};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use super::{observer::SyncObserver, store::RecordStores};
 use crate::{
@@ -17,14 +17,16 @@ use crate::{
     status::{ClusterCheck, ComponentState},
 };
 
-pub(super) struct Services {
-    pub(super) environment: Arc<Environment>,
+pub(crate) struct Services {
+    pub(crate) environment: Arc<Environment>,
     pub(super) engine: Engine,
     pub(super) http_client: HttpClient,
     pub(super) records: RecordStores,
     pub(super) cluster_check: Option<Arc<ClusterCheck>>,
     /// Signalled when a component loads, fails to, starts to serve, or is removed.
     pub(super) progress: Notify,
+    /// Signalled whenever a component's revisions may have changed.
+    pub(crate) changes: watch::Sender<()>,
     shadow_client: OnceLock<Client>,
     webhook_client: OnceLock<Client>,
 }
@@ -48,6 +50,7 @@ impl Services {
             records,
             cluster_check,
             progress: Notify::new(),
+            changes: Default::default(),
             shadow_client: OnceLock::new(),
             webhook_client: OnceLock::new(),
             environment,
@@ -93,10 +96,18 @@ pub(super) struct ComponentContext {
 impl ComponentContext {
     pub(super) fn new(name: &str, state: Arc<ComponentState>, services: Arc<Services>) -> Self {
         let environment = &services.environment;
-        let (health, gate) = (environment.health.clone(), state.syncing_gate().clone());
+        let (health, gate) = (state.health.clone(), state.syncing_gate().clone());
+        // No guest can declare a name with a colon, so a tenant's metrics are its own.
+        let prefix = state
+            .tenant()
+            .map(|namespace| format!("tenant:{}:", namespace.replace('-', "_")));
         Self {
             health_checks: GuestHealthChecks::new(name, health, gate),
-            metrics: GuestMetrics::new(name, &environment.metrics),
+            metrics: GuestMetrics::with_prefix(
+                name,
+                &prefix.unwrap_or_default(),
+                &environment.metrics,
+            ),
             observer: Arc::default(),
             recorder: (environment.options.recording.as_ref())
                 .map(|options| Recorder::of_retries(name, options)),

@@ -5,6 +5,7 @@
 
 mod context;
 mod controllers;
+pub(crate) mod decisions;
 mod driver;
 mod first_start;
 mod observer;
@@ -17,4 +18,4 @@ mod setup_runner;
 mod shadow_task;
 pub(crate) mod store;
 
-pub(crate) use self::{set::ComponentSet, setup_runner::SetupRunner};
+pub(crate) use self::{context::Services, set::ComponentSet, setup_runner::SetupRunner};

@@ -23,14 +23,18 @@ use super::{
 };
 use crate::{
     ComponentConfig, ConfigError, Error, Manager, ManagerError,
-    config::{Desired, DesiredFollower},
+    config::{Configured, Desired, DesiredFollower},
     environment::Environment,
     status::{ComponentState, StatusRegistry},
+    tenants::Tenants,
 };
 
 pub(crate) struct ComponentSet {
     services: Arc<Services>,
     registry: Arc<StatusRegistry>,
+    /// The components of the flags and the configuration file.
+    own: Vec<ComponentConfig>,
+    tenants: Tenants,
     members: HashMap<String, Member>,
     /// Removed components whose last syncs may still be in flight.
     leaving: HashMap<String, Task>,
@@ -49,7 +53,7 @@ impl ComponentSet {
         manager: &Manager,
         environment: Arc<Environment>,
         desired: Desired,
-        configs: Vec<ComponentConfig>,
+        configured: Configured,
     ) -> Result<(), Error> {
         let registry = StatusRegistry::new(environment.clone());
         registry.serve(manager)?;
@@ -57,7 +61,8 @@ impl ComponentSet {
             return Ok(());
         }
         // Now, so that the host is never ready before its components have readiness checks.
-        configs
+        configured
+            .components
             .iter()
             .try_for_each(|config| registry.add(config).map(drop))
             .map_err(ManagerError::from)?;
@@ -72,7 +77,15 @@ impl ComponentSet {
             .for_each(|result| reloads.with_label_values(&[result]).reset());
         let records = RecordStores::new(&environment)?;
         let services = Services::new(environment.clone(), records, registry.cluster_check.clone())?;
+        if !configured.tenants.is_empty() {
+            environment.cluster("`tenants`").map_err(Error::Options)?;
+        }
+        let mut tenants = Tenants::new(services.clone(), registry.clone());
+        // Now, so that the first registration leaves the tenants' webhooks alone.
+        tenants.configure(&configured);
         let this = Self {
+            tenants,
+            own: configured.components.clone(),
             services,
             registry,
             members: HashMap::new(),
@@ -81,7 +94,7 @@ impl ComponentSet {
         };
         let warming_up = this.services.environment.warming_up.token();
         Ok(manager.add("components", |cx| {
-            this.run(desired, configs, warming_up, cx)
+            this.run(desired, configured, warming_up, cx)
         })?)
     }
 
@@ -89,13 +102,13 @@ impl ComponentSet {
     async fn run(
         mut self,
         desired: Desired,
-        configs: Vec<ComponentConfig>,
+        configured: Configured,
         warming_up: TaskTrackerToken,
         cx: RunContext,
     ) -> Result<(), BoxError> {
         let (cx, stop) = cx.child();
-        let mut changes = DesiredFollower::new(desired, configs.clone());
-        self.apply(configs, &cx);
+        let mut changes = DesiredFollower::new(desired, configured);
+        self.apply(&cx);
         let (registry, services) = (self.registry.clone(), self.services.clone());
         let mut first_start = Some((
             Box::pin(first_start::wait(&registry, &services)),
@@ -110,8 +123,10 @@ impl ComponentSet {
                     Err(error) => break Err(error.into()),
                 },
                 change = changes.next() => self.reload(change, &cx),
+                () = self.tenants.changed() => self.apply(&cx),
             }
         };
+        drop(self.tenants);
         stop.cancel();
         try_join_all(
             self.members
@@ -123,19 +138,21 @@ impl ComponentSet {
         result
     }
 
-    fn reload(&mut self, change: Result<Vec<ComponentConfig>, ConfigError>, cx: &RunContext) {
+    fn reload(&mut self, change: Result<Configured, ConfigError>, cx: &RunContext) {
         self.reloads
             .with_label_values(&[if change.is_ok() { "applied" } else { "refused" }])
             .inc();
         self.registry
             .set_config_error(change.as_ref().err().map(ToString::to_string));
         match change {
-            Ok(configs) => {
+            Ok(configured) => {
                 tracing::info!(
-                    components = configs.len(),
+                    components = configured.components.len(),
                     "reloaded the list of components"
                 );
-                self.apply(configs, cx);
+                self.tenants.configure(&configured);
+                self.own = configured.components;
+                self.apply(cx);
             }
             Err(error) => {
                 tracing::error!(%error, "the changed configuration is refused; nothing changes");
@@ -147,11 +164,28 @@ impl ComponentSet {
         }
     }
 
-    fn apply(&mut self, configs: Vec<ComponentConfig>, cx: &RunContext) {
+    fn apply(&mut self, cx: &RunContext) {
+        let configs: Vec<_> = self
+            .own
+            .iter()
+            .cloned()
+            .chain(self.tenants.admit())
+            .collect();
+        // A name that passes to another owner starts anew, with nothing of the last owner's.
+        let owner = |config: &ComponentConfig| {
+            config
+                .tenancy
+                .as_ref()
+                .map(|tenancy| tenancy.resource.uid.clone())
+        };
+        let owners: HashMap<_, _> = configs
+            .iter()
+            .map(|config| (config.name.clone(), owner(config)))
+            .collect();
         self.leaving.retain(|_, task| !task.is_finished());
         for (name, member) in self
             .members
-            .extract_if(|name, _| !configs.iter().any(|config| config.name == *name))
+            .extract_if(|name, member| owners.get(name) != Some(&owner(&member.config.borrow())))
         {
             tracing::info!(
                 component = name,
@@ -172,6 +206,7 @@ impl ComponentSet {
                 (Ok(state), None) => self.start(config, state, cx),
             }
         }
+        self.tenants.applied();
         self.services.progress.notify_one();
     }
 

@@ -8,14 +8,14 @@ use std::{
 
 use davit_core::text;
 
-use super::{ComponentConfig, ConfigError, Source};
+use super::{ComponentConfig, ConfigError, Configured, Source};
 
 /// The `.wasm` files of a directory in order of name, or `None` for a path that is not a directory.
 pub(super) type Listing = io::Result<Option<Vec<PathBuf>>>;
 
 /// The components, with each directory replaced by its files.
 pub(crate) struct Expansion {
-    pub(crate) components: Vec<ComponentConfig>,
+    pub(crate) configured: Configured,
     /// Files that are left out, and why.
     pub(crate) skipped: Vec<(PathBuf, String)>,
 }
@@ -48,12 +48,12 @@ pub(super) fn list(path: &Path) -> Listing {
 /// A bad entry is an error. A file with a bad name is only skipped, since dropping a file into a
 /// directory must not stop the other components.
 pub(super) fn expand(
-    entries: &[ComponentConfig],
+    entries: &Configured,
     mut list: impl FnMut(&Path) -> Listing,
 ) -> Result<Expansion, ConfigError> {
     let mut names = HashSet::new();
     let mut listed = Vec::new();
-    for entry in entries {
+    for entry in &entries.components {
         let invalid = |problem| ConfigError::Component {
             name: entry.name.clone(),
             problem,
@@ -115,7 +115,10 @@ pub(super) fn expand(
         }
     }
     Ok(Expansion {
-        components,
+        configured: Configured {
+            components,
+            tenants: entries.tenants.clone(),
+        },
         skipped,
     })
 }

@@ -18,24 +18,27 @@ use serde_saphyr::Spanned;
 use tracing::level_filters::LevelFilter;
 
 use super::{
-    ComponentConfig, ControllerConfig, Shadow, Source, check_shards, check_workers,
+    ComponentConfig, Configured, ControllerConfig, Shadow, Source, check_shards, check_workers,
+    entry::{EntryContext, Scalar, VerifyEntry},
     grants::{GrantLine, narrowing},
     limits::{self, LimitKey},
     shadow,
+    tenant::TenantEntry,
     yaml::{self, Node},
 };
 use crate::{sources::is_digest, units};
 
-/// A scalar as it is written, and where.
-type Scalar = Spanned<String>;
-
 /// The components that a Davit host runs.
 #[derive(JsonSchema)]
 #[schemars(title = "Davit configuration", deny_unknown_fields)]
-#[schemars(extend("patternProperties" = {"^(x-|\\$schema$)": true}, "required" = ["components"]))]
+#[schemars(extend("patternProperties" = {"^(x-|\\$schema$)": true}, "anyOf" = [{"required": ["components"]}, {"required": ["tenants"]}]))]
 pub(super) struct File {
     /// One entry for each component, or for each directory of components.
+    #[schemars(default)]
     components: Vec<Entry>,
+    /// Where Component resources are accepted, and the most that they may do.
+    #[schemars(default)]
+    tenants: Vec<TenantEntry>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -104,6 +107,10 @@ struct Entry {
     #[serde(default, deserialize_with = "present")]
     #[schemars(schema_with = "shadow::schema")]
     shadow: Option<Spanned<Node>>,
+    /// Replaces the keys of --verify-key.
+    #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "VerifyEntry")]
+    verify: Option<VerifyEntry>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -118,7 +125,7 @@ struct ControllerEntry {
 }
 
 /// Keeps a key with no value apart from a missing key.
-fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+pub(super) fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     deserializer: D,
 ) -> Result<Option<T>, D::Error> {
     T::deserialize(deserializer).map(Some)
@@ -147,7 +154,7 @@ impl<'de> Deserialize<'de> for File {
             }
 
             fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<File, A::Error> {
-                let mut file = None;
+                let (mut components, mut tenants) = (None, None);
                 while let Some(key) = map.next_key::<String>()? {
                     if key == "components" {
                         // A template that rendered nothing must not remove every component.
@@ -156,16 +163,27 @@ impl<'de> Deserialize<'de> for File {
                                 "the list is missing; to run nothing, write `components: []`",
                             )
                         };
-                        file = Some(File {
-                            components: map.next_value::<Option<_>>()?.ok_or_else(missing)?,
-                        });
+                        components = Some(map.next_value::<Option<_>>()?.ok_or_else(missing)?);
+                    } else if key == "tenants" {
+                        let missing = || {
+                            de::Error::custom(
+                                "the list is missing; to accept no Components, write `tenants: []`",
+                            )
+                        };
+                        tenants = Some(map.next_value::<Option<_>>()?.ok_or_else(missing)?);
                     } else if key.starts_with("x-") || key == "$schema" {
                         map.next_value::<IgnoredAny>()?;
                     } else {
-                        return Err(de::Error::unknown_field(&key, &["components"]));
+                        return Err(de::Error::unknown_field(&key, &["components", "tenants"]));
                     }
                 }
-                file.ok_or_else(|| de::Error::missing_field("components"))
+                if components.is_none() && tenants.is_none() {
+                    return Err(de::Error::missing_field("components"));
+                }
+                Ok(File {
+                    components: components.unwrap_or_default(),
+                    tenants: tenants.unwrap_or_default(),
+                })
             }
         }
 
@@ -175,56 +193,30 @@ impl<'de> Deserialize<'de> for File {
 
 /// Does blocking I/O. Relative paths start at the folder of `path`, without resolving symlinks:
 /// each update of a Kubernetes volume replaces the real folder.
-pub(super) fn read(path: &Path) -> Result<Vec<ComponentConfig>, String> {
+pub(super) fn read(path: &Path) -> Result<Configured, String> {
     parse(&yaml::read(path)?, path.parent().unwrap_or(Path::new("")))
 }
 
-pub(super) fn parse(text: &str, base: &Path) -> Result<Vec<ComponentConfig>, String> {
+pub(super) fn parse(text: &str, base: &Path) -> Result<Configured, String> {
     let file: File =
         yaml::parse(text)?.ok_or("it is empty; to run nothing, write `components: []`")?;
-    let mut names = HashSet::new();
-    let convert = |(index, entry): (usize, Entry)| {
-        entry.convert(&EntryContext { index, text, base }, &mut names)
+    let context = |list, index| EntryContext {
+        list,
+        index,
+        text,
+        base,
     };
-    file.components
-        .into_iter()
-        .enumerate()
-        .map(convert)
-        .collect()
-}
-
-/// An entry's position in the file, for error messages and relative paths.
-struct EntryContext<'a> {
-    index: usize,
-    text: &'a str,
-    base: &'a Path,
-}
-
-impl EntryContext<'_> {
-    fn key(&self, key: &str) -> String {
-        format!("components[{}].{key}", self.index)
-    }
-
-    fn read<T>(
-        &self,
-        key: &str,
-        scalar: &Scalar,
-        parse: impl FnOnce(&str) -> Result<T, String>,
-    ) -> Result<T, String> {
-        parse(scalar.value.trim())
-            .map_err(|problem| yaml::error_at(scalar.defined, &self.key(key), &problem))
-    }
-
-    fn optional<T>(
-        &self,
-        key: &str,
-        scalar: Option<&Scalar>,
-        parse: impl FnOnce(&str) -> Result<T, String>,
-    ) -> Result<Option<T>, String> {
-        scalar
-            .map(|scalar| self.read(key, scalar, parse))
-            .transpose()
-    }
+    let (mut names, mut namespaces) = (HashSet::new(), Vec::new());
+    let components = (0..)
+        .zip(file.components)
+        .map(|(index, entry)| entry.convert(&context("components", index), &mut names));
+    let tenants = (0..)
+        .zip(file.tenants)
+        .map(|(index, entry)| entry.convert(&context("tenants", index), &mut namespaces));
+    Ok(Configured {
+        components: components.collect::<Result<_, _>>()?,
+        tenants: tenants.collect::<Result<_, _>>()?,
+    })
 }
 
 impl Entry {
@@ -280,18 +272,8 @@ impl Entry {
         component.log_level = context.optional("logLevel", self.log_level.as_ref(), parse_level)?;
         let probation = self.probation.as_ref();
         component.probation = context.optional("probation", probation, units::parse_duration)?;
-        for (LimitKey(limit), value) in self.limits.into_iter().flatten() {
-            context.optional(
-                &format!("limits.{}", limit.name()),
-                value.as_ref(),
-                |text| {
-                    limits::check_own(limit)?;
-                    Ok(component
-                        .limits
-                        .set(limit, units::parse_limit(limit, text)?)?)
-                },
-            )?;
-        }
+        component.limits = context.limits(self.limits)?;
+        component.verify = context.verify_keys(self.verify)?;
         if let Some(config) = self.config {
             component.config = yaml::to_json(config, &context.key("config"), context.text)?;
         }
@@ -306,15 +288,9 @@ impl Entry {
                 .namespaces
                 .push(context.read("namespaces", namespace, parse)?);
         }
-        let grant = |(index, line): (usize, Spanned<GrantLine>)| {
-            let key = context.key(&format!("grants[{index}]"));
-            line.value
-                .convert()
-                .map_err(|problem| yaml::error_at(line.defined, &key, &problem))
-        };
         component.grants = self
             .grants
-            .map(|lines| lines.into_iter().enumerate().map(grant).collect())
+            .map(|lines| context.grants("grants", lines))
             .transpose()?;
         for (name, path) in self.secrets.into_iter().flatten() {
             let parse = |text: &str| {
@@ -353,7 +329,7 @@ impl Entry {
 }
 
 /// Also accepts a digest as `sha256sum` and PowerShell print it.
-fn parse_digest(text: &str) -> Result<String, String> {
+pub(super) fn parse_digest(text: &str) -> Result<String, String> {
     let lower = text.to_ascii_lowercase();
     Some(format!(
         "sha256:{}",
@@ -386,7 +362,7 @@ pub(super) fn parse_switch(text: &str) -> Result<bool, String> {
     }
 }
 
-fn parse_level(text: &str) -> Result<LevelFilter, String> {
+pub(super) fn parse_level(text: &str) -> Result<LevelFilter, String> {
     // `LevelFilter` alone would also accept a digit or an empty string.
     let level = text
         .parse()

@@ -12,7 +12,7 @@ use davit_core::task::{self, Task};
 use tokio::{sync::watch, time::Instant};
 
 use super::{
-    ComponentConfig, ConfigError, Desired, Source,
+    ComponentConfig, ConfigError, Configured, Desired, Source,
     directory::{self, Expansion, Listing},
 };
 use crate::sources::Fingerprint;
@@ -23,7 +23,7 @@ const SETTLE_TIME: Duration = Duration::from_millis(500);
 /// How long a file may be missing from a directory before its component is removed.
 const ABSENCE_GRACE: Duration = Duration::from_secs(2);
 
-type Resolved = Result<Vec<ComponentConfig>, ConfigError>;
+type Resolved = Result<Configured, ConfigError>;
 
 /// Reports when the list of components changes.
 pub(crate) struct DesiredFollower {
@@ -34,11 +34,14 @@ pub(crate) struct DesiredFollower {
 
 impl DesiredFollower {
     /// `current` is the list that `desired` last resolved to.
-    pub(crate) fn new(desired: Desired, current: Vec<ComponentConfig>) -> Self {
+    pub(crate) fn new(desired: Desired, current: Configured) -> Self {
         let (sender, updates) = watch::channel(Ok(current.clone()));
         Self {
             updates,
-            _task: task::spawn(follow(ConfigPoller::new(desired, &current), sender)),
+            _task: task::spawn(follow(
+                ConfigPoller::new(desired, &current.components),
+                sender,
+            )),
             last: Ok(current),
         }
     }
@@ -75,7 +78,7 @@ async fn follow(mut poller: ConfigPoller, updates: watch::Sender<Resolved>) {
         if let Some(expansion) = expansion {
             let update = expansion.map(|expansion| {
                 let Expansion {
-                    components,
+                    configured,
                     skipped,
                 } = expansion;
                 for (file, problem) in skipped.iter().filter(|entry| !reported.contains(*entry)) {
@@ -86,7 +89,7 @@ async fn follow(mut poller: ConfigPoller, updates: watch::Sender<Resolved>) {
                     );
                 }
                 reported = skipped;
-                components
+                configured
             });
             updates.send_if_modified(|last| std::mem::replace(last, update) != *last);
         }

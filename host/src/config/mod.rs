@@ -1,18 +1,25 @@
 //! Which components a host runs, and with what.
 
+mod component_spec;
 mod directory;
+mod entry;
 mod file;
 mod follower;
 mod grants;
 mod limits;
 mod shadow;
 mod source;
+mod tenant;
 #[cfg(test)]
 mod tests;
 mod yaml;
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
+pub(crate) use self::{
+    component_spec::{Tenancy, component_name},
+    tenant::Tenant,
+};
 use davit_cluster::sharding::MAX_SHARDS;
 use davit_core::{
     InvalidInput,
@@ -25,9 +32,9 @@ pub use davit_wasm::ProcessConfig;
 pub(crate) use follower::DesiredFollower;
 pub use shadow::{Allowance, Shadow, ShadowLimits};
 pub use source::{OciReference, Source};
-pub(crate) use yaml::decode as decode_text;
+pub(crate) use yaml::{decode as decode_text, read as read_text};
 
-use crate::{Options, webhook::Endpoint};
+use crate::{Options, VerifyKey, webhook::Endpoint};
 
 /// One component, as the operator wants it.
 #[derive(Clone, Debug, PartialEq)]
@@ -71,6 +78,10 @@ pub struct ComponentConfig {
     pub probation: Option<Duration>,
     /// Whether a candidate must pass a shadow run before it takes over.
     pub shadow: Shadow,
+    /// Replaces the host's [`verify_keys`](crate::OciOptions::verify_keys), unless it is empty.
+    pub verify: Vec<VerifyKey>,
+    /// Set if it comes from a Component resource.
+    pub(crate) tenancy: Option<Arc<Tenancy>>,
     /// Whether the operator chose the name, which then prefixes the names of a directory's files.
     pub(crate) has_own_name: bool,
 }
@@ -131,6 +142,8 @@ impl ComponentConfig {
             secrets: BTreeMap::new(),
             probation: None,
             shadow: Shadow::AsHost,
+            verify: Vec::new(),
+            tenancy: None,
             has_own_name: true,
         }
     }
@@ -138,12 +151,35 @@ impl ComponentConfig {
     /// What a guest with `declaration` may do under these settings.
     /// The error lists the grants that the operator would have to add.
     pub(crate) fn admit(&self, declaration: &Declaration) -> Result<Grants, String> {
+        if let Some(tenancy) = self
+            .tenancy
+            .as_ref()
+            .filter(|_| self.apply_crds == Some(true))
+            && let Some(crd) = declaration
+                .crds
+                .iter()
+                .find(|crd| !tenancy.crds.iter().any(|allowed| allowed == crd.name()))
+        {
+            return Err(format!(
+                "the component carries the CRD {}, which is not among the tenant's `crds`",
+                crd.name()
+            ));
+        }
         Grants::admit(declaration, &self.namespaces, self.grants.as_deref())
     }
 
-    /// The secrets and the folders, which give the guest the host's own files.
+    pub(crate) fn verify_keys<'a>(&'a self, options: &'a Options) -> &'a [VerifyKey] {
+        if self.verify.is_empty() {
+            &options.oci.verify_keys
+        } else {
+            &self.verify
+        }
+    }
+
+    /// The secrets and the folders, which give the guest the host's own files or a tenant's Secrets.
     pub(crate) fn host_paths(&self) -> impl Iterator<Item = (&String, &PathBuf)> {
-        self.secrets.iter().chain(&self.folders)
+        let of_tenant = self.tenancy.iter().flat_map(|tenancy| &tenancy.secrets);
+        self.secrets.iter().chain(&self.folders).chain(of_tenant)
     }
 
     pub(crate) fn webhook_grants(&self) -> WebhookGrants {
@@ -278,6 +314,13 @@ impl std::str::FromStr for ComponentConfig {
     }
 }
 
+/// What the flags and the configuration file list.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Configured {
+    pub(crate) components: Vec<ComponentConfig>,
+    pub(crate) tenants: Vec<Tenant>,
+}
+
 /// Where the list of components comes from.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Desired {
@@ -287,24 +330,30 @@ pub(crate) struct Desired {
 
 impl Desired {
     /// The entries as written, with directories not yet expanded. Does blocking I/O.
-    fn entries(&self) -> Result<Vec<ComponentConfig>, ConfigError> {
-        let mut entries = self.fixed.clone();
-        if let Some(path) = &self.file {
-            entries.extend(file::read(path).map_err(|problem| ConfigError::File {
+    fn entries(&self) -> Result<Configured, ConfigError> {
+        let read = |path: &PathBuf| {
+            file::read(path).map_err(|problem| ConfigError::File {
                 path: path.clone(),
                 problem,
-            })?);
-        }
+            })
+        };
+        let mut entries = self
+            .file
+            .as_ref()
+            .map(read)
+            .transpose()?
+            .unwrap_or_default();
+        entries.components.splice(..0, self.fixed.clone());
         Ok(entries)
     }
 }
 
 /// Reads the configuration file and the directories, and returns the components that they list.
 pub(crate) async fn resolve(desired: &Desired) -> Result<Vec<ComponentConfig>, ConfigError> {
-    Ok(expand(desired).await?.components)
+    Ok(expand(desired).await?.configured.components)
 }
 
-/// Like [`resolve`], but also returns the files that were skipped.
+/// Like [`resolve`], but also returns the tenants, and the files that were skipped.
 pub(crate) async fn expand(desired: &Desired) -> Result<directory::Expansion, ConfigError> {
     let desired = desired.clone();
     let expand = move || directory::expand(&desired.entries()?, directory::list);

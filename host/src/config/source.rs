@@ -33,11 +33,14 @@ impl Source {
     /// The file's stem, or the repository's last part.
     pub(super) fn default_name(&self) -> String {
         match self {
-            Self::Path(path) => path
-                .file_stem()
-                .unwrap_or_default()
-                .to_string_lossy()
-                .into(),
+            Self::Path(path) => {
+                let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+                let is_packed = path.extension().is_some_and(|extension| extension == "gz");
+                stem.strip_suffix(".wasm")
+                    .filter(|_| is_packed)
+                    .unwrap_or(&stem)
+                    .into()
+            }
             Self::Oci(reference) => reference
                 .0
                 .repository()

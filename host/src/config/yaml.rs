@@ -20,7 +20,7 @@ use serde_saphyr::{Error, Location, Spanned, UserMessageFormatter};
 const MAX_BYTES: u64 = 1 << 20;
 
 /// The file's text, without a byte-order mark. Does blocking I/O.
-pub(super) fn read(path: &Path) -> Result<String, String> {
+pub(crate) fn read(path: &Path) -> Result<String, String> {
     let unreadable = |error: io::Error| format!("cannot read it: {error}");
     // Opening a pipe would wait for ever, and it could not be read again.
     if !path.metadata().map_err(unreadable)?.is_file() {

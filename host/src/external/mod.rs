@@ -21,20 +21,37 @@ use futures::FutureExt;
 use http::Method;
 pub(crate) use http_client::HttpClient;
 
+use crate::{ComponentConfig, environment::Environment, tenants::secrets::TenantSecrets};
+
 /// Serves outbound HTTP and secret files, and passes other calls on. It checks no grants.
 pub(crate) struct ExternalImports<I> {
     inner: I,
     client: HttpClient,
-    secrets: BTreeMap<String, PathBuf>,
+    secrets: SecretSource,
     quota: Arc<Quota>,
 }
 
+/// Where a guest's secrets are.
+pub(crate) enum SecretSource {
+    /// The file for each secret's name.
+    Files(BTreeMap<String, PathBuf>),
+    Tenant(TenantSecrets),
+}
+
+impl SecretSource {
+    pub(crate) fn of(config: &ComponentConfig, environment: &Environment) -> Self {
+        match &config.tenancy {
+            Some(tenancy) => Self::Tenant(TenantSecrets::new(tenancy, environment)),
+            None => Self::Files(config.secrets.clone()),
+        }
+    }
+}
+
 impl<I> ExternalImports<I> {
-    /// `secrets` has the file for each secret's name.
     pub(crate) fn new(
         inner: I,
         client: HttpClient,
-        secrets: BTreeMap<String, PathBuf>,
+        secrets: SecretSource,
         quota: Arc<Quota>,
     ) -> Self {
         Self {
@@ -75,7 +92,10 @@ impl<I: Imports> Imports for ExternalImports<I> {
         match call {
             AsyncCall::Http(request) => self.http(invocation, request).boxed(),
             AsyncCall::Secret(name) => Box::pin(async move {
-                let content = secret_files::read(&self.secrets, &name).await?;
+                let content = match &self.secrets {
+                    SecretSource::Files(files) => secret_files::read(files, &name).await?,
+                    SecretSource::Tenant(secrets) => secrets.for_guest(&name).await?,
+                };
                 Ok(Reply::Bytes(content.into()))
             }),
             other => self.inner.call_async(invocation, other),

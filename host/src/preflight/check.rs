@@ -90,8 +90,10 @@ pub async fn check(builder: &Builder, against: Against) -> Report {
     {
         report.fail(Error::Options(problem));
     }
-    let components = report.check_components(builder, &namespace).await;
+    let survey = report.check_components(builder, &namespace).await;
+    let components = &survey.loaded;
     let needs_cluster = options.election.is_some()
+        || survey.has_tenants()
         || options.reviews_callers()
         || options.registers_webhooks()
         || components
@@ -104,7 +106,7 @@ pub async fn check(builder: &Builder, against: Against) -> Report {
     }
     if let Some((client, server)) = cluster {
         match report
-            .check_cluster(&client, &components, options, &namespace)
+            .check_cluster(&client, &survey, options, &namespace)
             .await
         {
             Ok(()) => {
@@ -112,7 +114,7 @@ pub async fn check(builder: &Builder, against: Against) -> Report {
                 // As the kubeconfig's own user: a host that only uses CRDs need not read them.
                 if let Ok(Some((client, ..))) = connect(options, None).await {
                     report
-                        .check_webhooks(&client, &components, options, &namespace)
+                        .check_webhooks(&client, components, options, &namespace)
                         .await;
                 }
             }
@@ -219,9 +221,13 @@ impl Report {
         }
     }
 
-    async fn check_components(&mut self, builder: &Builder, namespace: &str) -> Vec<Loaded> {
+    async fn check_components(&mut self, builder: &Builder, namespace: &str) -> Survey {
         let survey = match Survey::load(&builder.desired, &builder.options, namespace).await {
-            Ok(survey) if survey.loaded.is_empty() && survey.failed.is_empty() => {
+            Ok(survey)
+                if survey.loaded.is_empty()
+                    && survey.failed.is_empty()
+                    && !survey.has_tenants() =>
+            {
                 let message = "there is no component to run; see --component and --config";
                 self.add(Severity::Warning, "configuration", None, message);
                 survey
@@ -240,12 +246,12 @@ impl Report {
         };
         survey
             .skipped
-            .into_iter()
+            .iter()
             .for_each(|why| self.add(Severity::Warning, "configuration", None, why));
         survey
             .failed
-            .into_iter()
-            .for_each(|(name, error)| self.add(Severity::Error, "component", Some(&name), error));
+            .iter()
+            .for_each(|(name, error)| self.add(Severity::Error, "component", Some(name), error));
         for component in &survey.loaded {
             let name = &component.config.name;
             self.components
@@ -276,16 +282,17 @@ impl Report {
                 self.add(Severity::Warning, "configuration", Some(name), message);
             }
         }
-        survey.loaded
+        survey
     }
 
     async fn check_cluster(
         &mut self,
         client: &Client,
-        components: &[Loaded],
+        survey: &Survey,
         options: &Options,
         namespace: &str,
     ) -> Result<(), ApiError> {
+        let components = &survey.loaded;
         // Ask this first, so that an unreachable cluster costs one timeout and gives one finding.
         let mut scopes = Scopes(reviews::served(client, "").await?);
         let permissions = components
@@ -311,6 +318,15 @@ impl Report {
             }
         }
         let mut needs = Needs::of_host(options, namespace);
+        needs.add_tenants(&survey.tenants, options, namespace);
+        if survey.has_tenants() && !client.serves(&crate::tenants::resource()).await? {
+            self.add(
+                Severity::Error,
+                "kinds",
+                None,
+                "the cluster does not serve Components; apply the output of `host crds`",
+            );
+        }
         for component in components {
             self.check_kinds(
                 client,

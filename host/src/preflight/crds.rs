@@ -65,10 +65,14 @@ pub fn crds(builder: &Builder, survey: &Survey) -> Result<Crds, String> {
         }
     }
     let object = |(name, (_, spec))| json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": name}, "spec": spec});
-    Ok(Crds {
-        objects: by_name.into_iter().map(object).collect(),
-        warnings,
-    })
+    let mut objects: Vec<_> = by_name.into_iter().map(object).collect();
+    objects.extend(survey.has_tenants().then(crate::tenants::crd));
+    objects.sort_by(|a, b| {
+        a["metadata"]["name"]
+            .as_str()
+            .cmp(&b["metadata"]["name"].as_str())
+    });
+    Ok(Crds { objects, warnings })
 }
 
 fn is_converted(declaration: &Declaration, crd: &str) -> bool {

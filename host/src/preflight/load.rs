@@ -7,7 +7,7 @@ use davit_core::guest::declaration::Declaration;
 use crate::{
     Builder, ComponentConfig, Error, Options,
     components::SetupRunner,
-    config::{self, Desired},
+    config::{self, Desired, Tenant},
     environment::Environment,
     sources::fetch_once,
 };
@@ -33,6 +33,7 @@ pub struct Survey {
     pub failed: Vec<(String, String)>,
     /// Files of a directory that a run would leave out, and why.
     pub skipped: Vec<String>,
+    pub(super) tenants: Vec<Tenant>,
 }
 
 impl Survey {
@@ -47,6 +48,11 @@ impl Survey {
         .await
     }
 
+    /// Whether the configuration accepts Component resources.
+    pub fn has_tenants(&self) -> bool {
+        !self.tenants.is_empty()
+    }
+
     pub(super) async fn load(
         desired: &Desired,
         options: &Options,
@@ -59,11 +65,12 @@ impl Survey {
             .map(|(file, why)| format!("{} is left out: {why}", file.display()));
         let mut survey = Self {
             skipped: skipped.collect(),
+            tenants: expansion.configured.tenants,
             ..Self::default()
         };
         let environment = Arc::new(Environment::of_command(options, namespace));
         let runner = SetupRunner::new(environment.clone())?;
-        for config in expansion.components {
+        for config in expansion.configured.components {
             let set_up = async {
                 runner
                     .set_up(&config, fetch_once(&config, &environment).await?)

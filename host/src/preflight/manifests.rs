@@ -39,6 +39,7 @@ pub fn rbac(
             .collect(),
     );
     let mut needs = Needs::of_host(&builder.options, namespace);
+    needs.add_tenants(&survey.tenants, &builder.options, namespace);
     for component in &survey.loaded {
         let name = &component.config.name;
         needs

@@ -12,6 +12,7 @@ mod manifests;
 mod needs;
 mod reviews;
 mod scope;
+mod tenant_needs;
 #[cfg(test)]
 mod tests;
 mod webhook_needs;

@@ -85,17 +85,17 @@ pub(super) struct Needs {
 
 /// Verbs on one resource. Empty lists stand for all.
 #[derive(Clone, Copy, Default)]
-struct Rule<'a> {
-    group: &'a str,
-    plural: &'a str,
-    subresource: &'a str,
-    verbs: &'a [&'static str],
-    namespaces: &'a [String],
-    names: &'a [String],
+pub(super) struct Rule<'a> {
+    pub(super) group: &'a str,
+    pub(super) plural: &'a str,
+    pub(super) subresource: &'a str,
+    pub(super) verbs: &'a [&'static str],
+    pub(super) namespaces: &'a [String],
+    pub(super) names: &'a [String],
 }
 
 impl<'a> Rule<'a> {
-    fn new(
+    pub(super) fn new(
         group: &'a str,
         plural: &'a str,
         verbs: &'a [&'static str],
@@ -110,7 +110,7 @@ impl<'a> Rule<'a> {
         }
     }
 
-    fn events(namespaces: &'a [String]) -> Self {
+    pub(super) fn events(namespaces: &'a [String]) -> Self {
         Self::new("", "events", &["create", "patch"], namespaces)
     }
 }
@@ -350,7 +350,7 @@ impl Needs {
         );
     }
 
-    fn add(&mut self, rule: Rule<'_>, purpose: &Purpose) {
+    pub(super) fn add(&mut self, rule: Rule<'_>, purpose: &Purpose) {
         fn each(list: &[String]) -> impl Iterator<Item = Option<String>> {
             list.iter()
                 .cloned()

@@ -10,10 +10,13 @@ use std::{
     time::Duration,
 };
 
+use davit_core::guest::limits::Limit;
+use flate2::read::MultiGzDecoder;
 use tokio::time::Instant;
 
 use super::{Content, SizeLimit, backoff, blocking};
 
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// A file must stand still this long before it is read. That outlasts the clock tick behind its
 /// timestamps, so no later write can look like the version that was read.
@@ -109,7 +112,8 @@ impl FileFollower {
     }
 }
 
-fn read(path: &Path, size: &SizeLimit) -> Result<Content, String> {
+/// Blocks.
+pub(super) fn read(path: &Path, size: &SizeLimit) -> Result<Content, String> {
     let unreadable = |error: io::Error| {
         let remedy = match error.kind() {
             io::ErrorKind::NotFound => {
@@ -134,5 +138,23 @@ fn read(path: &Path, size: &SizeLimit) -> Result<Content, String> {
     std::fs::File::open(path)
         .and_then(|file| file.take(size.bytes()).read_to_end(&mut wasm))
         .map_err(unreadable)?;
+    if wasm.starts_with(&GZIP_MAGIC) {
+        wasm = unpack(&wasm, size).map_err(|problem| format!("{}: {problem}", path.display()))?;
+    }
     Ok(Content::of(wasm))
+}
+
+fn unpack(packed: &[u8], size: &SizeLimit) -> Result<Vec<u8>, String> {
+    let mut wasm = Vec::new();
+    let unpacked = MultiGzDecoder::new(packed)
+        .take(size.bytes() + 1)
+        .read_to_end(&mut wasm);
+    unpacked.map_err(|error| format!("it is gzipped, and cannot be unpacked: {error}"))?;
+    if wasm.len() as u64 > size.bytes() {
+        return Err(format!(
+            "it is too large once unpacked: {}",
+            size.0.hit(Limit::ComponentSize)
+        ));
+    }
+    Ok(wasm)
 }

@@ -2,6 +2,7 @@
 
 mod file;
 mod oci;
+pub(crate) mod signature;
 #[cfg(test)]
 mod tests;
 
@@ -16,14 +17,23 @@ use parking_lot::Mutex;
 use tracing::Instrument;
 
 pub(crate) use self::file::Fingerprint;
-use self::{file::FileFollower, oci::OciFollower};
-use crate::{ComponentConfig, Options, Source, environment::Environment};
+pub use self::oci::push::{Pushed, push};
+use self::{
+    file::FileFollower,
+    oci::{OciFollower, Trust},
+    signature::{Proof, is_trusted},
+};
+use crate::{
+    ComponentConfig, Options, Source, environment::Environment, tenants::secrets::TenantSecrets,
+};
 
 /// A component's bytes, read once.
 #[derive(Clone)]
 pub(crate) struct Content {
     pub(crate) wasm: Bytes,
     pub(crate) digest: String,
+    /// Its signatures, if keys are configured.
+    pub(crate) proof: Option<Arc<Proof>>,
 }
 
 impl Content {
@@ -32,6 +42,7 @@ impl Content {
         Self {
             digest: davit_wasm::digest(&wasm),
             wasm: wasm.into(),
+            proof: None,
         }
     }
 }
@@ -69,6 +80,7 @@ struct Follower {
     source: Source,
     pin: Pin,
     kind: Kind,
+    needs_signature: bool,
     last_error: Option<SourceError>,
 }
 
@@ -79,7 +91,12 @@ enum Kind {
 
 impl SourceFollower {
     pub(crate) fn new(config: &ComponentConfig, environment: &Environment) -> Self {
-        Self::with_options(config, &environment.options, environment.quota(config))
+        Self::with_trust(
+            config,
+            &environment.options,
+            environment.quota(config),
+            trust(config, environment),
+        )
     }
 
     pub(crate) fn with_options(
@@ -87,7 +104,25 @@ impl SourceFollower {
         options: &Options,
         quota: Arc<Quota>,
     ) -> Self {
-        let size = SizeLimit(quota);
+        let keys = config.verify_keys(options).into();
+        Self::with_trust(
+            config,
+            options,
+            quota,
+            Trust {
+                keys,
+                pull_secrets: None,
+            },
+        )
+    }
+
+    fn with_trust(
+        config: &ComponentConfig,
+        options: &Options,
+        quota: Arc<Quota>,
+        trust: Trust,
+    ) -> Self {
+        let (size, needs_signature) = (SizeLimit(quota), !trust.keys.is_empty());
         let (pin, outage) = (Pin(config.digest.clone()), Outage::default());
         let kind = match &config.source {
             Source::Path(path) => Kind::File(FileFollower::new(path.clone(), size)),
@@ -99,6 +134,7 @@ impl SourceFollower {
                     outage.clone(),
                     options,
                 )
+                .with_trust(trust)
                 .into(),
             ),
         };
@@ -108,6 +144,7 @@ impl SourceFollower {
                 pin,
                 kind,
                 last_error: None,
+                needs_signature,
             }),
             busy: None,
             outage,
@@ -149,6 +186,10 @@ impl Follower {
                 Kind::Oci(oci) => oci.next().await.map_err(named),
             };
             let content = content.and_then(|content| {
+                if self.needs_signature && content.proof.is_none() {
+                    let message = "a file has no signature, and keys are configured; push it with `host push`, and sign that".into();
+                    return Err(named(SourceError { message, digest: Some(content.digest) }));
+                }
                 self.pin
                     .check(&content.digest)
                     .map(|()| content)
@@ -164,11 +205,12 @@ impl Follower {
 }
 
 /// The code with this digest, for a revision that the source may no longer hold. `kept` reads the
-/// host's own copy. The current pins and size limit apply, as they do to new code.
+/// host's own copy, and `manifest` is where its signature was found. The current pins, keys and size
+/// limit apply, as they do to new code.
 pub(crate) async fn find(
     config: &ComponentConfig,
     environment: &Environment,
-    digest: &str,
+    (digest, manifest): (&str, Option<&str>),
     kept: impl Future<Output = Option<Content>>,
 ) -> Result<Content, String> {
     let size = SizeLimit(environment.quota(config));
@@ -181,17 +223,38 @@ pub(crate) async fn find(
     };
     let is_pinned = reference.is_some_and(|reference| reference.digest().is_some());
     if !is_pinned {
-        if let Some(content) = kept.await {
+        let trust = trust(config, environment);
+        if let Some(content) = kept
+            .await
+            .filter(|kept| is_trusted(digest, kept.proof.as_deref(), &trust.keys))
+        {
             return size.check(content.wasm.len() as u64).map(|()| content);
         }
         if let Some(reference) = reference {
-            return oci::find_blob(reference, digest, &size, &environment.options).await;
+            return oci::find_blob(
+                reference,
+                (digest, manifest),
+                &trust,
+                &size,
+                &environment.options,
+            )
+            .await;
         }
     }
     match SourceFollower::new(config, environment).next().await {
         Ok(content) if content.digest == digest => Ok(content),
         _ if is_pinned => Err("the reference pins other code".into()),
         _ => Err("neither the file nor the cache folder has it".into()),
+    }
+}
+
+fn trust(config: &ComponentConfig, environment: &Environment) -> Trust {
+    Trust {
+        keys: config.verify_keys(&environment.options).into(),
+        pull_secrets: config
+            .tenancy
+            .as_ref()
+            .map(|tenancy| TenantSecrets::new(tenancy, environment)),
     }
 }
 

@@ -6,16 +6,24 @@ use std::{
 };
 
 use davit_cluster::sharding::{Placement, Unready, View};
-use davit_core::{cache::Problem, gate::Gate, startup::unsynced};
+use davit_core::{
+    cache::Problem,
+    gate::Gate,
+    guest::{declaration::Declaration, grants::Grant},
+    health::Health,
+    startup::unsynced,
+};
 use davit_wasm::Usage;
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::time::Instant;
 
 use super::{
+    checks,
     history::{RevisionChange, RevisionHistory},
     rollout::{HeldStatus, ProbationStatus, RecordStatus, ShadowRunStatus},
     shards::ShardsStatus,
+    summary::Summary,
     verdict::Assessment,
     webhooks::WebhookStatus,
 };
@@ -40,6 +48,9 @@ pub(crate) struct ComponentState {
     /// Set with sharding.
     pub(crate) placement: Option<Arc<Placement>>,
     default_shards: u32,
+    tenant: Option<String>,
+    /// Where the guest's checks go. A tenant's are not part of the pod's probes.
+    pub(crate) health: Health,
     gate: Gate,
     cache_sync_timeout: Duration,
     default_probation: Duration,
@@ -61,12 +72,19 @@ struct Current {
     /// Stays until the next swap, so that it is seen although the record is soon written anew.
     unusable_record: Option<String>,
     save_error: Option<String>,
+    /// The grants that each of the latest revisions needs, by its digest. The newest is last.
+    declared: Vec<(String, Vec<Grant>)>,
 }
 
 /// What the driver publishes after each event.
 #[derive(Default)]
 pub(crate) struct RevisionState {
     pub(crate) serving: Weak<Revision>,
+    /// The settings that the rest follows from.
+    pub(crate) config: Option<Arc<ComponentConfig>>,
+    /// The digest of what the source holds, and whether that serves with those settings.
+    pub(crate) wanted: Option<String>,
+    pub(crate) serves_wanted: bool,
     pub(crate) is_on_probation: bool,
     /// Whether only other replicas' shards keep it on probation.
     pub(crate) awaits_other_shards: bool,
@@ -103,6 +121,7 @@ pub(super) struct ComponentStatus {
     pub(super) verdict: Assessment,
     pub(super) state: Phase,
     revision: Option<String>,
+    signer: Option<String>,
     serving_since: Option<String>,
     pub(super) error: Option<String>,
     pub(super) paused: bool,
@@ -120,9 +139,9 @@ pub(super) struct ComponentStatus {
     history: Vec<RevisionChange>,
 }
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Phase {
+pub(crate) enum Phase {
     Waiting,
     Standby,
     Running,
@@ -147,12 +166,22 @@ impl ComponentState {
         Arc::new(Self {
             // First, since it owns the series of the others.
             usage: Usage::within(&environment.memory, &config.name, &environment.metrics),
-            history: RevisionHistory::new(&config.name, environment),
+            history: RevisionHistory::new(&config.name, config.tenancy.is_some(), environment),
+            tenant: config
+                .tenancy
+                .as_ref()
+                .map(|tenancy| tenancy.resource.namespace.clone()),
+            health: if config.tenancy.is_some() {
+                Health::default()
+            } else {
+                environment.health.clone()
+            },
             gate: environment.gate.clone(),
             placement: environment
                 .fleet
                 .as_ref()
-                .map(|fleet| fleet.placement(&config.name)),
+                .map(|fleet| fleet.placement(&config.name))
+                .inspect(|placement| placement.set_optional(config.tenancy.is_some())),
             default_shards: environment
                 .options
                 .sharding()
@@ -176,6 +205,7 @@ impl ComponentState {
                 outage: Outage::default(),
                 unusable_record: None,
                 save_error: None,
+                declared: Vec::new(),
             }),
         })
     }
@@ -209,6 +239,57 @@ impl ComponentState {
 
     pub(crate) fn serving(&self) -> Option<Arc<Revision>> {
         self.current.lock().revisions.serving.upgrade()
+    }
+
+    /// The namespace of its Component, if it has one.
+    pub(crate) fn tenant(&self) -> Option<&str> {
+        self.tenant.as_deref()
+    }
+
+    pub(crate) fn set_declared(&self, digest: &str, declaration: &Declaration) {
+        /// A candidate, the serving revision and its fallbacks.
+        const KEPT: usize = 4;
+        if self.tenant.is_some() {
+            let declared = &mut self.current.lock().declared;
+            declared.retain(|(known, _)| known != digest);
+            declared.push((digest.into(), Grant::needed_by(declaration)));
+            declared.drain(..declared.len().saturating_sub(KEPT));
+        }
+    }
+
+    /// What the status of a Component is made of. `config` is what the Component asks for now.
+    pub(crate) fn summary(&self, config: &ComponentConfig) -> Summary {
+        let failing = checks::failing(&self.health).into_iter();
+        let failing_checks = failing
+            .map(|check| format!("{}: {}", check.name, check.reason))
+            .collect();
+        let current = self.current.lock();
+        let (revisions, serving) = (&current.revisions, current.revisions.serving.upgrade());
+        let is_current = revisions.config.as_deref() == Some(config);
+        let declared_by = |digest: Option<&str>| {
+            current
+                .declared
+                .iter()
+                .find(|(known, _)| Some(known.as_str()) == digest)
+        };
+        let declared = declared_by(revisions.wanted.as_deref())
+            .or(declared_by(serving.as_deref().map(Revision::digest)));
+        Summary {
+            phase: self.phase(&current),
+            is_registered: self.is_registered(&current),
+            revision: serving.as_ref().map(|serving| serving.digest().into()),
+            signer: serving.and_then(|serving| serving.signer.clone()),
+            serves_wanted: is_current && revisions.serves_wanted,
+            has_failed: is_current && revisions.has_failed(),
+            awaits_approval: is_current && revisions.awaits_approval,
+            is_in_shadow_run: revisions.awaiting_verdict.is_some(),
+            is_on_probation: revisions.is_on_probation,
+            error: self.error(&current).filter(|_| is_current),
+            held: revisions.held.clone(),
+            last_rollback: revisions.record.rolled_back.last().cloned(),
+            requested: declared.map(|(_, grants)| grants.clone()),
+            failing_checks,
+        }
     }
 
     pub(crate) fn probation_length(&self) -> Duration {
@@ -383,6 +464,10 @@ impl ComponentState {
             verdict: Assessment::default(),
             state: self.phase(&current),
             revision: (revisions.serving.upgrade()).map(|serving| serving.digest().into()),
+            signer: revisions
+                .serving
+                .upgrade()
+                .and_then(|serving| serving.signer.clone()),
             serving_since: current.serving_since.clone(),
             error: self.error(&current),
             paused: config.paused,

@@ -61,7 +61,7 @@ pub(super) struct RevisionHistory {
 }
 
 impl RevisionHistory {
-    pub(super) fn new(component: &str, environment: &Environment) -> Self {
+    pub(super) fn new(component: &str, is_tenants: bool, environment: &Environment) -> Self {
         let metrics = &environment.metrics;
         let totals = metrics.counters(
             "davit_revision_changes_total",
@@ -85,9 +85,9 @@ impl RevisionHistory {
             // An event source of its own, so that the spam filter does not drop a rollback's event
             // because of the bad revision's warnings.
             cluster_recorder: environment
-                .cluster
-                .as_ref()
-                .map(|cluster| cluster.events.recorder(&format!("{component}-revisions"))),
+.cluster.as_ref()
+ // The events of a Component follow its status, so that only one replica makes them.
+ .filter(|_| !is_tenants)                .map(|cluster| cluster.events.recorder(&format!("{component}-revisions"))),
             totals,
             latest: metrics.int_gauges(
                 "davit_revision_last_change_info",

@@ -12,15 +12,18 @@ mod registry;
 mod rollout;
 mod serve;
 mod shards;
+mod summary;
 mod verdict;
 mod webhooks;
 
 pub(crate) use self::{
     cluster_check::ClusterCheck,
+    component::Phase,
     component::{ComponentState, RevisionState, StartProgress},
     controllers::ControllerRegistry,
     registry::StatusRegistry,
     rollout::ProbationStatus,
+    summary::Summary,
 };
 
 /// The time, as `/status` writes it.

@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{ComponentConfig, environment::Environment};
 
-/// Each component in it has a readiness check.
+/// Each component in it has a readiness check, unless it is a tenant's.
 pub(crate) struct StatusRegistry {
     pub(super) environment: Arc<Environment>,
     pub(crate) cluster_check: Option<Arc<ClusterCheck>>,
@@ -73,9 +73,11 @@ impl StatusRegistry {
         let state = ComponentState::new(config, &self.environment);
         let checked = state.clone();
         let readiness = &self.environment.health.readiness;
-        readiness.add(&config.name, Arc::new(move || checked.readiness()))?;
-        if self.environment.options.is_ready_with_webhooks() {
-            readiness.leave_out(&config.name);
+        if config.tenancy.is_none() {
+            readiness.add(&config.name, Arc::new(move || checked.readiness()))?;
+            if self.environment.options.is_ready_with_webhooks() {
+                readiness.leave_out(&config.name);
+            }
         }
         self.environment
             .routes
@@ -86,10 +88,27 @@ impl StatusRegistry {
 
     pub(crate) fn remove(&self, name: &str) {
         if let Some(state) = self.components.lock().remove(name) {
-            self.environment.health.readiness.remove(name);
+            if state.tenant().is_none() {
+                self.environment.health.readiness.remove(name);
+            }
             self.environment.routes.remove(name);
             state.history.close();
         }
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<Arc<ComponentState>> {
+        self.components.lock().get(name).cloned()
+    }
+
+    /// How many keys fail on this host, by component.
+    pub(crate) fn failing_keys(&self) -> BTreeMap<String, usize> {
+        let mut counts = BTreeMap::new();
+        for controller in self.environment.controllers.statuses(&KeyQuery::counts()) {
+            if let Some(component) = controller.component {
+                *counts.entry(component).or_default() += controller.activity.keys_with_errors();
+            }
+        }
+        counts
     }
 
     pub(crate) fn set_config_error(&self, error: Option<String>) {
@@ -100,7 +119,11 @@ impl StatusRegistry {
         let components = self.components.lock();
         let progress =
             |(name, state): (&String, &Arc<ComponentState>)| (name.clone(), state.start_progress());
-        components.iter().map(progress).collect()
+        components
+            .iter()
+            .filter(|(_, state)| state.tenant().is_none())
+            .map(progress)
+            .collect()
     }
 
     pub(super) fn set_stopping(&self) {

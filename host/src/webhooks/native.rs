@@ -113,6 +113,7 @@ impl NativeWebhooks {
         let route = environment.routes.new_route(RouteSettings {
             grants,
             applies_crds: false,
+            is_tenants: false,
         });
         route.set_revisions(Revisions {
             serving: Some(webhooks.into()),

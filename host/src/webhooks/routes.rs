@@ -9,13 +9,15 @@ use parking_lot::RwLock;
 use tokio::sync::watch;
 
 use super::set::{Versions, Webhooks};
-use crate::{ComponentConfig, Options};
+use crate::{ComponentConfig, Options, config::component_name};
 
 #[derive(Default)]
 pub(crate) struct Routes {
     components: RwLock<BTreeMap<String, Arc<ComponentRoute>>>,
     /// By type, the registered paths that this replica lacks without an excuse.
     overdue: RwLock<[Vec<String>; 2]>,
+    /// The tenants' namespaces, each with whether its Components have been listed.
+    tenants: RwLock<BTreeMap<String, bool>>,
     changed: watch::Sender<()>,
 }
 
@@ -39,6 +41,8 @@ pub(crate) struct RouteState {
 pub(crate) struct RouteSettings {
     pub(crate) grants: WebhookGrants,
     pub(crate) applies_crds: bool,
+    /// A tenant's component never affects the pod's readiness.
+    pub(super) is_tenants: bool,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -73,6 +77,7 @@ impl RouteSettings {
         Self {
             grants: config.webhook_grants(),
             applies_crds: config.applies_crds(options),
+            is_tenants: config.tenancy.is_some(),
         }
     }
 }
@@ -146,6 +151,26 @@ impl Routes {
         self.changed.send_replace(());
     }
 
+    pub(crate) fn set_tenants(&self, listed: BTreeMap<String, bool>) {
+        if std::mem::replace(&mut *self.tenants.write(), listed.clone()) != listed {
+            self.changed.send_replace(());
+        }
+    }
+
+    pub(crate) fn has_tenants(&self) -> bool {
+        !self.tenants.read().is_empty()
+    }
+
+    /// How the names of components start that may exist although they have no route yet. What is
+    /// registered for them must stay.
+    pub(super) fn unlisted_prefixes(&self) -> Vec<String> {
+        let tenants = self.tenants.read();
+        let unlisted = tenants.iter().filter(|(_, is_listed)| !**is_listed);
+        unlisted
+            .map(|(namespace, _)| component_name(namespace, ""))
+            .collect()
+    }
+
     pub(super) fn get(&self, component: &str) -> Option<Arc<ComponentRoute>> {
         self.components.read().get(component).cloned()
     }
@@ -187,7 +212,8 @@ impl Routes {
         let states = Vec::from_iter(
             self.all()
                 .into_iter()
-                .map(|(name, route)| (name, route.state())),
+                .map(|(name, route)| (name, route.state()))
+                .filter(|(_, state)| !state.settings.is_tenants),
         );
         let answers = |revisions: &Revisions| {
             revisions
@@ -206,8 +232,9 @@ impl Routes {
     /// Waits until each component has a revision that is set up, or has failed.
     pub(super) async fn loaded(&self) {
         let is_pending = |route: &Arc<ComponentRoute>| {
-            let revisions = &route.state().revisions;
-            revisions.is_loading && revisions.all().next().is_none()
+            let state = route.state();
+            let revisions = &state.revisions;
+            !state.settings.is_tenants && revisions.is_loading && revisions.all().next().is_none()
         };
         let _ = self
             .subscribe()

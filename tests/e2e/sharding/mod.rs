@@ -71,9 +71,12 @@ async fn start_behind(proxy: Proxy, scenario: &Scenario, name: &str, flags: &[&s
         own_cache(scenario, name),
         "--hot-loop-threshold=1000000",
     ];
-    let host = Host::spawn(
-        own.into_iter()
-            .chain(flags.iter().chain(&TIMINGS).map(OsString::from)),
+    let host = Host::from_command(
+        Host::command(
+            own.into_iter()
+                .chain(flags.iter().chain(&TIMINGS).map(OsString::from)),
+        )
+        .current_dir(own_cache(scenario, name)),
     );
     host.ready().await;
     Replica {

@@ -5,8 +5,8 @@ use serde_json::json;
 
 use super::{Replica, scenario, sharded, start, wait_for_spread};
 use crate::{
-    rollback::{first_revision, push, tagged, wait_for_rollback},
-    support::{Answer, Scenario, args, eventually},
+    rollback::{first_revision, own_cache, push, tagged, wait_for_rollback},
+    support::{Answer, Scenario, another_build, args, eventually, guest},
 };
 
 /// Three replicas for two shards, so that one has no caches. The second holds shard 1.
@@ -119,5 +119,61 @@ async fn the_first_shards_owner_shadows_all_keys_and_an_approval_reaches_every_r
     .success();
     for replica in &replicas {
         replica.wait_for_revision("misbehave", &wrong).await;
+    }
+}
+
+/// An old pod, and a new pod whose image holds other code and which has the key `name`.
+async fn rolling_update(scenario: &Scenario, probation: &str) -> ([Replica; 2], String) {
+    let name = name_in_shard(scenario, 1);
+    scenario.tell(&name, json!({"do": "ok"})).await;
+    // One path for both, and a different file for each, as in two images.
+    let mut component = sharded(scenario, "misbehave", 2);
+    component["source"] = json!("/proc/self/cwd/misbehave.wasm");
+    scenario.configure(&[component]);
+    let image = |pod| own_cache(scenario, pod).join("misbehave.wasm");
+    std::fs::copy(guest("misbehave"), image("old")).unwrap();
+    std::fs::write(image("new"), another_build("misbehave", "new")).unwrap();
+    let old = start(scenario, "old", &["--sharding", probation]).await;
+    scenario.wait_synced_by(&name, &first_revision()).await;
+
+    let replicas = [
+        old,
+        start(scenario, "new", &["--sharding", probation]).await,
+    ];
+    wait_for_spread(&[&replicas[0], &replicas[1]], "misbehave", &[1, 1]).await;
+    scenario.wait_synced_by(&name, &tagged("new")).await;
+    (replicas, name)
+}
+
+#[tokio::test]
+async fn in_a_rolling_update_the_new_pods_revision_is_rolled_back_and_the_old_pod_takes_its_shard()
+{
+    for is_requested in [false, true] {
+        let Some(scenario) = scenario(|scenario| vec![sharded(scenario, "misbehave", 2)]).await
+        else {
+            return;
+        };
+        let ([old, new], name) = rolling_update(&scenario, "--probation=1h").await;
+        if is_requested {
+            let place = args![
+                "misbehave",
+                "--kubeconfig",
+                scenario.cluster.kubeconfig(),
+                "--namespace",
+                scenario.namespace
+            ];
+            Answer::of("rollback", place).success();
+        } else {
+            scenario
+                .tell(&name, json!({"do": "panic", "only": tagged("new")}))
+                .await;
+        }
+        wait_for_spread(&[&old, &new], "misbehave", &[0, 2]).await;
+        scenario.wait_synced_by(&name, &first_revision()).await;
+        let status = old.component("misbehave").await;
+        assert_eq!(
+            status["rollout"]["rolledBack"][0]["revision"],
+            tagged("new")
+        );
     }
 }

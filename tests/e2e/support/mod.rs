@@ -28,6 +28,7 @@ mod rbac;
 mod registry;
 mod reviews;
 mod scenario;
+mod signer;
 pub mod wat_guests;
 mod web_server;
 
@@ -52,6 +53,7 @@ pub use self::{
     registry::{Flow, Registry, Relay},
     reviews::{CertificateFolder, Connection, review},
     scenario::{SYNCED_BY, Scenario},
+    signer::{Format, Signer},
     web_server::{Received, WebServer},
 };
 
@@ -60,6 +62,17 @@ macro_rules! args {
     ($($arg:expr),* $(,)?) => { [$(std::ffi::OsString::from(AsRef::<std::ffi::OsStr>::as_ref(&$arg))),*] };
 }
 pub(crate) use args;
+
+/// An outside program. If it is missing, the test is [skipped](skip).
+pub fn program(name: &str) -> Option<PathBuf> {
+    let path = davit_cluster::LocalCluster::find_program(name);
+    if path.is_none() {
+        skip(&format!(
+            "{name} is not on PATH; examples/setup.sh and tests/tools.sh install what tests need"
+        ));
+    }
+    path
+}
 
 /// Says that a test is skipped because an outside program is missing. Under `CI` that is a failure.
 pub fn skip(why: &str) {

@@ -8,7 +8,6 @@ use std::{
     sync::Arc,
 };
 
-use davit_cluster::LocalCluster;
 use davit_core::task::{self, Task};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -18,7 +17,7 @@ use tokio::{
     task::JoinSet,
 };
 
-use super::{eventually, revision, skip};
+use super::{eventually, program, revision};
 
 /// The registry is killed when this is dropped.
 pub struct Registry {
@@ -31,12 +30,7 @@ pub struct Registry {
 impl Registry {
     /// Open to all, over plain HTTP.
     pub async fn start() -> Option<Self> {
-        let [Some(registry), Some(oras)] =
-            ["docker-registry", "oras"].map(LocalCluster::find_program)
-        else {
-            skip("docker-registry or oras is not on PATH; tests/tools.sh installs them");
-            return None;
-        };
+        let (registry, oras) = (program("docker-registry")?, program("oras")?);
         let (dir, address) = (tempfile::tempdir().unwrap(), ([127, 0, 0, 1], 0).into());
         let mut this = Self {
             programs: [registry, oras],
@@ -127,6 +121,15 @@ impl Registry {
             String::from_utf8_lossy(&output.stderr)
         );
         revision(&fs::read(dir.join("manifest")).unwrap())
+    }
+
+    /// Runs `oras ARGUMENTS`, and returns what it printed.
+    pub fn oras(&self, arguments: &str) -> String {
+        let mut oras = Command::new(&self.programs[1]);
+        oras.current_dir(&self.dir)
+            .env_clear()
+            .env("HOME", self.dir.path());
+        super::Answer::of_command(oras.args(arguments.split(' '))).success()
     }
 
     /// Where the registry keeps a blob.

@@ -6,19 +6,29 @@
 //!
 //! A shard is pending until the caches show what its last owner wrote. Only an open shard starts
 //! syncs. A draining one is gone when its last sync ends, and only then may another process have it.
+//!
+//! The next owner may have filled its caches after a deletion, and then cannot know that key. So a
+//! shard that is asked back stays open for a while, until the deletions queued in it are synced.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Duration,
 };
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
 
 use crate::{
     Key,
     gate::{Gate, Term},
 };
+
+/// How long a shard that is asked back may stay open for its deletions.
+pub(crate) const LONGEST_WAIT_FOR_DELETIONS: Duration = Duration::from_secs(30);
 
 /// The shard of `key`, among `total`. The singleton is always in shard 0.
 ///
@@ -106,6 +116,9 @@ struct Slot {
     term: Term,
     phase: Phase,
     syncs: usize,
+    deletions: usize,
+    /// When it was first missing from a grant.
+    asked_back: Option<Instant>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -144,16 +157,23 @@ impl Shards {
         }))
     }
 
-    /// Takes the shards of `grant`, and gives up all others. Returns those that are still draining.
+    /// Takes the shards of `grant`, and gives up all others. Returns those that it cannot release yet.
     pub fn assign(&self, grant: Option<Grant<'_>>) -> BTreeSet<u32> {
         let state = &mut *self.0.state.lock();
         let (mut has_changed, mut has_lost) = (false, false);
         let kept = grant.as_ref().filter(|grant| grant.total == state.total);
         state.slots.retain(|shard, slot| {
-            if slot.phase != Phase::Draining && kept.is_none_or(|kept| !kept.shards.contains(shard))
-            {
-                has_lost |= slot.phase == Phase::Open;
-                (slot.phase, has_changed) = (Phase::Draining, true);
+            let is_kept =
+                slot.asked_back.is_none() && kept.is_some_and(|kept| kept.shards.contains(shard));
+            if slot.phase != Phase::Draining && !is_kept {
+                let since = *slot.asked_back.get_or_insert_with(Instant::now);
+                if kept.is_none()
+                    || slot.deletions == 0
+                    || since.elapsed() >= LONGEST_WAIT_FOR_DELETIONS
+                {
+                    has_lost |= slot.phase == Phase::Open;
+                    (slot.phase, has_changed) = (Phase::Draining, true);
+                }
             }
             let stays = slot.term.is_current() && (slot.phase != Phase::Draining || slot.syncs > 0);
             if !stays {
@@ -165,7 +185,7 @@ impl Shards {
         let draining = state
             .slots
             .iter()
-            .filter(|(_, slot)| slot.phase == Phase::Draining);
+            .filter(|(_, slot)| slot.asked_back.is_some());
         let draining: BTreeSet<_> = draining.map(|(shard, _)| *shard).collect();
         if let Some(grant) = grant.filter(|grant| grant.term.is_current())
             && (grant.total == state.total || state.slots.is_empty())
@@ -179,6 +199,8 @@ impl Shards {
                         term: grant.term.child(),
                         phase: Phase::Pending,
                         syncs: 0,
+                        deletions: 0,
+                        asked_back: None,
                     }
                 });
             }
@@ -274,6 +296,47 @@ impl Shards {
             term: slot.term.clone(),
         })
     }
+
+    /// Keeps the shard of `key` open. `None` once it is asked back: its next owner has caches by then.
+    pub(crate) fn await_deletion(&self, key: &Key) -> Option<DeletionGuard> {
+        let mut state = self.0.state.lock();
+        let (shard, slot) = state
+            .open_slot(key)
+            .filter(|(_, slot)| slot.asked_back.is_none())?;
+        slot.deletions += 1;
+        Some(DeletionGuard {
+            shards: self.clone(),
+            shard,
+            grant: slot.grant,
+        })
+    }
+
+    /// `edit` returns whether the shard may have become free.
+    fn edit_slot(&self, shard: u32, grant: u64, edit: impl FnOnce(&mut Slot) -> bool) {
+        let mut state = self.0.state.lock();
+        let slot = state
+            .slots
+            .get_mut(&shard)
+            .filter(|slot| slot.grant == grant);
+        if slot.is_some_and(|slot| edit(slot) && slot.asked_back.is_some()) {
+            self.0.drained.notify_one();
+        }
+    }
+}
+
+pub(crate) struct DeletionGuard {
+    shards: Shards,
+    shard: u32,
+    grant: u64,
+}
+
+impl Drop for DeletionGuard {
+    fn drop(&mut self) {
+        self.shards.edit_slot(self.shard, self.grant, |slot| {
+            slot.deletions -= 1;
+            slot.deletions == 0
+        });
+    }
 }
 
 pub(crate) struct SyncGuard {
@@ -285,17 +348,10 @@ pub(crate) struct SyncGuard {
 
 impl Drop for SyncGuard {
     fn drop(&mut self) {
-        let mut state = self.shards.0.state.lock();
-        if let Some(slot) = state
-            .slots
-            .get_mut(&self.shard)
-            .filter(|slot| slot.grant == self.grant)
-        {
+        self.shards.edit_slot(self.shard, self.grant, |slot| {
             slot.syncs -= 1;
-            if slot.syncs == 0 && slot.phase == Phase::Draining {
-                self.shards.0.drained.notify_one();
-            }
-        }
+            slot.syncs == 0
+        });
     }
 }
 

@@ -21,6 +21,7 @@ use crate::components::{
     shadow_task::ShadowTask,
     store::{POLL_INTERVAL, RecordStore},
 };
+use crate::sources::signature::is_trusted;
 
 /// How long the news of a rollback or a hold waits for the record, so that a restart or an approval
 /// on that news finds it.
@@ -112,13 +113,23 @@ impl Driver {
             .loads
             .values()
             .filter_map(|slot| slot.revision.as_ref());
-        let compiled = built.find(|(revision, _)| revision.digest() == digest);
-        let fetched = self
-            .fetched
-            .as_ref()
-            .filter(|content| content.digest == *digest);
+        let keys = self
+            .config
+            .verify_keys(&self.context.services.environment.options);
+        let compiled = built.find(|(revision, _)| {
+            revision.digest() == digest && is_trusted(digest, revision.proof.as_deref(), keys)
+        });
+        let fetched = self.fetched.as_ref().filter(|content| {
+            content.digest == *digest && is_trusted(digest, content.proof.as_deref(), keys)
+        });
         let code = match (compiled, fetched) {
-            (Some((revision, _)), _) => CodeInput::Compiled(revision.guest.code().clone()),
+            (Some((revision, _)), _) => {
+                // The source may have signatures of keys that were added since.
+                let proof = fetched
+                    .and_then(|content| content.proof.clone())
+                    .or(revision.proof.clone());
+                CodeInput::Compiled(revision.guest.code().clone(), proof)
+            }
             (None, Some(content)) => CodeInput::Fetched(content.clone()),
             (None, None) => CodeInput::Missing,
         };
@@ -136,6 +147,7 @@ impl Driver {
             history: history.clone(),
             store: self.store.clone(),
             record: self.record.subscribe(),
+            manifest: self.rollout.record().manifests.get(digest).cloned(),
         };
         let slot = LoadSlot {
             task: self.inbox.spawn(|outbox| load.run(outbox)),

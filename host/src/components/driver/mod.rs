@@ -192,8 +192,20 @@ impl Driver {
         self.perform(actions).await;
         // Before the next wait, so that the status agrees with its history.
         self.publish();
+        self.record_manifest().await;
         self.record_conversions().await;
         self.publish();
+    }
+
+    /// A new process finds the signature of an earlier revision only by its manifest.
+    async fn record_manifest(&mut self) {
+        let Some(serving) = &self.serving else { return };
+        let Some(proof) = &serving.proof else { return };
+        let actions = self.rollout.handle(Event::SignedAs {
+            digest: serving.digest().into(),
+            manifest: proof.manifest_digest(),
+        });
+        self.perform(actions).await;
     }
 
     async fn reconfigure(&mut self, config: Arc<ComponentConfig>) {
@@ -235,7 +247,9 @@ impl Driver {
         self.rollout_config = new.clone();
         let serving = self.serving.as_ref();
         let event = Event::Configured {
-            fit: serving.map_or(AccessFit::Within, |serving| serving.access_fit(&config)),
+            fit: serving.map_or(AccessFit::Within, |serving| {
+                serving.access_fit(&config, &services.environment.options)
+            }),
             gains_access: serving.is_some_and(|serving| serving.gains_access(&config)),
             config: new,
         };
@@ -342,6 +356,9 @@ impl Driver {
                 .unwrap_or_default(),
             candidate: candidate.map(|(revision, since)| (Arc::downgrade(revision), *since)),
             is_on_probation: self.rollout.is_on_probation(),
+            config: Some(self.config.clone()),
+            serves_wanted: self.rollout.serves_wanted(),
+            wanted: self.rollout.wanted().map(|wanted| wanted.digest),
             awaits_other_shards: self.rollout.awaits_other_shards(),
             is_loading: next.is_some() || awaiting_verdict.is_some(),
             awaiting_verdict: awaiting_verdict.map(|digest| (digest, self.shadow_progress.clone())),
@@ -360,6 +377,7 @@ impl Driver {
             self.record.send_replace(record.cloned());
         }
         self.context.services.progress.notify_one();
+        self.context.services.changes.send_replace(());
         let loaded = self.loads.keys().map(|key| key.revision.digest.clone());
         self.cache_updater
             .update(&self.store, self.rollout.record(), loaded.collect());

@@ -3,10 +3,26 @@
 use davit_core::guest::grants::Grants;
 
 use super::Revision;
-use crate::{ComponentConfig, components::rollout::messages::AccessFit};
+use crate::{
+    ComponentConfig, Options, components::rollout::messages::AccessFit,
+    sources::signature::is_trusted,
+};
 
 impl Revision {
-    pub(in crate::components) fn access_fit(&self, new: &ComponentConfig) -> AccessFit {
+    pub(in crate::components) fn access_fit(
+        &self,
+        new: &ComponentConfig,
+        options: &Options,
+    ) -> AccessFit {
+        if !is_trusted(
+            self.digest(),
+            self.proof.as_deref(),
+            new.verify_keys(options),
+        ) {
+            return AccessFit::NotGranted(
+                "it is not known to be signed by one of the new keys".into(),
+            );
+        }
         match new.admit(self.guest.declaration()) {
             Err(why) => AccessFit::NotGranted(why),
             Ok(_) if self.exceeds_new_access(new) => AccessFit::Exceeds,

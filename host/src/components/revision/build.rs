@@ -27,11 +27,12 @@ use crate::{
     components::{
         context::{ComponentContext, Services},
         observer::{HistorySyncer, SyncHistory},
-        store::config_map::config_map_name,
+        store::config_map::{config_map_name, tenant_config_map_name},
     },
     environment::Environment,
-    external::ExternalImports,
+    external::{ExternalImports, SecretSource},
     recording::{Recorder, RecordingSyncer},
+    tenants,
     webhooks::own_objects::HostId,
 };
 
@@ -78,7 +79,7 @@ impl Revision {
             let spec = builder.spec(declared, &caches, imports, observed)?;
             let spec = spec.recorder(cluster.map_or(
                 Arc::new(GuestLogRecorder(guest.quota().clone())),
-                |cluster| cluster.events.recorder(&config.name),
+                |cluster| tenants::recorder(&config, cluster.events.recorder(&config.name)),
             ));
             Ok(RevisionController { name, spec, keys })
         };
@@ -89,6 +90,8 @@ impl Revision {
         let revision = Self {
             awaited: webhooks.caches().cloned().chain(awaited).collect(),
             informers: Default::default(),
+            proof: None,
+            signer: None,
             webhooks,
             controllers,
             guest,
@@ -127,6 +130,14 @@ fn host_objects(environment: &Environment) -> Vec<ProtectedObject> {
         .map(|name| ProtectedObject::new("coordination.k8s.io", "leases", lease_namespace, name));
     leases
         .chain([ProtectedObject::new("", "configmaps", own, &record)])
+        .chain(environment.routes.has_tenants().then(|| {
+            ProtectedObject::new(
+                "",
+                "configmaps",
+                own,
+                &tenant_config_map_name(&election.id, "*"),
+            )
+        }))
         .chain(secret)
         .collect()
 }
@@ -184,7 +195,7 @@ impl ControllerBuilder<'_> {
         ExternalImports::new(
             self.guest.host_imports(),
             self.services.http_client.clone(),
-            self.config.secrets.clone(),
+            SecretSource::of(self.config, &self.services.environment),
             self.guest.quota().clone(),
         )
     }

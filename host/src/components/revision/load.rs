@@ -26,7 +26,7 @@ use crate::{
         },
         store::RecordStore,
     },
-    sources::{self, Content},
+    sources::{self, Content, signature::Proof},
     webhooks::{
         own_objects::HostId,
         registration::{
@@ -43,7 +43,7 @@ const STALL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The code of a revision, as far as the driver has it.
 pub(crate) enum CodeInput {
-    Compiled(Code),
+    Compiled(Code, Option<Arc<Proof>>),
     Fetched(Content),
     /// To be found by its digest, in the cache folder or the source.
     Missing,
@@ -67,6 +67,8 @@ pub(in crate::components) struct Load {
     pub(in crate::components) code: CodeInput,
     pub(in crate::components) history: Arc<SyncHistory>,
     pub(in crate::components) store: RecordStore,
+    /// The digest of the signed manifest that names the code, if the record has it.
+    pub(in crate::components) manifest: Option<String>,
     /// The record, while a revision serves.
     pub(in crate::components) record: watch::Receiver<Option<Record>>,
 }
@@ -187,16 +189,26 @@ impl Load {
     async fn build(&mut self) -> Result<Revision, LoadFailure> {
         let config = self.id.settings.applied_to(&self.config);
         let config = Arc::new(config.map_err(|error| LoadFailure::lasting("limits", error))?);
-        let code = self.compile().await?;
+        let (code, proof) = self.compile().await?;
         let settings = self.context.guest_settings(&config);
         let settings = Arc::new(settings.map_err(|error| self.explain(&LoadError::Setup(error)))?);
         let guest = Guest::set_up(code, settings).await;
         let guest = guest.map_err(|error| self.explain(&error))?;
+        self.context
+            .state
+            .set_declared(&self.id.digest, guest.declaration());
         guest
             .check_instances(|declared| config.workers_of(declared))
             .map_err(|error| LoadFailure::lasting("limits", error))?;
         let revision = Revision::build(guest, config, self.history.clone(), &self.context);
-        let revision = revision.map_err(|error| LoadFailure::lasting("grants", error))?;
+        let mut revision = revision.map_err(|error| LoadFailure::lasting("grants", error))?;
+        let keys = self
+            .config
+            .verify_keys(&self.context.services.environment.options);
+        let signer = proof
+            .as_ref()
+            .and_then(|proof| proof.signer(&self.id.digest, keys));
+        (revision.signer, revision.proof) = (signer.map(ToString::to_string), proof);
         self.check_stored_versions(&revision).await?;
         Ok(revision)
     }
@@ -250,23 +262,29 @@ impl Load {
         })
     }
 
-    async fn compile(&mut self) -> Result<Code, LoadFailure> {
+    async fn compile(&mut self) -> Result<(Code, Option<Arc<Proof>>), LoadFailure> {
         let content = match &self.code {
-            CodeInput::Compiled(code) => return Ok(code.clone()),
+            CodeInput::Compiled(code, proof) => return Ok((code.clone(), proof.clone())),
             CodeInput::Fetched(content) => content.clone(),
             CodeInput::Missing => self.find_code().await?,
         };
         self.code = CodeInput::Fetched(content.clone());
         let engine = &self.context.services.engine;
         let code = engine.load(content.wasm, &content.digest).await;
-        code.map_err(|error| self.explain(&error))
+        Ok((code.map_err(|error| self.explain(&error))?, content.proof))
     }
 
     async fn find_code(&self) -> Result<Content, LoadFailure> {
         let (digest, source) = (&self.id.digest, &self.config.source);
         let environment = &self.context.services.environment;
         let kept = self.store.kept_code(digest);
-        let found = sources::find(&self.config, environment, digest, kept).await;
+        let found = sources::find(
+            &self.config,
+            environment,
+            (digest, self.manifest.as_deref()),
+            kept,
+        )
+        .await;
         found.map_err(|problem| LoadFailure {
             refusal: LoadRefusal {
                 cause: "source",

@@ -21,7 +21,7 @@ use tokio::sync::watch;
 
 use self::keys::ControllerKeys;
 use super::observer::SyncHistory;
-use crate::{ComponentConfig, webhooks::set::Webhooks};
+use crate::{ComponentConfig, sources::signature::Proof, webhooks::set::Webhooks};
 
 /// A guest that can be switched to. Its informers run while it lives and [caches](Self::set_caching).
 pub(crate) struct Revision {
@@ -35,6 +35,9 @@ pub(crate) struct Revision {
     pub(super) config: Arc<ComponentConfig>,
     grants: Arc<Grants>,
     pub(super) history: Arc<SyncHistory>,
+    pub(super) proof: Option<Arc<Proof>>,
+    /// The fingerprint of the key that has signed it, if keys are configured.
+    pub(crate) signer: Option<String>,
 }
 
 pub(super) struct RevisionController {

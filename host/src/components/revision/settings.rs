@@ -19,6 +19,8 @@ pub(crate) fn rollout_config(config: &ComponentConfig, options: &Options) -> Rol
         &secrets,
         config.log_level,
     );
+    let mut access = format!("{access:?}");
+    access.extend(config.verify_keys(options).iter().map(ToString::to_string));
     let limits = Limit::ALL
         .iter()
         .filter(|limit| config.limits.is_set(**limit));
@@ -26,6 +28,12 @@ pub(crate) fn rollout_config(config: &ComponentConfig, options: &Options) -> Rol
     RolloutConfig {
         source: config.source.to_string(),
         pin: config.digest.clone(),
+        pull_secrets: config
+            .tenancy
+            .iter()
+            .flat_map(|tenancy| tenancy.pull_secrets.clone())
+            .collect(),
+        starts_from_record: config.tenancy.is_some() || !config.verify_keys(options).is_empty(),
         settings: RevisionSettings {
             config: config.config.to_string(),
             limits: limits.collect(),
@@ -35,7 +43,7 @@ pub(crate) fn rollout_config(config: &ComponentConfig, options: &Options) -> Rol
                 .filter_map(|(name, settings)| Some((name.clone(), settings.workers?)))
                 .collect(),
         },
-        access: davit_wasm::digest(format!("{access:?}").as_bytes()),
+        access: davit_wasm::digest(access.as_bytes()),
         secrets: davit_wasm::digest(secrets.as_bytes()),
         has_probation: !config.probation.unwrap_or(options.probation).is_zero(),
         shadow: config.shadow.limits(options.shadow).map(|limits| {
@@ -65,7 +73,16 @@ fn reach(config: &ComponentConfig) -> Reach {
 impl RevisionSettings {
     /// The current configuration with these settings in place of its own.
     pub(crate) fn applied_to(&self, current: &ComponentConfig) -> Result<ComponentConfig, String> {
-        let (config, limits) = self.parse()?;
+        let (config, mut limits) = self.parse()?;
+        // The record gives no rights, and the platform may have lowered the tenant's limits since.
+        if let Some(tenancy) = &current.tenancy {
+            for &limit in Limit::ALL.iter().filter(|limit| !limit.is_host_wide()) {
+                let most = tenancy.limits.get(limit);
+                if limits.is_set(limit) && limits.get(limit) > most {
+                    limits.set(limit, most)?;
+                }
+            }
+        }
         let mut controllers = current.controllers.clone();
         controllers
             .values_mut()

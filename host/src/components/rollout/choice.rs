@@ -8,7 +8,7 @@ use super::{
 
 impl Rollout {
     /// What the source and the configuration ask for.
-    pub(super) fn wanted(&self) -> Option<RevisionId> {
+    pub(crate) fn wanted(&self) -> Option<RevisionId> {
         match (&self.source.content, self.source.read) {
             (SourceContent::Holds(digest), SourceRead::Done) => Some(self.configured(digest)),
             _ => None,
@@ -105,7 +105,12 @@ impl Rollout {
         let trusts_record = self.record.has_seen_stored()
             || self.active().is_none_or(|active| !self.may_go_on(active));
         let is_gated = trusts_record && wanted.as_ref().is_some_and(|wanted| self.is_gated(wanted));
-        let recorded = recorded.filter(|_| is_blocked || is_gated || must_be_replaced);
+        let is_refused = wanted
+            .as_ref()
+            .is_none_or(|wanted| matches!(self.load_state(wanted), Some(LoadState::Refused(_))));
+        let lacks_code = self.config.starts_from_record && serving.is_none() && is_refused;
+        let recorded =
+            recorded.filter(|_| is_blocked || is_gated || must_be_replaced || lacks_code);
         let others: Vec<_> = recorded.chain(serving).filter(is_allowed).collect();
 
         let mut preferences = Vec::from_iter(wanted.clone().filter(|_| !is_blocked));
@@ -266,6 +271,15 @@ impl Rollout {
             .find_map(|revision| match self.load_state(&revision) {
                 Some(LoadState::Refused(refusal)) => Some((revision.digest, refusal.clone())),
                 _ => None,
+            })
+    }
+
+    /// Whether the revision that the source and the configuration ask for serves.
+    pub(crate) fn serves_wanted(&self) -> bool {
+        self.wanted()
+            .zip(self.active())
+            .is_some_and(|(wanted, active)| {
+                active.key == self.key_of(&wanted) && self.may_go_on(active)
             })
     }
 

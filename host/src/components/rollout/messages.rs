@@ -13,10 +13,14 @@ pub(crate) struct RolloutConfig {
     pub(crate) source: String,
     /// The only digest that may be fetched, if there is one.
     pub(crate) pin: Option<String>,
+    pub(crate) pull_secrets: Vec<String>,
+    /// Whether a new process serves what the record names while the source is refused. An unsigned
+    /// push is routine, and a tenant's failure does not stall a rolling update.
+    pub(crate) starts_from_record: bool,
     pub(crate) settings: RevisionSettings,
     /// A digest of the names and paths of the secrets.
     pub(crate) secrets: String,
-    /// A digest of the settings that never roll back: namespaces, grants, secrets and log level.
+    /// A digest of the settings that never roll back: namespaces, grants, secrets, keys and log level.
     pub(crate) access: String,
     pub(crate) has_probation: bool,
     /// The limits of a shadow run as text, or `None` if candidates need no run.
@@ -31,6 +35,7 @@ impl RolloutConfig {
     pub(crate) fn needs_source_read(&self, new: &Self) -> bool {
         (&self.source, &self.pin, &self.settings, &self.access)
             != (&new.source, &new.pin, &new.settings, &new.access)
+            || self.pull_secrets != new.pull_secrets
     }
 }
 
@@ -109,6 +114,11 @@ pub(crate) enum Event {
     /// The shadow run has passed, or holds its candidate.
     ShadowRunEnded(Option<Box<Hold>>),
     Conversions(Box<ConversionFacts>),
+    /// The serving code was found in the signed manifest with this digest.
+    SignedAs {
+        digest: String,
+        manifest: String,
+    },
     ProbationPassed,
     ProbationFailed(RollbackReason),
     /// The restored revision fails on the same keys, so the rolled-back one was not the cause.

@@ -7,8 +7,7 @@ const MIN_DIGEST_DIGITS: usize = 8;
 
 /// Returns the edit that brings back the revision before the one that serves, and what it does.
 pub(crate) fn roll_back(record: &Record, time: String) -> Result<(Edit, String), String> {
-    let serving = record.serving.as_ref().or(record.last_good.as_ref());
-    let serving = serving.ok_or("no revision has served yet")?;
+    let serving = record.newest().ok_or("no revision has served yet")?;
     let restored = [&record.last_good, &record.previous]
         .into_iter()
         .flatten()
@@ -49,6 +48,33 @@ pub(crate) fn roll_back(record: &Record, time: String) -> Result<(Edit, String),
     Ok((edit, summary))
 }
 
+/// As [`roll_back`], for an annotation, which may be old. So it counts only if `digest` serves.
+pub(crate) fn roll_back_from(
+    record: &Record,
+    digest: &str,
+    time: String,
+) -> Result<(Option<Edit>, String), String> {
+    let serving = record.newest().ok_or("no revision has served yet")?;
+    if !names(digest, &serving.digest) {
+        return Err(format!(
+            "nothing was rolled back, since {} serves; name that, or at least its first {MIN_DIGEST_DIGITS} digits",
+            serving.digest
+        ));
+    }
+    let (mut edit, summary) = roll_back(record, time)?;
+    if let Edit::RollBack { rollback, .. } = &mut edit {
+        rollback.reason.message = "a request by an annotation".into();
+    }
+    Ok((Some(edit), summary))
+}
+
+/// Whether `typed` is `digest`, or enough of its start.
+fn names(typed: &str, digest: &str) -> bool {
+    let typed = typed.trim().to_ascii_lowercase();
+    let digits = typed.trim_start_matches("sha256:");
+    digits.len() >= MIN_DIGEST_DIGITS && digest.starts_with(&format!("sha256:{digits}"))
+}
+
 /// Returns the edit that releases a held revision, or lets another serve without probation, and
 /// what it does. `digest` may be shortened, as `host status` prints it.
 pub(crate) fn approve(record: &Record, digest: &str) -> Result<(Option<Edit>, String), String> {
@@ -58,7 +84,7 @@ pub(crate) fn approve(record: &Record, digest: &str) -> Result<(Option<Edit>, St
         .shadow_verdicts
         .iter()
         .filter(|verdict| verdict.holds());
-    let on_probation = record.serving.iter();
+    let on_probation = record.newest().into_iter().chain(&record.serving);
     let on_probation = on_probation.filter(|serving| record.last_good.as_ref() != Some(serving));
     for (digest, state) in rolled_back
         .map(|rollback| (&rollback.digest, ROLLED_BACK))
@@ -73,12 +99,9 @@ pub(crate) fn approve(record: &Record, digest: &str) -> Result<(Option<Edit>, St
         }
     }
 
-    let typed = digest.trim().to_ascii_lowercase();
-    let digits = typed.trim_start_matches("sha256:");
-    let prefix = format!("sha256:{digits}");
-    let matches = known.iter().filter(|(known, _)| known.starts_with(&prefix));
+    let matches = known.iter().filter(|(known, _)| names(digest, known));
     match matches.collect::<Vec<_>>()[..] {
-        [&(digest, state)] if digits.len() >= MIN_DIGEST_DIGITS => Ok(match state {
+        [&(digest, state)] => Ok(match state {
             HELD => (
                 Some(Edit::Release(digest.into())),
                 format!("released {digest}; it takes over if the source holds it"),

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     conversions::{ConversionFacts, Conversions},
     shadow::{Reach, ShadowVerdict},
-    shards::{HeldShards, PartialPass},
+    shards::{HeldShards, PartialPass, Trial},
 };
 use crate::ProcessConfig;
 
@@ -84,6 +84,11 @@ pub(crate) struct Record {
     /// Oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) partial_passes: Vec<PartialPass>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) trial: Option<Trial>,
+    /// For signed revisions, the digest of the manifest by the digest of the code.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) manifests: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -219,6 +224,7 @@ pub(crate) enum Edit {
     },
     /// The revision has passed probation on these shards.
     PassShards(RevisionId, HeldShards),
+    Try(Trial),
     RollBack {
         bad: RevisionId,
         rollback: Box<Rollback>,
@@ -239,6 +245,10 @@ pub(crate) enum Edit {
     /// Held revisions with this digest may serve.
     Release(String),
     SetReach(Option<Reach>),
+    SetManifest {
+        digest: String,
+        manifest: String,
+    },
     SetConversions(Box<ConversionFacts>),
     /// The component has a new source, and brings the record of its old one.
     Adopt(Box<Record>),
@@ -249,7 +259,11 @@ impl Edit {
     pub(crate) fn is_verdict(&self) -> bool {
         matches!(
             self,
-            Self::RollBack { .. } | Self::Retry(_) | Self::Judge(_) | Self::PassShards(..)
+            Self::RollBack { .. }
+                | Self::Retry(_)
+                | Self::Judge(_)
+                | Self::PassShards(..)
+                | Self::Try(_)
         )
     }
 }
@@ -279,11 +293,13 @@ impl Record {
                 if self.serving.as_ref() != Some(revision) {
                     self.shadow_verdicts
                         .retain(|verdict| verdict.holds() || verdict.digest == revision.digest);
+                    self.trial.take_if(|trial| trial.revision != *revision);
                 }
                 self.serving = Some(revision.clone());
                 self.last_good.get_or_insert_with(|| revision.clone());
             }
             Edit::PassShards(revision, held) => self.pass_shards(revision, held),
+            Edit::Try(trial) => self.note_trial(trial),
             Edit::Pass { revision, secrets } => self.pass(revision, secrets),
             Edit::RollBack {
                 bad,
@@ -305,11 +321,20 @@ impl Record {
                 self.rolled_back
                     .retain(|rollback| rollback.digest != *digest);
                 self.approved = Some(digest.clone());
+                self.trial.take_if(|trial| trial.revision.digest == *digest);
                 self.release(digest);
             }
             Edit::Judge(verdict) => self.judge(verdict),
             Edit::ForgetVerdict(verdict) => {
                 (self.shadow_verdicts).retain(|stored| !stored.is_of_same_revision(verdict));
+            }
+            Edit::SetManifest { digest, manifest } => {
+                let mut manifests = std::mem::take(&mut self.manifests);
+                manifests.insert(digest.clone(), manifest.clone());
+                manifests.retain(|digest, _| {
+                    self.revisions().any(|revision| revision.digest == *digest)
+                });
+                self.manifests = manifests;
             }
             Edit::SetReach(reach) => self.reach.clone_from(reach),
             Edit::SetConversions(facts) => {
@@ -357,6 +382,7 @@ impl Record {
         self.approved.take_if(|digest| *digest == revision.digest);
         if self.last_good.as_ref() != Some(revision) {
             self.previous = self.last_good.replace(revision.clone());
+            self.trial = None;
             self.partial_passes.clear();
             // An approval that was never used must not cover code that comes back much later.
             self.approved = None;
@@ -382,6 +408,7 @@ impl Record {
                 .superseded_by
                 .take_if(|digest| *digest == bad.digest);
         }
+        self.trial.take_if(|trial| trial.revision == *bad);
         self.partial_passes.clear();
         self.remember(rollback);
     }

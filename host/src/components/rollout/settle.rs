@@ -12,6 +12,7 @@ impl Rollout {
     pub(super) fn settle(&mut self) {
         self.stop_if_not_granted();
         self.roll_back_if_failed();
+        self.roll_back_failed_trial();
         self.note_skipped_source();
         self.switch_to_best();
         self.update_stage();
@@ -22,6 +23,7 @@ impl Rollout {
         if self.role == Role::Leader {
             self.record_what_serves();
         }
+        self.record_trial();
         self.update_shadow_run();
         // A standby stores its verdicts too, or the leader and `host approve` would not know them.
         if (self.role == Role::Leader || self.record.has_unsaved_verdict())
@@ -109,6 +111,7 @@ impl Rollout {
             stage: RevisionStage::New { replaced: None },
             preferred_fallback: None,
             restored_by: None,
+            recorded_trial: None,
         };
         self.actions.push(Action::Switch(key));
         self.reported = None;

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     messages::Action,
-    record::{Edit, Record, RevisionId},
-    state::{RevisionStage, Rollout},
+    record::{Edit, Record, RevisionId, Rollback, RollbackReason},
+    state::{RevisionStage, Role, Rollout},
 };
 
 /// Replicas in a rolling update can have different revisions on probation.
@@ -39,11 +39,40 @@ pub(crate) struct PartialPass {
     passed: HeldShards,
 }
 
+/// A revision on probation on some replica's shards, as in a rolling update. The leader may run
+/// another one.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub(crate) struct Trial {
+    pub(super) revision: RevisionId,
+    /// Set if it failed on a replica that cannot load the last good revision.
+    pub(super) failure: Option<RollbackReason>,
+}
+
 fn digest(revision: &RevisionId) -> String {
     davit_wasm::digest(serde_json::json!(revision).to_string().as_bytes())
 }
 
 impl Record {
+    /// What `host rollback` rolls back.
+    pub(crate) fn newest(&self) -> Option<&RevisionId> {
+        let tried = self.trial.as_ref().map(|trial| &trial.revision);
+        tried.or(self.serving.as_ref()).or(self.last_good.as_ref())
+    }
+
+    pub(super) fn note_trial(&mut self, trial: &Trial) {
+        let revision = &trial.revision;
+        let is_decided = self.last_good.as_ref() == Some(revision)
+            || self.approved.as_ref() == Some(&revision.digest)
+            || self.rollback_of(revision, None).is_some();
+        let is_known = self
+            .trial
+            .as_ref()
+            .is_some_and(|known| known.revision == *revision && trial.failure.is_none());
+        if !is_decided && !is_known {
+            self.trial = Some(trial.clone());
+        }
+    }
+
     fn passed_shards(&self, revision: &RevisionId, total: u32) -> Option<&HeldShards> {
         let revision = digest(revision);
         let mut passes = self.partial_passes.iter();
@@ -100,6 +129,54 @@ impl Rollout {
                 .shards
                 .as_ref()
                 .is_some_and(|held| !held.shards.is_empty())
+    }
+
+    /// Tells the other replicas what the leader's record of its own revision would not show.
+    pub(super) fn record_trial(&mut self) {
+        let Some(active) = self.active().filter(|_| self.syncs_shards()) else {
+            return;
+        };
+        let revision = active.key.revision.clone();
+        let is_recorded =
+            self.role == Role::Leader || self.record.get().serving.as_ref() == Some(&revision);
+        let failure = match &active.stage {
+            RevisionStage::Probation { .. } if !is_recorded => None,
+            RevisionStage::Failed(reason)
+                if !self.is_fallback_loading() && self.rollback_of(&revision).is_none() =>
+            {
+                Some(reason.clone())
+            }
+            _ => return,
+        };
+        let trial = Trial { revision, failure };
+        // Only once, so that replicas with different revisions do not take turns.
+        if let Some(active) = self.active_mut()
+            && active.recorded_trial.replace(trial.clone()).as_ref() != Some(&trial)
+        {
+            self.record.edit(Edit::Try(trial));
+        }
+    }
+
+    /// Rolls back what has failed on another replica, if this one can take over with the last good revision.
+    pub(super) fn roll_back_failed_trial(&mut self) {
+        let record = self.record.get();
+        if let Some(Trial {
+            revision: bad,
+            failure: Some(reason),
+        }) = record.trial.clone()
+            && let Some(restored) = record.last_good.clone()
+            && self.shards.is_some()
+            && self.is_ready(&restored)
+            && record.conversions.check(&restored).is_ok()
+        {
+            let secrets = Some(self.config.secrets.clone());
+            let rollback = Box::new(Rollback::new(&bad, &restored, secrets, reason));
+            self.record.edit(Edit::RollBack {
+                bad,
+                rollback,
+                restored,
+            });
+        }
     }
 
     /// Notes that `revision` has passed on this host's shards. Returns whether it has on all.

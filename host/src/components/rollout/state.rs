@@ -14,7 +14,7 @@ use super::{
     record::{Edit, Record, RevisionId, Rollback, RollbackReason},
     record_copy::RecordCopy,
     shadow::ShadowVerdict,
-    shards::HeldShards,
+    shards::{HeldShards, Trial},
 };
 
 pub(crate) struct Rollout {
@@ -110,6 +110,7 @@ pub(super) struct Active {
     pub(super) preferred_fallback: Option<RevisionId>,
     /// The rollback that restored this revision, until the check of that rollback has ended.
     pub(super) restored_by: Option<Rollback>,
+    pub(super) recorded_trial: Option<Trial>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -213,6 +214,7 @@ impl Rollout {
             }
             Event::ShadowRunEnded(hold) => self.end_shadow_run(hold.map(|hold| *hold)),
             Event::Conversions(facts) => self.record_conversions(facts),
+            Event::SignedAs { digest, manifest } => self.record_manifest(digest, manifest),
             Event::ProbationPassed => self.pass_probation(),
             Event::ProbationFailed(reason) => self.advance_probation(RevisionStage::Failed(reason)),
             Event::RestoredFailsToo => self.retry_rolled_back(),
@@ -372,6 +374,16 @@ impl Rollout {
             && record.conversions.with(&facts, record.revisions()) != record.conversions
         {
             self.record.edit(Edit::SetConversions(facts));
+        }
+    }
+
+    fn record_manifest(&mut self, digest: String, manifest: String) {
+        let record = self.record.get();
+        if self.role == Role::Leader
+            && record.revisions().any(|revision| revision.digest == digest)
+            && record.manifests.get(&digest) != Some(&manifest)
+        {
+            self.record.edit(Edit::SetManifest { digest, manifest });
         }
     }
 

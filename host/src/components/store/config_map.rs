@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use axum::http::{Method, Request, header::CONTENT_TYPE};
-use davit_cluster::Client;
+use davit_cluster::{Client, Informers};
 use davit_core::{gate::Permit, guest::imports::ApiError};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -20,6 +20,17 @@ pub(crate) fn config_map_name(election_id: &str) -> String {
     format!("{election_id}-rollouts")
 }
 
+/// Each tenant's namespace has a ConfigMap of its own, so that none can fill another's.
+pub(crate) fn tenant_config_map_name(election_id: &str, namespace: &str) -> String {
+    [
+        &config_map_name(election_id),
+        Informers::TENANT_INFIX,
+        namespace,
+    ]
+    .concat()
+}
+
+#[derive(Clone)]
 pub(crate) struct RecordMap {
     client: Client,
     namespace: String,
@@ -97,6 +108,14 @@ impl RecordMap {
             client,
             namespace: namespace.into(),
             name: config_map_name(election_id),
+        }
+    }
+
+    /// The ConfigMap of the Components of a namespace.
+    pub(crate) fn of_tenant(&self, namespace: &str) -> Self {
+        Self {
+            name: [&self.name, Informers::TENANT_INFIX, namespace].concat(),
+            ..self.clone()
         }
     }
 

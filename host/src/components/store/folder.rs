@@ -11,8 +11,12 @@ use std::{
 use davit_wasm::{CacheDir, MAX_COMPONENT_BYTES};
 
 use super::format::{FormatError, RecordOwner, StoredRecord};
-use crate::{components::rollout::record::Record, sources::Content};
+use crate::{
+    components::rollout::record::Record,
+    sources::{Content, signature::Proof},
+};
 
+const PROOF_EXTENSION: &str = "proof";
 const RECORD: &str = "record.json";
 const DAMAGED_RECORD: &str = "record.json.damaged";
 const MAX_RECORD_BYTES: u64 = 16 << 20;
@@ -118,10 +122,21 @@ impl RecordFolder {
 
     pub(super) fn code(&self, digest: &str) -> Option<Content> {
         let wasm = self.read_file(&code_name(digest), MAX_COMPONENT_BYTES);
-        Some(Content::of(wasm.ok()??)).filter(|content| content.digest == digest)
+        let content = Some(Content::of(wasm.ok()??)).filter(|content| content.digest == digest)?;
+        let proof = self
+            .read_file(&proof_name(digest), Proof::MAX_BYTES)
+            .ok()
+            .flatten();
+        Some(Content {
+            proof: proof.and_then(|json| serde_json::from_slice(&json).ok()),
+            ..content
+        })
     }
 
     pub(super) fn keep_code(&self, content: &Content) -> io::Result<()> {
+        if let Some(proof) = &content.proof {
+            self.write_file(&proof_name(&content.digest), &serde_json::to_vec(proof)?)?;
+        }
         let name = code_name(&content.digest);
         match self.read_file(&name, MAX_COMPONENT_BYTES) {
             Ok(Some(kept)) if kept == content.wasm => Ok(()),
@@ -140,7 +155,15 @@ impl RecordFolder {
         }
         unneeded.sort();
         let mut oldest = unneeded.iter().rev().skip(SPARE_FILES);
-        oldest.try_for_each(|(_, path)| fs::remove_file(path))
+        oldest.try_for_each(|(_, path)| {
+            // Only signed code has one.
+            let _ = fs::remove_file(path.with_extension(PROOF_EXTENSION));
+            fs::remove_file(path)
+        })
+    }
+
+    pub(super) fn remove(&self) -> io::Result<()> {
+        fs::remove_dir_all(&self.0)
     }
 
     /// Moves the code of `old` here and removes that folder, since the component's source changed.
@@ -164,6 +187,10 @@ impl RecordFolder {
         });
         Ok(paths)
     }
+}
+
+fn proof_name(digest: &str) -> String {
+    format!("{}.{PROOF_EXTENSION}", digest.trim_start_matches("sha256:"))
 }
 
 fn code_name(digest: &str) -> String {

@@ -23,6 +23,9 @@ pub(crate) struct RecordOwner {
     /// Set only in the cache folder, which hosts of several clusters may share.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) cluster: Option<String>,
+    /// Set for a tenant's component, so that a Component which is made again starts anew.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) uid: Option<String>,
     /// Set if this is only a copy, to say where the record itself is.
     #[serde(default, rename = "copyOf", skip_serializing_if = "Option::is_none")]
     pub(crate) copy_of: Option<String>,
@@ -40,12 +43,19 @@ impl RecordOwner {
             source: source.to_string(),
             cluster,
             copy_of: None,
+            uid: config
+                .tenancy
+                .as_ref()
+                .map(|tenancy| tenancy.resource.uid.clone()),
         }
     }
 
     /// Such as `web.0f1e2d3c4b5a6978`.
     pub(super) fn key(&self) -> String {
-        let identity = serde_json::json!([self.component, self.source, self.cluster]);
+        let identity = match &self.uid {
+            None => serde_json::json!([self.component, self.source, self.cluster]),
+            Some(uid) => serde_json::json!([self.component, self.source, self.cluster, uid]),
+        };
         let digest = davit_wasm::digest(identity.to_string().as_bytes());
         let digits = &digest.trim_start_matches("sha256:")[..16];
         format!("{}.{digits}", truncate(&self.component, MAX_NAME_BYTES))
@@ -102,9 +112,13 @@ impl StoredRecord {
     fn check(&self) -> Result<(), String> {
         let record = &self.record;
         let rolled_back = record.rolled_back.iter().map(|rollback| &rollback.digest);
-        let revisions = record.revisions().map(|revision| &revision.digest);
+        let revisions = record
+            .revisions()
+            .chain(record.newest())
+            .map(|revision| &revision.digest);
         if let Some(digest) = revisions
             .chain(rolled_back)
+            .chain(record.manifests.values())
             .find(|digest| !is_digest(digest))
         {
             return Err(format!("{} is not a digest", quoted(digest)));

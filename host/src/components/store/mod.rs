@@ -7,12 +7,23 @@ pub(crate) mod config_map;
 pub(crate) mod folder;
 pub(crate) mod format;
 mod shared;
+mod sweep;
 #[cfg(test)]
 mod tests;
 
-use std::{io, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    io,
+    path::PathBuf,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
-use davit_core::task::{self, Task};
+use davit_core::{
+    gate::Gate,
+    task::{self, Task},
+};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tracing::Instrument;
 
@@ -59,6 +70,8 @@ pub(super) struct RecordStores {
     cache_dir: Option<PathBuf>,
     cluster: String,
     shared: Option<Arc<SharedRecords>>,
+    /// By namespace, for as long as a Component uses them.
+    of_tenants: Mutex<HashMap<String, Weak<SharedRecords>>>,
 }
 
 impl RecordStores {
@@ -82,7 +95,21 @@ impl RecordStores {
             cache_dir: options.compile.cache_dir.clone(),
             cluster,
             shared,
+            of_tenants: Mutex::default(),
         })
+    }
+
+    fn shared_for(&self, config: &ComponentConfig) -> Option<Arc<SharedRecords>> {
+        let (own, Some(tenancy)) = (self.shared.as_ref()?, &config.tenancy) else {
+            return self.shared.clone();
+        };
+        let (namespace, mut known) = (&tenancy.resource.namespace, self.of_tenants.lock());
+        known.retain(|_, shared| shared.strong_count() > 0);
+        let shared = known.get(namespace).and_then(Weak::upgrade);
+        let shared =
+            shared.unwrap_or_else(|| Arc::new(SharedRecords::new(own.map.of_tenant(namespace))));
+        known.insert(namespace.clone(), Arc::downgrade(&shared));
+        Some(shared)
     }
 
     pub(super) fn open(
@@ -91,12 +118,13 @@ impl RecordStores {
         state: &Arc<ComponentState>,
     ) -> RecordStore {
         let mut local_owner = RecordOwner::new(config, Some(self.cluster.clone()));
-        local_owner.copy_of = self.shared.as_ref().map(|shared| shared.map.to_string());
+        let shared = self.shared_for(config);
+        local_owner.copy_of = shared.as_ref().map(|shared| shared.map.to_string());
         let folder = self.cache_dir.as_deref();
         RecordStore(Arc::new(Locations {
             folder: folder.map(|cache_dir| RecordFolder::of(cache_dir, &local_owner)),
             local_owner,
-            shared: self.shared.clone(),
+            shared,
             shared_owner: RecordOwner::new(config, None),
             state: state.clone(),
         }))
@@ -170,7 +198,8 @@ impl RecordStore {
         };
         let is_earlier = |stored: &StoredRecord| {
             let owner = &stored.owner;
-            (&owner.component, &owner.cluster) == (&own.component, &own.cluster)
+            (&owner.component, &owner.cluster, &owner.uid)
+                == (&own.component, &own.cluster, &own.uid)
                 && owner.source != own.source
                 && stored.record.last_good.is_some()
         };
@@ -206,16 +235,20 @@ impl RecordStore {
 
     /// Applies `edits` to the stored record, or stores `copy` if there is none.
     pub(super) async fn save(&self, edits: Vec<Edit>, copy: Record) -> Option<Record> {
+        self.save_behind(self.0.state.rollout_gate(), edits, copy)
+            .await
+    }
+
+    /// As [`Self::save`], while `gate` is open.
+    pub(super) async fn save_behind(
+        &self,
+        gate: &Gate,
+        edits: Vec<Edit>,
+        copy: Record,
+    ) -> Option<Record> {
         let (place, result) = match (&self.0.shared, &self.0.folder) {
             (Some(shared), _) => {
-                let result = shared
-                    .save(
-                        self.0.state.rollout_gate(),
-                        &self.0.shared_owner,
-                        &edits,
-                        &copy,
-                    )
-                    .await;
+                let result = shared.save(gate, &self.0.shared_owner, &edits, &copy).await;
                 (shared.map.to_string(), result)
             }
             (None, Some(folder)) => {

@@ -24,7 +24,7 @@ components:
 ";
 
 fn parsed(text: &str) -> Result<Vec<ComponentConfig>, String> {
-    parse(text, Path::new("/etc/davit"))
+    Ok(parse(text, Path::new("/etc/davit"))?.components)
 }
 
 fn config_of(yaml: &str) -> Result<Value, String> {
@@ -58,7 +58,7 @@ fn the_file_means_the_same_however_it_is_saved() {
     let dir = tempfile::tempdir().unwrap();
     let saved = |bytes: &[u8]| {
         fs::write(dir.path().join("config"), bytes).unwrap();
-        read(&dir.path().join("config"))
+        read(&dir.path().join("config")).map(|configured| configured.components)
     };
     let clean = saved(CLEAN.as_bytes()).unwrap();
     let json =
@@ -437,7 +437,10 @@ fn relative_paths_start_at_the_file_without_resolving_symlinks() {
     )
     .unwrap();
     std::os::unix::fs::symlink("..data/config", dir.path().join("config")).unwrap();
-    let component = read(&dir.path().join("config")).unwrap().remove(0);
+    let component = read(&dir.path().join("config"))
+        .unwrap()
+        .components
+        .remove(0);
     assert_eq!(component.source.path(), Some(&*dir.path().join("a.wasm")));
     assert_eq!(component.secrets["key"], dir.path().join("b"));
 }
@@ -495,6 +498,7 @@ fn arguments_variables_and_files_are_kept_as_they_are_written() {
     let text = "components:\n- source: a.wasm\n  args: [--port, 080, ' x ']\n  env: {DEBUG: no, RATE: 1.10}\n  files:\n    /etc/a: |\n      line\n  folders: {/mnt: certs}\n";
     let component = super::super::file::parse(text, "/base".as_ref())
         .unwrap()
+        .components
         .remove(0);
     let wanted = serde_json::json!({"args": ["--port", "080", " x "], "env": {"DEBUG": "no", "RATE": "1.10"}, "files": {"/etc/a": "line\n"}});
     assert_eq!(serde_json::json!(component.process), wanted);

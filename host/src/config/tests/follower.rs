@@ -2,7 +2,7 @@ use std::{fs, os::unix::fs::symlink, path::PathBuf, time::Duration};
 
 use crate::{
     ComponentConfig,
-    config::{Desired, DesiredFollower, resolve},
+    config::{Desired, DesiredFollower, expand, resolve},
 };
 
 struct Folder(tempfile::TempDir);
@@ -51,7 +51,7 @@ fn names(components: &[ComponentConfig]) -> String {
 }
 
 async fn follow(desired: Desired) -> DesiredFollower {
-    DesiredFollower::new(desired.clone(), resolve(&desired).await.unwrap())
+    DesiredFollower::new(desired.clone(), expand(&desired).await.unwrap().configured)
 }
 
 /// The names, or the error, that the follower gives within `millis`.
@@ -59,7 +59,10 @@ async fn within(millis: u64, follower: &mut DesiredFollower) -> Option<String> {
     let answer = tokio::time::timeout(Duration::from_millis(millis), follower.next())
         .await
         .ok()?;
-    Some(answer.map_or_else(|error| error.to_string(), |components| names(&components)))
+    Some(answer.map_or_else(
+        |error| error.to_string(),
+        |configured| names(&configured.components),
+    ))
 }
 
 #[tokio::test]

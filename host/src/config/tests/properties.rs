@@ -164,7 +164,7 @@ fn a_configuration_in_json_reaches_the_guest_unchanged() {
             style,
         );
         assert_eq!(
-            file::parse(&text, Path::new("/")).unwrap()[0].config,
+            file::parse(&text, Path::new("/")).unwrap().components[0].config,
             config
         );
     });
@@ -181,7 +181,7 @@ fn a_damaged_file_is_read_or_refused_but_never_panics() {
     check_parser(
         2000,
         near(Just(text.to_owned()).boxed(), PIECES),
-        |text| match file::parse(&text, Path::new("/")) {
+        |text| match file::parse(&text, Path::new("/")).map(|configured| configured.components) {
             Ok(components) => {
                 assert!(
                     components

@@ -20,13 +20,13 @@ struct Manifest {
 
 #[derive(Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Layer {
+pub(in crate::sources) struct Layer {
     media_type: String,
-    pub(super) digest: String,
+    pub(in crate::sources) digest: String,
     pub(super) size: u64,
 }
 
-pub(super) fn wasm_layer(manifest: &[u8]) -> Result<Layer, String> {
+pub(in crate::sources) fn wasm_layer(manifest: &[u8]) -> Result<Layer, String> {
     let Manifest { mut layers } = serde_json::from_slice(manifest).map_err(|error| {
         format!(
             "its manifest cannot be read: {}",

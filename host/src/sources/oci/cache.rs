@@ -12,37 +12,80 @@ use davit_wasm::{CacheDir, MAX_COMPONENT_BYTES};
 use crate::sources::{Content, is_digest};
 
 #[derive(Clone)]
-pub(super) struct BlobCache(CacheDir);
+pub(super) struct BlobCache(CacheDir, String);
 
 impl BlobCache {
     pub(super) fn open(cache_dir: &Path, max_bytes: u64) -> io::Result<Self> {
-        CacheDir::open(cache_dir.join("oci"), max_bytes).map(Self)
+        CacheDir::open(cache_dir.join("oci"), max_bytes).map(|dir| Self(dir, String::new()))
+    }
+
+    /// A cached pull needs no login, so one tenant must not find another's.
+    pub(super) fn of_tenant(self, namespace: &str) -> Self {
+        Self(self.0, format!("{namespace}."))
+    }
+
+    fn name(&self, digest: &str, extension: &str) -> String {
+        format!(
+            "{}{}.{extension}",
+            self.1,
+            digest.trim_start_matches("sha256:")
+        )
+    }
+
+    fn blob_name(&self, digest: &str) -> String {
+        self.name(digest, "wasm")
+    }
+
+    fn record_name(&self, reference: &str) -> String {
+        self.name(&davit_wasm::digest(reference.as_bytes()), "ref")
+    }
+
+    /// Of a reference, since the same code may be signed in one repository and not in another.
+    fn proof_name(&self, reference: &str) -> String {
+        self.name(&davit_wasm::digest(reference.as_bytes()), "proof")
+    }
+
+    /// What was last pulled for `reference`, with its proof. The caller checks that.
+    pub(super) fn last_pull(&self, reference: &str) -> Option<Content> {
+        let proof = self
+            .read(&self.proof_name(reference))
+            .ok()
+            .and_then(|json| serde_json::from_slice(&json).ok());
+        Some(Content {
+            proof,
+            ..self.load(&self.recall(reference)?)?
+        })
     }
 
     /// The digest of what was last pulled for `reference`.
     pub(super) fn recall(&self, reference: &str) -> Option<String> {
-        String::from_utf8(self.read(&record_name(reference)).ok()?)
+        String::from_utf8(self.read(&self.record_name(reference)).ok()?)
             .ok()
             .filter(|digest| is_digest(digest))
     }
 
     /// A blob that is damaged is removed, and counts as absent.
     pub(super) fn load(&self, digest: &str) -> Option<Content> {
-        let content = Content::of(self.read(&blob_name(digest)).ok()?);
+        let content = Content::of(self.read(&self.blob_name(digest)).ok()?);
         if content.digest != digest {
-            self.0.remove(blob_name(digest));
+            self.0.remove(self.blob_name(digest));
             return None;
         }
         Some(content)
     }
 
     pub(super) fn store(&self, reference: &str, content: &Content) -> io::Result<()> {
-        if self.0.use_file(&blob_name(&content.digest)).is_err() {
-            self.0.put(&blob_name(&content.digest), &content.wasm)?;
+        if self.0.use_file(&self.blob_name(&content.digest)).is_err() {
+            self.0
+                .put(&self.blob_name(&content.digest), &content.wasm)?;
+        }
+        if let Some(proof) = &content.proof {
+            self.0
+                .put(&self.proof_name(reference), &serde_json::to_vec(proof)?)?;
         }
         if self.recall(reference).as_ref() != Some(&content.digest) {
             self.0
-                .put(&record_name(reference), content.digest.as_bytes())?;
+                .put(&self.record_name(reference), content.digest.as_bytes())?;
         }
         Ok(())
     }
@@ -55,17 +98,6 @@ impl BlobCache {
             .read_to_end(&mut bytes)?;
         Ok(bytes)
     }
-}
-
-fn blob_name(digest: &str) -> String {
-    format!("{}.wasm", digest.trim_start_matches("sha256:"))
-}
-
-fn record_name(reference: &str) -> String {
-    format!(
-        "{}.ref",
-        davit_wasm::digest(reference.as_bytes()).trim_start_matches("sha256:")
-    )
 }
 
 #[cfg(test)]
@@ -94,9 +126,15 @@ mod tests {
             (stored(&cache, "a:1"), stored(&cache, "a:2")),
             (Some(b"whole".into()), None)
         );
-        fs::write(cache.0.path().join(blob_name(&content.digest)), "who").unwrap();
+        fs::write(cache.0.path().join(cache.blob_name(&content.digest)), "who").unwrap();
         assert_eq!(stored(&cache, "a:1"), None);
-        assert!(!cache.0.path().join(blob_name(&content.digest)).exists());
+        assert!(
+            !cache
+                .0
+                .path()
+                .join(cache.blob_name(&content.digest))
+                .exists()
+        );
     }
 
     #[test]

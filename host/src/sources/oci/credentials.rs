@@ -1,5 +1,6 @@
-//! Docker's credential file. Credential helpers are not run.
+//! Docker's credential file, and pull secrets in the same format.
 
+mod helper;
 mod pattern;
 #[cfg(test)]
 mod properties;
@@ -10,14 +11,21 @@ use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 use oci_spec::distribution::Reference;
 use serde::Deserialize;
 
-use self::pattern::Pattern;
+use self::{helper::Helper, pattern::Pattern};
 
 #[derive(Clone, PartialEq)]
 #[cfg_attr(test, derive(Debug))]
 pub(super) enum Login {
     Anonymous,
-    Password { user: String, password: String },
+    Password {
+        user: String,
+        password: String,
+    },
     Token(String),
+    /// Is exchanged for a token at the registry's token server.
+    IdentityToken(String),
+    /// Becomes one of the others when it is needed.
+    Helper(Helper),
 }
 
 /// The logins for one repository.
@@ -75,6 +83,45 @@ impl Credentials {
             Err(problem) => anonymous(format!("{} {problem}", file.display())),
         }
     }
+
+    /// From pull secrets, each with its name. Their helpers are never run, since a tenant wrote them.
+    pub(super) fn of_secrets(secrets: &[(String, Vec<u8>)], reference: &Reference) -> Self {
+        let (mut logins, mut remedy) = (
+            Vec::new(),
+            "name a Secret with a login in `pullSecrets`".to_owned(),
+        );
+        for (name, json) in secrets {
+            let found =
+                look_up(json, reference.registry(), reference.repository()).unwrap_or_default();
+            logins.extend(
+                found
+                    .into_iter()
+                    .filter(|login| !matches!(login, Login::Helper(_))),
+            );
+            remedy = format!(
+                "check that `auths` in the Secret {name} has a valid login for {}",
+                reference.registry()
+            );
+        }
+        if logins.is_empty() {
+            logins.push(Login::Anonymous);
+        }
+        Self { logins, remedy }
+    }
+
+    /// If the login at `position` is a helper, replaces it with the helper's answer. A helper that
+    /// fails leaves an anonymous login, since a public repository needs no other.
+    pub(super) async fn run_helper(&mut self, position: usize) {
+        if let Login::Helper(helper) = &self.logins[position] {
+            let answer = helper.run().await;
+            self.remedy = answer
+                .as_ref()
+                .err()
+                .cloned()
+                .unwrap_or_else(|| format!("check the login that {helper} gives"));
+            self.logins[position] = answer.unwrap_or(Login::Anonymous);
+        }
+    }
 }
 
 /// At least one login, the most specific first. No error quotes the file.
@@ -97,32 +144,33 @@ fn look_up(json: &[u8], registry: &str, repository: &str) -> Result<Vec<Login>, 
     let (mut logins, mut first_problem) = (Vec::new(), None);
     for (_, entry) in entries {
         match entry.login(registry) {
-            Ok(Some(login)) if !logins.contains(&login) => logins.push(login),
-            Ok(_) => {}
+            Ok(found) => found.into_iter().for_each(|login| {
+                if !logins.contains(&login) {
+                    logins.push(login)
+                }
+            }),
             Err(problem) => first_problem = first_problem.or(Some(problem)),
         }
     }
+    let mut helpers = file.cred_helpers.iter().flatten();
+    let own = helpers.find(|(key, _)| Pattern::parse(key).covers_registry(registry));
+    let helper = filled(own.map_or(&file.creds_store, |(_, helper)| helper));
+    logins.extend(helper.map(|name| Login::Helper(Helper::new(name, registry))));
     if !logins.is_empty() {
         return Ok(logins);
     }
-    let mut helpers = file.cred_helpers.iter().flatten();
-    let has_helper = filled(&file.creds_store).is_some()
-        || helpers.any(|(key, _)| Pattern::parse(key).covers_registry(registry));
-    Err(first_problem.unwrap_or_else(|| match has_helper {
-        true => format!(
-            "leaves {registry} to a credential helper, and helpers are not run; add it to `auths`"
-        ),
-        false => format!(
+    Err(first_problem.unwrap_or_else(|| {
+        format!(
             "has no credentials for {registry}/{repository}; run `docker login` or `oras login`, \
-             or set DOCKER_CONFIG"
-        ),
+         or set DOCKER_CONFIG"
+        )
     }))
 }
 
 impl Entry {
-    fn login(&self, registry: &str) -> Result<Option<Login>, String> {
+    fn login(&self, registry: &str) -> Result<Vec<Login>, String> {
         if let Some(token) = filled(&self.registrytoken) {
-            return Ok(Some(Login::Token(token.into())));
+            return Ok(vec![Login::Token(token.into())]);
         }
         let login = match filled(&self.auth) {
             Some(auth) => Some(decode(auth).ok_or_else(|| {
@@ -133,14 +181,13 @@ impl Entry {
                 password: self.password.clone().unwrap_or_default(),
             }),
         };
-        let has_password =
-            matches!(&login, Some(Login::Password { password, .. }) if !password.is_empty());
-        if !has_password && filled(&self.identitytoken).is_some() {
-            return Err(format!(
-                "has an identity token for {registry}, which is not supported; log in with a password"
-            ));
-        }
-        Ok(login)
+        let token = filled(&self.identitytoken).map(|token| Login::IdentityToken(token.into()));
+        // Beside an identity token, Docker stores a user without a password.
+        let is_usable = |login: &Login| {
+            token.is_none()
+                || matches!(login, Login::Password { password, .. } if !password.is_empty())
+        };
+        Ok(login.filter(is_usable).into_iter().chain(token).collect())
     }
 }
 
@@ -242,7 +289,26 @@ mod tests {
         let (user, password) = ("me".into(), "pw".into());
         assert_eq!(
             find(&file, "a.example"),
-            Ok(vec![Login::Password { user, password }])
+            Ok(vec![
+                Login::Password { user, password },
+                Login::IdentityToken("t".into())
+            ])
+        );
+    }
+
+    #[test]
+    fn a_registrys_own_helper_goes_before_the_store_and_a_pull_secret_runs_none() {
+        let file = json!({"auths": {"a.example": {}}, "credsStore": "desktop", "credHelpers": {"b.example": "cloud"}});
+        for (registry, name) in [("a.example", "desktop"), ("b.example", "cloud")] {
+            assert_eq!(
+                find(&file, registry),
+                Ok(vec![Login::Helper(Helper::new(name, registry))])
+            );
+        }
+        let secrets = [("pull".into(), file.to_string().into_bytes())];
+        assert_eq!(
+            Credentials::of_secrets(&secrets, &"a.example/web".parse().unwrap()).logins,
+            [Login::Anonymous]
         );
     }
 
@@ -274,18 +340,6 @@ mod tests {
     #[test]
     fn what_cannot_be_used_is_explained_without_quoting_it() {
         for (file, problem) in [
-            (
-                json!({"auths": {"a.example": {}}, "credsStore": "desktop"}),
-                "helpers are not run",
-            ),
-            (
-                json!({"credHelpers": {"a.example": "cloud"}}),
-                "helpers are not run",
-            ),
-            (
-                json!({"auths": {"a.example": {"identitytoken": "hunter2"}}}),
-                "identity token",
-            ),
             (
                 json!({"auths": {"a.example": {"auth": "hunter2"}}}),
                 "Base64",

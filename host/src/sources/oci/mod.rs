@@ -4,23 +4,30 @@ mod artifact;
 mod cache;
 mod credentials;
 mod progress;
+pub(super) mod push;
 mod registry;
+mod signatures;
 #[cfg(test)]
 mod tests;
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use davit_core::{clock::Expiry, task};
 use oci_spec::distribution::Reference;
 
+pub(super) use self::artifact::wasm_layer;
 use self::{
     artifact::Layer,
     cache::BlobCache,
+    credentials::Credentials,
     progress::Progress,
     registry::{Registry, RegistryError},
 };
-use super::{Content, Outage, Pin, SizeLimit, SourceError, backoff, blocking};
-use crate::{OciOptions, Options};
+use super::{
+    Content, Outage, Pin, SizeLimit, SourceError, backoff, blocking,
+    signature::{VerifyKey, is_trusted},
+};
+use crate::{OciOptions, Options, tenants::secrets::TenantSecrets};
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 /// Unless the poll interval is longer.
@@ -28,7 +35,33 @@ const LONGEST_RETRY: Duration = Duration::from_secs(60);
 /// How long a start waits for a silent registry when the cache could serve.
 const PATIENCE_WITH_CACHE: Duration = Duration::from_secs(5);
 
+/// Whose signatures a component needs, and with which logins it is pulled.
+#[derive(Clone, Default)]
+pub(super) struct Trust {
+    pub(super) keys: Vec<VerifyKey>,
+    /// Set for a tenant, which never gets the host's logins.
+    pub(super) pull_secrets: Option<TenantSecrets>,
+}
+
+impl Trust {
+    async fn connect<'a>(
+        &self,
+        reference: &'a Reference,
+        options: &OciOptions,
+    ) -> Result<Registry<'a>, RegistryError> {
+        let credentials = match &self.pull_secrets {
+            Some(secrets) => Some(Credentials::of_secrets(
+                &secrets.pull_secrets().await?,
+                reference,
+            )),
+            None => None,
+        };
+        Registry::connect(reference, options, credentials).await
+    }
+}
+
 pub(super) struct OciFollower {
+    trust: Trust,
     reference: Reference,
     pin: Pin,
     size: SizeLimit,
@@ -61,8 +94,8 @@ enum State {
 /// artifact is refused or its download fails.
 struct KnownManifest {
     version: Option<String>,
-    /// The Wasm layer, or why there is none.
-    layer: Result<Layer, String>,
+    /// The Wasm layer and the manifest itself, or why there is no such layer.
+    layer: Result<(Layer, Vec<u8>), String>,
 }
 
 enum PullError {
@@ -70,6 +103,8 @@ enum PullError {
     Failed(String),
     /// The tag holds something that may not run, so retrying early is of no use.
     Refused(SourceError),
+    /// A refusal that is tried again early, since a signature usually follows its artifact.
+    Unsigned(SourceError),
 }
 
 impl From<String> for PullError {
@@ -108,7 +143,12 @@ impl OciFollower {
             state: State::New,
             last_manifest: None,
             failures: 0,
+            trust: Trust::default(),
         }
+    }
+
+    pub(super) fn with_trust(self, trust: Trust) -> Self {
+        Self { trust, ..self }
     }
 
     pub(super) async fn next(&mut self) -> Result<Content, SourceError> {
@@ -148,7 +188,13 @@ impl OciFollower {
     async fn start(&mut self) -> Result<Content, SourceError> {
         if let Some((dir, max_bytes)) = self.cache_dir.take() {
             let opened = blocking(move || BlobCache::open(&dir, max_bytes)).await?;
+            let tenant = self
+                .trust
+                .pull_secrets
+                .as_ref()
+                .map(TenantSecrets::namespace);
             self.cache = opened
+                .map(|cache| tenant.into_iter().fold(cache, BlobCache::of_tenant))
                 .inspect_err(
                     |error| tracing::warn!(%error, "pulls are not cached; see --cache-dir"),
                 )
@@ -156,11 +202,14 @@ impl OciFollower {
         }
         let (reference, pin) = (self.reference.whole(), self.pin.0.clone());
         let cached = self
-            .with_cache(move |cache| cache.load(&cache.recall(&reference)?))
+            .with_cache(move |cache| cache.last_pull(&reference))
             .await
             .flatten();
         let cached = cached.filter(|content| pin.is_none_or(|pin| pin == content.digest));
         let cached = cached.filter(|content| content.wasm.len() as u64 <= self.size.bytes());
+        let cached = cached.filter(|content| {
+            is_trusted(&content.digest, content.proof.as_deref(), &self.trust.keys)
+        });
         if let Some(content) = cached.clone().filter(|_| self.reference.digest().is_some()) {
             self.state = State::Final;
             return Ok(content);
@@ -209,12 +258,12 @@ impl OciFollower {
     async fn attempt(&mut self, patience: Duration) -> Result<Option<Content>, SourceError> {
         let result = within_timeout(self.options.timeout, self.pull(patience)).await;
         self.failures = match result {
-            Err(PullError::Failed(_)) => self.failures.saturating_add(1),
+            Err(PullError::Failed(_) | PullError::Unsigned(_)) => self.failures.saturating_add(1),
             _ => 0,
         };
         result.map_err(|error| match error {
             PullError::Failed(message) => message.into(),
-            PullError::Refused(refusal) => refusal,
+            PullError::Refused(refusal) | PullError::Unsigned(refusal) => refusal,
         })
     }
 
@@ -222,7 +271,7 @@ impl OciFollower {
     async fn pull(&mut self, patience: Duration) -> Result<Option<Content>, PullError> {
         let (reference, timeout) = (self.reference.clone(), self.options.timeout);
         let look_up = async {
-            let mut registry = Registry::connect(&reference, &self.options).await?;
+            let mut registry = self.trust.connect(&reference, &self.options).await?;
             let layer = self.look_up(&mut registry).await?;
             Ok::<_, PullError>((layer, registry))
         };
@@ -230,14 +279,30 @@ impl OciFollower {
             true => format!("the registry did not answer within {patience:?}"),
             false => overdue(timeout),
         };
-        let (layer, mut registry) = tokio::time::timeout_at(task::after(patience), look_up)
-            .await
-            .map_err(silent)??;
+        let ((layer, manifest), mut registry) =
+            tokio::time::timeout_at(task::after(patience), look_up)
+                .await
+                .map_err(silent)??;
         if matches!(&self.state, State::Current { digest } if *digest == layer.digest) {
             return Ok(None);
         }
         self.pin.check(&layer.digest).map_err(PullError::Refused)?;
         self.size.check(layer.size).map_err(refused)?;
+
+        let mut proof = None;
+        if !self.trust.keys.is_empty() {
+            let unsigned = |message| {
+                PullError::Unsigned(SourceError {
+                    message,
+                    digest: Some(layer.digest.clone()),
+                })
+            };
+            proof = Some(Arc::new(
+                signatures::prove(&mut registry, &manifest, &self.trust.keys)
+                    .await?
+                    .map_err(unsigned)?,
+            ));
+        }
 
         let digest = layer.digest.clone();
         let content = match self
@@ -248,6 +313,7 @@ impl OciFollower {
             Some(content) => content,
             None => self.download(&mut registry, &layer).await?,
         };
+        let content = Content { proof, ..content };
         let (reference, stored) = (self.reference.whole(), content.clone());
         if let Some(Err(error)) = self
             .with_cache(move |cache| cache.store(&reference, &stored))
@@ -258,8 +324,11 @@ impl OciFollower {
         Ok(Some(content))
     }
 
-    /// The layer that the reference names now.
-    async fn look_up(&mut self, registry: &mut Registry<'_>) -> Result<Layer, PullError> {
+    /// The layer that the reference names now, and its manifest.
+    async fn look_up(
+        &mut self,
+        registry: &mut Registry<'_>,
+    ) -> Result<(Layer, Vec<u8>), PullError> {
         let name = self.reference.digest().or(self.reference.tag());
         let name = name.unwrap_or("latest");
         // The first attempt needs the manifest in any case.
@@ -274,7 +343,9 @@ impl OciFollower {
             return known.layer.clone().map_err(refused);
         }
         let manifest = registry.manifest(name).await?;
-        let layer = manifest.json.and_then(|json| artifact::wasm_layer(&json));
+        let layer = manifest
+            .json
+            .and_then(|json| Ok((wasm_layer(&json)?, json)));
         self.last_manifest = Some(KnownManifest {
             version: manifest.version.or(version),
             layer: layer.clone(),
@@ -308,21 +379,37 @@ impl OciFollower {
     }
 }
 
-/// A layer by its digest, from the repository of `reference`.
+/// A layer by its digest, from the repository of `reference`. With keys, `manifest` must be the
+/// digest of a signed manifest that names the layer.
 pub(super) async fn find_blob(
     reference: &Reference,
-    digest: &str,
+    (digest, manifest): (&str, Option<&str>),
+    trust: &Trust,
     size: &SizeLimit,
     options: &Options,
 ) -> Result<Content, String> {
     let pull = async {
-        let mut registry = Registry::connect(reference, &options.oci).await?;
+        let mut registry = trust.connect(reference, &options.oci).await?;
+        let mut proof = None;
+        if !trust.keys.is_empty() {
+            let manifest = registry
+                .manifest(manifest.ok_or("no signature of it is known".to_owned())?)
+                .await?
+                .json?;
+            let found = signatures::prove(&mut registry, &manifest, &trust.keys).await??;
+            found
+                .signer(digest, &trust.keys)
+                .ok_or("its signed manifest names other code".to_owned())?;
+            proof = Some(Arc::new(found));
+        }
         tracing::info!(%reference, revision = digest, "pulling");
         let max_bytes = size.bytes();
         let content = registry.blob(digest, max_bytes, drop).await?;
-        content.ok_or_else(|| {
-            format!("it has more than the {max_bytes} bytes of the componentSize limit")
-        })
+        content
+            .map(|content| Content { proof, ..content })
+            .ok_or_else(|| {
+                format!("it has more than the {max_bytes} bytes of the componentSize limit")
+            })
     };
     within_timeout(options.oci.timeout, pull).await
 }
@@ -340,7 +427,9 @@ fn refused(message: String) -> PullError {
 }
 
 fn overdue(timeout: Duration) -> String {
-    format!("the pull did not end within {timeout:?}; check the network, or raise --oci-timeout")
+    format!(
+        "the transfer did not end within {timeout:?}; check the network, or raise --oci-timeout"
+    )
 }
 
 /// Within a fifth of the nominal time, so that hosts that started together drift apart.

@@ -269,7 +269,7 @@ async fn an_error_page_that_repeats_a_credential_is_not_quoted() {
                 let auths = json!({&server.address: {"username": "me", "password": PASSWORD}});
                 let (options, _dir) = options(&server, auths);
                 let reference = format!("{}/team/web:v1", server.address).parse().unwrap();
-                let registry = registry::Registry::connect(&reference, &options.oci).await;
+                let registry = registry::Registry::connect(&reference, &options.oci, None).await;
                 let error = registry.unwrap().manifest("v1").await.err().unwrap();
                 let error = error.to_string();
                 assert!(error.contains(status.as_str()), "{error}");
@@ -396,7 +396,14 @@ async fn what_is_pulled_by_digest_must_have_that_digest() {
     let error = follower.next().await.err().unwrap().message;
     assert!(error.contains("does not have the digest"), "{error}");
     for (wasm, is_found) in [(b"one", true), (b"two", false)] {
-        let found = find_blob(&follower.reference, &digest(wasm), &size_limit(), &options).await;
+        let found = find_blob(
+            &follower.reference,
+            (&digest(wasm), None),
+            &Trust::default(),
+            &size_limit(),
+            &options,
+        )
+        .await;
         assert_eq!(found.is_ok(), is_found);
     }
 }

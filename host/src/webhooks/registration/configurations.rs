@@ -238,6 +238,7 @@ impl Pass<'_> {
                     .filter_map(|entry| WebhookPath::of_client_config(&entry["clientConfig"]));
                 let has = |path: &WebhookPath<'_>| match states.get(path.component) {
                     Some(state) => state.has_webhook(type_, path.name),
+                    None if self.is_unlisted(path.component) => None,
                     None => Some(false),
                 };
                 // A leader has just removed what it lacks.
@@ -278,7 +279,16 @@ impl Pass<'_> {
             .and_then(|live| live["webhooks"].as_array().cloned())
             .unwrap_or_default();
         let mut entries = if self.leads {
-            merged(&stored, wanted, address)
+            let mut wanted = wanted.clone();
+            let paths = stored
+                .iter()
+                .filter_map(|entry| WebhookPath::of_client_config(&entry["clientConfig"]));
+            wanted.extend(
+                paths
+                    .filter(|path| self.is_unlisted(path.component))
+                    .map(|path| (path.component, None)),
+            );
+            merged(&stored, &wanted, address)
         } else {
             stored.clone()
         };

@@ -138,6 +138,9 @@ impl Pass<'_> {
         });
         let all: BTreeSet<_> = of_components.chain(cx.memory.converted.clone()).collect();
         for (name, component) in &all {
+            if self.is_unlisted(component) {
+                continue;
+            }
             self.is_in_use = true;
             let object = crd_object(cx.client, name);
             let pointed_here = cx.memory.converted.get(name) == Some(component);

@@ -60,6 +60,7 @@ pub(super) struct Registrar {
 struct Pass<'a> {
     host: &'a HostId,
     is_sharded: bool,
+    unlisted_prefixes: Vec<String>,
     leads: bool,
     states: &'a BTreeMap<String, Arc<RouteState>>,
     reports: BTreeMap<String, Registration>,
@@ -78,6 +79,14 @@ struct Pass<'a> {
 }
 
 impl Pass<'_> {
+    fn is_unlisted(&self, component: &str) -> bool {
+        !self.states.contains_key(component)
+            && self
+                .unlisted_prefixes
+                .iter()
+                .any(|prefix| component.starts_with(prefix))
+    }
+
     fn report(&mut self, component: &str) -> &mut Registration {
         self.reports.entry(component.into()).or_default()
     }
@@ -184,6 +193,8 @@ impl Registrar {
 
     /// Returns the time until the next pass, or `None` if only a change calls for one.
     async fn pass(&mut self, leads: bool) -> Option<Duration> {
+        // First, since a namespace counts as listed only once its routes are there.
+        let unlisted_prefixes = self.environment.routes.unlisted_prefixes();
         let routes = self.environment.routes.all();
         let states: BTreeMap<_, _> = routes
             .iter()
@@ -204,6 +215,7 @@ impl Registrar {
         let mut pass = Pass {
             host: &self.host,
             leads,
+            unlisted_prefixes,
             is_sharded: self.environment.fleet.is_some(),
             states: &states,
             reports: BTreeMap::new(),

@@ -42,7 +42,7 @@ impl Informers {
         }
         let hidden = self.hidden_in(informer.target());
         let mut listed = client.versions(informer.target()).await?;
-        listed.retain(|key, _| Some(key) != hidden.as_ref());
+        listed.retain(|key, _| !hidden.contains(key));
         wait_for(store, &listed, newest).await;
         Ok(())
     }

@@ -7,7 +7,6 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use davit_core::{
-    Key,
     cache::{Problem, Store, Target},
     guest::imports::ApiError,
     memory::{Budget, CacheAccount},
@@ -20,6 +19,7 @@ use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
+    Hidden,
     metrics::FeedMetrics,
     outage::Outages,
     plan::{LONGEST_GAP, Plan, SHORTEST_WATCH, Step, StepResult, version_is_unavailable},
@@ -48,8 +48,7 @@ pub(super) struct Feed {
     was_down: bool,
     target: Target,
     store: Arc<Store>,
-    /// An object that is left out of the store.
-    hidden: Option<Key>,
+    hidden: Hidden,
     metrics: FeedMetrics,
     memory: CacheAccount,
     /// The verb that is failing, and the message that was logged for it.
@@ -73,12 +72,12 @@ impl Feed {
             was_down: false,
             target,
             store,
-            hidden: None,
+            hidden: Hidden::default(),
             failure: None,
         }
     }
 
-    pub(super) fn hiding(self, hidden: Option<Key>) -> Self {
+    pub(super) fn hiding(self, hidden: Hidden) -> Self {
         Self { hidden, ..self }
     }
 
@@ -151,9 +150,9 @@ impl Feed {
         if !listing.is_partial && plan.is_progress(&listing.version) {
             self.metrics.note_contact();
         }
-        if let Some(hidden) = &self.hidden {
-            listing.objects.retain(|object| object.key() != hidden);
-        }
+        listing
+            .objects
+            .retain(|object| !self.hidden.contains(object.key()));
         let bytes = listing.objects.iter().map(|object| object.memory_bytes());
         self.memory.replace(bytes.sum());
         if listing.is_partial {
@@ -290,7 +289,7 @@ impl Feed {
                 let object = parse(&self.target, json).map_err(garbled)?;
                 let version = object.resource_version().to_owned();
                 let old_bytes = (self.store.get(object.key())).map_or(0, |old| old.memory_bytes());
-                if self.hidden.as_ref() == Some(object.key()) {
+                if self.hidden.contains(object.key()) {
                     self.store.bookmark(&version)
                 } else if event.r#type == "DELETED" {
                     self.memory.change(old_bytes, 0).map_err(refusal)?;

@@ -37,7 +37,25 @@ struct Shared {
     hidden_config_map: OnceLock<Key>,
 }
 
+/// Objects that are left out of a store.
+#[derive(Default)]
+struct Hidden(Option<Key>);
+
+impl Hidden {
+    fn contains(&self, key: &Key) -> bool {
+        let own = self
+            .0
+            .as_ref()
+            .filter(|own| own.namespace() == key.namespace());
+        let rest = own.and_then(|own| key.name().strip_prefix(own.name()));
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(Informers::TENANT_INFIX))
+    }
+}
+
 impl Informers {
+    /// Stands between the name of the host's ConfigMap and the namespace of a tenant.
+    pub const TENANT_INFIX: &str = ".tenant.";
+
     /// Informers that call through `client`, and run on its runtime.
     pub fn new(client: Client, metrics: &Metrics) -> Self {
         Self::within(&Budget::default(), client, metrics)
@@ -55,19 +73,22 @@ impl Informers {
         }))
     }
 
-    /// Keeps the host's own ConfigMap out of every cache that starts from now on.
+    /// Keeps the host's own ConfigMaps out of every cache that starts from now on: the one with this
+    /// key, and those whose names go on with [`Self::TENANT_INFIX`].
     pub fn hide_config_map(&self, key: Key) {
         self.0.hidden_config_map.get_or_init(|| key);
     }
 
-    fn hidden_in(&self, target: &Target) -> Option<Key> {
+    fn hidden_in(&self, target: &Target) -> Hidden {
         let is_config_maps =
             target.resource.group.is_empty() && target.resource.plural == "configmaps";
-        self.0
-            .hidden_config_map
-            .get()
-            .filter(|_| is_config_maps)
-            .cloned()
+        Hidden(
+            self.0
+                .hidden_config_map
+                .get()
+                .filter(|_| is_config_maps)
+                .cloned(),
+        )
     }
 
     /// The informers that are running.

@@ -22,7 +22,6 @@ use super::{
     leases::{self, Leases},
     replica::{Local, Replica},
     replica_lease_prefix,
-    table::Unready,
     watch::LeaseWatch,
 };
 use crate::{Client, ElectionError, ElectionOptions, Informers, deadline::within};
@@ -259,11 +258,7 @@ impl Coordinator {
     fn publish(&self, replica: &Replica, local: &Local) {
         let view = &mut *self.fleet.view.lock();
         view.table = replica.table().cloned();
-        let is_starting = local
-            .unready
-            .values()
-            .any(|unready| *unready == Unready::Starting);
-        view.has_joined |= !is_starting
+        view.has_joined |= !local.is_starting
             && replica
                 .duties(now())
                 .is_some_and(|duties| duties.member.offer == local.offer);

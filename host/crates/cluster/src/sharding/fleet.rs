@@ -2,7 +2,10 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use davit_core::{
@@ -42,6 +45,7 @@ pub struct Placement {
     /// The shards that this host holds.
     pub shards: Shards,
     keeps_caches: watch::Sender<bool>,
+    owns_first: AtomicBool,
     state: Mutex<PlacementState>,
     changed: Arc<Notify>,
 }
@@ -50,6 +54,7 @@ pub struct Placement {
 struct PlacementState {
     offer: Option<u32>,
     unready: Option<Unready>,
+    is_optional: bool,
 }
 
 impl Fleet {
@@ -64,9 +69,11 @@ impl Fleet {
                 let placement = Arc::new(Placement {
                     shards: Shards::new(self.changed.clone()),
                     keeps_caches: watch::Sender::new(false),
+                    owns_first: AtomicBool::new(false),
                     state: Mutex::new(PlacementState {
                         offer: None,
                         unready: Some(Unready::Starting),
+                        is_optional: false,
                     }),
                     changed: self.changed.clone(),
                 });
@@ -98,6 +105,9 @@ impl Fleet {
                 shards: &granted,
                 term,
             });
+            placement
+                .owns_first
+                .store(grant.is_some() && granted.contains(&0), Relaxed);
             let draining = placement.shards.assign(grant);
             let keeps_caches =
                 !draining.is_empty() || duties.is_some_and(|duties| duties.member.caches(name));
@@ -106,6 +116,7 @@ impl Fleet {
                 local.draining.insert(name.clone(), draining);
             }
             let unready = placement.state.lock().unready.filter(|_| keeps_caches);
+            local.is_starting |= !state.is_optional && unready == Some(Unready::Starting);
             local
                 .unready
                 .extend(unready.map(|unready| (name.clone(), unready)));
@@ -125,6 +136,16 @@ impl Placement {
     fn set_keeps_caches(&self, keeps: bool) {
         self.keeps_caches
             .send_if_modified(|kept| std::mem::replace(kept, keeps) != keeps);
+    }
+
+    /// Whether shard 0 is granted to this host, even if it cannot sync that yet.
+    pub fn owns_first(&self) -> bool {
+        self.owns_first.load(Relaxed)
+    }
+
+    /// The host's readiness does not wait for the caches of an optional component.
+    pub fn set_optional(&self, is_optional: bool) {
+        self.change(|state| state.is_optional = is_optional);
     }
 
     /// Says that this host can run the component, with this many shards, or that it cannot.

@@ -31,6 +31,8 @@ pub(super) struct Local {
     pub(super) offer: Arc<Offer>,
     pub(super) unready: BTreeMap<String, Unready>,
     pub(super) draining: ShardSet,
+    /// Whether caches that readiness waits for are being filled.
+    pub(super) is_starting: bool,
 }
 
 pub(super) struct Duties<'a> {

@@ -106,7 +106,7 @@ impl Router {
         let what_happened = match change {
             Change::Added(_) => "added",
             Change::Updated { .. } => "updated",
-            Change::Deleted(_) => "deleted",
+            Change::Deleted(_) => crate::queue::deletions::DELETED,
         };
         for trigger in &self.watch.triggers {
             match trigger {

@@ -34,6 +34,8 @@ pub enum Sample {
 /// The declared metrics of one component.
 pub struct GuestMetrics {
     component: String,
+    /// Starts the exported name of each metric.
+    prefix: String,
     state: Mutex<State>,
 }
 
@@ -86,8 +88,14 @@ impl Family {
 impl GuestMetrics {
     /// No metrics yet. Declared metrics are exported until this value is dropped.
     pub fn new(component: &str, metrics: &Metrics) -> Arc<Self> {
+        Self::with_prefix(component, "", metrics)
+    }
+
+    /// As [`Self::new`], with `prefix` before each name.
+    pub fn with_prefix(component: &str, prefix: &str, metrics: &Metrics) -> Arc<Self> {
         let this = Arc::new(Self {
             component: component.into(),
+            prefix: prefix.into(),
             state: Mutex::default(),
         });
         metrics.refresh_on_scrape(Arc::<Self>::downgrade(&this));
@@ -117,8 +125,11 @@ impl GuestMetrics {
     }
 
     fn family(&self, declaration: &MetricDeclaration) -> prometheus::Result<Family> {
-        let options = Opts::new(&declaration.name, &declaration.help)
-            .const_label("component", &self.component);
+        let options = Opts::new(
+            format!("{}{}", self.prefix, declaration.name),
+            &declaration.help,
+        )
+        .const_label("component", &self.component);
         let labels: Vec<&str> = declaration.labels.iter().map(String::as_str).collect();
         Ok(match declaration.kind {
             MetricKind::Counter => Family::Counter(CounterVec::new(options, &labels)?),

@@ -10,6 +10,7 @@
 
 mod activity;
 mod change_id;
+pub(crate) mod deletions;
 mod limiter;
 mod parked;
 #[cfg(test)]

@@ -9,6 +9,7 @@ use tokio::time::Instant;
 
 use super::{
     AfterRelease, Cause, ChangeId, NextSync, Priority,
+    deletions::{DELETED, Deletions},
     parked::ParkedKeys,
     ready::{Places, ReadyKeys, Waiting},
 };
@@ -83,6 +84,7 @@ pub(super) struct State {
     /// If set, only the keys of these shards are queued.
     shards: Option<Shards>,
     parked: ParkedKeys,
+    deletions: Deletions,
     metrics: QueueMetrics,
 }
 
@@ -110,6 +112,7 @@ impl State {
             ignored_events: HashMap::new(),
             shards: None,
             parked: ParkedKeys::default(),
+            deletions: Deletions::default(),
             metrics,
         }
     }
@@ -147,6 +150,7 @@ impl State {
             }
             entry.claim.is_some()
         });
+        self.deletions.retain(|key| held.contains(key));
         self.retries.retain(|key, _| held.contains(key));
         self.ignored_events.retain(|key, _| held.contains(key));
         for (key, cause) in self.parked.take(|key| held.contains(key)) {
@@ -177,6 +181,9 @@ impl State {
             && ignored.contains(&id)
         {
             return;
+        }
+        if let Some(shards) = self.shards.as_ref().filter(|_| cause == DELETED) {
+            self.deletions.add(&key, shards);
         }
         let entry = self.entries.entry(key.clone()).or_default();
         if let Some(claim) = &mut entry.claim {
@@ -259,6 +266,7 @@ impl State {
             .queue_duration
             .observe((now - since).as_secs_f64());
         entry.claim = Some(Box::default());
+        self.deletions.sync_began(&key);
         self.claims += 1;
         self.running.push(RunningSync {
             key: key.clone(),
@@ -294,10 +302,13 @@ impl State {
             .changes
             .iter()
             .find(|(id, _)| !own_writes.contains(id));
-        if let Some((priority, cause)) = foreign
+        let again = foreign
             .map(|(_, cause)| (Priority::Normal, *cause))
-            .or(claim.again)
-        {
+            .or(claim.again);
+        if self.shards.is_some() && !self.retries.contains_key(key) {
+            self.deletions.sync_succeeded(key, again.is_some());
+        }
+        if let Some((priority, cause)) = again {
             self.add(key.clone(), cause, priority, None, now);
             return AfterRelease::Queued;
         }

@@ -14,6 +14,7 @@ mod new;
 pub(crate) mod output;
 mod overrule;
 mod project;
+mod push;
 mod rbac;
 mod replay;
 mod setup;
@@ -30,6 +31,7 @@ pub(crate) enum Command {
     New(new::New),
     Dev(Box<dev::Dev>),
     Build(build::Build),
+    Push(push::Push),
     Compile(Box<compile::Compile>),
     Inspect(Box<inspect::Inspect>),
     Rbac(Box<rbac::Rbac>),
@@ -52,6 +54,7 @@ impl Command {
             Self::New(command) => command.run(),
             Self::Dev(command) => command.run().await,
             Self::Build(command) => command.run().await,
+            Self::Push(command) => command.run().await,
             Self::Compile(command) => command.run().await,
             Self::Inspect(command) => command.run().await,
             Self::Rbac(command) => command.run().await,

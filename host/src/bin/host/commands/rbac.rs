@@ -64,7 +64,7 @@ impl Rbac {
         if !survey.failed.is_empty() {
             bail!(super::inspect::failures(&survey));
         }
-        if survey.loaded.is_empty() {
+        if survey.loaded.is_empty() && !survey.has_tenants() {
             eprintln!(
                 "warning: there is no component, so only the host's own rules are printed; \
                  see --component and --config"

@@ -3,7 +3,7 @@
 mod cluster;
 mod guests;
 mod manager;
-mod registries;
+pub(crate) mod registries;
 mod webhooks;
 
 use std::{io::IsTerminal, path::PathBuf};

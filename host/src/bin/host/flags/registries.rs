@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::Args;
-use davit_host::{Error, Options, units::parse_positive_duration};
+use davit_host::{Error, Options, VerifyKey, units::parse_positive_duration};
 
 #[derive(Args)]
 #[command(next_help_heading = "Registries")]
@@ -17,7 +17,22 @@ pub(crate) struct RegistryFlags {
         value_parser = parse_positive_duration
     )]
     oci_poll_interval: Duration,
-    /// The deadline of one pull
+    /// Run only artifacts that cosign has signed with this public key, or another that is given. Repeatable
+    #[arg(
+        long,
+        env = "DAVIT_VERIFY_KEY",
+        value_name = "FILE",
+        value_delimiter = ','
+    )]
+    verify_key: Vec<PathBuf>,
+    #[command(flatten)]
+    connection: ConnectionFlags,
+}
+
+// How registries are reached.
+#[derive(Args)]
+pub(crate) struct ConnectionFlags {
+    /// The deadline of one pull or push
     #[arg(
         long,
         env = "DAVIT_OCI_TIMEOUT",
@@ -42,13 +57,24 @@ pub(crate) struct RegistryFlags {
 
 impl RegistryFlags {
     pub(crate) fn apply(self, options: &mut Options) -> Result<(), Error> {
+        options.oci.poll_interval = self.oci_poll_interval;
+        for path in &self.verify_key {
+            let key = VerifyKey::read(path)
+                .map_err(|problem| Error::Options(format!("--verify-key: {problem}")))?;
+            options.oci.verify_keys.push(key);
+        }
+        self.connection.apply(options)
+    }
+}
+
+impl ConnectionFlags {
+    pub(crate) fn apply(self, options: &mut Options) -> Result<(), Error> {
         if let Some(path) = self.oci_ca_file.as_ref().filter(|path| !path.is_file()) {
             return Err(Error::Options(format!(
                 "--oci-ca-file: {} is not a file; check the path",
                 path.display()
             )));
         }
-        options.oci.poll_interval = self.oci_poll_interval;
         options.oci.timeout = self.oci_timeout;
         options.oci.ca_file = self.oci_ca_file;
         options.oci.plain_http = self.oci_plain_http;

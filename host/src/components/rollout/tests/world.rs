@@ -193,6 +193,8 @@ impl World {
         let config = RolloutConfig {
             source: "web.wasm".into(),
             pin: None,
+            pull_secrets: Vec::new(),
+            starts_from_record: false,
             settings: revision("a", "one").settings,
             secrets: "none".into(),
             access: "wide".into(),

@@ -3,7 +3,7 @@
 use base64::{Engine, engine::general_purpose::STANDARD};
 use reqwest::{
     Method, Response, StatusCode, Url,
-    header::{AUTHORIZATION, HeaderMap, HeaderValue, WWW_AUTHENTICATE},
+    header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, WWW_AUTHENTICATE},
 };
 use serde::Deserialize;
 
@@ -23,7 +23,7 @@ pub(super) enum Challenge {
     Bearer {
         realm: String,
         service: Option<String>,
-        /// Asked for beside the right to pull the repository.
+        /// Asked for beside the rights on the repository.
         other_scopes: Vec<String>,
     },
 }
@@ -63,7 +63,7 @@ impl Registry<'_> {
                 let other_scopes = scopes
                     .iter()
                     .flat_map(|scopes| scopes.split_whitespace())
-                    .filter(|scope| *scope != self.pull_scope())
+                    .filter(|scope| *scope != self.own_scope())
                     .map(str::to_owned)
                     .collect();
                 return Some(Challenge::Bearer {
@@ -95,7 +95,7 @@ impl Registry<'_> {
                     .ok_or_else(|| "the registry names an invalid token server".to_owned())?;
                 url.query_pairs_mut()
                     .extend_pairs(service.iter().map(|service| ("service", service)))
-                    .append_pair("scope", &self.pull_scope())
+                    .append_pair("scope", &self.own_scope())
                     .extend_pairs(other_scopes.iter().map(|scope| ("scope", scope)));
                 headers_of(&Login::Token(self.fetch_token(&url, login).await?))
             }
@@ -111,10 +111,14 @@ impl Registry<'_> {
             )));
         }
         let headers = headers_of(login)?;
-        let response = self
-            .transport
-            .send(&Method::GET, url, headers.clone())
-            .await?;
+        let response = match login {
+            Login::IdentityToken(token) => self.exchange(url, token).await?,
+            _ => {
+                self.transport
+                    .send(&Method::GET, url, headers.clone(), None)
+                    .await?
+            }
+        };
         let failed =
             |problem: &str| RegistryError::Other(format!("the token server {server} {problem}"));
         match response.status() {
@@ -139,14 +143,44 @@ impl Registry<'_> {
             .ok_or_else(|| failed("sent no token"))
     }
 
-    fn pull_scope(&self) -> String {
-        format!("repository:{}:pull", self.reference.repository())
+    /// OAuth 2's refresh grant, which takes in a form what a GET has in its query.
+    async fn exchange(&self, url: &Url, identity_token: &str) -> Result<Response, String> {
+        let scopes = url.query_pairs().filter(|(name, _)| name == "scope");
+        let scope = Vec::from_iter(scopes.map(|(_, scope)| scope)).join(" ");
+        let form = form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(url.query_pairs().filter(|(name, _)| name != "scope"))
+            .extend_pairs([
+                ("grant_type", "refresh_token"),
+                ("client_id", "davit"),
+                ("scope", &scope),
+                ("refresh_token", identity_token),
+            ])
+            .finish();
+        let mut url = url.clone();
+        url.set_query(None);
+        let headers = HeaderMap::from_iter([(
+            CONTENT_TYPE,
+            HeaderValue::from_static("application/x-www-form-urlencoded"),
+        )]);
+        self.transport
+            .send(&Method::POST, &url, headers, Some(form.into()))
+            .await
+    }
+
+    fn own_scope(&self) -> String {
+        format!(
+            "repository:{}:{}",
+            self.reference.repository(),
+            self.actions
+        )
     }
 }
 
 fn headers_of(login: &Login) -> Result<HeaderMap, RegistryError> {
     let value = match login {
-        Login::Anonymous => return Ok(HeaderMap::new()),
+        Login::Anonymous | Login::IdentityToken(_) | Login::Helper(_) => {
+            return Ok(HeaderMap::new());
+        }
         Login::Password { user, password } => {
             format!("Basic {}", STANDARD.encode(format!("{user}:{password}")))
         }

@@ -73,13 +73,13 @@ fn secrets(logins: &[Login], sent: &HeaderMap) -> Vec<String> {
     let mut secrets = Vec::new();
     for login in logins {
         match login {
-            Login::Anonymous => {}
+            Login::Anonymous | Login::Helper(_) => {}
             Login::Password { user, password } => secrets.extend([
                 password.clone(),
                 STANDARD_NO_PAD.encode(password),
                 STANDARD_NO_PAD.encode(format!("{user}:{password}")),
             ]),
-            Login::Token(token) => secrets.push(token.clone()),
+            Login::Token(token) | Login::IdentityToken(token) => secrets.push(token.clone()),
         }
     }
     // A token from the token server is in no login.

@@ -1,4 +1,4 @@
-//! Reads manifests and blobs from one repository, by the OCI distribution protocol.
+//! Reads and writes manifests and blobs of one repository, by the OCI distribution protocol.
 //!
 //! A [`Registry`] lasts for one poll, so credentials and certificates are read anew for each. Every
 //! body has a size limit, and content is checked against its digest. The caller sets the deadline.
@@ -6,11 +6,13 @@
 mod auth;
 mod error;
 mod transport;
+mod upload;
 
+use bytes::Bytes;
 use oci_spec::distribution::Reference;
 use reqwest::{
     Method, Response, StatusCode, Url,
-    header::{ACCEPT, ETAG, HeaderMap, HeaderValue},
+    header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, ETAG, HeaderMap, HeaderValue},
 };
 use sha2::{Digest, Sha256, Sha384, Sha512};
 
@@ -20,7 +22,7 @@ use self::{
     error::describe,
     transport::{Transport, address, cause_of, read_body},
 };
-use super::credentials::{Credentials, Login};
+use super::credentials::Credentials;
 use crate::{
     OciOptions,
     sources::{Content, blocking},
@@ -42,6 +44,15 @@ pub(super) struct Registry<'a> {
     challenge: Option<Challenge>,
     /// The login headers with which a request has succeeded.
     accepted: Option<HeaderMap>,
+    /// What a token must allow.
+    actions: &'static str,
+}
+
+struct Call {
+    method: Method,
+    url: Url,
+    /// With its media type.
+    body: Option<(&'static str, Bytes)>,
 }
 
 pub(super) struct Manifest {
@@ -52,15 +63,18 @@ pub(super) struct Manifest {
 }
 
 impl<'a> Registry<'a> {
+    /// Without `credentials`, those of Docker's file are used.
     pub(super) async fn connect(
         reference: &'a Reference,
         options: &OciOptions,
+        credentials: Option<Credentials>,
     ) -> Result<Self, RegistryError> {
         let (owned, options) = (reference.clone(), options.clone());
         let read_files = move || {
             (
                 Transport::new(owned.resolve_registry(), &options),
-                Credentials::find(options.docker_config.as_deref(), &owned),
+                credentials
+                    .unwrap_or_else(|| Credentials::find(options.docker_config.as_deref(), &owned)),
             )
         };
         let (transport, credentials) = blocking(read_files).await?;
@@ -70,11 +84,12 @@ impl<'a> Registry<'a> {
             credentials,
             challenge: None,
             accepted: None,
+            actions: "pull",
         };
         // Some registries challenge only here, and answer 404 elsewhere to hide a repository.
         let transport = &this.transport;
         let response = transport
-            .send(&Method::GET, &transport.base, HeaderMap::new())
+            .send(&Method::GET, &transport.base, HeaderMap::new(), None)
             .await?;
         this.challenge = this.challenge_in(&response);
         Ok(this)
@@ -121,6 +136,14 @@ impl<'a> Registry<'a> {
         })
     }
 
+    /// The first page of the index of the manifests that refer to `digest`.
+    pub(super) async fn referrers(&mut self, digest: &str) -> Result<Vec<u8>, RegistryError> {
+        let response = self.request(Method::GET, "referrers", digest).await?;
+        Ok(read_body(response, MAX_MANIFEST_BYTES)
+            .await?
+            .unwrap_or_default())
+    }
+
     /// The blob with this SHA-256 digest, or `None` if the blob has more than `max_bytes`.
     /// `on_progress` is told how many bytes have arrived.
     pub(super) async fn blob(
@@ -152,27 +175,42 @@ impl<'a> Registry<'a> {
         Ok(Some(content))
     }
 
-    /// As the kubelet does, tries each matching login until one works.
+    fn url(&self, kind: &str, name: &str) -> Url {
+        let mut url = self.transport.base.clone();
+        url.set_path(&format!(
+            "/v2/{}/{kind}/{name}",
+            self.reference.repository()
+        ));
+        url
+    }
+
     async fn request(
         &mut self,
         method: Method,
         kind: &str,
         name: &str,
     ) -> Result<Response, RegistryError> {
-        let mut url = self.transport.base.clone();
-        let repository = self.reference.repository();
-        url.set_path(&format!("/v2/{repository}/{kind}/{name}"));
+        self.call(&Call {
+            method,
+            url: self.url(kind, name),
+            body: None,
+        })
+        .await
+    }
+
+    /// As the kubelet does, tries each matching login until one works.
+    async fn call(&mut self, call: &Call) -> Result<Response, RegistryError> {
         if let Some(headers) = self.accepted.clone() {
-            let response = self.send(&method, &url, headers.clone()).await?;
+            let response = self.send(call, headers.clone()).await?;
             // A token may have expired, or only this request may need a login.
-            if response.status() != StatusCode::UNAUTHORIZED || *response.url() != url {
-                return self.require_success(&url, &headers, response).await;
+            if response.status() != StatusCode::UNAUTHORIZED || *response.url() != call.url {
+                return self.require_success(&call.url, &headers, response).await;
             }
             self.challenge = self.challenge_in(&response).or(self.challenge.take());
         }
         let mut first_refusal = None;
-        for login in self.credentials.logins.clone() {
-            match self.request_as(&login, &method, &url).await {
+        for position in 0..self.credentials.logins.len() {
+            match self.call_as(position, call).await {
                 Err(refusal @ (RegistryError::Denied { .. } | RegistryError::NotFound)) => {
                     first_refusal.get_or_insert(refusal);
                 }
@@ -182,37 +220,46 @@ impl<'a> Registry<'a> {
         Err(first_refusal.unwrap_or(RegistryError::NotFound))
     }
 
-    async fn request_as(
-        &mut self,
-        login: &Login,
-        method: &Method,
-        url: &Url,
-    ) -> Result<Response, RegistryError> {
-        let mut headers = self.authorize(login).await?;
-        let mut response = self.send(method, url, headers.clone()).await?;
+    /// `position` is that of a login.
+    async fn call_as(&mut self, position: usize, call: &Call) -> Result<Response, RegistryError> {
+        let mut headers = self.log_in(position).await?;
+        let mut response = self.send(call, headers.clone()).await?;
         if response.status() == StatusCode::UNAUTHORIZED
             && let Some(challenge) = self.challenge_in(&response)
             && self.challenge.as_ref() != Some(&challenge)
         {
             self.challenge = Some(challenge);
-            headers = self.authorize(login).await?;
-            response = self.send(method, url, headers.clone()).await?;
+            headers = self.log_in(position).await?;
+            response = self.send(call, headers.clone()).await?;
         }
-        let response = self.require_success(url, &headers, response).await?;
+        let response = self.require_success(&call.url, &headers, response).await?;
         self.accepted = Some(headers);
         Ok(response)
     }
 
-    async fn send(
-        &self,
-        method: &Method,
-        url: &Url,
-        mut headers: HeaderMap,
-    ) -> Result<Response, String> {
-        if url.path().rsplit('/').nth(1) == Some("manifests") {
+    /// A credential helper runs only once the registry has asked for a login.
+    async fn log_in(&mut self, position: usize) -> Result<HeaderMap, RegistryError> {
+        if self.challenge.is_some() {
+            self.credentials.run_helper(position).await;
+        }
+        self.authorize(&self.credentials.logins[position]).await
+    }
+
+    async fn send(&self, call: &Call, mut headers: HeaderMap) -> Result<Response, String> {
+        if call.url.path().rsplit('/').nth(1) == Some("manifests") {
             headers.insert(ACCEPT, HeaderValue::from_static(MANIFEST_TYPES));
         }
-        self.transport.send(method, url, headers).await
+        // An upload may go to another server, which must not get the login.
+        if call.url.origin() != self.transport.base.origin() {
+            headers.remove(AUTHORIZATION);
+        }
+        let (media_type, body) = call.body.clone().unzip();
+        headers.extend(
+            media_type.map(|media_type| (CONTENT_TYPE, HeaderValue::from_static(media_type))),
+        );
+        self.transport
+            .send(&call.method, &call.url, headers, body)
+            .await
     }
 
     async fn require_success(

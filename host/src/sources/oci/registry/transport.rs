@@ -5,11 +5,12 @@
 
 use std::path::Path;
 
+use bytes::Bytes;
 use davit_cluster::external_tls_config;
 use davit_core::text;
 use reqwest::{
     Client, Method, Response, Url,
-    header::{AUTHORIZATION, HeaderMap, LOCATION},
+    header::{AUTHORIZATION, CONTENT_LENGTH, HeaderMap, LOCATION},
     redirect,
 };
 use rustls::pki_types::{CertificateDer, pem::PemObject};
@@ -60,10 +61,16 @@ impl Transport {
         method: &Method,
         url: &Url,
         mut headers: HeaderMap,
+        body: Option<Bytes>,
     ) -> Result<Response, String> {
         let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
-            let request = self.client.request(method.clone(), url.clone());
+            let mut request = self.client.request(method.clone(), url.clone());
+            if let Some(body) = &body {
+                request = request
+                    .header(CONTENT_LENGTH, body.len())
+                    .body(body.clone());
+            }
             let response = request.headers(headers.clone()).send().await;
             let response = response.map_err(|error| self.explain(&url, error))?;
             let location = response.headers().get(LOCATION);
@@ -75,13 +82,16 @@ impl Transport {
                 .ok()
                 .filter(|next| matches!(next.scheme(), "http" | "https"))
                 .ok_or_else(|| format!("{} redirects to an invalid URL", address(&url)))?;
-            if url.scheme() == "https" && !self.is_secure_or_named(&next) {
-                let (from, to) = (address(&url), address(&next));
-                return Err(format!(
-                    "{from} redirects to {to} without TLS; to allow that, pass --oci-plain-http {to}"
-                ));
-            }
+            self.check_step(&url, &next)?;
             if next.origin() != url.origin() {
+                // A form holds an identity token.
+                if *method == Method::POST && body.as_ref().is_some_and(|body| !body.is_empty()) {
+                    return Err(format!(
+                        "{} redirects a login to {}, which is not followed",
+                        address(&url),
+                        address(&next)
+                    ));
+                }
                 headers.remove(AUTHORIZATION);
             }
             url = next;
@@ -89,6 +99,17 @@ impl Transport {
         Err(format!(
             "the registry redirects more than {MAX_REDIRECTS} times"
         ))
+    }
+
+    /// Refuses to leave TLS, unless the operator allowed that.
+    pub(super) fn check_step(&self, from: &Url, to: &Url) -> Result<(), String> {
+        if from.scheme() == "https" && !self.is_secure_or_named(to) {
+            let (from, to) = (address(from), address(to));
+            return Err(format!(
+                "{from} redirects to {to} without TLS; to allow that, pass --oci-plain-http {to}"
+            ));
+        }
+        Ok(())
     }
 
     /// Whether a password may be sent to `url`. Naming a registry in `--oci-plain-http` also covers

@@ -77,3 +77,26 @@ async fn a_lost_shard_ends_its_sync_in_flight_and_drops_its_retries_and_failures
         (0, 0)
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_shard_that_is_asked_back_first_syncs_its_queued_deletions_but_not_for_ever() {
+    for (millis, is_synced) in [(5_000, true), (60_000, false)] {
+        let names: Vec<_> = names_in(1).take(2).collect();
+        let maps = informer(vec![object(&names[0], 1), object(&names[1], 2)]);
+        let (rig, shards, term) = sharded(taking(millis).watch(own_key(&maps))).await;
+        hold(&shards, 2, &[0, 1], &term);
+        rig.until(HOUR).await;
+        rig.add(&names[0]);
+        maps.store().remove(object(&names[1], 3));
+        pass(1).await;
+
+        let mut seconds = 0;
+        while hold(&shards, 2, &[0], &term) == [1] {
+            pass(1000).await;
+            seconds += 1;
+        }
+        let synced = rig.until(2 * HOUR).await;
+        assert_eq!(synced.contains(&names[1]), is_synced, "{synced}");
+        assert!(seconds <= 11.max(millis / 1000 + 1), "{seconds}");
+    }
+}

@@ -101,6 +101,47 @@ impl Grant {
             .chain(liveness_need(declaration))
             .collect()
     }
+
+    /// Whether `ceiling` allows all that this line does. Each verb must fit one of its lines.
+    #[doc(hidden)]
+    pub fn is_within(&self, ceiling: &[Self]) -> bool {
+        let is_subset = |own: &[String], allowed: &[String]| {
+            allowed.is_empty() || (!own.is_empty() && own.iter().all(|item| allowed.contains(item)))
+        };
+        match self {
+            Self::Rule(own) => own.verbs.iter().all(|verb| {
+                Rule::of_operator(Some(ceiling)).iter().any(|rule| {
+                    rule.covers(own, verb)
+                        && is_subset(&own.names, &rule.names)
+                        && is_subset(&own.namespaces, &rule.namespaces)
+                })
+            }),
+            Self::Host(own) => ceiling
+                .iter()
+                .any(|line| matches!(line, Self::Host(host) if host.covers(own))),
+            Self::Liveness => ceiling.contains(self),
+        }
+    }
+
+    /// This line, for only those of its namespaces that are among `namespaces`. It then grants nothing
+    /// cluster-scoped. `None` if no namespace is left.
+    #[doc(hidden)]
+    pub fn confined_to(&self, namespaces: &[String]) -> Option<Self> {
+        let Self::Rule(rule) = self else {
+            return Some(self.clone());
+        };
+        let namespaces: Vec<_> = namespaces
+            .iter()
+            .filter(|namespace| super::among(&rule.namespaces, namespace))
+            .cloned()
+            .collect();
+        (!namespaces.is_empty()).then(|| {
+            Self::Rule(Rule {
+                namespaces,
+                ..rule.clone()
+            })
+        })
+    }
 }
 
 pub(super) fn liveness_need(declaration: &Declaration) -> Option<Grant> {
@@ -139,6 +180,15 @@ impl Rule {
             verbs,
             ..Self::default()
         }
+    }
+
+    /// The verbs of RBAC that this rule can make the host use. The others are those of webhooks.
+    #[doc(hidden)]
+    pub fn rbac_verbs(&self) -> Vec<&'static str> {
+        let is_listed = |verb: &&str| {
+            !WEBHOOK_VERBS.contains(verb) && self.verbs.iter().any(|listed| listed == verb)
+        };
+        VERBS.into_iter().filter(is_listed).collect()
     }
 
     /// The rules among `grants`. Without `grants`, one rule allows everything.

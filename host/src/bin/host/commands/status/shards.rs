@@ -37,6 +37,7 @@ impl Sharding {
                 "standby, while {} leads without sharding",
                 printable(leader)
             ),
+            (None, true) if self.replicas.len() == 1 => "the only replica".into(),
             (None, true) => format!("leader of {} replicas", self.replicas.len()),
             (None, false) => format!("one of {} replicas", self.replicas.len()),
         }

@@ -1,5 +1,8 @@
 //! Components from a real registry.
 
+mod publishing;
+mod signatures;
+
 use std::{
     collections::BTreeSet, ffi::OsString, fs, net::SocketAddr, os::unix::fs::DirBuilderExt,
     sync::Arc,
@@ -8,12 +11,14 @@ use std::{
 use axum::{
     Json, Router,
     http::{HeaderMap, StatusCode},
-    routing::get,
+    routing::{MethodRouter, get},
 };
 use base64::{
     Engine,
     engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
 };
+use davit_core::task::Task;
+use futures::FutureExt;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use serde_json::{Value, json};
 
@@ -22,9 +27,10 @@ use crate::support::{
 };
 
 const NAME: &str = "team/misbehave:main";
-const LOGIN: &str = "davit:correct horse";
+pub(crate) const LOGIN: &str = "davit:correct horse";
 /// [`LOGIN`], hashed with bcrypt.
-const HTPASSWD: &str = "davit:$2y$04$abcdefghijklmnopqrstuujydOTSfIH/d5oUHpsygqV5X9xJLQc6e\n";
+pub(crate) const HTPASSWD: &str =
+    "davit:$2y$04$abcdefghijklmnopqrstuujydOTSfIH/d5oUHpsygqV5X9xJLQc6e\n";
 
 /// A registry that holds `misbehave`, and a cache folder.
 struct Fixture {
@@ -90,6 +96,7 @@ impl Fixture {
         Host::from_command(
             command
                 .env("DOCKER_CONFIG", dir.path())
+                .env("PATH", dir.path())
                 .env("NO_PROXY", "127.0.0.1"),
         )
     }
@@ -127,6 +134,30 @@ impl Fixture {
         blobs
             .map(|path| revision(&fs::read(path).unwrap()))
             .collect()
+    }
+
+    /// Restarts the registry with `issue` as its token server.
+    async fn require_tokens(&mut self, certificate: String, issue: MethodRouter) -> Task {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let realm = format!("http://{}/token", listener.local_addr().unwrap());
+        let server = davit_core::task::spawn(
+            axum::serve(listener, Router::new().route("/token", issue))
+                .into_future()
+                .map(drop),
+        );
+        self.scenario.put("issuer.pem", certificate);
+        let bundle = self.scenario.path("issuer.pem");
+        let auth = json!({
+            "token": {
+                "realm": realm,
+                "service": "registry",
+                "issuer": "tests",
+                "rootcertbundle": bundle,
+            },
+        });
+        self.registry.restart(auth, Value::Null).await;
+
+        server
     }
 
     fn log_in(&self, login: &str) {
@@ -319,7 +350,11 @@ async fn passwords_come_from_dockers_file_which_is_read_again() {
     fixture
         .scenario
         .put("config.json", r#"{"credsStore": "desktop"}"#);
-    refuses(start(), &["refused access", "helpers are not run"]).await;
+    refuses(
+        start(),
+        &["refused access", "cannot run docker-credential-desktop"],
+    )
+    .await;
 
     fixture.log_in(LOGIN);
     let host = start();
@@ -330,13 +365,13 @@ async fn passwords_come_from_dockers_file_which_is_read_again() {
     assert!(!host.log().contains("correct horse") && !host.log().contains(&STANDARD.encode(LOGIN)));
 }
 
-/// A token for pulling, and the certificate that verifies it.
-fn pull_token() -> (String, String) {
+/// A token for these actions, and the certificate that verifies it.
+fn token_for(actions: &[&str]) -> (String, String) {
     let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
     let certificate = CertificateParams::default().self_signed(&key).unwrap();
     let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
     let header = json!({"typ": "JWT", "alg": "ES256", "x5c": [STANDARD.encode(certificate.der())]});
-    let access = json!([{"type": "repository", "name": "team/misbehave", "actions": ["pull"]}]);
+    let access = json!([{"type": "repository", "name": "team/misbehave", "actions": actions}]);
     let claims = json!({
         "iss": "tests",
         "aud": "registry",
@@ -367,7 +402,7 @@ async fn a_token_is_fetched_with_the_password() {
     let Some(mut fixture) = Fixture::new().await else {
         return;
     };
-    let (token, certificate) = pull_token();
+    let (token, certificate) = token_for(&["pull"]);
     let answer = Arc::new(json!({"token": token}));
     let issue = async move |headers: HeaderMap| {
         let known = headers
@@ -377,22 +412,7 @@ async fn a_token_is_fetched_with_the_password() {
             .then(|| Json(answer.clone()))
             .ok_or((StatusCode::UNAUTHORIZED, "who is this?"))
     };
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let realm = format!("http://{}/token", listener.local_addr().unwrap());
-    let _server = davit_core::task::spawn(
-        axum::serve(listener, Router::new().route("/token", get(issue))).into_future(),
-    );
-    fixture.scenario.put("issuer.pem", certificate);
-    let bundle = fixture.scenario.path("issuer.pem");
-    let auth = json!({
-        "token": {
-            "realm": realm,
-            "service": "registry",
-            "issuer": "tests",
-            "rootcertbundle": bundle,
-        },
-    });
-    fixture.registry.restart(auth, Value::Null).await;
+    let _server = fixture.require_tokens(certificate, get(issue)).await;
 
     fixture.log_in("davit:wrong");
     refuses(
@@ -425,7 +445,7 @@ async fn one_process_speaks_tls_to_the_api_server_and_to_a_registry_with_a_priva
         .signed_by(&key, &ca)
         .unwrap();
     let scenario = &fixture.scenario;
-    scenario.put("ca.pem", pull_token().1 + &ca.pem());
+    scenario.put("ca.pem", token_for(&["pull"]).1 + &ca.pem());
     scenario.put("tls.crt", certificate.pem());
     scenario.put("tls.key", key.serialize_pem());
     let tls = json!({"certificate": scenario.path("tls.crt"), "key": scenario.path("tls.key")});

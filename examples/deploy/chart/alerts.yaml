@@ -1,4 +1,4 @@
-# Prometheus rules for hosts that are scraped as the job `davit`. Test them with `promtool test rules alerts.test.yaml`.
+# Prometheus rules for hosts that are scraped as the job `davit`. Test them with `promtool test rules ../alerts.test.yaml`.
 groups:
   - name: davit
     rules:

@@ -1,0 +1,1 @@
+../../../examples/deploy/chart/crds/components.yaml
