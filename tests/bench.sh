@@ -3,10 +3,10 @@
 set -euo pipefail
 
 usage() {
-    echo "usage: tests/bench.sh [--tiny] [--only PART,...]    (parts: idle write webhook crowd readers start empty swap shadow scale go)"
+    echo "usage: tests/bench.sh [--tiny] [--only PART,...]    (parts: idle write webhook crowd readers start empty swap shadow scale pods webapp replicas go)"
 }
 
-part='(idle|write|webhook|crowd|readers|start|empty|swap|shadow|scale|go)'
+part='(idle|write|webhook|crowd|readers|start|empty|swap|shadow|scale|pods|webapp|replicas|go)'
 while (($#)); do
     case $1 in
     --tiny) export BENCH_TINY=1 ;;

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs two hosts, or five with --sharding, under steady edits and seeded faults, and judges what they did. See docs/testing.md.
+# Runs two hosts, or five with --sharding, under steady edits and seeded faults, and judges what they did. See docs/contributing.md.
 set -euo pipefail
 
 usage() {

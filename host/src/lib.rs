@@ -31,6 +31,7 @@ mod election;
 mod environment;
 mod error;
 mod external;
+mod file_events;
 mod liveness;
 mod manager;
 mod options;
@@ -81,6 +82,9 @@ pub mod cluster {
         LocalCluster, LocalClusterError, OwnerCheck,
     };
 }
+
+#[cfg(feature = "protobuf")]
+pub use davit_cluster::protobuf;
 
 /// The webhook server, and webhooks in native code. See [`Builder::admission_webhook`].
 pub mod webhook {

@@ -127,17 +127,27 @@ impl StartContext {
     /// Unlike a guest's, its writes are not announced to the controller, so a key's next sync may
     /// read a cache that lacks them. [`SyncContext::begin_write`] announces one.
     pub fn client(&self) -> Result<kube::Client, Error> {
+        Ok(self.cluster()?.client.kube(self.permits()))
+    }
+
+    /// As [`Self::client`], in protobuf, for one built-in kind. An empty `namespace` stands for all.
+    #[cfg(feature = "protobuf")]
+    pub fn protobuf_api<K: crate::protobuf::Kind>(
+        &self,
+        namespace: &str,
+    ) -> Result<crate::protobuf::Api<K>, Error> {
+        Ok(self.cluster()?.client.protobuf(namespace, self.permits()))
+    }
+
+    fn permits(&self) -> impl Fn() -> Result<Permit, Interruption> + Send + Sync + use<> {
         let gate = self.environment.gate.clone();
-        Ok(self
-            .cluster()?
-            .client
-            .kube(move || match SyncContext::current() {
-                Some(sync) => Ok(sync.permit().clone()),
-                None => Ok(Permit::new(
-                    gate.term().ok_or(Interruption::NotLeader)?,
-                    task::after(std::time::Duration::MAX),
-                )),
-            }))
+        move || match SyncContext::current() {
+            Some(sync) => Ok(sync.permit().clone()),
+            None => Ok(Permit::new(
+                gate.term().ok_or(Interruption::NotLeader)?,
+                task::after(std::time::Duration::MAX),
+            )),
+        }
     }
 
     /// Gardener's DNS owner check, for [`Watchdogs`](davit_core::watchdog::Watchdogs). It asks the

@@ -36,7 +36,7 @@ async fn scraper(cluster: Cluster) -> User {
 
 async fn ask(reviewer: &Reviewer, token: &str, method: &str, path: &str) -> Result<(), Refusal> {
     reviewer
-        .review(Some(&format!("Bearer {token}")), method, path)
+        .review(&[], Some(&format!("Bearer {token}")), method, path)
         .await
 }
 
@@ -60,7 +60,7 @@ async fn only_a_valid_token_with_access_to_the_path_passes_and_each_review_is_re
     let (reviewer, proxy) = reviewer(cluster, |_| {}).await;
     for _ in 0..2 {
         assert_eq!(
-            reviewer.review(None, "GET", "/metrics").await,
+            reviewer.review(&[], None, "GET", "/metrics").await,
             refusal(401, "Unauthorized")
         );
         assert_eq!(
@@ -163,7 +163,7 @@ async fn each_review_can_be_turned_off() {
         denial("system:anonymous")
     );
     // Every cluster lets unauthenticated users get this path.
-    assert_eq!(anonymous.review(None, "GET", "/healthz").await, Ok(()));
+    assert_eq!(anonymous.review(&[], None, "GET", "/healthz").await, Ok(()));
 
     let (open, proxy) = reviewer(cluster, |options| {
         (options.authenticate, options.authorize) = (false, false)
@@ -171,7 +171,7 @@ async fn each_review_can_be_turned_off() {
     .await;
     assert_eq!(
         (
-            open.review(None, "GET", "/metrics").await,
+            open.review(&[], None, "GET", "/metrics").await,
             proxy.requests(|_| true).len()
         ),
         (Ok(()), 0)

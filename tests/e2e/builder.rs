@@ -27,7 +27,7 @@ async fn scenario() -> Option<Scenario> {
     Scenario::new(&[rule("", "configmaps", "list watch create patch"), leases]).await
 }
 
-fn options(scenario: &Scenario, elected: bool) -> Options {
+pub(crate) fn options(scenario: &Scenario, elected: bool) -> Options {
     let mut options = Options::default();
     options.manager = on_loopback();
     options.connect.kubeconfig = Some(scenario.user.kubeconfig().into());
@@ -61,7 +61,7 @@ where
 }
 
 /// Runs a start function that hands its context out, and waits for the stop.
-async fn context(builder: Builder) -> (StartContext, Run) {
+pub(crate) async fn context(builder: Builder) -> (StartContext, Run) {
     let (give, take) = oneshot::channel();
     let (_, run) = run(builder, async |cx: StartContext| {
         give.send(cx.clone()).ok();
@@ -72,7 +72,7 @@ async fn context(builder: Builder) -> (StartContext, Run) {
     (take.await.unwrap(), run)
 }
 
-async fn leading(cx: &StartContext) {
+pub(crate) async fn leading(cx: &StartContext) {
     tokio::time::timeout(PATIENCE, cx.run_context().gate().opened())
         .await
         .expect("not elected");

@@ -5,6 +5,7 @@ mod bad_input;
 #[cfg(target_os = "linux")]
 mod bench;
 mod builder;
+mod client_certificates;
 mod compiling;
 mod config_file;
 mod connecting;
@@ -40,6 +41,7 @@ mod preflight;
 mod probes;
 mod process;
 mod projects;
+mod protobuf;
 mod python;
 mod queue;
 mod reference;

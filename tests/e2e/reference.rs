@@ -50,10 +50,12 @@ fn help(arguments: &[&str]) -> String {
 #[test]
 fn the_page_of_flags_is_the_hosts_help() {
     let top = help(&[]);
+    let manual = page("commands.md");
+    let (written, _) = manual.split_once("\n## Flags\n").unwrap();
     let mut expected = format!(
-        "# Flags\n\nThis is what `--help` prints. Groups of flags that a command shares with a \
+        "{written}\n## Flags\n\nThis is what `--help` prints. Groups of flags that a command shares with a \
          run are listed once.\n\n\
-         ## host\n\n```text\n{top}```\n"
+         ### host --help\n\n```text\n{top}```\n"
     );
     let commands = top
         .split_once("Commands:\n")
@@ -64,17 +66,17 @@ fn the_page_of_flags_is_the_hosts_help() {
     for command in commands.filter_map(|line| line.strip_prefix("  ")?.split(' ').next()) {
         if !["", "help"].contains(&command) {
             expected += &format!(
-                "\n## host {command}\n\n```text\n{}```\n",
+                "\n### host {command} --help\n\n```text\n{}```\n",
                 without_groups_of(&top, &help(&[command]))
             );
         }
     }
     if std::env::var_os("UPDATE_GENERATED").is_some() {
-        fs::write(repository("docs/flags.md"), &expected).unwrap();
+        fs::write(repository("docs/commands.md"), &expected).unwrap();
     }
     assert!(
-        page("flags.md") == expected,
-        "docs/flags.md is stale; run this test with UPDATE_GENERATED=1"
+        page("commands.md") == expected,
+        "the flags in docs/commands.md are stale; run this test with UPDATE_GENERATED=1"
     );
 }
 

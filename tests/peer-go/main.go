@@ -1,60 +1,54 @@
-// The benchmark's native contender for webhooks: the two of the guest misbehave, on controller-runtime.
+// The benchmark's guests on controller-runtime.
 package main
 
 import (
 	"context"
-	"errors"
 	"flag"
 	"log"
+	"time"
 
 	"github.com/go-logr/logr"
-	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/runtime"
-	logf "sigs.k8s.io/controller-runtime/pkg/log"
-	"sigs.k8s.io/controller-runtime/pkg/webhook"
-	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
+	"k8s.io/client-go/kubernetes/scheme"
+	ctrl "sigs.k8s.io/controller-runtime"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/config"
+	"sigs.k8s.io/controller-runtime/pkg/metrics/server"
 )
 
-type configMaps struct{}
-
-func (configMaps) Default(_ context.Context, object *corev1.ConfigMap) error {
-	if object.Annotations == nil {
-		object.Annotations = map[string]string{}
-	}
-	object.Annotations["davit.example/admitted-by"] = "controller-runtime"
-	return nil
-}
-
-func (configMaps) ValidateCreate(_ context.Context, object *corev1.ConfigMap) (admission.Warnings, error) {
-	switch object.Data["admit"] {
-	case "deny":
-		return nil, errors.New("told to deny")
-	case "warn":
-		return admission.Warnings{"told to warn"}, nil
-	}
-	return nil, nil
-}
-
-func (c configMaps) ValidateUpdate(ctx context.Context, _, object *corev1.ConfigMap) (admission.Warnings, error) {
-	return c.ValidateCreate(ctx, object)
-}
-
-func (configMaps) ValidateDelete(context.Context, *corev1.ConfigMap) (admission.Warnings, error) {
-	return nil, nil
-}
-
 func main() {
-	port := flag.Int("port", 9443, "the port on loopback")
+	work := flag.String("work", "webhooks", "webhooks, pods or webapp")
+	port := flag.Int("port", 9443, "the webhooks' port on loopback")
 	certDir := flag.String("cert-dir", "", "the folder with tls.crt and tls.key")
+	namespace := flag.String("namespace", "", "the controller's namespace")
+	metrics := flag.String("metrics", "0", "the address of the metrics")
 	flag.Parse()
-	logf.SetLogger(logr.Discard())
+	ctrl.SetLogger(logr.Discard())
 
-	scheme := runtime.NewScheme()
-	if err := corev1.AddToScheme(scheme); err != nil {
-		log.Fatal(err)
+	switch *work {
+	case "webhooks":
+		log.Fatal(serveWebhooks(scheme.Scheme, *port, *certDir))
+	case "pods":
+		log.Fatal(runController(setUpPods, *namespace, *metrics))
+	case "webapp":
+		log.Fatal(runController(setUpWebApps, *namespace, *metrics))
 	}
-	server := webhook.NewServer(webhook.Options{Host: "127.0.0.1", Port: *port, CertDir: *certDir})
-	server.Register("/mutate/misbehave/stamp", admission.WithDefaulter[*corev1.ConfigMap](scheme, configMaps{}))
-	server.Register("/validate/misbehave/obey", admission.WithValidator[*corev1.ConfigMap](scheme, configMaps{}))
-	log.Fatal(server.Start(context.Background()))
+	log.Fatalf("there is no work %q", *work)
+}
+
+func runController(setUp func(ctrl.Manager) error, namespace, metrics string) error {
+	manager, err := ctrl.NewManager(ctrl.GetConfigOrDie(), ctrl.Options{
+		Cache: cache.Options{
+			DefaultNamespaces: map[string]cache.Config{namespace: {}},
+			DefaultTransform:  cache.TransformStripManagedFields(),
+		},
+		Controller: config.Controller{MaxConcurrentReconciles: 4, CacheSyncTimeout: 15 * time.Minute},
+		Metrics:    server.Options{BindAddress: metrics},
+	})
+	if err != nil {
+		return err
+	}
+	if err := setUp(manager); err != nil {
+		return err
+	}
+	return manager.Start(context.Background())
 }

@@ -8,4 +8,4 @@ resources:
 images:
   - name: davit
     newName: registry.example/davit/host
-    newTag: 0.1.0
+    newTag: 0.2.0

@@ -74,8 +74,23 @@ rules:
 ---
 # Source: davit/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {"name":"davit:davit-system:davit","namespace":"kube-system"}
+rules:
+  - {"apiGroups":[""],"resourceNames":["extension-apiserver-authentication"],"resources":["configmaps"],"verbs":["get"]}
+---
+# Source: davit/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata: {"name":"davit:davit-system:davit","namespace":"davit-system"}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "davit:davit-system:davit"}
+subjects:
+  - {kind: ServiceAccount, name: "davit", namespace: "davit-system"}
+---
+# Source: davit/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {"name":"davit:davit-system:davit","namespace":"kube-system"}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "davit:davit-system:davit"}
 subjects:
   - {kind: ServiceAccount, name: "davit", namespace: "davit-system"}
@@ -152,7 +167,7 @@ spec:
               app.kubernetes.io/name: "davit"
       containers:
         - name: host
-          image: "davit:0.1.0"
+          image: "davit:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - --config=/etc/davit/config.yaml

@@ -138,7 +138,8 @@ impl ComponentContext {
             )?),
             component: config.name.clone(),
             config: config.config.to_string().into(),
-            host_namespace: environment.namespace.clone(),
+            // Guests take it for their home, and the host's is out of a tenant's reach.
+            host_namespace: self.state.tenant().unwrap_or(&environment.namespace).into(),
             quota: environment.quota(config),
             log_level: config.log_level,
             health_checks: self.health_checks.clone(),

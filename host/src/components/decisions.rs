@@ -4,10 +4,14 @@ use std::{collections::HashSet, sync::Arc};
 
 use davit_core::{BoxError, gate::Gate};
 
-use super::{Services, rollout::overrule};
+use super::{
+    Services,
+    rollout::{overrule, record::Edit},
+};
 use crate::{
     ComponentConfig,
     overrule::Decision,
+    sources,
     status::{self, ComponentState},
 };
 
@@ -39,6 +43,21 @@ impl Services {
                 overrule::roll_back_from(&record, digest, status::now()).map_err(Outcome::Done)
             }
         };
+        // Stopping what serves for code that cannot be loaded would leave nothing.
+        if let Ok((Some(Edit::RollBack { restored, .. }), _)) = &edit {
+            let (digest, manifest) = (&restored.digest, record.manifests.get(&restored.digest));
+            let found = sources::find(
+                config,
+                &self.environment,
+                (digest, manifest.map(String::as_str)),
+                store.kept_code(digest),
+            );
+            if let Err(why) = found.await {
+                return Outcome::Done(format!(
+                    "nothing was rolled back, since {digest} cannot be loaded: {why}"
+                ));
+            }
+        }
         match edit {
             Ok((None, summary)) => Outcome::Done(summary),
             Ok((Some(edit), summary)) => match store

@@ -1,4 +1,4 @@
-//! Follows the configuration file and the directories, by polling.
+//! Follows the configuration file and the directories.
 //!
 //! A writer is given time to finish, and a file that vanishes is given time to come back.
 
@@ -15,9 +15,11 @@ use super::{
     ComponentConfig, ConfigError, Configured, Desired, Source,
     directory::{self, Expansion, Listing},
 };
-use crate::sources::Fingerprint;
+use crate::{
+    file_events::{FileEvents, QUICK_POLL},
+    sources::Fingerprint,
+};
 
-const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// The first half of a YAML file is often valid, and would remove the components of the second.
 const SETTLE_TIME: Duration = Duration::from_millis(500);
 /// How long a file may be missing from a directory before its component is removed.
@@ -66,6 +68,7 @@ impl DesiredFollower {
 
 async fn follow(mut poller: ConfigPoller, updates: watch::Sender<Resolved>) {
     let mut reported = Vec::new();
+    let mut events = FileEvents::new(Vec::new(), QUICK_POLL);
     loop {
         let now = Instant::now();
         let polled =
@@ -76,6 +79,7 @@ async fn follow(mut poller: ConfigPoller, updates: watch::Sender<Resolved>) {
         };
         poller = returned;
         if let Some(expansion) = expansion {
+            poller.has_failed = expansion.is_err();
             let update = expansion.map(|expansion| {
                 let Expansion {
                     configured,
@@ -96,7 +100,15 @@ async fn follow(mut poller: ConfigPoller, updates: watch::Sender<Resolved>) {
         if !can_change {
             return;
         }
-        tokio::time::sleep(POLL_INTERVAL).await;
+        if poller.is_waiting() {
+            tokio::time::sleep(QUICK_POLL).await;
+            continue;
+        }
+        let paths = poller.paths();
+        if paths != events.paths() {
+            events = FileEvents::new(paths, QUICK_POLL);
+        }
+        events.next().await;
     }
 }
 
@@ -107,6 +119,7 @@ struct ConfigPoller {
     /// The entries, once the file has settled.
     entries: Option<Resolved>,
     directories: HashMap<PathBuf, DirectoryFiles>,
+    has_failed: bool,
 }
 
 /// A file's fingerprint, and when that fingerprint was first seen.
@@ -134,8 +147,8 @@ impl FileStamp {
 
 #[derive(Clone, Default)]
 struct DirectoryFiles {
-    /// The files that are components, and when each was last there.
-    accepted: BTreeMap<PathBuf, Instant>,
+    /// The files that are components, each with since when it has been missing.
+    accepted: BTreeMap<PathBuf, Option<Instant>>,
     /// New files, which may still be growing.
     settling: HashMap<PathBuf, FileStamp>,
 }
@@ -152,13 +165,14 @@ impl ConfigPoller {
             let files = directories
                 .entry(file.parent().unwrap_or(file).into())
                 .or_default();
-            files.accepted.insert(file.into(), Instant::now());
+            files.accepted.insert(file.into(), None);
         }
         Self {
             desired,
             file: None,
             entries: None,
             directories,
+            has_failed: false,
         }
     }
 
@@ -205,6 +219,20 @@ impl ConfigPoller {
         Some(expansion)
     }
 
+    /// Whether the next poll may give something else than the last, with no change to a file.
+    fn is_waiting(&self) -> bool {
+        let is_unsettled = |files: &DirectoryFiles| {
+            !files.settling.is_empty() || files.accepted.values().any(Option::is_some)
+        };
+        self.has_failed || self.entries.is_none() || self.directories.values().any(is_unsettled)
+    }
+
+    fn paths(&self) -> Vec<PathBuf> {
+        let mut paths = Vec::from_iter(self.directories.keys().chain(&self.desired.file).cloned());
+        paths.sort();
+        paths
+    }
+
     /// A path that is absent may yet become a directory.
     fn can_change(&self) -> bool {
         let mut paths = self
@@ -223,17 +251,21 @@ impl DirectoryFiles {
     fn list(&mut self, path: &Path, is_new_directory: bool, now: Instant) -> Listing {
         let listing = directory::list(path)?;
         let earlier = std::mem::take(&mut self.settling);
+        self.accepted
+            .values_mut()
+            .for_each(|missing_since| _ = missing_since.get_or_insert(now));
         for file in listing.iter().flatten() {
             let unsettled = (!is_new_directory && !self.accepted.contains_key(file))
                 .then(|| FileStamp::refresh(earlier.get(file).copied(), file, now))
                 .filter(|stamp| !stamp.has_settled(now));
             match unsettled {
                 Some(stamp) => drop(self.settling.insert(file.clone(), stamp)),
-                None => drop(self.accepted.insert(file.clone(), now)),
+                None => drop(self.accepted.insert(file.clone(), None)),
             }
         }
-        self.accepted
-            .retain(|_, last_seen| now - *last_seen < ABSENCE_GRACE);
+        self.accepted.retain(|_, missing_since| {
+            missing_since.is_none_or(|since| now - since < ABSENCE_GRACE)
+        });
         // The directory itself may be missing for a moment.
         Ok((listing.is_some() || !self.accepted.is_empty())
             .then(|| self.accepted.keys().cloned().collect()))

@@ -252,6 +252,18 @@ impl Report {
             .failed
             .iter()
             .for_each(|(name, error)| self.add(Severity::Error, "component", Some(name), error));
+        if survey
+            .tenants
+            .iter()
+            .any(|tenant| tenant.namespaces.iter().any(|name| name == namespace))
+        {
+            self.add(
+                Severity::Warning,
+                "configuration",
+                None,
+                crate::tenants::OWN_NAMESPACE_WARNING,
+            );
+        }
         for component in &survey.loaded {
             let name = &component.config.name;
             self.components
@@ -504,6 +516,11 @@ impl Report {
                     Severity::Warning,
                     None,
                     format!("{lack}, so other replicas will not learn of its rollbacks"),
+                ),
+                Purpose::ClientCertificates => (
+                    Severity::Warning,
+                    None,
+                    format!("{lack}, so no caller can log in with a client certificate"),
                 ),
                 Purpose::FindingWorkload => (
                     Severity::Warning,

@@ -70,10 +70,12 @@ impl Access {
 pub(super) enum Purpose {
     Component(String),
     Host(&'static str),
-    /// The only purpose that is optional: a host works without this access.
+    /// Optional: a host works without this access.
     FindingWorkload,
     /// Optional too, since 0.1 ran without it.
     RolloutRecord,
+    /// Optional for the same reason.
+    ClientCertificates,
 }
 
 #[derive(Default)]
@@ -164,6 +166,15 @@ impl Needs {
             );
         }
         needs.add_webhook_server(options, namespace);
+        if options.metrics_auth.authenticate && options.reviews_callers() {
+            let (namespace, name) = davit_cluster::CLIENT_CA_CONFIG_MAP;
+            needs.add_own_object(
+                ("", "configmaps"),
+                (Some(namespace), name.into()),
+                &["get"],
+                &Purpose::ClientCertificates,
+            );
+        }
         for (wanted, group, plural) in [
             (
                 options.metrics_auth.authenticate,

@@ -124,6 +124,7 @@ fn the_hosts_own_needs_follow_its_flags() {
         &["- authentication.k8s.io/tokenreviews [] create"][..],
         &["home /configmaps [lock-rollouts] create,get,patch"],
         &plain,
+        &["kube-system /configmaps [extension-apiserver-authentication] get"],
         &election,
     ]
     .concat();

@@ -75,7 +75,7 @@ fn collect(exchange: &Exchange, values: &mut SecretValues) {
     let secrets = cached_objects(exchange.reply.as_ref())
         .iter()
         .filter(|object| is_cached_secret(object));
-    secrets.for_each(|secret| values.add_from(secret.json()));
+    secrets.for_each(|secret| values.add_from(&secret.to_json()));
     match (&exchange.call, &exchange.reply) {
         (AnyCall::Async(AsyncCall::Secret(_)), Some(Reply::Bytes(content))) => values.add(content),
         (AnyCall::Async(AsyncCall::Api(request)), reply) if carries_secrets(request) => {
@@ -196,7 +196,7 @@ fn redact_answer(
         error.status = status.map(|status| redact_json(&status, false, redactor));
     }
     let redact_cached = |object: &Arc<Object>| {
-        let json = redact_json(object.json(), is_cached_secret(object), redactor);
+        let json = redact_json(&object.to_json(), is_cached_secret(object), redactor);
         let unused = davit_core::ResourceType::namespaced("", "", "");
         Object::parse(&json, &unused, true).ok().map(Arc::new)
     };

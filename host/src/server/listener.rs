@@ -8,6 +8,7 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
+use rustls::pki_types::CertificateDer;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
@@ -24,6 +25,13 @@ const HEADER_TIMEOUT: Duration = Duration::from_secs(32);
 const MAX_HEADER_BYTES: usize = 256 << 10;
 /// How long responses in progress may take once the server stops.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(50);
+
+#[derive(Clone)]
+pub(super) struct Caller {
+    pub(super) address: SocketAddr,
+    /// The caller holds the first one's key. Nothing else has been checked.
+    pub(super) certificates: Arc<[CertificateDer<'static>]>,
+}
 
 pub(crate) struct Listener {
     name: &'static str,
@@ -107,15 +115,36 @@ async fn handle(
         match tls {
             Some(tls) => {
                 let handshake = tls.acceptor().await.accept(stream);
+                let stream = tokio::time::timeout(HEADER_TIMEOUT, handshake).await??;
+                let certificates = stream
+                    .get_ref()
+                    .1
+                    .peer_certificates()
+                    .unwrap_or_default()
+                    .into();
                 answer(
-                    tokio::time::timeout(HEADER_TIMEOUT, handshake).await??,
-                    peer,
+                    stream,
+                    Caller {
+                        address: peer,
+                        certificates,
+                    },
                     routes,
                     cx,
                 )
                 .await
             }
-            None => answer(stream, peer, routes, cx).await,
+            None => {
+                answer(
+                    stream,
+                    Caller {
+                        address: peer,
+                        certificates: Arc::default(),
+                    },
+                    routes,
+                    cx,
+                )
+                .await
+            }
         }
     };
     if let Err(error) = served.await {
@@ -125,11 +154,12 @@ async fn handle(
 
 async fn answer(
     stream: impl AsyncRead + AsyncWrite + Unpin,
-    peer: SocketAddr,
+    caller: Caller,
     routes: Router,
     cx: RunContext,
 ) -> Result<(), BoxError> {
-    let service = TowerToHyperService::new(Extension(ConnectInfo(peer)).layer(routes));
+    let extensions = (Extension(ConnectInfo(caller.address)), Extension(caller));
+    let service = TowerToHyperService::new(extensions.layer(routes));
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new())
         .header_read_timeout(HEADER_TIMEOUT)

@@ -2,13 +2,13 @@
 
 use std::{
     collections::BTreeMap,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
     sync::Arc,
 };
 
 use axum::{
-    Router,
-    extract::{ConnectInfo, Request, State},
+    Extension, Router,
+    extract::{Request, State},
     http::{HeaderValue, StatusCode, header, uri::Authority},
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
@@ -16,6 +16,8 @@ use axum::{
 };
 use davit_cluster::Reviewer;
 use davit_core::metrics::Metrics;
+
+use super::listener::Caller;
 
 pub(crate) const METRICS_PATH: &str = "/metrics";
 pub(crate) const STATUS_PATH: &str = "/status";
@@ -53,7 +55,7 @@ pub(crate) fn metrics_routes(
 
 async fn admit(
     State(reviewer): State<Option<Arc<Reviewer>>>,
-    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    Extension(caller): Extension<Caller>,
     request: Request,
     next: Next,
 ) -> Response {
@@ -66,7 +68,7 @@ async fn admit(
     .to_owned();
     let is_status = path == STATUS_PATH;
     // Not all of 127.0.0.0/8: Istio's sidecar forwards callers from outside the pod from 127.0.0.6.
-    let address = peer.ip().to_canonical();
+    let address = caller.address.ip().to_canonical();
     let is_local = address == Ipv4Addr::LOCALHOST || address == Ipv6Addr::LOCALHOST;
     let refusal = if is_status
         && is_local
@@ -84,7 +86,12 @@ async fn admit(
             .map(str::to_owned);
         let method = request.method().clone();
         let verdict = reviewer
-            .review(token.as_deref(), method.as_str(), &path)
+            .review(
+                &caller.certificates,
+                token.as_deref(),
+                method.as_str(),
+                &path,
+            )
             .await;
         verdict.err().map(|refusal| {
             (
@@ -137,6 +144,8 @@ mod tests {
     use axum::body::Body;
     use tower::ServiceExt;
 
+    use std::net::SocketAddr;
+
     use super::*;
 
     async fn answer(peer: &str, host: &str, path: &str) -> StatusCode {
@@ -144,7 +153,10 @@ mod tests {
         let peer: SocketAddr = peer.parse().unwrap();
         let request = Request::get(path)
             .header(header::HOST, host)
-            .extension(ConnectInfo(peer));
+            .extension(Caller {
+                address: peer,
+                certificates: Arc::default(),
+            });
         let routes = metrics_routes(Metrics::default(), handlers.into(), None);
         routes
             .oneshot(request.body(Body::empty()).unwrap())

@@ -5,6 +5,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use rustls::{
     ServerConfig,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    server::danger::ClientCertVerifier,
 };
 use tokio::{sync::Mutex, time::Instant};
 use tokio_rustls::TlsAcceptor;
@@ -39,7 +40,7 @@ impl Tls {
     pub(crate) async fn load(source: &Certificate) -> Result<Self, String> {
         let pair = source.read().await?;
         let loaded = Loaded {
-            acceptor: acceptor(&pair)?,
+            acceptor: metrics_acceptor(&pair)?,
             last_read: Ok(pair),
             read_at: Instant::now(),
         };
@@ -57,7 +58,11 @@ impl Tls {
         {
             let read = self.source.read().await;
             if read != current.last_read {
-                match read.as_ref().map_err(Clone::clone).and_then(acceptor) {
+                match read
+                    .as_ref()
+                    .map_err(Clone::clone)
+                    .and_then(metrics_acceptor)
+                {
                     Ok(acceptor) => {
                         tracing::info!("reloaded the serving certificate");
                         current.acceptor = acceptor;
@@ -101,7 +106,14 @@ impl Certificate {
     }
 }
 
-pub(crate) fn acceptor((certificates, key): &PemPair) -> Result<TlsAcceptor, String> {
+fn metrics_acceptor(pair: &PemPair) -> Result<TlsAcceptor, String> {
+    acceptor(pair, davit_cluster::optional_client_certificate())
+}
+
+pub(crate) fn acceptor(
+    (certificates, key): &PemPair,
+    callers: Arc<dyn ClientCertVerifier>,
+) -> Result<TlsAcceptor, String> {
     let chain = CertificateDer::pem_slice_iter(certificates)
         .collect::<Result<_, _>>()
         .map_err(|error| format!("tls.crt is not PEM: {error}"))?;
@@ -109,7 +121,11 @@ pub(crate) fn acceptor((certificates, key): &PemPair) -> Result<TlsAcceptor, Str
         .map_err(|error| format!("tls.key holds no PEM private key: {error}"))?;
     let config = ServerConfig::builder_with_provider(davit_cluster::crypto_provider())
         .with_safe_default_protocol_versions()
-        .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
+        .and_then(|builder| {
+            builder
+                .with_client_cert_verifier(callers)
+                .with_single_cert(chain, key)
+        });
     Ok(Arc::new(
         config.map_err(|error| format!("tls.crt and tls.key do not make a pair: {error}"))?,
     )

@@ -93,9 +93,9 @@ impl Effects {
     }
 
     pub(super) fn add_secrets_to(&self, values: &mut SecretValues) {
-        let cached = self.cached_secrets.iter().map(|secret| secret.json());
-        let bodies = self.secret_bodies.iter().map(|body| &body[..]);
-        cached.chain(bodies).for_each(|json| values.add_from(json));
+        let cached = self.cached_secrets.iter().map(|secret| secret.to_json());
+        let bodies = self.secret_bodies.iter().map(|body| body[..].into());
+        cached.chain(bodies).for_each(|json| values.add_from(&json));
         self.secret_files.iter().for_each(|file| values.add(file));
     }
 }

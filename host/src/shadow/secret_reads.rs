@@ -71,10 +71,10 @@ impl Imports for Noting {
                 _ if !is_secret => {}
                 Reply::Bytes(content) if is_file => values.add(content),
                 Reply::Bytes(body) => values.add_from(body),
-                Reply::Object(Some(secret)) => values.add_from(secret.json()),
+                Reply::Object(Some(secret)) => values.add_from(&secret.to_json()),
                 Reply::Objects(secrets) => secrets
                     .iter()
-                    .for_each(|secret| values.add_from(secret.json())),
+                    .for_each(|secret| values.add_from(&secret.to_json())),
                 _ => {}
             }
             Ok(reply)

@@ -1,6 +1,4 @@
 //! Follows a local file, however it is replaced: in place, by rename, or behind a symlink.
-//!
-//! Polling its metadata works on every file system, which notifications do not.
 
 use std::{
     fs::Metadata,
@@ -15,9 +13,10 @@ use flate2::read::MultiGzDecoder;
 use tokio::time::Instant;
 
 use super::{Content, SizeLimit, backoff, blocking};
+use crate::file_events::{FileEvents, QUICK_POLL};
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
-const POLL_INTERVAL: Duration = Duration::from_millis(200);
+
 /// A file must stand still this long before it is read. That outlasts the clock tick behind its
 /// timestamps, so no later write can look like the version that was read.
 const SETTLE_TIME: Duration = Duration::from_millis(30);
@@ -81,10 +80,14 @@ impl FileFollower {
     pub(super) async fn next(&mut self) -> Result<Content, String> {
         let retry_at = (self.failures > 0)
             .then(|| Instant::now() + backoff(self.failures, FIRST_RETRY, LONGEST_RETRY));
+        let mut events = FileEvents::new(vec![self.path.clone()], QUICK_POLL);
         loop {
             let before = self.fingerprint().await;
             if self.seen == Some(before) && retry_at.is_none_or(|at| Instant::now() < at) {
-                tokio::time::sleep(POLL_INTERVAL).await;
+                match retry_at {
+                    Some(_) => tokio::time::sleep(QUICK_POLL).await,
+                    None => events.next().await,
+                }
                 continue;
             }
             if self.seen.is_some() || before.is_fresh() {

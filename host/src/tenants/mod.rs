@@ -42,6 +42,8 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a namespace that is no longer a tenant's is watched, so that its Components say so.
 const FAREWELL: Duration = Duration::from_secs(15);
 
+pub(crate) const OWN_NAMESPACE_WARNING: &str = "the host's own namespace is a tenant's, whose grants then reach the host's configuration and keys";
+
 pub(crate) fn resource() -> ResourceType {
     ResourceType::namespaced("davit.example/v1alpha1", "Component", "components")
 }
@@ -183,6 +185,9 @@ impl Tenants {
             .flat_map(|tenant| tenant.namespaces.iter().map(move |name| (name, tenant)))
         {
             let namespace = self.namespaces.entry(name.clone()).or_insert_with(|| {
+                if *name == self.services.environment.namespace {
+                    tracing::warn!(namespace = name, "{OWN_NAMESPACE_WARNING}");
+                }
                 let informer = cluster
                     .informers
                     .informer(Target::new(resource()).in_namespace(name));

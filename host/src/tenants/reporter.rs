@@ -25,6 +25,7 @@ use tokio::{
 
 use super::{
     Admitted, Listing, reference, resource,
+    secrets::TenantSecrets,
     status::{APPROVE, Facts, ROLL_BACK, Request, Status},
 };
 use crate::{
@@ -69,6 +70,7 @@ struct ComponentWork {
     attempt: Option<(String, Instant, Task)>,
     /// What this process has carried out. The status may not show it yet.
     requests: Arc<parking_lot::Mutex<BTreeMap<String, Request>>>,
+    secrets: Option<TenantSecrets>,
 }
 
 pub(super) async fn run(
@@ -126,6 +128,16 @@ impl Reporter {
                     .config
                     .as_ref()
                     .and_then(|_| self.registry.get(&name));
+                let tenancy = component
+                    .config
+                    .as_ref()
+                    .and_then(|config| config.tenancy.as_ref());
+                own.secrets = tenancy.map(|tenancy| {
+                    own.secrets
+                        .take()
+                        .filter(|secrets| secrets.is_for(tenancy))
+                        .unwrap_or_else(|| TenantSecrets::new(tenancy, &environment))
+                });
                 let role = Role::of(&name, state.as_deref(), leads, view.as_ref());
                 if let Some(update) = self.update(
                     component,
@@ -202,6 +214,7 @@ impl Reporter {
                 next = stored.next(&Facts {
                     generation: component.object.generation().unwrap_or_default(),
                     refusal: component.refusal.as_deref(),
+                    missing_secret: work.secrets.as_ref().and_then(TenantSecrets::problem),
                     running: summary.as_ref().map(|(config, summary)| (*config, summary)),
                     now: &jiff::Timestamp::now().strftime("%FT%TZ").to_string(),
                 });

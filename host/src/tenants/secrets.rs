@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use davit_core::{
     Key, ResourceType,
-    cache::{Informer, Started, Target},
+    cache::{Informer, Started, Store, Target},
     guest::imports::ApiError,
     text::quoted,
 };
@@ -75,6 +75,24 @@ impl TenantSecrets {
         })
     }
 
+    pub(super) fn is_for(&self, tenancy: &Arc<Tenancy>) -> bool {
+        self.tenancy == *tenancy
+    }
+
+    /// Why the guest could not read one of its secrets, as far as is known yet.
+    pub(super) fn problem(&self) -> Option<String> {
+        let store = self
+            .informer
+            .as_ref()
+            .map(|(informer, _)| informer.store())
+            .filter(|store| store.state().synced)?;
+        self.tenancy.secrets.iter().find_map(|(name, place)| {
+            let (secret, key) = place.to_str()?.split_once('/')?;
+            let why = self.read(store, secret, key).err()?;
+            Some(format!("spec.secrets.{name}: {why}"))
+        })
+    }
+
     /// Each with its name.
     pub(crate) async fn pull_secrets(&self) -> Result<Vec<(String, Vec<u8>)>, String> {
         let mut files = Vec::new();
@@ -106,6 +124,10 @@ impl TenantSecrets {
                 });
             return Err(format!("the Secret {secret} cannot be read: {why}"));
         }
+        self.read(store, secret, key)
+    }
+
+    fn read(&self, store: &Store, secret: &str, key: &str) -> Result<Vec<u8>, String> {
         let object = store.get(&Key::new(self.namespace(), secret));
         let object = object.ok_or_else(|| {
             format!(

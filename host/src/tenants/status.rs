@@ -79,6 +79,7 @@ struct Condition {
 pub(super) struct Facts<'a> {
     pub(super) generation: i64,
     pub(super) refusal: Option<&'a str>,
+    pub(super) missing_secret: Option<String>,
     /// `None` if nothing runs for the Component.
     pub(super) running: Option<(&'a ComponentConfig, &'a Summary)>,
     pub(super) now: &'a str,
@@ -264,6 +265,9 @@ fn readiness(facts: &Facts, serves: bool) -> (&'static str, String) {
         } => "ShadowRun",
         _ => "Progressing",
     };
+    if let Some(problem) = facts.missing_secret.clone().filter(|_| reason == "Serving") {
+        return ("SecretMissing", problem);
+    }
     let plain = match reason {
         "Serving" => "the wanted revision serves",
         "ShadowRun" => "the wanted revision is in its shadow run",

@@ -8,18 +8,18 @@ use tokio::time::sleep;
 use super::{
     Arena,
     contender::{Contender, Running, settle},
-    report::{Report, Row},
+    report::Report,
 };
 
 const DAVIT: &str = "Davit";
 
 pub async fn idle(report: &mut Report, arena: &Arena, rounds: usize) {
     const COLD: &str = "Davit, just compiled";
-    const WATCHED: Duration = Duration::from_secs(2);
+
     let resident = report.row("Idle: resident", "MiB");
     let anonymous = report.row("Idle: anonymous", "MiB");
-    let epoch = report.row("Idle: wake-ups of the epoch timer", "a second");
-    let all = report.row("Idle: wake-ups of all threads", "a second");
+
+    let wake_ups = report.row("Idle: wake-ups", "a second");
     for round in 0..rounds.min(3) {
         let cache = arena.scenario.path(&format!("cache-{round}"));
         for who in [COLD, DAVIT, "kube-rs"] {
@@ -49,38 +49,32 @@ pub async fn idle(report: &mut Report, arena: &Arena, rounds: usize) {
             );
             settle().await;
 
-            let sleeps = |name: &str| {
-                running
-                    .sleeps()
-                    .iter()
-                    .filter(|(thread, _)| thread.contains(name))
-                    .map(|(_, count)| count)
-                    .sum()
-            };
-            let before: [f64; 2] = ["epoch", ""].map(sleeps);
-            sleep(WATCHED).await;
-            let after = ["epoch", ""].map(sleeps);
             // Resident memory includes the pages of the program's file; anonymous memory does not.
             report.add(&resident, who, running.memory("status", "VmRSS"));
             report.add(&anonymous, who, running.memory("status", "RssAnon"));
-            report.add(&all, who, (after[1] - before[1]) / WATCHED.as_secs_f64());
-            if who != "kube-rs" {
-                assert!(before[0] > 0.0, "no thread is the epoch timer");
-                report.add(&epoch, who, (after[0] - before[0]) / WATCHED.as_secs_f64());
+            if round == 0 && who != COLD {
+                report.add(&wake_ups, who, count_wake_ups(&running).await);
             }
         }
     }
     report.add_to_plot(&resident);
-    report.add_to_plot(&anonymous);
 }
 
-/// Returns the rows of the time and of the resident memory.
-pub async fn start(
-    report: &mut Report,
-    arena: &Arena,
-    contenders: &[Contender],
-    rounds: usize,
-) -> [Row; 2] {
+/// A second, over a time in which the slowest regular chores come round twice.
+async fn count_wake_ups(running: &Running) -> f64 {
+    const SECONDS: u32 = 20;
+    let before = running.sleeps();
+    let mut after = before.clone();
+    // A thread that ends takes its count with it.
+    for _ in 0..SECONDS * 4 {
+        sleep(Duration::from_millis(250)).await;
+        after.extend(running.sleeps());
+    }
+
+    (after.values().sum::<f64>() - before.values().sum::<f64>()) / f64::from(SECONDS)
+}
+
+pub async fn start(report: &mut Report, arena: &Arena, contenders: &[Contender], rounds: usize) {
     let objects = arena.objects;
     let time = report.row(&format!("Start, cache and sync {objects} objects"), "s");
     let first = report.row(
@@ -106,7 +100,6 @@ pub async fn start(
         report.add(&resident, &who, running.memory("status", "VmRSS"));
         report.add(&peak, &who, running.memory("status", "VmHWM"));
     }
-    [time, resident]
 }
 
 /// Times syncs that only requeue their key, with one worker.
@@ -115,9 +108,7 @@ pub async fn empty_syncs(report: &mut Report, arena: &Arena, rounds: usize) {
     for contender in Contender::PAIR.repeat(rounds) {
         let running = match contender {
             Contender::Davit => Running::davit(arena, &[arena.bench("again")], &[]).await,
-            Contender::Peer(form) => {
-                Running::peer(arena, form, &["--again", "--workers", "1"]).await
-            }
+            _ => Running::peer(arena, "default", &["--again", "--workers", "1"]).await,
         };
         let (began, before) = running.reaches(2 * arena.objects, Running::syncs).await;
         sleep(Duration::from_secs(1)).await;
@@ -134,7 +125,6 @@ pub async fn empty_syncs(report: &mut Report, arena: &Arena, rounds: usize) {
             (ended - began).as_secs_f64() * 1e6 / (after - before) as f64,
         );
     }
-    report.add_to_plot(&row);
 }
 
 pub async fn readers(report: &mut Report, arena: &Arena, rounds: usize) {

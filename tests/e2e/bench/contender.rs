@@ -1,6 +1,7 @@
 //! Starts either program, and reads both in the same way.
 
 use std::{
+    collections::BTreeMap,
     fs,
     net::SocketAddr,
     process::Command,
@@ -22,6 +23,7 @@ pub enum Contender {
     Davit,
     /// The kube-rs controller, with the value of its `--form` flag.
     Peer(&'static str),
+    ControllerRuntime,
 }
 
 impl Contender {
@@ -38,6 +40,7 @@ impl Contender {
             Self::Davit => "Davit".into(),
             Self::Peer("default") => "kube-rs".into(),
             Self::Peer(form) => format!("kube-rs {form}"),
+            Self::ControllerRuntime => "controller-runtime".into(),
         }
     }
 
@@ -58,8 +61,50 @@ impl Contender {
                 )
                 .await
             }
+            Self::ControllerRuntime => unreachable!("that peer has no controller of ConfigMaps"),
         }
     }
+
+    /// Starts the guest `work`, or a peer's equivalent, with four workers.
+    pub async fn start_work(self, arena: &Arena, work: &str) -> Running {
+        let scenario = &arena.scenario;
+        match self {
+            Self::Davit => {
+                Running::davit(
+                    arena,
+                    &[scenario.component(work)],
+                    &["--cache-sync-timeout=15m"],
+                )
+                .await
+            }
+            Self::Peer(form) => Running::peer(arena, form, &["--workers=4", "--work", work]).await,
+            Self::ControllerRuntime => {
+                let (mut command, metrics) = (
+                    Command::new(binary("controller-runtime-peer")),
+                    free_address(),
+                );
+                command
+                    .env_clear()
+                    .env("KUBECONFIG", scenario.user.kubeconfig());
+                command.args([
+                    "-work",
+                    work,
+                    "-namespace",
+                    &scenario.namespace,
+                    "-metrics",
+                    &metrics.to_string(),
+                ]);
+                Running::at(&mut command, metrics).await
+            }
+        }
+    }
+}
+
+pub fn free_address() -> SocketAddr {
+    std::net::TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
 }
 
 pub struct Running {
@@ -140,6 +185,27 @@ impl Running {
         self.count("controller_runtime_reconcile_total", &[]).await
     }
 
+    pub async fn successes(&self) -> usize {
+        self.count(
+            "controller_runtime_reconcile_total",
+            &[("result", "success")],
+        )
+        .await
+    }
+
+    /// As [`Self::reaches`], for a measurement of CPU time: each scrape costs the programs some, and not alike.
+    pub async fn reaches_undisturbed(
+        &self,
+        wanted: usize,
+        count: impl AsyncFn(&Self) -> usize,
+    ) -> usize {
+        let rarely = async |running: &Self| {
+            sleep(Duration::from_millis(100)).await;
+            count(running).await
+        };
+        self.reaches(wanted, rarely).await.1
+    }
+
     pub async fn patches(&self) -> usize {
         self.count(
             "rest_client_requests_total",
@@ -172,13 +238,7 @@ impl Running {
     /// Checks that the program has cached the arena's objects, and has made exactly `syncs` syncs,
     /// all successful.
     pub async fn confirm(&self, arena: &Arena, syncs: usize) {
-        let successes = self
-            .count(
-                "controller_runtime_reconcile_total",
-                &[("result", "success")],
-            )
-            .await;
-        assert_eq!([self.syncs().await, successes], [syncs; 2]);
+        assert_eq!([self.syncs().await, self.successes().await], [syncs; 2]);
         assert!(self.count("davit_informer_objects", &[]).await >= arena.objects);
     }
 
@@ -190,8 +250,8 @@ impl Running {
         ) / 1024.0
     }
 
-    /// How often each thread has slept so far, with the thread's name.
-    pub fn sleeps(&self) -> Vec<(String, f64)> {
+    /// How often each thread has slept so far, by the thread's name and id.
+    pub fn sleeps(&self) -> BTreeMap<String, f64> {
         let threads = fs::read_dir(format!("/proc/{}/task", self.process.pid()))
             .unwrap()
             .map(|entry| entry.unwrap().path());
@@ -199,7 +259,7 @@ impl Running {
             let [name, status] =
                 ["comm", "status"].map(|file| fs::read_to_string(thread.join(file)).ok());
             Some((
-                name?.trim().into(),
+                format!("{} {}", name?.trim(), thread.display()),
                 number_in(&status?, "voluntary_ctxt_switches"),
             ))
         };

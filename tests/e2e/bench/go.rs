@@ -2,7 +2,6 @@
 
 use std::{
     fs,
-    net::TcpListener,
     time::{Duration, Instant},
 };
 
@@ -12,7 +11,7 @@ use tokio::time::sleep;
 
 use super::{
     Arena, Size,
-    contender::{Running, settle},
+    contender::{Running, free_address, settle},
     report::Report,
 };
 use crate::{
@@ -81,13 +80,6 @@ async fn start_instances(report: &mut Report, shop: &Operator) {
         report.add(&row, "Davit", began.elapsed().as_secs_f64() * 1e3);
         assert_eq!(guest.declaration().webhooks.len(), 2);
     }
-}
-
-fn free_address() -> std::net::SocketAddr {
-    TcpListener::bind("127.0.0.1:0")
-        .unwrap()
-        .local_addr()
-        .unwrap()
 }
 
 /// Each reconcile reads its object, and asks to run again at once.

@@ -4,10 +4,13 @@ mod caching;
 mod contender;
 mod crowds;
 mod go;
+mod pod_samples;
+mod pods;
 mod replicas;
 mod report;
 mod shadow;
 mod swaps;
+mod webapp;
 mod webhooks;
 mod writing;
 
@@ -149,9 +152,7 @@ async fn run() {
         arena.grow_to(size.objects).await;
     }
     if wanted("start") || wanted("scale") {
-        for row in start(&mut report, &arena, &Contender::ALL, size.rounds).await {
-            report.add_to_plot(&row);
-        }
+        start(&mut report, &arena, &Contender::ALL, size.rounds).await;
     }
     if wanted("readers") {
         readers(&mut report, &arena, size.rounds).await;
@@ -176,6 +177,14 @@ async fn run() {
         .await;
     }
     drop((arena, own));
+    if wanted("pods") {
+        pods::measure(&mut report, &OwnCluster::start().await.unwrap(), size).await;
+    }
+    if wanted("webapp") {
+        let flags = crate::support::args!["--service-cluster-ip-range=10.0.0.0/16"];
+        let own = OwnCluster::start_with_flags(&flags).await.unwrap();
+        webapp::measure(&mut report, own.cluster(), size).await;
+    }
     if wanted("replicas") {
         let own = OwnCluster::start().await.unwrap();
         replicas::measure(&mut report, own.cluster(), size).await;

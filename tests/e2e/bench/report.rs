@@ -122,9 +122,13 @@ impl Report {
         let mut table = String::from("| Work | Davit | Native | Ratio |\n|---|---|---|---|\n");
         for work in &self.0 {
             let cell = |is_davit: bool| {
-                let describe = |series: &Series| match series.who.split_once(' ') {
-                    Some((_, form)) => format!("{form}: {}", series.describe()),
-                    None => series.describe(),
+                let describe = |series: &Series| match series.who.strip_prefix("Davit") {
+                    Some("") => series.describe(),
+                    form => format!(
+                        "{}: {}",
+                        form.unwrap_or(&series.who).trim_start_matches(", "),
+                        series.describe()
+                    ),
                 };
                 work.series
                     .iter()
@@ -236,7 +240,7 @@ fn the_table_has_every_row_and_the_plot_only_the_chosen_ones() {
         "| Work | Davit | Native | Ratio |\n\
          |---|---|---|---|\n\
          | 1 key (s) | 0.100 |  |  |\n\
-         | 10 keys (s) | 2.00 (1.00–3.00) | 4.00<br>paged: 1.00 | 0.50<br>2.00 |\n"
+         | 10 keys (s) | 2.00 (1.00–3.00) | kube-rs: 4.00<br>kube-rs paged: 1.00 | 0.50<br>2.00 |\n"
     );
     let plot = report.plot();
     assert!(

@@ -70,18 +70,27 @@ pub async fn reaction(report: &mut Report, cluster: Cluster, size: Size) {
             report.add(row, &contender.name(), percentile(&times, percent));
         }
     }
-    rows.iter().for_each(|row| report.add_to_plot(row));
 }
 
 /// Each contender finds the other's annotation on every object, and writes its own.
 pub async fn throughput(report: &mut Report, cluster: Cluster, size: Size) {
     let row = report.row("Sustained syncs that write", "ms each");
+    let cpu = report.row("CPU for a sync that writes", "µs");
     let mut arena = Arena::new(cluster, "ok").await;
     arena.grow_to(size.writes).await;
     let mut previous = None;
     for contender in Contender::PAIR.repeat(size.rounds) {
         let running = contender.start(&arena, Some(WORKERS)).await;
         let (began, before) = running.reaches(1, Running::patches).await;
+        let cpu_before = running.cpu_seconds();
+        let counted = running
+            .reaches_undisturbed(size.writes * 3 / 4, Running::patches)
+            .await;
+        report.add(
+            &cpu,
+            &contender.name(),
+            (running.cpu_seconds() - cpu_before) * 1e6 / (counted - before).max(1) as f64,
+        );
         let (ended, after) = running.reaches(size.writes, Running::patches).await;
         report.add(
             &row,
@@ -105,5 +114,5 @@ pub async fn throughput(report: &mut Report, cluster: Cluster, size: Size) {
             "the contender did not annotate every object"
         );
     }
-    report.add_to_plot(&row);
+    report.add_to_plot(&cpu);
 }

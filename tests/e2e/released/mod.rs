@@ -1,5 +1,6 @@
 //! What users of a release have kept still works: see tests/released.
 
+mod v0_2;
 mod wit;
 
 use std::{fs, path::PathBuf};
@@ -12,8 +13,21 @@ use crate::support::{
 
 const REPLICATE_TO: &str = "davit.example/replicate-to";
 
+const RELEASES: [&str; 2] = ["0.1.0", "0.2.0"];
+
+fn of_release(release: &str, path: &str) -> PathBuf {
+    repository("tests/released").join(release).join(path)
+}
+
+/// The lines that the releases have in this file.
+fn of_all_releases(path: &str) -> String {
+    RELEASES
+        .map(|release| fs::read_to_string(of_release(release, path)).unwrap())
+        .concat()
+}
+
 fn released(path: &str) -> PathBuf {
-    repository("tests/released/0.1.0").join(path)
+    of_release(RELEASES[0], path)
 }
 
 #[tokio::test]
@@ -126,6 +140,7 @@ fn a_declaration_with_every_released_key_is_still_read() {
 fn every_released_command_flag_and_metric_is_still_in_the_reference() {
     let is_documented = |entry: &&str| {
         let (page, names) = entry.split_once(' ').unwrap();
+        let page = if page == "flags" { "commands" } else { page };
         fs::read_to_string(repository(&format!("docs/{page}.md")))
             .unwrap()
             .lines()
@@ -136,7 +151,7 @@ fn every_released_command_flag_and_metric_is_still_in_the_reference() {
                 names.split(' ').all(|name| words.contains(&name))
             })
     };
-    let entries = fs::read_to_string(released("names.txt")).unwrap();
+    let entries = of_all_releases("names.txt");
     assert!(entries.lines().count() > 100);
     assert_eq!(
         entries
@@ -174,7 +189,7 @@ async fn every_released_route_and_status_field_is_still_served() {
 
     // A refusal fills the history.
     scenario.put("misbehave.wasm", "no component");
-    let fields = fs::read_to_string(released("status-fields.txt")).unwrap();
+    let fields = of_all_releases("status-fields.txt");
     eventually("every released field", async || {
         let status = host.status().await;
         let missing: Vec<_> = fields

@@ -2,18 +2,23 @@
 
 use std::{collections::BTreeSet, fs, path::Path};
 
-use super::released;
+use super::{RELEASES, of_release, released};
 use crate::support::{files_in, repository};
 
 /// The interfaces that a guest must export. Nothing may be added to them.
-const CLOSED: [&str; 7] = [
+const CLOSED: [&str; 12] = [
     "interface setup",
     "interface reconciler",
     "interface filter",
     "interface indexer",
     "interface checker",
+    "interface admission",
+    "interface conversion",
     "world controller",
     "world full-controller",
+    "world webhooks",
+    "world operator",
+    "world full-operator",
 ];
 
 fn read(folder: &Path) -> String {
@@ -72,6 +77,12 @@ fn items(wit: &str) -> BTreeSet<String> {
 
 fn breaks(released: &str, current: &str) -> Vec<String> {
     let (released, current) = (items(released), items(current));
+    // An interface that came after the release is all new.
+    let existed = |closed: &&&str| {
+        released
+            .iter()
+            .any(|item| item.starts_with(&format!("{closed}:")))
+    };
     let is_closed = |item: &&String| {
         let is_in_imports = item
             .strip_prefix("world imports: ")
@@ -79,6 +90,7 @@ fn breaks(released: &str, current: &str) -> Vec<String> {
         is_in_imports
             || CLOSED
                 .iter()
+                .filter(existed)
                 .any(|closed| item.starts_with(&format!("{closed}:")))
     };
     released
@@ -90,10 +102,15 @@ fn breaks(released: &str, current: &str) -> Vec<String> {
 
 #[test]
 fn no_released_wit_item_has_changed() {
-    assert_eq!(
-        breaks(&read(&released("wit")), &read(&repository("wit"))),
-        [""; 0]
-    );
+    for release in RELEASES {
+        assert_eq!(
+            breaks(
+                &read(&of_release(release, "wit")),
+                &read(&repository("wit"))
+            ),
+            [""; 0]
+        );
+    }
 }
 
 #[test]

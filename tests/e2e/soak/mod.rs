@@ -1,4 +1,4 @@
-//! Two hosts under steady edits and seeded faults, for as long as is asked. docs/testing.md has the
+//! Two hosts under steady edits and seeded faults, for as long as is asked. docs/contributing.md has the
 //! method.
 
 mod convergence;
@@ -7,6 +7,7 @@ mod growth;
 mod member;
 mod replicas;
 mod schedule;
+mod tenant;
 mod terms;
 mod workload;
 

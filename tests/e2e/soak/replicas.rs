@@ -9,6 +9,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
+use super::tenant::Tenant;
 use crate::{
     rollback::own_cache,
     sharding::{
@@ -52,6 +53,7 @@ struct Soak<'a> {
     scenario: &'a Scenario,
     logs: &'a Path,
     replicas: Vec<Replica>,
+    registry: std::net::SocketAddr,
     started: usize,
     late_writes: usize,
 }
@@ -75,11 +77,18 @@ async fn run() {
         .await
         .expect("the soak needs etcd and kube-apiserver");
     let scenario = Scenario::on(own.cluster(), &[]).await;
-    scenario.configure(&[scenario.component("stepper")]);
+    let (tenant, mut stepper) = (Tenant::new(&scenario).await, scenario.component("stepper"));
+    // Its keys never settle, so a shadow run would hold every revision.
+    stepper["shadow"] = false.into();
+    scenario.put(
+        "config.yaml",
+        json!({"components": [stepper], "tenants": [tenant.entry()]}).to_string(),
+    );
     let steppers = Steppers::create(&scenario, KEYS, STEP_MS).await;
     let mut soak = Soak {
         scenario: &scenario,
         logs: &logs,
+        registry: tenant.registry.address,
         replicas: Vec::new(),
         started: 0,
         late_writes: 0,
@@ -88,6 +97,8 @@ async fn run() {
         soak.add().await;
     }
     soak.wait_until_balanced().await;
+
+    tenant.start().await;
 
     let (mut rng, end, is_over) = (
         Rng::with_seed(seed),
@@ -116,6 +127,8 @@ async fn run() {
                 Disruption::Add,
             ];
             rng.shuffle(&mut round);
+            let number = disruptions / round.len();
+            tenant.ship_bad(number).await;
             for disruption in round {
                 let victim = rng.usize(..HOSTS);
                 println!(
@@ -132,6 +145,7 @@ async fn run() {
                 disruptions += 1;
             }
             soak.wait_until_balanced().await;
+            tenant.recover(number).await;
         }
         is_over.set(true);
     };
@@ -185,7 +199,22 @@ impl Soak<'_> {
         self.started += 1;
         let (scenario, name) = (self.scenario, format!("host-{}", self.started));
         let rules = [
-            rule("", "configmaps events", "get list watch create patch"),
+            rule(
+                "",
+                "configmaps events secrets",
+                "get list watch create patch update delete",
+            ),
+            rule(
+                "davit.example",
+                "components components/status",
+                "list watch update",
+            ),
+            rule("apiextensions.k8s.io", "customresourcedefinitions", "list"),
+            rule(
+                "admissionregistration.k8s.io",
+                "*",
+                "create delete get patch update",
+            ),
             rule(
                 "coordination.k8s.io",
                 "leases",
@@ -208,6 +237,12 @@ impl Soak<'_> {
             "--sharding",
             format!("--shards={SHARDS}"),
             "--probation=2s",
+            "--shadow",
+            "--local-webhooks",
+            "--webhook-shutdown-delay=0s",
+            "--oci-poll-interval=1s",
+            "--oci-plain-http",
+            self.registry.to_string(),
             "--hot-loop-threshold=1000000",
         ]);
         let host = Host::from_command(command.args(TIMINGS));

@@ -65,6 +65,19 @@ impl OwnCluster {
         })
     }
 
+    /// A client of etcd's JSON gateway.
+    pub fn etcd(&self) -> kube::Client {
+        let (url, dir) = self.local.etcd();
+        let mut config = kube::Config::new(url.parse().unwrap());
+        let file = |name| Some(dir.join(name).display().to_string());
+        (
+            config.auth_info.client_certificate,
+            config.auth_info.client_key,
+        ) = (file("tls.crt"), file("tls.key"));
+        (config.accept_invalid_certs, config.proxy_url) = (true, None);
+        config.try_into().unwrap()
+    }
+
     pub fn cluster(&self) -> Cluster {
         self.cluster
     }

@@ -109,6 +109,22 @@ async fn a_component_that_asks_for_too_much_fails_alone_and_says_why() {
         (200, None)
     );
 
+    platform
+        .components()
+        .merge(
+            "app",
+            json!({"spec": {"secrets": {"token": {"name": "login", "key": "token"}}}}),
+        )
+        .await;
+    platform
+        .wait_for("app", "SecretMissing", &["spec.secrets.token", "label"])
+        .await;
+    let metadata = json!({"name": "login", "labels": {"davit.example/component-secret": "true"}});
+    team.objects("v1", "secrets")
+        .create(json!({"metadata": metadata, "stringData": {"token": "secret"}}))
+        .await;
+    platform.wait_for("app", "Serving", &[]).await;
+
     // What the platform takes away is gone at once.
     platform.configure(|tenant| tenant["grants"] = json!([]));
     platform

@@ -6,7 +6,7 @@ use super::{Platform, argo_cd_health};
 use crate::{
     rollback::{first_revision, tagged},
     sharding::TIMINGS,
-    support::{another_build, eventually, guest, program},
+    support::{Format, Signer, another_build, eventually, guest, program},
 };
 
 impl Platform {
@@ -205,4 +205,68 @@ async fn annotations_decide_on_all_replicas_and_one_status_sums_them_up() {
             map.is_object() && map["data"].as_object().is_none_or(|data| data.is_empty())
         })
         .await;
+}
+
+#[tokio::test]
+async fn code_without_a_trusted_signature_is_neither_called_ready_nor_rolled_back_to() {
+    let (Some(old), Some(new)) = (Signer::new(), Signer::new()) else {
+        return;
+    };
+    let trust = |signers: &[&Signer]| json!({"keys": Vec::from_iter(signers.iter().map(|signer| signer.public_key()))});
+    let Some(platform) = Platform::new(|tenant| tenant["verify"] = trust(&[&old, &new])).await
+    else {
+        return;
+    };
+    let ship = async |tag, signer: &Signer| {
+        let manifest = platform
+            .registry
+            .push("team/app:main", &another_build("misbehave", tag))
+            .await;
+        signer.sign(
+            &format!("{}/team/app@{manifest}", platform.registry.address),
+            Format::Bundle,
+        );
+        platform
+            .wait_for_status(|status| {
+                status["revision"] == tagged(tag) && status["state"] == "Running"
+            })
+            .await;
+    };
+    let host = platform.host("one", &["--probation=0s"]).await;
+    platform.create("app", json!({})).await;
+    ship("first", &old).await;
+    ship("good", &new).await;
+    platform.push("wrong").await;
+    platform.wait_for("app", "Refused", &["not signed"]).await;
+
+    assert!(host.stop().await.success());
+    platform.configure(|tenant| tenant["verify"] = trust(&[&new]));
+    platform
+        .components()
+        .merge("app", json!({"spec": {"logLevel": "debug"}}))
+        .await;
+    platform.create("other", json!({})).await;
+    let _host = platform.host("one", &["--probation=0s"]).await;
+    assert_eq!(
+        platform.wait_for("other", "Refused", &["not signed"]).await["status"]["state"],
+        "Failed"
+    );
+    platform.wait_for("app", "Refused", &["not signed"]).await;
+    platform.team.tell("object", json!({"do": "ok"})).await;
+    platform
+        .team
+        .wait_synced_by("object", &tagged("good"))
+        .await;
+
+    platform.annotate("rollback", &tagged("good")).await;
+    let answered = platform
+        .wait_for_status(|status| status["requests"]["davit.example/rollback"]["done"] == true)
+        .await;
+    assert!(
+        answered["status"]["requests"]
+            .to_string()
+            .contains("nothing was rolled back"),
+        "{answered}"
+    );
+    assert_eq!(answered["status"]["revision"], tagged("good"));
 }

@@ -20,17 +20,17 @@ use crate::{
 
 const API_VERSION: &str = "davit.example/v1alpha1";
 
-struct Platform {
+pub(crate) struct Platform {
     /// Of the hosts.
     home: Scenario,
     /// Of the one tenant.
-    team: Scenario,
-    registry: Registry,
+    pub(crate) team: Scenario,
+    pub(crate) registry: Registry,
 }
 
 impl Platform {
     /// `misbehave` is at `team/app:main`. `edit` changes the tenant.
-    async fn new(edit: impl FnOnce(&mut Value)) -> Option<Self> {
+    pub(crate) async fn new(edit: impl FnOnce(&mut Value)) -> Option<Self> {
         let this = Self {
             home: Scenario::with_generated_rbac().await?,
             team: Scenario::new(&[]).await?,
@@ -63,11 +63,11 @@ impl Platform {
             .put("config.yaml", json!({"tenants": [tenant]}).to_string());
     }
 
-    fn source(&self, name: &str) -> String {
+    pub(crate) fn source(&self, name: &str) -> String {
         format!("oci://{}/team/{name}", self.registry.address)
     }
 
-    async fn host(&self, name: &str, flags: &[&str]) -> Host {
+    pub(crate) async fn host(&self, name: &str, flags: &[&str]) -> Host {
         let mut all = Vec::from(args![
             "--config",
             self.home.path("config.yaml"),
@@ -94,7 +94,7 @@ impl Platform {
         host
     }
 
-    fn components(&self) -> Objects {
+    pub(crate) fn components(&self) -> Objects {
         self.team.objects(API_VERSION, "components")
     }
 

@@ -1,8 +1,14 @@
-//! What `misbehave` does for `noop` and `ok`, as a kube-rs controller.
+//! The benchmark's guests as kube-rs controllers.
 //!
 //! It counts its work under the host's metric names, so that the benchmark reads both alike.
 
+mod config_maps;
+mod pods;
+mod webapp;
+
 use std::{
+    fmt::Debug,
+    hash::Hash,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -11,21 +17,21 @@ use std::{
 };
 
 use clap::Parser;
-use futures::StreamExt;
-use k8s_openapi::api::core::v1::ConfigMap;
+use futures::{Stream, StreamExt};
 use kube::{
-    Api, Client, ResourceExt,
-    api::{Patch, PatchParams},
+    Api, Client, Resource,
     runtime::{
         Controller, WatchStreamExt,
         controller::{Action, Config},
-        reflector, watcher,
+        reflector::{Store, store::Writer},
+        watcher,
     },
 };
+use serde::de::DeserializeOwned;
 use serde_json::json;
 
-const LABEL: &str = "davit.example/misbehave";
-const SYNCED_BY: &str = "davit.example/synced-by";
+static SYNCS: AtomicU64 = AtomicU64::new(0);
+static PATCHES: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Parser)]
 struct Flags {
@@ -39,6 +45,15 @@ struct Flags {
     /// Queue each key again at once, and do nothing else
     #[arg(long)]
     again: bool,
+    #[arg(long, default_value = "config-maps")]
+    work: Work,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Work {
+    ConfigMaps,
+    Pods,
+    Webapp,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -51,79 +66,73 @@ enum Form {
     Unpaged,
 }
 
-struct Context {
-    api: Api<ConfigMap>,
-    again: bool,
-    syncs: AtomicU64,
-    patches: AtomicU64,
+trait Kind:
+    Resource<DynamicType: Clone + Debug + Eq + Hash + Send + Sync + Unpin>
+    + Clone
+    + Debug
+    + DeserializeOwned
+    + Send
+    + Sync
+    + 'static
+{
 }
 
-async fn reconcile(object: Arc<ConfigMap>, cx: Arc<Context>) -> kube::Result<Action> {
-    let order = object.data.as_ref().and_then(|data| data.get("do"));
-    if !cx.again && order.is_some_and(|task| task == "ok") {
-        // The value is as long as the host's, so that both send and store as much.
-        let revision = format!("sha256:{:064}", std::process::id());
-        if object.annotations().get(SYNCED_BY) != Some(&revision) {
-            let patch =
-                json!({"metadata": {"uid": object.uid(), "annotations": {SYNCED_BY: revision}}});
-            cx.api
-                .patch(
-                    &object.name_any(),
-                    &PatchParams::default(),
-                    &Patch::Merge(patch),
-                )
-                .await?;
-            cx.patches.fetch_add(1, Relaxed);
-        }
-    }
-    cx.syncs.fetch_add(1, Relaxed);
-    Ok(if cx.again {
-        Action::requeue(Duration::ZERO)
-    } else {
-        Action::await_change()
-    })
+impl<
+    K: Resource<DynamicType: Clone + Debug + Eq + Hash + Send + Sync + Unpin>
+        + Clone
+        + Debug
+        + DeserializeOwned
+        + Send
+        + Sync
+        + 'static,
+> Kind for K
+{
 }
 
-fn controller(api: Api<ConfigMap>, form: Form) -> Controller<ConfigMap> {
-    let mut config = watcher::Config::default().labels(LABEL);
-    match form {
-        Form::Default => return Controller::new(api, config),
-        Form::Paged => {}
-        Form::Unpaged => {
-            config = watcher::Config {
-                page_size: None,
-                ..config.any_semantic()
-            }
-        }
+/// A cache of the objects with `labels`, and the changes that fill it.
+fn follow<K: Kind>(
+    api: Api<K>,
+    kind: K::DynamicType,
+    labels: &str,
+    form: Form,
+) -> (
+    Store<K>,
+    impl Stream<Item = watcher::Result<K>> + Send + use<K>,
+) {
+    let mut config = watcher::Config::default().labels(labels);
+    if let Form::Unpaged = form {
+        config = watcher::Config {
+            page_size: None,
+            ..config.any_semantic()
+        };
     }
-    let (store, writer) = reflector::store();
+    let writer = Writer::new(kind);
     let events = watcher(api, config)
         .default_backoff()
-        .modify(|object| object.metadata.managed_fields = None);
-    Controller::for_stream(events.reflect(writer).applied_objects(), store)
+        .modify(move |object| {
+            if !matches!(form, Form::Default) {
+                object.meta_mut().managed_fields = None;
+            }
+        });
+    (writer.as_reader(), events.reflect(writer).applied_objects())
 }
 
-#[tokio::main]
-async fn main() -> anyhow::Result<()> {
-    let flags = Flags::parse();
-    let api = Api::namespaced(Client::try_default().await?, &flags.namespace);
-    let controller = controller(api.clone(), flags.form)
-        .with_config(Config::default().concurrency(flags.workers));
-    let cx = Arc::new(Context {
-        api,
-        again: flags.again,
-        syncs: 0.into(),
-        patches: 0.into(),
-    });
-
-    let (counts, store) = (cx.clone(), controller.store());
+async fn run<K: Kind, F>(
+    controller: Controller<K>,
+    flags: &Flags,
+    reconcile: impl Fn(Arc<K>) -> F,
+) -> anyhow::Result<()>
+where
+    F: Future<Output = Result<Action, Error>> + Send + 'static,
+{
+    let store = controller.store();
     let metrics = move || async move {
         format!(
             "controller_runtime_reconcile_total{{result=\"success\"}} {}\n\
              rest_client_requests_total{{code=\"200\",method=\"PATCH\"}} {}\n\
              davit_informer_objects {}\n",
-            counts.syncs.load(Relaxed),
-            counts.patches.load(Relaxed),
+            SYNCS.load(Relaxed),
+            PATCHES.load(Relaxed),
             store.len()
         )
     };
@@ -140,14 +149,35 @@ async fn main() -> anyhow::Result<()> {
         .into_future(),
     );
 
+    let controller = controller.with_config(Config::default().concurrency(flags.workers));
     let syncs = controller.run(
-        reconcile,
+        |object, _| reconcile(object),
         |_, _, _| Action::requeue(Duration::from_secs(1)),
-        cx,
+        Arc::new(()),
     );
     syncs
-        .filter_map(async |result| result.err())
-        .for_each(async |error| eprintln!("{error}"))
+        .for_each(async |result| match result {
+            Ok(_) => _ = SYNCS.fetch_add(1, Relaxed),
+            Err(error) => eprintln!("{error}"),
+        })
         .await;
     Ok(())
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error(transparent)]
+    Api(#[from] kube::Error),
+    #[error("{0}")]
+    Unexpected(&'static str),
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let (flags, client) = (Flags::parse(), Client::try_default().await?);
+    match flags.work {
+        Work::ConfigMaps => config_maps::run(client, &flags).await,
+        Work::Pods => pods::run(client, &flags).await,
+        Work::Webapp => webapp::run(client, &flags).await,
+    }
 }

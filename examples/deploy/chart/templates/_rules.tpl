@@ -62,6 +62,7 @@ Together they allow what `host rbac` prints.
 {{- include "davit.allowGrants" (dict "rules" $rules "namespaces" $home "grants" (list $leases)) }}
 {{- include "davit.allow" (dict "rules" $rules "group" "authentication.k8s.io" "resource" "tokenreviews" "verbs" (list "create")) }}
 {{- include "davit.allow" (dict "rules" $rules "group" "authorization.k8s.io" "resource" "subjectaccessreviews" "verbs" (list "create")) }}
+{{- include "davit.allow" (dict "rules" $rules "namespaces" (list "kube-system") "resource" "configmaps" "verbs" (list "get") "names" (list "extension-apiserver-authentication")) }}
 {{- if .root.Values.webhooks.enabled }}
   {{- include "davit.allow" (dict "rules" $rules "namespaces" $home "resource" "secrets" "verbs" (list "create" "get" "patch" "update") "names" (list (print $id "-webhook-tls"))) }}
   {{- include "davit.allow" (dict "rules" $rules "group" "apiextensions.k8s.io" "resource" "customresourcedefinitions" "verbs" (list "list")) }}

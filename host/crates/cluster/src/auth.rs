@@ -6,6 +6,7 @@ use davit_core::{clock::Expiry, guest::imports::ApiError};
 use http::Method;
 use lru::LruCache;
 use parking_lot::Mutex;
+use rustls::pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -13,6 +14,8 @@ use tokio::sync::Semaphore;
 
 use crate::{
     Client,
+    client::tls::callers,
+    client_ca::ClientCa,
     deadline::{is_transient, within},
 };
 
@@ -30,7 +33,7 @@ const MAX_TOKEN_BYTES: usize = 64 * 1024;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct AuthOptions {
-    /// Whether a bearer token is required and reviewed. If not, every caller is `system:anonymous`.
+    /// Whether a client certificate or a bearer token is required. If not, every caller is `system:anonymous`.
     /// On by default.
     pub authenticate: bool,
     /// Whether the caller needs RBAC access to the path. If not, every authenticated caller passes.
@@ -88,6 +91,7 @@ struct ReviewStatus {
 /// A token's review is reused for 1 min, an approval for 5 min and a denial for 30 s.
 pub struct Reviewer {
     client: Client,
+    client_ca: ClientCa,
     options: AuthOptions,
     // Refusals have caches of their own, so that a stream of bad tokens evicts no good one.
     users: Expiring<Arc<User>>,
@@ -103,6 +107,7 @@ impl Reviewer {
         Self {
             client,
             options,
+            client_ca: ClientCa::default(),
             users: Expiring::new(TOKEN_LIFETIME),
             rejected: Expiring::new(TOKEN_LIFETIME),
             allowed: Expiring::new(ALLOW_LIFETIME),
@@ -114,12 +119,13 @@ impl Reviewer {
     /// Decides on one request. `path` is without the query.
     pub async fn review(
         &self,
+        certificates: &[CertificateDer<'_>],
         authorization_header: Option<&str>,
         method: &str,
         path: &str,
     ) -> Result<(), Refusal> {
         let refusal = |status, message| Refusal { status, message };
-        let user = match self.authenticate(authorization_header).await {
+        let user = match self.authenticate(certificates, authorization_header).await {
             Ok(Some(user)) => user,
             Ok(None) => return Err(refusal(401, "Unauthorized".into())),
             Err(error) => {
@@ -146,7 +152,11 @@ impl Reviewer {
         }
     }
 
-    async fn authenticate(&self, header: Option<&str>) -> Result<Option<Arc<User>>, ApiError> {
+    async fn authenticate(
+        &self,
+        certificates: &[CertificateDer<'_>],
+        header: Option<&str>,
+    ) -> Result<Option<Arc<User>>, ApiError> {
         if !self.options.authenticate {
             let (username, groups) = (
                 "system:anonymous".into(),
@@ -157,6 +167,20 @@ impl Reviewer {
                 groups,
                 ..User::default()
             })));
+        }
+        if !certificates.is_empty() {
+            match callers::identify(&self.client_ca.anchors(&self.client).await, certificates) {
+                Ok((username, mut groups)) => {
+                    groups.push("system:authenticated".into());
+                    return Ok(Some(Arc::new(User {
+                        username,
+                        groups,
+                        ..User::default()
+                    })));
+                }
+                // A token may still do.
+                Err(error) => tracing::debug!(%error, "a client certificate was not accepted"),
+            }
         }
         let Some(token) = header.and_then(bearer_token) else {
             return Ok(None);

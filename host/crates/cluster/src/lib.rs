@@ -2,6 +2,7 @@
 
 mod auth;
 mod client;
+mod client_ca;
 mod connection;
 mod deadline;
 mod effects;
@@ -16,8 +17,13 @@ mod readiness;
 pub mod sharding;
 
 pub use auth::{AuthOptions, Refusal, Reviewer};
-pub use client::tls::{check_server_certificate, external_tls_config};
+#[cfg(feature = "protobuf")]
+pub use client::protobuf;
+pub use client::tls::{
+    callers::optional_client_certificate, check_server_certificate, external_tls_config,
+};
 pub use client::{Client, ClientOptions, resource_path};
+pub use client_ca::CLIENT_CA_CONFIG_MAP;
 pub use connection::{ConnectError, ConnectOptions, detect_namespace, load_config, server_of};
 pub use effects::{Author, ClusterImports, dry_run};
 pub use election::{ElectionError, ElectionOptions, Elector, default_identity};

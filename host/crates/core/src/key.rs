@@ -54,6 +54,18 @@ impl Key {
         Self::default()
     }
 
+    /// Uses the memory of `other` for the parts that are equal.
+    pub(crate) fn share_text(&mut self, other: &Self) {
+        for (own, other) in [
+            (&mut self.namespace, &other.namespace),
+            (&mut self.name, &other.name),
+        ] {
+            if own == other {
+                own.clone_from(other);
+            }
+        }
+    }
+
     /// The namespace, or the empty string.
     pub fn namespace(&self) -> &str {
         &self.namespace

@@ -52,3 +52,11 @@ pub async fn catch_panic<T>(future: impl Future<Output = T>) -> Result<T, String
         .await
         .map_err(|payload| panic_message(&*payload))
 }
+
+/// Waits until the process's age is a multiple of `period`, so that regular chores share a wake-up.
+pub async fn next_tick(period: Duration) {
+    static START: std::sync::LazyLock<std::time::Instant> =
+        std::sync::LazyLock::new(std::time::Instant::now);
+    let passed = START.elapsed().as_nanos() % period.as_nanos();
+    tokio::time::sleep(period - Duration::from_nanos(passed as u64)).await;
+}

@@ -190,11 +190,11 @@ impl Filter for GuestFilter {
     async fn keys(&self, change: &Change) -> Result<Vec<Key>, BoxError> {
         let watch = self.watch.clone();
         let change = match change {
-            Change::Added(object) => filter::Change::Added(object.json().into()),
+            Change::Added(object) => filter::Change::Added(object.to_json().into()),
             Change::Updated { old, new } => {
-                filter::Change::Updated((old.json().into(), new.json().into()))
+                filter::Change::Updated((old.to_json().into(), new.to_json().into()))
             }
-            Change::Deleted(object) => filter::Change::Deleted(object.json().into()),
+            Change::Deleted(object) => filter::Change::Deleted(object.to_json().into()),
         };
         let change = Arc::new(change);
         let keys = self.pool.call(
@@ -237,7 +237,7 @@ impl Indexer for GuestIndexer {
             || Export::Indexer,
             move |instance| {
                 Box::pin(async move {
-                    let json = object.json().to_vec();
+                    let json = object.to_json().into_owned();
                     exported(&instance.exports.indexer)?
                         .call_index(&mut instance.store, call_handle(), &watch, &index, &json)
                         .await

@@ -4,9 +4,12 @@
 use std::time::{Duration, Instant};
 
 use davit_core::memory::{Budget, resident_bytes};
-use tokio::{task::spawn_blocking, time::sleep};
+use davit_core::task::next_tick;
+use tokio::task::spawn_blocking;
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(10);
+/// Once the process has been small and steady for as long as one such interval, or if there is no budget.
+const MEASURE_INTERVAL_WHEN_CALM: Duration = Duration::from_secs(5);
 const MEASURE_INTERVAL: Duration = Duration::from_millis(500);
 const MEASURE_INTERVAL_WHEN_TIGHT: Duration = Duration::from_millis(50);
 
@@ -16,19 +19,32 @@ pub(crate) async fn measure_and_trim_regularly(budget: Budget) {
     let tolerance = budget.limit().map_or(u64::MAX, |limit| limit / 64);
     let measure = || budget.measure(|| resident_bytes(None));
     let (mut last_trim, mut lowest) = (Instant::now(), u64::MAX);
+    let mut calm_since = Instant::now();
+    // The budget believes only two measurements, and the first lists need it to know.
+    measure();
     loop {
         let uncounted = measure();
         lowest = lowest.min(uncounted);
-        if uncounted - lowest > tolerance || last_trim.elapsed() >= TRIM_INTERVAL {
+        if uncounted - lowest > tolerance
+            || budget
+                .limit()
+                .is_some_and(|limit| budget.totals().used() > limit / 4)
+        {
+            calm_since = Instant::now();
+        }
+        if uncounted - lowest > tolerance || last_trim.elapsed() + MEASURE_INTERVAL >= TRIM_INTERVAL
+        {
             let _ = spawn_blocking(trim_heap).await;
             (last_trim, lowest) = (Instant::now(), measure());
         }
         let pause = if budget.is_tight() {
             MEASURE_INTERVAL_WHEN_TIGHT
+        } else if budget.limit().is_none() || calm_since.elapsed() >= MEASURE_INTERVAL_WHEN_CALM {
+            MEASURE_INTERVAL_WHEN_CALM
         } else {
             MEASURE_INTERVAL
         };
-        sleep(pause).await;
+        next_tick(pause).await;
     }
 }
 

@@ -332,8 +332,14 @@ async fn send_record(
 }
 
 async fn poll_record(store: RecordStore, has_shadow_runs: bool, outbox: Outbox) {
+    let mut events = store
+        .file()
+        .map(|file| crate::file_events::FileEvents::new(vec![file], POLL_INTERVAL));
     while store.exists() {
-        tokio::time::sleep(POLL_INTERVAL).await;
+        match &mut events {
+            Some(events) => events.next().await,
+            None => tokio::time::sleep(POLL_INTERVAL).await,
+        }
         send_record(&store, store.poll().await, has_shadow_runs, &outbox).await;
     }
 }

@@ -165,6 +165,12 @@ impl RecordStore {
         self.read(Duration::ZERO).await
     }
 
+    /// The record's file, unless the record is in the cluster.
+    pub(super) fn file(&self) -> Option<std::path::PathBuf> {
+        let folder = self.0.folder.as_ref().filter(|_| self.0.shared.is_none());
+        folder.map(RecordFolder::record_path)
+    }
+
     pub(super) async fn poll(&self) -> Option<Record> {
         self.read(POLL_INTERVAL / 2).await
     }

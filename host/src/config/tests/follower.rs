@@ -56,6 +56,7 @@ async fn follow(desired: Desired) -> DesiredFollower {
 
 /// The names, or the error, that the follower gives within `millis`.
 async fn within(millis: u64, follower: &mut DesiredFollower) -> Option<String> {
+    crate::file_events::flush();
     let answer = tokio::time::timeout(Duration::from_millis(millis), follower.next())
         .await
         .ok()?;

@@ -72,6 +72,8 @@ pub(super) struct OciFollower {
     state: State,
     last_manifest: Option<KnownManifest>,
     failures: u32,
+    /// Whether the last attempt reached an artifact that may not run.
+    was_refused: bool,
 }
 
 enum State {
@@ -143,6 +145,7 @@ impl OciFollower {
             state: State::New,
             last_manifest: None,
             failures: 0,
+            was_refused: false,
             trust: Trust::default(),
         }
     }
@@ -161,7 +164,10 @@ impl OciFollower {
             _ => {}
         }
         loop {
-            let delay = wait(self.failures, self.options.poll_interval);
+            let mut delay = wait(self.failures, self.options.poll_interval);
+            if self.was_refused {
+                delay = delay.min(wait(0, self.options.poll_interval));
+            }
             Expiry::after(delay).passed().await;
             match (self.attempt(self.options.timeout).await, &self.state) {
                 (Ok(None), _) => {}
@@ -171,13 +177,14 @@ impl OciFollower {
                 }
                 (Ok(Some(pulled)), _) => return Ok(self.accept(pulled)),
                 // An error would withdraw the cached revision, perhaps before it has started.
-                (Err(problem), State::Cached { .. }) => {
+                (Err(problem), State::Cached { .. }) if self.may_use_cache() => {
                     let problem = problem.message;
                     if self.outage.lock().replace(problem.clone()).as_ref() != Some(&problem) {
                         tracing::warn!(problem, "the pull still fails; the cached revision stays");
                     }
                 }
                 (Err(problem), _) => {
+                    *self.outage.lock() = None;
                     self.state = State::Failed;
                     return Err(problem);
                 }
@@ -226,7 +233,7 @@ impl OciFollower {
                     message: problem, ..
                 }),
                 Some(content),
-            ) => {
+            ) if self.may_use_cache() => {
                 tracing::warn!(
                     problem,
                     revision = content.digest,
@@ -238,8 +245,13 @@ impl OciFollower {
                 *self.outage.lock() = Some(problem);
                 Ok(content)
             }
-            (Err(problem), None) => Err(problem),
+            (Err(problem), _) => Err(problem),
         }
+    }
+
+    /// With keys, and for a tenant, a refusal must show as one. The rollout record then names what serves.
+    fn may_use_cache(&self) -> bool {
+        !self.was_refused || (self.trust.keys.is_empty() && self.trust.pull_secrets.is_none())
     }
 
     fn accept(&mut self, content: Content) -> Content {
@@ -261,6 +273,7 @@ impl OciFollower {
             Err(PullError::Failed(_) | PullError::Unsigned(_)) => self.failures.saturating_add(1),
             _ => 0,
         };
+        self.was_refused = matches!(result, Err(PullError::Refused(_) | PullError::Unsigned(_)));
         result.map_err(|error| match error {
             PullError::Failed(message) => message.into(),
             PullError::Refused(refusal) | PullError::Unsigned(refusal) => refusal,

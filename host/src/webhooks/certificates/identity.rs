@@ -57,7 +57,10 @@ impl Identity {
 
     pub(super) fn acceptor(&self) -> Result<TlsAcceptor, String> {
         let [certificate, key, _] = self.files.clone();
-        acceptor(&(certificate, key))
+        acceptor(
+            &(certificate, key),
+            rustls::server::WebPkiClientVerifier::no_client_auth(),
+        )
     }
 
     /// `name` is the one that the API server will ask for, if this host registers it.

@@ -35,11 +35,15 @@ impl<'a> Collector<'a> {
     }
 
     pub(super) fn push(&mut self, object: Object) -> Result<(), ApiError> {
-        let object = self.known.share(object);
+        let shared_before = self.known.shared_bytes();
+        // Only a cache keeps its objects for long enough that packing pays.
+        let previous = self.objects.last().filter(|_| self.memory.is_some());
+        let object = self.known.share(object, previous.map(Arc::as_ref));
+        let bytes = object.memory_bytes() + self.known.shared_bytes().saturating_sub(shared_before);
         let is_shared = Arc::strong_count(&object) > 1;
-        let has_room = self.memory.map_or(Ok(true), |memory| {
-            memory.add_listed(object.memory_bytes(), is_shared)
-        });
+        let has_room = self
+            .memory
+            .map_or(Ok(true), |memory| memory.add_listed(bytes, is_shared));
         if has_room.map_err(refusal)? {
             self.objects.push(object);
         } else {

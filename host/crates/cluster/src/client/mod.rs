@@ -13,6 +13,8 @@ mod path;
 mod pool;
 #[cfg(test)]
 mod properties;
+#[cfg(feature = "protobuf")]
+pub mod protobuf;
 pub(crate) mod split;
 pub(crate) mod tls;
 mod transport;

@@ -27,14 +27,7 @@ impl Client {
         let service = tower::service_fn(move |request: Request<Body>| {
             let (client, permit) = (client.clone(), permit.clone());
             async move {
-                let permit = (!request.method().is_safe())
-                    .then(|| permit().and_then(|permit| permit.check().map(|()| permit)));
-                let permit = permit.transpose().map_err(|cause| {
-                    ApiError::host(
-                        ApiError::INTERRUPTED,
-                        format!("write attempt rejected: {cause}"),
-                    )
-                })?;
+                let permit = permit_for(request.method(), &*permit)?;
                 let reading = if is_endless(request.uri()) {
                     Reading::Watch
                 } else {
@@ -48,6 +41,21 @@ impl Client {
         let _home = self.0.runtime.enter();
         kube::Client::new(service, self.0.transport.default_namespace())
     }
+}
+
+/// `None` for a read.
+pub(super) fn permit_for(
+    method: &http::Method,
+    permit: impl FnOnce() -> Result<Permit, Interruption>,
+) -> Result<Option<Permit>, ApiError> {
+    let permit =
+        (!method.is_safe()).then(|| permit().and_then(|permit| permit.check().map(|()| permit)));
+    permit.transpose().map_err(|cause| {
+        ApiError::host(
+            ApiError::INTERRUPTED,
+            format!("write attempt rejected: {cause}"),
+        )
+    })
 }
 
 fn is_endless(uri: &http::Uri) -> bool {

@@ -51,6 +51,8 @@ pub(super) struct Feed {
     hidden: Hidden,
     metrics: FeedMetrics,
     memory: CacheAccount,
+    /// The part of `memory` that is the store's shared bytes.
+    counted_shared: u64,
     /// The verb that is failing, and the message that was logged for it.
     failure: Option<(&'static str, String)>,
 }
@@ -70,6 +72,7 @@ impl Feed {
             client,
             outages,
             was_down: false,
+            counted_shared: 0,
             target,
             store,
             hidden: Hidden::default(),
@@ -154,7 +157,9 @@ impl Feed {
             .objects
             .retain(|object| !self.hidden.contains(object.key()));
         let bytes = listing.objects.iter().map(|object| object.memory_bytes());
-        self.memory.replace(bytes.sum());
+        self.counted_shared = self.store.shared_bytes();
+        self.memory
+            .replace(bytes.sum::<u64>() + self.counted_shared);
         if listing.is_partial {
             // This frees the objects that were deleted or replaced, so the next list gets further.
             self.store.replace_partly(listing.objects);
@@ -246,7 +251,7 @@ impl Feed {
     }
 
     fn apply_chunk(
-        &self,
+        &mut self,
         events: &mut Objects,
         mut chunk: &[u8],
         version: &mut String,
@@ -265,7 +270,7 @@ impl Feed {
     }
 
     /// Applies one event, and returns the version that it brings the store to.
-    fn apply(&self, event: &[u8]) -> Result<String, ApiError> {
+    fn apply(&mut self, event: &[u8]) -> Result<String, ApiError> {
         #[derive(Deserialize)]
         struct Event<'a> {
             r#type: &'a str,
@@ -286,16 +291,17 @@ impl Feed {
         let json = event.object.get().as_bytes();
         match event.r#type {
             "ADDED" | "MODIFIED" | "DELETED" => {
-                let object = parse(&self.target, json).map_err(garbled)?;
+                let mut object = parse(&self.target, json).map_err(garbled)?;
                 let version = object.resource_version().to_owned();
                 let old_bytes = (self.store.get(object.key())).map_or(0, |old| old.memory_bytes());
                 if self.hidden.contains(object.key()) {
                     self.store.bookmark(&version)
                 } else if event.r#type == "DELETED" {
-                    self.memory.change(old_bytes, 0).map_err(refusal)?;
+                    self.count_change(old_bytes, 0)?;
                     self.store.remove(object)
                 } else {
-                    (self.memory.change(old_bytes, object.memory_bytes())).map_err(refusal)?;
+                    self.store.pack(&mut object);
+                    self.count_change(old_bytes, object.memory_bytes())?;
                     self.store.apply(object)
                 }
                 Ok(version)
@@ -317,6 +323,15 @@ impl Feed {
                 quoted(other)
             ))),
         }
+    }
+
+    fn count_change(&mut self, old: u64, new: u64) -> Result<(), ApiError> {
+        let shared = self.store.shared_bytes();
+        self.memory
+            .change(old + self.counted_shared, new + shared)
+            .map_err(refusal)?;
+        self.counted_shared = shared;
+        Ok(())
     }
 
     /// To a controller, an emptied store means that every object was deleted. But a 404 also comes
@@ -350,6 +365,7 @@ impl Feed {
             tracing::info!(informer = %self.target, "waiting for the cluster to serve this kind");
             self.store.mark_not_served();
             self.memory.replace(0);
+            self.counted_shared = 0;
         }
         StepResult::NotServed
     }

@@ -122,6 +122,12 @@ impl LocalCluster {
         Self::start_with(&require(ETCD)?, &require(API_SERVER)?, flags).await
     }
 
+    /// etcd's URL, and the folder with the `tls.crt` and `tls.key` that it accepts.
+    #[doc(hidden)]
+    pub fn etcd(&self) -> (String, &Path) {
+        (url(self.api_server.etcd_port), &self.api_server.dir)
+    }
+
     async fn start_with(
         etcd: &Path,
         api_server: &Path,

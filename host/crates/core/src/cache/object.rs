@@ -1,10 +1,14 @@
 //! One cached object: its JSON bytes beside the few fields that the host acts on.
 
-use std::{borrow::Cow, collections::BTreeMap, ops::Range};
+mod packing;
+
+use std::{borrow::Cow, collections::BTreeMap, ops::Range, sync::Arc};
 
 use serde::{Deserialize, de::DeserializeOwned, de::IgnoredAny};
 use serde_json::value::RawValue;
 
+pub(super) use self::packing::BaseBytes;
+use self::packing::Json;
 use crate::{Key, ResourceType};
 
 /// An API object that has not been decoded.
@@ -14,10 +18,10 @@ pub struct Object {
     uid: Box<str>,
     resource_version: Box<str>,
     generation: Option<i64>,
-    labels: Box<[(Box<str>, Box<str>)]>,
-    owner: Option<Box<Owner>>,
+    labels: Arc<[(Box<str>, Box<str>)]>,
+    owner: Option<Arc<Owner>>,
     finalized: bool,
-    json: Box<[u8]>,
+    json: Json,
 }
 
 /// The owner reference that has `controller: true`.
@@ -125,7 +129,7 @@ impl Object {
                     .split_once('/')
                     .map_or("", |(group, _)| group)
                     .to_owned();
-                Box::new(Owner {
+                Arc::new(Owner {
                     group,
                     kind: reference.kind,
                     name: reference.name,
@@ -136,8 +140,20 @@ impl Object {
                 && metadata
                     .finalizers
                     .is_none_or(|finalizers| finalizers.is_empty()),
-            json: json.into(),
+            json: Json::Plain(json.into()),
         })
+    }
+
+    /// Shares with `similar` what it can. It may get a base of its own only if `bases` is given.
+    pub(super) fn pack_like(&mut self, similar: &Self, bases: Option<&BaseBytes>) {
+        self.json.pack_like(&similar.json, bases);
+        self.key.share_text(&similar.key);
+        if self.labels == similar.labels {
+            self.labels = similar.labels.clone();
+        }
+        if self.owner == similar.owner {
+            self.owner.clone_from(&similar.owner);
+        }
     }
 
     /// About how much memory it takes in a cache.
@@ -148,7 +164,7 @@ impl Object {
         const PER_LABEL: usize = 64;
         let labels = self.labels.iter();
         let labels = labels.map(|(name, value)| PER_LABEL + name.len() + value.len());
-        (PER_OBJECT + self.json.len() + labels.sum::<usize>()) as u64
+        (PER_OBJECT + self.json.stored_len() + labels.sum::<usize>()) as u64
     }
 
     /// Its namespace and name.
@@ -197,15 +213,21 @@ impl Object {
         self.finalized
     }
 
-    /// The whole object.
+    /// The whole object. If it is cached in compressed form, it then keeps an unpacked copy too, so
+    /// prefer [`Self::to_json`] or [`Self::decode`].
     pub fn json(&self) -> &[u8] {
-        &self.json
+        self.json.borrow()
+    }
+
+    /// The whole object, unpacked for this caller alone.
+    pub fn to_json(&self) -> Cow<'_, [u8]> {
+        self.json.bytes()
     }
 
     /// Decodes the object. The error names the field that does not fit.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, crate::BoxError> {
         Ok(serde_path_to_error::deserialize(
-            &mut serde_json::Deserializer::from_slice(&self.json),
+            &mut serde_json::Deserializer::from_slice(&self.to_json()),
         )?)
     }
 
@@ -214,7 +236,8 @@ impl Object {
     pub(crate) fn same_state(&self, other: &Self) -> bool {
         let same_content = || {
             let tree = |object: &Self| object.decode::<serde_json::Value>().ok();
-            without_type(&self.json) == without_type(&other.json) || tree(self) == tree(other)
+            without_type(&self.to_json()) == without_type(&other.to_json())
+                || tree(self) == tree(other)
         };
         std::ptr::eq(self, other) || (self.same_version(other) && same_content())
     }

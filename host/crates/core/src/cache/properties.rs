@@ -151,7 +151,7 @@ impl World {
                     .objects
                     .iter()
                     .rev()
-                    .map(|(key, state)| store.share(state.object(key)));
+                    .map(|(key, state)| store.share(state.object(key), None));
                 store.replace(listed.collect(), &self.version.to_string());
             }
             Event::Bookmark => {

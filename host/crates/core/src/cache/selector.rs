@@ -245,7 +245,7 @@ impl FieldSelector {
         if self.is_empty() {
             return true;
         }
-        let tree: Value = serde_json::from_slice(object.json()).unwrap_or_default();
+        let tree: Value = serde_json::from_slice(&object.to_json()).unwrap_or_default();
         self.terms.iter().all(|term| {
             let same = match term.path.split('.').fold(&tree, |node, field| &node[field]) {
                 Value::String(text) => *text == term.value,

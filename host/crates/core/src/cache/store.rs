@@ -11,7 +11,7 @@ use std::{
 use parking_lot::{Mutex, RwLock};
 use tokio::{sync::watch, time::Instant};
 
-use super::Object;
+use super::{Object, object::BaseBytes};
 use crate::Key;
 
 /// What happened to one object. An object that is replaced under its name is deleted, then added.
@@ -100,6 +100,7 @@ pub struct Store {
     /// Signals every change of the contents too.
     state: watch::Sender<SyncState>,
     last_contact: Mutex<Option<Instant>>,
+    bases: BaseBytes,
 }
 
 #[derive(Default)]
@@ -217,11 +218,39 @@ impl Store {
     }
 
     /// Shares the stored copy if `object` is unchanged, so that a relist does not double memory.
+    /// Otherwise it is [packed](Self::pack). `previous` comes before it in its list.
     #[doc(hidden)]
-    pub fn share(&self, object: Object) -> Arc<Object> {
-        self.get(object.key())
-            .filter(|known| known.same_state(&object))
-            .unwrap_or_else(|| Arc::new(object))
+    pub fn share(&self, mut object: Object, previous: Option<&Object>) -> Arc<Object> {
+        match (self.get(object.key()), previous) {
+            (Some(known), _) if known.same_state(&object) => return known,
+            (Some(known), _) => object.pack_like(&known, None),
+            (None, Some(previous)) => object.pack_like(previous, Some(&self.bases)),
+            (None, None) => {}
+        }
+        Arc::new(object)
+    }
+
+    /// Compresses `object` like its earlier state, or else like the object before it.
+    #[doc(hidden)]
+    pub fn pack(&self, object: &mut Object) {
+        let similar = self
+            .contents
+            .read()
+            .objects
+            .range(..=object.key())
+            .next_back()
+            .map(|(_, similar)| similar.clone());
+        if let Some(similar) = similar {
+            // Its earlier state is always the most alike, so each object would end up as a base.
+            let is_new = similar.key() != object.key();
+            object.pack_like(&similar, is_new.then_some(&self.bases));
+        }
+    }
+
+    /// What its compressed objects need beside their own [`Object::memory_bytes`].
+    #[doc(hidden)]
+    pub fn shared_bytes(&self) -> u64 {
+        self.bases.get()
     }
 
     /// Swaps in a complete list, and reports what vanished.

@@ -225,7 +225,7 @@ fn a_relist_reports_what_changed_vanished_or_was_replaced() {
         "(+a1) (+b1) (+c1) (+d1)"
     );
     assert!(Arc::ptr_eq(
-        &store.share(object("a", 1)),
+        &store.share(object("a", 1), None),
         &store.get(&key("a")).unwrap()
     ));
 
@@ -527,8 +527,8 @@ fn objects_with_the_same_version_or_none_are_compared_by_content() {
         let store = Store::default();
         store.apply(parse(&watched));
         let old = store.list(None).remove(0);
-        assert!(Arc::ptr_eq(&old, &store.share(listed(1))));
-        let new = store.share(listed(2));
+        assert!(Arc::ptr_eq(&old, &store.share(listed(1), None)));
+        let new = store.share(listed(2), None);
         assert_eq!(new.decode::<Value>().unwrap()["cpu"], 2);
         assert!(!Change::Updated { old, new }.is_repeat());
     }

@@ -85,7 +85,7 @@ impl Host for State {
             subscribe: true,
         };
         let object: Option<Arc<Object>> = self.invocation.call_async(call).await?;
-        Ok(object.map(|object| object.json().into()))
+        Ok(object.map(|object| object.to_json().into()))
     }
 
     async fn list(
@@ -116,8 +116,9 @@ impl HostListing for State {
         while bytes < PAGE_BYTES
             && let Some(object) = objects.next()
         {
-            bytes += object.json().len();
-            page.push(object.json().into());
+            let json = object.to_json().into_owned();
+            bytes += json.len();
+            page.push(json);
         }
         Ok(page)
     }

@@ -33,6 +33,7 @@ const INHIBIT_ANY_POLICY: u8 = 54;
 const KEY_CERT_SIGN: u8 = 0x04;
 const ANY_PURPOSE: &[u8] = &[0x55, 0x1d, 0x25, 0x00];
 const SERVER_AUTH: &[u8] = &[0x2b, 0x06, 0x01, 0x05, 0x05, 0x07, 0x03, 0x01];
+const CLIENT_AUTH: &[u8] = &[0x2b, 0x06, 0x01, 0x05, 0x05, 0x07, 0x03, 0x02];
 
 pub(super) struct Certificate<'a> {
     pub(super) der: &'a [u8],
@@ -52,6 +53,7 @@ pub(super) struct Certificate<'a> {
     pub(super) max_path_length: Option<usize>,
     pub(super) may_sign_certificates: bool,
     pub(super) allows_servers: bool,
+    pub(super) allows_clients: bool,
     pub(super) names: Vec<Name<'a>>,
     pub(super) name_constraints: Option<NameConstraints<'a>>,
     pub(super) policies: Policies<'a>,
@@ -134,6 +136,7 @@ impl<'a> Certificate<'a> {
             max_path_length: None,
             may_sign_certificates: true,
             allows_servers: true,
+            allows_clients: true,
             names: Vec::new(),
             name_constraints: None,
             policies: Policies::default(),
@@ -176,10 +179,15 @@ impl<'a> Certificate<'a> {
                 }
                 [0x55, 0x1d, EXTENDED_KEY_USAGE] => {
                     let purposes = fields(content)?;
-                    self.allows_servers = purposes.is_empty()
-                        || purposes
-                            .into_iter()
-                            .any(|id| matches!(value(id), Some(SERVER_AUTH | ANY_PURPOSE)));
+                    let allows = |purpose| {
+                        purposes.is_empty()
+                            || purposes
+                                .iter()
+                                .filter_map(|id| value(id))
+                                .any(|id| id == purpose || id == ANY_PURPOSE)
+                    };
+                    (self.allows_servers, self.allows_clients) =
+                        (allows(SERVER_AUTH), allows(CLIENT_AUTH));
                 }
                 [0x55, 0x1d, ALTERNATIVE_NAMES] => {
                     self.names = Name::parse_all(content)?;

@@ -1,5 +1,6 @@
 //! The TLS settings for the API server: whom to trust, and which certificate to show.
 
+pub(crate) mod callers;
 mod certificate;
 mod ecdsa;
 mod names;

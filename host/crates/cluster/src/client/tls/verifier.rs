@@ -1,4 +1,4 @@
-//! Decides whether to trust a server's certificate, by the rules of Go and so of kubectl.
+//! Decides whether to trust a certificate, by the rules of Go and so of kubectl.
 //!
 //! webpki's rules differ both ways. It refuses a server certificate that is a CA's, or that is
 //! itself trusted but not self-signed. It accepts a trust anchor that has expired or is no CA.
@@ -17,7 +17,7 @@ use rustls::{
 
 use super::{certificate::Certificate, ecdsa::ALGORITHMS, policies};
 
-/// Bounds the search, whatever certificates the server sends.
+/// Bounds the search, whatever certificates the peer sends.
 const MAX_SIGNATURE_CHECKS: usize = 100;
 /// Bounds the work for one CA's name constraints.
 const MAX_NAME_COMPARISONS: usize = 250_000;
@@ -28,18 +28,25 @@ pub(super) struct Verifier {
     pub(super) anchors: Option<Vec<CertificateDer<'static>>>,
 }
 
-/// The search for a chain from the server's certificate to a trust anchor.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Side {
+    Server,
+    Client,
+}
+
+/// The search for a chain from the peer's certificate to a trust anchor.
 struct Search<'a> {
     anchors: &'a [Certificate<'a>],
     intermediates: &'a [Certificate<'a>],
     now: UnixTime,
+    side: Side,
     checks_left: usize,
     /// Why the last issuer that was found could not be used.
     refusal: Error,
 }
 
 impl<'a> Search<'a> {
-    /// Whether `chain`, which begins with the server's certificate, can be continued to an anchor.
+    /// Whether `chain`, which begins with the peer's certificate, can be continued to an anchor.
     fn completes(&mut self, chain: &[&'a Certificate<'a>]) -> bool {
         let child = chain[chain.len() - 1];
         let (anchors, intermediates) = (self.anchors, self.intermediates);
@@ -52,7 +59,7 @@ impl<'a> Search<'a> {
             self.checks_left -= 1;
             let longer = [chain, &[issuer]].concat();
             let checked = check_signature(child, issuer)
-                .and_then(|()| check_use(issuer, "CA's", self.now))
+                .and_then(|()| check_use(issuer, "CA's", self.side, self.now))
                 .and_then(|()| check_issuer(issuer, is_anchor, chain.len() - 1));
             match checked {
                 Ok(()) if is_anchor => match check_chain(&longer) {
@@ -92,14 +99,21 @@ fn check_signature(child: &Certificate, issuer: &Certificate) -> Result<(), Erro
 }
 
 /// The checks that apply to every certificate of a chain.
-fn check_use(certificate: &Certificate, whose: &str, now: UnixTime) -> Result<(), Error> {
+fn check_use(
+    certificate: &Certificate,
+    whose: &str,
+    side: Side,
+    now: UnixTime,
+) -> Result<(), Error> {
     let now = Timestamp::from_second(now.as_secs().cast_signed()).unwrap_or(Timestamp::MAX);
     let problem = if now < certificate.not_before {
         format!("is not valid before {}", certificate.not_before)
     } else if now > certificate.not_after {
         format!("expired at {}", certificate.not_after)
-    } else if !certificate.allows_servers {
+    } else if side == Side::Server && !certificate.allows_servers {
         "has an extended key usage without serverAuth".into()
+    } else if side == Side::Client && !certificate.allows_clients {
+        "has an extended key usage without clientAuth".into()
     } else if certificate.has_unknown_critical_extension {
         "has an unknown critical extension".into()
     } else {
@@ -121,7 +135,7 @@ fn check_issuer(issuer: &Certificate, is_anchor: bool, cas_below: usize) -> Resu
     Err(refusal(format!("an issuer in the chain {problem}")))
 }
 
-/// `chain` runs from the server's certificate to the anchor.
+/// `chain` runs from the peer's certificate to the anchor.
 fn check_chain(chain: &[&Certificate]) -> Result<(), Error> {
     for (position, ca) in chain.iter().enumerate() {
         let Some(constraints) = &ca.name_constraints else {
@@ -162,6 +176,42 @@ fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<Certificate<'a>, Error> {
     Certificate::parse(der).ok_or(CertificateError::BadEncoding.into())
 }
 
+pub(super) fn verify<'a>(
+    anchors: &[CertificateDer<'_>],
+    end_entity: &'a CertificateDer<'_>,
+    intermediates: &[CertificateDer<'_>],
+    side: Side,
+    now: UnixTime,
+) -> Result<Certificate<'a>, Error> {
+    let anchors: Vec<_> = anchors.iter().flat_map(parse).collect();
+    let intermediates = intermediates.iter().map(parse);
+    let intermediates = intermediates.collect::<Result<Vec<_>, _>>()?;
+    let peer = parse(end_entity)?;
+    check_use(
+        &peer,
+        if side == Side::Server {
+            "server's"
+        } else {
+            "client's"
+        },
+        side,
+        now,
+    )?;
+    let mut search = Search {
+        anchors: &anchors,
+        intermediates: &intermediates,
+        now,
+        side,
+        checks_left: MAX_SIGNATURE_CHECKS,
+        refusal: CertificateError::UnknownIssuer.into(),
+    };
+    let is_anchor = anchors.iter().any(|anchor| anchor.der == peer.der);
+    if !is_anchor && !search.completes(&[&peer]) {
+        return Err(search.refusal);
+    }
+    Ok(peer)
+}
+
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
@@ -174,23 +224,10 @@ impl ServerCertVerifier for Verifier {
         let Some(anchors) = &self.anchors else {
             return Ok(ServerCertVerified::assertion());
         };
-        let anchors: Vec<_> = anchors.iter().flat_map(parse).collect();
-        let intermediates = intermediates.iter().map(parse);
-        let intermediates = intermediates.collect::<Result<Vec<_>, _>>()?;
-        let server = parse(end_entity)?;
-        check_use(&server, "server's", now)?;
-        let mut search = Search {
-            anchors: &anchors,
-            intermediates: &intermediates,
-            now,
-            checks_left: MAX_SIGNATURE_CHECKS,
-            refusal: CertificateError::UnknownIssuer.into(),
-        };
-        let is_anchor = anchors.iter().any(|anchor| anchor.der == server.der);
-        if !is_anchor && !search.completes(&[&server]) {
-            return Err(search.refusal);
-        }
-        check_name(&server, name)?;
+        check_name(
+            &verify(anchors, end_entity, intermediates, Side::Server, now)?,
+            name,
+        )?;
         Ok(ServerCertVerified::assertion())
     }
 

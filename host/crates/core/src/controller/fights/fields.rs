@@ -93,7 +93,7 @@ impl Edits {
         });
         let most_complete = showing
             .min_by_key(|(informer, before)| (before.is_none(), informer.target().metadata_only));
-        let after = after.map(|after| (after.resource_version().into(), after.json().into()));
+        let after = after.map(|after| (after.resource_version().into(), after.to_json().into()));
         let is_same_object = |edit: &&mut Edit| {
             let mut resources = cached
                 .iter()
@@ -127,7 +127,7 @@ impl Edit {
             (None, None) => {}
             (Some(before), Some((version, _))) if before.resource_version() == version => {}
             (Some(before), Some((_, after))) => {
-                let [before, after] = [before.json(), after].map(|json| self.content(json));
+                let [before, after] = [&*before.to_json(), after].map(|json| self.content(json));
                 compare(&mut Vec::new(), &before, &after, &mut changed);
             }
             (_, after) => changed.push((Vec::new(), after.is_some().into())),

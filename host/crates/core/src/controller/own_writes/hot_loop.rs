@@ -75,7 +75,7 @@ impl HotLoops {
 
 /// The paths at which two states differ. Values are left out, since they may be secret.
 pub(super) fn changed_fields(before: &Object, after: &Object) -> Vec<String> {
-    let tree = |object: &Object| serde_json::from_slice(object.json()).unwrap_or(Value::Null);
+    let tree = |object: &Object| serde_json::from_slice(&object.to_json()).unwrap_or(Value::Null);
     let (before, mut after) = (tree(before), tree(after));
     // A cache of metadata alone says nothing about the rest.
     if before["kind"] == "PartialObjectMetadata" {

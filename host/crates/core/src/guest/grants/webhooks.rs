@@ -118,7 +118,7 @@ impl WebhookGrants {
             } else if is_conversion && self.namespaces != Namespaces::All {
                 return Err(format!(
                     "the conversion of {resource} gets the objects of all namespaces, and the \
-                     component's `namespaces` are {}; remove that key",
+                     component's `namespaces` are {}; remove that key, or in a Component set it to \"*\"",
                     self.namespaces
                 ));
             }

@@ -104,8 +104,8 @@ pub(super) mod optional_object {
     where
         S: Serializer,
     {
-        let json = object.as_ref().map(|object| BorrowedBytes(object.json()));
-        json.serialize(to)
+        let json = object.as_ref().map(|object| object.to_json());
+        json.as_deref().map(BorrowedBytes).serialize(to)
     }
 
     pub(crate) fn deserialize<'de, D>(from: D) -> Result<Option<Arc<Object>>, D::Error>
@@ -117,13 +117,19 @@ pub(super) mod optional_object {
 }
 
 pub(super) mod objects {
+    use serde::ser::SerializeSeq;
+
     use super::*;
 
     pub(crate) fn serialize<S>(objects: &[Arc<Object>], to: S) -> Result<S::Ok, S::Error>
     where
         S: Serializer,
     {
-        to.collect_seq(objects.iter().map(|object| BorrowedBytes(object.json())))
+        let mut list = to.serialize_seq(Some(objects.len()))?;
+        for object in objects {
+            list.serialize_element(&BorrowedBytes(&object.to_json()))?;
+        }
+        list.end()
     }
 
     pub(crate) fn deserialize<'de, D>(from: D) -> Result<Vec<Arc<Object>>, D::Error>
