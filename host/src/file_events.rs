@@ -12,15 +12,16 @@ use std::{
 use davit_core::task;
 use notify::{Config, Event, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use parking_lot::Mutex;
-use tokio::{sync::Notify, time::sleep};
+use tokio::{
+    sync::Notify,
+    time::{sleep, sleep_until},
+};
 
 use crate::sources::blocking;
 
 const SLOW_POLL: Duration = Duration::from_secs(10);
-/// For files that cannot be watched, and those that are being written.
+/// For files that cannot be watched or are being written. No busy folder wakes a follower more often.
 pub(crate) const QUICK_POLL: Duration = Duration::from_millis(200);
-/// A busy folder wakes its followers no more often than this.
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
 
 /// One for the process, since a user may have only 128 instances of inotify by default.
 static WATCHER: Mutex<Option<RecommendedWatcher>> = Mutex::new(None);
@@ -49,10 +50,11 @@ impl FileEvents {
 
     /// Waits until the paths should be looked at again. A change from then on ends the next wait.
     pub(crate) async fn next(&mut self) {
+        let earliest = task::after(QUICK_POLL);
         match &self.signal {
             None => sleep(self.poll_interval).await,
             Some(signal) => tokio::select! {
-                () = signal.notified() => sleep(SHORTEST_INTERVAL).await,
+                () = signal.notified() => sleep_until(earliest).await,
                 () = task::next_tick(SLOW_POLL) => return,
             },
         }

@@ -130,7 +130,7 @@ impl StartContext {
         Ok(self.cluster()?.client.kube(self.permits()))
     }
 
-    /// As [`Self::client`], in protobuf, for one built-in kind. An empty `namespace` stands for all.
+    /// As [`Self::client`], in protobuf, for one built-in kind. An empty `namespace` lists and watches all.
     #[cfg(feature = "protobuf")]
     pub fn protobuf_api<K: crate::protobuf::Kind>(
         &self,

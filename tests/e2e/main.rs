@@ -7,6 +7,7 @@ mod bench;
 mod builder;
 mod client_certificates;
 mod compiling;
+mod compression;
 mod config_file;
 mod connecting;
 mod controllers;

@@ -118,6 +118,10 @@ async fn objects_are_created_listed_watched_updated_and_deleted_and_errors_are_d
         ),
         (403, "Forbidden".into())
     );
+    assert_eq!(
+        cause(cx.protobuf_api::<ConfigMap>("").unwrap().get("one").await),
+        (0, ApiError::INVALID_ARGUMENT.into())
+    );
     let invalid = api.create(&config_map("Not a name", "")).await.unwrap_err();
     let status: Value = serde_json::from_slice(&invalid.status.unwrap()).unwrap();
     assert_eq!(

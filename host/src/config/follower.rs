@@ -95,7 +95,10 @@ async fn follow(mut poller: ConfigPoller, updates: watch::Sender<Resolved>) {
                 reported = skipped;
                 configured
             });
-            updates.send_if_modified(|last| std::mem::replace(last, update) != *last);
+            if updates.send_if_modified(|last| std::mem::replace(last, update) != *last) {
+                // If only the slow poll has found this, the watches are on the wrong folders.
+                events = FileEvents::new(Vec::new(), QUICK_POLL);
+            }
         }
         if !can_change {
             return;

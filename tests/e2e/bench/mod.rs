@@ -4,7 +4,7 @@ mod caching;
 mod contender;
 mod crowds;
 mod go;
-mod pod_samples;
+
 mod pods;
 mod replicas;
 mod report;

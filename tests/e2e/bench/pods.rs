@@ -10,10 +10,13 @@ use serde_json::{Value, json};
 use super::{
     Arena, Size,
     contender::{Contender, Running, settle},
-    pod_samples::{replica, workload},
     report::Report,
 };
-use crate::support::{OwnCluster, eventually, metric_in, rule};
+use crate::support::{
+    OwnCluster, eventually, metric_in,
+    pod_samples::{replica, workload},
+    rule,
+};
 
 const REPLICAS: usize = 100;
 /// Without pages, kube-rs would need most of a small machine's memory.

@@ -22,6 +22,7 @@ mod cluster;
 mod host;
 mod http;
 mod objects;
+pub mod pod_samples;
 mod processes;
 mod proxy;
 mod rbac;

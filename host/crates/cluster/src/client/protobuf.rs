@@ -70,7 +70,7 @@ pub struct Api<K> {
 }
 
 impl Client {
-    /// `permit` is as for [`Self::kube`]. An empty `namespace` stands for all.
+    /// `permit` is as for [`Self::kube`]. An empty `namespace` lists and watches all.
     pub fn protobuf<K: Kind>(
         &self,
         namespace: &str,
@@ -172,17 +172,29 @@ impl<K: Kind> Api<K> {
 
     fn path(&self, name: &str) -> String {
         let mut resource = ResourceType::namespaced(K::API_VERSION, K::KIND, K::URL_PATH_SEGMENT);
-        resource.namespaced =
-            TypeId::of::<K::Scope>() == TypeId::of::<k8s_pb::NamespaceResourceScope>();
+        resource.namespaced = Self::is_namespaced();
         resource_path(&resource, &self.namespace, name, "")
     }
 
-    /// Without a name, a deletion would be of the whole collection.
+    /// A path without a name would be that of the collection, and one without a namespace is never found.
     fn path_of(&self, name: &str) -> Result<String, ApiError> {
-        match name {
-            "" => Err(ApiError::invalid(format!("the {} has no name", K::KIND))),
-            name => Ok(self.path(name)),
+        if matches!(name, "" | "." | "..") {
+            return Err(ApiError::invalid(format!(
+                "{name:?} is not the name of a {}",
+                K::KIND
+            )));
         }
+        if Self::is_namespaced() && self.namespace.is_empty() {
+            return Err(ApiError::invalid(format!(
+                "a call on one {} needs a client for its namespace",
+                K::KIND
+            )));
+        }
+        Ok(self.path(name))
+    }
+
+    fn is_namespaced() -> bool {
+        TypeId::of::<K::Scope>() == TypeId::of::<k8s_pb::NamespaceResourceScope>()
     }
 
     fn collection(&self) -> kube::core::Request {

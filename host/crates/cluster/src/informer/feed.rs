@@ -166,6 +166,8 @@ impl Feed {
             return Err(refusal(self.memory.too_large()));
         }
         self.store.replace(listing.objects, &listing.version);
+        // The old objects may have taken bases with them, and shrinking is never refused.
+        let _ = self.count_change(0, 0);
         match &self.failure {
             // A successful list does not clear the failure of a watch.
             Some(("watch", message)) => _ = self.store.set_failure(Some(message.clone())),

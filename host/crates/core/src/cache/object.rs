@@ -21,6 +21,7 @@ pub struct Object {
     labels: Arc<[(Box<str>, Box<str>)]>,
     owner: Option<Arc<Owner>>,
     finalized: bool,
+    is_secret: bool,
     json: Json,
 }
 
@@ -140,13 +141,17 @@ impl Object {
                 && metadata
                     .finalizers
                     .is_none_or(|finalizers| finalizers.is_empty()),
+            is_secret: resource.group.is_empty() && resource.plural == "secrets",
             json: Json::Plain(json.into()),
         })
     }
 
     /// Shares with `similar` what it can. It may get a base of its own only if `bases` is given.
     pub(super) fn pack_like(&mut self, similar: &Self, bases: Option<&BaseBytes>) {
-        self.json.pack_like(&similar.json, bases);
+        // The size of the cache would tell how alike two Secrets are, and a base outlives its object.
+        if !self.is_secret {
+            self.json.pack_like(&similar.json, bases);
+        }
         self.key.share_text(&similar.key);
         if self.labels == similar.labels {
             self.labels = similar.labels.clone();

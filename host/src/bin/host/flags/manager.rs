@@ -51,7 +51,7 @@ pub(super) struct ServerFlags {
     /// A folder with tls.crt and tls.key, which are reloaded [default: a self-signed certificate]
     #[arg(long, env = "DAVIT_METRICS_CERT_PATH", value_name = "DIR")]
     metrics_cert_path: Option<PathBuf>,
-    /// With --metrics-secure, check each caller's token
+    /// With --metrics-secure, check each caller's token or client certificate
     #[arg(long, env = "DAVIT_METRICS_AUTHENTICATION", default_value = "true")]
     metrics_authentication: bool,
     /// With --metrics-secure, ask the cluster whether the caller may get the path

@@ -16,7 +16,6 @@ use super::{
 
 const COMMON_NAME: &[u8] = &[0x55, 0x04, 0x03];
 const ORGANIZATION: &[u8] = &[0x55, 0x04, 0x0a];
-/// Anyone can connect, and each certificate may cost signature checks.
 const MAX_CHAIN: usize = 5;
 
 /// Asks for a certificate, and checks only that the caller holds its key. Whether it is trusted is
@@ -75,6 +74,9 @@ pub(crate) fn identify(
     chain: &[CertificateDer<'_>],
 ) -> Result<(String, Vec<String>), Error> {
     let (first, rest) = chain.split_first().ok_or(Error::NoCertificatesPresented)?;
+    if anchors.is_empty() {
+        return Err(Error::General("no client CA is known".into()));
+    }
     if chain.len() > MAX_CHAIN {
         return Err(Error::General(format!(
             "the chain has more than {MAX_CHAIN} certificates"

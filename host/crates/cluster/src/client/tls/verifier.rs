@@ -19,6 +19,8 @@ use super::{certificate::Certificate, ecdsa::ALGORITHMS, policies};
 
 /// Bounds the search, whatever certificates the peer sends.
 const MAX_SIGNATURE_CHECKS: usize = 100;
+/// Anyone can be a client, and is checked at each request.
+const MAX_SIGNATURE_CHECKS_OF_CLIENT: usize = 8;
 /// Bounds the work for one CA's name constraints.
 const MAX_NAME_COMPARISONS: usize = 250_000;
 
@@ -202,7 +204,10 @@ pub(super) fn verify<'a>(
         intermediates: &intermediates,
         now,
         side,
-        checks_left: MAX_SIGNATURE_CHECKS,
+        checks_left: match side {
+            Side::Server => MAX_SIGNATURE_CHECKS,
+            Side::Client => MAX_SIGNATURE_CHECKS_OF_CLIENT,
+        },
         refusal: CertificateError::UnknownIssuer.into(),
     };
     let is_anchor = anchors.iter().any(|anchor| anchor.der == peer.der);

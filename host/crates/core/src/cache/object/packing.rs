@@ -31,8 +31,8 @@ pub(super) struct Packed {
     len: u32,
     /// What this object and the similar ones before it would have saved with a base of their own.
     missed_savings: u32,
-    /// Only for callers that must borrow.
-    unpacked: OnceLock<Box<[u8]>>,
+    /// Only for callers that must borrow. It is counted as a base is.
+    unpacked: OnceLock<Arc<Base>>,
 }
 
 #[derive(Debug)]
@@ -94,7 +94,12 @@ impl Json {
     pub(super) fn borrow(&self) -> &[u8] {
         match self {
             Self::Plain(json) => json,
-            Self::Packed(packed) => packed.unpacked.get_or_init(|| packed.unpack().into()),
+            Self::Packed(packed) => {
+                &packed
+                    .unpacked
+                    .get_or_init(|| packed.base.total.new_base(&packed.unpack()))
+                    .json
+            }
         }
     }
 
