@@ -150,7 +150,7 @@ impl FileStamp {
 
 #[derive(Clone, Default)]
 struct DirectoryFiles {
-    /// The files that are components, each with since when it has been missing.
+    /// The files that are components. A missing one has the time at which that was first seen.
     accepted: BTreeMap<PathBuf, Option<Instant>>,
     /// New files, which may still be growing.
     settling: HashMap<PathBuf, FileStamp>,
@@ -222,7 +222,7 @@ impl ConfigPoller {
         Some(expansion)
     }
 
-    /// Whether the next poll may give something else than the last, with no change to a file.
+    /// Whether time alone can change the result, so that no notification would announce it.
     fn is_waiting(&self) -> bool {
         let is_unsettled = |files: &DirectoryFiles| {
             !files.settling.is_empty() || files.accepted.values().any(Option::is_some)

@@ -2,7 +2,6 @@
 
 use std::time::Instant;
 
-use http::Request;
 use serde_json::Value;
 
 use super::{
@@ -10,7 +9,7 @@ use super::{
     contender::{Contender, Running, settle},
     report::Report,
 };
-use crate::support::{another_build, eventually, metric_in};
+use crate::support::{another_build, eventually};
 
 pub async fn measure(report: &mut Report, arena: &Arena, size: Size, baseline_watches: f64) {
     let objects = arena.objects;
@@ -109,25 +108,12 @@ async fn start(contender: Contender, arena: &Arena, components: &[Value]) -> Vec
 /// The API server's count of open namespaced watches on ConfigMaps, including its own watch in
 /// kube-system.
 pub async fn all_watches(arena: &Arena) -> f64 {
-    let request = Request::get("/metrics").body(Default::default()).unwrap();
-    let metrics = arena
-        .scenario
-        .cluster
-        .admin()
-        .send(request, None)
-        .await
-        .unwrap();
     let labels = [
         ("resource", "configmaps"),
         ("scope", "namespace"),
         ("verb", "WATCH"),
     ];
-    let open = |labels: &[_]| {
-        metric_in(
-            str::from_utf8(&metrics).unwrap(),
-            "apiserver_longrunning_requests",
-            labels,
-        )
-    };
-    open(&labels).unwrap_or_default()
+    arena
+        .server_metric("apiserver_longrunning_requests", &labels)
+        .await
 }

@@ -24,7 +24,7 @@ use self::{
     contender::{Contender, settle},
     report::Report,
 };
-use crate::support::{Cluster, OwnCluster, Scenario, built, rule};
+use crate::support::{Cluster, OwnCluster, Scenario, built, metric_in, rule};
 
 /// A benchmark that removes the controller's annotation again and again is in a fight with it.
 pub const NO_THROTTLE: &str = "--hot-loop-threshold=1000000";
@@ -95,6 +95,21 @@ impl Arena {
             .count()
             .await;
         self.objects = objects;
+    }
+
+    /// One of the API server's own metrics, or 0 if it has no such series.
+    async fn server_metric(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
+        let request = http::Request::get("/metrics")
+            .body(Default::default())
+            .unwrap();
+        let metrics = self
+            .scenario
+            .cluster
+            .admin()
+            .send(request, None)
+            .await
+            .unwrap();
+        metric_in(str::from_utf8(&metrics).unwrap(), name, labels).unwrap_or_default()
     }
 
     /// Puts the guest `bench` into the scenario's folder, and returns its configuration entry.

@@ -13,7 +13,7 @@ use super::{
     report::Report,
 };
 use crate::support::{
-    OwnCluster, eventually, metric_in,
+    OwnCluster, eventually,
     pod_samples::{replica, workload},
     rule,
 };
@@ -76,23 +76,10 @@ async fn fill(own: &OwnCluster, arena: &Arena, workloads: usize) -> String {
 }
 
 async fn lists_served(arena: &Arena) -> f64 {
-    let request = http::Request::get("/metrics")
-        .body(Default::default())
-        .unwrap();
-    let metrics = arena
-        .scenario
-        .cluster
-        .admin()
-        .send(request, None)
-        .await
-        .unwrap();
     let labels = [("resource", "pods"), ("verb", "LIST"), ("code", "200")];
-    metric_in(
-        str::from_utf8(&metrics).unwrap(),
-        "apiserver_request_total",
-        &labels,
-    )
-    .unwrap_or_default()
+    arena
+        .server_metric("apiserver_request_total", &labels)
+        .await
 }
 
 pub async fn measure(report: &mut Report, own: &OwnCluster, size: Size) {

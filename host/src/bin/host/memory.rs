@@ -8,7 +8,7 @@ use davit_core::task::next_tick;
 use tokio::task::spawn_blocking;
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(10);
-/// Once the process has been small and steady for as long as one such interval, or if there is no budget.
+/// Applies without a budget, or once memory use has been low and steady for this long.
 const MEASURE_INTERVAL_WHEN_CALM: Duration = Duration::from_secs(5);
 const MEASURE_INTERVAL: Duration = Duration::from_millis(500);
 const MEASURE_INTERVAL_WHEN_TIGHT: Duration = Duration::from_millis(50);
@@ -20,7 +20,7 @@ pub(crate) async fn measure_and_trim_regularly(budget: Budget) {
     let measure = || budget.measure(|| resident_bytes(None));
     let (mut last_trim, mut lowest) = (Instant::now(), u64::MAX);
     let mut calm_since = Instant::now();
-    // The budget believes only two measurements, and the first lists need it to know.
+    // The budget takes the lower of the last two measurements, so it needs two before the first list.
     measure();
     loop {
         let uncounted = measure();
