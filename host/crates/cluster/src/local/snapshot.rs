@@ -8,6 +8,7 @@ const SNAPSHOT: &str = "etcd-snapshot";
 
 impl LocalCluster {
     /// Copies etcd's data, in place of any earlier copy. etcd is stopped for that moment.
+    #[doc(hidden)]
     pub fn snapshot_etcd(&self) -> Result<(), LocalClusterError> {
         let dir = &self.api_server.dir;
         let copy = || replace_folder(&dir.join(ETCD_DATA), &dir.join(SNAPSHOT));
@@ -17,6 +18,7 @@ impl LocalCluster {
 
     /// Kills etcd and the API server, and starts them again on the last
     /// [snapshot](Self::snapshot_etcd). Later writes are lost, and resource versions go back.
+    #[doc(hidden)]
     pub async fn restore_etcd(&self) -> Result<(), LocalClusterError> {
         let dir = &self.api_server.dir;
         if !dir.join(SNAPSHOT).is_dir() {

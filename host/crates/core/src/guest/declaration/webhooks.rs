@@ -53,6 +53,7 @@ pub struct WebhookDeclaration {
     pub workers: u32,
     /// What it reads from the cache. These watches have no triggers.
     #[serde(default)]
+    #[doc(hidden)]
     pub watches: Vec<WatchDeclaration>,
 }
 
@@ -76,6 +77,7 @@ pub enum WebhookType {
 
 impl WebhookType {
     /// The verb that a grant needs for it.
+    #[doc(hidden)]
     pub fn verb(self) -> &'static str {
         match self {
             Self::Mutating => "mutate",
@@ -120,6 +122,7 @@ impl WebhookRule {
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "UPPERCASE")]
 #[allow(missing_docs)]
+#[non_exhaustive]
 pub enum AdmissionOperation {
     Create,
     Update,
@@ -130,11 +133,22 @@ pub enum AdmissionOperation {
 /// A test that the API server makes before it calls the webhook.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(deny_unknown_fields)]
+#[non_exhaustive]
 pub struct MatchCondition {
     /// Unique in the webhook.
     pub name: String,
     /// A CEL expression.
     pub expression: String,
+}
+
+impl MatchCondition {
+    /// The CEL `expression`, under a name that is unique in the webhook.
+    pub fn new(name: &str, expression: &str) -> Self {
+        Self {
+            name: name.into(),
+            expression: expression.into(),
+        }
+    }
 }
 
 /// What becomes of a request that the webhook fails to answer.
