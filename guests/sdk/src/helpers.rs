@@ -22,7 +22,12 @@ impl<T: Object> Api<'_, T> {
     pub fn modify(&self, object: &mut T, edit: impl FnOnce(&mut T)) -> Result<bool> {
         let mut edited = object.clone();
         edit(&mut edited);
-        let mut states = [json::tree(object)?, json::tree(&edited)?];
+        let (old, new) = (json::encode(object)?, json::encode(&edited)?);
+        // Most syncs change nothing, and bytes are much quicker to compare than trees.
+        if old == new {
+            return Ok(false);
+        }
+        let mut states = [serde_json::from_slice(&old)?, serde_json::from_slice(&new)?];
         let patch_between = |states: &[Value; 2]| {
             let [old, new] = states.clone().map(without_empty_metadata);
             patch_with_preconditions(&old, &new, self.subresource == "status")
