@@ -2,6 +2,7 @@
 
 mod comparison;
 mod extensions;
+mod gzip;
 mod like_kubectl;
 mod peers;
 mod pki;

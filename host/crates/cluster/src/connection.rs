@@ -96,9 +96,11 @@ pub async fn load_config(options: &ConnectOptions) -> Result<Option<kube::Config
     if env::var_os("KUBERNETES_SERVICE_HOST").is_none_or(|host| host.is_empty()) {
         return Ok(None);
     }
-    kube::Config::incluster()
-        .map(Some)
-        .map_err(|error| ConnectError::InCluster(error.into()))
+    let mut config =
+        kube::Config::incluster().map_err(|error| ConnectError::InCluster(error.into()))?;
+    // A cluster's own network is quicker than the API server can pack.
+    config.disable_compression = true;
+    Ok(Some(config))
 }
 
 fn kubeconfig_files(

@@ -57,7 +57,11 @@ pub(crate) fn bare_host(address: &Uri) -> &str {
     address.host().unwrap_or_default().trim_matches(['[', ']'])
 }
 
-pub(crate) fn is_loopback(host: &str) -> bool {
+pub(crate) fn stays_on_this_machine(config: &kube::Config) -> bool {
+    is_loopback(bare_host(&config.cluster_url)) && config.proxy_url.is_none()
+}
+
+fn is_loopback(host: &str) -> bool {
     host == "localhost" || ip(host).is_some_and(|address| address.is_loopback())
 }
 

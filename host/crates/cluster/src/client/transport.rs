@@ -10,15 +10,17 @@ use http::{Request, Response, header::AUTHORIZATION};
 use kube::client::{Body, ConfigExt};
 use parking_lot::Mutex;
 use tower::ServiceBuilder;
+use tower_http::decompression::DecompressionLayer;
 
 use super::{
     credentials::{Credential, Credentials, ReloadCause},
     dial::Dialer,
     pool::{Incoming, Pool, SendError},
 };
+use crate::proxy::stays_on_this_machine;
 
 pub(super) struct Transport {
-    /// Adds the server's path prefix and the headers for impersonation.
+    /// Adds the server's path prefix and the headers for impersonation, and unpacks answers.
     client: kube::Client,
     /// `None` for a scripted server.
     credentials: Option<Arc<Credentials>>,
@@ -35,9 +37,18 @@ impl Transport {
             dialer: Arc::new(Dialer::new(config)?),
             pool: Mutex::default(),
         });
+        // The server packs only large answers. Without a network in between, that just costs CPU.
+        let gzip = !config.disable_compression && !stays_on_this_machine(config);
         let service = ServiceBuilder::new()
             .layer(config.base_uri_layer())
             .layer(config.extra_headers_layer()?)
+            .layer(
+                DecompressionLayer::new()
+                    .no_br()
+                    .no_deflate()
+                    .no_zstd()
+                    .gzip(gzip),
+            )
             .service_fn(move |request: Request<Body>| connections.clone().send(request));
         Ok(Self {
             client: kube::Client::new(service, &config.default_namespace),

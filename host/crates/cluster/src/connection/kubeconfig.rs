@@ -15,11 +15,7 @@ use kube::config::{AuthInfo, Cluster, ExecAuthCluster};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::{
-    ProxyVariables,
-    client::tls::certificates,
-    proxy::{bare_host, is_loopback},
-};
+use crate::{ProxyVariables, client::tls::certificates, proxy::stays_on_this_machine};
 
 const PLUGIN_V1: &str = "client.authentication.k8s.io/v1";
 const PLUGIN_V1BETA1: &str = "client.authentication.k8s.io/v1beta1";
@@ -85,9 +81,7 @@ impl Merged {
         }
         // kubectl sends no credential without TLS. A server on this machine may rely on one, but
         // a `proxy-url` would carry the credential elsewhere in clear text.
-        let server = &config.cluster_url;
-        let stays_local = is_loopback(bare_host(server)) && config.proxy_url.is_none();
-        if server.scheme_str() == Some("http") && !stays_local {
+        if config.cluster_url.scheme_str() == Some("http") && !stays_on_this_machine(&config) {
             let user = std::mem::take(&mut config.auth_info);
             config.auth_info.impersonate = user.impersonate;
             config.auth_info.impersonate_uid = user.impersonate_uid;
