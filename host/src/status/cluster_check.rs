@@ -4,7 +4,7 @@
 use std::{sync::Arc, time::Duration};
 
 use davit_cluster::Readiness;
-use davit_core::guest::imports::ApiError;
+use davit_core::{guest::imports::ApiError, task::next_tick};
 use futures::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
@@ -92,11 +92,10 @@ impl ClusterCheck {
     /// Keeps [`Self::error`] current, until the future is dropped.
     pub(super) async fn run(&self) {
         loop {
-            let pause = match self.passes().await {
-                true => INTERVAL,
-                false => INTERVAL_WHILE_FAILING,
-            };
-            sleep(pause).await;
+            match self.passes().await {
+                true => next_tick(INTERVAL).await,
+                false => sleep(INTERVAL_WHILE_FAILING).await,
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Tasks that have an owner, and deadlines that cannot overflow.
 
-use std::{panic::AssertUnwindSafe, task::Poll, time::Duration};
+use std::{panic::AssertUnwindSafe, sync::LazyLock, task::Poll, time::Duration};
 
 use futures::FutureExt;
 use tokio::{runtime::Handle, time::Instant};
@@ -55,8 +55,7 @@ pub async fn catch_panic<T>(future: impl Future<Output = T>) -> Result<T, String
 
 /// Waits until the process's age is a multiple of `period`, so that regular chores share a wake-up.
 pub async fn next_tick(period: Duration) {
-    static START: std::sync::LazyLock<std::time::Instant> =
-        std::sync::LazyLock::new(std::time::Instant::now);
-    let passed = START.elapsed().as_nanos() % period.as_nanos();
+    static START: LazyLock<std::time::Instant> = LazyLock::new(std::time::Instant::now);
+    let passed = (Instant::now() - Instant::from_std(*START)).as_nanos() % period.as_nanos();
     tokio::time::sleep(period - Duration::from_nanos(passed as u64)).await;
 }

@@ -5,9 +5,12 @@ use std::time::{Duration, Instant};
 
 use davit_core::memory::{Budget, resident_bytes};
 use davit_core::task::next_tick;
+use rustix::time::{ClockId, clock_gettime};
 use tokio::task::spawn_blocking;
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(10);
+/// A process that has used less CPU time than this since the last trim has freed next to nothing.
+const WORK_BEFORE_TRIM: Duration = Duration::from_millis(10);
 /// Applies without a budget, or once memory use has been low and steady for this long.
 const MEASURE_INTERVAL_WHEN_CALM: Duration = Duration::from_secs(5);
 const MEASURE_INTERVAL: Duration = Duration::from_millis(500);
@@ -19,7 +22,7 @@ pub(crate) async fn measure_and_trim_regularly(budget: Budget) {
     let tolerance = budget.limit().map_or(u64::MAX, |limit| limit / 64);
     let measure = || budget.measure(|| resident_bytes(None));
     let (mut last_trim, mut lowest) = (Instant::now(), u64::MAX);
-    let mut calm_since = Instant::now();
+    let (mut calm_since, mut cpu_at_trim) = (Instant::now(), Duration::ZERO);
     // The budget takes the lower of the last two measurements, so it needs two before the first list.
     measure();
     loop {
@@ -32,10 +35,11 @@ pub(crate) async fn measure_and_trim_regularly(budget: Budget) {
         {
             calm_since = Instant::now();
         }
-        if uncounted - lowest > tolerance || last_trim.elapsed() + MEASURE_INTERVAL >= TRIM_INTERVAL
-        {
+        let is_due = last_trim.elapsed() + MEASURE_INTERVAL >= TRIM_INTERVAL
+            && cpu_time() >= cpu_at_trim + WORK_BEFORE_TRIM;
+        if uncounted - lowest > tolerance || is_due {
             let _ = spawn_blocking(trim_heap).await;
-            (last_trim, lowest) = (Instant::now(), measure());
+            (last_trim, lowest, cpu_at_trim) = (Instant::now(), measure(), cpu_time());
         }
         let pause = if budget.is_tight() {
             MEASURE_INTERVAL_WHEN_TIGHT
@@ -46,6 +50,12 @@ pub(crate) async fn measure_and_trim_regularly(budget: Budget) {
         };
         next_tick(pause).await;
     }
+}
+
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime)
+        .try_into()
+        .unwrap_or_default()
 }
 
 /// Unless asked, glibc keeps memory that is freed below the top of its heap, such as the old

@@ -117,6 +117,9 @@ impl StallMonitor {
                 .send_if_modified(|known| std::mem::replace(known, stall) != *known);
 
             let mut ping = |runtime: &Handle, controller: Option<&str>| {
+                if is_asleep(runtime) {
+                    return;
+                }
                 pings.entry(runtime.id()).or_insert_with(|| Ping {
                     task: task::spawn_on(runtime, async {}),
                     sent: now,
@@ -133,6 +136,12 @@ impl StallMonitor {
             tokio::time::sleep(interval).await;
         }
     }
+}
+
+/// Whether all threads of `runtime` wait for work. Then none is blocked, and a ping would only wake them.
+fn is_asleep(runtime: &Handle) -> bool {
+    let metrics = runtime.metrics();
+    (0..metrics.num_workers()).all(|thread| metrics.worker_park_unpark_count(thread) % 2 == 1)
 }
 
 #[cfg(test)]
