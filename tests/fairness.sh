@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Prints how probes, a healthy controller and the lease fare beside guests that spin, panic and allocate.
-# See docs/performance.md.
+# See docs/limits.md.
 set -euo pipefail
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."

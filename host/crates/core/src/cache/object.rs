@@ -22,6 +22,8 @@ pub struct Object {
     owner: Option<Arc<Owner>>,
     finalized: bool,
     is_secret: bool,
+    /// It came in a list, so the states before it may have been missed or undone.
+    pub(super) is_listed: bool,
     json: Json,
 }
 
@@ -142,6 +144,7 @@ impl Object {
                     .finalizers
                     .is_none_or(|finalizers| finalizers.is_empty()),
             is_secret: resource.group.is_empty() && resource.plural == "secrets",
+            is_listed: false,
             json: Json::Plain(json.into()),
         })
     }

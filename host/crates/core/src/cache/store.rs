@@ -50,6 +50,17 @@ impl Change {
         std::iter::once(self.object()).chain(old)
     }
 
+    /// Whether this is an update that is known to have left the spec alone. After a restore of etcd, a list may bring
+    /// another spec or an older status under the same generation.
+    pub(crate) fn keeps_generation(&self) -> bool {
+        let Self::Updated { old, new } = self else {
+            return false;
+        };
+        new.generation().is_some()
+            && old.generation() == new.generation()
+            && (!new.is_listed || self.is_repeat())
+    }
+
     /// Whether this is an update in which nothing changed.
     pub(crate) fn is_repeat(&self) -> bool {
         matches!(self, Self::Updated { old, new } if old.same_state(new))
@@ -227,6 +238,7 @@ impl Store {
             (None, Some(previous)) => object.pack_like(previous, Some(&self.bases)),
             (None, None) => {}
         }
+        object.is_listed = true;
         Arc::new(object)
     }
 

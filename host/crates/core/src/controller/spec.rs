@@ -73,7 +73,7 @@ impl Watch {
     }
 
     /// Updates that leave `metadata.generation` unchanged trigger nothing but readers. Kinds that
-    /// have no generation are not affected.
+    /// have no generation are not affected, and nor are changes that a relist finds.
     pub fn only_generation_changes(self) -> Self {
         Self {
             only_generation_changes: true,

@@ -53,13 +53,7 @@ impl Handler for Router {
             let watch = self.watch.cache.shared_name();
             self.readers.lock().wake_for_change(watch, change, &wake);
         }
-        let same_generation = match change {
-            Change::Updated { old, new } => {
-                new.generation().is_some() && old.generation() == new.generation()
-            }
-            Change::Added(_) | Change::Deleted(_) => false,
-        };
-        if !(self.watch.only_generation_changes && same_generation) {
+        if !(self.watch.only_generation_changes && change.keeps_generation()) {
             self.queue_direct(
                 change,
                 routine.then_some("initial"),

@@ -110,6 +110,22 @@ async fn a_watch_can_ignore_updates_that_keep_the_generation() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_relist_that_finds_another_state_under_the_same_generation_queues_the_key() {
+    let state = |name, version| object_with(name, version, json!({"generation": 7}));
+    let maps = informer(vec![state("restored", 9), state("same", 2)]);
+    let rig = Rig::start(taking(0).watch(own_key(&maps).only_generation_changes()));
+    rig.synced().await;
+    let store = maps.store();
+    for expected in ["restored:updated", ""] {
+        let list = [state("restored", 5), state("same", 2)];
+        store.replace(list.map(|object| store.share(object, None)).into(), "5");
+        assert_eq!(rig.synced().await, expected);
+    }
+    store.apply(state("restored", 6));
+    assert_eq!(rig.synced().await, "");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_real_change_overtakes_the_first_list() {
     let maps = informer(["a", "b", "c"].map(|name| object(name, 1)).into());
     let rig = Rig::start(taking(100).watch(own_key(&maps)));
