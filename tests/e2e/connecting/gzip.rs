@@ -16,7 +16,7 @@ fn is_list(request: &Seen) -> bool {
     request.is("list", "configmaps")
 }
 
-/// Its list is large enough for the API server to pack.
+/// Its list is large enough for the API server to compress.
 async fn scenario() -> Option<(Scenario, Proxy)> {
     let scenario = Scenario::new(&[rule("", "configmaps", "list watch")]).await?;
     for number in 0..OBJECTS {
@@ -62,17 +62,20 @@ async fn only_a_remote_server_is_asked_for_gzip_and_the_kubeconfig_can_forbid_it
     };
     let local = |proxy| json!({"server": proxy});
     let forbidden = |proxy| json!({"server": "http://api.test", "proxy-url": proxy, "disable-compression": true});
-    let cases: [(fn(Value) -> Value, _); 3] = [(remote, true), (local, false), (forbidden, false)];
-    for (cluster, is_packed) in cases {
+    for (cluster, is_gzipped) in [
+        (remote as fn(_) -> _, true),
+        (local, false),
+        (forbidden, false),
+    ] {
         wait_for_every_object(&start(&scenario, &proxy, cluster)).await;
         let list = proxy.requests(is_list).pop().unwrap();
         let accepted = list.headers.get(ACCEPT_ENCODING);
-        assert_eq!(accepted.is_some_and(|value| value == "gzip"), is_packed);
+        assert_eq!(accepted.is_some_and(|value| value == "gzip"), is_gzipped);
     }
 }
 
 #[tokio::test]
-async fn a_packed_list_that_is_cut_short_is_asked_for_again() {
+async fn a_gzipped_list_that_is_cut_short_is_asked_for_again() {
     let Some((scenario, proxy)) = scenario().await else {
         return;
     };
@@ -80,11 +83,11 @@ async fn a_packed_list_that_is_cut_short_is_asked_for_again() {
     encoder
         .write_all(br#"{"metadata":{"resourceVersion":"1"},"items":[]}"#)
         .unwrap();
-    let mut packed = encoder.finish().unwrap();
+    let mut gzipped = encoder.finish().unwrap();
     // All of the text is there, but not its checksum.
-    packed.truncate(packed.len() - 8);
+    gzipped.truncate(gzipped.len() - 8);
     let answer = http::Response::builder().header(CONTENT_ENCODING, "gzip");
-    let cut = proxy.once(is_list, Fault::Answer(answer.body(packed.into()).unwrap()));
+    let cut = proxy.once(is_list, Fault::Answer(answer.body(gzipped.into()).unwrap()));
     wait_for_every_object(&start(&scenario, &proxy, remote)).await;
     assert_eq!((cut.hits(), proxy.requests(is_list).len()), (1, 2));
 }

@@ -15,6 +15,16 @@ fn text(path: &str) -> String {
     fs::read_to_string(released(path)).unwrap()
 }
 
+fn record_in(config_map: &Value) -> Value {
+    let text = config_map["data"]
+        .as_object()
+        .unwrap()
+        .values()
+        .next()
+        .unwrap();
+    serde_json::from_str(text.as_str().unwrap()).unwrap()
+}
+
 #[test]
 fn the_configuration_and_the_declaration_are_still_read() {
     let report = Answer::of(
@@ -63,17 +73,7 @@ async fn the_rollout_record_still_keeps_its_rolled_back_revision_out() {
     // The record's key comes from this path, which is the same on every machine.
     let entry = json!({"name": "misbehave", "source": "/proc/self/cwd/misbehave.wasm", "namespaces": [scenario.namespace]});
     let stored = documents(&text("rollouts.yaml")).remove(0);
-    let record: Value = serde_json::from_str(
-        stored["data"]
-            .as_object()
-            .unwrap()
-            .values()
-            .next()
-            .unwrap()
-            .as_str()
-            .unwrap(),
-    )
-    .unwrap();
+    let record = record_in(&stored);
     scenario.objects("v1", "configmaps").create(stored).await;
     scenario.configure(&[entry]);
     let mut command = crate::support::Host::command(args![
@@ -93,6 +93,34 @@ async fn the_rollout_record_still_keeps_its_rolled_back_revision_out() {
         .wait_for_trouble("misbehave", "failed", &[&rolled_back, "was rolled back"])
         .await;
     assert_eq!(status["rollout"]["lastGood"], record["lastGood"]["digest"]);
+}
+
+#[tokio::test]
+async fn a_stored_hold_can_be_approved_and_keeps_its_diff() {
+    let Some(scenario) = Scenario::for_replicas().await else {
+        return;
+    };
+    let (maps, stored) = (
+        scenario.objects("v1", "configmaps"),
+        documents(&text("held.yaml")).remove(0),
+    );
+    let held = record_in(&stored)["shadowVerdicts"][0].take();
+    maps.create(stored).await;
+    Answer::of(
+        "approve",
+        args![
+            "misbehave",
+            held["digest"].as_str().unwrap(),
+            "--namespace",
+            scenario.namespace,
+            "--kubeconfig",
+            scenario.user.kubeconfig()
+        ],
+    )
+    .success();
+    let verdict = record_in(&maps.get("davit-rollouts").await)["shadowVerdicts"][0].take();
+    assert_eq!(verdict["released"], true);
+    assert_eq!(verdict["hold"], held["hold"]);
 }
 
 #[tokio::test]

@@ -30,9 +30,12 @@ pub fn is_lease_call(seen: &Seen) -> bool {
     seen.resource() == "leases"
 }
 
-/// Events are sent later than their sync, and a standby has some of its own.
+/// Events are sent later than their sync, and a standby has some of its own. A standby also stores its verdicts
+/// in the rollout record.
 pub fn is_guests_write(seen: &Seen) -> bool {
-    seen.method != Method::GET && !["leases", "events"].contains(&seen.resource())
+    seen.method != Method::GET
+        && !["leases", "events"].contains(&seen.resource())
+        && !seen.path.ends_with("/davit-rollouts")
 }
 
 impl Member {
