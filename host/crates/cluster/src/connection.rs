@@ -98,7 +98,7 @@ pub async fn load_config(options: &ConnectOptions) -> Result<Option<kube::Config
     }
     let mut config =
         kube::Config::incluster().map_err(|error| ConnectError::InCluster(error.into()))?;
-    // A cluster's own network is quicker than the API server can pack.
+    // Within a cluster, the API server's CPU is scarcer than the network.
     config.disable_compression = true;
     Ok(Some(config))
 }

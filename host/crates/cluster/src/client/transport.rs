@@ -20,7 +20,7 @@ use super::{
 use crate::proxy::stays_on_this_machine;
 
 pub(super) struct Transport {
-    /// Adds the server's path prefix and the headers for impersonation, and unpacks answers.
+    /// Adds the server's path prefix and the headers for impersonation, and decompresses answers.
     client: kube::Client,
     /// `None` for a scripted server.
     credentials: Option<Arc<Credentials>>,
@@ -37,7 +37,7 @@ impl Transport {
             dialer: Arc::new(Dialer::new(config)?),
             pool: Mutex::default(),
         });
-        // The server packs only large answers. Without a network in between, that just costs CPU.
+        // Without a network in between, gzip would only cost CPU time.
         let gzip = !config.disable_compression && !stays_on_this_machine(config);
         let service = ServiceBuilder::new()
             .layer(config.base_uri_layer())
